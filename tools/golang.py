@@ -1,0 +1,78 @@
+"""Finds a Go toolchain, which builds test workloads, and fetches one when the machine has none."""
+
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from fleetprof.errors import FleetprofError
+from tools import host
+
+_DEBIAN_ENTRY = "go-debian"
+_CONDA_ENTRY = "go-conda"
+
+
+def find_go() -> Path:
+    """Try PATH, the cache, the distribution's packages, then conda-forge."""
+    if found := shutil.which("go"):
+        return Path(found).absolute()
+    sources = [
+        ("the distribution", _DEBIAN_ENTRY, _unpack_packages),
+        ("conda-forge", _CONDA_ENTRY, _install_with_conda),
+    ]
+    failures = []
+    for source, entry, fill in sorted(sources, key=lambda source: not host.is_cached(source[1])):
+        try:
+            return (host.cached(entry, fill) / "bin" / "go").resolve()
+        except FleetprofError as error:
+            failures.append(f"\n  from {source}: {error}")
+    raise FleetprofError(f"could not get Go. Put it on PATH.{''.join(failures)}")
+
+
+def build_go(source: Path, output: Path, flags: Sequence[str] = ()) -> Path:
+    """Builds one file that imports only the standard library, into a static program."""
+    settings = [f"GOCACHE={host.cache_folder() / 'go-build'}", "CGO_ENABLED=0", "GOFLAGS="]
+    command: list[str | Path] = [find_go(), "build", *flags, "-o", output, source]
+    host.run(["env", "-u", "GOROOT", *settings, *command], cwd=output.parent, timeout_s=600)
+    return output
+
+
+def _unpack_packages(folder: Path) -> None:
+    """Unpacked and not installed, so that it needs no root."""
+    if not shutil.which("apt-get"):
+        raise FleetprofError("this system has no apt")
+    print(f"Fetching Go into {folder}", file=sys.stderr)
+    folder.mkdir()
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        version = _download_packages(Path(scratch))
+        if version is None and os.geteuid() == 0:
+            # The package lists are missing, or name a version that the mirror has dropped.
+            host.run(["apt-get", "update"], check=False, timeout_s=300)
+            version = _download_packages(Path(scratch))
+        if version is None:
+            raise FleetprofError("apt-get could not download what golang-go depends on")
+        for package in Path(scratch).glob("*.deb"):
+            host.run(["dpkg-deb", "--extract", package, folder], timeout_s=900)
+    (folder / "bin").symlink_to(f"usr/lib/go-{version}/bin")
+
+
+def _download_packages(folder: Path) -> str | None:
+    """Returns Go's version. apt checks the downloads against the archive's signed lists."""
+    needs = host.run(["apt-cache", "depends", "golang-go"], check=False).stdout
+    if not (named := re.search(r"golang-([\d.]+)-go\b", needs)):
+        return None
+    packages = [f"golang-{named[1]}-{part}" for part in ("go", "src")]
+    run = host.run(["apt-get", "download", *packages], cwd=folder, check=False, timeout_s=900)
+    return None if run.returncode else named[1]
+
+
+def _install_with_conda(folder: Path) -> None:
+    conda = shutil.which("micromamba") or shutil.which("conda")
+    if not conda:
+        raise FleetprofError("neither micromamba nor conda is installed")
+    print(f"Installing Go into {folder}", file=sys.stderr)
+    options = ["--quiet", "--yes", "--override-channels", "--channel=conda-forge"]
+    host.run([conda, "create", *options, "--prefix", folder, "go-nocgo"], timeout_s=900)
