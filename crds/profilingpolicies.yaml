@@ -159,10 +159,201 @@ spec:
                 - message: needs a node's name, such as [worker-1]; for every node, leave nodeNames out
                   rule: size(self) > 0
               target:
-                description: 'What to profile on each node: the union of cgroups and pids, or all: true.
-                  Nothing outside the agent''s --cgroup-root is ever sampled.'
+                description: 'What to profile on each node: the union of pods, cgroups and pids, or all:
+                  true. Nothing outside the agent''s --cgroup-root is ever sampled.'
                 type: object
                 properties:
+                  pods:
+                    description: 'Pods to profile, followed as they come, go and are relabelled. Every
+                      field given must match. An empty one is refused; for every pod, say all: true in
+                      it.'
+                    type: object
+                    properties:
+                      namespaces:
+                        description: 'The pods'' namespaces, by name. Left out: any namespace. From 1
+                          to 1000 names.'
+                        type: array
+                        items:
+                          type: string
+                          maxLength: 63
+                          x-kubernetes-validations:
+                          - message: must be a namespace's name of at most 63 lower-case letters, digits
+                              and '-', with a letter or digit at each end, such as shop
+                            rule: self.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?$')
+                        maxItems: 1000
+                        x-kubernetes-validations:
+                        - message: needs a namespace's name, such as [shop]; or leave namespaces out
+                          rule: size(self) > 0
+                      namespaceSelector:
+                        description: The pods' namespaces, by their labels. With namespaces, a namespace
+                          must match both. An empty selector is refused.
+                        type: object
+                        properties:
+                          matchLabels:
+                            description: Labels that must all be present, with these values.
+                            type: object
+                            additionalProperties:
+                              maxLength: 63
+                              nullable: true
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be a label value of at most 63 letters, digits, '-', '_'
+                                  and '.', with a letter or digit at each end, such as web
+                                rule: self.matches('^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$')
+                            maxProperties: 32
+                            x-kubernetes-validations:
+                            - message: each key must be a label key, such as pool or topology.kubernetes.io/zone
+                              rule: self.all(k, size(k) <= 317 && k.matches('^([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                            - message: each value must be a label value of at most 63 letters, digits,
+                                '-', '_' and '.', with a letter or digit at each end, such as web
+                              rule: self.all(k, type(self[k]) == string)
+                          matchExpressions:
+                            description: Requirements on labels that must all hold.
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                key:
+                                  description: The label to look at.
+                                  type: string
+                                  maxLength: 317
+                                  x-kubernetes-validations:
+                                  - message: must be a label key, such as pool or topology.kubernetes.io/zone
+                                    rule: self.matches('^([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$')
+                                operator:
+                                  description: In, NotIn, Exists or DoesNotExist. NotIn also holds where
+                                    the label is absent.
+                                  type: string
+                                  enum:
+                                  - In
+                                  - NotIn
+                                  - Exists
+                                  - DoesNotExist
+                                values:
+                                  description: The values for In and NotIn. The other two take none.
+                                  type: array
+                                  items:
+                                    type: string
+                                    maxLength: 63
+                                    x-kubernetes-validations:
+                                    - message: must be a label value of at most 63 letters, digits, '-',
+                                        '_' and '.', with a letter or digit at each end, such as web
+                                      rule: self.matches('^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$')
+                                  maxItems: 256
+                              required:
+                              - key
+                              - operator
+                              x-kubernetes-validations:
+                              - message: 'In and NotIn need values, such as values: [web]; Exists and
+                                  DoesNotExist take none'
+                                rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values)
+                                  > 0)
+                            maxItems: 32
+                        x-kubernetes-validations:
+                        - message: 'needs matchLabels or matchExpressions, such as {matchLabels: {pool:
+                            web}}; to select everything, leave the selector out'
+                          rule: (has(self.matchLabels) && size(self.matchLabels) > 0) || (has(self.matchExpressions)
+                            && size(self.matchExpressions) > 0)
+                      selector:
+                        description: 'The pods, by their labels, as in a Deployment''s spec.selector.
+                          Left out: any pod. An empty selector is refused.'
+                        type: object
+                        properties:
+                          matchLabels:
+                            description: Labels that must all be present, with these values.
+                            type: object
+                            additionalProperties:
+                              maxLength: 63
+                              nullable: true
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be a label value of at most 63 letters, digits, '-', '_'
+                                  and '.', with a letter or digit at each end, such as web
+                                rule: self.matches('^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$')
+                            maxProperties: 32
+                            x-kubernetes-validations:
+                            - message: each key must be a label key, such as pool or topology.kubernetes.io/zone
+                              rule: self.all(k, size(k) <= 317 && k.matches('^([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                            - message: each value must be a label value of at most 63 letters, digits,
+                                '-', '_' and '.', with a letter or digit at each end, such as web
+                              rule: self.all(k, type(self[k]) == string)
+                          matchExpressions:
+                            description: Requirements on labels that must all hold.
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                key:
+                                  description: The label to look at.
+                                  type: string
+                                  maxLength: 317
+                                  x-kubernetes-validations:
+                                  - message: must be a label key, such as pool or topology.kubernetes.io/zone
+                                    rule: self.matches('^([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$')
+                                operator:
+                                  description: In, NotIn, Exists or DoesNotExist. NotIn also holds where
+                                    the label is absent.
+                                  type: string
+                                  enum:
+                                  - In
+                                  - NotIn
+                                  - Exists
+                                  - DoesNotExist
+                                values:
+                                  description: The values for In and NotIn. The other two take none.
+                                  type: array
+                                  items:
+                                    type: string
+                                    maxLength: 63
+                                    x-kubernetes-validations:
+                                    - message: must be a label value of at most 63 letters, digits, '-',
+                                        '_' and '.', with a letter or digit at each end, such as web
+                                      rule: self.matches('^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$')
+                                  maxItems: 256
+                              required:
+                              - key
+                              - operator
+                              x-kubernetes-validations:
+                              - message: 'In and NotIn need values, such as values: [web]; Exists and
+                                  DoesNotExist take none'
+                                rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values)
+                                  > 0)
+                            maxItems: 32
+                        x-kubernetes-validations:
+                        - message: 'needs matchLabels or matchExpressions, such as {matchLabels: {pool:
+                            web}}; to select everything, leave the selector out'
+                          rule: (has(self.matchLabels) && size(self.matchLabels) > 0) || (has(self.matchExpressions)
+                            && size(self.matchExpressions) > 0)
+                      containers:
+                        description: 'The containers to profile in each pod, by name; init and sidecar
+                          containers too. Left out: all of them. From 1 to 64 names.'
+                        type: array
+                        items:
+                          type: string
+                          maxLength: 63
+                          x-kubernetes-validations:
+                          - message: must be a container's name of at most 63 lower-case letters, digits
+                              and '-', with a letter or digit at each end, such as server
+                            rule: self.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?$')
+                        maxItems: 64
+                        x-kubernetes-validations:
+                        - message: needs a container's name, such as [server]; for all, leave containers
+                            out
+                          rule: size(self) > 0
+                      all:
+                        description: Profile every pod, but no other process of the node. Cannot be combined
+                          with the other fields. Default false.
+                        type: boolean
+                        default: false
+                    x-kubernetes-validations:
+                    - message: 'needs namespaces, namespaceSelector, selector or containers, such as {namespaces:
+                        [shop], selector: {matchLabels: {app: checkout}}}, or else all: true'
+                      rule: self.all || (has(self.namespaces) || has(self.namespaceSelector) || has(self.selector)
+                        || has(self.containers))
+                    - message: 'all: true already covers every pod; remove either it or the fields beside
+                        it'
+                      rule: '!self.all || !(has(self.namespaces) || has(self.namespaceSelector) || has(self.selector)
+                        || has(self.containers))'
                   cgroups:
                     description: Cgroup v2 paths as /proc/PID/cgroup shows them, such as /system.slice/containerd.service,
                       descendants included. One that does not exist is picked up when it appears. A /sys/fs/cgroup
@@ -208,13 +399,28 @@ spec:
                     maxItems: 1000
                   all:
                     description: Profile everything under the agent's --cgroup-root, which is the whole
-                      node by default. Cannot be combined with cgroups or pids. Default false.
+                      node by default. Cannot be combined with pods, cgroups or pids. Default false.
                     type: boolean
                     default: false
                   exclude:
-                    description: What is never sampled. Wins over cgroups, pids and all.
+                    description: What is never sampled. Wins over the rest of target.
                     type: object
                     properties:
+                      namespaces:
+                        description: Namespaces whose pods are never sampled. With any, a new pod is not
+                          sampled until the agent knows its namespace. From 1 to 1000 names.
+                        type: array
+                        items:
+                          type: string
+                          maxLength: 63
+                          x-kubernetes-validations:
+                          - message: must be a namespace's name of at most 63 lower-case letters, digits
+                              and '-', with a letter or digit at each end, such as shop
+                            rule: self.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?$')
+                        maxItems: 1000
+                        x-kubernetes-validations:
+                        - message: needs a namespace's name, such as [shop]; or leave namespaces out
+                          rule: size(self) > 0
                       cgroups:
                         description: Cgroup v2 paths that are never sampled, descendants included. Written
                           like target.cgroups.
@@ -239,15 +445,29 @@ spec:
                             rule: self.matches('^/*(sys/+fs/+cgroup/+(unified/+)?)*([^/]+/*){0,32}$')
                         maxItems: 1000
                     x-kubernetes-validations:
-                    - message: 'needs cgroups, such as {cgroups: [/user.slice]}; or leave exclude out'
-                      rule: has(self.cgroups)
+                    - message: 'needs cgroups or namespaces, such as {namespaces: [vault]}; or leave exclude
+                        out'
+                      rule: has(self.cgroups) || has(self.namespaces)
                 x-kubernetes-validations:
-                - message: 'needs cgroups or pids, such as {cgroups: [/system.slice]}, or else all: true'
+                - message: 'needs cgroups or pids, such as {cgroups: [/system.slice]}; or pods, such as
+                    {pods: {namespaces: [shop]}}; or else all: true'
                   rule: self.all || (has(self.cgroups) && size(self.cgroups) > 0) || (has(self.pids) &&
-                    size(self.pids) > 0)
-                - message: 'all: true already covers cgroups and pids; remove either it or them'
+                    size(self.pids) > 0) || has(self.pods)
+                - message: 'all: true already covers pods, cgroups and pids; remove either it or them'
                   rule: '!self.all || !((has(self.cgroups) && size(self.cgroups) > 0) || (has(self.pids)
-                    && size(self.pids) > 0))'
+                    && size(self.pids) > 0) || has(self.pods))'
+              profiles:
+                description: The kinds of profile to take. OnCPU samples the stacks of running threads.
+                  Default [OnCPU].
+                type: array
+                items:
+                  type: string
+                  enum:
+                  - OnCPU
+                maxItems: 8
+                x-kubernetes-validations:
+                - message: needs a kind of profile, such as [OnCPU]; or leave profiles out
+                  rule: size(self) > 0
               sampling:
                 description: How often and how deep to sample.
                 type: object
@@ -282,6 +502,15 @@ spec:
                     - message: must be a whole number from 1 to 512, such as 64
                       rule: self >= 1 && self <= 512
                     default: 64
+                  unwind:
+                    description: How user stacks are read. FramePointer follows frame pointers, and costs
+                      least. Dwarf uses each binary's unwind tables, and so also reads code built without
+                      frame pointers. Auto chooses between them. Default Auto.
+                    type: string
+                    enum:
+                    - Auto
+                    - FramePointer
+                    - Dwarf
                   kernelStacks:
                     description: Record the kernel's frames too, when a tick finds the target in the kernel.
                       Default true.

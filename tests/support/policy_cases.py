@@ -57,6 +57,7 @@ ACTION = ("spec.budget.action", "Flag", "Throttle", "Suspend")
 PRIORITY = ("spec.priority", "from -1000 to 1000")
 PID = ("spec.target.pids[0]", "from 1 to 4194304")
 NO_TARGET = ("spec.target", "needs cgroups or pids")
+NO_PODS = ("spec.target.pods", "needs namespaces, namespaceSelector, selector or containers")
 NO_SELECTOR = ("spec.nodeSelector", "needs matchLabels or matchExpressions")
 NO_EXCLUDE = ("spec.target.exclude", "needs cgroups")
 NAME_253 = ".".join(["n" * 63] * 3 + ["n" * 61])
@@ -189,7 +190,7 @@ CASES = [
     # Typos that pruning would turn into "everything".
     refused("nodeSelector: {disk: ssd}", "nodeSelector.disk", "unknown", pruned=NO_SELECTOR),
     refused("nodeSelector: {matchLabel: {a: b}}", "matchLabel", "unknown", pruned=NO_SELECTOR),
-    refused("target: {pods: {namespace: shop}}", "target.pods", "unknown", pruned=NO_TARGET),
+    refused("target: {pods: {namespace: shop}}", "pods.namespace", "unknown", pruned=NO_PODS),
     refused("target: {cgroup: [/a]}", "target.cgroup", "unknown", pruned=NO_TARGET),
     refused("targets: {cgroups: [/a]}", "targets", "unknown", pruned=("spec.target", "equired")),
     refused("target: {all: true, exclude: {cgroup: [/a]}}", "unknown", pruned=NO_EXCLUDE),

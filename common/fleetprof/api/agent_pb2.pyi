@@ -35,18 +35,22 @@ class Assignment(_message.Message):
     def __init__(self, policies: _Optional[_Iterable[_Union[AssignedPolicy, _Mapping]]] = ...) -> None: ...
 
 class AssignedPolicy(_message.Message):
-    __slots__ = ("uid", "name", "generation", "spec_json", "remaining_s")
+    __slots__ = ("uid", "name", "generation", "spec_json", "remaining_s", "namespace", "selected_namespaces")
     UID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     SPEC_JSON_FIELD_NUMBER: _ClassVar[int]
     REMAINING_S_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    SELECTED_NAMESPACES_FIELD_NUMBER: _ClassVar[int]
     uid: str
     name: str
     generation: int
     spec_json: str
     remaining_s: float
-    def __init__(self, uid: _Optional[str] = ..., name: _Optional[str] = ..., generation: _Optional[int] = ..., spec_json: _Optional[str] = ..., remaining_s: _Optional[float] = ...) -> None: ...
+    namespace: str
+    selected_namespaces: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, uid: _Optional[str] = ..., name: _Optional[str] = ..., generation: _Optional[int] = ..., spec_json: _Optional[str] = ..., remaining_s: _Optional[float] = ..., namespace: _Optional[str] = ..., selected_namespaces: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("host", "policies", "total")

@@ -8,8 +8,13 @@ from pydantic import BaseModel
 
 from fleetprof.api import names
 from fleetprof.api.policy import PolicySpec
+from fleetprof.api.spec_model import model_in
 from fleetprof.api.status import PolicyStatus, ProfilingNodeStatus
 from fleetprof.api.values import Schema
+
+# The API server would add a default to every stored policy, and an operator that predates the
+# field would then refuse them all: between the two halves of an upgrade, or after a rollback.
+_DEFAULTED_BY_READERS = ("profiles", "unwind")
 
 
 def definitions() -> list[Schema]:
@@ -140,12 +145,14 @@ def _structural(schema: Schema, shared: dict[str, Schema]) -> Schema:
 def _add_defaults(schema: Schema, model: type[BaseModel]) -> None:
     for name, field in model.model_fields.items():
         child = schema["properties"][field.alias or name]
+        if name in _DEFAULTED_BY_READERS:
+            continue
         if isinstance(field.default, bool | int | str):
             child["default"] = field.default
-        elif isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            _add_defaults(child, field.annotation)
+        elif "properties" in child and (inner := model_in(field.annotation)):
+            _add_defaults(child, inner)
             # The server fills in an object's fields only where the object exists.
-            if not field.is_required() and any(
+            if isinstance(field.default, BaseModel) and any(
                 "default" in f for f in child["properties"].values()
             ):
                 child["default"] = {}

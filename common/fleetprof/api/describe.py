@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from fleetprof.api.pod_target import PodTarget
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.rates import nearest_safe_prime, worst_beat
-from fleetprof.api.selector import Requirement
+from fleetprof.api.selector import LabelSelector, Requirement
 
 # These words go into conditions, whose size is bounded.
 _MAX_NAMED = 3
@@ -21,22 +22,46 @@ def describe_target(spec: PolicySpec) -> str:
     """Such as "cgroup /a and PIDs 7, 8, except cgroup /a/b"."""
     target = spec.target
     parts = ["every process"] if target.all else []
+    if target.pods:
+        parts.append(_pods(target.pods))
     if target.cgroups:
         parts.append(_named("cgroup", target.cgroups))
     if target.pids:
         parts.append(_named("PID", target.pids))
     words = " and ".join(parts)
-    if target.exclude.cgroups:
-        words += f", except {_named('cgroup', target.exclude.cgroups)}"
+    excluded = {"namespace": target.exclude.namespaces, "cgroup": target.exclude.cgroups}
+    if exceptions := [_named(noun, items) for noun, items in excluded.items() if items]:
+        words += f", except {' and '.join(exceptions)}"
     return words
+
+
+def _pods(pods: PodTarget) -> str:
+    """Such as "container server of pods labelled app=checkout in namespace shop"."""
+    words = f"pods labelled {_labels(pods.selector)}" if pods.selector else "every pod"
+    if pods.containers:
+        words = f"{_named('container', pods.containers)} of {words}"
+    where = _named("namespace", pods.namespaces) if pods.namespaces else "any namespace"
+    if pods.namespace_selector:
+        where += f"{', if' if pods.namespaces else ''} labelled {_labels(pods.namespace_selector)}"
+    return f"{words} in {where}"
+
+
+def _labels(selector: LabelSelector) -> str:
+    terms = _terms(selector)
+    words = " and ".join(map(_shorten, terms[:_MAX_NAMED]))
+    return f"{words} and {len(terms) - _MAX_NAMED} more" if len(terms) > _MAX_NAMED else words
+
+
+def _terms(selector: LabelSelector) -> list[str]:
+    terms = [f"{key}={value}" for key, value in selector.match_labels.items()]
+    return terms + list(map(_requirement, selector.match_expressions))
 
 
 def describe_nodes(spec: PolicySpec) -> str:
     """Such as "every node with pool=web"."""
     words = _named("node", spec.node_names) if spec.node_names else "every node"
     if selector := spec.node_selector:
-        terms = [f"{key}={value}" for key, value in selector.match_labels.items()]
-        terms += map(_requirement, selector.match_expressions)
+        terms = _terms(selector)
         words += f"{', if' if spec.node_names else ''} labelled {' and '.join(terms)}"
     return words
 

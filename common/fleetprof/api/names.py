@@ -7,6 +7,8 @@ VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
 POLICY_KIND = "ProfilingPolicy"
 POLICY_PLURAL = "profilingpolicies"
+POD_POLICY_KIND = "PodProfilingPolicy"
+POD_POLICY_PLURAL = "podprofilingpolicies"
 NODE_KIND = "ProfilingNode"
 NODE_PLURAL = "profilingnodes"
 
@@ -19,6 +21,18 @@ OBJECT_NAME = Text(
     253,
     "must be a name of at most 253 lower-case letters, digits, '-' and '.', "
     "with a letter or digit at each end and around each '.', such as web-1",
+)
+NAMESPACE_NAME = Text(
+    _DNS_LABEL,
+    63,
+    "must be a namespace's name of at most 63 lower-case letters, digits and '-', "
+    "with a letter or digit at each end, such as shop",
+)
+CONTAINER_NAME = Text(
+    _DNS_LABEL,
+    63,
+    "must be a container's name of at most 63 lower-case letters, digits and '-', "
+    "with a letter or digit at each end, such as server",
 )
 LABEL_KEY = Text(
     f"({_DNS_SUBDOMAIN}/)?{_LABEL_WORD}",

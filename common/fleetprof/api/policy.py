@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from fleetprof.api.cgroup_path import MAX_CGROUP_DEPTH
 from fleetprof.api.names import OBJECT_NAME
+from fleetprof.api.pod_target import MAX_NAMESPACES, Namespaces, PodTarget
 from fleetprof.api.selector import LabelSelector
 from fleetprof.api.spec_model import SpecModel, validate
 from fleetprof.api.units import parse_duration, parse_percent
@@ -33,22 +34,30 @@ MAX_STACKS = 1 << 20
 MAX_BUFFER_PAGES = 4096
 MAX_PID = 1 << 22
 MAX_PRIORITY = 1000
+MAX_PROFILES = 8
 
+ProfileKind = Literal["OnCPU"]
+Unwind = Literal["Auto", "FramePointer", "Dwarf"]
 Mode = Literal["Aggregate", "Stream"]
 Action = Literal["Flag", "Throttle", "Suspend"]
 
 # The API server prunes a misspelt field. These rules keep what is left from meaning "everything".
-_TARGET_NEEDED = "needs cgroups or pids, such as {cgroups: [/system.slice]}, or else all: true"
-_EXCLUDE_NEEDED = "needs cgroups, such as {cgroups: [/user.slice]}; or leave exclude out"
+_TARGET_NEEDED = (
+    "needs cgroups or pids, such as {cgroups: [/system.slice]}; "
+    "or pods, such as {pods: {namespaces: [shop]}}; or else all: true"
+)
+_EXCLUDE_NEEDED = "needs cgroups or namespaces, such as {namespaces: [vault]}; or leave exclude out"
+_PROFILES_NEEDED = "needs a kind of profile, such as [OnCPU]; or leave profiles out"
 _NAMES_NEEDED = "needs a node's name, such as [worker-1]; for every node, leave nodeNames out"
 
-_ALL_ALONE = "all: true already covers cgroups and pids; remove either it or them"
+_ALL_ALONE = "all: true already covers pods, cgroups and pids; remove either it or them"
 PIDS_NEED_NODES = (
     "target.pids needs nodeNames in a cluster, such as nodeNames: [worker-1], "
     "because a PID is a different process on each node"
 )
 _LISTS_SOME = (
     "(has(self.cgroups) && size(self.cgroups) > 0) || (has(self.pids) && size(self.pids) > 0)"
+    " || has(self.pods)"
 )
 
 _Cgroups = Annotated[
@@ -57,8 +66,15 @@ _Cgroups = Annotated[
 
 
 class Exclude(SpecModel):
-    model_config = ConfigDict(json_schema_extra=cel(("has(self.cgroups)", _EXCLUDE_NEEDED)))
+    model_config = ConfigDict(
+        json_schema_extra=cel(("has(self.cgroups) || has(self.namespaces)", _EXCLUDE_NEEDED))
+    )
 
+    namespaces: Namespaces = Field(
+        default=(),
+        description="Namespaces whose pods are never sampled. With any, a new pod is not sampled "
+        f"until the agent knows its namespace. From 1 to {MAX_NAMESPACES} names.",
+    )
     cgroups: _Cgroups = Field(
         default=(),
         description="Cgroup v2 paths that are never sampled, descendants included. "
@@ -74,6 +90,11 @@ class Target(SpecModel):
         )
     )
 
+    pods: PodTarget | None = Field(
+        default=None,
+        description="Pods to profile, followed as they come, go and are relabelled. Every field "
+        "given must match. An empty one is refused; for every pod, say all: true in it.",
+    )
     cgroups: _Cgroups = Field(
         default=(),
         description="Cgroup v2 paths as /proc/PID/cgroup shows them, such as "
@@ -93,10 +114,10 @@ class Target(SpecModel):
     all: Annotated[bool, Flag()] = Field(
         default=False,
         description="Profile everything under the agent's --cgroup-root, which is the whole node "
-        "by default. Cannot be combined with cgroups or pids. Default false.",
+        "by default. Cannot be combined with pods, cgroups or pids. Default false.",
     )
     exclude: Exclude = Field(
-        default=Exclude(), description="What is never sampled. Wins over cgroups, pids and all."
+        default=Exclude(), description="What is never sampled. Wins over the rest of target."
     )
 
     @field_validator("exclude")
@@ -108,7 +129,7 @@ class Target(SpecModel):
 
     @model_validator(mode="after")
     def _all_or_some(self) -> Self:
-        if self.all == bool(self.cgroups or self.pids):
+        if self.all == bool(self.pods or self.cgroups or self.pids):
             raise ValueError(_ALL_ALONE if self.all else _TARGET_NEEDED)
         return self
 
@@ -123,6 +144,12 @@ class Sampling(SpecModel):
         default=64,
         description=f"User frames kept, counted from the leaf, from 1 to {MAX_STACK_DEPTH}. A "
         "deeper stack is counted as truncated and gets a [truncated] root frame. Default 64.",
+    )
+    unwind: Annotated[Unwind, OneOf(get_args(Unwind))] = Field(
+        default="Auto",
+        description="How user stacks are read. FramePointer follows frame pointers, and costs "
+        "least. Dwarf uses each binary's unwind tables, and so also reads code built without "
+        "frame pointers. Auto chooses between them. Default Auto.",
     )
     kernel_stacks: Annotated[bool, Flag()] = Field(
         default=True,
@@ -228,8 +255,16 @@ class PolicySpec(SpecModel):
         f"From 1 to {MAX_LIST_ENTRIES} names.",
     )
     target: Target = Field(
-        description="What to profile on each node: the union of cgroups and pids, or all: true. "
-        "Nothing outside the agent's --cgroup-root is ever sampled."
+        description="What to profile on each node: the union of pods, cgroups and pids, or "
+        "all: true. Nothing outside the agent's --cgroup-root is ever sampled."
+    )
+    profiles: Annotated[
+        tuple[Annotated[ProfileKind, OneOf(get_args(ProfileKind))], ...],
+        Entries(MAX_PROFILES, "[OnCPU]", if_empty=_PROFILES_NEEDED),
+    ] = Field(
+        default=("OnCPU",),
+        description="The kinds of profile to take. OnCPU samples the stacks of running threads. "
+        "Default [OnCPU].",
     )
     sampling: Sampling = Field(default=Sampling(), description="How often and how deep to sample.")
     collection: Collection = Field(

@@ -117,7 +117,7 @@ def field_paths(model: type[BaseModel]) -> list[FieldPath]:
     paths: list[FieldPath] = []
     for name, field in model.model_fields.items():
         paths.append((field.alias or name,))
-        if inner := _model_in(field.annotation):
+        if inner := model_in(field.annotation):
             paths += [(field.alias or name, *path) for path in field_paths(inner)]
     return paths
 
@@ -127,7 +127,7 @@ def _fields_at(model: type[BaseModel], path: FieldPath) -> list[str]:
     return [str(field[-1]) for field in field_paths(model) if field[:-1] == parent]
 
 
-def _model_in(annotation: object) -> type[BaseModel] | None:
+def model_in(annotation: object) -> type[BaseModel] | None:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
-    return next(filter(None, map(_model_in, getattr(annotation, "__args__", ()))), None)
+    return next(filter(None, map(model_in, getattr(annotation, "__args__", ()))), None)

@@ -122,7 +122,7 @@ class OneOf(Kind):
 
     @property
     def wanted(self) -> str:
-        return f"{', '.join(self.words[:-1])} or {self.words[-1]}"
+        return " or ".join(filter(None, (", ".join(self.words[:-1]), self.words[-1])))
 
     def check(self, value: object) -> object:
         if value not in self.words:

@@ -33,8 +33,15 @@ def test_no_default_ever_changes():
     assert parse_spec({"target": {"cgroups": ["/a"]}}).model_dump(mode="json") == {
         "nodeSelector": None,
         "nodeNames": [],
-        "target": {"cgroups": ["/a"], "pids": [], "all": False, "exclude": {"cgroups": []}},
-        "sampling": {"frequencyHz": 19, "stackDepth": 64, "kernelStacks": True},
+        "target": {
+            "pods": None,
+            "cgroups": ["/a"],
+            "pids": [],
+            "all": False,
+            "exclude": {"namespaces": [], "cgroups": []},
+        },
+        "profiles": ["OnCPU"],
+        "sampling": {"frequencyHz": 19, "stackDepth": 64, "unwind": "Auto", "kernelStacks": True},
         "collection": {
             "mode": "Aggregate",
             "interval": "10s",
