@@ -7,7 +7,7 @@ from typing import Any
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import FrameKind, Interval, Profile
 
-VERSION = 1
+VERSION = 2
 # pprof doesn't display a comment that starts with "#".
 PREFIX = "#fleetprof "
 
@@ -29,7 +29,7 @@ class Header:
 def format_header(header: Header) -> str:
     profile = header.profile
     document = {
-        "version": VERSION,
+        "version": VERSION if profile.exact_offsets else 1,
         "type": "OnCPU",
         "policy": profile.policy,
         "node": profile.node,
@@ -54,7 +54,7 @@ def parse_header(comment: str) -> Header:
         kinds = {int(key): FrameKind(kind) for key, kind in document["mappingKinds"].items()}
     except (KeyError, TypeError, AttributeError, RecursionError, json.JSONDecodeError):
         raise ValueError("its header is malformed") from None
-    return Header(Profile(policy, node, intervals), kinds)
+    return Header(Profile(policy, node, intervals, exact_offsets=version > 1), kinds)
 
 
 def _interval_to_json(interval: Interval) -> dict[str, int]:

@@ -12,6 +12,8 @@ class FrameKind(StrEnum):
     NATIVE = "native"
     KERNEL = "kernel"
     MARKER = "marker"
+    JIT = "jit"
+    PYTHON = "python"
 
 
 class Frame(NamedTuple):
@@ -22,11 +24,43 @@ class Frame(NamedTuple):
     binary: str = ""
     build_id: str = ""
     offset: int = 0
-    """Into the binary's file: of the function where it has a name, else of the address."""
+    """Of the instruction, in the binary's file. In a caller it lies within the call."""
+    file: str = ""
+    line: int = 0
+
+    @property
+    def is_named(self) -> bool:
+        return self.name not in (self.binary, unnamed(self.binary, self.offset))
+
+    @property
+    def function(self) -> "Frame":
+        """What all frames of one function have in common."""
+        file = self.file if self.kind is FrameKind.PYTHON else ""
+        return Frame(self.name, self.kind, self.binary, self.build_id, file=file)
+
+
+def unnamed(binary: str, offset: int) -> str:
+    return f"{binary.rpartition('/')[2]}+{offset:#x}"
 
 
 TRUNCATED = Frame("[truncated]", FrameKind.MARKER)
 INCOMPLETE = Frame("[incomplete]", FrameKind.MARKER)
+
+
+class Pod(NamedTuple):
+    """Where in the cluster a sample was taken. What is not known is empty."""
+
+    namespace: str = ""
+    name: str = ""
+    container: str = ""
+    image: str = ""
+    workload_kind: str = ""
+    workload: str = ""
+    revision: str = ""
+
+
+POD_LABELS = ("namespace", "pod", "container", "image", "workload_kind", "workload", "revision")
+"""The names of a Pod's fields as a sample's labels."""
 
 
 class Stack(NamedTuple):
@@ -34,6 +68,7 @@ class Stack(NamedTuple):
     pid: int
     frames: tuple[Frame, ...]
     """Leaf first: kernel frames, user frames, then TRUNCATED or INCOMPLETE where one applies."""
+    pod: Pod | None = None
 
 
 @dataclass(slots=True)
@@ -58,6 +93,8 @@ class Profile:
     policy: str
     node: str
     intervals: list[Interval] = field(default_factory=list)
+    exact_offsets: bool = True
+    """False from format version 1, where a named frame has the offset of its function."""
 
     @property
     def ledger(self) -> Ledger:

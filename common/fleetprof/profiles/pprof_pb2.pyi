@@ -101,17 +101,21 @@ class Location(_message.Message):
     def __init__(self, id: _Optional[int] = ..., mapping_id: _Optional[int] = ..., address: _Optional[int] = ..., lines: _Optional[_Iterable[_Union[Line, _Mapping]]] = ...) -> None: ...
 
 class Line(_message.Message):
-    __slots__ = ("function_id",)
+    __slots__ = ("function_id", "line")
     FUNCTION_ID_FIELD_NUMBER: _ClassVar[int]
+    LINE_FIELD_NUMBER: _ClassVar[int]
     function_id: int
-    def __init__(self, function_id: _Optional[int] = ...) -> None: ...
+    line: int
+    def __init__(self, function_id: _Optional[int] = ..., line: _Optional[int] = ...) -> None: ...
 
 class Function(_message.Message):
-    __slots__ = ("id", "name", "system_name")
+    __slots__ = ("id", "name", "system_name", "filename")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     SYSTEM_NAME_FIELD_NUMBER: _ClassVar[int]
+    FILENAME_FIELD_NUMBER: _ClassVar[int]
     id: int
     name: int
     system_name: int
-    def __init__(self, id: _Optional[int] = ..., name: _Optional[int] = ..., system_name: _Optional[int] = ...) -> None: ...
+    filename: int
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[int] = ..., system_name: _Optional[int] = ..., filename: _Optional[int] = ...) -> None: ...

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from fleetprof.errors import BadInputError
 from fleetprof.profiles import pprof_pb2, timeline
 from fleetprof.profiles.header import PREFIX, VERSION, Header, NewerVersionError, parse_header
-from fleetprof.profiles.model import Frame, FrameKind, Profile, Stack
+from fleetprof.profiles.model import POD_LABELS, Frame, FrameKind, Pod, Profile, Stack
 
 MAX_BYTES = 128 << 20
 MAX_RATIO = 200
@@ -102,6 +102,7 @@ def _add_samples(message: pprof_pb2.Profile, header: Header) -> None:
     timed: dict[int, list[tuple[Stack, int]]] = {each.interval: [] for each in message.timelines}
     if len(timed) < len(message.timelines):
         raise ValueError("an interval has two sets of timestamps")
+    pods: dict[Pod, Pod] = {}
     for sample in message.samples:
         labels = {strings[label.key]: label for label in sample.labels}
         count = sample.values[0]
@@ -109,7 +110,11 @@ def _add_samples(message: pprof_pb2.Profile, header: Header) -> None:
             raise ValueError("it has a negative count")
         process = strings[labels["process"].text] if "process" in labels else ""
         pid = labels["pid"].number if "pid" in labels else 0
-        stack = Stack(process, pid, tuple(map(frame_at, sample.location_ids)))
+        pod = None
+        if "namespace" in labels:
+            pod = Pod(*(strings[labels[key].text] if key in labels else "" for key in POD_LABELS))
+            pod = pods.setdefault(pod, pod)
+        stack = Stack(process, pid, tuple(map(frame_at, sample.location_ids)), pod)
         number = labels["interval"].number
         counts = intervals[number].counts
         if count:
@@ -124,6 +129,7 @@ def _frames(
     message: pprof_pb2.Profile, strings: dict[int, str], kinds: dict[int, FrameKind]
 ) -> dict[int, Frame]:
     names = {function.id: strings[function.name] for function in message.functions}
+    files = {function.id: strings[function.filename] for function in message.functions}
     mappings = {
         mapping.id: (
             kinds.get(mapping.id, FrameKind.NATIVE),
@@ -134,7 +140,11 @@ def _frames(
     }
     return {
         location.id: Frame(
-            names[location.lines[0].function_id], *mappings[location.mapping_id], location.address
+            names[location.lines[0].function_id],
+            *mappings[location.mapping_id],
+            location.address,
+            files[location.lines[0].function_id],
+            max(location.lines[0].line, 0),
         )
         for location in message.locations
     }

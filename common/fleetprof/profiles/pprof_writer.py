@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from fleetprof.profiles import pprof_pb2, timeline
 from fleetprof.profiles.header import Header, format_header
-from fleetprof.profiles.model import Frame, FrameKind, Interval, Profile
+from fleetprof.profiles.model import POD_LABELS, Frame, FrameKind, Interval, Pod, Profile
 
 _Key = TypeVar("_Key", bound=Hashable)
 _Value = TypeVar("_Value")
@@ -20,8 +20,8 @@ _GZIP = 16 + zlib.MAX_WBITS
 
 _SAMPLE = b"\x12%b\x0a%b%b%b"  # length, length of the path, path, values and labels
 _VALUES = b"\x12%c%b%b%b"  # length, samples, nanoseconds, labels
-_LOCATION = b"\x22%c\x08%b\x10%b\x18%b\x22%c\x08%b"  # length, id, mapping, address, line
-_FUNCTION = b"\x2a%c\x08%b\x10%b\x18%b"  # length, id, name, system name
+_LOCATION = b"\x22%c\x08%b\x10%b\x18%b\x22%c\x08%b%b"  # length, id, mapping, address, line
+_FUNCTION = b"\x2a%c\x08%b\x10%b\x18%b%b"  # length, id, name, system name, file
 
 
 class _Memo(dict[_Key, _Value]):
@@ -71,7 +71,7 @@ def encode(profile: Profile) -> bytes:
     wire: list[bytes] = []
     locations = _WireIds[Frame]()
     for number, interval in enumerate(intervals, 1):
-        wire += _samples(interval, number, locations, strings)
+        wire += _samples(interval, number, profile.node, locations, strings)
         if interval.timeline:
             message.timelines.add(interval=number, columns=timeline.pack(interval))
     mappings = _WireIds[tuple[FrameKind, str, str]]()
@@ -112,27 +112,30 @@ def _varint(number: int) -> bytes:
 
 
 def _samples(
-    interval: Interval, number: int, locations: _WireIds[Frame], strings: _Ids[str]
+    interval: Interval, number: int, node: str, locations: _WireIds[Frame], strings: _Ids[str]
 ) -> list[bytes]:
-    def labels_of(owner: tuple[str, int]) -> bytes:
+    def labels_of(owner: tuple[str, int, Pod | None]) -> bytes:
         sample = pprof_pb2.Sample()
         sample.labels.add(key=strings["process"], text=strings[owner[0]])
         sample.labels.add(key=strings["pid"], number=owner[1])
         sample.labels.add(key=strings["interval"], number=number)
+        for key, text in (("node", node), *zip(POD_LABELS, owner[2] or (), strict=False)):
+            if text:
+                sample.labels.add(key=strings[key], text=strings[text])
         return sample.SerializeToString()
 
-    def ending_of(key: tuple[str, int, int]) -> bytes:
-        count, cpu_ns = varints[key[2]], varints[_cpu_ns(key[2], interval.frequency_hz)]
-        return _VALUES % (len(count) + len(cpu_ns), count, cpu_ns, labels[key[:2]])
+    def ending_of(key: tuple[str, int, Pod | None, int]) -> bytes:
+        count, cpu_ns = varints[key[3]], varints[_cpu_ns(key[3], interval.frequency_hz)]
+        return _VALUES % (len(count) + len(cpu_ns), count, cpu_ns, labels[key[:3]])
 
     varints, labels, endings = _Memo(_varint), _Memo(labels_of), _Memo(ending_of)
     samples = []
-    for (process, pid, frames), count in interval.counts.items():
+    for (process, pid, frames, pod), count in interval.counts.items():
         if len(frames) > 1:
             path = b"".join(itemgetter(*frames)(locations))
         else:
             path = locations[frames[0]] if frames else b""
-        path_length, ending = varints[len(path)], endings[process, pid, count]
+        path_length, ending = varints[len(path)], endings[process, pid, pod, count]
         length = varints[1 + len(path_length) + len(path) + len(ending)]
         samples.append(_SAMPLE % (length, path_length, path, ending))
     return samples
@@ -141,12 +144,16 @@ def _samples(
 def _locations(
     locations: _WireIds[Frame], mappings: _WireIds[tuple[FrameKind, str, str]], strings: _Ids[str]
 ) -> list[bytes]:
-    """Each location has a function of its own, with the same id."""
-    wire = []
-    for (name, kind, binary, build_id, offset), own in locations.items():
+    wire, functions = [], _WireIds[tuple[str, str]]()
+    for (name, kind, binary, build_id, offset, file, number), own in locations.items():
         mapping, address = mappings[kind, binary, build_id], _varint(offset)
-        length = 6 + 2 * len(own) + len(mapping) + len(address)
-        wire.append(_LOCATION % (length, own, mapping, address, 1 + len(own), own))
-        text = _varint(strings[name])
-        wire.append(_FUNCTION % (3 + len(own) + 2 * len(text), own, text, text))
+        function, line = functions[name, file], b"\x10" + _varint(number) if number else b""
+        line_length = 1 + len(function) + len(line)
+        length = 5 + len(own) + len(mapping) + len(address) + line_length
+        wire.append(_LOCATION % (length, own, mapping, address, line_length, function, line))
+    for (name, file), own in functions.items():
+        text, source = _varint(strings[name]), b"\x20" + _varint(strings[file]) if file else b""
+        wire.append(
+            _FUNCTION % (3 + len(own) + 2 * len(text) + len(source), own, text, text, source)
+        )
     return wire

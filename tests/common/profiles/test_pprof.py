@@ -5,6 +5,7 @@ import random
 import stat
 import zlib
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 
 from fleetprof.errors import BadInputError
 from fleetprof.profiles import pprof_pb2, pprof_reader
-from fleetprof.profiles.model import Frame, FrameKind, Profile, Stack
+from fleetprof.profiles.model import Frame, FrameKind, Pod, Profile, Stack
 from fleetprof.profiles.pprof import decode, encode, read_profile, write_profile
 from tests.support.profiles import MAIN, PRICE, START_NS, checkout, interval, stack, streamed
 
@@ -21,9 +22,19 @@ FIXTURE = Path(__file__).with_name("fixtures") / "version-1.pprof"
 
 names = st.text(max_size=6)
 frames = st.builds(
-    Frame, names, st.sampled_from(FrameKind), names, names, st.integers(0, 2**64 - 1)
+    Frame,
+    names,
+    st.sampled_from(FrameKind),
+    names,
+    names,
+    st.integers(0, 2**64 - 1),
+    names,
+    st.integers(0, 2**31),
 )
-stacks = st.builds(Stack, names, st.integers(0, 2**22), st.lists(frames, max_size=4).map(tuple))
+pods = st.none() | st.builds(Pod, st.text(min_size=1, max_size=6), *[names] * 6)
+stacks = st.builds(
+    Stack, names, st.integers(0, 2**22), st.lists(frames, max_size=4).map(tuple), pods
+)
 intervals = st.builds(
     interval,
     st.integers(0, 100),
@@ -83,7 +94,7 @@ def test_a_profile_reads_back_equal(profile):
 
 
 def test_a_version_1_file_still_opens():
-    assert read_profile(FIXTURE) == checkout()
+    assert read_profile(FIXTURE) == replace(checkout(), exact_offsets=False)
 
 
 def test_the_fields_are_where_pprof_expects_them():
@@ -168,7 +179,7 @@ def test_a_failed_write_names_the_file_and_leaves_nothing(tmp_path):
         (edited(lambda m: m.samples.pop(), timed), "timestamps don't match"),
         (edited(lambda m: m.timelines.add(interval=2), timed), "two sets of timestamps"),
         (edited(lambda m: m.timelines.add(interval=3), timed), "entries that it lacks"),
-        (with_header(b'"version":1', b'"version":2'), "version 2.*Upgrade fleetprof"),
+        (with_header(b'"version":2', b'"version":3'), "version 3.*Upgrade fleetprof"),
         (with_header(b'"frequencyHz":19', b'"frequencyHz":0'), "frequencyHz .* out of range"),
         (with_header(b'"mapFull":60', b'"mapFull":-60'), "mapFull .* out of range"),
         (with_header(b'"mapFull":60,', b""), "header is malformed"),

@@ -1,9 +1,11 @@
 """The functions that take the most CPU time, as a table or as JSON."""
 
+import functools
 import json
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from operator import attrgetter
 from typing import NamedTuple
 
 from fleetprof.api.units import format_percent
@@ -25,10 +27,12 @@ class Row(NamedTuple):
 
 def rank(totals: Totals) -> list[Row]:
     """Hottest first. A function that recurses counts once in a sample."""
+    function_of = functools.cache(attrgetter("function"))
     own = defaultdict[Frame, float](float)
     total = defaultdict[Frame, float](float)
     for stack, weight in totals.weights().items():
-        frames = [frame for frame in stack.frames if frame.kind != FrameKind.MARKER] or [INCOMPLETE]
+        code = [frame for frame in stack.frames if frame.kind != FrameKind.MARKER]
+        frames = list(map(function_of, code)) or [INCOMPLETE]
         own[frames[0]] += weight
         for frame in set(frames):
             total[frame] += weight
