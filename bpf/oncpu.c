@@ -69,9 +69,11 @@ int oncpu_unwind(struct tick *ctx)
 	if (!config)
 		return 0;
 	sample->header.kernel_frames = sample->user_frames = sample->stop_flags = 0;
-	sample->kernel_hash = sample->kernel_ns = 0;
+	sample->header.interpreted_words = sample->kernel_hash = sample->kernel_ns = 0;
+	sample->header.cgroup_id = bpf_get_current_cgroup_id();
 	sample->depth_wanted = deepest_wanted(config, sample->header.policies);
-	sample->hashes[0] = note_process(sample, config->seed, sample->filtered_at_ns);
+	sample->hashes[0] = mix(note_process(sample, config->seed, sample->filtered_at_ns),
+				sample->header.cgroup_id);
 	if (sample->header.policies & config->with_stream)
 		sample->thread = current_thread();
 	mark_ns = bpf_ktime_get_ns();
@@ -82,6 +84,7 @@ int oncpu_unwind(struct tick *ctx)
 		now_ns = bpf_ktime_get_ns();
 		sample->kernel_ns = now_ns - mark_ns;
 	}
+	go_to_stage(ctx, STAGE_INTERPRETER);
 	go_to_stage(ctx, STAGE_USER_STACK);
 	return 0;
 }

@@ -19,7 +19,7 @@ static __always_inline bool send_stack(struct sample *sample)
 	if (sample->announce ||
 	    bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA) > bpf_ringbuf_query(ring, BPF_RB_RING_SIZE) / 4)
 		wake = BPF_RB_FORCE_WAKEUP;
-	frames = (u64)header->kernel_frames + header->user_frames;
+	frames = (u64)header->kernel_frames + header->interpreted_words + header->user_frames;
 	OPAQUE(frames);
 	if (frames > MAX_FRAMES ||
 	    bpf_ringbuf_output(ring, header, sizeof(*header) + frames * sizeof(u64), wake))

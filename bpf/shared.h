@@ -8,13 +8,17 @@
 #define MAX_POLICIES 32
 #define MAX_USER_FRAMES 512
 #define MAX_KERNEL_FRAMES 127
-#define MAX_FRAMES 640
+#define MAX_INTERPRETED_WORDS 1023
+#define MAX_FRAMES 1664
+#define MAX_HASHES 513
 #define MAX_CGROUP_LEVELS 64
 
 /* Slots in the program array. */
 #define STAGE_UNWIND 0
 #define STAGE_USER_STACK 1
 #define STAGE_RECORD 2
+/* Empty until the node has an interpreter to read. */
+#define STAGE_INTERPRETER 3
 
 /* A set of policies is a bit mask of their indexes in struct config. */
 struct timer_config {
@@ -66,6 +70,9 @@ struct filter_key {
 struct filter_value {
 	u32 include;
 	u32 exclude;
+	/* Below a cgroup that holds a policy, it samples only where a cgroup releases it. */
+	u32 hold;
+	u32 release;
 };
 
 /* Both ledgers are per CPU, at index side * MAX_POLICIES + the timer's or policy's index. */
@@ -106,8 +113,8 @@ struct process_state {
 #define STACK_REACHED_NULL 2
 #define STACK_WITHOUT_KERNEL 4
 
-/* Goes through the ring buffer once for each distinct stack, followed by the kernel frames and
- * then the user frames, each leaf first. */
+/* Goes through the ring buffer once for each distinct stack, followed by the kernel frames, the
+ * words that describe an interpreter's frames, and the user frames, each leaf first. */
 struct stack_header {
 	u64 stack_id;
 	u64 start_ns;
@@ -116,11 +123,14 @@ struct stack_header {
 	u64 announced_ns;
 	/* The address of the main stack, which differs after an exec. Zero when unknown. */
 	u64 start_stack;
+	u64 cgroup_id;
 	/* As the agent's PID namespace sees it. Zero for a process outside that namespace. */
 	u32 pid;
 	u32 flags;
 	u32 kernel_frames;
 	u32 user_frames;
+	u32 interpreted_words;
+	u32 unused;
 	/* The policies that wanted the tick, so that the agent's work on it is charged to them. */
 	u32 side;
 	u32 policies;
@@ -162,6 +172,6 @@ struct sample {
 	u64 kernel_hash;
 	struct stack_header header;
 	u64 frames[MAX_FRAMES];
-	/* hashes[n] covers the process and its first n user frames. */
-	u64 hashes[MAX_FRAMES];
+	/* hashes[n] covers the process, its cgroup, its interpreted frames and n user frames. */
+	u64 hashes[MAX_HASHES];
 };

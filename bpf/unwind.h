@@ -25,10 +25,11 @@ static __always_inline void read_kernel_stack(struct tick *ctx, struct sample *s
 	sample->kernel_hash = hash;
 }
 
-/* User frames follow the kernel's, so that one copy sends both. */
+/* User frames follow the others, so that one copy sends them all. */
 static __always_inline u64 *user_frames_of(struct sample *sample)
 {
-	return sample->frames + (sample->header.kernel_frames & MAX_KERNEL_FRAMES);
+	return sample->frames + (sample->header.kernel_frames & MAX_KERNEL_FRAMES) +
+	       (sample->header.interpreted_words & MAX_INTERPRETED_WORDS);
 }
 
 #ifdef HAVE_BTF

@@ -11,9 +11,9 @@ CEILING_BYTES = 64 << 20
 """The default of the agent's --max-map-memory."""
 PAGE_BYTES = 4096
 
-_FIXED_BYTES = 4_983_500
+_FIXED_BYTES = 5_114_600
 """Filters, stacks that were sent, processes and settings."""
-_BYTES_PER_CPU = 16_024
+_BYTES_PER_CPU = 23_216
 """Ledgers, and the sample in progress."""
 _MIN_ENTRIES, _INTERVALS_OF_ROOM = 4096, 6
 _GROWS_AT = 0.5

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Interval, Stack
+from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Interval, Pod, Stack
 from fleetprof_agent.accounting.meter import Meter
 from fleetprof_agent.problems import Problem
 from fleetprof_agent.sampling.plan import PolicyReading, Timeline
@@ -51,9 +51,14 @@ class Quality(NamedTuple):
 
 class Writer:
     def __init__(
-        self, symbolizer: Symbolizer, meter: Meter, sink: Sink, on_written: Callable[[], None]
+        self,
+        symbolizer: Symbolizer,
+        meter: Meter,
+        sink: Sink,
+        on_written: Callable[[], None],
+        pod_of: Callable[[int], Pod | None] = lambda _cgroup_id: None,
     ) -> None:
-        self._on_written = on_written
+        self._on_written, self._pod_of = on_written, pod_of
         self._symbolizer, self._meter, self._sink = symbolizer, meter, sink
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="writer")
         self._lock = threading.Lock()
@@ -114,14 +119,21 @@ class Writer:
         settled = not fresh or self._symbolizer.prepare(
             ((raw.image, each.kernel, each.user) for raw, each in fresh.items()), patience_s
         )
+        pods = {each: self._pod_of(each) for each in {raw.cgroup_id for raw in piece.counts}}
         counts, timeline = piece.interval.counts, piece.interval.timeline
         for raw, count in piece.counts.items():
             stack = raw.named
             if stack is None:
-                process, pid, kernel, user, truncated, reached_null = fresh[raw]
-                frames = self._symbolizer.name(raw.image, kernel, user, truncated, reached_null)
-                stack = Stack(process, pid, frames)
+                each = fresh[raw]
+                frames = self._symbolizer.name(
+                    raw.image, each.kernel, each.user, each.truncated, each.reached_null
+                )
+                stack = Stack(each.process, each.pid, frames)
                 raw.named = stack if settled else None
+            # More may be known of a pod by now than when the stack was first named.
+            if (pod := pods[raw.cgroup_id]) and pod != stack.pod:
+                stack = Stack(stack.process, stack.pid, stack.frames, pod)
+                raw.named = raw.named and stack
             # Hashing a stack is dear, and most are new to the interval.
             known = len(counts)
             earlier = counts.setdefault(stack, count)

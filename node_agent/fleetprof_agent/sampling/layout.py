@@ -1,4 +1,4 @@
-"""The constants and structs of bpf/shared.h, read from that file so that each is defined once."""
+"""The constants and structs of bpf/*shared.h, read from there so that each is defined once."""
 
 import ctypes
 import re
@@ -45,4 +45,5 @@ def unpacker(structure: Any) -> Callable[[bytes], Any]:
     return lambda data: tuple.__new__(row, unpack(data))
 
 
-shared = _parse((BPF_FOLDER / "shared.h").read_text(encoding="utf-8"))
+_HEADERS = [BPF_FOLDER / "shared.h", *sorted(BPF_FOLDER.glob("*_shared.h"))]
+shared = _parse("".join(header.read_text(encoding="utf-8") for header in _HEADERS))

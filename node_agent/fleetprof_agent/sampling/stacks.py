@@ -31,10 +31,10 @@ _ADDRESS = struct.Struct("Q")
 class RawStack:
     """A stack as addresses. Equal only to itself."""
 
-    __slots__ = ("_record", "image", "named")
+    __slots__ = ("_record", "cgroup_id", "image", "named")
 
-    def __init__(self, record: bytes, image: ProcessImage | None) -> None:
-        self._record = record
+    def __init__(self, record: bytes, image: ProcessImage | None, cgroup_id: int = 0) -> None:
+        self._record, self.cgroup_id = record, cgroup_id
         self.image = image
         self.named: Stack | None = None
         """Filled in by whoever names it first."""
@@ -48,7 +48,7 @@ class RawStack:
             self.image.name if self.image else name,
             header.pid,
             [] if without_kernel else frames[: header.kernel_frames],
-            frames[header.kernel_frames :],
+            frames[header.kernel_frames + header.interpreted_words :],
             bool(header.flags & shared.STACK_TRUNCATED),
             bool(header.flags & shared.STACK_REACHED_NULL),
         )
@@ -90,9 +90,9 @@ class StackTable:
         if header.stack_id not in self.stacks:
             image = None
             if header.user_frames and header.pid:
-                (leaf,) = _ADDRESS.unpack_from(record, _HEADER_BYTES + 8 * header.kernel_frames)
+                (leaf,) = _ADDRESS.unpack_from(record, len(record) - 8 * header.user_frames)
                 image = self._image(header, leaf)
-            self.stacks[header.stack_id] = RawStack(record, image)
+            self.stacks[header.stack_id] = RawStack(record, image, header.cgroup_id)
             self._bytes += 2 * len(record) + _BYTES_PER_STACK
 
     def _image(self, header: Any, leaf: int) -> ProcessImage | None:
