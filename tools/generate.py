@@ -1,4 +1,5 @@
-"""Rewrites the generated files: crds/ from the models, and a *_pb2 from each .proto.
+"""Rewrites the generated files: crds/ from the models, a *_pb2 from each .proto, and the chart's
+copies of the CRDs and the alert rules.
 
 Run it as `python -m tools.generate`.
 """
@@ -33,6 +34,14 @@ def crd_files() -> dict[Path, str]:
     }
 
 
+def chart_files() -> dict[Path, str]:
+    """A chart can read only its own folder, and Helm warns of every link in it."""
+    rules = Path("examples/alerts/rules.yaml")
+    notice = f"# Copied from {rules} by `python -m tools.generate`. Do not edit.\n"
+    copies = crd_files() | {Path(rules.name): notice + (ROOT / rules).read_text(encoding="utf-8")}
+    return {"charts/fleetprof/files" / name: text for name, text in copies.items()}
+
+
 def protocol_files() -> dict[Path, str]:
     """The same for each .proto's module and its type stub."""
     with tempfile.TemporaryDirectory() as out:
@@ -50,10 +59,10 @@ def protocol_files() -> dict[Path, str]:
 
 
 def main() -> None:
-    for name, text in (crd_files() | protocol_files()).items():
+    for name, text in (crd_files() | chart_files() | protocol_files()).items():
         path = ROOT / name
         if not path.exists() or path.read_text(encoding="utf-8") != text:
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, encoding="utf-8")
             print(f"wrote {name}")
 

@@ -1,0 +1,119 @@
+{{- $name := include "fleetprof.agent" . }}
+{{- $values := .Values.agent -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "fleetprof.metadata" (list . "agent" $name) | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "fleetprof.selector" (list . "agent") | nindent 6 }}
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: {{ ternary "100%" $values.maxUnavailable $values.purge }}
+  template:
+    metadata:
+      {{- include "fleetprof.podMetadata" (list . "agent") | nindent 6 }}
+    spec:
+      serviceAccountName: {{ $name }}
+      {{- include "fleetprof.placement" (list . "agent") | nindent 6 }}
+      {{- if not $values.affinity }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - {key: type, operator: NotIn, values: [virtual-kubelet]}
+              - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
+      {{- end }}
+      # Samples name processes by the node's PIDs, and their mappings are read from /proc.
+      hostPID: true
+      securityContext:
+        # Kubernetes gives added capabilities to no other user.
+        runAsUser: 0
+        runAsGroup: 0
+        {{- if not $values.privileged }}
+        {{- range $key := list "seccompProfile" "appArmorProfile" "seLinuxOptions" }}
+        {{- with get $values $key }}
+        {{- dict $key . | toYaml | nindent 8 }}
+        {{- end }}
+        {{- end }}
+        {{- end }}
+      {{- if $values.purge }}
+      {{- include "fleetprof.purge" . | nindent 6 }}
+      {{- else }}
+      containers:
+      - name: agent
+        {{- include "fleetprof.image" . | nindent 8 }}
+        args:
+        - agent
+        - --operator={{ include "fleetprof.host" . }}:7443
+        - --tls-name={{ include "fleetprof.host" . }}
+        - --ca-configmap={{ .Release.Namespace }}/{{ include "fleetprof.ca" . }}
+        - --token-file=/var/run/secrets/fleetprof.dev/token
+        - --state-dir=/var/lib/fleetprof
+        - {{ printf "--cgroup-root=%s" $values.cgroupRoot | quote }}
+        - --max-node-tax={{ $values.maxNodeTax }}
+        - --max-map-memory={{ $values.maxMapMemory }}
+        - --max-profile-disk={{ $values.maxProfileDisk }}
+        {{- with $values.maxCacheDisk }}
+        - --max-cache-disk={{ . }}
+        {{- end }}
+        {{- range $values.debuginfod }}
+        - {{ printf "--debuginfod=%s" . | quote }}
+        {{- end }}
+        {{- range .Values.excludedNamespaces }}
+        - --excluded-namespace={{ . }}
+        {{- end }}
+        - --metrics-address={{ include "fleetprof.everyAddress" . }}:9441
+        - --log-level={{ .Values.logLevel }}
+        - --log-format={{ .Values.logFormat }}
+        {{- range $values.extraArgs }}
+        - {{ quote . }}
+        {{- end }}
+        env:
+        - name: NODE_NAME
+          valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+        {{- with $values.extraEnv }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+        ports:
+        - {name: metrics, containerPort: 9441, protocol: TCP}
+        {{- include "fleetprof.probes" . | nindent 8 }}
+        resources:
+          {{- toYaml $values.resources | nindent 10 }}
+        securityContext:
+          readOnlyRootFilesystem: true
+          {{- if $values.privileged }}
+          privileged: true
+          {{- else }}
+          {{- $capabilities := concat $values.capabilities $values.extraCapabilities | uniq }}
+          # SYS_ADMIN implies escalation, and Kubernetes may refuse a pod that says otherwise.
+          allowPrivilegeEscalation: {{ has "SYS_ADMIN" $capabilities }}
+          capabilities:
+            drop: [ALL]
+            add: {{ toJson $capabilities }}
+          {{- end }}
+        terminationMessagePolicy: FallbackToLogsOnError
+        volumeMounts:
+        - {name: state, mountPath: /var/lib/fleetprof}
+        # Over the container's own, which shows only the container.
+        - {name: cgroups, mountPath: /sys/fs/cgroup, readOnly: true}
+        - {name: token, mountPath: /var/run/secrets/fleetprof.dev, readOnly: true}
+        - {name: tmp, mountPath: /tmp}
+      {{- end }}
+      volumes:
+      - name: state
+        hostPath: {path: {{ quote $values.stateDir }}, type: DirectoryOrCreate}
+      - name: cgroups
+        hostPath: {path: /sys/fs/cgroup, type: Directory}
+      - name: token
+        projected:
+          sources:
+          - serviceAccountToken:
+              path: token
+              audience: {{ include "fleetprof.audience" . }}
+              expirationSeconds: 3600
+      - name: tmp
+        emptyDir: {}
