@@ -9,10 +9,10 @@ from fleetprof_agent.accounting.calibration import Calibration
 from fleetprof_agent.accounting.meter import Meter
 from fleetprof_agent.accounting.tick_cost import read_tick_costs_ns, where_ticks_land
 from fleetprof_agent.admission import Room, usable_rate_hz
+from fleetprof_agent.preparation.preparer import Preparer
 from fleetprof_agent.problems import Problem, ProblemError
 from fleetprof_agent.sampling.buffers import first_ring_bytes
 from fleetprof_agent.sampling.sampler import Sampler
-from fleetprof_agent.symbols.mappings import BinaryCache
 
 _FIRST_RETRY_S, _LAST_RETRY_S = 10.0, 600.0
 _MAX_RING_BYTES = 64 << 20
@@ -22,9 +22,9 @@ logger = logging.getLogger(__name__)
 
 class Kernel:
     def __init__(
-        self, binaries: BinaryCache, meter: Meter, listen: Callable[[int], None], max_map_bytes: int
+        self, preparer: Preparer, meter: Meter, listen: Callable[[int], None], max_map_bytes: int
     ) -> None:
-        self._binaries, self._meter, self._listen = binaries, meter, listen
+        self._preparer, self._meter, self._listen = preparer, meter, listen
         self._max_map_bytes = max_map_bytes
         self._failure: Problem | None = None
         self._retry_at_s, self._retry_after_s = 0.0, _FIRST_RETRY_S
@@ -107,7 +107,7 @@ class Kernel:
             raise ProblemError(*self._failure)
         try:
             with self._meter.preparing():
-                self.sampler = Sampler(self._binaries, self._meter, self._listen)
+                self.sampler = Sampler(self._preparer, self._meter, self._listen)
         except ProblemError as error:
             self._failure, self._retry_at_s = error.problem, time.monotonic() + self._retry_after_s
             self._retry_after_s = min(2 * self._retry_after_s, _LAST_RETRY_S)

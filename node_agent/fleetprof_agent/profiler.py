@@ -22,6 +22,7 @@ from fleetprof_agent.budgets.throttle import Cap
 from fleetprof_agent.export.writer import Sink, Writer
 from fleetprof_agent.kernel import Kernel
 from fleetprof_agent.orders import Order
+from fleetprof_agent.preparation.preparer import Preparer
 from fleetprof_agent.problems import ProblemError
 from fleetprof_agent.run import Run
 from fleetprof_agent.sampling.plan import FILLING, Plan, Reading
@@ -57,10 +58,11 @@ class Profiler:
         listen: Callable[[int], None],
     ) -> None:
         binaries = BinaryCache()
-        symbolizer = Symbolizer(binaries)
-        self.meter = Meter(lambda: (symbolizer.preparation_ns, symbolizer.worker_cpu_ns))
+        preparer = Preparer(binaries)
+        symbolizer = Symbolizer(binaries, preparer=preparer)
+        self.meter = Meter(lambda: (preparer.cpu_ns, preparer.worker_cpu_ns))
         self.writer = Writer(symbolizer, self.meter, sink, on_written)
-        self.kernel = Kernel(binaries, self.meter, listen, options.max_map_bytes)
+        self.kernel = Kernel(preparer, self.meter, listen, options.max_map_bytes)
         self.resolver = Resolver(options.cgroup_root, options.speaks_for_node)
         self.cgroup_watch = CgroupWatch()
         self.node = NodeBooks(self.meter)

@@ -19,6 +19,7 @@ from ctypes import sizeof
 
 from fleetprof_agent import host
 from fleetprof_agent.accounting.meter import Meter
+from fleetprof_agent.preparation.preparer import Preparer
 from fleetprof_agent.problems import ProblemError, explaining_refusals
 from fleetprof_agent.sampling.buffers import Ring, Stream, stream_bytes
 from fleetprof_agent.sampling.compiler import load_programs
@@ -29,7 +30,6 @@ from fleetprof_agent.sampling.plan import FILLING, Plan, Reading
 from fleetprof_agent.sampling.side import Side
 from fleetprof_agent.sampling.stacks import StackTable, unpack_header
 from fleetprof_agent.sampling.timers import SUPPORTED_ARCHITECTURES, Timers
-from fleetprof_agent.symbols.mappings import BinaryCache
 
 _MAX_STREAMED = 100_000
 _STAGES = {
@@ -47,10 +47,11 @@ class Sampler:
     `listen` is given each descriptor that becomes readable when `drain` should be called.
     """
 
-    def __init__(self, binaries: BinaryCache, meter: Meter, listen: Callable[[int], None]) -> None:
+    def __init__(self, preparer: Preparer, meter: Meter, listen: Callable[[int], None]) -> None:
         if platform.machine() not in SUPPORTED_ARCHITECTURES:
             message = f"The agent runs on x86-64 and aarch64, not on {platform.machine()}."
             raise ProblemError("UnsupportedArchitecture", message)
+        self.preparer, binaries = preparer, preparer.binaries
         self._binaries, self._meter, self._listen = binaries, meter, listen
         with explaining_refusals(), contextlib.ExitStack() as resources:
             self.maps = resources.enter_context(contextlib.closing(Maps()))

@@ -1,14 +1,15 @@
 """The files that processes have mapped, with a bounded number of descriptors and tables.
 
 A Binary lives as long as some process image refers to it, and holds a descriptor until its table
-is built. Tables are kept apart, by file identity, so that a command that runs again and again is
-read once. Whatever a bound pushes out can be opened again through a process that still maps it.
+is built and no other product waits for it. Tables are kept apart, by file identity, so that a
+command that runs again and again is read once. Whatever a bound pushes out can be opened again
+through a process that still maps it.
 """
 
 import itertools
 import resource
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from weakref import WeakValueDictionary
 
 from fleetprof_agent.symbols.files import Descriptor, Identity
@@ -56,6 +57,7 @@ class BinaryCache:
         # Containers of one image give a file a device each. Equal tables are stored once.
         self._distinct: dict[bytes, tuple[SymbolTable, int]] = {}
         self._bytes = 0
+        self._pins = Counter[Identity | None]()
 
     @property
     def descriptors(self) -> int:
@@ -75,7 +77,7 @@ class BinaryCache:
     def offer(self, binary: Binary, descriptor: Descriptor) -> None:
         """Keeps the descriptor if the binary needs one, at the cost of the oldest if need be."""
         with self._lock:
-            if binary.identity in self._tables:
+            if binary.identity in self._tables and binary.identity not in self._pins:
                 return
             self._holding.pop(binary.serial, None)
             self._holding[binary.serial] = binary
@@ -84,9 +86,25 @@ class BinaryCache:
             oldest = list(itertools.islice(self._holding.values(), max(excess, 0)))
         self._release(oldest)
 
+    def pin(self, identity: Identity) -> None:
+        """Until `unpin`, only the bound on descriptors closes those of this file."""
+        with self._lock:
+            self._pins[identity] += 1
+
+    def unpin(self, identity: Identity) -> None:
+        with self._lock:
+            self._pins[identity] -= 1
+            if not self._pins[identity]:
+                del self._pins[identity]
+            is_done = identity in self._tables
+        if is_done:
+            self.release(identity)
+
     def release(self, identity: Identity) -> None:
         """Closes the descriptors of a file, under whatever paths it is known."""
         with self._lock:
+            if identity in self._pins:
+                return
             holders = [held for held in self._holding.values() if held.identity == identity]
         self._release(holders)
 

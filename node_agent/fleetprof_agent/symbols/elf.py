@@ -14,7 +14,7 @@ from elftools.construct import ConstructError
 from elftools.elf.structs import ELFStructs
 
 from fleetprof_agent.symbols.notes import build_id_in
-from fleetprof_agent.symbols.table import MAX_FUNCTION_BYTES, MAX_NAME_BYTES, Function
+from fleetprof_agent.symbols.table import MAX_FUNCTION_BYTES, MAX_NAME_BYTES, Function, pack
 
 MAX_SYMBOLS = 4_000_000
 MAX_STRING_BYTES = 192 << 20
@@ -37,6 +37,11 @@ class Symbols(NamedTuple):
 
 class _UnreadableError(Exception):
     pass
+
+
+def symbol_table(stream: BinaryIO) -> bytes:
+    symbols = read_symbols(stream)
+    return symbols.problem.encode() + b"\0" + pack(symbols.functions, symbols.build_id)
 
 
 def read_symbols(stream: BinaryIO) -> Symbols:

@@ -6,6 +6,7 @@ through the kernel's cache; and attributes are the cached ones. The worker does 
 """
 
 import ctypes
+import errno
 import os
 import stat
 import struct
@@ -20,12 +21,11 @@ _STATX_BASIC_STATS = 0x7FF
 _STATX = struct.Struct("=28xH2xQQ48xqI4xqI4x8xII112x")
 
 _SYS_OPENAT2 = 437  # The same on x86-64 and aarch64.
+_RESOLVE_NO_MAGICLINKS = 0x02
 _RESOLVE_NO_SYMLINKS = 0x04
 _RESOLVE_IN_ROOT = 0x10
 _RESOLVE_CACHED = 0x20
-_OPEN_HOW = struct.pack(
-    "=QQQ", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_NO_SYMLINKS | _RESOLVE_IN_ROOT | _RESOLVE_CACHED
-)
+_MAX_WALKS = 8
 
 
 class Identity(NamedTuple):
@@ -87,22 +87,39 @@ def _hold_by_path(proc_fd: int, mapped: MappedFile) -> tuple[Descriptor, Identit
     for root_path in ("root", "/"):
         try:
             root = Descriptor(os.open(root_path, os.O_PATH, dir_fd=proc_fd))
+            held = open_inside(root, mapped.path, only_cached=True)
         except OSError:
             continue
-        fd = _libc.syscall(
-            ctypes.c_long(_SYS_OPENAT2),
-            ctypes.c_long(root.fd),
-            mapped.path,
-            _OPEN_HOW,
-            ctypes.c_size_t(len(_OPEN_HOW)),
-        )
-        if fd < 0:
-            continue
-        held = Descriptor(fd)
         identity = _identify(held)
         if identity and (identity.device, identity.inode) == (mapped.device, mapped.inode):
             return held, identity
     return None
+
+
+def open_inside(
+    root: Descriptor, path: bytes, follows_links: bool = False, only_cached: bool = False
+) -> Descriptor:
+    """An O_PATH descriptor, as if `root` were "/". A link that is not followed is itself held.
+
+    Unless `only_cached`, it waits for the filesystem, which only the worker's child may do.
+    """
+    flags = os.O_PATH | os.O_CLOEXEC | (0 if follows_links else os.O_NOFOLLOW)
+    resolve = _RESOLVE_IN_ROOT | (_RESOLVE_NO_MAGICLINKS if follows_links else _RESOLVE_NO_SYMLINKS)
+    how = struct.pack("=QQQ", flags, 0, resolve | (_RESOLVE_CACHED if only_cached else 0))
+    for _ in range(_MAX_WALKS):
+        fd = _libc.syscall(
+            ctypes.c_long(_SYS_OPENAT2),
+            ctypes.c_long(root.fd),
+            path,
+            how,
+            ctypes.c_size_t(len(how)),
+        )
+        if fd >= 0:
+            return Descriptor(fd)
+        # The kernel gives up on ".." if anything on the host was renamed or mounted meanwhile.
+        if only_cached or ctypes.get_errno() != errno.EAGAIN:
+            break
+    raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def _identify(held: Descriptor) -> Identity | None:

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from itertools import islice, pairwise
 
-from fleetprof_agent.symbols.table import MAX_FUNCTION_BYTES, Function
+from fleetprof_agent.symbols.notes import build_id_in
+from fleetprof_agent.symbols.table import MAX_FUNCTION_BYTES, Function, pack
 
 KALLSYMS = "/proc/kallsyms"
 NOTES = "/sys/kernel/notes"
@@ -17,6 +18,18 @@ _SECTION_ENDS = (b"_etext", b"_einittext")
 _SECTION_MARKS = (b"_text", b"_stext", b"_sinittext")
 # Generated code comes and goes unannounced, so another program may be at that address by now.
 _TRANSIENT = (b"[bpf]", b"[__builtin__")
+
+
+def kernel_table(lines: Iterable[bytes]) -> bytes:
+    return b"\0" + pack(kernel_functions(lines), b"")
+
+
+def kernel_build_id() -> str:
+    try:
+        with open(NOTES, "rb") as notes:
+            return build_id_in(notes.read()).hex()
+    except OSError:
+        return ""
 
 
 def kernel_functions(lines: Iterable[bytes]) -> list[Function]:

@@ -85,20 +85,22 @@ def read_process(
     return ProcessImage(pid, name, tuple(mappings), tuple(map(_start, mappings)))
 
 
-def reopen(image: ProcessImage, mapping: Mapping, binaries: BinaryCache) -> None:
-    """Gets back a descriptor that a bound pushed out, if the process still maps that file."""
+def reopen(image: ProcessImage, mapping: Mapping, binaries: BinaryCache) -> Descriptor | None:
+    """Gets back a descriptor that was let go, if the process still maps that file."""
     binary = mapping.binary
     if binary.identity is None:
-        return
+        return None
     device, inode = binary.identity[:2]
     mapped = MappedFile(mapping.start, mapping.end, device, inode, binary.raw_path)
     try:
         leader = _open_proc(image.pid)
         held = hold(leader.fd, mapped) or hold(_task_with_memory(leader)[0].fd, mapped)
     except OSError:
-        return
-    if held and held[1].same_content(binary.identity):
-        binaries.offer(binary, held[0])
+        return None
+    if not held or not held[1].same_content(binary.identity):
+        return None
+    binaries.offer(binary, held[0])
+    return held[0]
 
 
 def _start(mapping: Mapping) -> int:

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from weakref import WeakKeyDictionary
 
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Frame, FrameKind
+from fleetprof_agent.preparation.pacing import Pace
+from fleetprof_agent.preparation.preparer import Preparer
 from fleetprof_agent.symbols.binaries import KERNEL, VDSO, Binary, BinaryCache
 from fleetprof_agent.symbols.files import Identity
 from fleetprof_agent.symbols.frame_cache import FrameCache
-from fleetprof_agent.symbols.kallsyms import kernel_symbols_problem, loaded_modules
+from fleetprof_agent.symbols.kallsyms import kernel_build_id, kernel_symbols_problem, loaded_modules
 from fleetprof_agent.symbols.loader import Loader
 from fleetprof_agent.symbols.mappings import Mapping, ProcessImage, reopen
-from fleetprof_agent.symbols.pacing import Pace
 from fleetprof_agent.symbols.roots import ends_at_entry
 from fleetprof_agent.symbols.table import SymbolTable
 
@@ -29,9 +30,13 @@ _UNNAMED_KERNEL = Frame(_KERNEL_PATH, FrameKind.KERNEL, _KERNEL_PATH)
 class Symbolizer:
     """For one thread. Addresses are leaf first, and all but the first are return addresses."""
 
-    def __init__(self, binaries: BinaryCache, pace: Pace | None = None) -> None:
+    def __init__(
+        self, binaries: BinaryCache, pace: Pace | None = None, preparer: Preparer | None = None
+    ) -> None:
         self._binaries = binaries
-        self._loader = Loader(binaries, pace or Pace())
+        self._preparer = preparer or Preparer(binaries, pace)
+        self._loader = Loader(self._preparer)
+        self._kernel_build_id = kernel_build_id()
         self._frames = FrameCache()
         self._by_address = WeakKeyDictionary[ProcessImage, dict[int, Frame]]()
         self._addresses_kept = 0
@@ -43,12 +48,12 @@ class Symbolizer:
     @property
     def preparation_ns(self) -> int:
         """CPU time spent building tables so far, in workers and in this process."""
-        return self._loader.worker_cpu_ns + self._loader.own_cpu_ns
+        return self._preparer.cpu_ns
 
     @property
     def worker_cpu_ns(self) -> int:
         """CPU time of child processes so far, finished and running."""
-        return self._loader.worker_cpu_ns
+        return self._preparer.worker_cpu_ns
 
     def prepare(
         self,
@@ -112,10 +117,10 @@ class Symbolizer:
 
     def problems(self) -> list[tuple[str, str]]:
         """Why names are missing: each a reason, and a message with the remedy."""
-        return ([self._kernel_problem] if self._kernel_problem else []) + self._loader.problems()
+        return ([self._kernel_problem] if self._kernel_problem else []) + self._preparer.problems()
 
     def close(self) -> None:
-        self._loader.close()
+        self._preparer.close()
 
     def _request_kernel(self) -> bool:
         now = time.monotonic()
@@ -140,7 +145,7 @@ class Symbolizer:
             table = self._binaries.table(KERNEL)
             if table is None:
                 return _UNNAMED_KERNEL
-            frame = _name_in_kernel(table, address)
+            frame = _name_in_kernel(table, address, self._kernel_build_id)
             self._frames.put(key, frame)
         return frame
 
@@ -202,11 +207,11 @@ def _name_in_binary(table: SymbolTable | None, path: str, offset: int) -> Frame:
     return Frame(name, FrameKind.NATIVE, path, "" if table is None else table.build_id, start)
 
 
-def _name_in_kernel(table: SymbolTable, address: int) -> Frame:
+def _name_in_kernel(table: SymbolTable, address: int, build_id: str) -> Frame:
     found = table.find(address)
     if found is None:
         return _UNNAMED_KERNEL
     name, _, module = found[0].partition("\t")
     if module:
         return Frame(name, FrameKind.KERNEL, module)
-    return Frame(name, FrameKind.KERNEL, _KERNEL_PATH, table.build_id)
+    return Frame(name, FrameKind.KERNEL, _KERNEL_PATH, build_id)

@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 from fleetprof.profiles.model import Frame
-from fleetprof_agent.symbols import loader
+from fleetprof_agent.preparation import preparer
+from fleetprof_agent.preparation.pacing import Pace
 from fleetprof_agent.symbols.binaries import BinaryCache
 from fleetprof_agent.symbols.frame_cache import FrameCache
 from fleetprof_agent.symbols.mappings import read_process
-from fleetprof_agent.symbols.pacing import Pace
 from fleetprof_agent.symbols.symbolizer import Symbolizer
 from tests.support.puppet import compile_library, descriptors_under
 from tests.support.waiting import wait_for
@@ -27,7 +27,10 @@ def workers():
     for process in Path("/proc").glob("[0-9]*"):
         try:
             parent = int((process / "stat").read_bytes().rpartition(b") ")[2].split()[1])
-            if parent == os.getpid() and b"symbols.worker" in (process / "cmdline").read_bytes():
+            if (
+                parent == os.getpid()
+                and b"preparation.worker" in (process / "cmdline").read_bytes()
+            ):
                 found.append(int(process.name))
         except OSError:
             continue
@@ -70,7 +73,7 @@ def test_a_command_that_runs_again_is_read_once(app, start, binaries, frame_at, 
         frame = frame_at(read_process(puppet.pid, binaries), puppet.address("subject"))
         assert frame.name == "subject"
         puppet.end()
-        monkeypatch.setattr(loader.Builder, "build", None)  # Any further build would fail.
+        monkeypatch.setattr(preparer.Builder, "build", None)  # Any further build would fail.
 
 
 def test_descriptors_and_tables_stay_flat_as_binaries_come_and_go(app, start, binaries, frame_at):
@@ -145,11 +148,11 @@ def test_at_the_cap_tables_wait_and_the_status_says_so(subject_of, binaries, tmp
 
 
 def test_the_worker_leaves_when_idle_and_comes_back(subject_of, frame_at, monkeypatch):
-    monkeypatch.setattr(loader, "IDLE_S", 0.05)
+    monkeypatch.setattr(preparer, "IDLE_S", 0.05)
     for name in ("first", "second"):
         assert frame_at(*subject_of(name)).name == "subject"
         wait_for(lambda: not workers())
-        wait_for(lambda: "symbols" not in [thread.name for thread in threading.enumerate()])
+        wait_for(lambda: "preparation" not in [thread.name for thread in threading.enumerate()])
 
 
 def test_a_worker_that_was_killed_is_replaced(subject_of, frame_at):
@@ -185,7 +188,7 @@ def test_worker_time_is_what_the_kernel_charged(subject_of, symbolizer, frame_at
 def test_a_confined_parser_has_no_privileges_and_bounded_memory(root):
     script = """
 import os, socket
-from fleetprof_agent.symbols.confinement import confine
+from fleetprof_agent.preparation.confinement import confine
 status = open("/proc/self/status")
 confine()
 print(status.read())
@@ -207,5 +210,5 @@ for name, attempt in attempts.items():
 def test_the_agent_does_not_import_the_elf_parser():
     script = "import sys, fleetprof_agent.symbols.symbolizer; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert "fleetprof_agent.symbols.builder" in modules
+    assert "fleetprof_agent.preparation.builder" in modules
     assert "elftools" not in modules

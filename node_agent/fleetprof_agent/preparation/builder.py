@@ -10,11 +10,17 @@ import subprocess
 import sys
 import threading
 import time
-from typing import NamedTuple
+from collections.abc import Sequence
 
+from fleetprof_agent.preparation.jobs import (
+    MAX_OVERHEAD_BYTES,
+    NUMBER,
+    Answer,
+    Job,
+    Status,
+    parse_answer,
+)
 from fleetprof_agent.symbols.files import Descriptor
-from fleetprof_agent.symbols.jobs import MAX_PROBLEM_BYTES, NUMBER, Job
-from fleetprof_agent.symbols.table import MAX_TABLE_BYTES, SymbolTable, text
 
 MAX_JOB_S = 180.0
 MAX_STALL_S = 10.0
@@ -22,16 +28,11 @@ MAX_STALL_S = 10.0
 _INHERITED = ("PYTHONPATH", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE", "LD_LIBRARY_PATH", "HOME")
 
 
-class Outcome(NamedTuple):
-    table: SymbolTable | None
-    """None where another try might do better."""
-    problem: str
-    stalled_child: int | None = None
-    """The PID of a child that was killed for making no progress, which may not have ended it."""
-
-
-class _StalledError(Exception):
-    pass
+class StalledError(Exception):
+    def __init__(self, child: int) -> None:
+        super().__init__("its filesystem did not answer, or the node is too busy")
+        self.child = child
+        """The PID of a child that was killed for making no progress, which may not have ended."""
 
 
 class Builder:
@@ -52,22 +53,19 @@ class Builder:
         with self._lock:
             return self._measure()
 
-    def build(self, job: Job, file: Descriptor | None) -> Outcome:
+    def build(self, job: Job, inputs: Sequence[Descriptor]) -> Answer:
+        """Raises StalledError."""
         try:
-            answer = self._run(job, file)
-        except _StalledError:
-            child = self._child
+            return parse_answer(self._run(job, inputs))
+        except StalledError:
             self.stop()
-            return Outcome(None, "its filesystem did not answer, or the node is too busy", child)
+            raise
         except (OSError, EOFError) as error:
             self.stop()
-            return Outcome(None, f"the symbol worker failed ({error})")
-        problem, _, packed = answer.partition(b"\0")
-        try:
-            return Outcome(SymbolTable(packed), text(problem[:MAX_PROBLEM_BYTES]))
+            return Answer(Status.TRY_LATER, f"the worker failed ({error})")
         except ValueError:
-            killed = "the symbol worker was killed, or reached its limit on CPU time"
-            return Outcome(None, text(problem[:MAX_PROBLEM_BYTES]) or killed)
+            killed = "the worker was killed, or reached its limit on CPU time"
+            return Answer(Status.TRY_LATER, killed)
 
     def abort(self) -> None:
         """Ends the job in hand, and refuses any other."""
@@ -124,13 +122,13 @@ class Builder:
                 self._kill()
         return self._channel
 
-    def _run(self, job: Job, file: Descriptor | None) -> bytes:
+    def _run(self, job: Job, inputs: Sequence[Descriptor]) -> bytearray:
         if self._channel is not None and _is_readable(self._channel.fileno()):
             self.stop()  # It died while idle.
         channel = self._channel or self._start()
         deadline = time.monotonic() + MAX_JOB_S
         result, theirs = map(Descriptor, os.pipe())
-        fds = [theirs.fd, file.fd] if file else [theirs.fd]
+        fds = [each.fd for each in (theirs, *inputs)]
         socket.send_fds(channel, [json.dumps(job).encode()], fds, socket.MSG_NOSIGNAL)
         del theirs
 
@@ -140,13 +138,13 @@ class Builder:
         answer = bytearray()
         while chunk := self._read(result.fd, deadline):
             answer += chunk
-            if len(answer) > MAX_TABLE_BYTES + MAX_PROBLEM_BYTES + 1:
+            if len(answer) > job.max_bytes + MAX_OVERHEAD_BYTES:
                 raise EOFError("its answer is too long")
         child_ns = self._receive(channel, deadline)
         with self._lock:
             self._child = 0
             self._earlier_children_ns += child_ns
-        return bytes(answer)
+        return answer
 
     def _receive(self, channel: socket.socket, deadline: float) -> int:
         message = self._read(channel.fileno(), deadline)
@@ -172,7 +170,7 @@ class Builder:
             before_ns, used_ns = used_ns, self.cpu_ns
             if used_ns == before_ns:
                 break
-        raise _StalledError
+        raise StalledError(self._child)
 
 
 def exists(pid: int) -> bool:

@@ -1,0 +1,1 @@
+"""Work done once for a file, by a confined child of low priority, and kept on disk."""

@@ -1,0 +1,116 @@
+"""One job, in the worker's child: it opens its input, gives up its privileges, and then parses."""
+
+import contextlib
+import ctypes
+import io
+import os
+import stat
+from collections.abc import Callable
+from typing import BinaryIO
+
+from fleetprof_agent.preparation import confinement
+from fleetprof_agent.preparation.disk import decode_entry, entry_name
+from fleetprof_agent.preparation.jobs import MAX_OVERHEAD_BYTES, Answer, Job, Source, Status
+from fleetprof_agent.preparation.products import UnusableError
+from fleetprof_agent.preparation.witness import WitnessedFile, bears_out, label_of
+from fleetprof_agent.symbols.files import Descriptor, open_inside
+from fleetprof_agent.symbols.kallsyms import KALLSYMS
+
+Function = Callable[..., bytes]
+
+
+def answer(job: Job, function: Function, fds: list[int]) -> Answer:
+    path_index = -1
+    try:
+        if job.source == Source.KERNEL:
+            # The kernel decides whether to show addresses when the file is opened.
+            with open(KALLSYMS, "rb") as lines:
+                confinement.confine()
+                return _build(job, function, lines)
+        if job.source == Source.VDSO:
+            image = _own_vdso()
+            confinement.confine()
+            return _build(job, function, io.BytesIO(image))
+        held = Descriptor(fds[0])
+        if job.source == Source.SEARCH:
+            path_index, held = _search(job, held)
+        # O_NONBLOCK: don't wait for the holder of a lease.
+        fd = os.open(f"/proc/self/fd/{held.fd}", os.O_RDONLY | os.O_NONBLOCK)
+        del held
+        result = _read_file(job, function, fd, fds[1] if job.cache_prefix else None)
+    except UnusableError as error:
+        result = Answer(Status.UNUSABLE, str(error))
+    except OSError as error:
+        result = Answer(Status.TRY_LATER, f"it cannot be read ({error.strerror})")
+    except MemoryError:
+        limit_mb = confinement.MAX_MEMORY_BYTES >> 20
+        result = Answer(Status.UNUSABLE, f"reading it takes more than {limit_mb} MB")
+    except Exception as error:
+        result = Answer(Status.UNUSABLE, f"reading it failed ({error!r})")
+    return result._replace(path_index=path_index)
+
+
+def _build(job: Job, function: Function, stream: BinaryIO) -> Answer:
+    content = function(stream, *job.arguments)
+    if len(content) > job.max_bytes:
+        raise UnusableError(f"its table is larger than {job.max_bytes >> 20} MB")
+    return Answer(Status.BUILT, content=content)
+
+
+def _search(job: Job, folder: Descriptor) -> tuple[int, Descriptor]:
+    problem = ""
+    for index, path in enumerate(job.paths):
+        try:
+            held = open_inside(folder, os.fsencode(path), job.follows_links)
+        except OSError:
+            continue
+        facts = os.fstat(held.fd)
+        if not stat.S_ISREG(facts.st_mode):
+            problem = "it is not a regular file"
+        elif job.owners and facts.st_uid not in job.owners:
+            problem = "it belongs to another user"
+        else:
+            return index, held
+    raise UnusableError(problem)
+
+
+def _read_file(job: Job, function: Function, fd: int, cache_fd: int | None) -> Answer:
+    size = os.fstat(fd).st_size
+    label, entry = b"", b""
+    if cache_fd is not None:
+        label = label_of(fd, size, job.arguments)
+        entry = _read_entry(job, cache_fd, label)
+    confinement.confine()
+    cached = decode_entry(entry)
+    del entry
+    if cached and bears_out(fd, size, cached[0]):
+        result = Answer(Status.CACHED, content=cached[1], label=label)
+    else:
+        del cached
+        file = WitnessedFile(fd, size)
+        stream = io.BufferedReader(file)
+        result = _build(job, function, stream)._replace(label=label, witness=file.witness())
+    # A descriptor keeps a file from being deleted or replaced, but not from being written to.
+    now = os.fstat(fd)
+    if job.source == Source.FILE and (now.st_size, now.st_mtime_ns) != (job.size, job.modified_ns):
+        raise UnusableError("it was overwritten after it was mapped")
+    return result
+
+
+def _read_entry(job: Job, cache_fd: int, label: bytes) -> bytes:
+    folder = Descriptor(cache_fd)
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    with contextlib.suppress(OSError):
+        entry = Descriptor(os.open(entry_name(job.cache_prefix, label), flags, dir_fd=folder.fd))
+        size = os.fstat(entry.fd).st_size
+        return os.read(entry.fd, min(size, job.max_bytes + MAX_OVERHEAD_BYTES))
+    return b""
+
+
+def _own_vdso() -> bytes:
+    with open("/proc/self/maps", "rb") as lines:
+        for line in lines:
+            if line.endswith(b" [vdso]\n"):
+                start, end = (int(bound, 16) for bound in line.split()[0].split(b"-"))
+                return ctypes.string_at(start, end - start)
+    return b""

@@ -1,0 +1,111 @@
+"""What waits in the preparer's queue: a product of a mapped file, or of one to be searched for."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+from weakref import WeakKeyDictionary, ref
+
+from fleetprof_agent.preparation.jobs import Job, Source
+from fleetprof_agent.preparation.products import Outcome, Product
+from fleetprof_agent.symbols.binaries import KERNEL, VDSO, Binary, BinaryCache
+from fleetprof_agent.symbols.files import Descriptor, Identity
+from fleetprof_agent.symbols.mappings import ProcessImage, reopen
+
+Callback = Callable[[Outcome], object]
+
+_SOURCES = {KERNEL: Source.KERNEL, VDSO: Source.VDSO}
+
+
+class Search(NamedTuple):
+    """The first regular file among `paths`. Neither a link nor `..` leads out of `folder`."""
+
+    folder: Descriptor
+    device: int
+    """Whose turn is skipped for a while if the search hangs."""
+    paths: tuple[bytes, ...]
+    follows_links: bool = False
+    owners: tuple[int, ...] = ()
+    arguments: tuple[int | str, ...] = ()
+    """Given to the product's function, after the stream."""
+
+
+class Task(ABC):
+    def __init__(self, key: Hashable, device: int, product: Product) -> None:
+        self.key, self.device, self.product = (key, product), device, product
+        self.callbacks: list[Callback] = []
+
+    def add_callback(self, done: Callback) -> None:
+        if done not in self.callbacks:
+            self.callbacks.append(done)
+
+    @abstractmethod
+    def job(self) -> tuple[Job, Descriptor | None] | None:
+        """The job and its input, if that can still be had."""
+
+    def begin(self) -> None:  # noqa: B027
+        """It has entered the queue."""
+
+    def end(self) -> None:  # noqa: B027
+        """It has left the queue."""
+
+
+class BinaryTask(Task):
+    def __init__(self, binaries: BinaryCache, identity: Identity, product: Product) -> None:
+        super().__init__(identity, identity.device, product)
+        self._binaries, self._identity = binaries, identity
+        # Weak, so that waiting here doesn't keep a descriptor open after its last process image.
+        self._askers = WeakKeyDictionary[Binary, ref[ProcessImage] | None]()
+        self._candidates: tuple[ref[Binary], ...] = ()
+
+    def join(self, binary: Binary, image: ProcessImage | None, done: Callback) -> None:
+        if binary not in self._askers:
+            # Replaced whole, since the preparer's thread may be going through it.
+            self._candidates = (*(each for each in self._candidates if each()), ref(binary))
+        self._askers[binary] = ref(image) if image else self._askers.get(binary)
+        self.add_callback(done)
+
+    def hold(self, binary: Binary, image: ProcessImage | None) -> Descriptor | None:
+        if binary.descriptor is None and image and self._identity not in _SOURCES:
+            mapping = next((each for each in image.mappings if each.binary is binary), None)
+            return reopen(image, mapping, self._binaries) if mapping else None
+        return binary.descriptor
+
+    def begin(self) -> None:
+        self._binaries.pin(self._identity)
+
+    def end(self) -> None:
+        self._binaries.unpin(self._identity)
+
+    def job(self) -> tuple[Job, Descriptor | None] | None:
+        source = _SOURCES.get(self._identity, Source.FILE)
+        job = Job(source, self.product.function, self.product.max_bytes)
+        if source != Source.FILE:
+            return job, None
+        job = job._replace(size=self._identity.size, modified_ns=self._identity.modified_ns)
+        for candidate in reversed(self._candidates):
+            if binary := candidate():
+                image = self._askers.get(binary)
+                if descriptor := self.hold(binary, image() if image else None):
+                    return job, descriptor
+        return None
+
+
+class SearchTask(Task):
+    def __init__(self, search: Search, product: Product) -> None:
+        # By number, so that remembering a failure doesn't keep the folder open.
+        super().__init__((search.folder.fd, *search[1:]), search.device, product)
+        self._search = search
+
+    def job(self) -> tuple[Job, Descriptor | None]:
+        search = self._search
+        job = Job(
+            Source.SEARCH,
+            self.product.function,
+            self.product.max_bytes,
+            search.arguments,
+            paths=[os.fsdecode(path) for path in search.paths],
+            follows_links=search.follows_links,
+            owners=search.owners,
+        )
+        return job, search.folder
