@@ -1,0 +1,1 @@
+"""What the Go toolchain leaves in a binary, stripped or not."""

@@ -1,0 +1,1 @@
+"""Unwind tables: made from binaries in the worker, and searched in the kernel."""

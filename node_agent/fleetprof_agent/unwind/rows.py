@@ -1,0 +1,71 @@
+"""The rows of bpf/rows_shared.h, and how the decoders hand them over."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from fleetprof_agent.sampling.layout import shared
+
+ROW = struct.Struct("<II")
+FP_UNCHANGED: int = shared.FP_UNCHANGED
+FP_AT_FP: int = shared.FP_AT_FP
+FP_LOST: int = shared.FP_LOST
+
+_FP_SHIFT: int = shared.RULE_KIND_BITS
+_VALUE_SHIFT: int = shared.RULE_KIND_BITS + shared.RULE_FP_BITS
+_VALUE_LIMIT: int = 1 << shared.RULE_VALUE_BITS - 1
+
+
+class Kind(IntEnum):
+    NONE = shared.RULE_NONE
+    SP = shared.RULE_SP
+    FP = shared.RULE_FP
+    PLT = shared.RULE_PLT
+    SIGNAL = shared.RULE_SIGNAL
+    OUTERMOST = shared.RULE_OUTERMOST
+    FP_DEREF = shared.RULE_FP_DEREF
+    SP_DEREF = shared.RULE_SP_DEREF
+    REGISTER = shared.RULE_REGISTER
+    UNSUPPORTED = shared.RULE_UNSUPPORTED
+    SWITCH = shared.RULE_SWITCH
+
+
+class Rule(NamedTuple):
+    kind: Kind
+    value: int = 0
+    fp: int = FP_UNCHANGED
+
+
+class Span(NamedTuple):
+    """The rows of one stretch of code, such as a function."""
+
+    address: int
+    length: int
+    steps: Sequence[int]
+    """Rising, from distance 0. Each is a `step`."""
+
+
+def pack_rule(kind: Kind, value: int = 0, fp: int = FP_UNCHANGED) -> int:
+    if not -_VALUE_LIMIT <= value < _VALUE_LIMIT:
+        return int(Kind.UNSUPPORTED)
+    return (kind | fp << _FP_SHIFT | value << _VALUE_SHIFT) & 0xFFFFFFFF
+
+
+def unpack_rule(rule: int) -> Rule:
+    value = (rule >> _VALUE_SHIFT ^ _VALUE_LIMIT) - _VALUE_LIMIT
+    return Rule(Kind(rule % (1 << _FP_SHIFT)), value, rule % (1 << _VALUE_SHIFT) >> _FP_SHIFT)
+
+
+def fp_saved_at(below_cfa: int) -> int:
+    slot, misaligned = divmod(below_cfa, 8)
+    return slot if 0 < slot < FP_AT_FP and not misaligned else FP_LOST
+
+
+def step(distance: int, rule: int) -> int:
+    """A row as one number, so that adding its span's file offset finishes it."""
+    return rule << 32 | distance
+
+
+def read_rows(table: bytes) -> Iterator[tuple[int, Rule]]:
+    return ((offset, unpack_rule(rule)) for offset, rule in ROW.iter_unpack(table))
