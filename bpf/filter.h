@@ -9,10 +9,20 @@ static __always_inline struct filter_value *filter_entry(u32 side, u32 kind, u64
 	return bpf_map_lookup_elem(MAP(FILTERS), &key);
 }
 
-static __always_inline u32 wanted_by(struct config *config, u32 candidates)
+/* A container may make any number of cgroups of its own, which come and go unseen by the agent.
+ * So its samples carry the container's id. `level` is zero outside a pod. */
+static __always_inline u64 container_or_own_cgroup(u32 level)
 {
-	u32 include = config->with_all, exclude = 0;
-	u64 awaited_root = config->root_cgroup;
+	u64 id = level ? bpf_get_current_ancestor_cgroup_id(level) : 0;
+
+	return id ? id : bpf_get_current_cgroup_id();
+}
+
+/* Sets `cgroup_id` where some policy does. */
+static __always_inline u32 wanted_by(struct config *config, u32 candidates, u64 *cgroup_id)
+{
+	u32 include = config->with_all, exclude = 0, held = 0, guard = 0, container_level = 0;
+	u64 awaited_root = config->root_cgroup, newest_child = 0;
 	struct filter_value *entry;
 
 	if (awaited_root || (candidates & config->with_cgroups)) {
@@ -25,10 +35,17 @@ static __always_inline u32 wanted_by(struct config *config, u32 candidates)
 				awaited_root = 0;
 			if (awaited_root)
 				continue;
+			/* Where id > newest_child, without a branch for the verifier to follow. */
+			exclude |= guard * ((newest_child - id) >> 63);
+			guard = 0;
 			entry = filter_entry(config->side, FILTER_CGROUP, id, 0);
 			if (entry) {
 				include |= entry->include;
 				exclude |= entry->exclude;
+				held = (held | entry->hold) & ~entry->release;
+				guard = entry->guard;
+				newest_child = entry->newest_child;
+				container_level += (level + 2 - container_level) * entry->has_pods;
 			}
 		}
 		if (awaited_root)
@@ -40,5 +57,8 @@ static __always_inline u32 wanted_by(struct config *config, u32 candidates)
 		if (entry)
 			include |= entry->include;
 	}
-	return candidates & include & ~exclude;
+	candidates &= include & ~exclude & ~held;
+	if (candidates)
+		*cgroup_id = container_or_own_cgroup(container_level);
+	return candidates;
 }

@@ -27,7 +27,7 @@ int oncpu_filter(struct tick *ctx)
 	if (!candidates)
 		return 0;
 
-	wanted = wanted_by(config, candidates);
+	wanted = wanted_by(config, candidates, &sample->header.cgroup_id);
 	ledger = timer_ledger_of(config->side, sample->timer);
 	if (!ledger)
 		return 0;
@@ -70,7 +70,6 @@ int oncpu_unwind(struct tick *ctx)
 		return 0;
 	sample->header.kernel_frames = sample->user_frames = sample->stop_flags = 0;
 	sample->header.interpreted_words = sample->kernel_hash = sample->kernel_ns = 0;
-	sample->header.cgroup_id = bpf_get_current_cgroup_id();
 	sample->depth_wanted = deepest_wanted(config, sample->header.policies);
 	sample->hashes[0] = mix(note_process(sample, config->seed, sample->filtered_at_ns),
 				sample->header.cgroup_id);

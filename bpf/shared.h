@@ -73,6 +73,11 @@ struct filter_value {
 	/* Below a cgroup that holds a policy, it samples only where a cgroup releases it. */
 	u32 hold;
 	u32 release;
+	/* These policies sample no child of the cgroup whose id is above `newest_child`. */
+	u32 guard;
+	/* One where the cgroup's children are pods. */
+	u32 has_pods;
+	u64 newest_child;
 };
 
 /* Both ledgers are per CPU, at index side * MAX_POLICIES + the timer's or policy's index. */
@@ -123,6 +128,7 @@ struct stack_header {
 	u64 announced_ns;
 	/* The address of the main stack, which differs after an exec. Zero when unknown. */
 	u64 start_stack;
+	/* Below a container's cgroup, the container's. */
 	u64 cgroup_id;
 	/* As the agent's PID namespace sees it. Zero for a process outside that namespace. */
 	u32 pid;

@@ -21,6 +21,9 @@ from fleetprof_agent.targets.resolver import Resolved
 _USABLE_SHARE_OF_RATE_LIMIT = 0.75
 _MIN_ENTRIES = 4096
 _INTERVALS_OF_ROOM = 6
+_NO_MEMORY_LEFT = Problem(
+    "NodeFull", "The node has no map memory left. Raise the agent's --max-map-memory."
+)
 
 
 class Wish(NamedTuple):
@@ -30,6 +33,7 @@ class Wish(NamedTuple):
     """The spec's, or what autoGrow has made of it."""
     cap: Cap | None = None
     """What budgets allow."""
+    is_tenant: bool = False
 
 
 class Room(NamedTuple):
@@ -37,6 +41,8 @@ class Room(NamedTuple):
     walks_stacks_itself: bool
     free_bytes: int
     """Under the ceiling on map memory, for counts and Stream buffers."""
+    own_entries: int = 0
+    """In the filter, for no policy in particular."""
 
 
 @dataclass(frozen=True)
@@ -63,30 +69,42 @@ def usable_rate_hz(limits: Limits) -> int:
 
 
 def admit(wishes: Mapping[str, Wish], room: Room) -> Admission:
-    """Earlier wishes win."""
+    """Cluster policies win over tenants', and then earlier wishes over later ones."""
     admission = Admission()
     needs: dict[str, int] = {}
-    filter_entries = 0
-    for uid, wish in wishes.items():
+    filter_entries, cpus = 0, len(room.limits.cpus)
+    pod_entries: frozenset[int] = frozenset()
+    for uid, wish in sorted(wishes.items(), key=lambda each: each[1].is_tenant):
         targets = wish.targets
         if not targets.count:
             continue
-        entries = targets.count + len(targets.excluded)
+        entries = targets.count - len(targets.pods) + len(targets.excluded) + len(targets.guards)
+        # Many policies name the same pods, which takes one entry.
+        with_pods = pod_entries.union(targets.held, targets.released, *targets.pods)
         if len(needs) == shared.MAX_POLICIES:
             admission.decisions[uid] = _node_full(f"{shared.MAX_POLICIES} policies")
-        elif filter_entries + entries > MAX_FILTER_ENTRIES:
+        elif filter_entries + entries + len(with_pods) > MAX_FILTER_ENTRIES - room.own_entries:
             admission.decisions[uid] = _node_full(f"{MAX_FILTER_ENTRIES} cgroups and PIDs")
         else:
-            filter_entries += entries
-            needs[uid] = _bytes_needed(wish, len(room.limits.cpus))
+            filter_entries, pod_entries = filter_entries + entries, with_pods
+            needs[uid] = _bytes_needed(wish, cpus)
 
+    tenants = {uid: needs.pop(uid) for uid in list(needs) if wishes[uid].is_tenant}
     shares = _fair_shares(needs, max(room.free_bytes, 0))
+    left_bytes = max(room.free_bytes, 0) - sum(shares.values())
+    # The least that a policy can run with must not come out of the cluster's share.
+    least_bytes = max(stream_bytes(1, cpus), (1 + cpus) * BYTES_PER_COUNT)
+    for uid in list(tenants)[left_bytes // least_bytes :]:
+        admission.decisions[uid] = failed(_NO_MEMORY_LEFT)
+        del tenants[uid]
+    shares |= _fair_shares(tenants, left_bytes)
+    needs |= tenants
     for uid, wish in wishes.items():
         if uid not in admission.decisions:
             size = wish.size
             if uid in shares:
                 if shares[uid] < needs[uid]:
-                    size = _size_within(wish, shares[uid], len(room.limits.cpus))
+                    size = _size_within(wish, shares[uid], cpus)
                 if not _streams(wish):
                     admission.map_entries += shares[uid] // BYTES_PER_COUNT
             admission.decisions[uid] = _decide(wish, room, size)

@@ -19,6 +19,8 @@ from fleetprof_agent.snapshot import Snapshot, take_snapshot
 MAX_SLEEP_S = 25.0
 """The machine is looked at, and a report made, at least this often."""
 _LONGEST_HELD_NEWS_S = 0.5
+_BETWEEN_SURVEYS_S = 0.05
+"""A burst of changes to pods and cgroups is looked at together."""
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 """Stacks make no cycles, and at Python's default the collector took a tenth of their cost."""
 
@@ -34,10 +36,12 @@ class Engine:
         self._epoll = select.epoll()
         self._profiler = Profiler(options, sink, self._ring_bell, self._listen_to_buffer)
         self._hotplug = HotplugWatch()
-        for fd in (self._bell, self._hotplug.fd, self._profiler.cgroup_watch.fd):
+        for fd in (self._bell, self._hotplug.fd, *self._profiler.surveyor.fds):
             if fd is not None:
                 self._epoll.register(fd, select.EPOLLIN)
         self._news_since_s: float | None = None
+        self._feed = options.pod_feed
+        self._has_target_news, self._may_survey_at_s = threading.Event(), 0.0
         self._lock = threading.Lock()
         self._orders: Sequence[Order] | None = None
         self._stop_with_patience_s: float | None = None
@@ -46,6 +50,8 @@ class Engine:
 
     def start(self, orders: Sequence[Order]) -> None:
         self.assign(orders)
+        if self._feed:
+            self._feed.start(self._on_pods_changed)
         threading.Thread(target=self._main, name="engine", daemon=True).start()
 
     def assign(self, orders: Sequence[Order]) -> None:
@@ -61,6 +67,10 @@ class Engine:
         self._stop_with_patience_s = symbol_patience_s
         self._ring_bell()
 
+    def _on_pods_changed(self) -> None:
+        self._has_target_news.set()
+        self._ring_bell()
+
     def _ring_bell(self) -> None:
         os.eventfd_write(self._bell, 1)
 
@@ -74,6 +84,8 @@ class Engine:
                 while self._stop_with_patience_s is None:
                     self._step()
             finally:
+                if self._feed:
+                    self._feed.stop()
                 self._profiler.close(self._stop_with_patience_s or 0.0)
                 self._hotplug.close()
                 self._epoll.close()
@@ -82,27 +94,30 @@ class Engine:
             self.finished.set_exception(error)
 
     def _step(self) -> None:
-        profiler, watch, meter = self._profiler, self._profiler.cgroup_watch, self._profiler.meter
-        timeout_s = min([self._next_turn_s(), *self._settling().values()]) - time.monotonic()
-        ready = {fd for fd, _ in self._epoll.poll(max(timeout_s, 0))}
+        profiler, surveyor, meter = self._profiler, self._profiler.surveyor, self._profiler.meter
+        survey_s = [self._may_survey_at_s] if self._has_target_news.is_set() else []
+        wake_s = min([self._next_turn_s(), *survey_s, *self._settling().values()])
+        ready = {fd for fd, _ in self._epoll.poll(max(wake_s - time.monotonic(), 0))}
         if self._bell in ready:
             os.eventfd_read(self._bell)
         sampler = profiler.kernel.sampler
-        if sampler and ready - {self._bell, self._hotplug.fd, watch.fd}:
+        if sampler and ready - {self._bell, self._hotplug.fd, *surveyor.fds}:
             sampler.drain()
         with self._lock:
             orders, self._orders = self._orders, None
         if orders is not None:
             profiler.assign(orders)
         cpus_changed = self._hotplug.fd in ready and self._hotplug.changed()
-        cgroups_changed = watch.fd in ready and watch.changed()
+        if ready & surveyor.fds and surveyor.cgroups_changed():
+            self._has_target_news.set()
+        targets_changed = self._targets_changed()
 
         now_s = time.monotonic()
         filling = sampler.filling if sampler else set()
         due = {uid for uid, run in profiler.runs.items() if now_s >= run.next_event_s()}
         must_turn = (
             orders is not None
-            or any((cpus_changed, cgroups_changed, filling, sampler and sampler.memory_is_short))
+            or any((cpus_changed, targets_changed, filling, sampler and sampler.memory_is_short))
             or now_s >= self._next_turn_s()
         )
         if due and not filling:
@@ -122,6 +137,14 @@ class Engine:
             if must_turn or settling != self._settling():
                 self._news_since_s = self._news_since_s or time.monotonic()
             self._publish_news(urgent=orders is not None)
+
+    def _targets_changed(self) -> bool:
+        if not self._has_target_news.is_set() or time.monotonic() < self._may_survey_at_s:
+            return False
+        self._has_target_news.clear()
+        changed = self._profiler.surveyor.finds_a_change()
+        self._may_survey_at_s = time.monotonic() + _BETWEEN_SURVEYS_S
+        return changed
 
     def _publish_news(self, urgent: bool) -> None:
         """One report will do for all the intervals that have just ended, once they are settled."""

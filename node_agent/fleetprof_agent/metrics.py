@@ -19,7 +19,7 @@ _POLICY_METRICS = {
     "frequency_hertz": ("The sampling rate in force.",),
     "requested_frequency_hertz": ("The sampling rate in the spec.",),
     "restrained": ("1 while it runs below its spec to hold a budget.", "cause"),
-    "targets": ("Cgroups and processes that exist.",),
+    "targets": ("Pods, cgroups and processes that exist.",),
     "max_stacks": ("The quota of distinct stacks in force, in Aggregate mode.",),
     "buffer_pages": ("Each CPU's buffer in force, in Stream mode.",),
     "interval_seconds": ("How often it is measured.",),
@@ -75,7 +75,7 @@ def _node_metrics(snapshot: Snapshot) -> Iterator[Metric]:
 def _policy_metrics(snapshot: Snapshot) -> Iterator[Metric]:
     families = {
         name: (CounterMetricFamily if name in _COUNTERS else GaugeMetricFamily)(
-            _PREFIX + name, meaning, labels=["policy", *labels]
+            _PREFIX + name, meaning, labels=["policy", "policy_namespace", *labels]
         )
         for name, (meaning, *labels) in _POLICY_METRICS.items()
     }
@@ -84,7 +84,7 @@ def _policy_metrics(snapshot: Snapshot) -> Iterator[Metric]:
         policy = short_name(facts.order.name, _MAX_LABEL_LENGTH)
         for name, labels, value in _policy_values(report, facts):
             if value is not None:
-                families[name].add_metric([policy, *labels], value)
+                families[name].add_metric([policy, facts.order.scope.namespace, *labels], value)
     yield from families.values()
 
 

@@ -12,6 +12,7 @@ from fleetprof.api import agent_pb2
 from fleetprof.api.policy import PolicySpec, parse_spec
 from fleetprof.errors import BadInputError
 from fleetprof_agent.budgets.warden import Breach
+from fleetprof_agent.pods.selection import CLUSTER, Scope
 from fleetprof_agent.problems import Problem
 from fleetprof_agent.targets.resolver import Pins
 
@@ -40,6 +41,29 @@ class Order:
     """From an earlier agent on this node."""
     spec_json: str = ""
     """As it came, to be stored: a later agent may understand what this one does not."""
+    scope: Scope = CLUSTER
+
+    def __post_init__(self) -> None:
+        if self.scope.namespace and isinstance(self.spec, PolicySpec):
+            object.__setattr__(self, "spec", _confined(self.spec))
+
+    @property
+    def is_tenant(self) -> bool:
+        return bool(self.scope.namespace)
+
+    @property
+    def full_name(self) -> str:
+        """Distinct among the policies of both kinds."""
+        return f"{self.scope.namespace}/{self.name}" if self.is_tenant else self.name
+
+
+def _confined(spec: PolicySpec) -> PolicySpec | Problem:
+    """The operator has done this already; a tenant's bounds must not rest on that alone."""
+    if spec.target.pods is None:
+        return Problem("OutsideNamespace", "A PodProfilingPolicy can target only pods.")
+    target = spec.target.model_copy(update={"cgroups": (), "pids": (), "all": False})
+    sampling = spec.sampling.model_copy(update={"kernel_stacks": False})
+    return spec.model_copy(update={"target": target, "sampling": sampling})
 
 
 def order_from(
@@ -57,9 +81,9 @@ def order_from(
             f"Agent {__version__} cannot run this spec ({error}). Upgrade the agent.",
         )
     deadline_s = time.monotonic() + policy.remaining_s if policy.HasField("remaining_s") else None
-    return Order(
-        policy.uid, policy.name, policy.generation, spec, deadline_s, memory, policy.spec_json
-    )
+    scope = Scope(policy.namespace, frozenset(policy.selected_namespaces))
+    identity = (policy.uid, policy.name, policy.generation)
+    return Order(*identity, spec, deadline_s, memory, policy.spec_json, scope)
 
 
 def orders_from(assignment: agent_pb2.Assignment, current: Sequence[Order]) -> list[Order]:

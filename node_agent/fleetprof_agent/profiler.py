@@ -8,7 +8,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from fleetprof.api.policy import PolicySpec
@@ -22,14 +22,15 @@ from fleetprof_agent.budgets.throttle import Cap
 from fleetprof_agent.export.writer import Sink, Writer
 from fleetprof_agent.kernel import Kernel
 from fleetprof_agent.orders import Order
+from fleetprof_agent.pods.feed import PodFeed
 from fleetprof_agent.preparation.preparer import Preparer
-from fleetprof_agent.problems import ProblemError
+from fleetprof_agent.problems import Problem, ProblemError
 from fleetprof_agent.run import Run
 from fleetprof_agent.sampling.plan import FILLING, Plan, Reading
 from fleetprof_agent.symbols.mappings import BinaryCache
 from fleetprof_agent.symbols.symbolizer import Symbolizer
 from fleetprof_agent.targets.resolver import Resolver
-from fleetprof_agent.targets.watch import CgroupWatch
+from fleetprof_agent.targets.surveyor import Request, Surveyor
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +42,9 @@ class Options:
     max_node_tax: float = 0.05
     speaks_for_node: bool = True
     """False where targets mean what this process sees, in whatever namespaces it is."""
+    pod_feed: PodFeed | None = None
+    """The engine starts and stops it."""
+    excluded_namespaces: frozenset[str] = frozenset()
 
 
 class Profiler:
@@ -61,10 +65,11 @@ class Profiler:
         preparer = Preparer(binaries)
         symbolizer = Symbolizer(binaries, preparer=preparer)
         self.meter = Meter(lambda: (preparer.cpu_ns, preparer.worker_cpu_ns))
-        self.writer = Writer(symbolizer, self.meter, sink, on_written)
-        self.kernel = Kernel(preparer, self.meter, listen, options.max_map_bytes)
         self.resolver = Resolver(options.cgroup_root, options.speaks_for_node)
-        self.cgroup_watch = CgroupWatch()
+        self.surveyor = Surveyor(self.resolver, options.pod_feed, options.excluded_namespaces)
+        pod_of = self.surveyor.pods.names.pod_of
+        self.writer = Writer(symbolizer, self.meter, sink, on_written, pod_of)
+        self.kernel = Kernel(preparer, self.meter, listen, options.max_map_bytes)
         self.node = NodeBooks(self.meter)
         self.ceiling = Ceiling(options.max_node_tax)
         self.runs: dict[str, Run] = {}
@@ -79,7 +84,7 @@ class Profiler:
         self.meter.track_only(uids)
         for order in orders:
             if order.uid not in self.runs:
-                books = Books(order.uid, order.name, self.meter, self.writer)
+                books = Books(order.uid, order.full_name, self.meter, self.writer)
                 self.runs[order.uid] = Run(order, books)
             elif self.runs[order.uid].take(order):
                 self.ceiling.caps.pop(order.uid, None)
@@ -92,7 +97,7 @@ class Profiler:
             wants_more_room = self._swap(plan, decisions, cpus_changed)
             for run in self._leaving:
                 run.books.close_interval(self.node.swapped_at_s, whole=False)
-                logger.info("policy removed", extra={"policy": run.order.name})
+                logger.info("policy removed", extra={"policy": run.order.full_name})
             self._leaving = []
             for uid, run in self.runs.items():
                 _log_change(run, decisions[uid])
@@ -117,7 +122,7 @@ class Profiler:
         """Stops sampling, and writes and settles what has been counted."""
         with self.meter.preparing(), contextlib.ExitStack() as afterwards:
             afterwards.callback(self.writer.close, symbol_patience_s)
-            afterwards.callback(self.cgroup_watch.close)
+            afterwards.callback(self.surveyor.close)
             afterwards.callback(self.kernel.close)
             self._swap(Plan(), {}, cpus_changed=False)
             for run in self.runs.values():
@@ -149,7 +154,12 @@ class Profiler:
                 decisions[uid] = wanted
             else:
                 specs[uid] = wanted
-        self._watch_cgroups(list(specs.values()))
+        findings = self.surveyor.survey(
+            {
+                uid: Request(spec.target, self.runs[uid].memory.pins, self.runs[uid].order.scope)
+                for uid, spec in specs.items()
+            }
+        )
         if not specs:
             return decisions, Plan()
         try:
@@ -158,14 +168,16 @@ class Profiler:
             return decisions | dict.fromkeys(specs, failed(error.problem)), Plan()
 
         wishes = {}
-        for uid, spec in specs.items():
+        for uid, found in findings.items():
             run = self.runs[uid]
-            try:
-                targets = self.resolver.resolve(spec.target, run.memory.pins)
-                wishes[uid] = Wish(spec, targets, run.size, self._cap(run))
-            except ProblemError as error:
-                decisions[uid] = failed(error.problem)
-        admission = admit(wishes, room)
+            if found is None:
+                decisions[uid] = Decision(State.STARTING)
+            elif isinstance(found, Problem):
+                decisions[uid] = failed(found)
+            else:
+                wishes[uid] = Wish(specs[uid], found, run.size, self._cap(run), run.order.is_tenant)
+        pod_parents = self.surveyor.pods.parents
+        admission = admit(wishes, room._replace(own_entries=len(pod_parents)))
         decisions |= admission.decisions
         slots = {
             uid: decision.slot
@@ -175,14 +187,8 @@ class Profiler:
         if not slots:
             return decisions, Plan()
         ring = self.kernel.ring_bytes, self.kernel.ring_can_grow
-        return decisions, Plan(slots, room.limits.cpus, root_cgroup, admission.map_entries, *ring)
-
-    def _watch_cgroups(self, specs: Sequence[PolicySpec]) -> None:
-        paths = {self.resolver.root} if specs else set()
-        for spec in specs:
-            paths.update(spec.target.cgroups, spec.target.exclude.cgroups)
-        if self.resolver.tree:
-            self.cgroup_watch.watch_only(self.resolver.tree.mount, paths)
+        plan = Plan(slots, room.limits.cpus, root_cgroup, admission.map_entries, *ring)
+        return decisions, replace(plan, pod_parents=pod_parents)
 
     def _swap(self, plan: Plan, decisions: dict[str, Decision], cpus_changed: bool) -> bool:
         """Returns whether what was read calls for more room.
@@ -235,5 +241,9 @@ def _log_change(run: Run, decision: Decision) -> None:
         logger.log(
             logging.WARNING if decision.state is State.FAILED else logging.INFO,
             "policy changed",
-            extra={"policy": run.order.name, "generation": run.order.generation, **gist(decision)},
+            extra={
+                "policy": run.order.full_name,
+                "generation": run.order.generation,
+                **gist(decision),
+            },
         )

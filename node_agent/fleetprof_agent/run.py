@@ -1,7 +1,7 @@
 """One policy's life on this node, across its generations."""
 
 from fleetprof.api.policy import PolicySpec
-from fleetprof.api.protocol import State
+from fleetprof.api.protocol import State, in_force
 from fleetprof_agent.accounting.books import Books, Stretch
 from fleetprof_agent.admission import Decision, failed
 from fleetprof_agent.budgets.ceiling import Demand
@@ -55,7 +55,7 @@ class Run:
         if warden.suspension or self.decision.state is not State.PROFILING:
             return None
         rate_hz = warden.cap.frequency_hz if warden.cap else spec.sampling.frequency_hz
-        return Demand(rate_hz, spec.priority, warden.load)
+        return Demand(rate_hz, spec.priority, warden.load, self.order.is_tenant)
 
     def _begin_generation(self) -> None:
         spec, (pins, suspension, last_breach) = self.order.spec, self.memory
@@ -109,7 +109,7 @@ class Run:
             self.books.start_new_window(forget_the_old=is_fresh_start)
             self.due_s, self._has_grown = now_s + self.interval_s, False
         elif now_s >= self.due_s:
-            self.books.close_interval(now_s, whole=new.state is not State.FAILED)
+            self.books.close_interval(now_s, whole=in_force(new.state))
             if self._has_grown:
                 self.books.start_new_window(forget_the_old=False)
             # Ending on multiples of the interval lets policies share their reads. The first

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field, replace
 
 from fleetprof.api import agent_pb2
-from fleetprof.api.protocol import State
+from fleetprof.api.protocol import State, in_force
 from fleetprof_agent.accounting.account import Account, measurement
 from fleetprof_agent.accounting.books import Books
 from fleetprof_agent.orders import Memory, Order
@@ -47,12 +47,15 @@ class Snapshot:
 def take_snapshot(profiler: Profiler, whole_run: bool = False) -> Snapshot:
     """With `whole_run`, sample counts cover each policy's whole life rather than its window."""
     kernel, sampler, now_s = profiler.kernel, profiler.kernel.sampler, time.monotonic()
-    lacking = [*kernel.problems, *profiler.writer.problems]
+    kernel_problems = kernel.problems
+    lacking = [*kernel_problems, *profiler.writer.problems]
     features = {
         "BPF": sampler,
         "BTF": sampler and not sampler.without_btf,
         "CgroupV2": profiler.resolver.tree,
+        "Pods": profiler.surveyor.pods.were_listed,
     }
+    of_targets = profiler.surveyor.pods.problems if profiler.resolver.tree else [NO_CGROUP_V2]
     uname = os.uname()
     report = agent_pb2.Report(
         host=agent_pb2.Host(
@@ -60,7 +63,7 @@ def take_snapshot(profiler: Profiler, whole_run: bool = False) -> Snapshot:
             architecture=uname.machine,
             online_cpus=profiler.node.online_cpus,
             features=[name for name, present in features.items() if present],
-            problems=map(_notice, lacking if profiler.resolver.tree else [*lacking, NO_CGROUP_V2]),
+            problems=map(_notice, [*lacking, *of_targets]),
             tick_cost_ns=kernel.tick_cost_ns,
             timers=len(sampler.timers) if sampler else 0,
             map_bytes=sampler.map_bytes if sampler else 0,
@@ -70,9 +73,10 @@ def take_snapshot(profiler: Profiler, whole_run: bool = False) -> Snapshot:
     )
     report.total.age_s = now_s - profiler.node.swapped_at_s
     for run in profiler.runs.values():
-        policy = _policy_report(run, lacking)
+        # What went wrong in naming stacks can mention a file or a process of anyone's.
+        policy = _policy_report(run, kernel_problems if run.order.is_tenant else lacking)
         account = _whole_run(run.books) if whole_run else run.books.window_total
-        if account and run.decision.state is not State.FAILED:
+        if account and in_force(run.decision.state):
             policy.measurement.CopyFrom(measurement(account, kernel.tick_cost_ns))
             policy.measurement.age_s = 0 if whole_run else now_s - run.books.measured_at_s
         report.policies.append(policy)

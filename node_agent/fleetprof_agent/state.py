@@ -21,6 +21,8 @@ from fleetprof_agent.orders import Memory, Order, order_from
 from fleetprof_agent.snapshot import PolicyFacts
 
 VERSION = 1
+_CONFINED = "confinedPolicies"
+"""Those that reach less than their spec says. An agent too old to confine them never sees them."""
 _BREACH_SAVED_EVERY_S = 60
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, json_format.ParseError)
 
@@ -30,7 +32,8 @@ logger = logging.getLogger(__name__)
 class StateFolder:
     """Holds a lock on the folder until the process ends."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, excludes_namespaces: bool = False) -> None:
+        self._excludes_namespaces = excludes_namespaces
         folder = root / f"v{VERSION}"
         self.profiles = folder / "profiles"
         self._file = folder / "assignment.json"
@@ -51,7 +54,8 @@ class StateFolder:
             stored = json.loads(self._file.read_bytes())
             if stored["version"] != VERSION:
                 raise ValueError(f"its version is {stored['version']}, not {VERSION}")
-            return [_order(each, stored["bootID"] == boot_id()) for each in stored["policies"]]
+            policies = (*stored["policies"], *stored.get(_CONFINED, ()))
+            return [_order(each, stored["bootID"] == boot_id()) for each in policies]
         except FileNotFoundError:
             return []
         except _UNREADABLE as error:
@@ -66,8 +70,13 @@ class StateFolder:
         return _gist(policies) != self._saved
 
     def save(self, policies: Mapping[str, PolicyFacts]) -> None:
-        stored = [_stored(facts.order, facts.memory) for facts in policies.values()]
-        content = json.dumps({"version": VERSION, "bootID": boot_id(), "policies": stored})
+        lists: dict[str, list[object]] = {"policies": [], _CONFINED: []}
+        for facts in policies.values():
+            is_confined = self._excludes_namespaces or facts.order.is_tenant
+            lists[_CONFINED if is_confined else "policies"].append(
+                _stored(facts.order, facts.memory)
+            )
+        content = json.dumps({"version": VERSION, "bootID": boot_id(), **lists})
         try:
             write_privately(self._file, content.encode())
             self._saved = _gist(policies)
@@ -92,6 +101,8 @@ def _stored(order: Order, memory: Memory) -> dict[str, object]:
     return {
         "uid": order.uid,
         "name": order.name,
+        "namespace": order.scope.namespace,
+        "selectedNamespaces": sorted(order.scope.selected_namespaces),
         "generation": order.generation,
         "spec": order.spec_json,
         "expiresAt": None if order.deadline_s is None else order.deadline_s + _wall_offset_s(),
@@ -106,6 +117,8 @@ def _order(stored: dict[str, Any], same_boot: bool) -> Order:
     policy = agent_pb2.AssignedPolicy(
         uid=stored["uid"],
         name=stored["name"],
+        namespace=stored.get("namespace"),
+        selected_namespaces=stored.get("selectedNamespaces"),
         generation=stored["generation"],
         spec_json=stored["spec"],
         remaining_s=None if expires_at is None else max(expires_at - time.time(), 0),

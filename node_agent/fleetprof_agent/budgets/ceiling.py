@@ -3,8 +3,12 @@
 Timers give way one rung at a time: the one of lowest priority first, and among equals the
 costliest. A timer's priority is the highest of its policies', and they all move together, since
 moving one alone would open another timer and cost more.
+
+Tenants give way before any cluster policy, the costliest first: they set their own priority, so it
+counts for nothing. They leave a timer that they share with cluster policies, rather than ride it.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,6 +26,7 @@ class Demand(NamedTuple):
     """What it would run at, but for the ceiling."""
     priority: int
     load: Load
+    is_tenant: bool = False
 
 
 def sampling_tax(demands: Mapping[str, Demand], rates_hz: Mapping[str, int]) -> float:
@@ -39,10 +44,12 @@ def rates_within(demands: Mapping[str, Demand], room: float) -> dict[str, int]:
     rates_hz = {uid: demand.frequency_hz for uid, demand in demands.items()}
     timers = defaultdict(list)
     for uid, rate_hz in rates_hz.items():
-        timers[rate_hz].append(uid)
+        timers[rate_hz, demands[uid].is_tenant].append(uid)
 
-    def claim(uids: list[str]) -> tuple[int, float]:
+    def claim(uids: list[str]) -> tuple[float, float]:
         cost = sampling_tax(demands, {uid: rates_hz[uid] for uid in uids})
+        if demands[uids[0]].is_tenant:
+            return -math.inf, -cost
         return max(demands[uid].priority for uid in uids), -cost
 
     while sampling_tax(demands, rates_hz) > room:

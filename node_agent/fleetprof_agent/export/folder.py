@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from fleetprof.profiles.model import Interval, Profile
 from fleetprof.profiles.pprof import write_profile
+from fleetprof.short_names import short_name
 
 MAX_AGE_S = 24 * 3600
 _IDLE_NOTE_S = 3600
@@ -45,8 +46,9 @@ class ProfileFolder:
             recent = {name: s for name, s in self._idle_since_s.items() if now_s - s < _IDLE_NOTE_S}
             self._idle_since_s = {**recent, policy: now_s}
         started = datetime.fromtimestamp(interval.start_ns / 1e9, UTC)
-        # The name came over the network, and this process is root.
-        folder = self._folder / (re.sub(r"^\.|[^a-z0-9.-]", "_", policy)[:253] or "_")
+        # The name came over the network, and this process is root. A tenant's NAMESPACE/NAME
+        # becomes NAMESPACE_NAME, which no policy can be called.
+        folder = self._folder / (short_name(re.sub(r"^\.|[^a-z0-9.-]", "_", policy), 253) or "_")
         path = folder / f"{started:%Y%m%dT%H%M%S.%f}Z{_SUFFIX}"
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)

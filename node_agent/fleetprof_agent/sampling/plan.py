@@ -41,6 +41,8 @@ class Plan:
     map_entries: int = 0
     ring_bytes: int = mmap.PAGESIZE
     ring_can_grow: bool = False
+    pod_parents: frozenset[int] = frozenset()
+    """The cgroups whose children are pods."""
 
     @property
     def rates_hz(self) -> list[int]:
@@ -56,7 +58,9 @@ class Plan:
             and slot.frequency_hz in rates_hz
             and slot.buffer_pages == other.slots[uid].buffer_pages
         }
-        return replace(other, slots=slots, root_cgroup=self.root_cgroup)
+        return replace(
+            other, slots=slots, root_cgroup=self.root_cgroup, pod_parents=self.pod_parents
+        )
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """A plan in the form that the programs read. A policy's bit is its position in the plan."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,25 +29,37 @@ def config_for(plan: Plan, side: int, seed: int, first_buffers: Mapping[str, int
         )
         config.with_stream |= bit * bool(slot.buffer_pages)
         config.with_all |= bit * targets.everything
-        config.with_cgroups |= bit * bool(targets.cgroups or targets.excluded)
+        by_cgroup = (targets.cgroups, targets.pods, targets.excluded, targets.held, targets.guards)
+        config.with_cgroups |= bit * any((*by_cgroup, plan.pod_parents))
         config.with_pids |= bit * bool(targets.processes)
         config.with_kernel_stacks |= bit * slot.kernel_stacks
     return config
 
 
-def filters_for(plan: Plan, with_start_times: bool) -> dict[FilterKey, tuple[int, int]]:
-    """For each cgroup and process, the policies that include it and those that exclude it."""
-    filters: dict[FilterKey, tuple[int, int]] = {}
+def filters_for(plan: Plan, with_start_times: bool) -> dict[FilterKey, tuple[int, ...]]:
+    """For each cgroup and process, the fields of its struct filter_value."""
+    filters: defaultdict[FilterKey, Counter[str]] = defaultdict(Counter)
 
-    def add(key: FilterKey, include: int, exclude: int) -> None:
-        old_include, old_exclude = filters.get(key, (0, 0))
-        filters[key] = (old_include | include, old_exclude | exclude)
+    def of_cgroup(cgroup_id: int) -> Counter[str]:
+        return filters[shared.FILTER_CGROUP, cgroup_id, 0]
 
+    for cgroup_id in plan.pod_parents:
+        of_cgroup(cgroup_id)["has_pods"] = 1
     for at, slot in enumerate(plan.slots.values()):
-        for cgroup_id in slot.targets.cgroups:
-            add((shared.FILTER_CGROUP, cgroup_id, 0), 1 << at, 0)
-        for cgroup_id in slot.targets.excluded:
-            add((shared.FILTER_CGROUP, cgroup_id, 0), 0, 1 << at)
-        for pid, start_ticks in slot.targets.processes:
-            add((shared.FILTER_PID, pid, start_ticks * with_start_times), 1 << at, 0)
-    return filters
+        targets = slot.targets
+        for mask, cgroup_ids in (
+            ("include", targets.cgroups.union(*targets.pods)),
+            ("exclude", targets.excluded),
+            ("hold", targets.held),
+            ("release", targets.released),
+        ):
+            for cgroup_id in cgroup_ids:
+                of_cgroup(cgroup_id)[mask] |= 1 << at
+        for cgroup_id, newest_child in targets.guards:
+            entry = of_cgroup(cgroup_id)
+            entry["guard"] |= 1 << at
+            entry["newest_child"] = min(newest_child, entry.get("newest_child", newest_child))
+        for pid, start_ticks in targets.processes:
+            filters[shared.FILTER_PID, pid, start_ticks * with_start_times]["include"] |= 1 << at
+    names = [name for name, _ in shared.filter_value._fields_]
+    return {key: tuple(entry[name] for name in names) for key, entry in filters.items()}

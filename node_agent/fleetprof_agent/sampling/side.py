@@ -30,7 +30,7 @@ class Side:
         """What has been taken from its streams so far, by UID."""
         self.filling: set[str] = set()
         """The policies that have asked to be read early."""
-        self._filters: dict[FilterKey, tuple[int, int]] = {}
+        self._filters: dict[FilterKey, tuple[int, ...]] = {}
 
     def uids_in(self, mask: int) -> list[str]:
         return [uid for at, uid in enumerate(self.plan.slots) if mask >> at & 1]

@@ -48,6 +48,13 @@ class CgroupTree:
     def holds(self, path: str, pid: int) -> bool:
         return pid in _processes_in(self.folder(path))
 
+    def is_populated(self, path: str) -> bool:
+        """Whether there is a process in it, or below it."""
+        try:
+            return b"populated 1" in (self.folder(path) / "cgroup.events").read_bytes()
+        except OSError:
+            return False
+
     def has_foreign_processes(self, path: str) -> bool:
         """Whether it holds processes outside our PID namespace, which are listed as PID 0."""
         folders = itertools.islice(os.walk(self.folder(path)), _MAX_FOLDERS_INSPECTED)

@@ -37,10 +37,17 @@ class Resolved:
     processes: frozenset[tuple[int, int]] = frozenset()
     """PID and start time in clock ticks."""
     notices: tuple[Problem, ...] = field(default=(), compare=False)
+    pods: frozenset[frozenset[int]] = frozenset()
+    """For each pod, its cgroup, or those of its chosen containers."""
+    held: frozenset[int] = frozenset()
+    """Nothing below these cgroups is sampled, but for what is below a `released` one."""
+    released: frozenset[int] = frozenset()
+    guards: frozenset[tuple[int, int]] = frozenset()
+    """A cgroup and its newest child. No newer child is sampled."""
 
     @property
     def count(self) -> int:
-        return self.everything + len(self.cgroups) + len(self.processes)
+        return self.everything + len(self.cgroups) + len(self.processes) + len(self.pods)
 
 
 def pin_processes(pids: Sequence[int], pins: Pins) -> Pins:
@@ -76,10 +83,13 @@ class Resolver:
             "Create it, or correct the flag.",
         )
 
-    def resolve(self, target: Target, pins: Pins) -> Resolved:
-        """Raises ProblemError where the answer could not be trusted."""
+    def resolve(self, target: Target, pins: Pins, held: Sequence[str] = ()) -> Resolved:
+        """Its cgroups and PIDs. Raises ProblemError where the answer could not be trusted.
+
+        `held` are cgroups that the caller keeps from being sampled.
+        """
         self._check_view(target)
-        excluded = target.exclude.cgroups
+        excluded = (*target.exclude.cgroups, *held)
         absent: dict[str, list[str]] = {}
         cgroups, processes, everything = set(), set(), False
         for path in ("/",) if target.all else target.cgroups:
@@ -97,13 +107,13 @@ class Resolver:
                 absent.setdefault(why, []).append(f"PID {pid}")
             elif start_ticks is not None:
                 processes.add((pid, start_ticks))
-        excluded_ids = [self.tree.id_of(path) for path in excluded] if self.tree else []
+        excluded_ids = map(self.tree.id_of, target.exclude.cgroups) if self.tree else ()
         return Resolved(
             everything,
             frozenset(cgroups),
             frozenset(filter(None, excluded_ids)),
             frozenset(processes),
-            tuple(Problem("TargetMissing", _listed(why, names)) for why, names in absent.items()),
+            tuple(missing(why, names) for why, names in absent.items()),
         )
 
     def _check_view(self, target: Target) -> None:
@@ -140,6 +150,7 @@ class Resolver:
         return why if path and why and self.tree and self.tree.holds(path, pid) else None
 
 
-def _listed(why: str, names: Sequence[str]) -> str:
+def missing(why: str, names: Sequence[str]) -> Problem:
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return f"{why}: {', '.join(name[:120] for name in names[:3])}{more}."
+    listed = ", ".join(name[:120] for name in names[:3])
+    return Problem("TargetMissing", f"{why}: {listed}{more}.")

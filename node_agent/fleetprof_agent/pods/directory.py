@@ -1,0 +1,101 @@
+"""The node's pods as the engine sees them: which can be targeted, and whether to trust that."""
+
+from fleetprof_agent.pods.census import Census, take_census
+from fleetprof_agent.pods.feed import PodFeed, Pods
+from fleetprof_agent.pods.layout import roots_by_depth
+from fleetprof_agent.pods.names import PodNames
+from fleetprof_agent.problems import Problem, ProblemError
+from fleetprof_agent.targets.cgroups import CgroupTree
+from fleetprof_agent.targets.listings import Folder, Listings
+
+NO_API = Problem(
+    "NoKubernetesAPI",
+    "Pods can be neither targeted nor excluded without the Kubernetes API. Run the agent in a pod "
+    "whose ServiceAccount may list and watch pods, as the Helm chart does; or name cgroups.",
+)
+_REMEDY = "Check that the agent can reach the API server, and may list and watch pods."
+
+
+class NotYetListedError(Exception):
+    """The API server has neither answered nor failed since the agent started."""
+
+
+class PodDirectory:
+    """For the engine's thread, but for `names.pod_of`."""
+
+    def __init__(self, feed: PodFeed | None, tree: CgroupTree | None, root: str) -> None:
+        self._feed, self._tree, self._root = feed, tree, root
+        self._census: Census | None = None
+        self._has_seen_a_container = False
+        self.names = PodNames()
+
+    @property
+    def were_listed(self) -> bool:
+        return bool(self._feed and self._feed.pods.were_listed)
+
+    @property
+    def parents(self) -> frozenset[int]:
+        """The cgroups whose children are pods."""
+        roots = self._census.roots if self._census else ()
+        return frozenset(parent for root in roots for parent in root.parents)
+
+    @property
+    def problems(self) -> list[Problem]:
+        pods = self._feed.pods if self._feed else Pods()
+        return [_not_followed(pods)] if pods.failure else []
+
+    def refresh(self, listings: Listings) -> None:
+        if self._feed is None or self._tree is None:
+            return
+        top_id = self._tree.id_of(self._root)
+        roots = roots_by_depth(listings, Folder(self._root, top_id)) if top_id else ()
+        self._census = take_census(self._feed.pods, roots, self._census)
+        self.names.update(self._census)
+        self._has_seen_a_container = self._has_seen_a_container or any(
+            record.containers.keys() & cgroup.containers
+            for record, cgroup in self._census.residents
+        )
+
+    def census(self, reaches_beyond_pods: bool) -> Census:
+        """Raises ProblemError where a pod could be missed, or be taken for a host process.
+
+        `reaches_beyond_pods`: the policy samples whatever it does not hold back.
+        """
+        census = self._census
+        if census is None:
+            raise ProblemError(*NO_API)
+        pods = census.pods
+        if not pods.were_listed:
+            if not pods.failure:
+                raise NotYetListedError
+            # Processes in a root show that the runtime puts containers there, so all of them can
+            # be held back while the rest of the node is sampled.
+            if not (reaches_beyond_pods and self._is_populated(census)):
+                raise ProblemError(*_not_followed(pods))
+        elif any(record.is_running for record in pods.by_uid.values()):
+            if not (self._has_seen_a_container and census.roots):
+                raise self._unrecognised("The containers that run on this node are in no cgroup")
+        elif reaches_beyond_pods and not census.roots:
+            raise self._unrecognised("No pod could be held back, since there is no cgroup yet")
+        return census
+
+    def _is_populated(self, census: Census) -> bool:
+        tree = self._tree
+        return any(tree and tree.is_populated(root.folder.path) for root in census.roots)
+
+    def _unrecognised(self, what: str) -> ProblemError:
+        return ProblemError(
+            "PodCgroupsNotFound",
+            f"{what} of a kubelet's shape (kubepods or kubepods.slice) under {self._root}. Check "
+            "the agent's --cgroup-root, that the node's cgroup v2 hierarchy is mounted into it, "
+            "and that the kubelet and the runtime use the same cgroup driver.",
+        )
+
+
+def _not_followed(pods: Pods) -> Problem:
+    effect = (
+        "Pods are sampled as they were last known, and new ones are not identified"
+        if pods.were_listed
+        else "No pod is identified"
+    )
+    return Problem("PodsNotFollowed", f"{effect}: {pods.failure}. {_REMEDY}")

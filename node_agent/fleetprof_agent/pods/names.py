@@ -1,0 +1,83 @@
+"""Which pod and container a cgroup is, or was: samples are named up to an interval later."""
+
+import threading
+import time
+from dataclasses import dataclass
+
+from fleetprof.profiles.model import Pod
+from fleetprof_agent.pods.census import Census
+
+_KEPT_S = 600.0
+"""Twice the longest interval."""
+_MAX_GONE = 8192
+STATUS_PATIENCE_S = 3.0
+"""A kubelet reports a container a second or so after it has started."""
+
+
+@dataclass(slots=True)
+class _Place:
+    pod_uid: str
+    container_id: str
+    awaited_until_s: float
+    pod: Pod | None = None
+    gone_at_s: float | None = None
+
+    @property
+    def is_named(self) -> bool:
+        return self.pod is not None and bool(self.pod.container or not self.container_id)
+
+
+class PodNames:
+    """`update` is for the engine's thread, and `pod_of` for any other."""
+
+    def __init__(self) -> None:
+        self._places: dict[int, _Place] = {}
+        self._news = threading.Condition()
+        self._is_new = True
+
+    def pod_of(self, cgroup_id: int) -> Pod | None:
+        """Waits for the status of a container that has only just started."""
+        place = self._places.get(cgroup_id)
+        if place and not place.is_named:
+            with self._news:
+                while (
+                    not place.is_named and (left_s := place.awaited_until_s - time.monotonic()) > 0
+                ):
+                    self._news.wait(left_s)
+        return place.pod if place else None
+
+    def update(self, census: Census) -> None:
+        now_s = time.monotonic()
+        present = {
+            cgroup_id: (pod.uid, container_id)
+            for root in census.roots
+            for pod in root.pods
+            for container_id, cgroup_id in (("", pod.id), *pod.containers.items())
+        }
+        records = {**census.pods.by_uid, **{each[1].uid: each[0] for each in census.residents}}
+        with self._news:
+            # What was there at the first look has had its time.
+            until_s = 0 if self._is_new else now_s + STATUS_PATIENCE_S
+            for cgroup_id in present.keys() - self._places.keys():
+                self._places[cgroup_id] = _Place(*present[cgroup_id], until_s)
+            for cgroup_id, place in self._places.items():
+                place.gone_at_s = None if cgroup_id in present else place.gone_at_s or now_s
+                # A name is kept once it is whole: the spec's image may be the next container's.
+                if not place.is_named and (record := records.get(place.pod_uid)):
+                    place.pod = record.describe(place.container_id)
+            self._is_new = False
+            self._forget(now_s)
+            self._news.notify_all()
+
+    def stop_waiting(self) -> None:
+        with self._news:
+            for place in self._places.values():
+                place.awaited_until_s = 0
+            self._news.notify_all()
+
+    def _forget(self, now_s: float) -> None:
+        gone = sorted((each.gone_at_s, key) for key, each in self._places.items() if each.gone_at_s)
+        for rank, (gone_at_s, cgroup_id) in enumerate(gone):
+            if rank >= len(gone) - _MAX_GONE and now_s - gone_at_s < _KEPT_S:
+                break
+            del self._places[cgroup_id]

@@ -1,0 +1,168 @@
+"""Resolves every policy's target, pods and exclusions included, and knows when to do so again.
+
+An exclusion must hold from a cgroup's first tick, before the agent can have heard of it. So the
+kernel holds back what is new, and the agent lets it through: a pod once it is identified, and a
+cgroup that might be an excluded one once it has been seen not to be.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from fleetprof.api.policy import Target
+from fleetprof_agent.pods.census import Resident
+from fleetprof_agent.pods.directory import NotYetListedError, PodDirectory
+from fleetprof_agent.pods.feed import PodFeed
+from fleetprof_agent.pods.selection import Scope, cgroups_of, matches
+from fleetprof_agent.problems import Problem, ProblemError
+from fleetprof_agent.targets.cgroups import is_within
+from fleetprof_agent.targets.listings import Folder, Listings
+from fleetprof_agent.targets.resolver import NO_CGROUP_V2, Pins, Resolved, Resolver, missing
+from fleetprof_agent.targets.watch import CgroupWatch
+
+_BLIND = Problem(
+    "NoInotify",
+    "The node has no room for another inotify watch, so new pods and cgroups are sampled late. "
+    "Raise fs.inotify.max_user_watches and fs.inotify.max_user_instances, and restart the agent.",
+)
+
+
+class Request(NamedTuple):
+    target: Target
+    pins: Pins
+    scope: Scope
+
+
+Finding = Resolved | Problem | None
+"""None until the agent's first list of pods has come or failed."""
+
+
+class Surveyor:
+    def __init__(
+        self, resolver: Resolver, feed: PodFeed | None, excluded_namespaces: Collection[str]
+    ) -> None:
+        self._resolver, self._excluded_namespaces = resolver, frozenset(excluded_namespaces)
+        self._watch = CgroupWatch()
+        self._listings = Listings(resolver.tree.mount) if resolver.tree else None
+        self.pods = PodDirectory(feed, resolver.tree, resolver.root)
+        fds = (self._watch.fd, self._listings.fd if self._listings else None)
+        self.fds = {fd for fd in fds if fd is not None}
+        """They become readable when `cgroups_changed` should be called."""
+        self._requests: Mapping[str, Request] = {}
+        self._gist: object = None
+
+    def cgroups_changed(self) -> bool:
+        return self._watch.changed() | bool(self._listings and self._listings.changed())
+
+    def survey(self, requests: Mapping[str, Request]) -> dict[str, Finding]:
+        self._requests, tree = requests, self._resolver.tree
+        paths = {self._resolver.root} if requests else set()
+        for target, _, _ in requests.values():
+            paths.update(target.cgroups, target.exclude.cgroups)
+        if tree and self._listings:
+            self._watch.watch_only(tree.mount, paths)
+            with self._listings.one_pass():
+                if requests:
+                    self.pods.refresh(self._listings)
+                findings = {uid: self._find(request) for uid, request in requests.items()}
+        else:
+            findings = {uid: self._find(request) for uid, request in requests.items()}
+        notices = [each.notices for each in findings.values() if isinstance(each, Resolved)]
+        root_id = tree.id_of(self._resolver.root) if tree else None
+        self._gist = (findings, notices, root_id, self.pods.parents, self.pods.problems)
+        return dict(findings)
+
+    def finds_a_change(self) -> bool:
+        """Most news of pods and cgroups changes no target, and needs no turn."""
+        before = self._gist
+        self.survey(self._requests)
+        return self._gist != before
+
+    def close(self) -> None:
+        self.pods.names.stop_waiting()
+        self._watch.close()
+        if self._listings:
+            self._listings.close()
+
+    def _find(self, request: Request) -> Finding:
+        target = request.target
+        namespaces = self._excluded_namespaces.union(target.exclude.namespaces)
+        try:
+            guards = frozenset(self._guards(target))
+            if target.pods or namespaces:
+                resolved = self._with_pods(request, namespaces)
+            else:
+                resolved = self._resolver.resolve(target, request.pins)
+        except ProblemError as error:
+            return error.problem
+        except NotYetListedError:
+            return None
+        is_late = (
+            self._listings and self._listings.is_blind and (target.pods or namespaces or guards)
+        )
+        notices = (*resolved.notices, _BLIND) if is_late else resolved.notices
+        return replace(resolved, guards=guards, notices=notices)
+
+    def _with_pods(self, request: Request, namespaces: frozenset[str]) -> Resolved:
+        target, pins, scope = request
+        if self._resolver.tree is None:
+            raise ProblemError(*NO_CGROUP_V2)
+        holds = bool(namespaces and (target.all or target.cgroups or target.pids))
+        try:
+            census = self.pods.census(reaches_beyond_pods=holds)
+        except ProblemError:
+            self._resolver.resolve(target, {})  # A wrong view of the node is the likelier cause.
+            raise
+        allowed = [pod for pod in census.residents if pod.record.namespace not in namespaces]
+        barred = [pod.cgroup.path for pod in census.residents if pod.record.namespace in namespaces]
+        resolved = self._resolver.resolve(target, pins, barred)
+        chosen, notices = _choose(target, scope, allowed, namespaces)
+        return replace(
+            resolved,
+            pods=frozenset(chosen),
+            held=frozenset(root.folder.id for root in census.roots if holds),
+            released=frozenset(pod.cgroup.id for pod in allowed if holds),
+            notices=(*self.pods.problems, *resolved.notices, *notices),
+        )
+
+    def _guards(self, target: Target) -> Iterator[tuple[int, int]]:
+        """Each ancestor of an excluded cgroup, and its newest child. Ids only ever grow.
+
+        A child is looked for after its parent is listed, so none that is older can be missed.
+        """
+        tree, root = self._resolver.tree, self._resolver.root
+        if tree is None or self._listings is None:
+            return
+        anywhere = target.all or target.pids or target.pods
+        for path in sorted(_ancestors(target.exclude.cgroups)):
+            reaches = anywhere or any(is_within(path, each) for each in target.cgroups)
+            if reaches and is_within(path, root) and (cgroup_id := tree.id_of(path)):
+                children = self._listings.children(Folder(path, cgroup_id)).values()
+                yield cgroup_id, max((child.id for child in children), default=0)
+
+
+def _ancestors(paths: Iterable[str]) -> set[str]:
+    return {path[:at] or "/" for path in paths for at, mark in enumerate(path) if mark == "/"}
+
+
+def _choose(
+    target: Target, scope: Scope, allowed: Iterable[Resident], barred: frozenset[str]
+) -> tuple[list[frozenset[int]], list[Problem]]:
+    """The cgroups of each pod that the policy gets, and what it names in vain."""
+    if (wanted := target.pods) is None:
+        return [], []
+    pods = [
+        pod
+        for pod in allowed
+        if matches(wanted, scope, pod.record)
+        and not any(is_within(pod.cgroup.path, each) for each in target.exclude.cgroups)
+    ]
+    declared = {name for pod in pods for name in pod.record.container_names}
+    absent = {
+        "Excluded": [f"namespace {name}" for name in wanted.namespaces if name in barred],
+        "In none of the selected pods": [
+            f"container {name}" for name in wanted.containers if pods and name not in declared
+        ],
+    }
+    chosen = [frozenset(cgroups_of(pod, wanted.containers, scope)) for pod in pods]
+    return list(filter(None, chosen)), [missing(why, each) for why, each in absent.items() if each]
