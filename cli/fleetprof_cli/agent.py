@@ -7,9 +7,10 @@ import click
 
 from fleetprof.api.names import OBJECT_NAME
 from fleetprof.api.protocol import DEFAULT_PORT
-from fleetprof.daemon.address import parse_address, parse_loopback_address
+from fleetprof.daemon.address import parse_address
 from fleetprof.daemon.logs import LogFormat, configure_logging
 from fleetprof.errors import BadInputError
+from fleetprof_cli.channel_options import agent_channel_options, agent_tls
 from fleetprof_cli.daemon_options import daemon_options
 from fleetprof_cli.host_options import (
     cgroup_root_option,
@@ -33,7 +34,15 @@ from fleetprof_cli.host_options import (
     metavar="HOST:PORT",
     default=f"127.0.0.1:{DEFAULT_PORT}",
     show_default=True,
-    help="Where the operator listens. It must be a loopback address.",
+    help="Where the operator listens. Without TLS, it must be a loopback address.",
+)
+@agent_channel_options
+@click.option(
+    "--service-account-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="/var/run/secrets/kubernetes.io/serviceaccount",
+    show_default=True,
+    help="The pod's token and CA for the API server.",
 )
 @click.option(
     "--state-dir",
@@ -57,6 +66,11 @@ def command(
     *,
     node_name: str,
     operator: str,
+    tls_name: str | None,
+    ca_configmap: str | None,
+    ca_file: Path | None,
+    token_file: Path | None,
+    service_account_dir: Path,
     state_dir: Path,
     cgroup_root: str | None,
     max_map_bytes: int,
@@ -71,13 +85,18 @@ def command(
         OBJECT_NAME.check(node_name)
     except ValueError as error:
         raise BadInputError(f"--node-name {error}") from None
-    addresses = parse_loopback_address(operator), parse_address(metrics_address)
+    addresses = parse_address(operator), parse_address(metrics_address)
+    tls = agent_tls(operator, tls_name, ca_configmap, ca_file, token_file)
     max_profile_bytes = size_in_bytes("--max-profile-disk", max_profile_disk, 1 << 20)
     require_linux("agent")
 
+    from fleetprof_agent.api_server import ApiServer
     from fleetprof_agent.daemon import DaemonOptions, run
     from fleetprof_agent.profiler import Options
+    from fleetprof_agent.trust import TlsOptions, Trust
 
     configure_logging(log_level, log_format)
     options = Options(cgroup_root, max_map_bytes, max_node_tax)
-    run(DaemonOptions(node_name, *addresses, state_dir, max_profile_bytes, options))
+    api = ApiServer.in_cluster(service_account_dir)
+    trust = Trust(TlsOptions(*tls), api) if tls else None
+    run(DaemonOptions(node_name, *addresses, state_dir, max_profile_bytes, options, api, trust))

@@ -5,9 +5,21 @@ from typing import TypeVar
 
 import click
 
+from fleetprof.api.units import parse_duration
 from fleetprof.daemon.logs import LEVELS
+from fleetprof.errors import BadInputError
 
 Command = TypeVar("Command", bound=Callable[..., object])
+
+
+def seconds(flag: str, text: str, longest: str) -> float:
+    try:
+        found_s = parse_duration(text)
+    except ValueError as error:
+        raise BadInputError(f"{flag}: {error}") from error
+    if not 1 <= found_s <= parse_duration(longest):
+        raise BadInputError(f"{flag} must be from 1s to {longest}, not {text}")
+    return found_s
 
 
 def daemon_options(metrics_address: str) -> Callable[[Command], Command]:

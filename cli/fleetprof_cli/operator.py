@@ -1,23 +1,14 @@
 """`fleetprof operator`"""
 
+from typing import Any
+
 import click
 
 from fleetprof.api.protocol import DEFAULT_PORT
-from fleetprof.api.units import parse_duration
-from fleetprof.daemon.address import parse_address, parse_loopback_address
+from fleetprof.daemon.address import parse_address
 from fleetprof.daemon.logs import LogFormat, configure_logging
-from fleetprof.errors import BadInputError
-from fleetprof_cli.daemon_options import daemon_options
-
-
-def _seconds(flag: str, text: str, longest: str) -> float:
-    try:
-        seconds = parse_duration(text)
-    except ValueError as error:
-        raise BadInputError(f"{flag}: {error}") from error
-    if not 1 <= seconds <= parse_duration(longest):
-        raise BadInputError(f"{flag} must be from 1s to {longest}, not {text}")
-    return seconds
+from fleetprof_cli.channel_options import channel_options, lease_options, operator_channel_options
+from fleetprof_cli.daemon_options import daemon_options, seconds
 
 
 @click.command("operator", context_settings={"show_default": True})
@@ -25,7 +16,7 @@ def _seconds(flag: str, text: str, longest: str) -> float:
     "--listen",
     metavar="HOST:PORT",
     default=f"127.0.0.1:{DEFAULT_PORT}",
-    help="Where agents connect. It must be a loopback address.",
+    help="Where agents connect. Without TLS, it must be a loopback address.",
 )
 @click.option(
     "--kubeconfig",
@@ -51,6 +42,7 @@ def _seconds(flag: str, text: str, longest: str) -> float:
     default="30s",
     help="How often a list checks that the watches have missed nothing.",
 )
+@operator_channel_options
 @daemon_options("127.0.0.1:9440")
 def command(
     *,
@@ -63,16 +55,19 @@ def command(
     metrics_address: str,
     log_level: str,
     log_format: LogFormat,
+    **flags: Any,
 ) -> None:
     """Run the operator: assign policies to agents, and write their reports as status."""
-    addresses = parse_loopback_address(listen), parse_address(metrics_address)
-    grace_s = _seconds("--grace", grace, "24h")
-    heartbeat_s = _seconds("--heartbeat", heartbeat, "5m")
-    resync_s = _seconds("--resync", resync, "5m")
+    addresses = parse_address(listen), parse_address(metrics_address)
+    channel, lease = channel_options(flags, addresses[0]), lease_options(flags)
+    grace_s = seconds("--grace", grace, "24h")
+    heartbeat_s = seconds("--heartbeat", heartbeat, "5m")
+    resync_s = seconds("--resync", resync, "5m")
 
     # The Kubernetes libraries are slow to import, and neither --help nor a bad flag needs them.
     from fleetprof_operator.app import Options, run
     from fleetprof_operator.credentials import Credentials
 
     configure_logging(log_level, log_format)
-    run(Options(*addresses, Credentials(kubeconfig, context), grace_s, heartbeat_s, resync_s))
+    credentials = Credentials(kubeconfig, context)
+    run(Options(*addresses, credentials, grace_s, heartbeat_s, resync_s, channel, lease))

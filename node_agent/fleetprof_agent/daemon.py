@@ -14,6 +14,7 @@ from fleetprof import __version__
 from fleetprof.api import agent_pb2
 from fleetprof.daemon.address import Address
 from fleetprof.daemon.probes import serve_probes
+from fleetprof_agent.api_server import ApiServer
 from fleetprof_agent.engine import MAX_SLEEP_S, Engine
 from fleetprof_agent.export.folder import ProfileFolder
 from fleetprof_agent.link import Link
@@ -22,6 +23,7 @@ from fleetprof_agent.orders import orders_from
 from fleetprof_agent.profiler import Options
 from fleetprof_agent.snapshot import Snapshot
 from fleetprof_agent.state import StateFolder
+from fleetprof_agent.trust import Trust
 
 _STUCK_AFTER_S = 4 * MAX_SLEEP_S
 _SYMBOL_PATIENCE_AT_STOP_S = 3.0
@@ -37,6 +39,8 @@ class DaemonOptions:
     state_dir: Path
     max_profile_bytes: int
     profiler: Options
+    api: ApiServer | None = None
+    trust: Trust | None = None
 
 
 def run(options: DaemonOptions) -> None:
@@ -50,7 +54,7 @@ class _Daemon:
         self._state = StateFolder(options.state_dir)
         profiles = ProfileFolder(self._state.profiles, options.node, options.max_profile_bytes)
         self._engine = Engine(options.profiler, profiles.add, self._from_engine)
-        self._link = Link(options.operator, options.node, self._on_assignment)
+        self._link = Link(options.operator, options.node, self._on_assignment, options.trust)
         self._orders = self._state.load()
         self._latest: Snapshot | None = None
         self._started_at_s = time.monotonic()

@@ -1,9 +1,16 @@
-"""The agent's one stream to the operator. Sampling never depends on it."""
+"""The agent's one stream to the operator. Sampling never depends on it.
+
+Each attempt is a new connection, so that a Service picks an endpoint afresh. A standby's refusal
+names the leader, which is dialled once, directly; whatever comes of that, the next attempt goes to
+the Service again.
+"""
 
 import asyncio
 import contextlib
 import logging
 import random
+import re
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,18 +18,30 @@ import grpc
 
 from fleetprof import __version__
 from fleetprof.api import agent_pb2
-from fleetprof.api.protocol import CONNECT_METHOD, MAX_MESSAGE_BYTES
-from fleetprof.daemon.address import Address
+from fleetprof.api.protocol import CONNECT_METHOD, LEADER_KEY, MAX_MESSAGE_BYTES, TOKEN_KEY
+from fleetprof.daemon.address import Address, parse_address
+from fleetprof.errors import BadInputError, FleetprofError
 from fleetprof_agent.snapshot import Snapshot
+from fleetprof_agent.trust import Trust
 
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.25, 5.0
+_FIRST_DIAL_S, _LONGEST_DIAL_S = 1.5, 12.0
+"""Short, since the endpoint may be dead; then longer, since the operator may just be busy."""
+_STEADY_S = 10.0
+"""A stream that ends sooner does not reset the backoff: two agents may be ousting each other."""
+_MAX_CAUSES = 16
+_TLS_FAILURE = re.compile(r"tls|ssl|handshake|certificate|peer name", re.IGNORECASE)
 _CHANNEL_OPTIONS = (
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.keepalive_time_ms", 30_000),
-    ("grpc.keepalive_timeout_ms", 15_000),
+    # A leader whose node dies closes nothing. The operator allows a ping every 10 s.
+    ("grpc.keepalive_time_ms", 11_000),
+    ("grpc.keepalive_timeout_ms", 5_000),
+    ("grpc.http2.ping_timeout_ms", 5_000),
     ("grpc.http2.max_pings_without_data", 0),
-    # The plain-text channel must not follow a proxy setting off this host.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.service_config_disable_resolution", 1),
+    # The channel must not follow a proxy setting off this host, or out of the cluster.
     ("grpc.enable_http_proxy", 0),
 )
 
@@ -31,11 +50,19 @@ logger = logging.getLogger(__name__)
 
 class Link:
     def __init__(
-        self, operator: Address, node: str, on_assignment: Callable[[agent_pb2.Assignment], None]
+        self,
+        operator: Address,
+        node: str,
+        on_assignment: Callable[[agent_pb2.Assignment], None],
+        trust: Trust | None = None,
     ) -> None:
+        """Without `trust` the stream is plain text, and carries no token."""
         self._operator, self._node, self._on_assignment = operator, node, on_assignment
+        self._trust = trust
         self._latest: Snapshot | None = None
         self._has_news = asyncio.Event()
+        self._dial_s = _FIRST_DIAL_S
+        self._connected_s = 0.0
         self.connected = False
 
     def report(self, snapshot: Snapshot) -> None:
@@ -44,47 +71,103 @@ class Link:
         self._has_news.set()
 
     async def run(self) -> None:
-        backoff_s, last_cause = _FIRST_BACKOFF_S, None
+        async with asyncio.TaskGroup() as group:
+            if self._trust:
+                group.create_task(self._trust.keep_fresh())
+            await self._keep_dialling()
+
+    async def _keep_dialling(self) -> None:
+        backoff_s = _FIRST_BACKOFF_S
+        logged: set[str] = set()
         while True:
-            try:
-                await self._converse()
-                cause = "the operator ended the stream"
-            except grpc.aio.AioRpcError as error:
-                cause = f"{error.code().name}: {error.details()}"
+            began_s = time.monotonic()
+            cause, leader = await self._attempt(self._operator)
+            if leader is not None and not self.connected:
+                cause, _ = await self._attempt(leader)
             if self.connected:
-                backoff_s, last_cause = _FIRST_BACKOFF_S, None
-            if cause != last_cause:
-                fields = {"operator": self._operator, "cause": cause}
+                logged.clear()
+                began_s = time.monotonic()
+                if began_s - self._connected_s >= _STEADY_S:
+                    backoff_s = _FIRST_BACKOFF_S
+            if cause not in logged and len(logged) < _MAX_CAUSES:
+                logged.add(cause)
+                fields = {"operator": str(self._operator), "cause": cause}
                 logger.warning("no operator; sampling goes on as assigned", extra=fields)
-            self.connected, last_cause = False, cause
-            await asyncio.sleep(backoff_s * random.uniform(0.5, 1.0))
+            self.connected = False
+            # Time spent waiting for an answer counts as backoff.
+            due_s = began_s + backoff_s * random.uniform(0.5, 1.0)
+            await asyncio.sleep(max(due_s - time.monotonic(), random.uniform(0, _FIRST_BACKOFF_S)))
             backoff_s = min(2 * backoff_s, _LONGEST_BACKOFF_S)
 
-    async def _converse(self) -> None:
-        async with grpc.aio.insecure_channel(str(self._operator), _CHANNEL_OPTIONS) as channel:
+    async def _attempt(self, address: Address) -> tuple[str, Address | None]:
+        """Return why it ended, and the leader if a standby named one."""
+        try:
+            await self._converse(address)
+        except grpc.aio.AioRpcError as error:
+            details = error.details() or ""
+            if self._trust and _TLS_FAILURE.search(details):
+                self._trust.doubt()
+            return f"{error.code().name}: {details}", self._leader_in(error)
+        except TimeoutError:
+            self._dial_s = min(2 * self._dial_s, _LONGEST_DIAL_S)
+            return f"{address} did not answer in time", None
+        except FleetprofError as error:
+            return str(error), None
+        return "the operator ended the stream", None
+
+    def _leader_in(self, error: grpc.aio.AioRpcError) -> Address | None:
+        named = (error.trailing_metadata() or grpc.aio.Metadata()).get(LEADER_KEY)
+        try:
+            leader = parse_address(str(named or ""))
+        except BadInputError:
+            return None
+        return leader if self._trust or leader.is_loopback else None
+
+    async def _open(self, address: Address) -> grpc.aio.Channel:
+        if self._trust is None:
+            return grpc.aio.insecure_channel(str(address), _CHANNEL_OPTIONS)
+        credentials = grpc.ssl_channel_credentials(await self._trust.authorities())
+        name = ("grpc.ssl_target_name_override", self._trust.name)
+        return grpc.aio.secure_channel(str(address), credentials, (*_CHANNEL_OPTIONS, name))
+
+    async def _converse(self, address: Address) -> None:
+        token = self._trust.token() if self._trust else ""
+        async with await self._open(address) as channel:
             call: Any = channel.stream_stream(
                 CONNECT_METHOD,
                 request_serializer=agent_pb2.AgentMessage.SerializeToString,
                 response_deserializer=agent_pb2.OperatorMessage.FromString,
-            )()
-            sending = asyncio.create_task(self._send(call))
+            )(metadata=((TOKEN_KEY, f"Bearer {token}"),) if token else ())
+            async with asyncio.timeout(self._dial_s):
+                await call.wait_for_connection()
+            self._dial_s = _FIRST_DIAL_S
+            sending = asyncio.create_task(self._send(call, token))
             try:
                 async for message in call:
                     if not self.connected:
-                        logger.info("connected", extra={"operator": self._operator})
-                        self.connected = True
+                        logger.info("connected", extra={"operator": str(address)})
+                        self.connected, self._connected_s = True, time.monotonic()
                     if message.HasField("assignment"):
                         self._on_assignment(message.assignment)
             finally:
                 sending.cancel()
 
-    async def _send(self, call: Any) -> None:
+    async def _send(self, call: Any, token: str) -> None:
         # The receiving side learns why the stream broke.
         with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
             hello = agent_pb2.Hello(node=self._node, agent_version=__version__)
             await call.write(agent_pb2.AgentMessage(hello=hello))
             while True:
                 self._has_news.clear()
+                # Reports are at most 30 s apart, and a token is replaced 2 minutes before its end.
+                if (renewed := self._token_now()) not in ("", token):
+                    token = renewed
+                    await call.write(agent_pb2.AgentMessage(token=token))
                 if self._latest:
                     await call.write(agent_pb2.AgentMessage(report=self._latest.report_now()))
                 await self._has_news.wait()
+
+    def _token_now(self) -> str:
+        with contextlib.suppress(FleetprofError):  # The next attempt to connect reports it.
+            return self._trust.token() if self._trust else ""
+        return ""

@@ -6,38 +6,27 @@ import logging
 import resource
 import signal
 import time
-from dataclasses import dataclass
-from http import HTTPStatus
+from collections.abc import Coroutine
+from typing import Any
 
 from fleetprof import __version__
-from fleetprof.daemon.address import Address
 from fleetprof.daemon.probes import serve_probes
-from fleetprof.errors import FleetprofError
-from fleetprof_operator.credentials import Credentials
+from fleetprof_operator.election import Election
 from fleetprof_operator.fleet import Fleet
-from fleetprof_operator.kube import NODES, POLICIES, PROFILING_NODES, ApiError, Kube
+from fleetprof_operator.kube import ApiError, Kube
 from fleetprof_operator.metrics import Metrics
-from fleetprof_operator.mirror import Mirror
-from fleetprof_operator.node_writer import NodeWriter
-from fleetprof_operator.policy_writer import PolicyWriter
-from fleetprof_operator.resources import Moment
-from fleetprof_operator.server import ControlServer
-from fleetprof_operator.watches import Watches
+from fleetprof_operator.options import Options
+from fleetprof_operator.server import ControlServer, Security
+from fleetprof_operator.term import Term, check_access
+from fleetprof_operator.tls.keeper import Keeper
+from fleetprof_operator.tokens import Tokens
+
+__all__ = ["Options", "run"]
 
 _BLOCKED_S = 60.0
 _PULSE_S = 5.0
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Options:
-    listen: Address
-    metrics_address: Address
-    credentials: Credentials
-    grace_s: float
-    heartbeat_s: float
-    resync_s: float
 
 
 def run(options: Options) -> None:
@@ -60,18 +49,12 @@ class _Operator:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._metrics = Metrics()
-        fleet = self._fleet = Fleet(options.grace_s)
-        self._metrics.policies.set_function(lambda: len(fleet.policies))
-        self._metrics.nodes.set_function(lambda: len(fleet.nodes))
-        self._nodes = Mirror(
-            NODES, lambda body: fleet.put_node(body, time.monotonic()), fleet.remove_node
-        )
-        self._policies = Mirror(
-            POLICIES,
-            lambda body: fleet.put_policy(body, Moment.now()),
-            lambda _name, uid: fleet.remove_policy(uid),
-        )
-        self._watches = Watches(self._nodes, self._policies, options.credentials, self._metrics)
+        self._term: Term | None = None
+        self._election: Election | None = None
+        self._started = False
+        self._metrics.policies.set_function(lambda: len(self._fleet().policies))
+        self._metrics.nodes.set_function(lambda: len(self._fleet().nodes))
+        self._metrics.leader.set_function(lambda: self._term is not None)
         self._stopping = asyncio.Event()
         self._pulse_s = time.monotonic()
 
@@ -90,8 +73,14 @@ class _Operator:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
 
+    def _fleet(self) -> Fleet:
+        return term.fleet if (term := self._term) else Fleet(self._options.grace_s)
+
+    def _leads(self) -> bool:
+        return self._election is None or self._election.leads()
+
     async def _serve(self) -> None:
-        options, fleet, metrics = self._options, self._fleet, self._metrics
+        options, metrics = self._options, self._metrics
         async with contextlib.AsyncExitStack() as stack:
             kube = Kube(options.credentials, metrics)
             stack.push_async_callback(kube.close)
@@ -99,47 +88,64 @@ class _Operator:
                 options.metrics_address, metrics.registry, self._why_dead, self._why_not_ready
             )
             stack.callback(probes.close)
-            server = ControlServer(fleet, metrics)
+            chores, security = [self._beat], None
+            if channel := options.channel:
+                keeper = Keeper(kube, metrics, channel)
+                tokens = Tokens(kube, metrics, channel)
+                security = Security(await keeper.start(), tokens, channel.max_connections)
+                chores.append(lambda: keeper.run(self._leads))
+            server = ControlServer(None, metrics, security=security)
             listening = await server.start(options.listen)
             stack.push_async_callback(server.stop)
-            # The writers are cancelled before the streams end, so a stop leaves no mark on status.
-            await self._first_lists(kube)
-            fleet.mark_synced(time.monotonic())
-            server.wake_all()
-            logger.info(
-                "started",
-                extra={
-                    "version": __version__,
-                    "listen": str(listening),
-                    "metrics_address": str(probes.address),
-                    "policies": len(fleet.policies),
-                    "nodes": len(fleet.nodes),
-                },
-            )
-            policy_writer = PolicyWriter(fleet, self._policies, kube, metrics, options.heartbeat_s)
-            node_writer = NodeWriter(fleet, kube, metrics, options.heartbeat_s)
-            async with asyncio.TaskGroup() as group:
-                group.create_task(self._watches.run(self._take_signals))
-                group.create_task(self._watches.verify(kube, options.resync_s))
-                group.create_task(policy_writer.run())
-                group.create_task(node_writer.run(options.resync_s))
-                group.create_task(self._beat())
-
-    async def _first_lists(self, kube: Kube) -> None:
-        try:
-            await kube.request("GET", PROFILING_NODES.path, query={"limit": "1"})
-            await self._nodes.load(kube)
-            await self._policies.load(kube)
-        except ApiError as error:
-            remedies: dict[int | None, str] = {
-                HTTPStatus.NOT_FOUND: "fleetprof's CRDs are not installed: "
-                "run kubectl apply --server-side -f crds/",
-                HTTPStatus.UNAUTHORIZED: "the API server does not accept these credentials",
-                HTTPStatus.FORBIDDEN: "the operator lacks a permission that docs/status.md lists",
+            fields = {
+                "version": __version__,
+                "listen": str(listening),
+                "metrics_address": str(probes.address),
             }
-            if error.status not in remedies:
-                raise
-            raise FleetprofError(f"{remedies[error.status]} ({error})") from error
+            if options.lease is None:
+                work = self._lead(server, "started", fields)
+            else:
+                election = self._election = Election(kube, options.lease, listening.port)
+                await check_access(kube)
+                await election.check()
+                stack.push_async_callback(election.release)
+                self._started = True
+                logger.info("started", extra=fields | {"identity": options.lease.identity})
+                work = self._take_turns(server, election)
+            await _until_one_ends(work, *(chore() for chore in chores))
+
+    async def _take_turns(self, server: ControlServer, election: Election) -> None:
+        """A replica that loses the Lease stands by again: an API outage is no reason to restart."""
+        while True:
+            await election.win(server.stand_by)
+            try:
+                cause = await _until_one_ends(election.hold(), self._lead(server, "leading", {}))
+            except ApiError as error:
+                cause = str(error)
+                await election.release()
+                await asyncio.sleep(_PULSE_S)  # Lets the other replica try.
+            logger.warning("no longer leading", extra={"cause": cause})
+
+    async def _lead(self, server: ControlServer, news: str, fields: dict[str, str]) -> None:
+        kube = Kube(self._options.credentials, self._metrics, may_write=self._leads)
+        term = self._term = Term(self._options, self._metrics)
+        self._metrics.terms.inc()
+        server.lead(term.fleet)
+        try:
+            await term.load(kube)
+            server.wake_all()
+            self._started = True
+            counts = {"policies": len(term.fleet.policies), "nodes": len(term.fleet.nodes)}
+            logger.info(news, extra={**fields, **counts})
+            await term.run(kube, self._take_signals)
+        finally:
+            # The writers are cancelled before the streams end, so a stop leaves no mark on status.
+            server.stand_by(None)
+            self._term = None
+            # What it last knew of the policies would go on firing their alerts.
+            self._metrics.by_policy.choose(self._fleet())
+            self._metrics.conditions.clear()
+            await kube.close()
 
     async def _beat(self) -> None:
         while True:
@@ -147,13 +153,24 @@ class _Operator:
             await asyncio.sleep(_PULSE_S)
 
     def _why_dead(self) -> str | None:
-        if self._fleet.synced_s is None:
-            return None
-        if time.monotonic() - max(self._pulse_s, self._fleet.synced_s) > _BLOCKED_S:
+        if self._started and time.monotonic() - self._pulse_s > _BLOCKED_S:
             return "the event loop is blocked"
-        return self._watches.problem()
+        return term.watches.problem() if (term := self._term) else None
 
     def _why_not_ready(self) -> str | None:
+        """A standby is ready, or a rollout would wait for it for ever."""
         if self._stopping.is_set():
             return "stopping"
-        return "the first lists are not complete" if self._fleet.synced_s is None else None
+        return None if self._started else "the first lists are not complete"
+
+
+async def _until_one_ends(*work: Coroutine[Any, Any, Any]) -> Any:
+    """The first one's result or error, once the rest have stopped. A TaskGroup would wrap it."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

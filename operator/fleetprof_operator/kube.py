@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
@@ -40,7 +40,13 @@ class ApiError(FleetprofError):
 
 
 class Kube:
-    def __init__(self, credentials: Credentials, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        credentials: Credentials,
+        metrics: Metrics,
+        may_write: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self._may_write = may_write
         self._credentials = credentials
         self._metrics = metrics
         self._log_in()
@@ -87,6 +93,12 @@ class Kube:
                 return None
             raise
 
+    async def save(self, resource: Resource, body: dict[str, Any]) -> dict[str, Any]:
+        """Create an object, or replace the version that `body` names."""
+        if "resourceVersion" not in body["metadata"]:
+            return await self.request("POST", resource.path, body)
+        return await self.request("PUT", f"{resource.path}/{body['metadata']['name']}", body)
+
     async def items(
         self, resource: Resource, *, metadata_only: bool = False
     ) -> AsyncIterator[dict[str, Any]]:
@@ -115,6 +127,8 @@ class Kube:
         headers: dict[str, str],
         query: dict[str, str] | None,
     ) -> dict[str, Any]:
+        if method != "GET" and not self._may_write():
+            raise ApiError(f"did not send {method} {path}: this operator no longer leads")
         server, tls, authorization = self._login
         try:
             async with self._session.request(

@@ -24,6 +24,17 @@ class Metrics:
         self.reports = self._counter("reports", "Reports received.")
         self.assignments = self._counter("assignments", "Assignments sent.")
         self.streams_ended = self._counter("streams_ended", "Agents' streams that ended.", "cause")
+        self.leader = self._gauge("leader", "1 while this replica leads, and 0 on a standby.")
+        self.terms = self._counter("terms", "Times that this replica became the leader.")
+        self.refusals = self._counter("refusals", "Peers turned away.", "reason")
+        self.token_reviews = self._counter("token_reviews", "TokenReviews sent.")
+        self.held_back = self._counter("messages_delayed", "Messages past a stream's rate.")
+        self.certificate_expiry = self._gauge(
+            "certificate_expiry_timestamp_seconds", "When the serving certificate ends. 0: no TLS."
+        )
+        self.tls_failing = self._gauge(
+            "tls_failing", "1 while the CA or certificate can't be kept."
+        )
         self.writes = self._counter("status_writes", "Statuses written.", "kind", "cause")
         self.events = self._counter("events", "Events, written or held back.", "outcome")
         self.api_errors = self._counter("api_errors", "Failed API requests.", "method")

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -15,25 +15,34 @@ from google.protobuf.message import DecodeError
 from fleetprof.api import agent_pb2, protocol
 from fleetprof.api.names import OBJECT_NAME
 from fleetprof.daemon.address import Address
+from fleetprof.daemon.bucket import Bucket
 from fleetprof.daemon.probes import listen
 from fleetprof.errors import FleetprofError
 from fleetprof_operator.assignment import assignment_for, identity
 from fleetprof_operator.bounds import MAX_WORD, bounded, clip
+from fleetprof_operator.election import Leader
 from fleetprof_operator.fleet import Fleet
+from fleetprof_operator.gate import Gate, Pass
 from fleetprof_operator.metrics import Metrics
+from fleetprof_operator.refusals import Reason, RefusalError, RefusalLog
+from fleetprof_operator.tokens import Tokens
 
 KEEPALIVE_S = 20.0
 """A peer is pinged after this long in silence, and has half as long again to answer."""
 _HELLO_TIMEOUT_S = 10.0
 _SHORTEST_PING_GAP_MS = 10_000
+MESSAGES_PER_S, MESSAGES_AT_ONCE = 50, 100
+_BYTES_PER_S = 1 << 20
 
 Context = grpc.aio.ServicerContext[bytes, agent_pb2.OperatorMessage]
 
 logger = logging.getLogger(__name__)
 
 
-class _ProtocolError(Exception):
-    pass
+class Security(NamedTuple):
+    credentials: grpc.ServerCredentials
+    tokens: Tokens
+    max_connections: int
 
 
 @dataclass(eq=False)
@@ -41,23 +50,37 @@ class _Stream:
     node: str
     version: str
     connected_s: float
+    fleet: Fleet
+    held: Pass
     wake: asyncio.Event = field(default_factory=asyncio.Event)
+    ousted: asyncio.Future[None] = field(default_factory=asyncio.Future)
     writing: asyncio.Future[None] | None = None
 
 
 class ControlServer:
-    def __init__(self, fleet: Fleet, metrics: Metrics, keepalive_s: float = KEEPALIVE_S) -> None:
-        self._fleet = fleet
+    def __init__(
+        self,
+        fleet: Fleet | None,
+        metrics: Metrics,
+        keepalive_s: float = KEEPALIVE_S,
+        security: Security | None = None,
+    ) -> None:
+        """Without a fleet, it starts as a standby."""
         self._metrics = metrics
+        self._security = security
+        self._gate = Gate(security.tokens if security else None)
+        self._refusals = RefusalLog(metrics)
         self._streams: dict[str, _Stream] = {}
         metrics.agents.set_function(lambda: len(self._streams))
-        fleet.listeners.append(self._wake)
+        if fleet is not None:
+            self.lead(fleet)
         handler: Any = grpc.stream_stream_rpc_method_handler(
             self._connect, response_serializer=agent_pb2.OperatorMessage.SerializeToString
         )
         self._server = grpc.aio.server(
             handlers=[grpc.method_handlers_generic_handler(protocol.SERVICE, {"Connect": handler})],
             options=[
+                *(_bounds_on_strangers(security.max_connections) if security else ()),
                 ("grpc.so_reuseport", 0),  # Or a second operator would quietly share the port.
                 ("grpc.max_receive_message_length", protocol.MAX_MESSAGE_BYTES),
                 ("grpc.max_send_message_length", protocol.MAX_MESSAGE_BYTES),
@@ -76,7 +99,10 @@ class ControlServer:
     async def start(self, address: Address) -> Address:
         listen(address, "agents").close()  # gRPC would log its own failure, and not say why.
         try:
-            port = self._server.add_insecure_port(str(address))
+            if self._security:
+                port = self._server.add_secure_port(str(address), self._security.credentials)
+            else:
+                port = self._server.add_insecure_port(str(address))
         except RuntimeError as error:
             raise FleetprofError(f"cannot listen on {address} for agents") from error
         await self._server.start()
@@ -84,6 +110,16 @@ class ControlServer:
 
     async def stop(self) -> None:
         await self._server.stop(grace=None)
+
+    def lead(self, fleet: Fleet) -> None:
+        fleet.listeners.append(self._wake)
+        self._gate.turn(fleet)
+
+    def stand_by(self, leader: Leader | None) -> None:
+        """End every stream, and turn agents away."""
+        self._gate.turn(None, leader)
+        while self._streams:
+            self._streams.popitem()[1].ousted.set_result(None)
 
     def _wake(self, nodes: Iterable[str]) -> None:
         for node in nodes:
@@ -94,99 +130,142 @@ class ControlServer:
         self._wake(self._streams)
 
     async def _connect(self, _requests: object, context: Context) -> None:
+        peer = context.peer()
         try:
-            replaced = await self._serve(await self._greet(context), context)
-        except _ProtocolError as error:
-            logger.warning("refused an agent", extra={"peer": context.peer(), "error": str(error)})
-            self._metrics.streams_ended.labels("refused").inc()
-            context.set_code(grpc.StatusCode.INVALID_ARGUMENT)
-            context.set_details(str(error))
+            with self._gate.waiting_room():
+                held = await self._gate.admit(peer, context.invocation_metadata() or ())
+                stream = await self._greet(context, held)
+            replaced = await self._serve(stream, context)
+        except RefusalError as refusal:
+            self._refusals.add(refusal, peer)
+            if refusal.reason is not Reason.STANDBY:
+                self._metrics.streams_ended.labels("refused").inc()
+            if refusal.leader:
+                context.set_trailing_metadata([(protocol.LEADER_KEY, str(refusal.leader))])
+            context.set_code(refusal.code)
+            context.set_details(str(refusal))
             return
         if replaced:
             context.set_code(grpc.StatusCode.ABORTED)
             context.set_details("another agent has connected for this node")
 
-    async def _greet(self, context: Context) -> _Stream:
+    async def _greet(self, context: Context, held: Pass) -> _Stream:
         try:
             async with asyncio.timeout(_HELLO_TIMEOUT_S):
-                message = await _read(context)
+                data = await context.read()
         except TimeoutError:
-            message = None
-        if message is None or not message.HasField("hello"):
-            raise _ProtocolError("the first message must be a Hello")
-        node = message.hello.node
+            data = b""
+        message = _decode(data if isinstance(data, bytes) else b"")
+        if not message.HasField("hello"):
+            raise RefusalError(Reason.PROTOCOL, "the first message must be a Hello")
+        node, version = message.hello.node, clip(message.hello.agent_version, MAX_WORD)
         if len(node) > OBJECT_NAME.max_length or not re.fullmatch(OBJECT_NAME.pattern, node):
-            raise _ProtocolError(f"{clip(node, MAX_WORD)!a} is not the name of a node")
-        return _Stream(node, clip(message.hello.agent_version, MAX_WORD), time.monotonic())
+            shown = clip(node, MAX_WORD)
+            raise RefusalError(Reason.PROTOCOL, f"{shown!a} is not the name of a node")
+        if held.node not in (None, node):
+            raise RefusalError(
+                Reason.WRONG_NODE, f"the token is for the node {held.node}, not {node}"
+            )
+        return _Stream(node, version, time.monotonic(), self._gate.leading(), held)
 
     async def _serve(self, stream: _Stream, context: Context) -> bool:
         """Return whether a later stream took this one's place."""
-        node = stream.node
+        node, fleet = stream.node, stream.fleet
         if earlier := self._streams.get(node):
             logger.warning("a second stream replaces the first", extra={"node": node})
-            earlier.wake.set()
+            earlier.ousted.set_result(None)
         self._streams[node] = stream
         logger.info("agent connected", extra={"node": node, "version": stream.version})
-        if self._fleet.synced_s is not None and node not in self._fleet.nodes:
+        if fleet.synced_s is not None and node not in fleet.nodes:
             logger.warning("no Node has this agent's name; it gets no policy", extra={"node": node})
         tasks = [
             asyncio.create_task(self._receive(stream, context)),
             asyncio.create_task(self._send(stream, context)),
+            asyncio.create_task(self._gate.recheck(stream.held, lambda: len(self._streams))),
         ]
-        cause = "closed"
+        refusal = None
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(
+                [*tasks, stream.ousted], return_when=asyncio.FIRST_COMPLETED
+            )
             for error in [task.exception() for task in done]:
-                if isinstance(error, _ProtocolError):
-                    cause = ""
-                    # Cancelling a write that is under way keeps gRPC from sending the status.
-                    if stream.writing:
-                        await asyncio.wait([stream.writing], timeout=_HELLO_TIMEOUT_S)
-                    raise error
-                if error is not None and not isinstance(error, grpc.aio.BaseError):
+                if isinstance(error, RefusalError):
+                    refusal = error
+                elif error is not None and not isinstance(error, grpc.aio.BaseError):
                     logger.error("a stream failed", extra={"node": node}, exc_info=error)
-            return self._streams.get(node) is not stream
         finally:
             for task in tasks:
                 task.cancel()
-            if self._streams.get(node) is stream:
-                del self._streams[node]
-                self._fleet.mark_disconnected(node, time.monotonic())
-                logger.info("agent disconnected", extra={"node": node})
-            else:
-                cause = "replaced"
-            if cause:
-                self._metrics.streams_ended.labels(cause).inc()
+            self._forget(stream, counted=refusal is not None)
+        # Ending the call with a write under way keeps gRPC from sending the status.
+        if stream.writing:
+            await asyncio.wait([stream.writing], timeout=_HELLO_TIMEOUT_S)
+            stream.writing.cancel()
+        if refusal:
+            raise refusal
+        self._gate.leading()
+        return stream.ousted.done()
+
+    def _forget(self, stream: _Stream, counted: bool) -> None:
+        if stream.ousted.done():
+            cause = "replaced" if stream.fleet is self._gate.fleet else "standby"
+        else:
+            cause = "closed"
+            del self._streams[stream.node]
+            stream.fleet.mark_disconnected(stream.node, time.monotonic())
+            logger.info("agent disconnected", extra={"node": stream.node})
+        if not counted:
+            self._metrics.streams_ended.labels(cause).inc()
 
     async def _receive(self, stream: _Stream, context: Context) -> None:
-        while (message := await _read(context)) and self._streams.get(stream.node) is stream:
-            if message.HasField("report"):  # Anything else is from a later release.
+        """A stream past its rate is read more slowly. An agent then skips to its latest report."""
+        messages = Bucket(MESSAGES_PER_S, MESSAGES_AT_ONCE, time.monotonic())
+        volume = Bucket(_BYTES_PER_S, protocol.MAX_MESSAGE_BYTES, time.monotonic())
+        while isinstance(data := await context.read(), bytes) and not stream.ousted.done():
+            now_s = time.monotonic()
+            message = _decode(data)
+            if message.HasField("report"):
                 self._metrics.reports.inc()
                 report = bounded(message.report)
-                self._fleet.put_report(
-                    stream.node, stream.version, stream.connected_s, report, time.monotonic()
+                stream.fleet.put_report(
+                    stream.node, stream.version, stream.connected_s, report, now_s
                 )
+            elif message.HasField("token"):  # Anything else is from a later release.
+                if not re.fullmatch(protocol.TOKEN_PATTERN, message.token):
+                    raise RefusalError(Reason.INVALID_TOKEN, "what was sent is not a token")
+                stream.held.token = message.token
+            if delay_s := max(messages.borrow(1, now_s), volume.borrow(len(data), now_s)):
+                self._metrics.held_back.inc()
+                await asyncio.sleep(delay_s)
 
     async def _send(self, stream: _Stream, context: Context) -> None:
         """Only the newest assignment is ever sent, so a slow agent has no queue to work off."""
         sent = None
-        while self._streams.get(stream.node) is stream:
+        while not stream.ousted.done():
             stream.wake.clear()
-            assignment = assignment_for(self._fleet, stream.node, datetime.now(UTC))
+            assignment = assignment_for(stream.fleet, stream.node, datetime.now(UTC))
             if assignment is not None and identity(assignment) != sent:
                 sent = identity(assignment)
                 message = agent_pb2.OperatorMessage(assignment=assignment)
                 stream.writing = asyncio.ensure_future(context.write(message))
-                await stream.writing
+                await asyncio.shield(stream.writing)
                 self._metrics.assignments.inc()
             await stream.wake.wait()
 
 
-async def _read(context: Context) -> agent_pb2.AgentMessage | None:
-    data = await context.read()
-    if not isinstance(data, bytes):
-        return None
+def _bounds_on_strangers(max_connections: int) -> list[tuple[str, int]]:
+    return [
+        ("grpc.max_allowed_incoming_connections", max_connections),
+        ("grpc.server_handshake_timeout_ms", 15_000),
+        ("grpc.max_connection_idle_ms", 15_000),  # Counted only while it has no call.
+        ("grpc.max_concurrent_streams", 1),
+        ("grpc.max_metadata_size", 8192),
+        ("grpc.http2.bdp_probe", 0),  # Or gRPC would buffer megabytes that we have not asked for.
+    ]
+
+
+def _decode(data: bytes) -> agent_pb2.AgentMessage:
     try:
         return agent_pb2.AgentMessage.FromString(data)
     except DecodeError as error:
-        raise _ProtocolError("a message could not be decoded") from error
+        raise RefusalError(Reason.PROTOCOL, "a message could not be decoded") from error

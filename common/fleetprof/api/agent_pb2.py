@@ -24,41 +24,41 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x66leetprof/api/agent.proto\x12\x12\x66leetprof.agent.v1\"p\n\x0c\x41gentMessage\x12*\n\x05hello\x18\x01 \x01(\x0b\x32\x19.fleetprof.agent.v1.HelloH\x00\x12,\n\x06report\x18\x02 \x01(\x0b\x32\x1a.fleetprof.agent.v1.ReportH\x00\x42\x06\n\x04\x62ody\"O\n\x0fOperatorMessage\x12\x34\n\nassignment\x18\x01 \x01(\x0b\x32\x1e.fleetprof.agent.v1.AssignmentH\x00\x42\x06\n\x04\x62ody\",\n\x05Hello\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x15\n\ragent_version\x18\x02 \x01(\t\"B\n\nAssignment\x12\x34\n\x08policies\x18\x01 \x03(\x0b\x32\".fleetprof.agent.v1.AssignedPolicy\"\xac\x01\n\x0e\x41ssignedPolicy\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\ngeneration\x18\x03 \x01(\x03\x12\x11\n\tspec_json\x18\x04 \x01(\t\x12\x18\n\x0bremaining_s\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\tnamespace\x18\x06 \x01(\t\x12\x1b\n\x13selected_namespaces\x18\x07 \x03(\tB\x0e\n\x0c_remaining_s\"\x94\x01\n\x06Report\x12&\n\x04host\x18\x01 \x01(\x0b\x32\x18.fleetprof.agent.v1.Host\x12\x32\n\x08policies\x18\x02 \x03(\x0b\x32 .fleetprof.agent.v1.PolicyReport\x12.\n\x05total\x18\x03 \x01(\x0b\x32\x1f.fleetprof.agent.v1.Measurement\"\xcb\x01\n\x04Host\x12\x0e\n\x06kernel\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x13\n\x0bonline_cpus\x18\x03 \x01(\r\x12\x10\n\x08\x66\x65\x61tures\x18\x04 \x03(\t\x12,\n\x08problems\x18\x05 \x03(\x0b\x32\x1a.fleetprof.agent.v1.Notice\x12\x14\n\x0ctick_cost_ns\x18\x06 \x01(\x04\x12\x0e\n\x06timers\x18\x07 \x01(\r\x12\x11\n\tmap_bytes\x18\x08 \x01(\x04\x12\x0f\n\x07max_tax\x18\t \x01(\x01\")\n\x06Notice\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xff\x02\n\x0cPolicyReport\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x03\x12\r\n\x05state\x18\x03 \x01(\t\x12+\n\x07notices\x18\x04 \x03(\x0b\x32\x1a.fleetprof.agent.v1.Notice\x12\x14\n\x0c\x66requency_hz\x18\x05 \x01(\r\x12\x13\n\x0bstack_depth\x18\x06 \x01(\r\x12\x12\n\nmax_stacks\x18\x07 \x01(\r\x12\x0f\n\x07targets\x18\x08 \x01(\r\x12\x34\n\x0bmeasurement\x18\t \x01(\x0b\x32\x1f.fleetprof.agent.v1.Measurement\x12\x14\n\x0c\x62uffer_pages\x18\n \x01(\r\x12\x13\n\x0b\x63\x61nnot_grow\x18\x0b \x01(\x08\x12\x30\n\trestraint\x18\x0c \x01(\x0b\x32\x1d.fleetprof.agent.v1.Restraint\x12/\n\x0blast_breach\x18\r \x01(\x0b\x32\x1a.fleetprof.agent.v1.Breach\"c\n\tRestraint\x12\r\n\x05\x63\x61use\x18\x01 \x01(\t\x12\x14\n\x0cno_rate_fits\x18\x02 \x01(\x08\x12\x31\n\rsuspended_for\x18\x03 \x01(\x0b\x32\x1a.fleetprof.agent.v1.Breach\"r\n\x06\x42reach\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0e\n\x06\x62udget\x18\x02 \x01(\t\x12\x12\n\ngeneration\x18\x03 \x01(\x03\x12\x34\n\x0bmeasurement\x18\x04 \x01(\x0b\x32\x1f.fleetprof.agent.v1.Measurement\"\xed\x01\n\x0bMeasurement\x12\r\n\x05\x61ge_s\x18\x01 \x01(\x01\x12\x11\n\twindow_ns\x18\x02 \x01(\x04\x12\x13\n\x0b\x63\x61pacity_ns\x18\x03 \x01(\x04\x12&\n\x04\x63ost\x18\x04 \x01(\x0b\x32\x18.fleetprof.agent.v1.Cost\x12+\n\x04\x63pus\x18\x05 \x03(\x0b\x32\x1d.fleetprof.agent.v1.CpuLedger\x12\x11\n\ttruncated\x18\x06 \x01(\x04\x12\x12\n\nincomplete\x18\x07 \x01(\x04\x12\x14\n\x0c\x66requency_hz\x18\x08 \x01(\r\x12\x15\n\rtarget_cpu_ns\x18\t \x01(\x04\"\x8a\x01\n\x04\x43ost\x12\x14\n\x0cinterrupt_ns\x18\x01 \x01(\x04\x12\x0e\n\x06\x62pf_ns\x18\x02 \x01(\x04\x12\x15\n\ragent_work_ns\x18\x03 \x01(\x04\x12\x16\n\x0e\x61gent_fixed_ns\x18\x04 \x01(\x04\x12\x16\n\x0epreparation_ns\x18\x05 \x01(\x04\x12\x15\n\ron_targets_ns\x18\x06 \x01(\x04\"\x82\x01\n\tCpuLedger\x12\x0b\n\x03\x63pu\x18\x01 \x01(\r\x12\r\n\x05ticks\x18\x02 \x01(\x04\x12\x10\n\x08\x66iltered\x18\x03 \x01(\x04\x12\x10\n\x08recorded\x18\x04 \x01(\x04\x12\x10\n\x08map_full\x18\x05 \x01(\x04\x12\x13\n\x0b\x62uffer_full\x18\x06 \x01(\x04\x12\x0e\n\x06missed\x18\x07 \x01(\x04\x32_\n\x07\x43ontrol\x12T\n\x07\x43onnect\x12 .fleetprof.agent.v1.AgentMessage\x1a#.fleetprof.agent.v1.OperatorMessage(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x66leetprof/api/agent.proto\x12\x12\x66leetprof.agent.v1\"\x81\x01\n\x0c\x41gentMessage\x12*\n\x05hello\x18\x01 \x01(\x0b\x32\x19.fleetprof.agent.v1.HelloH\x00\x12,\n\x06report\x18\x02 \x01(\x0b\x32\x1a.fleetprof.agent.v1.ReportH\x00\x12\x0f\n\x05token\x18\x03 \x01(\tH\x00\x42\x06\n\x04\x62ody\"O\n\x0fOperatorMessage\x12\x34\n\nassignment\x18\x01 \x01(\x0b\x32\x1e.fleetprof.agent.v1.AssignmentH\x00\x42\x06\n\x04\x62ody\",\n\x05Hello\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x15\n\ragent_version\x18\x02 \x01(\t\"B\n\nAssignment\x12\x34\n\x08policies\x18\x01 \x03(\x0b\x32\".fleetprof.agent.v1.AssignedPolicy\"\xac\x01\n\x0e\x41ssignedPolicy\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\ngeneration\x18\x03 \x01(\x03\x12\x11\n\tspec_json\x18\x04 \x01(\t\x12\x18\n\x0bremaining_s\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\tnamespace\x18\x06 \x01(\t\x12\x1b\n\x13selected_namespaces\x18\x07 \x03(\tB\x0e\n\x0c_remaining_s\"\x94\x01\n\x06Report\x12&\n\x04host\x18\x01 \x01(\x0b\x32\x18.fleetprof.agent.v1.Host\x12\x32\n\x08policies\x18\x02 \x03(\x0b\x32 .fleetprof.agent.v1.PolicyReport\x12.\n\x05total\x18\x03 \x01(\x0b\x32\x1f.fleetprof.agent.v1.Measurement\"\xcb\x01\n\x04Host\x12\x0e\n\x06kernel\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x13\n\x0bonline_cpus\x18\x03 \x01(\r\x12\x10\n\x08\x66\x65\x61tures\x18\x04 \x03(\t\x12,\n\x08problems\x18\x05 \x03(\x0b\x32\x1a.fleetprof.agent.v1.Notice\x12\x14\n\x0ctick_cost_ns\x18\x06 \x01(\x04\x12\x0e\n\x06timers\x18\x07 \x01(\r\x12\x11\n\tmap_bytes\x18\x08 \x01(\x04\x12\x0f\n\x07max_tax\x18\t \x01(\x01\")\n\x06Notice\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xff\x02\n\x0cPolicyReport\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x03\x12\r\n\x05state\x18\x03 \x01(\t\x12+\n\x07notices\x18\x04 \x03(\x0b\x32\x1a.fleetprof.agent.v1.Notice\x12\x14\n\x0c\x66requency_hz\x18\x05 \x01(\r\x12\x13\n\x0bstack_depth\x18\x06 \x01(\r\x12\x12\n\nmax_stacks\x18\x07 \x01(\r\x12\x0f\n\x07targets\x18\x08 \x01(\r\x12\x34\n\x0bmeasurement\x18\t \x01(\x0b\x32\x1f.fleetprof.agent.v1.Measurement\x12\x14\n\x0c\x62uffer_pages\x18\n \x01(\r\x12\x13\n\x0b\x63\x61nnot_grow\x18\x0b \x01(\x08\x12\x30\n\trestraint\x18\x0c \x01(\x0b\x32\x1d.fleetprof.agent.v1.Restraint\x12/\n\x0blast_breach\x18\r \x01(\x0b\x32\x1a.fleetprof.agent.v1.Breach\"c\n\tRestraint\x12\r\n\x05\x63\x61use\x18\x01 \x01(\t\x12\x14\n\x0cno_rate_fits\x18\x02 \x01(\x08\x12\x31\n\rsuspended_for\x18\x03 \x01(\x0b\x32\x1a.fleetprof.agent.v1.Breach\"r\n\x06\x42reach\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0e\n\x06\x62udget\x18\x02 \x01(\t\x12\x12\n\ngeneration\x18\x03 \x01(\x03\x12\x34\n\x0bmeasurement\x18\x04 \x01(\x0b\x32\x1f.fleetprof.agent.v1.Measurement\"\xed\x01\n\x0bMeasurement\x12\r\n\x05\x61ge_s\x18\x01 \x01(\x01\x12\x11\n\twindow_ns\x18\x02 \x01(\x04\x12\x13\n\x0b\x63\x61pacity_ns\x18\x03 \x01(\x04\x12&\n\x04\x63ost\x18\x04 \x01(\x0b\x32\x18.fleetprof.agent.v1.Cost\x12+\n\x04\x63pus\x18\x05 \x03(\x0b\x32\x1d.fleetprof.agent.v1.CpuLedger\x12\x11\n\ttruncated\x18\x06 \x01(\x04\x12\x12\n\nincomplete\x18\x07 \x01(\x04\x12\x14\n\x0c\x66requency_hz\x18\x08 \x01(\r\x12\x15\n\rtarget_cpu_ns\x18\t \x01(\x04\"\x8a\x01\n\x04\x43ost\x12\x14\n\x0cinterrupt_ns\x18\x01 \x01(\x04\x12\x0e\n\x06\x62pf_ns\x18\x02 \x01(\x04\x12\x15\n\ragent_work_ns\x18\x03 \x01(\x04\x12\x16\n\x0e\x61gent_fixed_ns\x18\x04 \x01(\x04\x12\x16\n\x0epreparation_ns\x18\x05 \x01(\x04\x12\x15\n\ron_targets_ns\x18\x06 \x01(\x04\"\x82\x01\n\tCpuLedger\x12\x0b\n\x03\x63pu\x18\x01 \x01(\r\x12\r\n\x05ticks\x18\x02 \x01(\x04\x12\x10\n\x08\x66iltered\x18\x03 \x01(\x04\x12\x10\n\x08recorded\x18\x04 \x01(\x04\x12\x10\n\x08map_full\x18\x05 \x01(\x04\x12\x13\n\x0b\x62uffer_full\x18\x06 \x01(\x04\x12\x0e\n\x06missed\x18\x07 \x01(\x04\x32_\n\x07\x43ontrol\x12T\n\x07\x43onnect\x12 .fleetprof.agent.v1.AgentMessage\x1a#.fleetprof.agent.v1.OperatorMessage(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'fleetprof.api.agent_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_AGENTMESSAGE']._serialized_start=49
-  _globals['_AGENTMESSAGE']._serialized_end=161
-  _globals['_OPERATORMESSAGE']._serialized_start=163
-  _globals['_OPERATORMESSAGE']._serialized_end=242
-  _globals['_HELLO']._serialized_start=244
-  _globals['_HELLO']._serialized_end=288
-  _globals['_ASSIGNMENT']._serialized_start=290
-  _globals['_ASSIGNMENT']._serialized_end=356
-  _globals['_ASSIGNEDPOLICY']._serialized_start=359
-  _globals['_ASSIGNEDPOLICY']._serialized_end=531
-  _globals['_REPORT']._serialized_start=534
-  _globals['_REPORT']._serialized_end=682
-  _globals['_HOST']._serialized_start=685
-  _globals['_HOST']._serialized_end=888
-  _globals['_NOTICE']._serialized_start=890
-  _globals['_NOTICE']._serialized_end=931
-  _globals['_POLICYREPORT']._serialized_start=934
-  _globals['_POLICYREPORT']._serialized_end=1317
-  _globals['_RESTRAINT']._serialized_start=1319
-  _globals['_RESTRAINT']._serialized_end=1418
-  _globals['_BREACH']._serialized_start=1420
-  _globals['_BREACH']._serialized_end=1534
-  _globals['_MEASUREMENT']._serialized_start=1537
-  _globals['_MEASUREMENT']._serialized_end=1774
-  _globals['_COST']._serialized_start=1777
-  _globals['_COST']._serialized_end=1915
-  _globals['_CPULEDGER']._serialized_start=1918
-  _globals['_CPULEDGER']._serialized_end=2048
-  _globals['_CONTROL']._serialized_start=2050
-  _globals['_CONTROL']._serialized_end=2145
+  _globals['_AGENTMESSAGE']._serialized_start=50
+  _globals['_AGENTMESSAGE']._serialized_end=179
+  _globals['_OPERATORMESSAGE']._serialized_start=181
+  _globals['_OPERATORMESSAGE']._serialized_end=260
+  _globals['_HELLO']._serialized_start=262
+  _globals['_HELLO']._serialized_end=306
+  _globals['_ASSIGNMENT']._serialized_start=308
+  _globals['_ASSIGNMENT']._serialized_end=374
+  _globals['_ASSIGNEDPOLICY']._serialized_start=377
+  _globals['_ASSIGNEDPOLICY']._serialized_end=549
+  _globals['_REPORT']._serialized_start=552
+  _globals['_REPORT']._serialized_end=700
+  _globals['_HOST']._serialized_start=703
+  _globals['_HOST']._serialized_end=906
+  _globals['_NOTICE']._serialized_start=908
+  _globals['_NOTICE']._serialized_end=949
+  _globals['_POLICYREPORT']._serialized_start=952
+  _globals['_POLICYREPORT']._serialized_end=1335
+  _globals['_RESTRAINT']._serialized_start=1337
+  _globals['_RESTRAINT']._serialized_end=1436
+  _globals['_BREACH']._serialized_start=1438
+  _globals['_BREACH']._serialized_end=1552
+  _globals['_MEASUREMENT']._serialized_start=1555
+  _globals['_MEASUREMENT']._serialized_end=1792
+  _globals['_COST']._serialized_start=1795
+  _globals['_COST']._serialized_end=1933
+  _globals['_CPULEDGER']._serialized_start=1936
+  _globals['_CPULEDGER']._serialized_end=2066
+  _globals['_CONTROL']._serialized_start=2068
+  _globals['_CONTROL']._serialized_end=2163
 # @@protoc_insertion_point(module_scope)

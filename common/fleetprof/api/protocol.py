@@ -8,6 +8,13 @@ DEFAULT_PORT = 7443
 MAX_MESSAGE_BYTES = 16 << 20
 REPORT_HEARTBEAT_S = 30.0
 
+CA_KEY = "ca.crt"
+DEFAULT_AUDIENCE = "fleetprof.dev/agent"
+TOKEN_PATTERN = r"[!-~]{1,6000}"
+TOKEN_KEY = "authorization"
+LEADER_KEY = "fleetprof-leader"
+"""In the trailers of a standby's refusal: the leader's HOST:PORT."""
+
 
 class State(StrEnum):
     """What a policy is doing on a node. Its generation is in force in all but the first two."""

@@ -1,0 +1,19 @@
+"""What the operator's flags say."""
+
+from dataclasses import dataclass
+
+from fleetprof.daemon.address import Address
+from fleetprof_operator.channel_options import ChannelOptions, LeaseOptions
+from fleetprof_operator.credentials import Credentials
+
+
+@dataclass(frozen=True)
+class Options:
+    listen: Address
+    metrics_address: Address
+    credentials: Credentials
+    grace_s: float
+    heartbeat_s: float
+    resync_s: float
+    channel: ChannelOptions | None = None
+    lease: LeaseOptions | None = None

@@ -1,0 +1,80 @@
+"""Why a peer is turned away, and the log and the count of that."""
+
+import logging
+import time
+from collections import Counter
+from enum import StrEnum
+
+import grpc
+
+from fleetprof.daemon.address import Address
+from fleetprof.daemon.bucket import Bucket
+from fleetprof_operator.metrics import Metrics
+
+_LINES_PER_S, _LINES_AT_ONCE = 0.2, 20
+
+logger = logging.getLogger(__name__)
+
+
+class Reason(StrEnum):
+    NO_TOKEN = "no_token"
+    INVALID_TOKEN = "invalid_token"
+    WRONG_AUDIENCE = "wrong_audience"
+    WRONG_ACCOUNT = "wrong_account"
+    NO_NODE = "no_node"
+    WRONG_NODE = "wrong_node"
+    PROTOCOL = "protocol"
+    OVERLOADED = "overloaded"
+    REVIEW_FAILED = "review_failed"
+    STANDBY = "standby"
+
+
+_CODES = {
+    Reason.NO_TOKEN: grpc.StatusCode.UNAUTHENTICATED,
+    Reason.INVALID_TOKEN: grpc.StatusCode.UNAUTHENTICATED,
+    Reason.WRONG_AUDIENCE: grpc.StatusCode.UNAUTHENTICATED,
+    Reason.WRONG_ACCOUNT: grpc.StatusCode.PERMISSION_DENIED,
+    Reason.NO_NODE: grpc.StatusCode.PERMISSION_DENIED,
+    Reason.WRONG_NODE: grpc.StatusCode.PERMISSION_DENIED,
+    Reason.PROTOCOL: grpc.StatusCode.INVALID_ARGUMENT,
+    Reason.OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Reason.REVIEW_FAILED: grpc.StatusCode.UNAVAILABLE,
+    Reason.STANDBY: grpc.StatusCode.UNAVAILABLE,
+}
+
+
+class RefusalError(Exception):
+    """The peer is told the message. `detail` is only logged."""
+
+    def __init__(
+        self, reason: Reason, message: str, detail: str = "", leader: Address | None = None
+    ) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.code = _CODES[reason]
+        self.detail = detail
+        self.leader = leader
+
+
+class RefusalLog:
+    """Each reason has its own allowance of lines, so a flood of one doesn't hide another."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        now_s = time.monotonic()
+        self._counts = {reason: metrics.refusals.labels(reason) for reason in Reason}
+        self._lines = {reason: Bucket(_LINES_PER_S, _LINES_AT_ONCE, now_s) for reason in Reason}
+        self._unlogged: Counter[Reason] = Counter()
+
+    def add(self, refusal: RefusalError, peer: str) -> None:
+        reason = refusal.reason
+        self._counts[reason].inc()
+        if not self._lines[reason].take(time.monotonic()):
+            self._unlogged[reason] += 1
+            return
+        fields: dict[str, object] = {"peer": peer, "reason": reason, "error": str(refusal)}
+        if refusal.detail:
+            fields["detail"] = refusal.detail
+        if unlogged := self._unlogged.pop(reason, 0):
+            fields["unlogged"] = unlogged
+        level = logging.DEBUG if reason is Reason.STANDBY else logging.WARNING
+        logger.log(level, "refused an agent", extra=fields)
