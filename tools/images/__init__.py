@@ -1,0 +1,1 @@
+"""The container images of the local cluster, made without Docker or a registry."""
