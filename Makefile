@@ -5,14 +5,17 @@ UV ?= uv
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help setup setup-kernels require-root demo cluster-up cluster-down \
+.PHONY: help setup setup-kubelets setup-kernels require-root demo cluster-up cluster-down \
 	lint test test-host test-kernels bench generate lock
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
 
 setup: ## Install the system packages and .venv; leaves .venv/bin/fleetprof
 	@tools/setup
+
+setup-kubelets: ## Also install what the local cluster's nodes and the image's build need
+	@tools/setup --with-kubelets
 
 setup-kernels:
 	@tools/setup --with-qemu
@@ -20,10 +23,13 @@ setup-kernels:
 require-root:
 	@tools/require-root $(MAKECMDGOALS)
 
+# Where the nodes' packages can't be had, these two say so and use the control plane alone.
 demo: require-root setup ## Run two policies on a throwaway cluster and show their verdicts
+	@tools/setup --with-kubelets || true
 	@exec $(BIN)/python -m tools.demo
 
-cluster-up: require-root setup ## Start a local cluster with fleetprof (CGROUP_ROOT= confines the agent)
+cluster-up: require-root setup ## Start two kubelets with the chart (CGROUP_ROOT=/PATH: an agent for this host)
+	@$(if $(CGROUP_ROOT),,tools/setup --with-kubelets || true)
 	@exec $(BIN)/python -m tools.localcluster up $(if $(CGROUP_ROOT),--cgroup-root '$(CGROUP_ROOT)')
 
 cluster-down: require-root ## Stop the local cluster and remove .cluster/
@@ -49,7 +55,9 @@ bench: require-root setup ## Run the benchmarks
 generate: setup ## Regenerate crds/ and the protocol's Python code
 	$(BIN)/python -m tools.generate
 
-lock: ## Bring requirements-dev.lock in line with pyproject.toml (needs uv; ARGS=--upgrade for new versions)
+lock: ## Bring the two locks in line with pyproject.toml (needs uv; ARGS=--upgrade for new versions)
 	@command -v $(UV) >/dev/null || { echo "make lock needs uv: install it, or set UV=/path/to/uv" >&2; exit 1; }
 	$(UV) pip compile pyproject.toml --extra dev --universal --python-version 3.11 --generate-hashes \
 		--no-header --native-tls --quiet --output-file requirements-dev.lock $(ARGS)
+	$(UV) pip compile pyproject.toml --constraints requirements-dev.lock --universal --python-version 3.11 \
+		--generate-hashes --no-header --no-annotate --native-tls --quiet --output-file requirements.lock

@@ -8,6 +8,7 @@ from pathlib import Path
 from fleetprof.errors import FleetprofError
 from tools import host
 from tools.localcluster.binaries import find_binaries
+from tools.localcluster.kubelets import why_no_kubelets
 from tools.localcluster.sandbox import missing_privilege
 from tools.promtool import find_promtool
 
@@ -37,6 +38,10 @@ def _lacks_cluster():
     return None
 
 
+def _lacks_kubelets():
+    return reason_to_skip("bpf") or reason_to_skip("cluster") or why_no_kubelets()
+
+
 def _lacks_kernels():
     if platform.machine() not in ("x86_64", "aarch64"):
         return f"{NOT_ON_THIS_ARCHITECTURE}no guest is defined for {platform.machine()}"
@@ -58,6 +63,7 @@ _CHECKS = {
     "bpf": _lacks_bpf,
     "cluster": _lacks_cluster,
     "kernels": _lacks_kernels,
+    "kubelets": _lacks_kubelets,
     "promtool": _lacks_promtool,
 }
 MARKERS = tuple(_CHECKS)

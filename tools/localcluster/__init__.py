@@ -1,1 +1,1 @@
-"""A real Kubernetes control plane on this machine, in a network namespace of its own."""
+"""A real Kubernetes cluster on this machine, in namespaces of its own."""

@@ -22,12 +22,14 @@ from tools.localcluster.sandbox import Sandbox
 
 API_SERVER_URL = "https://127.0.0.1:6443"
 _ETCD_URL = "http://127.0.0.1:2379"
-_SERVICE_RANGE = "10.96.0.0/16"
+SERVICE_RANGE = "10.96.0.0/16"
 _API_SERVER_NAMES = ("IP:127.0.0.1", "IP:10.96.0.1", "DNS:localhost", "DNS:kubernetes.default.svc")
 _CRDS = host.CHECKOUT / "crds"
 
 
 class Cluster(Sandbox):
+    api_server_names: tuple[str, ...] = _API_SERVER_NAMES
+
     @classmethod
     @contextlib.contextmanager
     def temporary(cls) -> Iterator[Self]:
@@ -38,7 +40,7 @@ class Cluster(Sandbox):
             cluster.binaries = binaries
             try:
                 cluster.open(temporary=True)
-                cluster.start_control_plane()
+                cluster.boot()
                 yield cluster
             finally:
                 cluster.close()
@@ -61,17 +63,25 @@ class Cluster(Sandbox):
             "no_proxy": "127.0.0.1,localhost",
         }
 
+    def boot(self) -> None:
+        """Start all that the cluster is made of, in its open sandbox."""
+        self.start_control_plane()
+
     def start_control_plane(self) -> None:
+        self._start_storage_and_api()
+        if any(_CRDS.glob("*.yaml")):
+            self.kubectl("apply", "--server-side", "-f", str(_CRDS))
+            self.kubectl("wait", "--for=condition=Established", "--timeout=60s", "crd", "--all")
+
+    def _start_storage_and_api(self) -> Authority:
         authority = Authority(self.folder / "pki")
-        authority.issue("api-server", "/CN=kube-apiserver", _API_SERVER_NAMES)
+        authority.issue("api-server", "/CN=kube-apiserver", self.api_server_names)
         authority.issue("service-accounts", "/CN=service-accounts")
         admin = authority.issue("admin", "/O=system:masters/CN=admin")
         authority.write_kubeconfig(self.kubeconfig, API_SERVER_URL, admin)
         self._start_etcd()
         self._start_api_server()
-        if any(_CRDS.glob("*.yaml")):
-            self.kubectl("apply", "--server-side", "-f", str(_CRDS))
-            self.kubectl("wait", "--for=condition=Established", "--timeout=60s", "crd", "--all")
+        return authority
 
     def restart_api_server(self) -> None:
         """Kill the API server, which breaks every watch, and return when a new one is ready."""
@@ -80,8 +90,10 @@ class Cluster(Sandbox):
 
     def close(self) -> None:
         # The API server drains watches for a minute after SIGTERM, and has nothing to save.
+        # Nor has a node, whose pods end with it.
         for name in self.services():
-            self.stop(name, grace_s=0 if name in ("api-server", "etcd") else 10)
+            at_once = name in ("api-server", "etcd", "dns") or name.startswith("node-")
+            self.stop(name, grace_s=0 if at_once else 10)
         super().close()
 
     def kubectl(
@@ -138,11 +150,20 @@ class Cluster(Sandbox):
         self.start("etcd", [self.binaries.etcd, *options], {"ETCD_UNSUPPORTED_ARCH": "arm64"})
         self.wait_until("etcd", lambda: self.answers(f"{_ETCD_URL}/health"))
 
+    def _api_server_options(self) -> list[str]:
+        return [
+            "--bind-address=127.0.0.1",
+            # With only a loopback there is no address to publish as the `kubernetes` Service.
+            "--advertise-address=127.0.0.1",
+            "--endpoint-reconciler-type=none",
+            # It taints each new Node as not ready, for a controller that isn't here to undo.
+            "--disable-admission-plugins=TaintNodesByCondition",
+        ]
+
     def _start_api_server(self) -> None:
         pki = self.folder / "pki"
         options = [
             f"--etcd-servers={_ETCD_URL}",
-            "--bind-address=127.0.0.1",
             "--secure-port=6443",
             f"--tls-cert-file={pki / 'api-server.crt'}",
             f"--tls-private-key-file={pki / 'api-server.key'}",
@@ -152,12 +173,8 @@ class Cluster(Sandbox):
             "--service-account-issuer=https://kubernetes.default.svc",
             f"--service-account-key-file={pki / 'service-accounts.crt'}",
             f"--service-account-signing-key-file={pki / 'service-accounts.key'}",
-            f"--service-cluster-ip-range={_SERVICE_RANGE}",
-            # With only a loopback there is no address to publish as the `kubernetes` Service.
-            "--advertise-address=127.0.0.1",
-            "--endpoint-reconciler-type=none",
-            # It taints each new Node as not ready, for a controller that isn't here to undo.
-            "--disable-admission-plugins=TaintNodesByCondition",
+            f"--service-cluster-ip-range={SERVICE_RANGE}",
+            *self._api_server_options(),
         ]
         self.start("api-server", [self.binaries.api_server, *options])
         tls = ssl.create_default_context(cafile=pki / "ca.crt")

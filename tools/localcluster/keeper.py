@@ -5,6 +5,9 @@ SIGTERM or for its owner to die, however that comes about. Then it kills whateve
 the namespace, and removes the sandbox's cgroups and, if it had an owner, its folder.
 """
 
+import contextlib
+import errno
+import functools
 import os
 import select
 import shutil
@@ -23,16 +26,26 @@ def remove_cgroups(folder: Path) -> None:
     listing = folder / CGROUP_LIST
     if not listing.exists():
         return
-    for cgroup in listing.read_text().splitlines():
-        for path, _, _ in os.walk(cgroup, topdown=False):
-            _remove_cgroup(Path(path))
+    cgroups = [Path(line) for line in listing.read_text().splitlines()]
+    # runc freezes a container for a moment, and under v1 a frozen process can't die.
+    for path in (Path(path) for each in cgroups for path, _, _ in os.walk(each)):
+        with contextlib.suppress(OSError), (path / "freezer.state").open("r+") as state:
+            state.write("THAWED")
+    for path in cgroups:
+        # A cgroup stays busy for a moment after its last process has exited.
+        wait_for(functools.partial(_try_to_remove, path), 60, f"{path} to empty")
     listing.unlink()
 
 
-def _remove_cgroup(path: Path) -> None:
-    # A cgroup stays busy for a moment after its last process has exited.
-    wait_for(lambda: "populated 0" in (path / "cgroup.events").read_text(), 10, f"{path} to empty")
-    path.rmdir()
+def _try_to_remove(cgroup: Path) -> bool:
+    try:
+        # A node that is still dying may have added to it.
+        for path, _, _ in os.walk(cgroup, topdown=False):
+            os.rmdir(path)
+    except OSError as error:
+        if error.errno not in (errno.EBUSY, errno.ENOENT):
+            raise
+    return not cgroup.exists()
 
 
 def _keep(folder: Path, owner: int | None, host_namespace: str) -> None:

@@ -1,0 +1,75 @@
+"""fleetprof on a cluster with kubelets: our image, installed by our chart."""
+
+import contextlib
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from fleetprof.errors import FleetprofError
+from tools import host
+from tools.helm import find_helm
+from tools.images.archive import Image
+from tools.images.product import build_image
+from tools.localcluster.kubelets import KubeletCluster
+from tools.localcluster.node import Node
+
+CHART = host.CHECKOUT / "charts" / "fleetprof"
+RELEASE = NAMESPACE = "fleetprof"
+OPERATOR = "deployment/fleetprof-operator"
+AGENT = "daemonset/fleetprof-agent"
+
+_ROLLOUT_TIMEOUT_S = 160
+
+
+def helm(
+    cluster: KubeletCluster, *args: str | Path, major: int = 3, check: bool = True
+) -> subprocess.CompletedProcess[str]:
+    settings = [f"{name}={value}" for name, value in cluster.environment.items()]
+    argv: list[str | Path] = ["env", *settings, find_helm(major), f"--namespace={NAMESPACE}", *args]
+    return host.run(cluster.command(argv), check=check, timeout_s=2 * _ROLLOUT_TIMEOUT_S)
+
+
+def local_values(image: Image) -> list[str]:
+    """Helm's options for what the chart must be told on this cluster."""
+    values = [f"--set-string=image.repository={image.repository},image.tag={image.tag}"]
+    # Debian's kernels have a level at which CAP_PERFMON is not enough.
+    if int(Path("/proc/sys/kernel/perf_event_paranoid").read_text()) > 2:
+        values.append("--set=agent.extraCapabilities={SYS_ADMIN}")
+    return values
+
+
+def install(
+    cluster: KubeletCluster, image: Image, *options: str, chart: Path = CHART, major: int = 3
+) -> None:
+    """Install or upgrade the release, and return when every pod runs what it says."""
+    cluster.load(image)
+    command = ["upgrade", "--install", "--create-namespace", RELEASE, str(chart)]
+    helm(cluster, *command, *local_values(image), *options, major=major)
+    wait_for_rollout(cluster)
+
+
+def wait_for_rollout(cluster: KubeletCluster) -> None:
+    """Helm's own wait is content with a DaemonSet that is one pod short, and explains nothing."""
+    scope = f"--namespace={NAMESPACE}"
+    for workload in (OPERATOR, AGENT):
+        wait = ["rollout", "status", workload, f"--timeout={_ROLLOUT_TIMEOUT_S}s"]
+        if cluster.kubectl(scope, *wait, check=False).returncode:
+            pods = cluster.kubectl(scope, "get", "pods", "--output=wide").stdout
+            log = cluster.kubectl(scope, "logs", workload, "--all-pods", "--tail=10", check=False)
+            raise FleetprofError(
+                f"{workload} did not become ready.\n{pods}{log.stdout}{log.stderr}"
+            )
+
+
+@contextlib.contextmanager
+def cluster_with_image() -> Iterator[tuple[KubeletCluster, Image]]:
+    """A temporary cluster with our image on its nodes, and nothing installed."""
+    image = build_image()
+    with KubeletCluster.temporary() as cluster:
+        cluster.load(image)
+        yield cluster, image
+
+
+def profiles_folder(node: Node) -> Path:
+    """Where the agent on `node` keeps a folder of profiles for each policy."""
+    return node.folder / "lib" / "fleetprof" / "v1" / "profiles"
