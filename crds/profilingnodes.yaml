@@ -259,6 +259,9 @@ spec:
                     name:
                       description: The policy's name.
                       type: string
+                    namespace:
+                      description: A PodProfilingPolicy's namespace. Absent for a ProfilingPolicy.
+                      type: string
                     generation:
                       description: The generation of the policy that the node is to run.
                       type: integer

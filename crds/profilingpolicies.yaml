@@ -168,6 +168,156 @@ spec:
                       field given must match. An empty one is refused; for every pod, say all: true in
                       it.'
                     type: object
+                    anyOf:
+                    - enum:
+                      - 'no unknown field: pods takes only namespaces, namespaceSelector, selector, containers,
+                        all'
+                    - not:
+                        not:
+                          anyOf:
+                          - maxProperties: 0
+                          - maxProperties: 1
+                            required:
+                            - namespaces
+                          - maxProperties: 1
+                            required:
+                            - namespaceSelector
+                          - maxProperties: 1
+                            required:
+                            - selector
+                          - maxProperties: 1
+                            required:
+                            - containers
+                          - maxProperties: 1
+                            required:
+                            - all
+                          - maxProperties: 2
+                            required:
+                            - namespaces
+                            - namespaceSelector
+                          - maxProperties: 2
+                            required:
+                            - namespaces
+                            - selector
+                          - maxProperties: 2
+                            required:
+                            - namespaces
+                            - containers
+                          - maxProperties: 2
+                            required:
+                            - namespaces
+                            - all
+                          - maxProperties: 2
+                            required:
+                            - namespaceSelector
+                            - selector
+                          - maxProperties: 2
+                            required:
+                            - namespaceSelector
+                            - containers
+                          - maxProperties: 2
+                            required:
+                            - namespaceSelector
+                            - all
+                          - maxProperties: 2
+                            required:
+                            - selector
+                            - containers
+                          - maxProperties: 2
+                            required:
+                            - selector
+                            - all
+                          - maxProperties: 2
+                            required:
+                            - containers
+                            - all
+                          - maxProperties: 3
+                            required:
+                            - namespaces
+                            - namespaceSelector
+                            - selector
+                          - maxProperties: 3
+                            required:
+                            - namespaces
+                            - namespaceSelector
+                            - containers
+                          - maxProperties: 3
+                            required:
+                            - namespaces
+                            - namespaceSelector
+                            - all
+                          - maxProperties: 3
+                            required:
+                            - namespaces
+                            - selector
+                            - containers
+                          - maxProperties: 3
+                            required:
+                            - namespaces
+                            - selector
+                            - all
+                          - maxProperties: 3
+                            required:
+                            - namespaces
+                            - containers
+                            - all
+                          - maxProperties: 3
+                            required:
+                            - namespaceSelector
+                            - selector
+                            - containers
+                          - maxProperties: 3
+                            required:
+                            - namespaceSelector
+                            - selector
+                            - all
+                          - maxProperties: 3
+                            required:
+                            - namespaceSelector
+                            - containers
+                            - all
+                          - maxProperties: 3
+                            required:
+                            - selector
+                            - containers
+                            - all
+                          - maxProperties: 4
+                            required:
+                            - namespaces
+                            - namespaceSelector
+                            - selector
+                            - containers
+                          - maxProperties: 4
+                            required:
+                            - namespaces
+                            - namespaceSelector
+                            - selector
+                            - all
+                          - maxProperties: 4
+                            required:
+                            - namespaces
+                            - namespaceSelector
+                            - containers
+                            - all
+                          - maxProperties: 4
+                            required:
+                            - namespaces
+                            - selector
+                            - containers
+                            - all
+                          - maxProperties: 4
+                            required:
+                            - namespaceSelector
+                            - selector
+                            - containers
+                            - all
+                          - maxProperties: 5
+                            required:
+                            - namespaces
+                            - namespaceSelector
+                            - selector
+                            - containers
+                            - all
                     properties:
                       namespaces:
                         description: 'The pods'' namespaces, by name. Left out: any namespace. From 1
@@ -188,6 +338,24 @@ spec:
                         description: The pods' namespaces, by their labels. With namespaces, a namespace
                           must match both. An empty selector is refused.
                         type: object
+                        anyOf:
+                        - enum:
+                          - 'no unknown field: a selector takes matchLabels and matchExpressions, such
+                            as {matchLabels: {app: checkout}}'
+                        - not:
+                            not:
+                              anyOf:
+                              - maxProperties: 0
+                              - maxProperties: 1
+                                required:
+                                - matchLabels
+                              - maxProperties: 1
+                                required:
+                                - matchExpressions
+                              - maxProperties: 2
+                                required:
+                                - matchLabels
+                                - matchExpressions
                         properties:
                           matchLabels:
                             description: Labels that must all be present, with these values.
@@ -249,6 +417,7 @@ spec:
                                 rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values)
                                   > 0)
                             maxItems: 32
+                        x-kubernetes-preserve-unknown-fields: true
                         x-kubernetes-validations:
                         - message: 'needs matchLabels or matchExpressions, such as {matchLabels: {pool:
                             web}}; to select everything, leave the selector out'
@@ -258,6 +427,24 @@ spec:
                         description: 'The pods, by their labels, as in a Deployment''s spec.selector.
                           Left out: any pod. An empty selector is refused.'
                         type: object
+                        anyOf:
+                        - enum:
+                          - 'no unknown field: a selector takes matchLabels and matchExpressions, such
+                            as {matchLabels: {app: checkout}}'
+                        - not:
+                            not:
+                              anyOf:
+                              - maxProperties: 0
+                              - maxProperties: 1
+                                required:
+                                - matchLabels
+                              - maxProperties: 1
+                                required:
+                                - matchExpressions
+                              - maxProperties: 2
+                                required:
+                                - matchLabels
+                                - matchExpressions
                         properties:
                           matchLabels:
                             description: Labels that must all be present, with these values.
@@ -319,6 +506,7 @@ spec:
                                 rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values)
                                   > 0)
                             maxItems: 32
+                        x-kubernetes-preserve-unknown-fields: true
                         x-kubernetes-validations:
                         - message: 'needs matchLabels or matchExpressions, such as {matchLabels: {pool:
                             web}}; to select everything, leave the selector out'
@@ -345,6 +533,7 @@ spec:
                           with the other fields. Default false.
                         type: boolean
                         default: false
+                    x-kubernetes-preserve-unknown-fields: true
                     x-kubernetes-validations:
                     - message: 'needs namespaces, namespaceSelector, selector or containers, such as {namespaces:
                         [shop], selector: {matchLabels: {app: checkout}}}, or else all: true'

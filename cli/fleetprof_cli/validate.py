@@ -5,8 +5,17 @@ from dataclasses import dataclass
 
 import click
 
+from fleetprof.api.caps import Caps
 from fleetprof.api.describe import describe_spec
-from fleetprof.api.policy_file import Policy, check_names_differ, file_label, read_policy_file
+from fleetprof.api.names import POD_POLICY_KIND, POLICY_KIND
+from fleetprof.api.policy_file import (
+    SOME_NAMESPACE,
+    Policy,
+    check_names_differ,
+    file_label,
+    read_policy_file,
+)
+from fleetprof.api.standalone import check_runs_alone
 from fleetprof.errors import BadInputError
 from fleetprof_cli.exits import ExitCode
 
@@ -53,6 +62,8 @@ def _check(paths: list[str], for_record: bool) -> list[_Checked]:
         last_chance = path == paths[-1] and not accepted and not any(r.error for r in results)
         try:
             file = read_policy_file(path, for_cluster=not for_record, may_be_empty=not last_chance)
+            if for_record:
+                check_runs_alone(file.policies)
             check_names_differ([*accepted, *file.policies])
         except BadInputError as error:
             results.append(_Checked(path, error=str(error)))
@@ -64,6 +75,15 @@ def _check(paths: list[str], for_record: bool) -> list[_Checked]:
 
 def _words(policy: Policy, for_record: bool) -> dict[str, str]:
     words = describe_spec(policy.spec)
+    if policy.tenant_spec is not None:
+        if not policy.namespace:
+            own = words["target"].removesuffix(f"namespace {SOME_NAMESPACE}")
+            words["target"] = f"{own}its own namespace"
+        words["priority"] = f"{policy.spec.priority}; at a node's ceiling, tenants give way first"
+        words["caps"] = "the cluster's caps for tenants apply; its Capped condition will say how"
+        # The most generous caps that a cluster can set leave only what none allows.
+        if changes := Caps.widest().apply(policy.spec).changes:
+            words["caps"] += f". In any cluster, {'; '.join(changes)}"
     if for_record:
         words["nodes"] = "this host; node selection is ignored"
         if not policy.spec.duration and not policy.spec.suspend:
@@ -75,7 +95,7 @@ def _print(result: _Checked, for_record: bool) -> None:
     for message in (*result.notices, *filter(None, [result.error])):
         click.echo(f"fleetprof: {message}", err=True)
     for policy in result.policies:
-        click.echo(f"{file_label(result.path)}: {policy.name} is valid")
+        click.echo(f"{file_label(result.path)}: {policy.label} is valid")
         for heading, words in _words(policy, for_record).items():
             click.echo(f"  {heading:<11} {words}")
 
@@ -88,8 +108,10 @@ def _as_json(result: _Checked, for_record: bool) -> dict[str, object]:
         "policies": [
             {
                 "name": policy.name,
+                "kind": POLICY_KIND if policy.tenant_spec is None else POD_POLICY_KIND,
+                "namespace": policy.namespace or None,
                 "description": _words(policy, for_record),
-                "spec": policy.spec.model_dump(mode="json"),
+                "spec": (policy.tenant_spec or policy.spec).model_dump(mode="json"),
             }
             for policy in result.policies
         ],

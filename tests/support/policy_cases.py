@@ -13,9 +13,10 @@ class Case:
     says: tuple[str, ...] = ()
     # For a field that the server does not know: what it says once it has pruned the field.
     pruned_says: tuple[str, ...] = ()
+    head: str = HEAD
 
     def manifest(self, name):
-        return f"{HEAD}metadata: {{name: {name}}}\nspec: {{{self.spec}}}\n"
+        return f"{self.head}metadata: {{name: {name}}}\nspec: {{{self.spec}}}\n"
 
 
 def ok(spec):
@@ -39,6 +40,14 @@ def pids(text):
     return f"nodeNames: [a], target: {{pids: [{text}]}}"
 
 
+def pods(text):
+    return f"target: {{pods: {{{text}}}}}"
+
+
+def tenants(spec, *says):
+    return Case(spec, says, head=HEAD.replace("ProfilingPolicy", "PodProfilingPolicy"))
+
+
 def expression(text):
     return f"nodeSelector: {{matchExpressions: [{{{text}}}]}}"
 
@@ -60,6 +69,8 @@ NO_TARGET = ("spec.target", "needs cgroups or pids")
 NO_PODS = ("spec.target.pods", "needs namespaces, namespaceSelector, selector or containers")
 NO_SELECTOR = ("spec.nodeSelector", "needs matchLabels or matchExpressions")
 NO_EXCLUDE = ("spec.target.exclude", "needs cgroups")
+APP = "{matchLabels: {app: web}}"
+STAYS_HOME = ("spec.target", "reaches only the pods of its own namespace")
 NAME_253 = ".".join(["n" * 63] * 3 + ["n" * 61])
 
 # Every list at its limit, in a file of nearly 1 MiB: the API server's CEL budget must hold it.
@@ -158,6 +169,43 @@ CASES = [
     *(refused(pids(v), *PID) for v in (0, -1, 4194305, "'42'", 1.5)),
     refused("target: {pids: [42]}", "target.pids needs nodeNames"),
     refused("nodeSelector: {matchLabels: {a: b}}, target: {pids: [42]}", "needs nodeNames"),
+    # Pods.
+    *(ok(pods(v)) for v in ("all: true", "namespaces: [shop]", "containers: [a], all: false")),
+    ok(pods(f"namespaces: [a, b], namespaceSelector: {APP}, selector: {APP}, containers: [c]")),
+    ok("target: {pods: {all: true, selector: null}, cgroups: [/a], exclude: {namespaces: [b]}}"),
+    ok("target: {all: true, pods: null, exclude: {namespaces: [vault]}}"),
+    ok(pods(f"namespaces: [{many('n' * 59 + '{:04}', 1000)}]")),
+    *(refused(pods(v), *NO_PODS) for v in ("", "all: false", "namespaces: null")),
+    refused(pods("all: true, containers: [a]"), "spec.target.pods", "remove either it or"),
+    refused("target: {all: true, pods: {all: true}}", "remove either it or them"),
+    refused(pods(f"namespaces: [], selector: {APP}"), "pods.namespaces", "leave namespaces out"),
+    refused(pods("namespaces: [a], containers: []"), "pods.containers", "leave containers out"),
+    refused("target: {all: true, exclude: {namespaces: []}}", "exclude.namespaces", "needs a"),
+    *(refused(pods(f"namespaces: [{v}]"), "namespaces[0]", "63") for v in ("A", "a.b", "'*'")),
+    refused(pods("containers: [my_app]"), "containers[0]", "container's name"),
+    refused(pods("namespaces: shop"), "pods.namespaces"),
+    refused(pods(f"namespaces: [{many('n{}', 1001)}]"), "pods.namespaces", "at most 1000"),
+    *(
+        refused(pods(f"namespaces: [a], {field}: {{{v}}}"), f"pods.{field}", "needs matchLabels")
+        for field in ("selector", "namespaceSelector")
+        for v in ("", "matchLabels: {}")
+    ),
+    # Nothing in pods is pruned, since what is left would be wider.
+    *(
+        refused(pods(v), "spec.target.pods", "unknown field")
+        for v in (
+            "namespace: shop",
+            f"namespace: shop, selector: {APP}",
+            "namespaces: [a], container: b",
+            "namespaces: [a], selector: {app: web}",
+            "selector: {matchLabels: {a: b}, matchExpression: [{key: c, operator: Exists}]}",
+        )
+    ),
+    *(ok(f"sampling: {{unwind: {v}}}") for v in ("Auto", "FramePointer", "Dwarf")),
+    refused("sampling: {unwind: DWARF}", "spec.sampling.unwind", "FramePointer"),
+    ok("profiles: [OnCPU]"),
+    refused("profiles: []", "spec.profiles", "leave profiles out"),
+    refused("profiles: [Heap]", "spec.profiles[0]", "OnCPU"),
     # Nodes.
     ok(f"nodeNames: [worker-1, ip-10-0-0-1.ec2.internal, {NAME_253}]"),
     refused(f"nodeNames: [{NAME_253}n]", "spec.nodeNames[0]", "253"),
@@ -190,10 +238,29 @@ CASES = [
     # Typos that pruning would turn into "everything".
     refused("nodeSelector: {disk: ssd}", "nodeSelector.disk", "unknown", pruned=NO_SELECTOR),
     refused("nodeSelector: {matchLabel: {a: b}}", "matchLabel", "unknown", pruned=NO_SELECTOR),
-    refused("target: {pods: {namespace: shop}}", "pods.namespace", "unknown", pruned=NO_PODS),
     refused("target: {cgroup: [/a]}", "target.cgroup", "unknown", pruned=NO_TARGET),
     refused("targets: {cgroups: [/a]}", "targets", "unknown", pruned=("spec.target", "equired")),
     refused("target: {all: true, exclude: {cgroup: [/a]}}", "unknown", pruned=NO_EXCLUDE),
     refused("nodeName: [a], target: {pids: [1]}", "unknown", pruned=("needs nodeNames",)),
     refused(expression("key: a, operator: NotIn, value: [b]"), "unknown", pruned=("need values",)),
+    # A tenant's policy.
+    *(tenants(pods(v)) for v in ("all: true", f"selector: {APP}", "containers: [a], all: false")),
+    tenants(f"{pods('all: true')}, nodeNames: [a], sampling: {{frequencyHz: 997}}, priority: 9"),
+    tenants(f"{pods('all: true')}, sampling: {{frequencyHz: 0}}", *HZ),
+    *(tenants(pods(v), "spec.target.pods", "needs selector or") for v in ("", "all: false")),
+    tenants(pods(f"all: true, selector: {APP}"), "remove either it or"),
+    tenants(pods("containers: []"), "leave containers out"),
+    tenants(pods("selector: {}"), "needs matchLabels"),
+    tenants(pods("containers: [a], selector: {app: web}"), "pods.selector", "unknown field"),
+    tenants("target: {}", "spec.target.pods", "equired"),
+    *(
+        tenants(pods(f"{outside}{beside}"), *STAYS_HOME)
+        for outside in ("namespaces: [other]", f"namespaceSelector: {APP}", "namespace: other")
+        for beside in ("", ", all: true", f", selector: {APP}, containers: [a]")
+    ),
+    *(
+        tenants(f"nodeNames: [a], target: {{{outside}{beside}}}", *STAYS_HOME)
+        for outside in ("cgroups: [/]", "pids: [1]", "all: true", "exclude: {cgroups: [/a]}")
+        for beside in ("", ", pods: {all: true}")
+    ),
 ]

@@ -10,6 +10,7 @@ from fleetprof.api import names
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.spec_model import model_in
 from fleetprof.api.status import PolicyStatus, ProfilingNodeStatus
+from fleetprof.api.tenant_policy import TenantSpec
 from fleetprof.api.values import Schema
 
 # The API server would add a default to every stored policy, and an operator that predates the
@@ -18,38 +19,68 @@ _DEFAULTED_BY_READERS = ("profiles", "unwind")
 
 
 def definitions() -> list[Schema]:
-    return [policy_definition(), node_definition()]
+    return [policy_definition(), pod_policy_definition(), node_definition()]
 
 
 def policy_definition() -> Schema:
-    spec = _schema_of(PolicySpec, "What to profile, on which nodes, and at what cost.")
-    _add_defaults(spec, PolicySpec)
+    root = _policy_root(
+        PolicySpec,
+        "A ProfilingPolicy samples the CPU stacks of chosen processes on chosen "
+        "nodes. Its status says what that costs on each node, and whether samples were lost.",
+    )
+    del root["properties"]["status"]["properties"]["granted"]
+    return _definition(
+        _names(names.POLICY_KIND, names.POLICY_PLURAL, "pp"),
+        root,
+        _policy_columns(".spec.sampling", ".spec.budget"),
+    )
+
+
+def pod_policy_definition() -> Schema:
+    root = _policy_root(
+        TenantSpec,
+        "A PodProfilingPolicy samples the CPU stacks of pods in its own namespace, within the caps "
+        "that the cluster sets for tenants. Its status says what that costs, and what was capped.",
+    )
+    return _definition(
+        _names(names.POD_POLICY_KIND, names.POD_POLICY_PLURAL, "ppp"),
+        root,
+        [
+            *_policy_columns(".status.granted", ".status.granted"),
+            _column("Capped", "string", _condition("Capped", "status")),
+        ],
+        scope="Namespaced",
+    )
+
+
+def _policy_root(model: type[BaseModel], description: str) -> Schema:
+    spec = _schema_of(model, "What to profile, on which nodes, and at what cost.")
+    _add_defaults(spec, model)
     status = _schema_of(PolicyStatus, "What the policy costs and loses. Written by the operator.")
     # Until the operator has written, tools that compare generations see work in progress.
     status["default"] = {"observedGeneration": -1}
     status["properties"]["observedGeneration"]["default"] = -1
-    return _definition(
-        _names(names.POLICY_KIND, names.POLICY_PLURAL, "pp"),
-        {
-            "description": "A ProfilingPolicy samples the CPU stacks of chosen processes on chosen "
-            "nodes. Its status says what that costs on each node, and whether samples were lost.",
-            "required": ["spec"],
-            "properties": {"spec": spec, "status": status},
-        },
-        [
-            _column("Hz", "integer", ".spec.sampling.frequencyHz"),
-            _column("Nodes", "integer", ".status.summary.profilingNodes"),
-            _column("Targets", "integer", ".status.summary.targets"),
-            _column("Tax", "string", ".status.summary.worstCPUTax"),
-            _column("Budget", "string", ".spec.budget.maxCPUTax"),
-            _column("Drops", "string", ".status.summary.worstDropRate"),
-            _column("Ready", "string", _condition("Ready", "status")),
-            _column("OverBudget", "string", _condition("OverBudget", "status")),
-            _column("Throttled", "string", _condition("Throttled", "status"), wide=True),
-            _column("Action", "string", ".spec.budget.action", wide=True),
-            _column("Reason", "string", _condition("Ready", "reason"), wide=True),
-        ],
-    )
+    return {
+        "description": description,
+        "required": ["spec"],
+        "properties": {"spec": spec, "status": status},
+    }
+
+
+def _policy_columns(sampling: str, budget: str) -> list[Schema]:
+    return [
+        _column("Hz", "integer", f"{sampling}.frequencyHz"),
+        _column("Nodes", "integer", ".status.summary.profilingNodes"),
+        _column("Targets", "integer", ".status.summary.targets"),
+        _column("Tax", "string", ".status.summary.worstCPUTax"),
+        _column("Budget", "string", f"{budget}.maxCPUTax"),
+        _column("Drops", "string", ".status.summary.worstDropRate"),
+        _column("Ready", "string", _condition("Ready", "status")),
+        _column("OverBudget", "string", _condition("OverBudget", "status")),
+        _column("Throttled", "string", _condition("Throttled", "status"), wide=True),
+        _column("Action", "string", f"{budget}.action", wide=True),
+        _column("Reason", "string", _condition("Ready", "reason"), wide=True),
+    ]
 
 
 def node_definition() -> Schema:
@@ -83,7 +114,9 @@ def _names(kind: str, plural: str, short: str) -> Schema:
     }
 
 
-def _definition(resource: Schema, root: Schema, columns: list[Schema]) -> Schema:
+def _definition(
+    resource: Schema, root: Schema, columns: list[Schema], scope: str = "Cluster"
+) -> Schema:
     age = _column("Age", "date", ".metadata.creationTimestamp")
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
@@ -91,7 +124,7 @@ def _definition(resource: Schema, root: Schema, columns: list[Schema]) -> Schema
         "metadata": {"name": f"{resource['plural']}.{names.GROUP}"},
         "spec": {
             "group": names.GROUP,
-            "scope": "Cluster",
+            "scope": scope,
             "names": resource,
             "versions": [
                 {

@@ -5,9 +5,9 @@ from typing import Annotated, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from fleetprof.api.names import CONTAINER_NAME, NAMESPACE_NAME
-from fleetprof.api.selector import LabelSelector
+from fleetprof.api.selector import StrictSelector
 from fleetprof.api.spec_model import SpecModel
-from fleetprof.api.values import Entries, Flag, cel
+from fleetprof.api.values import Entries, Flag, cel, closed
 
 MAX_NAMESPACES = 1000
 MAX_CONTAINERS = 64
@@ -19,6 +19,7 @@ _PODS_NEEDED = (
 ALL_PODS_ALONE = "all: true already covers every pod; remove either it or the fields beside it"
 _NAMESPACES_NEEDED = "needs a namespace's name, such as [shop]; or leave namespaces out"
 _CONTAINERS_NEEDED = "needs a container's name, such as [server]; for all, leave containers out"
+_FIELDS = ("namespaces", "namespaceSelector", "selector", "containers", "all")
 _NARROWS = (
     "(has(self.namespaces) || has(self.namespaceSelector) || has(self.selector)"
     " || has(self.containers))"
@@ -35,8 +36,10 @@ Containers = Annotated[
 
 
 class PodTarget(SpecModel):
+    # Pruned, a misspelt `namespace: shop` would leave a selector that covers every namespace.
     model_config = ConfigDict(
-        json_schema_extra=cel(
+        json_schema_extra=closed(f"pods takes only {', '.join(_FIELDS)}", _FIELDS)
+        | cel(
             (f"self.all || {_NARROWS}", _PODS_NEEDED),
             (f"!self.all || !{_NARROWS}", ALL_PODS_ALONE),
         )
@@ -47,12 +50,12 @@ class PodTarget(SpecModel):
         description="The pods' namespaces, by name. Left out: any namespace. "
         f"From 1 to {MAX_NAMESPACES} names.",
     )
-    namespace_selector: LabelSelector | None = Field(
+    namespace_selector: StrictSelector | None = Field(
         default=None,
         description="The pods' namespaces, by their labels. With namespaces, a namespace must "
         "match both. An empty selector is refused.",
     )
-    selector: LabelSelector | None = Field(
+    selector: StrictSelector | None = Field(
         default=None,
         description="The pods, by their labels, as in a Deployment's spec.selector. "
         "Left out: any pod. An empty selector is refused.",

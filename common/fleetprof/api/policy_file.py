@@ -11,11 +11,15 @@ from fleetprof.api import names
 from fleetprof.api.documents import LinedList, LineError, line_of, read_documents
 from fleetprof.api.policy import PIDS_NEED_NODES, PolicySpec, lacks_node_names
 from fleetprof.api.spec_model import FieldError, SpecModel, nearest, validate
+from fleetprof.api.tenant_policy import TenantSpec
 from fleetprof.api.values import show
 from fleetprof.errors import BadInputError
 
 MAX_FILE_BYTES = 1 << 20
+SOME_NAMESPACE = "default"
+"""Stands in where a PodProfilingPolicy leaves its namespace to kubectl."""
 
+_KINDS = (names.POLICY_KIND, names.POD_POLICY_KIND)
 _HEAD = f"a policy starts with apiVersion: {names.API_VERSION} and kind: {names.POLICY_KIND}"
 
 
@@ -25,6 +29,17 @@ class Policy:
     spec: PolicySpec
     # FILE:LINE of the start of its document.
     where: str
+    tenant_spec: TenantSpec | None = None
+    """Of a PodProfilingPolicy. `spec` is then the ProfilingPolicy that does the same, uncapped."""
+    namespace: str = ""
+    """Of a PodProfilingPolicy that names one. Otherwise kubectl supplies it."""
+
+    @property
+    def label(self) -> str:
+        """What tells it from the other policies."""
+        if self.tenant_spec is None:
+            return self.name
+        return "/".join(filter(None, ("ppp", self.namespace, self.name)))
 
 
 @dataclass(frozen=True)
@@ -63,6 +78,10 @@ class _Manifest(SpecModel):
     status: Any = None
 
 
+class _TenantManifest(_Manifest):
+    spec: TenantSpec
+
+
 def read_policy_file(
     path: str, *, for_cluster: bool = False, may_be_empty: bool = False
 ) -> PolicyFile:
@@ -76,6 +95,9 @@ def read_policy_file(
                 notices.append(f"{where}: skipped kind {show(document['kind'])}")
                 continue
             manifest = _validate(document, line)
+            if isinstance(manifest, _TenantManifest):
+                policies.append(_tenant_policy(manifest, document, line, where))
+                continue
             if for_cluster and lacks_node_names(manifest.spec):
                 raise LineError(
                     line_of(document, ("spec", "target", "pids"), line),
@@ -95,16 +117,31 @@ def read_policy_file(
     return PolicyFile(tuple(policies), tuple(notices))
 
 
+def _tenant_policy(
+    manifest: _TenantManifest, document: dict[str, Any], line: int, where: str
+) -> Policy:
+    name, namespace = manifest.metadata.name, manifest.metadata.namespace
+    try:
+        names.NAMESPACE_NAME.check(namespace or SOME_NAMESPACE)
+    except ValueError as error:
+        raise LineError(
+            line_of(document, ("metadata", "namespace"), line),
+            f"metadata.namespace: {error} (got {show(namespace)})",
+        ) from None
+    scoped = manifest.spec.scoped(namespace or SOME_NAMESPACE)
+    return Policy(name, scoped, where, manifest.spec, namespace)
+
+
 def check_names_differ(policies: Iterable[Policy]) -> None:
     """Refuse two policies of one name: the second would silently replace the first."""
     seen: dict[str, str] = {}
     for policy in policies:
-        if policy.name in seen:
+        if policy.label in seen:
             raise BadInputError(
                 f"{policy.where}: metadata.name: {policy.name} is also the name of the policy at "
-                f"{seen[policy.name]}; rename one of them"
+                f"{seen[policy.label]}; rename one of them"
             )
-        seen[policy.name] = policy.where
+        seen[policy.label] = policy.where
 
 
 def file_label(path: str) -> str:
@@ -137,7 +174,7 @@ def _manifests(documents: Iterable[tuple[int, object]]) -> Iterator[tuple[int, d
         if not isinstance(document, dict):
             raise LineError(line, f"expected a manifest, but got {show(document)}; {_HEAD}")
         kind = document.get("kind")
-        if kind not in ("List", f"{names.POLICY_KIND}List"):
+        if kind not in ("List", *(f"{ours}List" for ours in _KINDS)):
             yield line, document
             continue
         items = document.get("items") or LinedList()
@@ -156,20 +193,21 @@ def _is_policy(document: dict[str, Any], line: int) -> bool:
                 line_of(document, (slip or field,), line), f"{field}: {problem}; {_HEAD}"
             )
     kind, version = document["kind"], document["apiVersion"]
-    ours = kind == names.POLICY_KIND or version.lower().startswith("fleetprof")
+    ours = kind in _KINDS or version.lower().startswith("fleetprof")
     if not ours or kind == names.NODE_KIND:
         return False
-    for field, wanted in (("kind", names.POLICY_KIND), ("apiVersion", names.API_VERSION)):
-        if document[field] != wanted:
+    for field, wanted in (("kind", _KINDS), ("apiVersion", (names.API_VERSION,))):
+        if document[field] not in wanted:
             raise LineError(
                 line_of(document, (field,), line),
-                f"{field}: must be {wanted} (got {show(document[field])})",
+                f"{field}: must be {' or '.join(wanted)} (got {show(document[field])})",
             )
     return True
 
 
 def _validate(document: dict[str, Any], line: int) -> _Manifest:
     try:
-        return validate(_Manifest, document, at=())
+        is_tenants = document["kind"] == names.POD_POLICY_KIND
+        return validate(_TenantManifest if is_tenants else _Manifest, document, at=())
     except FieldError as error:
         raise LineError(line_of(document, error.path, line), str(error)) from None

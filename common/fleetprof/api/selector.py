@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from fleetprof.api.names import LABEL_KEY, LABEL_VALUE
 from fleetprof.api.spec_model import SpecModel
-from fleetprof.api.values import Entries, Kind, Schema, cel
+from fleetprof.api.values import Entries, Kind, Schema, cel, closed
 
 MAX_SELECTOR_TERMS = 32
 MAX_SELECTOR_VALUES = 256
@@ -16,6 +16,16 @@ _VALUES_FIT = "In and NotIn need values, such as values: [web]; Exists and DoesN
 _NOT_EMPTY = (
     "needs matchLabels or matchExpressions, such as {matchLabels: {pool: web}}; "
     "to select everything, leave the selector out"
+)
+_HAS_TERMS = cel(
+    (
+        "(has(self.matchLabels) && size(self.matchLabels) > 0)"
+        " || (has(self.matchExpressions) && size(self.matchExpressions) > 0)",
+        _NOT_EMPTY,
+    )
+)
+_UNDER_MATCH_LABELS = (
+    "a selector takes matchLabels and matchExpressions, such as {matchLabels: {app: checkout}}"
 )
 
 
@@ -74,15 +84,7 @@ class Requirement(SpecModel):
 
 class LabelSelector(SpecModel):
     # The API server prunes {disk: ssd} to {}, which would otherwise select everything.
-    model_config = ConfigDict(
-        json_schema_extra=cel(
-            (
-                "(has(self.matchLabels) && size(self.matchLabels) > 0)"
-                " || (has(self.matchExpressions) && size(self.matchExpressions) > 0)",
-                _NOT_EMPTY,
-            )
-        )
-    )
+    model_config = ConfigDict(json_schema_extra=_HAS_TERMS)
 
     match_labels: Annotated[
         dict[Annotated[str, LABEL_KEY], Annotated[str, LABEL_VALUE]], _Labels()
@@ -101,3 +103,12 @@ class LabelSelector(SpecModel):
         return all(labels.get(key) == value for key, value in self.match_labels.items()) and all(
             requirement.matches(labels) for requirement in self.match_expressions
         )
+
+
+class StrictSelector(LabelSelector):
+    """One from which the API server prunes nothing, since what is left would select more."""
+
+    model_config = ConfigDict(
+        json_schema_extra=closed(_UNDER_MATCH_LABELS, ("matchLabels", "matchExpressions"))
+        | _HAS_TERMS
+    )

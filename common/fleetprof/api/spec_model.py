@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
@@ -23,6 +23,8 @@ class SpecModel(BaseModel):
         validate_by_name=True,
         serialize_by_alias=True,
     )
+    unknown_field_hint: ClassVar[str] = ""
+    """What to say of an unknown field, in place of the nearest known one."""
 
     @model_validator(mode="before")
     @classmethod
@@ -99,6 +101,8 @@ def _explain_unknown(path: FieldPath, model: type[BaseModel], at: FieldPath) -> 
     word, siblings = str(path[-1]), _fields_at(model, path[:-1])
     # Where two fields share a name, the one declared first wins.
     everywhere = {str(field[-1]): field for field in reversed(field_paths(model))}
+    if hint := getattr(_model_at(model, path[:-1]), "unknown_field_hint", ""):
+        return f"unknown field: {hint}"
     if word not in everywhere and (sibling := nearest(word, siblings)):
         return f"unknown field; did you mean {sibling}?"
     if "matchLabels" in siblings:
@@ -125,6 +129,14 @@ def field_paths(model: type[BaseModel]) -> list[FieldPath]:
 def _fields_at(model: type[BaseModel], path: FieldPath) -> list[str]:
     parent = tuple(step for step in path if isinstance(step, str))
     return [str(field[-1]) for field in field_paths(model) if field[:-1] == parent]
+
+
+def _model_at(model: type[BaseModel] | None, path: FieldPath) -> type[BaseModel] | None:
+    for step in path:
+        if model is not None and isinstance(step, str):
+            fields = {field.alias or name: field for name, field in model.model_fields.items()}
+            model = model_in(fields[step].annotation) if step in fields else None
+    return model
 
 
 def model_in(annotation: object) -> type[BaseModel] | None:

@@ -129,6 +129,15 @@ class LastBreach(StatusModel):
     message: str = Field(description="The figure, the rate and the budget at the time.")
 
 
+class Granted(StatusModel):
+    frequency_hz: int = Field(description="The sampling rate, before any throttling.")
+    stack_depth: int = Field(description="The user frames kept.")
+    interval: str = Field(description="How often the agent reads the counts.")
+    max_cpu_tax: str = Field(alias="maxCPUTax", description="The budget for the tax.")
+    max_target_slowdown: str = Field(description="The budget for the target slowdown.")
+    action: str = Field(description="What a node does past either budget.")
+
+
 class PolicyStatus(StatusModel):
     observed_generation: int = Field(
         default=-1, description="The generation that this status is about; -1 before the first."
@@ -144,6 +153,10 @@ class PolicyStatus(StatusModel):
         description="The latest breach of a budget on any node. Kept after it is over, "
         "and across edits.",
     )
+    granted: Granted | None = Field(
+        default=None,
+        description="The main settings under the cluster's caps for tenants. Verdicts use these.",
+    )
     summary: Summary | None = Field(default=None, description="Counts and worst figures.")
     nodes: tuple[NodeEntry, ...] = Field(
         default=(),
@@ -157,6 +170,9 @@ class CpuDrops(Dropped):
 
 class PolicyEntry(Figures):
     name: str = Field(description="The policy's name.")
+    namespace: str | None = Field(
+        default=None, description="A PodProfilingPolicy's namespace. Absent for a ProfilingPolicy."
+    )
     generation: int = Field(description="The generation of the policy that the node is to run.")
     state: str = Field(
         description="Starting, Failed, Profiling, NoTargets, Suspended, BudgetSuspended or "

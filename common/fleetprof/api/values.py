@@ -4,6 +4,7 @@ Each kind is checked twice: here for the CLI and the agent, and by the API serve
 that it gives to the CRD. The two checks stand side by side and share their message.
 """
 
+import itertools
 import json
 import re
 from abc import ABC, abstractmethod
@@ -22,6 +23,30 @@ Schema = dict[str, Any]
 def cel(*rules: tuple[str, str]) -> Schema:
     """The part of a schema that holds these CEL rules, each with its message."""
     return {"x-kubernetes-validations": [{"rule": r, "message": m} for r, m in rules]}
+
+
+def closed(wanted: str, optional: tuple[str, ...]) -> Schema:
+    """The part of an object's schema that refuses unknown fields, whatever the client asks for.
+
+    They are kept instead of pruned, and then counted: the object must have some set of the known
+    fields, and no more fields than that. `_typed` explains the enum and the nots.
+    """
+    sets = (
+        names
+        for size in range(len(optional) + 1)
+        for names in itertools.combinations(optional, size)
+    )
+    only_known = [
+        {"maxProperties": len(names), **({"required": list(names)} if names else {})}
+        for names in sets
+    ]
+    return {
+        "x-kubernetes-preserve-unknown-fields": True,
+        "anyOf": [
+            {"enum": [f"no unknown field: {wanted}"]},
+            {"not": {"not": {"anyOf": only_known}}},
+        ],
+    }
 
 
 def _typed(kind: str, wanted: str) -> Schema:

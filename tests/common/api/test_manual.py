@@ -39,7 +39,7 @@ def test_the_reference_has_every_field_with_its_default_and_range():
             assert default.strip(" `") == json.dumps(field["default"]).strip('"'), name
         if limit := field.get("maxItems") or field.get("maxProperties"):
             assert re.search(rf"to {limit}\b", span), name
-        if choices := field.get("items", field).get("anyOf"):
+        if "properties" not in field and (choices := field.get("items", field).get("anyOf")):
             assert re.search(r"(?:from |(?=above))(.*?),", choices[0]["enum"][0])[1] in span, name
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from fleetprof.api.policy import parse_spec
 from fleetprof.api.policy_file import read_policy_file
+from fleetprof.api.tenant_policy import parse_tenant_spec
 from fleetprof.errors import BadInputError
 from tests.support.policy_cases import CASES, HEAD, NAME_253, cgroup, ok
 
@@ -23,9 +24,10 @@ def write(folder, cases):
 def ask_cli(folder, n):
     """The spec, or the words of the refusal."""
     try:
-        return read_policy_file(str(folder / f"case-{n}.yaml"), for_cluster=True).policies[0].spec
+        [policy] = read_policy_file(str(folder / f"case-{n}.yaml"), for_cluster=True).policies
     except BadInputError as error:
         return str(error)
+    return policy.tenant_spec or policy.spec
 
 
 def ask_server(cluster, folder, *flags):
@@ -67,7 +69,8 @@ def test_the_api_server_gives_the_verdict(server, folder, n):
     for words in case.pruned_says if case.pruned_says and "false" in flag else case.says:
         assert words in answer
     if not case.says:
-        assert parse_spec(answer) == ask_cli(folder, n)
+        parse = parse_spec if case.head == HEAD else parse_tenant_spec
+        assert parse(answer) == ask_cli(folder, n)
 
 
 def test_they_agree_on_random_text(cluster, tmp_path):
