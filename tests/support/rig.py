@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from fleetprof.api.policy import parse_spec
@@ -32,6 +33,8 @@ class Rig(contextlib.AbstractContextManager):
     def __init__(self, cgroup_root, sink=None, **options):
         self.profiles = defaultdict(lambda: Profile("", ""))
         self.snapshot = None
+        self.scopes = {}
+        """By policy, for those that have one."""
         self._orders = {}
         self._generations = itertools.count(1)
         self._final = None
@@ -56,7 +59,8 @@ class Rig(contextlib.AbstractContextManager):
             else:
                 deadline_s = lasting_s and time.monotonic() + lasting_s
                 generation = next(self._generations)
-                self._orders[name] = Order(name, name, generation, parse_spec(data), deadline_s)
+                order = Order(name, name, generation, parse_spec(data), deadline_s)
+                self._orders[name] = replace(order, scope=self.scopes.get(name, order.scope))
         self._engine.assign(list(self._orders.values()))
         wanted = {name: order.generation for name, order in self._orders.items()}
         self.wait(
