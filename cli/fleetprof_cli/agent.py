@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from fleetprof.api.names import OBJECT_NAME
+from fleetprof.api.names import NAMESPACE_NAME, OBJECT_NAME
 from fleetprof.api.protocol import DEFAULT_PORT
 from fleetprof.daemon.address import parse_address
 from fleetprof.daemon.logs import LogFormat, configure_logging
@@ -51,6 +51,13 @@ from fleetprof_cli.host_options import (
     show_default=True,
     help="Where the assignment and the profiles are kept.",
 )
+@click.option(
+    "--excluded-namespace",
+    "excluded_namespaces",
+    metavar="NAME",
+    multiple=True,
+    help="A namespace whose pods are never sampled, whatever a policy says. May be repeated.",
+)
 @cgroup_root_option
 @max_map_memory_option
 @max_node_tax_option
@@ -72,6 +79,7 @@ def command(
     token_file: Path | None,
     service_account_dir: Path,
     state_dir: Path,
+    excluded_namespaces: tuple[str, ...],
     cgroup_root: str | None,
     max_map_bytes: int,
     max_node_tax: float,
@@ -85,6 +93,11 @@ def command(
         OBJECT_NAME.check(node_name)
     except ValueError as error:
         raise BadInputError(f"--node-name {error}") from None
+    for namespace in excluded_namespaces:
+        try:
+            NAMESPACE_NAME.check(namespace)
+        except ValueError as error:
+            raise BadInputError(f"--excluded-namespace {namespace!r} {error}") from None
     addresses = parse_address(operator), parse_address(metrics_address)
     tls = agent_tls(operator, tls_name, ca_configmap, ca_file, token_file)
     max_profile_bytes = size_in_bytes("--max-profile-disk", max_profile_disk, 1 << 20)
@@ -92,11 +105,18 @@ def command(
 
     from fleetprof_agent.api_server import ApiServer
     from fleetprof_agent.daemon import DaemonOptions, run
+    from fleetprof_agent.pods.feed import PodFeed
     from fleetprof_agent.profiler import Options
     from fleetprof_agent.trust import TlsOptions, Trust
 
     configure_logging(log_level, log_format)
-    options = Options(cgroup_root, max_map_bytes, max_node_tax)
     api = ApiServer.in_cluster(service_account_dir)
+    options = Options(
+        cgroup_root,
+        max_map_bytes,
+        max_node_tax,
+        pod_feed=PodFeed(api, node_name) if api else None,
+        excluded_namespaces=frozenset(excluded_namespaces),
+    )
     trust = Trust(TlsOptions(*tls), api) if tls else None
     run(DaemonOptions(node_name, *addresses, state_dir, max_profile_bytes, options, api, trust))

@@ -51,7 +51,7 @@ def run(options: DaemonOptions) -> None:
 class _Daemon:
     def __init__(self, options: DaemonOptions) -> None:
         self._options = options
-        self._state = StateFolder(options.state_dir)
+        self._state = StateFolder(options.state_dir, bool(options.profiler.excluded_namespaces))
         profiles = ProfileFolder(self._state.profiles, options.node, options.max_profile_bytes)
         self._engine = Engine(options.profiler, profiles.add, self._from_engine)
         self._link = Link(options.operator, options.node, self._on_assignment, options.trust)
