@@ -6,7 +6,7 @@ UV ?= uv
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help setup setup-kubelets setup-kernels require-root demo cluster-up cluster-down \
-	lint test test-host test-kernels bench generate lock
+	kind-up kind-down lint test test-host test-kernels bench generate lock
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -34,6 +34,12 @@ cluster-up: require-root setup ## Start two kubelets with the chart (CGROUP_ROOT
 
 cluster-down: require-root ## Stop the local cluster and remove .cluster/
 	@if [ -d .cluster ]; then $(BIN)/python -m tools.localcluster down; else echo "No cluster is up."; fi
+
+kind-up: setup ## Start a kind cluster with this checkout's image and chart
+	@exec $(BIN)/python -m tools.kind up
+
+kind-down: setup ## Delete the kind cluster
+	@exec $(BIN)/python -m tools.kind down
 
 lint: setup ## Check style, formatting, types and import layers
 	$(BIN)/ruff check .
