@@ -50,7 +50,11 @@ tenants:
   # The cap on budget.maxTargetSlowdown.
   maxTargetSlowdown: 5%
   # How many policies of one namespace run.
-  maxPolicies: 4
+  maxPolicies: 5
+  # The shortest collection.interval.
+  minInterval: 5s
+  # The cap on collection.maxStacks.
+  maxStacks: 16384
   # The kinds of profile that a tenant may take.
   profiles: [OnCPU]
 
@@ -128,8 +132,8 @@ agent:
   maxMapMemory: 64Mi
   # The ceiling on profiles in `stateDir`.
   maxProfileDisk: 64Mi
-  # The ceiling on cached symbols and tables in `stateDir`. Empty for the agent's default.
-  maxCacheDisk: ""
+  # The ceiling on cached symbols and tables in `stateDir`.
+  maxCacheDisk: 512Mi
   # URLs of debuginfod servers, which are asked for the symbols of stripped binaries.
   debuginfod: []
   # docs/install.md says how these are sized. A CPU limit would stall the reader and drop samples.

@@ -27,7 +27,8 @@ def kernel_problem(error: OSError) -> Problem:
             "NoPrivileges",
             f"The kernel refused ({error.strerror}). Run as root (sudo), with CAP_BPF and "
             "CAP_PERFMON or CAP_SYS_ADMIN, and with no seccomp profile that blocks "
-            "bpf or perf_event_open.",
+            "bpf or perf_event_open. Where kernel.perf_event_paranoid is above 2, only "
+            "CAP_SYS_ADMIN will do (in the chart, agent.extraCapabilities).",
         )
     return Problem(
         "KernelError",

@@ -57,9 +57,7 @@ spec:
         - --max-node-tax={{ $values.maxNodeTax }}
         - --max-map-memory={{ $values.maxMapMemory }}
         - --max-profile-disk={{ $values.maxProfileDisk }}
-        {{- with $values.maxCacheDisk }}
-        - --max-cache-disk={{ . }}
-        {{- end }}
+        - --max-cache-disk={{ $values.maxCacheDisk }}
         {{- range $values.debuginfod }}
         - {{ printf "--debuginfod=%s" . | quote }}
         {{- end }}

@@ -49,4 +49,4 @@ rules:
 - apiGroups: [apps]
   resources: [daemonsets]
   resourceNames: [{{ include "fleetprof.agent" . }}]
-  verbs: [get, list, watch]
+  verbs: [get]

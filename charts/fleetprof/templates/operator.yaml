@@ -58,6 +58,8 @@ spec:
         - --tenant-max-cpu-tax={{ .maxCPUTax }}
         - --tenant-max-target-slowdown={{ .maxTargetSlowdown }}
         - --tenant-max-policies={{ .maxPolicies }}
+        - --tenant-min-interval={{ .minInterval }}
+        - --tenant-max-stacks={{ int .maxStacks }}
         - --tenant-profiles={{ join "," .profiles }}
         {{- end }}
         {{- range $values.extraArgs }}
