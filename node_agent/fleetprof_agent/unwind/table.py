@@ -1,6 +1,7 @@
 """Makes a binary's unwind table from all that it says about its frames. Runs only in the worker."""
 
 from array import array
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import BinaryIO
@@ -9,9 +10,15 @@ from fleetprof_agent.elf_file import ElfFile
 from fleetprof_agent.preparation.products import UnusableError
 from fleetprof_agent.unwind.frame_sections import debug_frame_spans, eh_frame_spans
 from fleetprof_agent.unwind.go_frames import go_spans
+from fleetprof_agent.unwind.inference import inferred_spans
 from fleetprof_agent.unwind.rows import ROW, Span
 
 MAX_ROWS = 3 << 20
+MAX_INFERRED_BYTES = 1 << 20
+_SMALL_GAP_BYTES = 1 << 16
+_LONGEST_PADDING = 15
+_MAX_CODE_SECTIONS = 64
+_SHF_EXECINSTR = 4
 _MAX_OFFSET = 0xFFFFFFFF
 
 
@@ -23,7 +30,35 @@ def build(stream: BinaryIO) -> bytes:
     go = list(go_spans(elf))
     # A Go program's .debug_frame says less than its own table does.
     stated = _in_order([*go, *eh_frame_spans(elf), *(() if go else debug_frame_spans(elf))])
-    return _rows(elf, stated)
+    inferred = inferred_spans({} if go else gaps(elf, stated), elf.header.e_entry)
+    return rows_of(elf, _in_order([*stated, *inferred]))
+
+
+def gaps(elf: ElfFile, spans: list[Span]) -> dict[int, bytes]:
+    """The code that no span covers, by address. Where there is very much, it is generated code
+    with conventions of its own, as in V8, and better left to its frame pointers.
+    """
+    code = [
+        (section.sh_addr, section.sh_addr + section.sh_size)
+        for section in elf.sections
+        if section.sh_flags & _SHF_EXECINSTR
+    ] or [(start, end) for start, end, _ in elf.code]
+    ends = [span.address + span.length for span in spans]
+    found = []
+    for start, end in sorted(code)[:_MAX_CODE_SECTIONS]:
+        position = start
+        for index in range(bisect_right(ends, start), len(spans) + 1):
+            stop = min(spans[index].address, end) if index < len(spans) else end
+            if stop - position > _LONGEST_PADDING:
+                found.append((position, stop - position))
+            if stop == end:
+                break
+            position = ends[index]
+    if sum(length for _, length in found) > MAX_INFERRED_BYTES:
+        found = [gap for gap in found if gap[1] <= _SMALL_GAP_BYTES]
+    if sum(length for _, length in found) > MAX_INFERRED_BYTES:
+        return {}
+    return {address: elf.read_at(address, length) for address, length in found}
 
 
 def _in_order(spans: Iterable[Span]) -> list[Span]:
@@ -36,7 +71,7 @@ def _in_order(spans: Iterable[Span]) -> list[Span]:
     return kept
 
 
-def _rows(elf: ElfFile, spans: list[Span]) -> bytes:
+def rows_of(elf: ElfFile, spans: list[Span]) -> bytes:
     rows, end = array("Q"), 0
     for offset, (_, length, steps) in _placed(elf, spans):
         if offset < end or offset + length > _MAX_OFFSET:
