@@ -4,11 +4,16 @@ from typing import Any
 
 import click
 
+from fleetprof.api.caps import Caps
+from fleetprof.api.names import NAMESPACE_NAME, OBJECT_NAME
 from fleetprof.api.protocol import DEFAULT_PORT
+from fleetprof.api.values import show
 from fleetprof.daemon.address import parse_address
 from fleetprof.daemon.logs import LogFormat, configure_logging
+from fleetprof.errors import BadInputError
 from fleetprof_cli.channel_options import channel_options, lease_options, operator_channel_options
 from fleetprof_cli.daemon_options import daemon_options, seconds
+from fleetprof_cli.tenant_options import tenant_options
 
 
 @click.command("operator", context_settings={"show_default": True})
@@ -42,6 +47,12 @@ from fleetprof_cli.daemon_options import daemon_options, seconds
     default="30s",
     help="How often a list checks that the watches have missed nothing.",
 )
+@click.option(
+    "--agent-daemonset",
+    metavar="NAME",
+    help="The agents' DaemonSet in --namespace. Only nodes that it runs on are matched.",
+)
+@tenant_options
 @operator_channel_options
 @daemon_options("127.0.0.1:9440")
 def command(
@@ -52,6 +63,8 @@ def command(
     grace: str,
     heartbeat: str,
     resync: str,
+    agent_daemonset: str | None,
+    caps: Caps,
     metrics_address: str,
     log_level: str,
     log_format: LogFormat,
@@ -60,6 +73,7 @@ def command(
     """Run the operator: assign policies to agents, and write their reports as status."""
     addresses = parse_address(listen), parse_address(metrics_address)
     channel, lease = channel_options(flags, addresses[0]), lease_options(flags)
+    daemon_set = _located(agent_daemonset, flags["namespace"])
     grace_s = seconds("--grace", grace, "24h")
     heartbeat_s = seconds("--heartbeat", heartbeat, "5m")
     resync_s = seconds("--resync", resync, "5m")
@@ -70,4 +84,28 @@ def command(
 
     configure_logging(log_level, log_format)
     credentials = Credentials(kubeconfig, context)
-    run(Options(*addresses, credentials, grace_s, heartbeat_s, resync_s, channel, lease))
+    run(
+        Options(
+            *addresses,
+            credentials,
+            grace_s,
+            heartbeat_s,
+            resync_s,
+            channel,
+            lease,
+            caps,
+            daemon_set,
+        )
+    )
+
+
+def _located(name: str | None, namespace: str | None) -> str | None:
+    if name is None:
+        return None
+    if not namespace:
+        raise BadInputError("--agent-daemonset needs --namespace, or POD_NAMESPACE")
+    try:
+        return f"{NAMESPACE_NAME.check(namespace)}/{OBJECT_NAME.check(name)}"
+    except ValueError as error:
+        located = show(f"{namespace}/{name}")
+        raise BadInputError(f"--namespace and --agent-daemonset give {located}: {error}") from None

@@ -7,18 +7,20 @@ from fleetprof_operator.fleet import Fleet
 
 
 def assignment_for(fleet: Fleet, node: str, now: datetime) -> agent_pb2.Assignment | None:
-    """The node's policies, oldest first; None while that isn't known, since empty means stop."""
+    """The node's policies, by rank; None while that isn't known, since empty means stop."""
     if fleet.synced_s is None:
         return None
     selected = fleet.selected.get(node, set())
     agent = fleet.agents.get(node)
     assignment = agent_pb2.Assignment()
-    for policy in sorted(fleet.policies.values(), key=lambda policy: (policy.created, policy.name)):
+    for policy in sorted(fleet.policies.values(), key=lambda policy: policy.rank):
         if policy.revision is not None:
             if policy.uid not in selected:
                 continue
             generation, spec_json = policy.revision.generation, policy.revision.spec_json
             expires_at = policy.revision.expires_at
+        elif policy.namespace:
+            continue  # Nothing shows that what the agent has is within the caps.
         else:
             # It was unreadable already when this operator started, so only the agent knows what
             # is running. Naming that generation, with no spec, tells it to carry on.
@@ -28,9 +30,12 @@ def assignment_for(fleet: Fleet, node: str, now: datetime) -> agent_pb2.Assignme
                 continue
             generation, spec_json = agent.readings[policy.uid].report.generation, ""
             expires_at = policy.status.expires_at
+        selection = fleet.namespaces.selections.get(policy.uid)
         assignment.policies.add(
             uid=policy.uid,
             name=policy.name,
+            namespace=policy.namespace,
+            selected_namespaces=selection.names if selection else (),
             generation=generation,
             spec_json=spec_json,
             remaining_s=max(0.0, (expires_at - now).total_seconds()) if expires_at else None,
@@ -38,6 +43,9 @@ def assignment_for(fleet: Fleet, node: str, now: datetime) -> agent_pb2.Assignme
     return assignment
 
 
-def identity(assignment: agent_pb2.Assignment) -> list[tuple[str, int]]:
+def identity(assignment: agent_pb2.Assignment) -> list[tuple[str, int, int]]:
     """What tells two assignments apart. The time that remains differs between any two."""
-    return [(policy.uid, policy.generation) for policy in assignment.policies]
+    return [
+        (policy.uid, policy.generation, hash(tuple(policy.selected_namespaces)))
+        for policy in assignment.policies
+    ]

@@ -9,7 +9,7 @@ from enum import StrEnum
 
 from fleetprof.api import protocol
 from fleetprof.api.status import MAX_STATUS_NODES, Condition, NodeEntry, PolicyStatus, Summary
-from fleetprof.verdict.conditions import OVER_BUDGET, READY, SAMPLES_DROPPED, find, is_true
+from fleetprof.verdict.conditions import CAPPED, OVER_BUDGET, READY, SAMPLES_DROPPED, is_true
 from fleetprof_operator.node_status import Gist
 from fleetprof_operator.standing import Standing
 
@@ -34,14 +34,15 @@ def heartbeat_after(heartbeat_s: float, seed: str) -> float:
 
 
 def policy_change(old: PolicyStatus, new: PolicyStatus, heartbeat_s: float) -> Cause | None:
-    if (old.observed_generation, old.expires_at, _verdicts(old.conditions)) != (
+    if (old.observed_generation, old.expires_at, old.granted, _verdicts(old.conditions)) != (
         new.observed_generation,
         new.expires_at,
+        new.granted,
         _verdicts(new.conditions),
     ):
         return Cause.VERDICT
     if (
-        _ready_message(old.conditions) != _ready_message(new.conditions)
+        _messages(old.conditions) != _messages(new.conditions)
         or _summary_moved(old.summary or Summary(), new.summary or Summary())
         or _entries_moved(old, new)
         or _breach_is_news(old, new, heartbeat_s)
@@ -133,9 +134,9 @@ def _verdicts(conditions: Iterable[Condition]) -> set[tuple[str, str, str]]:
     return {(condition.type, condition.status, condition.reason) for condition in conditions}
 
 
-def _ready_message(conditions: Iterable[Condition]) -> str | None:
-    ready = find(conditions, READY)
-    return ready.message if ready else None
+def _messages(conditions: Iterable[Condition]) -> dict[str, str]:
+    """Those that hold no figures, so that any change in them is news."""
+    return {each.type: each.message for each in conditions if each.type in (READY, CAPPED)}
 
 
 def _summary_moved(old: Summary, new: Summary) -> bool:

@@ -3,12 +3,13 @@
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from fleetprof.api.names import API_VERSION, POLICY_KIND
+from fleetprof.api.names import API_VERSION
 from fleetprof.api.protocol import State
 from fleetprof.api.status import Condition, PolicyStatus, format_time
 from fleetprof.verdict.conditions import (
     ALIASING_RISK,
     BUDGET_CONDITIONS,
+    CAPPED,
     NOT_MEASURED,
     OVER_BUDGET,
     PROGRESSING,
@@ -18,7 +19,7 @@ from fleetprof.verdict.conditions import (
     find,
 )
 from fleetprof_operator.readiness import NO_NODES
-from fleetprof_operator.resources import INVALID_SPEC, Policy
+from fleetprof_operator.resources import NEVER_RAN, Policy
 
 NAMESPACE = "default"
 """Where Kubernetes keeps the Events of cluster-scoped objects."""
@@ -53,8 +54,8 @@ def events_between(old: PolicyStatus, new: PolicyStatus) -> list[Event]:
                 events.append(Event("Warning", reason, condition.message))
             elif condition.status == "False" and before and before.status == "True":
                 events.append(Event("Normal", "ThrottleLifted", condition.message))
-        elif condition.type == ALIASING_RISK and condition.status == "True":
-            events.append(Event("Warning", ALIASING_RISK, condition.message))
+        elif condition.type in (ALIASING_RISK, CAPPED) and condition.status == "True":
+            events.append(Event("Warning", condition.type, condition.message))
         elif condition.type == READY and not _goes_without_saying(before, condition):
             type = "Normal" if condition.status == "True" else "Warning"
             events.append(Event(type, condition.reason, condition.message))
@@ -63,7 +64,7 @@ def events_between(old: PolicyStatus, new: PolicyStatus) -> list[Event]:
                 events.append(Event("Warning", condition.type, condition.message))
             elif condition.status == "False":
                 events.append(Event("Normal", _CLEARED[condition.type], condition.message))
-            elif condition.reason not in (NOT_MEASURED, NO_NODES, INVALID_SPEC):
+            elif condition.reason not in (NOT_MEASURED, NO_NODES, *NEVER_RAN):
                 events.append(Event("Warning", _LOST[condition.type], condition.message))
     return events
 
@@ -85,7 +86,8 @@ def event_body(policy: Policy, event: Event, now: datetime, suffix: str) -> dict
         "metadata": {"name": f"{policy.name[:_MAX_NAME_PREFIX].rstrip('.-')}.{suffix}"},
         "involvedObject": {
             "apiVersion": API_VERSION,
-            "kind": POLICY_KIND,
+            "kind": policy.kind,
+            **({"namespace": policy.namespace} if policy.namespace else {}),
             "name": policy.name,
             "uid": policy.uid,
         },
@@ -103,14 +105,21 @@ def event_body(policy: Policy, event: Event, now: datetime, suffix: str) -> dict
 class Allowance:
     """A token bucket, so that a tax that hovers at its budget doesn't fill etcd with Events."""
 
-    def __init__(self, now_s: float) -> None:
-        self._tokens = float(_BURST)
+    def __init__(self, now_s: float, burst: int = _BURST, refill_s: float = _REFILL_S) -> None:
+        self._burst, self._refill_s = burst, refill_s
+        self._tokens = float(burst)
         self._counted_s = now_s
 
     def take(self, now_s: float) -> bool:
-        self._tokens = min(_BURST, self._tokens + (now_s - self._counted_s) / _REFILL_S)
-        self._counted_s = now_s
+        self._tokens, self._counted_s = self._tokens_at(now_s), now_s
         if self._tokens < 1:
             return False
         self._tokens -= 1
         return True
+
+    def is_full(self, now_s: float) -> bool:
+        """It is then as good as a new one, and need not be kept."""
+        return self._tokens_at(now_s) >= self._burst
+
+    def _tokens_at(self, now_s: float) -> float:
+        return min(self._burst, self._tokens + (now_s - self._counted_s) / self._refill_s)

@@ -8,17 +8,33 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from fleetprof.api import agent_pb2
+from fleetprof.api.caps import Caps
 from fleetprof_operator.last_breach import Sighting
+from fleetprof_operator.namespaces import Namespaces
+from fleetprof_operator.placement import Fit, Placement
 from fleetprof_operator.reports import NEVER, Agent, readings_of
-from fleetprof_operator.resources import Body, Moment, Node, Policy, read_node, read_policy
+from fleetprof_operator.resources import (
+    Body,
+    Moment,
+    Node,
+    Policy,
+    Refusal,
+    read_node,
+    read_policy,
+    read_status,
+)
 
 Listener = Callable[[Iterable[str]], None]
 """Told of news that shouldn't wait, with the nodes whose assignment may have changed."""
 
 
 class Fleet:
-    def __init__(self, grace_s: float) -> None:
+    def __init__(self, grace_s: float, caps: Caps | None = None) -> None:
         self.grace_s = grace_s
+        self.caps = caps or Caps()
+        self.placement: Placement | None = None
+        """Of the agent's DaemonSet. Without it, every capable node is to run an agent."""
+        self.namespaces = Namespaces()
         self.synced_s: float | None = None
         """When the first lists were complete. Until then, nothing may be assigned or written."""
         self.policies: dict[str, Policy] = {}
@@ -32,20 +48,23 @@ class Fleet:
         self.breaches: dict[str, Sighting] = {}
         """For each policy, the latest breach heard of. It outlasts its node and its generation."""
         self.listeners: list[Listener] = []
+        self.edit_listeners: list[Callable[[str], None]] = []
+        """Told the UID of each policy that is new or has a new generation."""
 
     def mark_synced(self, now_s: float) -> None:
         self.synced_s = now_s
         self._tell([])
 
-    def put_policy(self, body: Body, now: Moment) -> None:
+    def put_policy(self, body: Body, now: Moment, no_room: Refusal | None = None) -> None:
         uid = body["metadata"]["uid"]
         if body["metadata"].get("deletionTimestamp"):
             self.remove_policy(uid)  # Someone's finalizer must not keep the fleet sampling.
             return
         previous = self.policies.get(uid)
-        policy = self.policies[uid] = read_policy(body, previous, now)
-        if previous is not None and previous.generation == policy.generation:
+        policy = self.policies[uid] = read_policy(body, previous, now, self.caps, no_room)
+        if previous and (previous.generation, previous.no_room) == (policy.generation, no_room):
             return
+        self.namespaces.select(uid, policy.revision.spec.target.pods if policy.revision else None)
         before = self.matched.get(uid, {})
         matched = self.matched[uid] = {}
         affected = []
@@ -55,35 +74,80 @@ class Fleet:
                 affected.append(name)
             if selects:
                 self.selected[name].add(uid)
-                if node.ready:
+                if node.ready and self.expects_agent(node):
                     matched[name] = before.get(name, node.since_s)
             else:
                 self.selected[name].discard(uid)
+        for listener in self.edit_listeners:
+            listener(uid)
         self._tell(affected)
 
+    def put_status(self, body: Body) -> None:
+        """Take a known policy's stored status, but not its spec."""
+        uid = body["metadata"]["uid"]
+        self.policies[uid] = replace(self.policies[uid], status=read_status(body))
+
     def remove_policy(self, uid: str) -> None:
-        if self.policies.pop(uid, None) is None:
+        if (policy := self.policies.pop(uid, None)) is None:
             return
+        self.namespaces.select(uid, None)
         del self.matched[uid]
         self.breaches.pop(uid, None)
         for selected in self.selected.values():
             selected.discard(uid)
-        self._tell(self.nodes)
+        self._tell([] if policy.refusal else self.nodes)
+
+    def put_namespace(self, body: Body) -> None:
+        self._tell_nodes_of(self.namespaces.put(body))
+
+    def remove_namespace(self, name: str, uid: str) -> None:
+        self._tell_nodes_of(self.namespaces.remove(name, uid))
+
+    def _tell_nodes_of(self, uids: set[str]) -> None:
+        if uids:
+            self._tell([name for name, own in self.selected.items() if not own.isdisjoint(uids)])
+
+    def put_placement(self, placement: Placement, now_s: float) -> None:
+        if placement != self.placement:
+            self.placement = placement
+            for node in list(self.nodes.values()):
+                self._put_node(node.placed(placement, now_s), now_s)
+
+    def expects_agent(self, node: Node) -> bool:
+        """Where the DaemonSet would place no new agent, one counts for as long as it is there."""
+        if node.fit is not Fit.STAYS:
+            return node.fit is Fit.RUNS
+        return node.name in self.agents and self.agents[node.name].disconnected_s is None
+
+    def may_have_kept_agent(self, name: str, now_s: float) -> bool:
+        """Such an agent may be on its way back after this operator's start."""
+        node = self.nodes.get(name)
+        return node is not None and node.fit is Fit.STAYS and self.is_unheard(name, now_s)
 
     def put_node(self, body: Body, now_s: float) -> None:
-        name = body["metadata"]["name"]
-        previous = self.nodes.get(name)
-        node = read_node(body, previous, now_s)
-        if node == previous:
-            return
-        self.nodes[name] = node
+        previous = self.nodes.get(body["metadata"]["name"])
+        self._put_node(read_node(body, previous, now_s, self.placement), now_s)
+
+    def _put_node(self, node: Node, now_s: float) -> None:
+        previous = self.nodes.get(node.name)
+        if node != previous:
+            self.nodes[node.name] = node
+            self._match(node, now_s, is_new=previous is not None and previous.uid != node.uid)
+
+    def _rematch(self, name: str, now_s: float) -> None:
+        """After its agent has come or gone."""
+        if (node := self.nodes.get(name)) and node.fit is Fit.STAYS:
+            self._match(node, now_s, is_new=False)
+
+    def _match(self, node: Node, now_s: float, is_new: bool) -> None:
+        name, counts = node.name, node.ready and self.expects_agent(node)
         selected = self.selected[name] = set()
         for uid, policy in self.policies.items():
             if policy.revision is not None and policy.revision.selects(node):
                 selected.add(uid)
-            if uid not in selected or not node.ready:
+            if uid not in selected or not counts:
                 self.matched[uid].pop(name, None)
-            elif name not in self.matched[uid] or (previous and previous.uid != node.uid):
+            elif name not in self.matched[uid] or is_new:
                 self.matched[uid][name] = now_s
         self._tell([name])
 
@@ -110,6 +174,7 @@ class Fleet:
                 breach = reading.report.last_breach
                 self.breaches[uid] = Sighting.of(reading.breached_s, node, breach)
         if previous is None or previous.connected_s != connected_s:
+            self._rematch(node, now_s)
             self._tell([node])
         elif _states(previous) != _states(agent):
             self._tell([])
@@ -120,6 +185,7 @@ class Fleet:
             self.agents.pop(node, None)
         elif agent is not None and agent.disconnected_s is None:
             self.agents[node] = replace(agent, disconnected_s=now_s)
+            self._rematch(node, now_s)
 
     def is_unheard(self, node: str, now_s: float) -> bool:
         """Whether the node's agent may still be on its way back after this operator's start."""

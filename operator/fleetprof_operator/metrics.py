@@ -44,6 +44,7 @@ class Metrics:
         self.repairs = self._counter(
             "missed_changes", "Changes that a list found and the watch had not delivered.", "kind"
         )
+        self.lacking = self._gauge("lacking", "1 for a kind that it has to do without.", "kind")
         self.watch_restarts = self._counter("watch_restarts", "Restarts of the watches.")
         self.evaluation = Histogram(
             f"{_PREFIX}_evaluation_seconds",

@@ -49,6 +49,12 @@ class Mirror:
         if known := self._known.pop(uid, None):
             self._remove(known.name, uid)
 
+    def clear(self) -> None:
+        """For when the kind is gone. Nothing is marked as deleted, in case it only seems so."""
+        known, self._known = self._known, {}
+        for uid, each in known.items():
+            self._remove(each.name, uid)
+
     async def load(self, kube: Kube) -> None:
         began = next(self._steps)
         async for body in kube.items(self.resource):

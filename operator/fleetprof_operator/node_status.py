@@ -62,9 +62,11 @@ def node_gist(fleet: Fleet, node: str, now_s: float) -> Gist:
 def node_status(
     fleet: Fleet, node: str, now: Moment, stored: ProfilingNodeStatus
 ) -> ProfilingNodeStatus:
-    earlier = {entry.name: entry for entry in stored.policies}
+    earlier = {(entry.namespace or "", entry.name): entry for entry in stored.policies}
     policies = tuple(
-        _policy_entry(fleet, node, policy, revision, now, earlier.get(policy.name))
+        _policy_entry(
+            fleet, node, policy, revision, now, earlier.get((policy.namespace, policy.name))
+        )
         for policy, revision in _listed(fleet, node)
     )
     measured_at = now.wall.replace(microsecond=0)
@@ -97,11 +99,21 @@ def node_status(
 
 
 def _listed(fleet: Fleet, node: str) -> list[tuple[Policy, Revision]]:
+    selected = (fleet.policies[uid] for uid in fleet.selected[node])
     policies = sorted(
-        (fleet.policies[uid] for uid in fleet.selected[node]),
-        key=lambda policy: (policy.created, policy.name),
+        (policy for policy in selected if not policy.namespace or _matters(fleet, node, policy)),
+        key=lambda policy: policy.rank,
     )
     return [(p, p.revision) for p in policies[:MAX_POLICY_ENTRIES] if p.revision is not None]
+
+
+def _matters(fleet: Fleet, node: str, policy: Policy) -> bool:
+    """Most tenants have no pod on most nodes, and their edits must not rewrite those nodes."""
+    reading = fleet.agents[node].readings.get(policy.uid) if node in fleet.agents else None
+    if reading is None:
+        return False
+    stopped = (State.FAILED, State.BUDGET_SUSPENDED)
+    return bool(reading.report.targets) or reading.report.state in stopped
 
 
 def _fresh_total(fleet: Fleet, node: str, now_s: float) -> agent_pb2.Measurement | None:
@@ -134,6 +146,7 @@ def _policy_entry(
         dict(entry)
         | {
             "name": policy.name,
+            "namespace": policy.namespace or None,
             "generation": revision.generation,
             "state": state,
             "drops_by_cpu": drops,

@@ -67,7 +67,7 @@ class NodeWriter:
 
     def _wanted(self, name: str) -> Node | None:
         node = self._fleet.nodes.get(name)
-        return node if node is not None and node.can_run_agent else None
+        return node if node is not None and self._fleet.expects_agent(node) else None
 
     async def _take_stock(self) -> None:
         """Find the objects that someone deleted, and those whose node went while we were away."""
@@ -88,7 +88,8 @@ class NodeWriter:
         if name in self._refused and self._refused[name].waiting:
             return None
         if not self._wanted(name):
-            return Cause.VERDICT if written else None
+            awaited = self._fleet.may_have_kept_agent(name, now_s)
+            return Cause.VERDICT if written and not awaited else None
         if written is None:
             return Cause.VERDICT
         if written.gist is None:

@@ -1,7 +1,8 @@
 """What the operator's flags say."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from fleetprof.api.caps import Caps
 from fleetprof.daemon.address import Address
 from fleetprof_operator.channel_options import ChannelOptions, LeaseOptions
 from fleetprof_operator.credentials import Credentials
@@ -17,3 +18,6 @@ class Options:
     resync_s: float
     channel: ChannelOptions | None = None
     lease: LeaseOptions | None = None
+    caps: Caps = field(default_factory=Caps)
+    agent_daemon_set: str | None = None
+    """NAMESPACE/NAME"""

@@ -16,19 +16,19 @@ from fleetprof.api.protocol import Cause
 from fleetprof.api.status import PolicyStatus, Summary
 from fleetprof.api.units import parse_percent
 from fleetprof.short_names import short_name
-from fleetprof.verdict.conditions import POLICY_CONDITIONS, find
+from fleetprof.verdict.conditions import CAPPED, POLICY_CONDITIONS, find
 from fleetprof_operator.fleet import Fleet
 from fleetprof_operator.resources import Policy
 
 MAX_POLICIES = 200
-"""The oldest, so that a new policy never displaces the series of another."""
+"""The cluster's, then the tenants', oldest first, so that no tenant displaces another's series."""
 MAX_LABEL_LENGTH = 63
 
 _PREFIX = "fleetprof_operator_"
 
 
 class _Record(NamedTuple):
-    label: str
+    labels: dict[str, str]
     spec: PolicySpec | None
     status: PolicyStatus
     worst_slowdown: float | None
@@ -43,7 +43,7 @@ class PolicyMetrics(Collector):
     def choose(self, fleet: Fleet) -> None:
         """Settle which policies have series, and forget those that are gone."""
         oldest = heapq.nsmallest(
-            MAX_POLICIES, fleet.policies.values(), key=lambda policy: (policy.created, policy.name)
+            MAX_POLICIES, fleet.policies.values(), key=lambda policy: policy.rank
         )
         self._chosen = {policy.uid for policy in oldest}
         self._left_out = len(fleet.policies) - len(oldest)
@@ -52,7 +52,7 @@ class PolicyMetrics(Collector):
     def observe(self, fleet: Fleet, policy: Policy, status: PolicyStatus, now_s: float) -> None:
         if policy.uid in self._chosen:
             self._records[policy.uid] = _Record(
-                short_name(policy.name, MAX_LABEL_LENGTH),
+                _labels(policy),
                 policy.revision.spec if policy.revision else None,
                 status,
                 _worst_slowdown(fleet, policy, now_s),
@@ -66,13 +66,18 @@ class PolicyMetrics(Collector):
             self._left_out,
         )
         for name, (meaning, labels, series_of) in _FAMILIES.items():
-            family = GaugeMetricFamily(
-                f"{_PREFIX}policy_{name}", meaning, labels=["policy", *labels]
-            )
+            family = GaugeMetricFamily(f"{_PREFIX}policy_{name}", meaning)
             for record in records:
                 for values, value in series_of(record):
-                    family.add_metric([record.label, *values], value)
+                    own = dict(zip(labels, values, strict=True))
+                    family.add_sample(family.name, record.labels | own, value)
             yield family
+
+
+def _labels(policy: Policy) -> dict[str, str]:
+    """Not `namespace`: Prometheus gives that name to the namespace of the pod that it scrapes."""
+    labels = {"policy": short_name(policy.name, MAX_LABEL_LENGTH)}
+    return labels | {"policy_namespace": policy.namespace} if policy.namespace else labels
 
 
 def _worst_slowdown(fleet: Fleet, policy: Policy, now_s: float) -> float | None:
@@ -96,7 +101,8 @@ _Family = tuple[str, tuple[str, ...], Callable[[_Record], _Series]]
 
 
 def _conditions(record: _Record) -> _Series:
-    for type in POLICY_CONDITIONS:
+    is_tenants = "policy_namespace" in record.labels
+    for type in (*POLICY_CONDITIONS, CAPPED) if is_tenants else POLICY_CONDITIONS:
         found = find(record.status.conditions, type)
         for status in ("True", "False", "Unknown"):
             yield (type, status), status == (found.status if found else "Unknown")
@@ -151,7 +157,7 @@ _FAMILIES: dict[str, _Family] = {
         "The highest drop rate on any node.", lambda summary: _share(summary.worst_drop_rate)
     ),
     "requested_frequency_hertz": _single(
-        "The sampling rate that the spec asks for.",
+        "The sampling rate that the spec asks for, after a tenant's caps.",
         lambda record: record.spec.sampling.frequency_hz if record.spec else None,
     ),
     "targets": _summarised("Cgroups and processes found.", lambda summary: summary.targets),

@@ -4,10 +4,12 @@ import heapq
 from collections.abc import Sequence
 from functools import cache
 
+from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State
 from fleetprof.api.status import (
     MAX_STATUS_NODES,
     Condition,
+    Granted,
     LastBreach,
     NodeEntry,
     PolicyStatus,
@@ -15,9 +17,11 @@ from fleetprof.api.status import (
 )
 from fleetprof.api.units import format_percent
 from fleetprof.verdict.aliasing import aliasing_risk
+from fleetprof.verdict.capped import capped
 from fleetprof.verdict.conditions import (
     ALIASING_RISK,
     BUDGET_CONDITIONS,
+    CAPPED,
     READY,
     RECONCILING,
     STALLED,
@@ -61,16 +65,24 @@ def policy_status(fleet: Fleet, uid: str, now: Moment) -> PolicyStatus:
         verdicts = readiness.invalid(policy)
     else:
         verdicts = readiness.readiness(revision, standings, previous.get(READY), on_node)
+        if selection := fleet.namespaces.selections.get(uid):
+            verdicts = readiness.with_namespaces(verdicts, selection, fleet.namespaces.problem)
     for budget in budgets.BUDGETS:
         verdicts[budget.type] = budgets.judge(
             budget, revision.spec, standings, previous.get(budget.type), on_node
         )
     verdicts[THROTTLED] = throttling.judge(standings, previous.get(THROTTLED), on_node)
     verdicts[ALIASING_RISK] = aliasing_risk(revision.spec.sampling.frequency_hz)
+    granted = None
+    if revision.caps is not None:
+        verdicts[CAPPED], granted = capped(revision.capped, revision.caps), _granted(revision.spec)
 
     # After a restart, the stored status knows more than this operator until the agents are back.
     # It is left alone, with its old measuredAt, unless there is something worse to tell.
-    if revision.inherited and current and any(fleet.is_unheard(node, now.s) for node in matched):
+    awaited = any(fleet.is_unheard(node, now.s) for node in matched) or any(
+        fleet.may_have_kept_agent(node, now.s) for node in stored_entries
+    )
+    if revision.inherited and current and awaited and granted == stored.granted:
         if not _has_bad_news(verdicts, stored):
             return stored
         verdicts |= _bad_news_to_keep(verdicts, previous)
@@ -82,6 +94,7 @@ def policy_status(fleet: Fleet, uid: str, now: Moment) -> PolicyStatus:
             measured_at=now.wall.replace(microsecond=0),
             expires_at=revision.expires_at,
             last_breach=breach,
+            granted=granted,
             summary=_summary(standings),
             nodes=tuple(map(entry, heapq.nlargest(MAX_STATUS_NODES, standings, key=_badness))),
         )
@@ -93,6 +106,11 @@ def _never_read(policy: Policy, breach: LastBreach | None, now: Moment) -> Polic
     verdicts |= {budget.type: budgets.unreadable(budget) for budget in budgets.BUDGETS}
     unknown = Verdict("Unknown", INVALID_SPEC, "This is unknown without a valid spec.")
     verdicts |= {THROTTLED: unknown, ALIASING_RISK: unknown}
+    if policy.refusal:
+        unknown = Verdict("Unknown", policy.refusal.reason, "The policy does not run.")
+        verdicts |= dict.fromkeys((*BUDGET_CONDITIONS, THROTTLED, ALIASING_RISK), unknown)
+    if policy.namespace:
+        verdicts[CAPPED] = Verdict("True", *policy.refusal) if policy.refusal else unknown
     return fit(
         PolicyStatus(
             observed_generation=policy.generation,
@@ -102,6 +120,10 @@ def _never_read(policy: Policy, breach: LastBreach | None, now: Moment) -> Polic
             last_breach=breach,
         )
     )
+
+
+def _granted(spec: PolicySpec) -> Granted:
+    return Granted.model_validate(dict(spec.sampling) | dict(spec.collection) | dict(spec.budget))
 
 
 def _verdict(condition: Condition) -> Verdict:

@@ -8,8 +8,10 @@ import logging
 import secrets
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from fleetprof.api.names import API_VERSION, POD_POLICY_PLURAL
 from fleetprof.api.status import PolicyStatus
 from fleetprof.verdict.conditions import POLICY_CONDITIONS
 from fleetprof_operator import events
@@ -17,47 +19,59 @@ from fleetprof_operator.changes import Cause, heartbeat_after, policy_change
 from fleetprof_operator.fleet import Fleet
 from fleetprof_operator.kube import JSON_PATCH, POLICIES, ApiError, Kube
 from fleetprof_operator.metrics import Metrics
-from fleetprof_operator.mirror import Mirror
 from fleetprof_operator.pacing import Backoff, Pace
 from fleetprof_operator.policy_status import policy_status
-from fleetprof_operator.resources import Moment, Policy
+from fleetprof_operator.resources import Body, Moment, Policy
 
 _FIGURE_GAP_S = 2.0
 """A changed verdict is written at once; figures alone, no more often than this."""
+_TENANT_GAP_S = 0.5
+"""A tenant who keeps overwriting a status gets it put right no more often than this."""
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
 class _Record:
-    allowance: events.Allowance
     backoff: Backoff = field(default_factory=Backoff)
     written_s: float = float("-inf")
 
 
 class PolicyWriter:
     def __init__(
-        self, fleet: Fleet, mirror: Mirror, kube: Kube, metrics: Metrics, heartbeat_s: float
+        self,
+        fleet: Fleet,
+        observe: Callable[[Body], None],
+        kube: Kube,
+        metrics: Metrics,
+        heartbeat_s: float,
     ) -> None:
         self._fleet = fleet
-        self._mirror = mirror
+        self._observe = observe
         self._kube = kube
         self._metrics = metrics
         self._heartbeat_s = heartbeat_s
         self._pace = Pace(fleet)
         self._records: dict[str, _Record] = {}
+        self._allowances: dict[str, events.Allowance] = {}
+        """A tenant's is its namespace's, so that making a policy anew earns no further Events."""
+        self._edited: set[str] = set()
+        fleet.edit_listeners.append(self._edited.add)
 
     async def run(self) -> None:
         policies = self._fleet.policies
         while True:
             self._metrics.by_policy.choose(self._fleet)
-            for uid in list(policies):
+            for uid in sorted(policies, key=lambda uid: policies[uid].rank):
                 # A new generation doesn't wait for its turn: its deadline isn't stored yet.
-                edited = [p.uid for p in policies.values() if _is_unobserved(p) and p.uid != uid]
+                edited = self._edited - {uid}
+                self._edited.clear()
                 for chosen in (*edited, uid):
                     await self._visit(chosen)
                     await self._pace.rest()
             self._records = {uid: kept for uid, kept in self._records.items() if uid in policies}
+            now_s = time.monotonic()
+            self._allowances = {k: a for k, a in self._allowances.items() if not a.is_full(now_s)}
             self._count_conditions()
             await self._pace.next_sweep()
 
@@ -65,19 +79,21 @@ class PolicyWriter:
         policy = self._fleet.policies.get(uid)
         if policy is None:
             return
-        record = self._records.setdefault(uid, _Record(events.Allowance(time.monotonic())))
-        if record.backoff.waiting:
+        record = self._records.setdefault(uid, _Record())
+        if record.backoff.waiting or (
+            policy.namespace and time.monotonic() < record.written_s + _TENANT_GAP_S
+        ):
             return
         try:
             await self._update(policy, record)
             record.backoff.succeed()
         except ApiError as error:
             if not record.backoff.failures:
-                fields = {"policy": policy.name, "error": str(error)}
+                fields = {"policy": policy.label, "error": str(error)}
                 logger.warning("cannot write a policy's status; will retry", extra=fields)
             record.backoff.fail()
         except Exception:  # One policy's trouble must not silence the others.
-            logger.exception("cannot work out a policy's status", extra={"policy": policy.name})
+            logger.exception("cannot work out a policy's status", extra={"policy": policy.label})
             record.backoff.fail()
 
     async def _update(self, policy: Policy, record: _Record) -> None:
@@ -94,28 +110,25 @@ class PolicyWriter:
             {"op": "test", "path": "/metadata/uid", "value": policy.uid},
             {"op": "add", "path": "/status", "value": status.to_api()},
         ]
-        path = f"{POLICIES.path}/{policy.name}/status"
-        self._mirror.observe(
-            await self._kube.request("PATCH", path, patch, content_type=JSON_PATCH)
-        )
+        path = f"{_folder(policy)}/{policy.name}/status"
+        self._observe(await self._kube.request("PATCH", path, patch, content_type=JSON_PATCH))
         record.written_s = now.s
-        self._metrics.writes.labels(POLICIES.kind, cause).inc()
-        logger.debug("wrote status", extra={"policy": policy.name, "cause": cause})
-        await self._announce(policy, status, record, now)
+        self._metrics.writes.labels(policy.kind, cause).inc()
+        logger.debug("wrote status", extra={"policy": policy.label, "cause": cause})
+        await self._announce(policy, status, now)
 
-    async def _announce(
-        self, policy: Policy, status: PolicyStatus, record: _Record, now: Moment
-    ) -> None:
+    async def _announce(self, policy: Policy, status: PolicyStatus, now: Moment) -> None:
         for event in events.events_between(policy.status, status):
             level = logging.WARNING if event.type == "Warning" else logging.INFO
-            fields = {"policy": policy.name, "reason": event.reason, "detail": event.message}
+            fields = {"policy": policy.label, "reason": event.reason, "detail": event.message}
             logger.log(level, "a verdict changed", extra=fields)
             outcome = "suppressed"
-            if record.allowance.take(now.s):
+            owner = f"/{policy.namespace}" if policy.namespace else policy.uid
+            if self._allowances.setdefault(owner, events.Allowance(now.s)).take(now.s):
                 suffix = f"{time.time_ns():x}{secrets.token_hex(2)}"
                 body = events.event_body(policy, event, now.wall, suffix)
                 try:
-                    path = f"/api/v1/namespaces/{events.NAMESPACE}/events"
+                    path = f"/api/v1/namespaces/{policy.namespace or events.NAMESPACE}/events"
                     await self._kube.request("POST", path, body)
                     outcome = "written"
                 except ApiError as error:
@@ -134,5 +147,7 @@ class PolicyWriter:
                 self._metrics.conditions.labels(type, status).set(counts[type, status])
 
 
-def _is_unobserved(policy: Policy) -> bool:
-    return policy.status.observed_generation != policy.generation
+def _folder(policy: Policy) -> str:
+    if not policy.namespace:
+        return POLICIES.path
+    return f"/apis/{API_VERSION}/namespaces/{policy.namespace}/{POD_POLICY_PLURAL}"

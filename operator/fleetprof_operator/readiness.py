@@ -18,11 +18,13 @@ from fleetprof.verdict.conditions import (
 )
 from fleetprof.verdict.idle import Idle
 from fleetprof.verdict.node import activity
+from fleetprof_operator.namespaces import MAX_SELECTED, Selection
 from fleetprof_operator.resources import INVALID_SPEC, Policy, Revision
 from fleetprof_operator.standing import BROKEN, Phase, Standing, absence, some
 
 NO_NODES = "NoNodes"
 NODES_JOINING = "NodesJoining"
+NAMESPACES_UNREADABLE = "NamespacesUnreadable"
 _MAX_NOTICES = 3
 
 OnNode = Callable[[Standing, str], Verdict]
@@ -30,9 +32,13 @@ OnNode = Callable[[Standing, str], Verdict]
 
 
 def invalid(policy: Policy) -> dict[str, Verdict]:
+    if policy.refusal:
+        return _with_progress(Verdict("False", *policy.refusal), stalled=True)
     running = (
         f"Generation {policy.revision.generation} stays in force."
         if policy.revision
+        else "It runs nowhere."
+        if policy.namespace
         else "Whatever was running is left as it was."
     )
     message = (
@@ -86,6 +92,28 @@ def readiness(
             f"The policy selects {describe_nodes(revision.spec)}."
         )
     return _with_progress(Verdict("True", reason, f"{message} {awaited}" if waiting else message))
+
+
+def with_namespaces(
+    verdicts: dict[str, Verdict], selection: Selection, problem: str | None
+) -> dict[str, Verdict]:
+    """The same for a policy with a namespaceSelector, and what that matches."""
+    if problem is not None:
+        message = (
+            f"target.pods.namespaceSelector is not followed, because {problem}. "
+            "docs/status.md has the role."
+        )
+        return _with_progress(Verdict("False", NAMESPACES_UNREADABLE, message), stalled=True)
+    ready, count = verdicts[READY], len(selection.matching)
+    if ready.status != "True":
+        return verdicts
+    words = f"The namespaceSelector matches {some(selection.names) or 'no namespace'}."
+    if count > MAX_SELECTED:
+        words = (
+            f"The namespaceSelector matches {count} namespaces, and only the oldest "
+            f"{MAX_SELECTED} are profiled: split the policy."
+        )
+    return verdicts | {READY: ready._replace(message=f"{ready.message} {words}")}
 
 
 def _with_progress(ready: Verdict, stalled: bool = False) -> dict[str, Verdict]:

@@ -166,6 +166,7 @@ def entry_of(
         previous,
         ready=absence(standing.phase, [standing.node], revision.generation),
         host=agent.report.host if agent else None,
+        caps=revision.caps,
     )
 
 

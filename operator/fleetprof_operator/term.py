@@ -8,46 +8,37 @@ from http import HTTPStatus
 
 from fleetprof.errors import FleetprofError
 from fleetprof_operator.fleet import Fleet
-from fleetprof_operator.kube import NODES, POLICIES, PROFILING_NODES, ApiError, Kube
+from fleetprof_operator.kube import PROFILING_NODES, ApiError, Kube
 from fleetprof_operator.metrics import Metrics
-from fleetprof_operator.mirror import Mirror
 from fleetprof_operator.node_writer import NodeWriter
 from fleetprof_operator.options import Options
 from fleetprof_operator.policy_writer import PolicyWriter
-from fleetprof_operator.resources import Moment
-from fleetprof_operator.watches import Watches
+from fleetprof_operator.sources import Sources
 
 
 class Term:
     def __init__(self, options: Options, metrics: Metrics) -> None:
         self._options = options
         self._metrics = metrics
-        fleet = self.fleet = Fleet(options.grace_s)
-        self._nodes = Mirror(
-            NODES, lambda body: fleet.put_node(body, time.monotonic()), fleet.remove_node
-        )
-        self._policies = Mirror(
-            POLICIES,
-            lambda body: fleet.put_policy(body, Moment.now()),
-            lambda _name, uid: fleet.remove_policy(uid),
-        )
-        self.watches = Watches(self._nodes, self._policies, options.credentials, metrics)
+        self.fleet = Fleet(options.grace_s, options.caps)
+        self._sources = Sources(self.fleet, options.credentials, metrics, options.agent_daemon_set)
+        self.watches = self._sources.watches
 
     async def load(self, kube: Kube) -> None:
         """Make the first lists."""
         await check_access(kube)
         with _explained():
-            await self._nodes.load(kube)
-            await self._policies.load(kube)
+            await self._sources.load(kube)
         self.fleet.mark_synced(time.monotonic())
 
     async def run(self, kube: Kube, take_back_signals: Callable[[], None]) -> None:
         options, fleet, metrics = self._options, self.fleet, self._metrics
-        policy_writer = PolicyWriter(fleet, self._policies, kube, metrics, options.heartbeat_s)
+        policy_writer = PolicyWriter(
+            fleet, self._sources.observe_policy, kube, metrics, options.heartbeat_s
+        )
         node_writer = NodeWriter(fleet, kube, metrics, options.heartbeat_s)
         async with asyncio.TaskGroup() as group:
-            group.create_task(self.watches.run(take_back_signals))
-            group.create_task(self.watches.verify(kube, options.resync_s))
+            group.create_task(self._sources.run(kube, options.resync_s, take_back_signals))
             group.create_task(policy_writer.run())
             group.create_task(node_writer.run(options.resync_s))
 

@@ -9,13 +9,12 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import kopf
 
-from fleetprof.api.names import GROUP, POLICY_PLURAL, VERSION
 from fleetprof.errors import FleetprofError
 from fleetprof_operator.credentials import Credentials
 from fleetprof_operator.kube import ApiError, Kube
@@ -32,10 +31,16 @@ logger = logging.getLogger(__name__)
 @dataclass
 class _Watch:
     mirror: Mirror
-    selector: tuple[str, str, str]
+    is_wanted: bool = False
     failures_s: list[float] = field(default_factory=list)
     changes: int = 0
     relisted: bool = False
+
+    @property
+    def selector(self) -> tuple[str, str, str]:
+        """The group, which is empty under /api, the version and the plural."""
+        _, _, *group, version, plural = self.mirror.resource.path.split("/")
+        return "".join(group), version, plural
 
 
 class _Forever:
@@ -47,16 +52,26 @@ class _Forever:
 
 class Watches:
     def __init__(
-        self, nodes: Mirror, policies: Mirror, credentials: Credentials, metrics: Metrics
+        self, mirrors: Sequence[Mirror], credentials: Credentials, metrics: Metrics
     ) -> None:
-        self._watches = (
-            _Watch(policies, (GROUP, VERSION, POLICY_PLURAL)),
-            _Watch(nodes, ("", "v1", "nodes")),
-        )
+        """None is watched until `want` says so."""
+        self._all = {mirror: _Watch(mirror) for mirror in mirrors}
         self._credentials = credentials
         self._metrics = metrics
         self._restart = asyncio.Event()
         self._logged_in_s = float("-inf")
+
+    def wants(self, mirror: Mirror) -> bool:
+        return self._all[mirror].is_wanted
+
+    def want(self, mirror: Mirror, is_wanted: bool = True) -> None:
+        if is_wanted != self.wants(mirror):
+            self._all[mirror].is_wanted = is_wanted
+            self._restart.set()
+
+    @property
+    def _watches(self) -> list[_Watch]:
+        return [watch for watch in self._all.values() if watch.is_wanted]
 
     def problem(self) -> str | None:
         """Why the liveness probe should fail. Safe to call from any thread."""
@@ -66,8 +81,13 @@ class Watches:
                 return f"the watch of {watch.selector[2]} is dead, and restarts have not helped"
         return None
 
-    async def run(self, take_back_signals: Callable[[], None]) -> None:
-        """kopf installs signal handlers of its own each time that it starts."""
+    async def run(
+        self, take_back_signals: Callable[[], None], review: Callable[[], Awaitable[None]]
+    ) -> None:
+        """kopf installs signal handlers of its own each time that it starts.
+
+        `review` may find that the watches stopped over a kind which can be done without.
+        """
         while True:
             self._restart.clear()
             # kopf.operator() would cancel every task on the loop as it ends, agents' streams too.
@@ -84,6 +104,8 @@ class Watches:
                 outcomes = await asyncio.gather(*tasks, return_exceptions=True)
             self._metrics.watch_restarts.inc()
             if not self._restart.is_set():
+                await review()
+            if not self._restart.is_set():
                 errors = [repr(error) for error in outcomes if isinstance(error, Exception)]
                 logger.error("the watches stopped; restarting", extra={"errors": errors})
                 for watch in self._watches:
@@ -93,7 +115,7 @@ class Watches:
     async def verify(self, kube: Kube, interval_s: float) -> None:
         """Check each mirror on every interval, and soon after kopf has had to list again."""
         async with asyncio.TaskGroup() as group:
-            for watch in self._watches:
+            for watch in self._all.values():
                 group.create_task(self._verify(watch, kube, interval_s))
 
     async def _verify(self, watch: _Watch, kube: Kube, interval_s: float) -> None:
@@ -103,7 +125,7 @@ class Watches:
             due_s = time.monotonic() + (min(interval_s, _RETRY_S) if unreachable else interval_s)
             while True:
                 await asyncio.sleep(min(interval_s, 1.0))
-                if watch.relisted or time.monotonic() >= due_s:
+                if watch.is_wanted and (watch.relisted or time.monotonic() >= due_s):
                     break
             changes, excused = watch.changes, watch.relisted or unreachable
             watch.relisted = False

@@ -110,7 +110,7 @@ def test_what_was_deleted_before_a_410_is_noticed_with_a_rotated_token(empty, ap
         apply_policy(empty, name, collection=SLOW)
     with Operator(empty, "--resync=5m", kubeconfig=api.kubeconfig) as operator:
         agent = connect(operator, "n")
-        wait_for(lambda: len(api.watches) == 2 and len(agent.policies or ()) == 2)
+        wait_for(lambda: len(api.watches) == 4 and len(agent.policies or ()) == 2)
 
         api.stall_watches()
         empty.kubectl("delete", "pp/doomed", "node/gone")
@@ -135,7 +135,7 @@ def test_a_stalled_watch_is_restarted_and_a_dead_one_fails_liveness(empty, api, 
 
     with Operator(empty, "--resync=1s", kubeconfig=api.kubeconfig) as operator:
         agent = connect(operator, "n")
-        wait_for(lambda: len(api.watches) == 2)
+        wait_for(lambda: len(api.watches) == 4)
         api.stall_new_watches = True
         api.stall_watches()
 

@@ -24,6 +24,8 @@ THROTTLED = "Throttled"
 """A node runs below the spec, or not at all, to hold a budget. Unknown without a recent report."""
 ALIASING_RISK = "AliasingRisk"
 """sampling.frequencyHz keeps step with common timers. Of the policy only, not of each node."""
+CAPPED = "Capped"
+"""A PodProfilingPolicy runs with other settings than it asks for. Of that kind only."""
 
 BUDGET_CONDITIONS = (OVER_BUDGET, SAMPLES_DROPPED)
 POLICY_CONDITIONS = (READY, RECONCILING, STALLED, *BUDGET_CONDITIONS, THROTTLED, ALIASING_RISK)

@@ -3,16 +3,20 @@
 import math
 
 from fleetprof.api import agent_pb2
+from fleetprof.api.caps import Caps
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import Cause, State
 from fleetprof.api.units import format_percent
 from fleetprof.verdict.breaches import describe_breach
+from fleetprof.verdict.capped import raise_slowdown_budget, raise_tax_budget
 from fleetprof.verdict.conditions import WITHIN_BUDGET, Verdict, beside
 from fleetprof.verdict.figures import Limits, cpu_tax, target_slowdown
 from fleetprof.verdict.remedies import highest_rate_up_to, measured_rate
 
 
-def over_budget(node: str, spec: PolicySpec, report: agent_pb2.PolicyReport) -> Verdict:
+def over_budget(
+    node: str, spec: PolicySpec, report: agent_pb2.PolicyReport, caps: Caps | None = None
+) -> Verdict:
     """Judge the report's measurement, which the caller has found to be fresh."""
     budget, limits, measurement = spec.budget, Limits.of(spec), report.measurement
     tax, slowdown = cpu_tax(measurement), target_slowdown(measurement)
@@ -41,23 +45,31 @@ def over_budget(node: str, spec: PolicySpec, report: agent_pb2.PolicyReport) -> 
         where = rate = ""
     if not reason:
         return Verdict("False", WITHIN_BUDGET, " ".join(words))
-    words.append(_advice(spec, measurement, measured_rate(spec, report), reason))
+    words.append(_advice(spec, measurement, measured_rate(spec, report), reason, caps))
     if 0 < report.frequency_hz < rate_hz:
         words.append(f"The agent has since gone down to {report.frequency_hz} Hz.")
     return Verdict("True", reason, " ".join(words))
 
 
-def suspended_over_budget(node: str, spec: PolicySpec, breach: agent_pb2.Breach) -> Verdict:
+def suspended_over_budget(
+    node: str, spec: PolicySpec, breach: agent_pb2.Breach, caps: Caps | None = None
+) -> Verdict:
     """A suspended policy costs next to nothing, so it is judged by what it was suspended for."""
     words = f"{describe_breach(node, breach)}, so the policy is suspended there."
     measurement = breach.measurement
     if Limits.of(spec).cost_breach(cpu_tax(measurement), target_slowdown(measurement)):
         rate_hz = measurement.frequency_hz or spec.sampling.frequency_hz
-        words += f" {_advice(spec, measurement, rate_hz, breach.reason)}"
+        words += f" {_advice(spec, measurement, rate_hz, breach.reason, caps)}"
     return Verdict("True", breach.reason or State.BUDGET_SUSPENDED.value, words)
 
 
-def _advice(spec: PolicySpec, measurement: agent_pb2.Measurement, rate_hz: int, reason: str) -> str:
+def _advice(
+    spec: PolicySpec,
+    measurement: agent_pb2.Measurement,
+    rate_hz: int,
+    reason: str,
+    caps: Caps | None,
+) -> str:
     cost = measurement.cost
     parts = {
         "timer interrupts": cost.interrupt_ns,
@@ -68,10 +80,13 @@ def _advice(spec: PolicySpec, measurement: agent_pb2.Measurement, rate_hz: int, 
         del parts["the agent"]
     name = max(parts, key=parts.__getitem__)
     share = format_percent(parts[name] / measurement.capacity_ns)
-    return f"The largest part is {name} ({share} of the node). {_fit(spec, measurement, rate_hz)}"
+    fit = _fit(spec, measurement, rate_hz, caps)
+    return f"The largest part is {name} ({share} of the node). {fit}"
 
 
-def _fit(spec: PolicySpec, measurement: agent_pb2.Measurement, rate_hz: int) -> str:
+def _fit(
+    spec: PolicySpec, measurement: agent_pb2.Measurement, rate_hz: int, caps: Caps | None
+) -> str:
     """Everything but the fixed overhead is taken to follow the rate in proportion."""
     limits, cost, capacity_ns = Limits.of(spec), measurement.cost, measurement.capacity_ns
     fixed = cost.agent_fixed_ns / capacity_ns
@@ -80,16 +95,16 @@ def _fit(spec: PolicySpec, measurement: agent_pb2.Measurement, rate_hz: int) -> 
     if fixed >= limits.max_cpu_tax:
         return (
             f"No rate can fit, since the agent's fixed overhead alone is {format_percent(fixed)}: "
-            "raise budget.maxCPUTax."
+            f"{raise_tax_budget(spec, caps)}."
         )
     by_tax_hz = (limits.max_cpu_tax - fixed) / tax_per_hz if tax_per_hz else math.inf
     by_slowdown_hz = limits.max_target_slowdown / slowdown_per_hz if slowdown_per_hz else math.inf
-    if rate := highest_rate_up_to(min(by_tax_hz, by_slowdown_hz, rate_hz - 1)):
+    if rate := highest_rate_up_to(min(by_tax_hz, by_slowdown_hz, rate_hz - 1), caps):
         return f"sampling.frequencyHz: {rate} would fit."
+    lowest_hz = min(caps.rates_hz) if caps else 1
+    none = f"No rate{' that tenants share' if caps else ''} can fit, since even {lowest_hz} Hz"
     if by_tax_hz <= by_slowdown_hz:
-        lowest = format_percent(fixed + tax_per_hz)
-        return f"No rate can fit, since even 1 Hz would cost {lowest}: raise budget.maxCPUTax."
-    return (
-        "No rate can fit, since even 1 Hz would slow the targets by "
-        f"{format_percent(slowdown_per_hz)}: raise budget.maxTargetSlowdown."
-    )
+        lowest = format_percent(fixed + lowest_hz * tax_per_hz)
+        return f"{none} would cost {lowest}: {raise_tax_budget(spec, caps)}."
+    lowest = format_percent(lowest_hz * slowdown_per_hz)
+    return f"{none} would slow the targets by {lowest}: {raise_slowdown_budget(spec, caps)}."

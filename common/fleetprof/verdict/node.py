@@ -3,6 +3,7 @@
 from datetime import datetime
 
 from fleetprof.api import agent_pb2
+from fleetprof.api.caps import Caps
 from fleetprof.api.describe import describe_target
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State, in_force
@@ -48,11 +49,13 @@ def node_entry(
     *,
     ready: Verdict | None = None,
     host: agent_pb2.Host | None = None,
+    caps: Caps | None = None,
 ) -> NodeEntry:
     """Judge a report that was received `age_s` ago.
 
     `ready` replaces that verdict, for a caller that knows more than the report: the agent is gone.
     `host` lets the messages give the node's ceiling, and a value for --max-map-memory.
+    `caps` are those on a tenant's policy, and keep the remedies to what they allow.
     """
     if report is not None and report.generation != generation:
         report = None  # It describes other settings, and says nothing of these.
@@ -84,15 +87,15 @@ def node_entry(
             drop_rate=format_percent(ledger_of(measurement).drop_rate),
             samples=samples_of(measurement),
         )
-        verdicts[OVER_BUDGET] = cost.over_budget(node_name, spec, report)
-        verdicts[SAMPLES_DROPPED] = _samples_dropped(node_name, spec, report, host.map_bytes)
+        verdicts[OVER_BUDGET] = cost.over_budget(node_name, spec, report, caps)
+        verdicts[SAMPLES_DROPPED] = _samples_dropped(node_name, spec, report, host.map_bytes, caps)
         if not ready and report.state == State.PROFILING and (why := why_empty(spec, report)):
             verdicts[READY] = verdicts[READY]._replace(message=f"{verdicts[READY].message} {why}")
 
-    verdicts[THROTTLED] = restraint.throttled(node_name, spec, report, age_s, host.max_tax)
+    verdicts[THROTTLED] = restraint.throttled(node_name, spec, report, age_s, host.max_tax, caps)
     if report is not None and verdicts[THROTTLED].reason == State.BUDGET_SUSPENDED:
         breach = report.restraint.suspended_for
-        verdicts[OVER_BUDGET] = cost.suspended_over_budget(node_name, spec, breach)
+        verdicts[OVER_BUDGET] = cost.suspended_over_budget(node_name, spec, breach, caps)
 
     conditions = stamp(verdicts, generation, now, previous.conditions if previous else ())
     return NodeEntry.model_validate({"name": node_name, "conditions": conditions, **entry})
@@ -162,7 +165,7 @@ def _unknown(spec: PolicySpec, reason: str, why: str) -> dict[str, Verdict]:
 
 
 def _samples_dropped(
-    node: str, spec: PolicySpec, report: agent_pb2.PolicyReport, map_bytes: int
+    node: str, spec: PolicySpec, report: agent_pb2.PolicyReport, map_bytes: int, caps: Caps | None
 ) -> Verdict:
     budget = spec.budget.max_drop_rate
     ledger = ledger_of(report.measurement)
@@ -176,5 +179,5 @@ def _samples_dropped(
         "True",
         remedies.drop_cause(ledger),
         f"{figure}, over the budget of {budget}: {remedies.drop_counts(spec, ledger)}. "
-        f"{remedies.drop_remedy(spec, report, ledger, map_bytes)}",
+        f"{remedies.drop_remedy(spec, report, ledger, map_bytes, caps)}",
     )

@@ -3,17 +3,21 @@
 import math
 
 from fleetprof.api import agent_pb2
+from fleetprof.api.caps import Caps
 from fleetprof.api.policy import MAX_BUFFER_PAGES, MAX_FREQUENCY_HZ, MAX_STACKS, PolicySpec
 from fleetprof.api.rates import is_prime
-from fleetprof.api.units import format_percent
+from fleetprof.api.units import format_percent, parse_duration
 from fleetprof.profiles.ledger import Ledger
+from fleetprof.verdict.capped import raise_cap
 
 _SAMPLES_PER_PAGE = 4096 // 40
 """With its header, a streamed sample takes 40 bytes. No architecture has smaller pages."""
 
 
-def highest_rate_up_to(limit_hz: float) -> int | None:
+def highest_rate_up_to(limit_hz: float, caps: Caps | None = None) -> int | None:
     """The highest prime that a policy may ask for; 1 below 2, and None below 1."""
+    if caps is not None:
+        return caps.rate_up_to(limit_hz)
     rates = range(int(min(limit_hz, MAX_FREQUENCY_HZ)), 0, -1)
     return next((rate for rate in rates if rate == 1 or is_prime(rate)), None)
 
@@ -45,7 +49,11 @@ def drop_counts(spec: PolicySpec, ledger: Ledger) -> str:
 
 
 def drop_remedy(
-    spec: PolicySpec, report: agent_pb2.PolicyReport, ledger: Ledger, map_bytes: int
+    spec: PolicySpec,
+    report: agent_pb2.PolicyReport,
+    ledger: Ledger,
+    map_bytes: int,
+    caps: Caps | None = None,
 ) -> str:
     """More room first, then fewer samples. `map_bytes` is the node's, or zero if not known."""
     cause, streamed = drop_cause(ledger), spec.collection.mode == "Stream"
@@ -54,10 +62,11 @@ def drop_remedy(
     remedies: list[str] = []
     if cause == "MapFull" and not streamed:
         fitting = _share_of_stacks_held(spec, report, ledger)
-        news, remedies = _more_stacks(spec, report, ledger, map_bytes)
+        news, remedies = _more_stacks(spec, report, ledger, map_bytes, caps)
         # With autoGrow the agent reads early already.
         interval_s = math.floor(spec.collection.interval_s * fitting)
-        if interval_s >= 1 and not spec.collection.auto_grow:
+        shortest_s = parse_duration(caps.min_interval) if caps else 1
+        if interval_s >= shortest_s and not spec.collection.auto_grow:
             remedies.append(f"shorten collection.interval to {interval_s}s")
     elif cause == "BufferFull":
         if streamed:
@@ -71,7 +80,7 @@ def drop_remedy(
             remedies.append(f"lower sampling.stackDepth to {depth // 2}{proviso}")
 
     rate_hz = measured_rate(spec, report)
-    if rate := highest_rate_up_to(min(rate_hz * fitting, rate_hz - 1)):
+    if rate := highest_rate_up_to(min(rate_hz * fitting, rate_hz - 1), caps):
         remedies.append(f"lower sampling.frequencyHz to {rate}")
     if cause != "Missed":  # The kernel withholds a tick before anything looks at the target.
         share = math.floor(100 * fitting) / 100
@@ -91,7 +100,11 @@ def _share_of_stacks_held(
 
 
 def _more_stacks(
-    spec: PolicySpec, report: agent_pb2.PolicyReport, ledger: Ledger, map_bytes: int
+    spec: PolicySpec,
+    report: agent_pb2.PolicyReport,
+    ledger: Ledger,
+    map_bytes: int,
+    caps: Caps | None,
 ) -> tuple[str, list[str]]:
     """Room for every dropped sample to have been a new stack, and all in one interval."""
     asked = spec.collection.max_stacks
@@ -100,6 +113,12 @@ def _more_stacks(
         return "The map that the node's policies share filled before this one's quota. ", []
     most = _ticks_per_interval(spec, report) * len(report.measurement.cpus)
     needed = _larger(held, min(held + ledger.map_full, most), MAX_STACKS)
+    if caps is not None:
+        if held < asked:
+            return f"The node's ceiling on map memory holds maxStacks at {held}. ", []
+        if asked < caps.max_stacks:
+            return "", [f"raise collection.maxStacks to {min(needed, caps.max_stacks)}"]
+        return "", [raise_cap("collection.maxStacks", caps.max_stacks)]
     return _more_room(spec, report, "maxStacks", (asked, held, needed), map_bytes)
 
 

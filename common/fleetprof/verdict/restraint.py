@@ -1,10 +1,12 @@
 """Throttled on one node: whether its agent holds a policy below the spec, and why."""
 
 from fleetprof.api import agent_pb2
+from fleetprof.api.caps import Caps
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import Cause, State, in_force
 from fleetprof.api.units import format_percent
 from fleetprof.verdict.breaches import describe_breach
+from fleetprof.verdict.capped import make_room_on_node, raise_slowdown_budget, raise_tax_budget
 from fleetprof.verdict.conditions import THROTTLED, Verdict
 from fleetprof.verdict.figures import FRESH_INTERVALS, Limits
 
@@ -37,7 +39,12 @@ def is_current(limits: Limits, report: agent_pb2.PolicyReport, age_s: float) -> 
 
 
 def throttled(
-    node: str, spec: PolicySpec, report: agent_pb2.PolicyReport | None, age_s: float, ceiling: float
+    node: str,
+    spec: PolicySpec,
+    report: agent_pb2.PolicyReport | None,
+    age_s: float,
+    ceiling: float,
+    caps: Caps | None = None,
 ) -> Verdict:
     """`ceiling` is the node's, or zero where the agent has not said."""
     if report is None or not is_current(Limits.of(spec), report, age_s):
@@ -59,7 +66,7 @@ def throttled(
             "suspension; a restart of the agent does not.",
         )
     rates = f"{report.frequency_hz} Hz instead of" if report.frequency_hz else "less than"
-    purpose, remedy = _purpose_and_remedy(spec, report.restraint.cause, ceiling)
+    purpose, remedy = _purpose_and_remedy(spec, report.restraint.cause, ceiling, caps)
     outlook = (
         f"No rate can fit, not even this lowest one: {remedy}."
         if report.restraint.no_rate_fits
@@ -68,24 +75,27 @@ def throttled(
     return Verdict("True", reason, f"{node} samples at {rates} {asked_hz} Hz, {purpose}. {outlook}")
 
 
-def _purpose_and_remedy(spec: PolicySpec, cause: str, ceiling: float) -> tuple[str, str]:
+def _purpose_and_remedy(
+    spec: PolicySpec, cause: str, ceiling: float, caps: Caps | None
+) -> tuple[str, str]:
     budget = spec.budget
     match cause:
         case Cause.CPU_TAX:
             return (
                 f"to keep the CPU tax within the budget of {budget.max_cpu_tax}",
-                "raise budget.maxCPUTax",
+                raise_tax_budget(spec, caps),
             )
         case Cause.TARGET_SLOWDOWN:
             return (
                 f"to keep the target slowdown within the budget of {budget.max_target_slowdown}",
-                "raise budget.maxTargetSlowdown",
+                raise_slowdown_budget(spec, caps),
             )
         case Cause.NODE_CEILING:
             figure = f" of {format_percent(ceiling)}" if ceiling else ""
+            order = f"The lowest priority gives way first, and this policy's is {spec.priority}"
             return (
-                f"to keep all its policies together within the node's ceiling{figure}. The lowest "
-                f"priority gives way first, and this policy's is {spec.priority}",
-                "raise the agent's --max-node-tax, or put this priority above another policy's",
+                f"to keep all its policies together within the node's ceiling{figure}. "
+                + ("Tenants give way first" if caps else order),
+                make_room_on_node(caps),
             )
     return f"to hold a budget ({cause or 'the agent did not say which'})", "raise that budget"
