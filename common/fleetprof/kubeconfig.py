@@ -17,7 +17,9 @@ from fleetprof.profiles.reporters.escaping import printable
 _MAX_CAUSE = 400
 
 
-def load_configuration(kubeconfig: str | None, context: str | None) -> client.Configuration:
+def load_configuration(
+    kubeconfig: str | None, context: str | None, *, proxy_from_environment: bool = True
+) -> client.Configuration:
     """Reads the files afresh, and runs the user's credential plugin if there is one."""
     path = kubeconfig or os.environ.get("KUBECONFIG")
     in_cluster = not path and not context and "KUBERNETES_SERVICE_HOST" in os.environ
@@ -28,6 +30,8 @@ def load_configuration(kubeconfig: str | None, context: str | None) -> client.Co
         raise BadInputError(f"{source} does not exist. Name one with --kubeconfig or KUBECONFIG")
 
     found = client.Configuration()
+    if not proxy_from_environment:
+        found.proxy = None
     loader: Any = config  # Only some of the client's releases have type hints.
     try:
         with _logged_errors() as plugin_errors:

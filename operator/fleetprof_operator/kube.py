@@ -117,7 +117,7 @@ class Kube:
 
     def _log_in(self) -> None:
         info = self._credentials.load()
-        self._login = (info.server, info.as_ssl_context(), info.as_http_headers())
+        self._login = (info.server, info.as_ssl_context(), info.as_http_headers(), info.proxy_url)
 
     async def _send(
         self,
@@ -129,7 +129,7 @@ class Kube:
     ) -> dict[str, Any]:
         if method != "GET" and not self._may_write():
             raise ApiError(f"did not send {method} {path}: this operator no longer leads")
-        server, tls, authorization = self._login
+        server, tls, authorization, proxy = self._login
         try:
             async with self._session.request(
                 method,
@@ -138,6 +138,7 @@ class Kube:
                 params=query,
                 headers=headers | authorization,
                 ssl=tls,
+                proxy=proxy,
                 allow_redirects=False,
             ) as response:
                 status, text = response.status, await response.read()

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import sys
 from datetime import UTC, datetime
@@ -20,6 +21,9 @@ def configure_logging(level: str, format: LogFormat) -> None:
     handler.setFormatter(_JsonFormatter() if format == "json" else _TextFormatter())
     logging.basicConfig(level=level.upper(), handlers=[handler], force=True)
     logging.captureWarnings(True)
+    if level.lower() != "debug":
+        # gRPC's core writes a line of its own for each failed handshake, at any stranger's pace.
+        os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 
 def _time(record: logging.LogRecord) -> str:
