@@ -21,11 +21,13 @@ from fleetprof.api.status import Condition, NodeEntry
 from fleetprof.errors import BadInputError, FleetprofError
 from fleetprof.private_files import write_privately
 from fleetprof.profiles.pprof import write_profile
+from fleetprof.profiles.reporters.escaping import printable
 from fleetprof.short_names import short_name
 from fleetprof.verdict.aliasing import aliasing_risk
 from fleetprof.verdict.conditions import BUDGET_CONDITIONS, NOT_MEASURED, OVER_BUDGET, THROTTLED
 from fleetprof.verdict.idle import why_empty
 from fleetprof.verdict.node import node_entry, notices_of
+from fleetprof.verdict.quality import quality_lines
 from fleetprof_agent.profiler import Options
 from fleetprof_agent.recording import Recorded, Recording
 from fleetprof_agent.targets.command import HeldCommand
@@ -160,6 +162,8 @@ def _write(stem: Path, node: str, spec: PolicySpec, result: Recorded) -> NodeEnt
         f"CPU tax {entry.cpu_tax or 'not measured'}",
         err=True,
     )
+    for line in quality_lines(entry.quality):
+        click.echo(f"  {printable(line)}", err=True)
     if why := why_empty(spec, result.report):
         click.echo(f"fleetprof: {result.profile.policy}: {why}", err=True)
     return entry

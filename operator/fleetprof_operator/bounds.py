@@ -12,6 +12,7 @@ from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 from fleetprof.api import agent_pb2
 from fleetprof.api.units import PERCENT_PATTERN
 from fleetprof.verdict.figures import ledger_of, storable
+from fleetprof.verdict.quality import MAX_CULPRITS, MAX_STOP_CAUSES
 
 MAX_POLICIES = 256
 MAX_CPUS = 8192
@@ -20,6 +21,7 @@ MAX_NOTICES = 8
 MAX_FEATURES = 32
 MAX_MESSAGE = 400
 MAX_WORD = 64
+MAX_PATH = 160
 
 _REASON = re.compile(r"[A-Za-z][A-Za-z0-9]{0,63}")
 _UNUSABLE_REASON = "Unspecified"
@@ -47,6 +49,7 @@ def bounded(report: agent_pb2.Report) -> agent_pb2.Report:
         host.max_tax = 0
     if report.HasField("total"):
         del report.total.cpus[:]
+        report.total.ClearField("quality")
         if not _has_an_age(report.total):
             report.ClearField("total")
 
@@ -61,6 +64,7 @@ def bounded(report: agent_pb2.Report) -> agent_pb2.Report:
             policy.targets = _MAX_COUNT
         _bound_notices(policy.notices)
         _bound_breaches(policy)
+        _bound_quality(policy.measurement.quality)
         cpus = len(policy.measurement.cpus)
         # Half a ledger could hide drops, so one that is too long counts as no measurement.
         if cpus > min(MAX_CPUS, ledgers_left) or not _has_an_age(policy.measurement):
@@ -96,11 +100,28 @@ def _bound_breach(breach: agent_pb2.Breach) -> None:
         breach.reason = _UNUSABLE_REASON
     if not _PERCENT.fullmatch(breach.budget):
         breach.budget = ""
+    if breach.measurement.HasField("quality"):
+        breach.measurement.ClearField("quality")
     cpus = breach.measurement.cpus
     if len(cpus) > 1:
         counts = asdict(ledger_of(breach.measurement))
         del cpus[:]
         cpus.add(**{name: storable(count) for name, count in counts.items()})
+
+
+def _bound_quality(quality: agent_pb2.Quality) -> None:
+    if quality.stops:
+        del quality.stops[MAX_STOP_CAUSES:]
+    if quality.culprits:
+        del quality.culprits[MAX_CULPRITS:]
+    for stop in quality.stops:
+        if not _REASON.fullmatch(stop.cause):
+            stop.cause = _UNUSABLE_REASON
+    for culprit in quality.culprits:
+        if not _REASON.fullmatch(culprit.reason):
+            culprit.reason = _UNUSABLE_REASON
+        culprit.binary = clip(culprit.binary, MAX_PATH)
+        culprit.message = clip(culprit.message, MAX_MESSAGE)
 
 
 def _bound_notices(notices: RepeatedCompositeFieldContainer[agent_pb2.Notice]) -> None:

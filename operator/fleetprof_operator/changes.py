@@ -10,6 +10,7 @@ from enum import StrEnum
 from fleetprof.api import protocol
 from fleetprof.api.status import MAX_STATUS_NODES, Condition, NodeEntry, PolicyStatus, Summary
 from fleetprof.verdict.conditions import CAPPED, OVER_BUDGET, READY, SAMPLES_DROPPED, is_true
+from fleetprof.verdict.quality import STEADY_SAMPLES, Shares
 from fleetprof_operator.node_status import Gist
 from fleetprof_operator.standing import Standing
 
@@ -20,6 +21,7 @@ _MOVE = 0.25
 _TAX_FLOOR = 0.0002
 _SLOWDOWN_FLOOR = 0.005
 _DROP_RATE_FLOOR = 0.001
+_QUALITY_MOVE = 0.2
 
 
 class Cause(StrEnum):
@@ -74,6 +76,7 @@ def node_change(old: Gist, new: Gist) -> Cause | None:
             and _moved(before.slowdown, after.slowdown, _SLOWDOWN_FLOOR)
         )
         or before.idle != after.idle
+        or _quality_moved(before.quality, after.quality)
         for before, after in pairs
     ):
         return Cause.FIGURE
@@ -117,6 +120,21 @@ def _moved(old: float | None, new: float | None, floor: float = 0) -> bool:
     if not old or not new:
         return old != new
     return abs(new - old) > max(_MOVE * old, floor)
+
+
+def _quality_moved(old: Shares | None, new: Shares | None) -> bool:
+    """Like a slowdown, it comes and goes as the targets run and rest."""
+    return any(abs(a - b) > _QUALITY_MOVE for a, b in zip(old or (), new or (), strict=False))
+
+
+def _shares(entry: NodeEntry) -> Shares | None:
+    quality, samples = entry.quality, entry.samples
+    if not (quality and samples and samples.recorded >= STEADY_SAMPLES):
+        return None
+    try:
+        return Shares(_share(quality.complete) or 0, _share(quality.named) or 0)
+    except ValueError:
+        return None
 
 
 def _percent_moved(old: str | None, new: str | None, floor: float) -> bool:
@@ -190,4 +208,5 @@ def _entry_moved(old: NodeEntry, new: NodeEntry) -> bool:
         or _moved(old.targets, new.targets)
         or _percent_moved(old.cpu_tax, new.cpu_tax, _TAX_FLOOR)
         or _percent_moved(old.drop_rate, new.drop_rate, _DROP_RATE_FLOOR)
+        or _quality_moved(_shares(old), _shares(new))
     )

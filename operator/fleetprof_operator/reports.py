@@ -12,6 +12,8 @@ from fleetprof.verdict.idle import Idle, idleness
 from fleetprof.verdict.restraint import is_budget_suspended
 
 NEVER = float("-inf")
+from fleetprof.verdict.quality import STEADY_SAMPLES, Shares, shares_of
+
 QUIET_S = 600.0
 """Targets that have woken before count as idle again only after this long without a sample."""
 
@@ -21,6 +23,8 @@ class Figures(NamedTuple):
     slowdown: float | None = None
     drop_rate: float | None = None
     idle: Idle | None = None
+    quality: Shares | None = None
+    """Only where there are samples enough for it to be steady."""
 
 
 class Activity(NamedTuple):
@@ -63,7 +67,14 @@ class Reading:
         resting = self.activity.has_woken and self.received_s < self.activity.ran_s + QUIET_S
         if idle is Idle.OFF_CPU and resting:
             idle = None
-        return Figures(cpu_tax(measurement), target_slowdown(measurement), ledger.drop_rate, idle)
+        is_steady = measurement.quality.samples >= STEADY_SAMPLES
+        return Figures(
+            cpu_tax(measurement),
+            target_slowdown(measurement),
+            ledger.drop_rate,
+            idle,
+            shares_of(measurement) if is_steady else None,
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,7 +30,7 @@ def fit(status: PolicyStatus) -> PolicyStatus:
     if excess <= 0:
         return status
     nodes = list(status.nodes)
-    for shorten in (_with_pointers, _without_breakdowns, _without_messages):
+    for shorten in (_without_culprits, _with_pointers, _without_breakdowns, _without_messages):
         for index in reversed(range(len(nodes))):
             if excess > 0:
                 terse = shorten(nodes[index])
@@ -58,12 +58,17 @@ def _clipped_breach(breach: LastBreach) -> LastBreach:
     )
 
 
+def _without_culprits(entry: NodeEntry) -> NodeEntry:
+    quality = entry.quality and entry.quality.model_copy(update={"culprits": ()})
+    return entry.model_copy(update={"quality": quality})
+
+
 def _with_pointers(entry: NodeEntry) -> NodeEntry:
     return _with_message(entry, _POINTER)
 
 
 def _without_breakdowns(entry: NodeEntry) -> NodeEntry:
-    return entry.model_copy(update={"microcores": None, "samples": None})
+    return entry.model_copy(update={"microcores": None, "samples": None, "quality": None})
 
 
 def _without_messages(entry: NodeEntry) -> NodeEntry:

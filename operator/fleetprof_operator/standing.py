@@ -14,6 +14,7 @@ from fleetprof.verdict.breaches import breach_figure
 from fleetprof.verdict.conditions import AGENT_MISSING, Verdict
 from fleetprof.verdict.idle import Idle
 from fleetprof.verdict.node import node_entry
+from fleetprof.verdict.quality import Shares
 from fleetprof.verdict.restraint import is_current, restraint_reason
 from fleetprof_operator.fleet import Fleet
 from fleetprof_operator.reports import NEVER, Agent, Figures, Reading
@@ -61,6 +62,7 @@ class Standing(NamedTuple):
     restraint: str = ""
     """The reason of Throttled as last reported, however long ago."""
     throttled: bool | None = None
+    quality: Shares | None = None
 
 
 def standing_of(fleet: Fleet, node: str, uid: str, revision: Revision, now_s: float) -> Standing:
@@ -83,7 +85,7 @@ def standing_of(fleet: Fleet, node: str, uid: str, revision: Revision, now_s: fl
 
     limits, report = revision.limits, reading.report
     fresh = limits.is_fresh(now_s - measured_s)
-    tax, slowdown, drop_rate, idle = reading.figures if fresh else Figures()
+    tax, slowdown, drop_rate, idle, quality = reading.figures if fresh else Figures()
     breach = limits.cost_breach(tax, slowdown)
     judged = slowdown if breach == Cause.TARGET_SLOWDOWN else tax
     restraint = restraint_reason(report)
@@ -106,6 +108,7 @@ def standing_of(fleet: Fleet, node: str, uid: str, revision: Revision, now_s: fl
         slowdown=slowdown,
         drop_rate=drop_rate,
         idle=idle,
+        quality=quality,
         over_budget=bool(breach) if breach or tax is not None else None,
         breach=breach,
         judged=judged,

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from fleetprof.api.status import format_time
 from fleetprof.verdict.conditions import READY, find
+from fleetprof.verdict.quality import quality_lines
 from fleetprof_cli.overview import wording
 from fleetprof_cli.overview.layout import Line, Row, Span, paragraph, table
 from fleetprof_cli.overview.model import FLAGGED, NodeView, Note, Overview, Placement, PolicyView
@@ -75,6 +76,7 @@ def _placement_rows(
     for placement in placements:
         details = wording.drop_lines(placement, limit)
         if in_full:
+            details += quality_lines(placement.figures.quality)
             details += [wording.note_text(n) for n in placement.notes if n.kind not in said]
             said.update(note.kind for note in placement.notes)
         verdict = wording.verdict_cell(placement.verdict)

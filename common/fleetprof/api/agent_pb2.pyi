@@ -147,7 +147,7 @@ class Breach(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., budget: _Optional[str] = ..., generation: _Optional[int] = ..., measurement: _Optional[_Union[Measurement, _Mapping]] = ...) -> None: ...
 
 class Measurement(_message.Message):
-    __slots__ = ("age_s", "window_ns", "capacity_ns", "cost", "cpus", "truncated", "incomplete", "frequency_hz", "target_cpu_ns")
+    __slots__ = ("age_s", "window_ns", "capacity_ns", "cost", "cpus", "truncated", "incomplete", "frequency_hz", "target_cpu_ns", "quality")
     AGE_S_FIELD_NUMBER: _ClassVar[int]
     WINDOW_NS_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_NS_FIELD_NUMBER: _ClassVar[int]
@@ -157,6 +157,7 @@ class Measurement(_message.Message):
     INCOMPLETE_FIELD_NUMBER: _ClassVar[int]
     FREQUENCY_HZ_FIELD_NUMBER: _ClassVar[int]
     TARGET_CPU_NS_FIELD_NUMBER: _ClassVar[int]
+    QUALITY_FIELD_NUMBER: _ClassVar[int]
     age_s: float
     window_ns: int
     capacity_ns: int
@@ -166,7 +167,42 @@ class Measurement(_message.Message):
     incomplete: int
     frequency_hz: int
     target_cpu_ns: int
-    def __init__(self, age_s: _Optional[float] = ..., window_ns: _Optional[int] = ..., capacity_ns: _Optional[int] = ..., cost: _Optional[_Union[Cost, _Mapping]] = ..., cpus: _Optional[_Iterable[_Union[CpuLedger, _Mapping]]] = ..., truncated: _Optional[int] = ..., incomplete: _Optional[int] = ..., frequency_hz: _Optional[int] = ..., target_cpu_ns: _Optional[int] = ...) -> None: ...
+    quality: Quality
+    def __init__(self, age_s: _Optional[float] = ..., window_ns: _Optional[int] = ..., capacity_ns: _Optional[int] = ..., cost: _Optional[_Union[Cost, _Mapping]] = ..., cpus: _Optional[_Iterable[_Union[CpuLedger, _Mapping]]] = ..., truncated: _Optional[int] = ..., incomplete: _Optional[int] = ..., frequency_hz: _Optional[int] = ..., target_cpu_ns: _Optional[int] = ..., quality: _Optional[_Union[Quality, _Mapping]] = ...) -> None: ...
+
+class Quality(_message.Message):
+    __slots__ = ("samples", "frames", "named_frames", "stops", "culprits")
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    NAMED_FRAMES_FIELD_NUMBER: _ClassVar[int]
+    STOPS_FIELD_NUMBER: _ClassVar[int]
+    CULPRITS_FIELD_NUMBER: _ClassVar[int]
+    samples: int
+    frames: int
+    named_frames: int
+    stops: _containers.RepeatedCompositeFieldContainer[Stopped]
+    culprits: _containers.RepeatedCompositeFieldContainer[Culprit]
+    def __init__(self, samples: _Optional[int] = ..., frames: _Optional[int] = ..., named_frames: _Optional[int] = ..., stops: _Optional[_Iterable[_Union[Stopped, _Mapping]]] = ..., culprits: _Optional[_Iterable[_Union[Culprit, _Mapping]]] = ...) -> None: ...
+
+class Stopped(_message.Message):
+    __slots__ = ("cause", "samples")
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    cause: str
+    samples: int
+    def __init__(self, cause: _Optional[str] = ..., samples: _Optional[int] = ...) -> None: ...
+
+class Culprit(_message.Message):
+    __slots__ = ("binary", "reason", "samples", "message")
+    BINARY_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    binary: str
+    reason: str
+    samples: int
+    message: str
+    def __init__(self, binary: _Optional[str] = ..., reason: _Optional[str] = ..., samples: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Cost(_message.Message):
     __slots__ = ("interrupt_ns", "bpf_ns", "agent_work_ns", "agent_fixed_ns", "preparation_ns", "on_targets_ns")

@@ -71,6 +71,22 @@ class Samples(StatusModel):
     dropped: Dropped = Field(description="Samples that were lost, by cause.")
 
 
+class Culprit(StatusModel):
+    binary: str = Field(description="Its path in the container; for JIT code, the process's name.")
+    reason: str = Field(description="What it lacks, as one CamelCase word.")
+    share: str = Field(description="The share of samples that it cuts short or leaves unnamed.")
+    message: str = Field(description="The cause and its remedy.")
+
+
+class Quality(StatusModel):
+    complete: str = Field(description="The share of stacks that reach their thread's entry point.")
+    named: str = Field(description="The share of frames that have a name.")
+    stopped: dict[str, int] = Field(
+        default={}, description="Incomplete samples, by why their unwinding stopped."
+    )
+    culprits: tuple[Culprit, ...] = Field(default=(), description="The binaries most to blame.")
+
+
 class Figures(StatusModel):
     """One policy on one node."""
 
@@ -94,6 +110,9 @@ class Figures(StatusModel):
     drop_rate: str | None = Field(default=None, description="dropped / (recorded + dropped).")
     samples: Samples | None = Field(
         default=None, description="What became of every tick in the last six intervals."
+    )
+    quality: Quality | None = Field(
+        default=None, description="How whole and well named the stacks of those intervals are."
     )
     conditions: Conditions = Field(default=(), description="The verdicts on this node.")
 

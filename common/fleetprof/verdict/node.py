@@ -34,6 +34,7 @@ from fleetprof.verdict.figures import (
     target_slowdown,
 )
 from fleetprof.verdict.idle import why_empty
+from fleetprof.verdict.quality import quality_of
 
 _MAX_NOTICES = 4
 
@@ -86,6 +87,7 @@ def node_entry(
             microcores=microcores_of(measurement),
             drop_rate=format_percent(ledger_of(measurement).drop_rate),
             samples=samples_of(measurement),
+            quality=quality_of(measurement),
         )
         verdicts[OVER_BUDGET] = cost.over_budget(node_name, spec, report, caps)
         verdicts[SAMPLES_DROPPED] = _samples_dropped(node_name, spec, report, host.map_bytes, caps)

@@ -217,6 +217,47 @@ spec:
                       - truncated
                       - incomplete
                       - dropped
+                    quality:
+                      description: How whole and well named the stacks of those intervals are.
+                      type: object
+                      properties:
+                        complete:
+                          description: The share of stacks that reach their thread's entry point.
+                          type: string
+                        named:
+                          description: The share of frames that have a name.
+                          type: string
+                        stopped:
+                          description: Incomplete samples, by why their unwinding stopped.
+                          type: object
+                          additionalProperties:
+                            type: integer
+                        culprits:
+                          description: The binaries most to blame.
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              binary:
+                                description: Its path in the container; for JIT code, the process's name.
+                                type: string
+                              reason:
+                                description: What it lacks, as one CamelCase word.
+                                type: string
+                              share:
+                                description: The share of samples that it cuts short or leaves unnamed.
+                                type: string
+                              message:
+                                description: The cause and its remedy.
+                                type: string
+                            required:
+                            - binary
+                            - reason
+                            - share
+                            - message
+                      required:
+                      - complete
+                      - named
                     conditions:
                       description: The verdicts on this node.
                       type: array
