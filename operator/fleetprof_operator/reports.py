@@ -9,11 +9,10 @@ from fleetprof.api import agent_pb2
 from fleetprof.api.protocol import State, in_force
 from fleetprof.verdict.figures import cpu_tax, ledger_of, target_slowdown
 from fleetprof.verdict.idle import Idle, idleness
+from fleetprof.verdict.quality import STEADY_SAMPLES, Shares, shares_of
 from fleetprof.verdict.restraint import is_budget_suspended
 
 NEVER = float("-inf")
-from fleetprof.verdict.quality import STEADY_SAMPLES, Shares, shares_of
-
 QUIET_S = 600.0
 """Targets that have woken before count as idle again only after this long without a sample."""
 
