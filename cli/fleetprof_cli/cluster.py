@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any, NamedTuple
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 import urllib3
 from kubernetes import client
@@ -15,7 +15,7 @@ from kubernetes import client
 from fleetprof import __version__
 from fleetprof.api.names import API_VERSION, GROUP
 from fleetprof.errors import FleetprofError
-from fleetprof.kubeconfig import load_configuration, one_line
+from fleetprof.kubeconfig import default_namespace, load_configuration, one_line
 
 Body = dict[str, Any]
 
@@ -51,11 +51,14 @@ class Cluster:
         self._logging_in = threading.Lock()
         self._login = self._log_in()
 
-    def pages(self, plural: str) -> Iterator[Page]:
+    def default_namespace(self) -> str:
+        return default_namespace(*self._source)
+
+    def pages(self, plural: str, namespace: str = "") -> Iterator[Page]:
         """Every object as of one moment."""
         query = {"limit": str(PAGE)}
         while True:
-            with self._get(plural, "list", query, _READ_S) as response:
+            with self._get(plural, namespace, "list", query, _READ_S) as response:
                 page = json.loads(response.read())
                 items, metadata = page["items"] or [], page["metadata"]
                 version = metadata["resourceVersion"]
@@ -64,7 +67,9 @@ class Cluster:
                 return
             query["continue"] = metadata["continue"]
 
-    def watch(self, plural: str, resource_version: str) -> Iterator[tuple[str, Body]]:
+    def watch(
+        self, plural: str, resource_version: str, namespace: str = ""
+    ) -> Iterator[tuple[str, Body]]:
         """Each change as its type and object, until the server ends the watch."""
         query = {
             "watch": "true",
@@ -72,7 +77,7 @@ class Cluster:
             "allowWatchBookmarks": "true",
             "timeoutSeconds": str(_WATCH_S),
         }
-        with self._get(plural, "watch", query, _WATCH_S + _CONNECT_S) as response:
+        with self._get(plural, namespace, "watch", query, _WATCH_S + _CONNECT_S) as response:
             rest = b""
             while data := response.read1(1 << 16):
                 *lines, rest = (rest + data).split(b"\n")
@@ -99,9 +104,10 @@ class Cluster:
 
     @contextlib.contextmanager
     def _get(
-        self, plural: str, verb: str, query: dict[str, str], read_s: float
+        self, plural: str, namespace: str, verb: str, query: dict[str, str], read_s: float
     ) -> Iterator[urllib3.BaseHTTPResponse]:
-        path = f"/apis/{API_VERSION}/{plural}?{urlencode(query)}"
+        scope = f"namespaces/{quote(namespace, safe='')}/" if namespace else ""
+        path = f"/apis/{API_VERSION}/{scope}{plural}?{urlencode(query)}"
         try:
             with self._answer(path, verb, read_s) as response:
                 if response.status != HTTPStatus.OK:

@@ -1,17 +1,27 @@
 """The flags of a command that reads the cluster, spelt as kubectl spells them."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import click
 
-from fleetprof.api.names import GROUP, POLICY_KIND, POLICY_PLURAL
+from fleetprof.api.names import (
+    GROUP,
+    NAMESPACE_NAME,
+    POD_POLICY_KIND,
+    POD_POLICY_PLURAL,
+    POLICY_KIND,
+    POLICY_PLURAL,
+)
 from fleetprof.api.values import show
 from fleetprof.errors import BadInputError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-_POLICY_KINDS = ("pp", POLICY_KIND.lower(), POLICY_PLURAL)
+_KINDS = {
+    **dict.fromkeys(("pp", POLICY_KIND.lower(), POLICY_PLURAL), POLICY_KIND),
+    **dict.fromkeys(("ppp", POD_POLICY_KIND.lower(), POD_POLICY_PLURAL), POD_POLICY_KIND),
+}
 
 
 def cluster_options(command: Command) -> Command:
@@ -26,8 +36,7 @@ def cluster_options(command: Command) -> Command:
             "-n",
             "--namespace",
             metavar="NAME",
-            expose_value=False,
-            help="Accepted as kubectl accepts it. A ProfilingPolicy is in no namespace.",
+            help="The namespace of PodProfilingPolicies. A ProfilingPolicy is in none.",
         ),
     )
     for option in reversed(options):
@@ -35,9 +44,28 @@ def cluster_options(command: Command) -> Command:
     return command
 
 
-def policy_name(argument: str) -> str:
-    """The name in NAME, pp/NAME, or what `kubectl get pp -o name` prints."""
-    kind, slash, name = argument.rpartition("/")
-    if not name or (slash and kind.lower().removesuffix(f".{GROUP}") not in _POLICY_KINDS):
-        raise BadInputError(f"{show(argument)} does not name a policy. Write NAME or pp/NAME.")
-    return name
+class PolicyName(NamedTuple):
+    name: str
+    kind: str | None
+    """None for a bare NAME."""
+    namespace: str | None
+
+
+def checked_namespace(namespace: str | None) -> str | None:
+    try:
+        return NAMESPACE_NAME.check(namespace) if namespace else None
+    except ValueError as error:
+        raise BadInputError(f"the namespace {show(namespace)} {error}") from None
+
+
+def policy_name(argument: str, namespace: str | None = None) -> PolicyName:
+    """Reads NAME, pp/NAME, ppp/NAME, ppp/NAMESPACE/NAME, or what `kubectl get -o name` prints."""
+    *before, name = argument.split("/")
+    kind = _KINDS.get(before[0].lower().removesuffix(f".{GROUP}")) if before else None
+    if not name or len(before) > {None: 0, POLICY_KIND: 1, POD_POLICY_KIND: 2}[kind]:
+        raise BadInputError(
+            f"{show(argument)} does not name a policy. Write NAME or pp/NAME, or ppp/NAME with -n."
+        )
+    if before[1:] and namespace not in (None, before[1]):
+        raise BadInputError(f"{show(argument)} is not in the namespace that -n names, {namespace}.")
+    return PolicyName(name, kind, checked_namespace(before[1] if before[1:] else namespace))

@@ -143,7 +143,7 @@ def _read(paths: tuple[str, ...]) -> dict[str, PolicySpec]:
     files = [read_policy_file(path) for path in dict.fromkeys(paths)]
     policies = [policy for file in files for policy in file.policies]
     check_names_differ(policies)
-    running = {policy.name: policy.spec for policy in policies if not policy.spec.suspend}
+    running = {policy.label: policy.spec for policy in policies if not policy.spec.suspend}
     if not running:
         raise BadInputError("nothing to plan: every policy has suspend: true")
     if len(running) > MAX_POLICIES:
@@ -154,6 +154,11 @@ def _read(paths: tuple[str, ...]) -> dict[str, PolicySpec]:
     notices = [notice for file in files for notice in file.notices]
     notices += [
         f"{each.where}: left out, as it has suspend: true" for each in policies if each.spec.suspend
+    ]
+    notices += [
+        f"{each.where}: planned as written; the cluster's caps for tenants may change it"
+        for each in policies
+        if each.tenant_spec is not None and not each.spec.suspend
     ]
     for notice in notices:
         click.echo(f"fleetprof: {notice}", err=True)

@@ -10,6 +10,7 @@ from fleetprof.api.names import OBJECT_NAME
 from fleetprof.api.policy import PolicySpec, parse_spec
 from fleetprof.api.policy_file import check_names_differ, read_policy_file
 from fleetprof.api.spec_model import FieldError
+from fleetprof.api.standalone import check_runs_alone
 from fleetprof.api.units import parse_duration
 from fleetprof.errors import BadInputError
 from fleetprof_cli.host_options import (
@@ -139,6 +140,7 @@ def _checked_name(name: str) -> str:
 def _read(paths: tuple[str, ...]) -> dict[str, PolicySpec]:
     files = [read_policy_file(path) for path in dict.fromkeys(paths)]
     policies = [policy for file in files for policy in file.policies]
+    check_runs_alone(policies)
     check_names_differ(policies)
     for notice in (notice for file in files for notice in file.notices):
         click.echo(f"fleetprof: {notice}", err=True)

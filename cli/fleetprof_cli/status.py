@@ -6,7 +6,7 @@ import click
 
 from fleetprof.api.units import parse_duration
 from fleetprof.errors import BadInputError
-from fleetprof_cli.cluster_options import cluster_options, policy_name
+from fleetprof_cli.cluster_options import checked_namespace, cluster_options, policy_name
 
 DEFAULT_LIMIT = 10
 
@@ -40,15 +40,18 @@ def command(
     as_json: bool,
     kubeconfig: str | None,
     context: str | None,
+    namespace: str | None,
 ) -> None:
     """Show each policy's and node's tax and drops beside their budgets, worst first.
 
-    POLICY is NAME or pp/NAME. A figure reads 0.4%/1% within its budget, and 1.9%>1% over it.
+    POLICY is NAME, pp/NAME or ppp/NAME. A figure reads 0.4%/1% within its budget, and 1.9%>1% over
+    it. Tenants' policies are shown for -n, or else for every namespace that you may read.
 
     Exits with 3 if a policy is over a budget or dropping samples. Otherwise it exits with 1 if a
     policy is stalled or has no recent measurement, or if no policy is running.
     """
-    only = None if policy is None else policy_name(policy)
+    namespace = checked_namespace(namespace)
+    only = None if policy is None else policy_name(policy, namespace)
     if watching and wait is not None:
         raise BadInputError("--wait ends with a verdict and --watch never ends: choose one.")
     if watching and as_json and limit:
@@ -64,7 +67,7 @@ def command(
     from fleetprof_cli.overview import document, layout, output, text, watch, wording
     from fleetprof_cli.overview.feed import Feed
 
-    feed = Feed(Cluster(kubeconfig, context), only)
+    feed = Feed(Cluster(kubeconfig, context), only, namespace)
     if watching:
         watch.watch(feed, rows, as_json)
         return

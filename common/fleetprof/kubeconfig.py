@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from logging.handlers import BufferingHandler
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -15,15 +16,14 @@ from fleetprof.errors import BadInputError, FleetprofError
 from fleetprof.profiles.reporters.escaping import printable
 
 _MAX_CAUSE = 400
+_POD_NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
 
 def load_configuration(
     kubeconfig: str | None, context: str | None, *, proxy_from_environment: bool = True
 ) -> client.Configuration:
     """Reads the files afresh, and runs the user's credential plugin if there is one."""
-    path = kubeconfig or os.environ.get("KUBECONFIG")
-    in_cluster = not path and not context and "KUBERNETES_SERVICE_HOST" in os.environ
-    path = path or os.path.expanduser("~/.kube/config")
+    path, in_cluster = _locate(kubeconfig, context)
     source = "the pod's service account" if in_cluster else f"the kubeconfig {printable(path)}"
     files = [file for file in path.split(os.pathsep) if os.path.exists(file)]
     if not in_cluster and not files:
@@ -53,6 +53,27 @@ def load_configuration(
         cause = one_line(plugin_errors[0].getMessage())
         raise FleetprofError(f"the credential plugin of {source} failed: {cause}")
     return found
+
+
+def default_namespace(kubeconfig: str | None, context: str | None) -> str:
+    """What kubectl takes without -n. For a configuration that has loaded."""
+    path, in_cluster = _locate(kubeconfig, context)
+    if in_cluster:
+        with contextlib.suppress(OSError), open(_POD_NAMESPACE_FILE, encoding="utf-8") as file:
+            return file.read().strip()
+        return "default"
+    files, context = _choose(path.split(os.pathsep), context)
+    contents = (yaml.safe_load(Path(file).read_bytes()) for file in files)
+    contexts = (entry for content in contents for entry in content.get("contexts") or ())
+    chosen = next(entry for entry in contexts if entry["name"] == context)
+    return str(chosen["context"].get("namespace") or "default")
+
+
+def _locate(kubeconfig: str | None, context: str | None) -> tuple[str, bool]:
+    """The kubeconfig's path, and whether the pod's service account is to be used instead."""
+    path = kubeconfig or os.environ.get("KUBECONFIG")
+    in_cluster = not path and not context and "KUBERNETES_SERVICE_HOST" in os.environ
+    return path or os.path.expanduser("~/.kube/config"), in_cluster
 
 
 def one_line(text: str) -> str:

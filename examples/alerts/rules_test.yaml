@@ -337,3 +337,38 @@ tests:
     - exp_labels: {instance: a, severity: warning}
       exp_annotations:
         summary: a could not write some profiles. Check its disk and its log.
+
+- name: Policies of one name are judged apart, whatever namespace the operator runs in
+  interval: 1m
+  input_series:
+  - series: 'fleetprof_operator_policy_worst_drop_ratio{policy="web", namespace="fleetprof"}'
+    values: 0.5x20
+  - series: 'fleetprof_operator_policy_status_condition{policy="web", type="SamplesDropped", status="True", namespace="fleetprof"}'
+    values: 0x20
+  - series: 'fleetprof_operator_policy_worst_drop_ratio{policy="web", policy_namespace="shop", namespace="fleetprof"}'
+    values: 0.2x20
+  - series: 'fleetprof_operator_policy_status_condition{policy="web", policy_namespace="shop", type="SamplesDropped", status="True", namespace="fleetprof"}'
+    values: 1x20
+  alert_rule_test:
+  - alertname: FleetprofSamplesDropped
+    eval_time: 6m
+    exp_alerts:
+    - exp_labels: {policy: web, policy_namespace: shop, severity: warning}
+      exp_annotations:
+        summary: shop/web drops up to 20% of its samples.
+
+- name: A kind that the operator lacks for long fires; one that an upgrade soon brings does not
+  interval: 1m
+  input_series:
+  - series: 'fleetprof_operator_lacking{kind="Namespace"}'
+    values: 1x20
+  - series: 'fleetprof_operator_lacking{kind="PodProfilingPolicy"}'
+    values: 1x3 0x17
+  alert_rule_test:
+  - {alertname: FleetprofOperatorLacksKind, eval_time: 14m, exp_alerts: []}
+  - alertname: FleetprofOperatorLacksKind
+    eval_time: 16m
+    exp_alerts:
+    - exp_labels: {kind: Namespace, severity: warning}
+      exp_annotations:
+        summary: The operator cannot read any Namespace. Its log says why.

@@ -4,82 +4,99 @@
 #
 # No rule assumes a job name. The operator's series are aggregated by policy, so that a new
 # operator pod does not start an alert's clock again. An agent is known by its `instance`.
+# A PodProfilingPolicy has the label policy_namespace, since `namespace` is the scraped pod's.
 groups:
 - name: fleetprof-policies
   rules:
   - alert: FleetprofOverBudget
     expr: |
-      max by (policy) (
+      max by (policy, policy_namespace) (
         fleetprof_operator_policy_status_condition{type="OverBudget", status="True"}
       ) == 1
     for: 5m
     labels: {severity: warning}
     annotations:
-      summary: "{{ $labels.policy }} is over its tax or slowdown budget. See fleetprof status."
+      summary: >-
+        {{ with $labels.policy_namespace }}{{ . }}/{{ end }}{{ $labels.policy }}
+        is over its tax or slowdown budget. See fleetprof status.
 
   - alert: FleetprofSamplesDropped
     expr: |
-      max by (policy) (fleetprof_operator_policy_worst_drop_ratio)
-      and on (policy)
+      max by (policy, policy_namespace) (fleetprof_operator_policy_worst_drop_ratio)
+      and on (policy, policy_namespace)
       fleetprof_operator_policy_status_condition{type="SamplesDropped", status="True"} == 1
     for: 5m
     labels: {severity: warning}
     annotations:
-      summary: "{{ $labels.policy }} drops up to {{ $value | humanizePercentage }} of its samples."
+      summary: >-
+        {{ with $labels.policy_namespace }}{{ . }}/{{ end }}{{ $labels.policy }}
+        drops up to {{ $value | humanizePercentage }} of its samples.
 
   - alert: FleetprofStalled
     expr: |
-      max by (policy) (
+      max by (policy, policy_namespace) (
         fleetprof_operator_policy_status_condition{type="Stalled", status="True"}
       ) == 1
     for: 10m
     labels: {severity: warning}
     annotations:
-      summary: "{{ $labels.policy }} cannot come into force until someone acts."
+      summary: >-
+        {{ with $labels.policy_namespace }}{{ . }}/{{ end }}{{ $labels.policy }}
+        cannot come into force until someone acts.
 
   # 20 minutes outlast the first measurement at the longest interval, and the grace. A policy that
   # samples nowhere costs nothing, and FleetprofStalled covers one that should.
   - alert: FleetprofUnmeasured
     expr: |
-      max by (policy) (
+      max by (policy, policy_namespace) (
         fleetprof_operator_policy_status_condition{type="OverBudget", status="Unknown"}
       ) == 1
-      and on (policy) fleetprof_operator_policy_profiling_nodes > 0
+      and on (policy, policy_namespace) fleetprof_operator_policy_profiling_nodes > 0
     for: 20m
     labels: {severity: warning}
     annotations:
-      summary: "{{ $labels.policy }} is sampling, and its cost is unknown on some node."
+      summary: >-
+        {{ with $labels.policy_namespace }}{{ . }}/{{ end }}{{ $labels.policy }}
+        is sampling, and its cost is unknown on some node.
 
   - alert: FleetprofThrottled
-    expr: max by (policy) (fleetprof_operator_policy_throttled_nodes) > 0
+    expr: max by (policy, policy_namespace) (fleetprof_operator_policy_throttled_nodes) > 0
     for: 30m
     labels: {severity: info}
     annotations:
-      summary: "{{ $labels.policy }} is held below its rate on {{ $value }} of its nodes."
+      summary: >-
+        {{ with $labels.policy_namespace }}{{ . }}/{{ end }}{{ $labels.policy }}
+        is held below its rate on {{ $value }} of its nodes.
 
   # A throttled policy is meant to sit near its budget.
   - alert: FleetprofNearBudget
     expr: |
-      max by (policy) (fleetprof_operator_policy_worst_cpu_tax_ratio)
-      / max by (policy) (fleetprof_operator_policy_budget_ratio{budget="cpu_tax"})
+      max by (policy, policy_namespace) (fleetprof_operator_policy_worst_cpu_tax_ratio)
+      / max by (policy, policy_namespace) (fleetprof_operator_policy_budget_ratio{budget="cpu_tax"})
       > 0.8 <= 1
-      unless on (policy) fleetprof_operator_policy_throttled_nodes > 0
+      unless on (policy, policy_namespace) fleetprof_operator_policy_throttled_nodes > 0
     for: 1h
     labels: {severity: info}
     annotations:
-      summary: "{{ $labels.policy }} uses {{ $value | humanizePercentage }} of its tax budget."
+      summary: >-
+        {{ with $labels.policy_namespace }}{{ . }}/{{ end }}{{ $labels.policy }}
+        uses {{ $value | humanizePercentage }} of its tax budget.
 
   # Breaches that come and go never last long enough for the first two alerts.
   - alert: FleetprofRepeatedBreaches
     expr: |
-      sum by (policy) (changes(fleetprof_operator_policy_last_breach_timestamp_seconds[1h])) >= 5
-      unless on (policy) max_over_time(
+      sum by (policy, policy_namespace) (
+        changes(fleetprof_operator_policy_last_breach_timestamp_seconds[1h])
+      ) >= 5
+      unless on (policy, policy_namespace) max_over_time(
         ALERTS{alertname=~"FleetprofOverBudget|FleetprofSamplesDropped", alertstate="firing"}[1h]
       )
     for: 10m
     labels: {severity: info}
     annotations:
-      summary: "{{ $labels.policy }} keeps breaching a budget briefly. See its last breach."
+      summary: >-
+        {{ with $labels.policy_namespace }}{{ . }}/{{ end }}{{ $labels.policy }}
+        keeps breaching a budget briefly. See its last breach.
 
 - name: fleetprof-operator
   rules:
@@ -96,6 +113,13 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: The operator's API requests keep failing, so status may be old. See its log.
+
+  - alert: FleetprofOperatorLacksKind
+    expr: max by (kind) (fleetprof_operator_lacking) == 1
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: "The operator cannot read any {{ $labels.kind }}. Its log says why."
 
   - alert: FleetprofPoliciesWithoutMetrics
     expr: max(fleetprof_operator_policies_without_metrics) > 0
@@ -122,7 +146,9 @@ groups:
     for: 5m
     labels: {severity: warning}
     annotations:
-      summary: "{{ $labels.policy }} is over budget on {{ $labels.instance }}, which is cut off."
+      summary: >-
+        {{ with $labels.policy_namespace }}{{ . }}/{{ end }}{{ $labels.policy }}
+        is over budget on {{ $labels.instance }}, which is cut off.
 
   - alert: FleetprofAgentsDisconnected
     expr: count(fleetprof_agent_connected == 0)
@@ -145,7 +171,9 @@ groups:
     for: 5m
     labels: {severity: warning}
     annotations:
-      summary: "{{ $labels.instance }} has stopped measuring {{ $labels.policy }}."
+      summary: >-
+        {{ $labels.instance }} has stopped measuring
+        {{ with $labels.policy_namespace }}{{ . }}/{{ end }}{{ $labels.policy }}.
 
   - alert: FleetprofProfilesUnwritten
     expr: increase(fleetprof_agent_unwritten_profiles_total[15m]) > 0

@@ -7,6 +7,7 @@ from fleetprof.api.status import format_time
 from fleetprof_cli.overview import document, wording
 from fleetprof_cli.overview.layout import Span
 from fleetprof_cli.overview.model import NodeView, Note, Overview, Placement, PolicyView
+from fleetprof_cli.overview.objects import reference
 
 _FIGURE_NAMES = ("tax", "slowdown", "drops", "hz")
 
@@ -23,9 +24,9 @@ class Change(NamedTuple):
 
 def changes_between(old: Overview | None, new: Overview) -> Iterator[Change]:
     """A policy changes with its figures too. Nodes, being many, only with a verdict or a rate."""
-    policies = {view.policy.name: view for view in old.policies} if old else {}
+    policies = {view.policy.label: view for view in old.policies} if old else {}
     for view in new.policies:
-        name = view.policy.name
+        name = view.policy.label
         before = policies.pop(name, None)
         if before is None or _policy_gist(before) != _policy_gist(view):
             yield Change(name, None, before, view)
@@ -70,8 +71,10 @@ def change_json(change: Change, overview: Overview) -> document.Json:
         body = document.placement_json(change.after)
     elif change.after is not None:
         body = document.node_json(change.after)
+    namespace, _, name = (change.policy or "").rpartition("/")
     return event("changed" if body else "deleted", overview) | {
-        "policy": change.policy,
+        "policy": name or None,
+        "namespace": namespace or None,
         "node": change.node,
         "object": body,
     }
@@ -83,8 +86,8 @@ def event(name: str, overview: Overview) -> document.Json:
 
 def change_lines(change: Change, overview: Overview, limit: int | None) -> Iterator[str]:
     """Each starts with what it is about, so that it stands alone in a log."""
-    names = (("pp", change.policy), ("node", change.node))
-    subject = " ".join(f"{kind}/{name}" for kind, name in names if name)
+    names = change.policy and reference(change.policy), change.node and f"node/{change.node}"
+    subject = " ".join(filter(None, names))
     before, after = change.before, change.after
     if after is None:
         yield f"{subject} is gone"
@@ -98,7 +101,7 @@ def change_lines(change: Change, overview: Overview, limit: int | None) -> Itera
         if breach and breach != known:
             details.append(wording.breach_text(breach, overview.time))
     elif isinstance(after, Placement):
-        policy = next(v.policy for v in overview.policies if v.policy.name == change.policy)
+        policy = next(v.policy for v in overview.policies if v.policy.label == change.policy)
         figures = _named(wording.placement_figures(after, policy))
         details = wording.drop_lines(after, limit)
     else:

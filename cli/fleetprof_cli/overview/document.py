@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fleetprof.api.names import POD_POLICY_KIND, POLICY_KIND
 from fleetprof.api.status import Summary, format_time
 from fleetprof_cli.overview.model import NodeView, Note, Overview, Placement, PolicyView, share
 from fleetprof_cli.overview.wording import conclusion
@@ -35,6 +36,8 @@ def policy_json(view: PolicyView) -> Json:
     }
     return {
         "name": policy.name,
+        "kind": POD_POLICY_KIND if policy.namespace else POLICY_KIND,
+        "namespace": policy.namespace or None,
         "verdict": view.verdict,
         "generation": policy.generation,
         "measuredAt": status.measured_at and format_time(status.measured_at),

@@ -11,14 +11,21 @@ from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import Generic, TypeVar
 
-from fleetprof.api.names import NODE_PLURAL, POLICY_PLURAL
+from fleetprof.api.names import (
+    NODE_PLURAL,
+    POD_POLICY_KIND,
+    POD_POLICY_PLURAL,
+    POLICY_KIND,
+    POLICY_PLURAL,
+)
 from fleetprof.api.spec_model import nearest
 from fleetprof.api.values import show
 from fleetprof.errors import BadInputError, FleetprofError
 from fleetprof_cli.cluster import Body, Cluster, ClusterError
+from fleetprof_cli.cluster_options import PolicyName
 from fleetprof_cli.overview.judge import overview_of
 from fleetprof_cli.overview.model import Overview
-from fleetprof_cli.overview.objects import read_node, read_policy
+from fleetprof_cli.overview.objects import Node, Policy, label_of, read_node, read_policy
 
 _FIRST_PAUSE_S = 0.5
 _LONGEST_PAUSE_S = 5.0
@@ -28,17 +35,23 @@ T = TypeVar("T")
 
 class _Kind(Generic[T]):
     def __init__(
-        self, cluster: Cluster, plural: str, read: Callable[[Body], T], news: threading.Event
+        self,
+        cluster: Cluster,
+        plural: str,
+        namespace: str,
+        read: Callable[[Body], T],
+        news: threading.Event,
     ) -> None:
         self._cluster, self._plural, self._read, self._news = cluster, plural, read, news
+        self._namespace = namespace
         self.problem: str | None = None
         self.fatal: Exception | None = None
         self._list()
 
     def _list(self) -> None:
         objects = {}
-        for page in self._cluster.pages(self._plural):
-            objects.update({body["metadata"]["name"]: self._read(body) for body in page.items})
+        for page in self._cluster.pages(self._plural, self._namespace):
+            objects.update({_key(body): self._read(body) for body in page.items})
             self._version = page.resource_version
         self.objects: dict[str, T] = objects
 
@@ -69,47 +82,117 @@ class _Kind(Generic[T]):
             time.sleep(pause_s)
 
     def _watch(self) -> None:
-        for type, body in self._cluster.watch(self._plural, self._version):
+        for type, body in self._cluster.watch(self._plural, self._version, self._namespace):
             metadata = body["metadata"]
             self._version = metadata["resourceVersion"]
             if type == "BOOKMARK":
                 continue
             if type == "DELETED":
-                self.objects.pop(metadata["name"], None)
+                self.objects.pop(_key(body), None)
             else:
-                self.objects[metadata["name"]] = self._read(body)
+                self.objects[_key(body)] = self._read(body)
             self._news.set()
 
 
 class Feed:
-    def __init__(self, cluster: Cluster, only: str | None) -> None:
+    def __init__(self, cluster: Cluster, only: PolicyName | None, namespace: str | None) -> None:
         """Raises BadInputError where there is no policy named `only`."""
-        self._only = only
+        self._cluster = cluster
         self._news = threading.Event()
-        self._policies = _Kind(cluster, POLICY_PLURAL, read_policy, self._news)
-        if only is not None and only not in self._policies.objects:
-            near = nearest(only, self._policies.objects)
+        self._policies: list[_Kind[Policy]] = []
+        self._nodes: _Kind[Node] | None = None
+        self._only: str | None = None
+        self._unseen = ""
+        is_tenant = self._list_all(namespace) if only is None else self._list_one(only)
+        try:
+            self._nodes = _Kind(cluster, NODE_PLURAL, "", self._read_node, self._news)
+        except ClusterError as error:
+            # A policy's own status has its worst nodes, which is all that a tenant may see.
+            if not is_tenant or error.status != HTTPStatus.FORBIDDEN:
+                raise
+
+    def _read_node(self, body: Body) -> Node:
+        return read_node(body, self._only)
+
+    def _add(self, plural: str, namespace: str = "") -> ClusterError | None:
+        """Returns the error where the user may not list these, or the cluster has no such kind."""
+        try:
+            self._policies.append(_Kind(self._cluster, plural, namespace, read_policy, self._news))
+        except ClusterError as error:
+            is_older = error.status == HTTPStatus.NOT_FOUND and plural == POD_POLICY_PLURAL
+            if error.status != HTTPStatus.FORBIDDEN and not is_older:
+                raise
+            return error
+        return None
+
+    def _list_all(self, namespace: str | None) -> bool:
+        """As much as the user may read. Returns whether that is tenants' policies alone."""
+        refused = self._add(POLICY_PLURAL)
+        lacking = self._add(POD_POLICY_PLURAL, namespace or "")
+        unseen = ["ProfilingPolicies"] if refused else []
+        if lacking and lacking.status == HTTPStatus.FORBIDDEN:
+            own = None if namespace else self._cluster.default_namespace()
+            sees_own = own is not None and self._add(POD_POLICY_PLURAL, own) is None
+            unseen.append(f"PodProfilingPolicies{f' outside {own}' if sees_own else ''}")
+        if not self._policies:
+            if namespace and lacking:
+                raise lacking
+            raise ClusterError(f"{refused}. To see one namespace's policies, add -n NAMESPACE")
+        if unseen:
+            self._unseen = f"Left out, as you may not list them: {' and '.join(unseen)}."
+        return refused is not None
+
+    def _list_one(self, only: PolicyName) -> bool:
+        """Returns whether it is a tenant's, as a bare name is to one who may list no other."""
+        refused, namespace = None, ""
+        if only.kind != POD_POLICY_KIND:
+            refused = self._add(POLICY_PLURAL)
+        if refused and only.kind == POLICY_KIND:
+            raise refused
+        if not self._policies:
+            namespace = only.namespace or self._cluster.default_namespace()
+            if lacking := self._add(POD_POLICY_PLURAL, namespace):
+                raise refused or lacking
+        self._only = label_of(namespace, only.name)
+        names = [policy.name for policy in self._policies[0].objects.values()]
+        if only.name not in names:
+            near = nearest(only.name, names)
             hint = f"Did you mean {near}?" if near else "`fleetprof status` lists those there are."
-            raise BadInputError(f"there is no ProfilingPolicy {show(only)}. {hint}")
-        self._nodes = _Kind(cluster, NODE_PLURAL, lambda body: read_node(body, only), self._news)
+            if only.kind is None and not namespace and not near:
+                hint += " For a PodProfilingPolicy, write ppp/NAME."
+            kind = POD_POLICY_KIND if namespace else POLICY_KIND
+            where = namespace and f" in namespace {namespace}"
+            raise BadInputError(f"there is no {kind} {show(only.name)}{where}. {hint}")
+        return bool(namespace)
+
+    @property
+    def _kinds(self) -> list[_Kind[Policy] | _Kind[Node]]:
+        return [*self._policies, *filter(None, [self._nodes])]
 
     def follow(self) -> None:
-        for kind in (self._policies, self._nodes):
+        for kind in self._kinds:
             threading.Thread(target=kind.follow, daemon=True).start()
 
     def wait(self, timeout_s: float) -> None:
         """Return when something may have changed. Raises what keeps the feed from going on."""
         self._news.wait(timeout_s)
         self._news.clear()
-        if error := self._policies.fatal or self._nodes.fatal:
-            raise error
+        for kind in self._kinds:
+            if kind.fatal:
+                raise kind.fatal
 
     @property
     def problem(self) -> str | None:
         """Why the overview is not current, if it isn't."""
-        return self._policies.problem or self._nodes.problem
+        return next(filter(None, (kind.problem for kind in self._kinds)), None)
 
     def overview(self) -> Overview:
         # A dict is copied in one step, which no other thread can interrupt.
-        policies, nodes = self._policies.objects.copy(), self._nodes.objects.copy()
-        return overview_of(policies.values(), nodes.values(), self._only, datetime.now(UTC))
+        policies = [policy for kind in self._policies for policy in kind.objects.copy().values()]
+        nodes = self._nodes.objects.copy() if self._nodes else {}
+        overview = overview_of(policies, nodes.values(), self._only, datetime.now(UTC))
+        return overview._replace(unseen=self._unseen)
+
+
+def _key(body: Body) -> str:
+    return label_of(body["metadata"].get("namespace"), body["metadata"]["name"])

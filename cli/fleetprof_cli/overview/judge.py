@@ -10,10 +10,12 @@ from datetime import datetime, timedelta
 
 from fleetprof.api.protocol import State
 from fleetprof.api.status import Condition, Figures, PolicyEntry, format_time
+from fleetprof.verdict.capped import ABOVE_CAP
 from fleetprof.verdict.conditions import (
     AGENT_MISSING,
     ALIASING_RISK,
     BUDGET_CONDITIONS,
+    CAPPED,
     OVER_BUDGET,
     PROGRESSING,
     READY,
@@ -32,7 +34,7 @@ from fleetprof_cli.overview.model import (
     Verdict,
     share,
 )
-from fleetprof_cli.overview.objects import Node, Policy
+from fleetprof_cli.overview.objects import Node, Policy, label_of
 
 MAX_STATUS_AGE = timedelta(minutes=10)
 """Two of the operator's longest heartbeats."""
@@ -46,16 +48,16 @@ _NO_FIGURES = Figures()
 def overview_of(
     policies: Iterable[Policy], nodes: Iterable[Node], only: str | None, now: datetime
 ) -> Overview:
-    chosen = {policy.name: policy for policy in policies if only in (None, policy.name)}
+    chosen = {policy.label: policy for policy in policies if only in (None, policy.label)}
     placements: dict[str, list[Placement]] = defaultdict(list)
     node_views = []
     for node in nodes:
         doubt = _too_old(node.status.measured_at, now)
         here = []
         for entry in node.status.policies:
-            if policy := chosen.get(entry.name):
+            if policy := chosen.get(label_of(entry.namespace, entry.name)):
                 here.append(_placement(node.name, entry, doubt or _superseded(node, entry, policy)))
-                placements[policy.name].append(here[-1])
+                placements[policy.label].append(here[-1])
         if only is None:
             node_views.append(_node_view(node, here, doubt))
     views = [_policy_view(policy, placements[name], now) for name, policy in chosen.items()]
@@ -123,9 +125,12 @@ def _notes(conditions: Sequence[Condition], verdict: Verdict, empty: bool) -> tu
             return condition.status != "True" or condition.reason in _NOT_SAMPLING or empty
         if condition.type in BUDGET_CONDITIONS:
             return condition.status != "False" and verdict is not Verdict.IDLE
-        return condition.type in (THROTTLED, ALIASING_RISK) and condition.status == "True"
+        return condition.type in (THROTTLED, ALIASING_RISK, CAPPED) and condition.status == "True"
 
     news = sorted(filter(is_news, conditions), key=lambda c: c.type not in BUDGET_CONDITIONS)
+    # A refused policy has one cause for all its conditions, and Ready gives it.
+    if (cap := find(conditions, CAPPED)) and cap.status == "True" and cap.reason != ABOVE_CAP:
+        news = [condition for condition in news if condition.type == READY]
     return tuple(Note(c.type, c.status, c.reason, c.message) for c in news)
 
 
@@ -197,7 +202,7 @@ def _policy_order(view: PolicyView) -> tuple[int, float, str]:
     if summary := view.summary:
         figures = summary.worst_cpu_tax, view.worst_slowdown, summary.worst_drop_rate
         severity = _severity(view.verdict, view.policy, *figures)
-    return view.verdict.rank, -severity, view.policy.name
+    return view.verdict.rank, -severity, view.policy.label
 
 
 def _node_order(view: NodeView) -> tuple[int, bool, float, str]:

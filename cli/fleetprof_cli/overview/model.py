@@ -91,9 +91,11 @@ class Overview(NamedTuple):
     """The one policy that was asked for. `nodes` is then empty."""
     policies: list[PolicyView]
     nodes: list[NodeView]
+    unseen: str = ""
+    """What the user may not read, and so is no part of the verdict."""
 
     def named(self, *verdicts: Verdict) -> list[str]:
-        return [view.policy.name for view in self.policies if view.verdict in verdicts]
+        return [view.policy.label for view in self.policies if view.verdict in verdicts]
 
     @property
     def exit_code(self) -> ExitCode:

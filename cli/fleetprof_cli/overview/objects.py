@@ -33,6 +33,22 @@ class Policy(NamedTuple):
     frequency_hz: int
     budget: Budgets
     status: PolicyStatus
+    namespace: str = ""
+    """Empty for a ProfilingPolicy."""
+
+    @property
+    def label(self) -> str:
+        return label_of(self.namespace, self.name)
+
+
+def label_of(namespace: str | None, name: str) -> str:
+    """What tells a policy from every other, of either kind."""
+    return f"{namespace}/{name}" if namespace else name
+
+
+def reference(label: str) -> str:
+    """As `fleetprof status` takes it."""
+    return f"{'ppp' if '/' in label else 'pp'}/{label}"
 
 
 class Node(NamedTuple):
@@ -42,22 +58,30 @@ class Node(NamedTuple):
 
 def read_policy(body: dict[str, Any]) -> Policy:
     metadata, spec = body["metadata"], body.get("spec") or {}
+    status = _read(PolicyStatus, body.get("status"))
+    sampling, budget = spec.get("sampling"), spec.get("budget")
+    # A tenant's figures are judged by what it was granted, not by what it asked for.
+    if status.granted and status.observed_generation == metadata["generation"]:
+        sampling = status.granted.to_api()
+        budget = (budget or {}) | sampling
     return Policy(
         metadata["name"],
         metadata["generation"],
         datetime.fromisoformat(metadata["creationTimestamp"]),
-        _read(_Sampling, spec.get("sampling")).frequency_hz,
-        _read(Budgets, spec.get("budget")),
-        _read(PolicyStatus, body.get("status")),
+        _read(_Sampling, sampling).frequency_hz,
+        _read(Budgets, budget),
+        status,
+        metadata.get("namespace") or "",
     )
 
 
 def read_node(body: dict[str, Any], only: str | None) -> Node:
-    """With `only`, the entries of other policies are not kept."""
+    """With `only`, a policy's label, the entries of other policies are not kept."""
     status = body.get("status") or {}
     if only is not None:
         entries = status.get("policies") or ()
-        status = status | {"policies": [entry for entry in entries if entry.get("name") == only]}
+        kept = [e for e in entries if label_of(e.get("namespace"), e.get("name")) == only]
+        status = status | {"policies": kept}
     return Node(body["metadata"]["name"], _read(ProfilingNodeStatus, status))
 
 

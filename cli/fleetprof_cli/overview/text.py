@@ -8,6 +8,7 @@ from fleetprof.verdict.quality import quality_lines
 from fleetprof_cli.overview import wording
 from fleetprof_cli.overview.layout import Line, Row, Span, paragraph, table
 from fleetprof_cli.overview.model import FLAGGED, NodeView, Note, Overview, Placement, PolicyView
+from fleetprof_cli.overview.objects import reference
 
 _INDENT = 2
 
@@ -22,7 +23,7 @@ def overview_lines(overview: Overview, limit: int | None, width: int | None) -> 
         yield []
     for view in shown:
         if lines := list(_about(view, overview, limit, width)):
-            yield from paragraph(f"pp/{view.policy.name}", width, style="bold")
+            yield from paragraph(reference(view.policy.label), width, style="bold")
             yield from lines
             yield []
     if overview.nodes:
@@ -36,7 +37,7 @@ def _policy_row(view: PolicyView) -> Row:
     summary = view.summary
     nodes = f"{summary.profiling_nodes}/{summary.matched_nodes}" if summary else "-"
     verdict = wording.verdict_cell(view.verdict)
-    return Row([Span(view.policy.name), verdict, Span(nodes), *wording.policy_figures(view)])
+    return Row([Span(view.policy.label), verdict, Span(nodes), *wording.policy_figures(view)])
 
 
 def _about(

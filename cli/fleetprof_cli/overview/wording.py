@@ -123,6 +123,10 @@ def _causes(dropped: Dropped) -> str:
 
 def conclusion(overview: Overview) -> str:
     """Why the exit code is what it is."""
+    return f"{_verdicts(overview)} {overview.unseen}".rstrip()
+
+
+def _verdicts(overview: Overview) -> str:
     if not overview.policies:
         there = f"is no policy {overview.only}" if overview.only else "are no policies"
         return f"No verdict: there {there}, so nothing is measured."

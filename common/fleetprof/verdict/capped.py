@@ -7,6 +7,8 @@ from fleetprof.api.policy import PolicySpec
 from fleetprof.api.units import parse_percent
 from fleetprof.verdict.conditions import Verdict
 
+ABOVE_CAP = "AboveCap"
+
 _ASK = "ask the cluster's administrator to"
 
 
@@ -16,7 +18,7 @@ def capped(changes: Sequence[str], caps: Caps) -> Verdict:
     words = f"Under the cluster's caps for tenants, {'; '.join(changes)}."
     if any("frequencyHz" in change for change in changes):
         words += f" Tenants share the rates {', '.join(map(str, caps.rates_hz))} Hz."
-    return Verdict("True", "AboveCap", words)
+    return Verdict("True", ABOVE_CAP, words)
 
 
 def raise_tax_budget(spec: PolicySpec, caps: Caps | None) -> str:
