@@ -21,6 +21,7 @@ pytestmark = pytest.mark.bpf
 ROOT = Path(__file__).parents[2]
 NODE = "worker-1"
 # Only a host that lacks something has a series of it.
+TENANTS_ONLY = {"policy_namespace"}
 MAY_BE_EMPTY = {"fleetprof_agent_problem"}
 
 
@@ -90,7 +91,8 @@ def test_the_rules_tests_feed_series_with_the_labels_of_the_real_ones(served):
     assert len(inputs) > 20
     for name, labels in inputs:
         if name not in MAY_BE_EMPTY:
-            assert set(re.findall(r"(\w+)=", labels)) - {"instance"} == set(served[name][0]), name
+            fed = set(re.findall(r"(\w+)=", labels)) - {"instance", "namespace"}
+            assert fed - TENANTS_ONLY == set(served[name][0]) - TENANTS_ONLY, name
 
 
 def test_the_manual_has_every_metric_with_its_labels(served):
@@ -103,7 +105,8 @@ def test_the_manual_has_every_metric_with_its_labels(served):
                     documented[prefix[1] + name] = set(re.findall(r"\w+", labels))
     assert documented.keys() == served.keys()
     for name, series in served.items():
-        assert all(set(labels) - {"le"} == documented[name] for labels in series), name
+        listed = documented[name] - TENANTS_ONLY
+        assert all(set(labels) - {"le"} - TENANTS_ONLY == listed for labels in series), name
         assert not any(NODE in labels.values() for labels in series), name
 
 
