@@ -136,6 +136,17 @@ def test_the_agent_is_privileged_only_on_request(objects):
     assert context == {"readOnlyRootFilesystem": True, "privileged": True}
 
 
+@pytest.mark.parametrize("major", [3, 4])
+def test_null_takes_a_default_away(major):
+    values = {"commonLabels": None, "excludedNamespaces": None}
+    values["agent"] = dict.fromkeys(["podLabels", "tolerations", "seLinuxOptions", "resources"])
+    values["operator"] = {"podSecurityContext": {"runAsUser": None}}
+    objects = render(values, major=major)
+    agent, operator = (pod(objects, name)["spec"] for name in ("agent", "operator"))
+    assert not {"tolerations", "seLinuxOptions"} & {*agent, *agent["securityContext"]}
+    assert {"runAsUser", "runAsNonRoot"} & set(operator["securityContext"]) == {"runAsNonRoot"}
+
+
 def test_a_single_operator_blocks_no_drain():
     assert "PodDisruptionBudget/fleetprof-operator" not in render({"operator": {"replicas": 1}})
 

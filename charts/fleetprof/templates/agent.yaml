@@ -88,12 +88,10 @@ spec:
           {{- if $values.privileged }}
           privileged: true
           {{- else }}
-          {{- $capabilities := concat $values.capabilities $values.extraCapabilities | uniq }}
-          # SYS_ADMIN implies escalation, and Kubernetes may refuse a pod that says otherwise.
-          allowPrivilegeEscalation: {{ has "SYS_ADMIN" $capabilities }}
+          allowPrivilegeEscalation: false
           capabilities:
             drop: [ALL]
-            add: {{ toJson $capabilities }}
+            add: {{ concat $values.capabilities $values.extraCapabilities | uniq | toJson }}
           {{- end }}
         terminationMessagePolicy: FallbackToLogsOnError
         volumeMounts:
