@@ -1,19 +1,18 @@
 """One job, in the worker's child: it opens its input, gives up its privileges, and then parses."""
 
-import contextlib
 import ctypes
 import io
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from fleetprof_agent.preparation import confinement
-from fleetprof_agent.preparation.disk import decode_entry, entry_name
-from fleetprof_agent.preparation.jobs import MAX_OVERHEAD_BYTES, Answer, Job, Source, Status
+from fleetprof_agent.preparation.disk import decode_entry, entry_name, read_entry
+from fleetprof_agent.preparation.jobs import Answer, Job, Source, Status
 from fleetprof_agent.preparation.products import UnusableError
 from fleetprof_agent.preparation.witness import WitnessedFile, bears_out, label_of
-from fleetprof_agent.symbols.files import Descriptor, open_inside
+from fleetprof_agent.symbols.files import Descriptor, is_on_kernel_filesystem, open_inside
 from fleetprof_agent.symbols.kallsyms import KALLSYMS
 
 Function = Callable[..., bytes]
@@ -59,13 +58,9 @@ def _build(job: Job, function: Function, stream: BinaryIO) -> Answer:
 
 def _search(job: Job, folder: Descriptor) -> tuple[int, Descriptor]:
     problem = ""
-    for index, path in enumerate(job.paths):
-        try:
-            held = open_inside(folder, os.fsencode(path), job.follows_links)
-        except OSError:
-            continue
+    for index, held in _candidates(job, folder):
         facts = os.fstat(held.fd)
-        if not stat.S_ISREG(facts.st_mode):
+        if not stat.S_ISREG(facts.st_mode) or is_on_kernel_filesystem(held):
             problem = "it is not a regular file"
         elif job.owners and facts.st_uid not in job.owners:
             problem = "it belongs to another user"
@@ -74,12 +69,23 @@ def _search(job: Job, folder: Descriptor) -> tuple[int, Descriptor]:
     raise UnusableError(problem)
 
 
+def _candidates(job: Job, folder: Descriptor) -> Iterator[tuple[int, Descriptor]]:
+    if not job.paths:
+        yield -1, folder
+    for index, path in enumerate(job.paths):
+        try:
+            held = open_inside(folder, os.fsencode(path), job.follows_links)
+        except OSError:
+            continue
+        yield index, held
+
+
 def _read_file(job: Job, function: Function, fd: int, cache_fd: int | None) -> Answer:
     size = os.fstat(fd).st_size
     label, entry = b"", b""
     if cache_fd is not None:
         label = label_of(fd, size, job.arguments)
-        entry = _read_entry(job, cache_fd, label)
+        entry = read_entry(Descriptor(cache_fd), entry_name(job.cache_prefix, label), job.max_bytes)
     confinement.confine()
     cached = decode_entry(entry)
     del entry
@@ -94,17 +100,7 @@ def _read_file(job: Job, function: Function, fd: int, cache_fd: int | None) -> A
     now = os.fstat(fd)
     if job.source == Source.FILE and (now.st_size, now.st_mtime_ns) != (job.size, job.modified_ns):
         raise UnusableError("it was overwritten after it was mapped")
-    return result
-
-
-def _read_entry(job: Job, cache_fd: int, label: bytes) -> bytes:
-    folder = Descriptor(cache_fd)
-    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-    with contextlib.suppress(OSError):
-        entry = Descriptor(os.open(entry_name(job.cache_prefix, label), flags, dir_fd=folder.fd))
-        size = os.fstat(entry.fd).st_size
-        return os.read(entry.fd, min(size, job.max_bytes + MAX_OVERHEAD_BYTES))
-    return b""
+    return result._replace(modified_ns=min(max(now.st_mtime_ns, 0), 2**63 - 1))
 
 
 def _own_vdso() -> bytes:

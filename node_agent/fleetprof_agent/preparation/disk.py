@@ -11,9 +11,11 @@ import logging
 import os
 import stat
 import struct
+import threading
 from pathlib import Path
 
 from fleetprof.private_files import write_privately
+from fleetprof_agent.preparation.jobs import MAX_OVERHEAD_BYTES
 from fleetprof_agent.symbols.files import Descriptor
 
 DEFAULT_MAX_BYTES = 512 << 20
@@ -28,6 +30,15 @@ logger = logging.getLogger(__name__)
 
 def entry_name(prefix: str, label: bytes) -> str:
     return f"{prefix}-{label.hex()}"
+
+
+def read_entry(folder: Descriptor, name: str, max_content_bytes: int) -> bytes:
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    with contextlib.suppress(OSError):
+        entry = Descriptor(os.open(name, flags, dir_fd=folder.fd))
+        size = os.fstat(entry.fd).st_size
+        return os.read(entry.fd, min(size, max_content_bytes + MAX_OVERHEAD_BYTES))
+    return b""
 
 
 def decode_entry(entry: bytes) -> tuple[bytes, bytes] | None:
@@ -49,12 +60,13 @@ def _checksum(witness: bytes, content: bytes) -> bytes:
 
 
 class DiskCache:
-    """For one thread. Several processes may share the folder."""
+    """For any thread. Several processes may share the folder."""
 
     def __init__(self, path: Path, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
         self.path, self.max_bytes = path, max_bytes
         self.problem = ""
         """Why the last entry could not be kept."""
+        self._lock = threading.Lock()
         self._has_measured = False
         self._bytes = 0
 
@@ -66,12 +78,19 @@ class DiskCache:
             facts = os.fstat(folder.fd)
             if facts.st_uid != os.geteuid() or facts.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
                 raise PermissionError(0, "another user can write to it")
-            if not self._has_measured:
-                self._make_room(folder, 0)
+            with self._lock:
+                if not self._has_measured:
+                    self._make_room(folder, 0)
         except OSError as error:
             self._note(error)
             return None
         return folder if self.max_bytes else None
+
+    def load(self, folder: Descriptor, name: str, max_bytes: int) -> bytes | None:
+        """For an entry whose name is proof enough."""
+        entry = decode_entry(read_entry(folder, name, max_bytes))
+        self.note_use(folder, name)
+        return entry[1] if entry else None
 
     def note_use(self, folder: Descriptor, name: str) -> None:
         with contextlib.suppress(OSError):
@@ -83,13 +102,14 @@ class DiskCache:
         if size > self.max_bytes:
             return
         try:
-            if self._bytes + size > self.max_bytes:
-                self._make_room(folder, size)
-            write_privately(f"/proc/self/fd/{folder.fd}/{name}", header + witness + content)
+            with self._lock:
+                if self._bytes + size > self.max_bytes:
+                    self._make_room(folder, size)
+                write_privately(f"/proc/self/fd/{folder.fd}/{name}", header + witness + content)
+                self._bytes += size
         except OSError as error:
             self._note(error)
         else:
-            self._bytes += size
             self.problem = ""
 
     def _make_room(self, folder: Descriptor, wanted_bytes: int) -> None:

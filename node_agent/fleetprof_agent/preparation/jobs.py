@@ -16,7 +16,7 @@ MAX_PROBLEM_BYTES = 256
 MAX_WITNESS_BYTES = 1 << 20
 MAX_OVERHEAD_BYTES = MAX_WITNESS_BYTES + 1024
 
-_ANSWER = struct.Struct("=Bh32sHIQ")
+_ANSWER = struct.Struct("=Bhq32sHIQ")
 
 
 class Source(StrEnum):
@@ -24,7 +24,7 @@ class Source(StrEnum):
     VDSO = "vdso"
     KERNEL = "kernel"
     SEARCH = "search"
-    """The first regular file among `paths`, inside the folder that is the input."""
+    """The first regular file among `paths`, inside the input; with no paths, the input itself."""
 
 
 class Job(NamedTuple):
@@ -55,18 +55,21 @@ class Answer(NamedTuple):
     label: bytes = b""
     witness: bytes = b""
     path_index: int = -1
+    modified_ns: int = 0
 
     def parts(self) -> tuple[bytes, ...]:
         problem = self.problem.encode(errors="backslashreplace")[:MAX_PROBLEM_BYTES]
         rest = (problem, self.witness, self.content)
-        return _ANSWER.pack(self.status, self.path_index, self.label, *map(len, rest)), *rest
+        facts = (self.status, self.path_index, self.modified_ns, self.label)
+        return _ANSWER.pack(*facts, *map(len, rest)), *rest
 
 
 def parse_answer(raw: bytearray) -> Answer:
     """Raises ValueError unless the child wrote all of it."""
     if len(raw) < _ANSWER.size:
         raise ValueError("the answer has no header")
-    status, path_index, label, problem_size, witness_size, size = _ANSWER.unpack_from(raw)
+    *facts, problem_size, witness_size, size = _ANSWER.unpack_from(raw)
+    status, path_index, modified_ns, label = facts
     witness_at = _ANSWER.size + problem_size
     content_at = witness_at + witness_size
     if content_at + size != len(raw):
@@ -74,4 +77,4 @@ def parse_answer(raw: bytearray) -> Answer:
     view = memoryview(raw)
     problem = raw[_ANSWER.size : witness_at][:MAX_PROBLEM_BYTES].decode(errors="backslashreplace")
     content, witness = bytes(view[content_at:]), bytes(view[witness_at:content_at])
-    return Answer(Status(status), problem, content, label, witness, path_index)
+    return Answer(Status(status), problem, content, label, witness, path_index, modified_ns)

@@ -39,7 +39,7 @@ class Preparer:
         self, binaries: BinaryCache, pace: Pace | None = None, disk: DiskCache | None = None
     ) -> None:
         self.binaries = binaries
-        self._pace, self._disk = pace or Pace(), disk
+        self._pace, self.disk = pace or Pace(), disk
         self._builder = Builder()
         self._changed = threading.Condition()
         self._urgent: dict[Hashable, Task] = {}
@@ -50,7 +50,7 @@ class Preparer:
         # By device: when to try it again, and the child that hung on it.
         self._stalled: dict[int, tuple[float, int]] = {}
         self._problems: dict[str, tuple[str, float]] = {}
-        self._own_cpu_ns = 0
+        self._own_cpu_ns = self._other_threads_ns = 0
 
     @property
     def worker_cpu_ns(self) -> int:
@@ -60,7 +60,12 @@ class Preparer:
     @property
     def cpu_ns(self) -> int:
         """CPU time so far, in workers and in this process, callbacks included."""
-        return self._own_cpu_ns + self.worker_cpu_ns
+        return self._own_cpu_ns + self._other_threads_ns + self.worker_cpu_ns
+
+    def charge(self, cpu_ns: int) -> None:
+        """Counts as preparation what another thread has spent on it."""
+        with self._changed:
+            self._other_threads_ns += cpu_ns
 
     def request(
         self, binary: Binary, product: Product, done: Callback, image: ProcessImage | None = None
@@ -182,7 +187,7 @@ class Preparer:
         return outcome
 
     def _build(self, product: Product, job: Job, file: Descriptor | None) -> Outcome:
-        disk = self._disk if file and product.is_cached else None
+        disk = self.disk if file and product.is_cached else None
         folder = disk.open() if disk else None
         if folder:
             job = job._replace(cache_prefix=f"{product.name}-v{product.version}")
@@ -197,7 +202,7 @@ class Preparer:
                 disk.note_use(folder, name)
             elif answer.witness:
                 disk.store(folder, name, answer.witness, answer.content)
-        return Outcome(answer.content, path_index=answer.path_index, was_cached=was_cached)
+        return Outcome(answer.content, "", True, answer.path_index, was_cached, answer.modified_ns)
 
     def _finish(self, task: Task, outcome: Outcome) -> None:
         with self._changed:

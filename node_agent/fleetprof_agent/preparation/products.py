@@ -34,6 +34,8 @@ class Outcome(NamedTuple):
     path_index: int = -1
     """For a search: which of its paths was read, if any."""
     was_cached: bool = False
+    modified_ns: int = 0
+    """When the file was last written."""
 
     @property
     def digest(self) -> bytes:

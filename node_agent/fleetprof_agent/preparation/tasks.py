@@ -18,11 +18,14 @@ _SOURCES = {KERNEL: Source.KERNEL, VDSO: Source.VDSO}
 
 
 class Search(NamedTuple):
-    """The first regular file among `paths`. Neither a link nor `..` leads out of `folder`."""
+    """The first regular file among `paths`. Neither a link nor `..` leads out of `folder`.
+
+    With no paths, `folder` is itself the file.
+    """
 
     folder: Descriptor
     device: int
-    """Whose turn is skipped for a while if the search hangs."""
+    """What rests for a while if the search hangs: a device, or a negative number for less."""
     paths: tuple[bytes, ...]
     follows_links: bool = False
     owners: tuple[int, ...] = ()

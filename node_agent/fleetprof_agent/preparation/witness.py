@@ -23,7 +23,7 @@ _DIGEST_BYTES = 32
 
 def label_of(fd: int, size: int, arguments: object) -> bytes:
     return hashlib.sha256(
-        f"{size} {arguments}".encode() + os.pread(fd, _LABELLED_BYTES, 0)
+        f"{size} {arguments}".encode() + os.pread(fd, min(size, _LABELLED_BYTES), 0)
     ).digest()
 
 

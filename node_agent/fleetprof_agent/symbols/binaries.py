@@ -12,10 +12,12 @@ import threading
 from collections import Counter, OrderedDict
 from weakref import WeakValueDictionary
 
+from fleetprof_agent.symbols.anchors import Anchor, Anchors, serials
 from fleetprof_agent.symbols.files import Descriptor, Identity
 from fleetprof_agent.symbols.table import SymbolTable, text
 
 MAX_DESCRIPTORS = 2048
+MAX_ANCHORS = 1024
 MAX_TABLES = 4096
 MAX_CACHE_BYTES = 32 << 20
 
@@ -23,20 +25,30 @@ MAX_CACHE_BYTES = 32 << 20
 VDSO = Identity(0, 0, 0, 0, 1)
 KERNEL = Identity(0, 0, 0, 0, 2)
 
-_serials = itertools.count(1)
+ANONYMOUS = b"[anon]"
+
+TableKey = Identity | tuple[Identity | None, int]
+"""A file's identity; and for the table of its debug file, also the root that it is under."""
 
 
 class Binary:
-    """One version of a file under one path. Without an identity, it could not be opened."""
+    """One version of a file under one path and root. With no identity, it could not be opened."""
 
-    __slots__ = ("__weakref__", "descriptor", "identity", "path", "raw_path", "serial")
+    __slots__ = ("__weakref__", "descriptor", "identity", "path", "raw_path", "root", "serial")
 
-    def __init__(self, raw_path: bytes, identity: Identity | None) -> None:
+    def __init__(
+        self, raw_path: bytes, identity: Identity | None, root: Anchor | None = None
+    ) -> None:
         self.raw_path = raw_path
         self.path = text(raw_path.removesuffix(b" (deleted)"))
         self.identity = identity
-        self.serial = next(_serials)
+        self.root = root
+        self.serial = next(serials)
         self.descriptor: Descriptor | None = None
+
+    @property
+    def debug_key(self) -> TableKey:
+        return self.identity, self.root.serial if self.root else 0
 
 
 class BinaryCache:
@@ -45,15 +57,16 @@ class BinaryCache:
     def __init__(
         self, max_descriptors: int | None = None, max_bytes: int = MAX_CACHE_BYTES
     ) -> None:
+        allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self.anchors = Anchors(min(MAX_ANCHORS, allowed // 8))
         if max_descriptors is None:
-            allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
             max_descriptors = min(MAX_DESCRIPTORS, allowed // 4)
         self._max_descriptors = max_descriptors
         self.max_bytes = max_bytes
         self._lock = threading.Lock()
-        self._binaries = WeakValueDictionary[tuple[bytes, Identity | None], Binary]()
+        self._binaries = WeakValueDictionary[tuple[bytes, Identity | None, int], Binary]()
         self._holding = WeakValueDictionary[int, Binary]()
-        self._tables = OrderedDict[Identity, SymbolTable]()
+        self._tables = OrderedDict[TableKey, SymbolTable]()
         # Containers of one image give a file a device each. Equal tables are stored once.
         self._distinct: dict[bytes, tuple[SymbolTable, int]] = {}
         self._bytes = 0
@@ -67,11 +80,14 @@ class BinaryCache:
     def table_bytes(self) -> int:
         return self._bytes
 
-    def binary(self, raw_path: bytes, identity: Identity | None) -> Binary:
+    def binary(
+        self, raw_path: bytes, identity: Identity | None, root: Anchor | None = None
+    ) -> Binary:
+        key = (raw_path, identity, root.serial if root else 0)
         with self._lock:
-            binary = self._binaries.get((raw_path, identity))
+            binary = self._binaries.get(key)
             if binary is None:
-                binary = self._binaries[raw_path, identity] = Binary(raw_path, identity)
+                binary = self._binaries[key] = Binary(raw_path, identity, root)
             return binary
 
     def offer(self, binary: Binary, descriptor: Descriptor) -> None:
@@ -116,33 +132,34 @@ class BinaryCache:
             # Outside the lock: the last close of a deleted file frees its blocks.
             del descriptor
 
-    def table(self, identity: Identity) -> SymbolTable | None:
+    def table(self, key: TableKey) -> SymbolTable | None:
         with self._lock:
-            table = self._tables.get(identity)
+            table = self._tables.get(key)
             if table is not None:
-                self._tables.move_to_end(identity)
+                self._tables.move_to_end(key)
             return table
 
-    def store(self, identity: Identity, table: SymbolTable) -> None:
+    def store(self, key: TableKey, table: SymbolTable) -> None:
         """Keeps a table, at the cost of those that were used longest ago."""
         hash(table.packed)  # Computed once and remembered, so do it before taking the lock.
         with self._lock:
-            self._forget(identity)
+            self._forget(key)
             table, users = self._distinct.get(table.packed, (table, 0))
             self._distinct[table.packed] = (table, users + 1)
-            self._tables[identity] = table
+            self._tables[key] = table
             if not users:
                 self._bytes += len(table.packed)
             while len(self._tables) > MAX_TABLES or self._bytes > self.max_bytes:
                 self._forget(next(iter(self._tables)))
-        self.release(identity)
+        if isinstance(key, Identity):
+            self.release(key)
 
-    def discard(self, identity: Identity) -> None:
+    def discard(self, key: TableKey) -> None:
         with self._lock:
-            self._forget(identity)
+            self._forget(key)
 
-    def _forget(self, identity: Identity) -> None:
-        table = self._tables.pop(identity, None)
+    def _forget(self, key: TableKey) -> None:
+        table = self._tables.pop(key, None)
         if table is None:
             return
         _, users = self._distinct.pop(table.packed)

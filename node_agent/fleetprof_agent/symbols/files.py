@@ -10,15 +10,16 @@ import errno
 import os
 import stat
 import struct
+import sys
 from typing import NamedTuple
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 _AT_EMPTY_PATH = 0x1000
 _AT_STATX_DONT_SYNC = 0x4000
-_STATX_BASIC_STATS = 0x7FF
-# Of struct statx: mode, inode, size, ctime, mtime, and the device's major and minor.
-_STATX = struct.Struct("=28xH2xQQ48xqI4xqI4x8xII112x")
+_STATX_WANTED = 0x17FF  # The basic ones, and the mount's id.
+# Of struct statx: mode, inode, size, ctime, mtime, the device's major and minor, and the mount.
+_STATX = struct.Struct("=28xH2xQQ48xqI4xqI4x8xIIQ104x")
 
 _SYS_OPENAT2 = 437  # The same on x86-64 and aarch64.
 _RESOLVE_NO_MAGICLINKS = 0x02
@@ -26,6 +27,10 @@ _RESOLVE_NO_SYMLINKS = 0x04
 _RESOLVE_IN_ROOT = 0x10
 _RESOLVE_CACHED = 0x20
 _MAX_WALKS = 8
+# proc, sysfs, debugfs, tracefs, securityfs, bpf, and both cgroup versions.
+_KERNEL_FILESYSTEMS = frozenset(
+    {0x9FA0, 0x62656572, 0x64626720, 0x74726163, 0x73636673, 0xCAFE4A11, 0x27E0EB, 0x63677270}
+)
 
 
 class Identity(NamedTuple):
@@ -40,6 +45,12 @@ class Identity(NamedTuple):
     def same_content(self, other: "Identity") -> bool:
         """Leaves out `changed_ns`, which also moves when the file is deleted or renamed."""
         return self[:4] == other[:4]
+
+
+class Facts(NamedTuple):
+    identity: Identity
+    mode: int
+    mount_id: int
 
 
 class Descriptor:
@@ -76,7 +87,7 @@ def hold(proc_fd: int, mapped: MappedFile) -> tuple[Descriptor, Identity] | None
         return None
     # The range may have been mapped anew since it was listed. On overlayfs, maps and stat can
     # give different numbers for one file, and then the path has to agree.
-    if identity.inode != mapped.inode and _path_of(held) != mapped.path:
+    if identity.inode != mapped.inode and path_of(held) != mapped.path:
         return None
     return held, identity
 
@@ -122,24 +133,30 @@ def open_inside(
     raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def _identify(held: Descriptor) -> Identity | None:
+def describe(held: Descriptor) -> Facts | None:
     buffer = ctypes.create_string_buffer(_STATX.size)
     flags = _AT_EMPTY_PATH | _AT_STATX_DONT_SYNC
-    if _libc.statx(held.fd, b"", flags, _STATX_BASIC_STATS, buffer) != 0:
+    if _libc.statx(held.fd, b"", flags, _STATX_WANTED, buffer) != 0:
         return None
-    mode, inode, size, ctime_s, ctime_ns, mtime_s, mtime_ns, major, minor = _STATX.unpack(buffer)
-    if not stat.S_ISREG(mode):
-        return None
-    return Identity(
-        os.makedev(major, minor),
-        inode,
-        size,
-        mtime_s * 10**9 + mtime_ns,
-        ctime_s * 10**9 + ctime_ns,
-    )
+    mode, inode, size, ctime_s, ctime_ns, mtime_s, mtime_ns, *device, mount = _STATX.unpack(buffer)
+    times_ns = (mtime_s * 10**9 + mtime_ns, ctime_s * 10**9 + ctime_ns)
+    return Facts(Identity(os.makedev(*device), inode, size, *times_ns), mode, mount)
 
 
-def _path_of(held: Descriptor) -> bytes | None:
+def is_on_kernel_filesystem(held: Descriptor) -> bool:
+    """Such as /proc and /sys, where reading a "regular file" can do anything. It may wait."""
+    buffer = ctypes.create_string_buffer(256)
+    if _libc.fstatfs(held.fd, buffer) != 0:
+        return False
+    return int.from_bytes(buffer.raw[:4], sys.byteorder) in _KERNEL_FILESYSTEMS
+
+
+def _identify(held: Descriptor) -> Identity | None:
+    facts = describe(held)
+    return facts.identity if facts and stat.S_ISREG(facts.mode) else None
+
+
+def path_of(held: Descriptor) -> bytes | None:
     try:
         return os.readlink(b"/proc/self/fd/%d" % held.fd)
     except OSError:

@@ -21,7 +21,7 @@ _TRANSIENT = (b"[bpf]", b"[__builtin__")
 
 
 def kernel_table(lines: Iterable[bytes]) -> bytes:
-    return b"\0" + pack(kernel_functions(lines), b"")
+    return pack(kernel_functions(lines), b"")
 
 
 def kernel_build_id() -> str:

@@ -4,6 +4,7 @@ It parses no file and waits for no filesystem. It only takes hold of what is map
 process can be named after it has gone.
 """
 
+import contextlib
 import os
 import re
 from bisect import bisect_right
@@ -12,8 +13,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from fleetprof_agent.symbols.binaries import VDSO, Binary, BinaryCache
+from fleetprof_agent.symbols.anchors import Anchor
+from fleetprof_agent.symbols.binaries import ANONYMOUS, VDSO, Binary, BinaryCache
 from fleetprof_agent.symbols.files import Descriptor, MappedFile, hold
+from fleetprof_agent.symbols.jit_process import JitProcess, note_jit_process
 from fleetprof_agent.symbols.table import text
 
 __all__ = ["BinaryCache", "Mapping", "ProcessImage", "read_process", "reopen"]
@@ -23,10 +26,14 @@ MAX_MAPS_BYTES = 8 << 20
 _MAX_PATH_BYTES = 4096
 _MAX_THREADS_TRIED = 8
 _MAPPING_BYTES = 200
+_MAX_STATUS_BYTES = 1 << 20
+_VSYSCALL = 0xFFFFFFFFFF600000
+# Shared memory, which a runtime maps twice so that no page is both writable and executable.
+_SHARED_MEMORY = (b"/memfd:", b"/dev/zero", b"/dev/shm/")
 
 # Starts at the permissions, since a search for "xp" skips other lines far faster than one that
 # has to try each line. The kernel escapes newlines in paths, but a path can look like these fields.
-_EXECUTABLE = re.compile(rb"x[ps] ([0-9a-f]+) ([0-9a-f]+):([0-9a-f]+) (\d+) *(.*)\n")
+_EXECUTABLE = re.compile(rb"x([ps]) ([0-9a-f]+) ([0-9a-f]+):([0-9a-f]+) (\d+) *(.*)\n")
 _RANGE = re.compile(rb"([0-9a-f]+)-([0-9a-f]+) [r-][w-]")
 
 
@@ -44,6 +51,8 @@ class ProcessImage:
     name: str
     mappings: tuple[Mapping, ...]
     starts: tuple[int, ...]
+    jit: JitProcess | None = None
+    """Where it has generated code."""
 
     @property
     def size_bytes(self) -> int:
@@ -74,15 +83,24 @@ def read_process(
         return _name_only(pid)
     except OSError:
         return None
+    root = _root_of(task, binaries)
     mappings = [
-        _mapping(task, mapped, offset, binaries, previous)
+        _mapping(task, root, mapped, offset, binaries, previous)
         for mapped, offset in islice(_executable(maps), MAX_MAPPINGS)
     ]
     mappings.sort(key=_start)
     if previous is not None:
         mappings += islice(_unmapped_since(previous, mappings), MAX_MAPPINGS - len(mappings))
         mappings.sort(key=_start)
-    return ProcessImage(pid, name, tuple(mappings), tuple(map(_start, mappings)))
+    jit = previous.jit if previous else None
+    if any(each.binary.raw_path == ANONYMOUS and each.start != _VSYSCALL for each in mappings):
+        with contextlib.suppress(OSError):
+            stat, status = _read(leader, "stat", 4096), _read(leader, "status", _MAX_STATUS_BYTES)
+            paths = (each.binary.path for each in mappings)
+            now = note_jit_process(pid, stat, status, paths, root, binaries.anchors)
+            # A process that is exiting has lost its root and its stack before the rest.
+            jit = now if now and (not jit or (now.root and now.start_stack)) else jit
+    return ProcessImage(pid, name, tuple(mappings), tuple(map(_start, mappings)), jit)
 
 
 def reopen(image: ProcessImage, mapping: Mapping, binaries: BinaryCache) -> Descriptor | None:
@@ -118,6 +136,14 @@ def _read(folder: Descriptor, name: str, limit: int) -> bytes:
     while len(content) < limit and (chunk := os.read(file.fd, min(limit, 1 << 16))):
         content += chunk
     return bytes(content)
+
+
+def _root_of(task: Descriptor, binaries: BinaryCache) -> Anchor | None:
+    try:
+        root = Descriptor(os.open("root", os.O_PATH, dir_fd=task.fd))
+    except OSError:
+        return None
+    return binaries.anchors.share(root, by_mount=True)
 
 
 def _name_only(pid: int) -> ProcessImage | None:
@@ -156,7 +182,9 @@ def _executable(maps: bytes) -> Iterator[tuple[MappedFile, int]]:
         span = _RANGE.fullmatch(maps, maps.rfind(b"\n", 0, line.start()) + 1, line.start())
         if span is None:
             continue
-        offset, major, minor, inode, path = line.groups()
+        sharing, offset, major, minor, inode, path = line.groups()
+        if sharing == b"s" and path.startswith(_SHARED_MEMORY):
+            inode = b"0"
         device = os.makedev(int(major, 16), int(minor, 16))
         start, end = int(span[1], 16), int(span[2], 16)
         yield MappedFile(start, end, device, int(inode), path[-_MAX_PATH_BYTES:]), int(offset, 16)
@@ -164,6 +192,7 @@ def _executable(maps: bytes) -> Iterator[tuple[MappedFile, int]]:
 
 def _mapping(
     task: Descriptor,
+    root: Anchor | None,
     mapped: MappedFile,
     offset: int,
     binaries: BinaryCache,
@@ -174,10 +203,10 @@ def _mapping(
         # Names come from the worker's own vDSO. A 32-bit process has a different one.
         return Mapping(start, end, 0, binaries.binary(mapped.path, VDSO if start >> 32 else None))
     if not mapped.inode:
-        return Mapping(start, end, start, binaries.binary(b"[anon]", None))
+        return Mapping(start, end, start, binaries.binary(ANONYMOUS, None))
     if held := hold(task.fd, mapped):
         descriptor, identity = held
-        binary = binaries.binary(mapped.path, identity)
+        binary = binaries.binary(mapped.path, identity, root)
         binaries.offer(binary, descriptor)
         return Mapping(start, end, offset, binary)
     # The process may have exited since its mappings were listed.

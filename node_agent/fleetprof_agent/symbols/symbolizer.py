@@ -2,15 +2,19 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Frame, FrameKind
+from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Frame, FrameKind, unnamed
 from fleetprof_agent.preparation.pacing import Pace
 from fleetprof_agent.preparation.preparer import Preparer
-from fleetprof_agent.symbols.binaries import KERNEL, VDSO, Binary, BinaryCache
-from fleetprof_agent.symbols.files import Identity
+from fleetprof_agent.symbols.awaited import Awaited
+from fleetprof_agent.symbols.binaries import ANONYMOUS, KERNEL, VDSO, Binary, BinaryCache
+from fleetprof_agent.symbols.debug_files import DebugFiles, DebugSources
 from fleetprof_agent.symbols.frame_cache import FrameCache
+from fleetprof_agent.symbols.jit_maps import JitMaps, MapReport, MapState
+from fleetprof_agent.symbols.jit_process import JitProcess
 from fleetprof_agent.symbols.kallsyms import kernel_build_id, kernel_symbols_problem, loaded_modules
 from fleetprof_agent.symbols.loader import Loader
 from fleetprof_agent.symbols.mappings import Mapping, ProcessImage, reopen
@@ -22,6 +26,7 @@ __all__ = ["Symbolizer", "kernel_symbols_problem"]
 MODULE_CHECK_S = 10.0
 _MAX_ADDRESSES = 50_000
 
+_ANONYMOUS_PATH, _JIT_PATH = ANONYMOUS.decode(), "[jit]"
 _KERNEL_PATH = "[kernel]"
 # It carries no address, which would give away where the kernel was loaded.
 _UNNAMED_KERNEL = Frame(_KERNEL_PATH, FrameKind.KERNEL, _KERNEL_PATH)
@@ -31,11 +36,21 @@ class Symbolizer:
     """For one thread. Addresses are leaf first, and all but the first are return addresses."""
 
     def __init__(
-        self, binaries: BinaryCache, pace: Pace | None = None, preparer: Preparer | None = None
+        self,
+        binaries: BinaryCache,
+        pace: Pace | None = None,
+        preparer: Preparer | None = None,
+        debug_sources: DebugSources | None = None,
     ) -> None:
         self._binaries = binaries
         self._preparer = preparer or Preparer(binaries, pace)
-        self._loader = Loader(self._preparer)
+        self._awaited = Awaited()
+        self._loader = Loader(self._preparer, self._awaited)
+        self._debug_files = DebugFiles(
+            self._preparer, debug_sources or DebugSources(), self._awaited, self._loader.keep
+        )
+        self._late_finds = 0
+        self._jit_maps = JitMaps(self._preparer, self._awaited)
         self._kernel_build_id = kernel_build_id()
         self._frames = FrameCache()
         self._by_address = WeakKeyDictionary[ProcessImage, dict[int, Frame]]()
@@ -61,37 +76,31 @@ class Symbolizer:
         timeout_s: float,
     ) -> bool:
         """Loads the tables that these stacks need. False if some are still on their way."""
-        awaited: set[Identity] = set()
-        seen: set[int] = set()
-        tried: set[tuple[int, int]] = set()
-        visited: defaultdict[ProcessImage, set[int]] = defaultdict(set)
-        needs_kernel = False
-        for image, kernel_addresses, user_addresses in stacks:
-            needs_kernel = needs_kernel or bool(kernel_addresses)
-            if image is None or visited[image].issuperset(user_addresses):
-                continue
-            places = list(_places(image, user_addresses))
-            visited[image].update(user_addresses[: len(places) + 1])
-            for mapping, offset in places:
-                binary = mapping.binary
-                if binary.serial in seen or self._frames.get((binary.serial, offset)):
-                    continue
-                if binary.identity is None or self._binaries.table(binary.identity) is not None:
-                    seen.add(binary.serial)
-                    continue
-                if binary.descriptor is None and binary.identity != VDSO:
-                    if (image.pid, binary.serial) not in tried:
-                        tried.add((image.pid, binary.serial))
-                        reopen(image, mapping, self._binaries)
-                    if binary.descriptor is None:
-                        continue  # Another process may still map it.
-                seen.add(binary.serial)
-                if self._loader.request(binary):
-                    awaited.add(binary.identity)
+        deadline_s = time.monotonic() + timeout_s
+        self._jit_maps.evict()
+        needs = self._needs_of(stacks)
+        awaited: set[Hashable] = set()
+        for binary, mappers in needs.mappers.items():
+            self._request_table(binary, mappers)
+            awaited.add(binary.identity)
+        for process in needs.jit_processes.values():
+            self._jit_maps.refresh(process)
         # Last, since it takes longer than most programs' tables together.
-        if needs_kernel and self._request_kernel():
-            awaited.add(KERNEL)
-        return self._loader.wait(awaited, timeout_s)
+        if needs.kernel:
+            self._request_kernel()
+        is_ready = self._awaited.wait(awaited, deadline_s)
+        for binary, offsets in needs.offsets.items():
+            table = self._binaries.table(binary.identity) if binary.identity else None
+            if table is not None and not all(map(table.span, offsets)):
+                awaited.add(binary.debug_key)
+                if self._binaries.table(binary.debug_key) is None:
+                    self._debug_files.request(binary, table)
+        awaited.update(needs.jit_processes, [KERNEL] if needs.kernel else [])
+        is_ready = self._awaited.wait(awaited, deadline_s) and is_ready
+        if self._late_finds != self._debug_files.late_finds:
+            self._late_finds, self._frames = self._debug_files.late_finds, FrameCache()
+            self._by_address.clear()
+        return is_ready
 
     def name(
         self,
@@ -115,14 +124,54 @@ class Symbolizer:
             return (*kernel, *user)
         return (*kernel, *user, INCOMPLETE)
 
+    def is_lasting(self, image: ProcessImage | None, frames: Sequence[Frame]) -> bool:
+        """False for names that are to be looked up anew each time, as generated code's are."""
+        return not (image and image.jit and any(each.kind is FrameKind.JIT for each in frames))
+
+    def perf_map_of(self, image: ProcessImage) -> MapReport:
+        """As of the last `prepare` that met generated code of this process."""
+        if image.jit is None:
+            return MapReport(MapState.UNREAD, "", "It ended before its perf map could be found.")
+        return self._jit_maps.report(image.jit)
+
     def problems(self) -> list[tuple[str, str]]:
         """Why names are missing: each a reason, and a message with the remedy."""
         return ([self._kernel_problem] if self._kernel_problem else []) + self._preparer.problems()
 
     def close(self) -> None:
+        self._debug_files.close()
         self._preparer.close()
 
-    def _request_kernel(self) -> bool:
+    def _needs_of(
+        self, stacks: Iterable[tuple[ProcessImage | None, Sequence[int], Sequence[int]]]
+    ) -> "_Needs":
+        needs = _Needs()
+        visited: defaultdict[ProcessImage, set[int]] = defaultdict(set)
+        for image, kernel_addresses, user_addresses in stacks:
+            needs.kernel = needs.kernel or bool(kernel_addresses)
+            if image is None or visited[image].issuperset(user_addresses):
+                continue
+            places = list(_places(image, user_addresses))
+            visited[image].update(user_addresses[: len(places) + 1])
+            for mapping, offset in places:
+                binary = mapping.binary
+                if binary.identity is None:
+                    if image.jit and binary.raw_path == ANONYMOUS:
+                        needs.jit_processes[image.jit.key] = image.jit
+                elif not (frame := self._frames.get((binary.serial, offset))) or not frame.is_named:
+                    needs.offsets[binary].add(offset)
+                    if frame is None:
+                        needs.mappers[binary][image] = mapping
+        return needs
+
+    def _request_table(self, binary: Binary, mappers: dict[ProcessImage, Mapping]) -> None:
+        if binary.identity is None or self._binaries.table(binary.identity) is not None:
+            return
+        reopened = (reopen(image, mapping, self._binaries) for image, mapping in mappers.items())
+        if binary.identity == VDSO or binary.descriptor or any(reopened):
+            self._loader.request(binary, next(iter(mappers)))
+
+    def _request_kernel(self) -> None:
         now = time.monotonic()
         if now >= self._kernel_checked_at + MODULE_CHECK_S:
             self._kernel_checked_at = now
@@ -134,9 +183,8 @@ class Symbolizer:
                 # A new serial number leaves the cached frames behind.
                 self._kernel = Binary(self._kernel.raw_path, KERNEL)
             self._modules = modules
-        if self._kernel_problem or self._binaries.table(KERNEL) is not None:
-            return False
-        return self._loader.request(self._kernel)
+        if not self._kernel_problem and self._binaries.table(KERNEL) is None:
+            self._loader.request(self._kernel)
 
     def _kernel_frame(self, address: int) -> Frame:
         key = (self._kernel.serial, address)
@@ -168,16 +216,52 @@ class Symbolizer:
             frame = known.get(key) or self._frames.get((mapping.binary.serial, offset))
             if frame:
                 known[key] = frame
+            elif mapping.binary.raw_path == ANONYMOUS:
+                frame = self._generated_frame(image, offset)
             frames.append(frame or self._user_frame(mapping.binary, offset))
         self._addresses_kept += len(known) - before
         return frames
 
     def _user_frame(self, binary: Binary, offset: int) -> Frame:
         table = self._binaries.table(binary.identity) if binary.identity else None
-        frame = _name_in_binary(table, binary.path, offset)
-        if table is not None or binary.identity is None:
+        found = None if table is None else table.find(offset)
+        is_certain = bool(found) or binary.identity is None
+        if table is not None and not found:
+            debug_table = self._binaries.table(binary.debug_key)
+            found = None if debug_table is None else debug_table.find(offset)
+            is_certain = debug_table is not None or self._debug_files.was_missed(binary)
+        name = found[0] if found else unnamed(binary.path, offset)
+        build_id = "" if table is None else table.build_id
+        frame = Frame(name, FrameKind.NATIVE, binary.path, build_id, offset)
+        if is_certain:
             self._frames.put((binary.serial, offset), frame)
         return frame
+
+    def _generated_frame(self, image: ProcessImage, address: int) -> Frame:
+        jit_map = self._jit_maps.get(image.jit) if image.jit else None
+        key = (jit_map.serial if jit_map else 0, address)
+        frame = self._frames.get(key)
+        if frame is None:
+            if name := jit_map and jit_map.find(address):
+                # Its address means nothing once the process has gone.
+                frame = Frame(name, FrameKind.JIT, _JIT_PATH)
+            else:
+                name = unnamed(_ANONYMOUS_PATH, address)
+                frame = Frame(name, FrameKind.JIT, _ANONYMOUS_PATH, offset=address)
+            self._frames.put(key, frame)
+        return frame
+
+
+@dataclass
+class _Needs:
+    """What some stacks need that has no name yet."""
+
+    kernel: bool = False
+    offsets: defaultdict[Binary, set[int]] = field(default_factory=lambda: defaultdict(set))
+    mappers: defaultdict[Binary, dict[ProcessImage, Mapping]] = field(
+        default_factory=lambda: defaultdict(dict)
+    )
+    jit_processes: dict[Hashable, JitProcess] = field(default_factory=dict)
 
 
 def _places(image: ProcessImage, addresses: Sequence[int]) -> Iterator[tuple[Mapping, int]]:
@@ -199,12 +283,6 @@ def _places(image: ProcessImage, addresses: Sequence[int]) -> Iterator[tuple[Map
                 return
             start, end, shift = mapping.start, mapping.end, mapping.offset - mapping.start
         yield mapping, address + shift
-
-
-def _name_in_binary(table: SymbolTable | None, path: str, offset: int) -> Frame:
-    found = None if table is None else table.find(offset)
-    name, start = found or (f"{path.rpartition('/')[2]}+{offset:#x}", offset)
-    return Frame(name, FrameKind.NATIVE, path, "" if table is None else table.build_id, start)
 
 
 def _name_in_kernel(table: SymbolTable, address: int, build_id: str) -> Frame:

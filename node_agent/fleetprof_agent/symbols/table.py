@@ -1,8 +1,8 @@
 """A symbol table as one block of bytes, searched in place.
 
-After the header come the build ID, each function's start, each one's size, and the names,
-compressed in small groups: about 25 bytes a function. The bytes come from a worker that has read
-an untrusted file, so nothing here relies on them being sound.
+After the header come the build ID, each function's start, each one's size, the names, compressed in
+small groups, and clues for the reader: about 25 bytes a function. The bytes come from a worker that
+has read an untrusted file, so nothing here relies on them being sound.
 """
 
 import struct
@@ -14,10 +14,9 @@ from itertools import accumulate
 
 MAX_NAME_BYTES = 2048
 MAX_BUILD_ID_BYTES = 64
-MAX_TABLE_BYTES = 24 << 20
 MAX_FUNCTION_BYTES = 0xFFFFFFFF
 
-_HEADER = struct.Struct(f"=II{MAX_BUILD_ID_BYTES}s")
+_HEADER = struct.Struct(f"=IHH{MAX_BUILD_ID_BYTES}s")
 _GROUP = 32
 # How many functions back to look for one that encloses those in between.
 _NESTING = 4
@@ -26,16 +25,17 @@ Function = tuple[int, int, bytes]
 """Start, size and name."""
 
 
-def pack(functions: Sequence[Function], build_id: bytes) -> bytes:
+def pack(functions: Sequence[Function], build_id: bytes, clues: bytes = b"") -> bytes:
     """`functions` is sorted by start."""
     groups = list(_name_groups(functions))
     return b"".join(
         [
-            _HEADER.pack(len(functions), len(build_id), build_id),
+            _HEADER.pack(len(functions), len(build_id), len(clues), build_id),
             array("Q", (start for start, _, _ in functions)).tobytes(),
             array("I", (size for _, size, _ in functions)).tobytes(),
             array("I", accumulate(map(len, groups), initial=0)).tobytes(),
             *groups,
+            clues,
         ]
     )
 
@@ -56,15 +56,16 @@ class SymbolTable:
         """Raises ValueError if `packed` is not laid out as a table."""
         if len(packed) < _HEADER.size:
             raise ValueError("the table has no header")
-        count, build_id_size, build_id = _HEADER.unpack_from(packed)
+        count, build_id_size, clues_size, build_id = _HEADER.unpack_from(packed)
         sizes_at = _HEADER.size + 8 * count
         bounds_at = sizes_at + 4 * count
         names_at = bounds_at + 4 * (-(-count // _GROUP) + 1)
-        if names_at > len(packed):
+        if names_at + clues_size > len(packed):
             raise ValueError("the table is cut off")
         view = memoryview(packed)
         self.packed = packed
         self.build_id: str = build_id[:build_id_size].hex()
+        self.clues = packed[len(packed) - clues_size :]
         self._starts = view[_HEADER.size : sizes_at].cast("Q")
         self._sizes = view[sizes_at:bounds_at].cast("I")
         self._bounds = view[bounds_at:names_at].cast("I")
@@ -75,12 +76,27 @@ class SymbolTable:
 
     def find(self, position: int) -> tuple[str, int] | None:
         """The name and start of the function that contains `position`, if one does."""
+        index = self._index(position)
+        name = "" if index is None else self._name(index)
+        return (name, self._starts[index]) if name and index is not None else None
+
+    def span(self, position: int) -> tuple[int, int] | None:
+        """Where that function starts and ends."""
+        index = self._index(position)
+        if index is None:
+            return None
+        return self._starts[index], self._starts[index] + self._sizes[index]
+
+    def overlaps(self, start: int, end: int) -> bool:
+        """For a table in which no function encloses another."""
+        last = bisect_right(self._starts, end - 1) - 1
+        return last >= 0 and self._starts[last] + self._sizes[last] > start
+
+    def _index(self, position: int) -> int | None:
         after = bisect_right(self._starts, position)
         for index in range(after - 1, max(after - 1 - _NESTING, -1), -1):
-            start = self._starts[index]
-            if 0 <= position - start < self._sizes[index]:
-                name = self._name(index)
-                return (name, start) if name else None
+            if 0 <= position - self._starts[index] < self._sizes[index]:
+                return index
         return None
 
     def _name(self, index: int) -> str:

@@ -45,8 +45,9 @@ def test_every_function_agrees_with_pyelftools(binary):
         symbols = read_symbols(stream)
     table = SymbolTable(pack(symbols.functions, symbols.build_id))
     assert (table.build_id, symbols.problem) == (build_id_of(binary), "")
-    assert len(table) == len(expected) >= 2
-    for offset, size, name in symbols.functions:
+    functions = [each for each in symbols.functions if not each[2].endswith(b"@plt")]
+    assert len(functions) == len(expected) >= 2
+    for offset, size, name in functions:
         assert (name.decode(), size) in expected[offset]
         assert table.find(offset) == (name.decode(), offset)
 

@@ -34,7 +34,7 @@ def test_a_function_is_named_however_it_was_linked(flags, tmp_path, start, binar
     puppet = start(path)
     frame = frame_at(read_process(puppet.pid, binaries), puppet.address("subject") + 4)
     assert frame[:4] == ("subject", FrameKind.NATIVE, str(path), build_id_of(path))
-    assert frame.offset == offset_of_subject(path)
+    assert frame.offset == offset_of_subject(path) + 4
 
 
 def offset_of_subject(path):

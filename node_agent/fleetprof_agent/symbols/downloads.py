@@ -1,0 +1,113 @@
+"""Asks debuginfod for debug files, one at a time, on a thread that nothing else waits behind.
+
+A download goes to a file with no name, and from there to the worker, which checks its build ID.
+Only the table is kept. It is cached by build ID, since it comes from a server that the node's owner
+chose; with the binary's segments in the key, a forged binary changes no other's entry.
+"""
+
+import hashlib
+import logging
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from queue import SimpleQueue
+from typing import IO
+
+from fleetprof_agent.preparation.disk import entry_name
+from fleetprof_agent.preparation.preparer import Preparer
+from fleetprof_agent.preparation.products import Outcome, Product
+from fleetprof_agent.preparation.tasks import Callback, Search
+from fleetprof_agent.symbols.anchors import serials
+from fleetprof_agent.symbols.files import Descriptor
+
+MAX_WAITING = 1024
+
+_NOT_NOW = Outcome(None, is_final=False)
+_Arguments = tuple[int | str, ...]
+
+logger = logging.getLogger(__name__)
+
+
+class Downloads:
+    def __init__(self, urls: Sequence[str], preparer: Preparer, product: Product) -> None:
+        # An agent with no debuginfod doesn't pay for urllib.
+        from fleetprof import debuginfod
+
+        self._client = debuginfod.Debuginfod(urls)
+        self._failures = (debuginfod.DebuginfodError, OSError)
+        self._preparer, self._product = preparer, product
+        self._lock = threading.Lock()
+        self._waiting: dict[_Arguments, list[Callback]] = {}
+        self._is_running = self._closed = False
+        self._outcomes = SimpleQueue[Outcome]()
+
+    def request(self, arguments: _Arguments, done: Callback) -> None:
+        """`arguments` are the product's, and start with the build ID."""
+        with self._lock:
+            if has_room := not self._closed and len(self._waiting) < MAX_WAITING:
+                self._waiting.setdefault(arguments, []).append(done)
+                if not self._is_running:
+                    self._is_running = True
+                    threading.Thread(target=self._run, name="debuginfod", daemon=True).start()
+        if not has_room:
+            done(_NOT_NOW)
+
+    def close(self) -> None:
+        """Doesn't wait for a server: the download in hand ends by its own timeouts."""
+        with self._lock:
+            self._closed = True
+        self._outcomes.put(_NOT_NOW)
+
+    def _run(self) -> None:
+        while True:
+            with self._lock:
+                if self._closed or not self._waiting:
+                    self._is_running = False
+                    return
+                arguments = next(iter(self._waiting))
+            started_ns = time.thread_time_ns()
+            try:
+                outcome = self._table(arguments)
+            except Exception as error:
+                if not isinstance(error, self._failures):
+                    logger.exception("could not ask debuginfod")
+                self._preparer.report(
+                    "DebuginfodFailed",
+                    f"Some frames have no names, since debuginfod failed: {error}. It is asked "
+                    "again later; `fleetprof report` can also name them, by their build IDs.",
+                )
+                outcome = _NOT_NOW
+            self._preparer.charge(time.thread_time_ns() - started_ns)
+            with self._lock:
+                callbacks = self._waiting.pop(arguments)
+            for done in callbacks:
+                done(outcome)
+
+    def _table(self, arguments: _Arguments) -> Outcome:
+        disk, product = self._preparer.disk, self._product
+        folder = disk.open() if disk else None
+        label = hashlib.sha256(repr(arguments).encode()).digest()
+        name = entry_name(f"debuginfod-v{product.version}", label)
+        if disk and folder and (content := disk.load(folder, name, product.max_bytes)):
+            return Outcome(content, was_cached=True)
+        outcome = Outcome(None)
+
+        def is_right() -> bool:
+            nonlocal outcome
+            outcome = self._read(file, arguments)
+            return outcome.content is not None
+
+        with tempfile.TemporaryFile(dir=disk.path if disk and folder else None) as file:
+            self._client.fetch(str(arguments[0]), file, is_right)
+        if disk and folder and outcome.content:
+            disk.store(folder, name, b"", outcome.content)
+        return outcome
+
+    def _read(self, file: IO[bytes], arguments: _Arguments) -> Outcome:
+        search = Search(Descriptor(os.dup(file.fileno())), -next(serials), (), arguments=arguments)
+        product = self._product._replace(is_cached=False)
+        if self._closed or not self._preparer.search(search, product, self._outcomes.put):
+            return _NOT_NOW
+        return self._outcomes.get()
