@@ -6,14 +6,17 @@ damaged is built again, and one that can't be written is left out.
 """
 
 import contextlib
+import functools
 import hashlib
 import logging
 import os
+import re
 import stat
 import struct
 import threading
 from pathlib import Path
 
+from fleetprof import __version__
 from fleetprof.private_files import write_privately
 from fleetprof_agent.preparation.jobs import MAX_OVERHEAD_BYTES
 from fleetprof_agent.symbols.files import Descriptor
@@ -22,10 +25,24 @@ DEFAULT_MAX_BYTES = 512 << 20
 
 _MAGIC = b"fleetprof cache 1\n"
 _HEADER = struct.Struct(f"<{len(_MAGIC)}s32sI")
+_OURS = re.compile(r".+-[0-9a-f]{64}|\.[0-9a-f]+\.partial")
 _BLOCK_BYTES = 4096
 _AFTER_EVICTION = 0.9
 
 logger = logging.getLogger(__name__)
+
+
+@functools.cache
+def _code_digest() -> str:
+    """Another release may make other tables, whether or not it raised a product's version."""
+    digest = hashlib.sha256(__version__.encode())
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+def entry_prefix(name: str, version: int) -> str:
+    return f"{name}-v{version}-{_code_digest()}"
 
 
 def entry_name(prefix: str, label: bytes) -> str:
@@ -115,7 +132,7 @@ class DiskCache:
     def _make_room(self, folder: Descriptor, wanted_bytes: int) -> None:
         """Removes the entries that were used longest ago, and some more to be done for a while."""
         entries = []
-        for name in os.listdir(folder.fd):
+        for name in filter(_OURS.fullmatch, os.listdir(folder.fd)):
             with contextlib.suppress(FileNotFoundError):
                 facts = os.stat(name, dir_fd=folder.fd, follow_symlinks=False)
                 if stat.S_ISREG(facts.st_mode):

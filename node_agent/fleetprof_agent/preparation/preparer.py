@@ -11,7 +11,7 @@ import time
 from collections.abc import Hashable
 
 from fleetprof_agent.preparation.builder import Builder, StalledError, exists
-from fleetprof_agent.preparation.disk import DiskCache, entry_name
+from fleetprof_agent.preparation.disk import DiskCache, entry_name, entry_prefix
 from fleetprof_agent.preparation.jobs import Job, Status
 from fleetprof_agent.preparation.pacing import Pace
 from fleetprof_agent.preparation.products import Outcome, Product
@@ -190,7 +190,7 @@ class Preparer:
         disk = self.disk if file and product.is_cached else None
         folder = disk.open() if disk else None
         if folder:
-            job = job._replace(cache_prefix=f"{product.name}-v{product.version}")
+            job = job._replace(cache_prefix=entry_prefix(product.name, product.version))
         answer = self._builder.build(job, [each for each in (file, folder) if each])
         if answer.status not in (Status.BUILT, Status.CACHED):
             is_final = answer.status == Status.UNUSABLE

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from queue import SimpleQueue
 from typing import IO
 
-from fleetprof_agent.preparation.disk import entry_name
+from fleetprof_agent.preparation.disk import entry_name, entry_prefix
 from fleetprof_agent.preparation.preparer import Preparer
 from fleetprof_agent.preparation.products import Outcome, Product
 from fleetprof_agent.preparation.tasks import Callback, Search
@@ -89,7 +89,7 @@ class Downloads:
         disk, product = self._preparer.disk, self._product
         folder = disk.open() if disk else None
         label = hashlib.sha256(repr(arguments).encode()).digest()
-        name = entry_name(f"debuginfod-v{product.version}", label)
+        name = entry_name(entry_prefix("debuginfod", product.version), label)
         if disk and folder and (content := disk.load(folder, name, product.max_bytes)):
             return Outcome(content, was_cached=True)
         outcome = Outcome(None)
