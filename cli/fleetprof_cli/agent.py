@@ -19,6 +19,7 @@ from fleetprof_cli.host_options import (
     require_linux,
     size_in_bytes,
 )
+from fleetprof_cli.symbol_options import symbol_options
 
 
 @click.command("agent")
@@ -49,7 +50,7 @@ from fleetprof_cli.host_options import (
     type=click.Path(file_okay=False, path_type=Path),
     default="/var/lib/fleetprof",
     show_default=True,
-    help="Where the assignment and the profiles are kept.",
+    help="Where the assignment, the profiles and cached tables are kept.",
 )
 @click.option(
     "--excluded-namespace",
@@ -61,6 +62,7 @@ from fleetprof_cli.host_options import (
 @cgroup_root_option
 @max_map_memory_option
 @max_node_tax_option
+@symbol_options
 @click.option(
     "--max-profile-disk",
     metavar="SIZE",
@@ -83,6 +85,9 @@ def command(
     cgroup_root: str | None,
     max_map_bytes: int,
     max_node_tax: float,
+    debug_dirs: tuple[Path, ...],
+    debuginfod_urls: tuple[str, ...],
+    max_cache_bytes: int,
     max_profile_disk: str,
     metrics_address: str,
     log_level: str,
@@ -106,7 +111,9 @@ def command(
     from fleetprof_agent.api_server import ApiServer
     from fleetprof_agent.daemon import DaemonOptions, run
     from fleetprof_agent.pods.feed import PodFeed
+    from fleetprof_agent.preparation.disk import DiskCache
     from fleetprof_agent.profiler import Options
+    from fleetprof_agent.symbols.debug_files import DebugSources
     from fleetprof_agent.trust import TlsOptions, Trust
 
     configure_logging(log_level, log_format)
@@ -117,6 +124,8 @@ def command(
         max_node_tax,
         pod_feed=PodFeed(api, node_name) if api else None,
         excluded_namespaces=frozenset(excluded_namespaces),
+        disk_cache=DiskCache(state_dir / "cache", max_cache_bytes),
+        debug_sources=DebugSources(debug_dirs, debuginfod_urls),
     )
     trust = Trust(TlsOptions(*tls), api) if tls else None
     run(DaemonOptions(node_name, *addresses, state_dir, max_profile_bytes, options, api, trust))

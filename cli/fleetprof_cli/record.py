@@ -19,6 +19,7 @@ from fleetprof_cli.host_options import (
     max_node_tax_option,
     require_linux,
 )
+from fleetprof_cli.symbol_options import symbol_options, user_cache_dir
 
 _DEFAULT_NAME = "profile"
 _FLAGS = {
@@ -56,6 +57,7 @@ _Settings = dict[str, dict[str, int | str | None]]
 @cgroup_root_option
 @max_map_memory_option
 @max_node_tax_option
+@symbol_options
 @click.argument("argv", metavar="[-- COMMAND...]", nargs=-1)
 def command(
     *,
@@ -71,6 +73,9 @@ def command(
     cgroup_root: str | None,
     max_map_bytes: int,
     max_node_tax: float,
+    debug_dirs: tuple[Path, ...],
+    debuginfod_urls: tuple[str, ...],
+    max_cache_bytes: int,
     argv: tuple[str, ...],
 ) -> None:
     """Profile this host through the agent's own code, with no cluster. Needs root.
@@ -100,7 +105,9 @@ def command(
         raise BadInputError("nothing to profile: give -f POLICY, --pid, --cgroup or -- COMMAND")
     require_linux("record")
 
+    from fleetprof_agent.preparation.disk import DiskCache
     from fleetprof_agent.profiler import Options
+    from fleetprof_agent.symbols.debug_files import DebugSources
     from fleetprof_agent.targets.command import HeldCommand
     from fleetprof_cli.recorder import check_processes, prepare_folder, record
 
@@ -115,7 +122,15 @@ def command(
             else:
                 pids += (held.pid,)
             specs = dict.fromkeys(specs, _spec(pids, cgroups, settings))
-        options = Options(cgroup_root, max_map_bytes, max_node_tax, speaks_for_node=False)
+        cache_dir = user_cache_dir()
+        options = Options(
+            cgroup_root,
+            max_map_bytes,
+            max_node_tax,
+            speaks_for_node=False,
+            disk_cache=DiskCache(cache_dir, max_cache_bytes) if cache_dir else None,
+            debug_sources=DebugSources(debug_dirs, debuginfod_urls),
+        )
         record(specs, options, duration_s, held, out)
 
 

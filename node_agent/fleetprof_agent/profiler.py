@@ -23,10 +23,12 @@ from fleetprof_agent.export.writer import Sink, Writer
 from fleetprof_agent.kernel import Kernel
 from fleetprof_agent.orders import Order
 from fleetprof_agent.pods.feed import PodFeed
+from fleetprof_agent.preparation.disk import DiskCache
 from fleetprof_agent.preparation.preparer import Preparer
 from fleetprof_agent.problems import Problem, ProblemError
 from fleetprof_agent.run import Run
 from fleetprof_agent.sampling.plan import FILLING, Plan, Reading
+from fleetprof_agent.symbols.debug_files import DebugSources
 from fleetprof_agent.symbols.mappings import BinaryCache
 from fleetprof_agent.symbols.symbolizer import Symbolizer
 from fleetprof_agent.targets.resolver import Resolver
@@ -45,6 +47,8 @@ class Options:
     pod_feed: PodFeed | None = None
     """The engine starts and stops it."""
     excluded_namespaces: frozenset[str] = frozenset()
+    disk_cache: DiskCache | None = None
+    debug_sources: DebugSources | None = None
 
 
 class Profiler:
@@ -62,8 +66,8 @@ class Profiler:
         listen: Callable[[int], None],
     ) -> None:
         binaries = BinaryCache()
-        preparer = Preparer(binaries)
-        symbolizer = Symbolizer(binaries, preparer=preparer)
+        preparer = Preparer(binaries, disk=options.disk_cache)
+        symbolizer = Symbolizer(binaries, preparer=preparer, debug_sources=options.debug_sources)
         self.meter = Meter(lambda: (preparer.cpu_ns, preparer.worker_cpu_ns))
         self.resolver = Resolver(options.cgroup_root, options.speaks_for_node)
         self.surveyor = Surveyor(self.resolver, options.pod_feed, options.excluded_namespaces)

@@ -129,7 +129,8 @@ class Writer:
                     raw.image, each.kernel, each.user, each.truncated, each.reached_null
                 )
                 stack = Stack(each.process, each.pid, frames)
-                raw.named = stack if settled else None
+                is_lasting = settled and self._symbolizer.is_lasting(raw.image, frames)
+                raw.named = stack if is_lasting else None
             # More may be known of a pod by now than when the stack was first named.
             if (pod := pods[raw.cgroup_id]) and pod != stack.pod:
                 stack = Stack(stack.process, stack.pid, stack.frames, pod)
