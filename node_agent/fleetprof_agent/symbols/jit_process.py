@@ -1,7 +1,6 @@
 """Where a process with generated code keeps its perf map, noted while the process is there."""
 
 import contextlib
-import os
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -12,10 +11,12 @@ from fleetprof_agent.symbols.files import open_inside
 
 JVM, NODE = "JVM", "Node.js"
 _RUNTIMES = {
-    JVM: re.compile(r"libjvm\.so"),
-    NODE: re.compile(r"node(js)?|libnode\.so.*"),
-    ".NET": re.compile(r"libcoreclr\.so"),
-    "Erlang": re.compile(r"beam\.smp"),
+    "libjvm": JVM,
+    "node": NODE,
+    "nodejs": NODE,
+    "libnode": NODE,
+    "libcoreclr": ".NET",
+    "beam.smp": "Erlang",
 }
 _OWN_PID = re.compile(rb"^NSpid:.*\t(\d+)$", re.MULTILINE)
 _USERS = re.compile(rb"^Uid:\t(.*)$", re.MULTILINE)
@@ -50,7 +51,7 @@ def note_jit_process(
     pid: int,
     stat: bytes,
     status: bytes,
-    paths: Iterable[str],
+    runtime: str,
     root: Anchor | None,
     anchors: Anchors,
 ) -> JitProcess | None:
@@ -61,9 +62,7 @@ def note_jit_process(
     own_pid = int(found[1]) if (found := _OWN_PID.search(status)) else pid
     owners = tuple({0, *map(int, users[1].split())})
     start_ticks, start_stack = int(fields[19]), int(fields[25])
-    process = JitProcess(
-        pid, start_ticks, start_stack, own_pid, owners, _runtime(paths), root, None, None
-    )
+    process = JitProcess(pid, start_ticks, start_stack, own_pid, owners, runtime, root, None, None)
     tmp = _hold(root, b"tmp", anchors, follows_links=True)
     if tmp and tmp.latest_starts.get(own_pid, 0) < start_ticks:
         remember(tmp.latest_starts, own_pid, start_ticks, limit=1024)
@@ -79,7 +78,7 @@ def _hold(
     return None
 
 
-def _runtime(paths: Iterable[str]) -> str:
-    names = set(map(os.path.basename, paths))
-    found = (name for name, known in _RUNTIMES.items() if any(map(known.fullmatch, names)))
-    return next(found, "")
+def runtime_among(paths: Iterable[str]) -> str:
+    """Empty unless one of these files is that of a known JIT compiler."""
+    names = {path.rpartition("/")[2].partition(".so")[0] for path in paths}
+    return next((runtime for name, runtime in _RUNTIMES.items() if name in names), "")

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from fleetprof_agent.symbols.anchors import Anchor
 from fleetprof_agent.symbols.binaries import ANONYMOUS, VDSO, Binary, BinaryCache
 from fleetprof_agent.symbols.files import Descriptor, MappedFile, hold
-from fleetprof_agent.symbols.jit_process import JitProcess, note_jit_process
+from fleetprof_agent.symbols.jit_process import JitProcess, note_jit_process, runtime_among
 from fleetprof_agent.symbols.table import text
 
 __all__ = ["BinaryCache", "Mapping", "ProcessImage", "read_process", "reopen"]
@@ -52,7 +52,7 @@ class ProcessImage:
     mappings: tuple[Mapping, ...]
     starts: tuple[int, ...]
     jit: JitProcess | None = None
-    """Where it has generated code."""
+    """Where it has generated code, or a runtime that will."""
 
     @property
     def size_bytes(self) -> int:
@@ -93,11 +93,11 @@ def read_process(
         mappings += islice(_unmapped_since(previous, mappings), MAX_MAPPINGS - len(mappings))
         mappings.sort(key=_start)
     jit = previous.jit if previous else None
-    if any(each.binary.raw_path == ANONYMOUS and each.start != _VSYSCALL for each in mappings):
+    runtime = runtime_among(each.binary.path for each in mappings)
+    if runtime or any(map(_is_generated, mappings)):
         with contextlib.suppress(OSError):
             stat, status = _read(leader, "stat", 4096), _read(leader, "status", _MAX_STATUS_BYTES)
-            paths = (each.binary.path for each in mappings)
-            now = note_jit_process(pid, stat, status, paths, root, binaries.anchors)
+            now = note_jit_process(pid, stat, status, runtime, root, binaries.anchors)
             # A process that is exiting has lost its root and its stack before the rest.
             jit = now if now and (not jit or (now.root and now.start_stack)) else jit
     return ProcessImage(pid, name, tuple(mappings), tuple(map(_start, mappings)), jit)
@@ -123,6 +123,10 @@ def reopen(image: ProcessImage, mapping: Mapping, binaries: BinaryCache) -> Desc
 
 def _start(mapping: Mapping) -> int:
     return mapping.start
+
+
+def _is_generated(mapping: Mapping) -> bool:
+    return mapping.binary.raw_path == ANONYMOUS and mapping.start != _VSYSCALL
 
 
 def _open_proc(pid: int | str) -> Descriptor:

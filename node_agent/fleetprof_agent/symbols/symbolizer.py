@@ -28,6 +28,7 @@ _MAX_ADDRESSES = 50_000
 
 _ANONYMOUS_PATH, _JIT_PATH = ANONYMOUS.decode(), "[jit]"
 _KERNEL_PATH = "[kernel]"
+_UNLISTED = Mapping(0, 0, 0, Binary(ANONYMOUS, None))
 # It carries no address, which would give away where the kernel was loaded.
 _UNNAMED_KERNEL = Frame(_KERNEL_PATH, FrameKind.KERNEL, _KERNEL_PATH)
 
@@ -126,7 +127,9 @@ class Symbolizer:
 
     def is_lasting(self, image: ProcessImage | None, frames: Sequence[Frame]) -> bool:
         """False for names that are to be looked up anew each time, as generated code's are."""
-        return not (image and image.jit and any(each.kind is FrameKind.JIT for each in frames))
+        if image is None or image.jit is None:
+            return True
+        return not any(each.kind is FrameKind.JIT or each == INCOMPLETE for each in frames)
 
     def perf_map_of(self, image: ProcessImage) -> MapReport:
         """As of the last `prepare` that met generated code of this process."""
@@ -218,6 +221,10 @@ class Symbolizer:
                 known[key] = frame
             elif mapping.binary.raw_path == ANONYMOUS:
                 frame = self._generated_frame(image, offset)
+                # A leaf is code for certain. A caller is if the perf map says so.
+                is_expected = not frames and image.jit and image.jit.runtime
+                if mapping is _UNLISTED and not (frame.is_named or is_expected):
+                    break
             frames.append(frame or self._user_frame(mapping.binary, offset))
         self._addresses_kept += len(known) - before
         return frames
@@ -268,7 +275,8 @@ def _places(image: ProcessImage, addresses: Sequence[int]) -> Iterator[tuple[Map
     """Each address's mapping and file offset, up to the first that is not in code.
 
     A frame-pointer walk through code that has no frame pointers yields garbage, and nothing beyond
-    the first sign of it can be trusted.
+    the first sign of it can be trusted. But the kernel keeps no count of code that is also
+    writable, so a JIT compiler may have added some unnoticed: that is left to the caller.
     """
     mapping = None
     start = end = shift = 0
@@ -280,7 +288,10 @@ def _places(image: ProcessImage, addresses: Sequence[int]) -> Iterator[tuple[Map
         if mapping is None or not start <= address < end:
             mapping = image.mapping_at(address)
             if mapping is None:
-                return
+                if image.jit is None:
+                    return
+                yield _UNLISTED, address
+                continue
             start, end, shift = mapping.start, mapping.end, mapping.offset - mapping.start
         yield mapping, address + shift
 
