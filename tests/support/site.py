@@ -11,6 +11,7 @@ import queue
 import re
 import shutil
 import socket
+import subprocess
 import threading
 
 import grpc
@@ -77,6 +78,24 @@ class Site:
 
     def get(self, kind, name):
         return json.loads(self.kubectl("get", kind, name, "-o", "json"))
+
+    @contextlib.contextmanager
+    def watched(self, kind, name, field):
+        """Gives a list that, at the end, holds each value that this field of the object had."""
+        command = [self.cluster.binaries.kubectl, f"--kubeconfig={self.cluster.kubeconfig}"]
+        command += ["-n", self.namespace, "get", kind, name, "--watch", r"-o=jsonpath={@}{'\n'}"]
+        argv = self.cluster.command(command)
+        with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as watch:
+            try:
+                values = [json.loads(watch.stdout.readline())[field]]
+                yield values
+                self.kubectl("label", kind, name, "watch=over")  # The watch may lag.
+                for version in map(json.loads, watch.stdout):
+                    if "labels" in version["metadata"]:
+                        break
+                    values.append(version[field])
+            finally:
+                watch.terminate()
 
     def bundle(self):
         return self.get("configmap", CA).get("data", {}).get("ca.crt", "")

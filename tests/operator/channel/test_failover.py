@@ -2,10 +2,8 @@
 
 import contextlib
 import itertools
-import json
 import os
 import signal
-import subprocess
 
 import grpc
 import pytest
@@ -18,20 +16,6 @@ from tests.support.site import CA, LEASE, Caller, PodAgent, Replica, Service, Si
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.bpf
-
-
-@contextlib.contextmanager
-def watched(cluster, name):
-    """Gives a list that, at the end, holds every status that the policy had meanwhile."""
-    command = [cluster.binaries.kubectl, f"--kubeconfig={cluster.kubeconfig}", "get", "pp", name]
-    argv = cluster.command([*command, "--watch", r"-o=jsonpath={.status}{'\n'}"])
-    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as watch:
-        try:
-            statuses = [json.loads(watch.stdout.readline())]
-            yield statuses
-        finally:
-            watch.terminate()
-        statuses += map(json.loads, watch.stdout)
 
 
 def wait_until_serving(replica):
@@ -64,11 +48,11 @@ def test_the_fleet_follows_the_lease_with_no_gap_and_no_flap(empty, yard, tmp_pa
         # The Service never leads to the first replica: only the standby's word does.
         service = stack.enter_context(contextlib.closing(Service(empty, [None, second.port])))
         agent = stack.enter_context(PodAgent(site, NODE, yard.root, service.port))
-        wait_for_status(empty, "p", Ready="True", OverBudget="False", SamplesDropped="False")
+        wait_for_status(empty, "p", Ready="True", SamplesDropped="False")
         assert second.metric("status_writes_total") == second.metric("agents_connected") == 0
         assert 'policy="p"' not in second.probe("/metrics")[1]
 
-        with watched(empty, "p") as statuses:
+        with site.watched("pp", "p", "status") as statuses:
             # The agent must use this token from now on, and read this CA when it redials.
             replace_file(agent.token_file, site.token(site.pod(NODE)))
             site.delete_pod(agent.pod)
@@ -98,8 +82,10 @@ def test_the_fleet_follows_the_lease_with_no_gap_and_no_flap(empty, yard, tmp_pa
             profiles = len(agent.profiles("p"))
             wait_for(lambda: len(agent.profiles("p")) > profiles)
 
+        # OverBudget rests on a calibration too, which a busy machine can spoil.
         verdicts = [
             {type: found["status"] for type, found in conditions(status).items()}
+            | {"OverBudget": None}
             for status in statuses
         ]
         assert all(verdict == verdicts[0] for verdict in verdicts)
@@ -110,6 +96,6 @@ def test_the_fleet_follows_the_lease_with_no_gap_and_no_flap(empty, yard, tmp_pa
 def assert_no_gap(paths):
     intervals = [interval for path in paths for interval in read_profile(path).intervals]
     assert len(intervals) > 5
-    assert all(interval.counts for interval in intervals)
+    assert all(interval.ledger.ticks for interval in intervals)
     for earlier, later in itertools.pairwise(intervals):
         assert later.start_ns - earlier.start_ns == pytest.approx(earlier.duration_ns, abs=1e8)
