@@ -10,7 +10,7 @@ import click
 from fleetprof.api.names import NAMESPACE_NAME, OBJECT_NAME
 from fleetprof.api.protocol import DEFAULT_AUDIENCE
 from fleetprof.api.values import Text
-from fleetprof.daemon.address import Address, parse_address
+from fleetprof.daemon.address import Address, parse_address, parse_loopback_address
 from fleetprof.errors import BadInputError
 from fleetprof_cli.daemon_options import Command, seconds
 from fleetprof_operator.channel_options import ChannelOptions, LeaseOptions
@@ -205,8 +205,4 @@ def _check_plain_text(address: Address, needing_tls: dict[str, object], remedy: 
     for key, value in needing_tls.items():
         if value is not None:
             raise BadInputError(f"--{key.replace('_', '-')} needs TLS: add {remedy}")
-    if not address.is_loopback:
-        raise BadInputError(
-            f"'{address}' is not a loopback address, and plain text must stay on this host: "
-            f"use 127.0.0.1:{address.port}, or TLS with {remedy}"
-        )
+    parse_loopback_address(str(address), remedy)

@@ -18,7 +18,13 @@ import grpc
 
 from fleetprof import __version__
 from fleetprof.api import agent_pb2
-from fleetprof.api.protocol import CONNECT_METHOD, LEADER_KEY, MAX_MESSAGE_BYTES, TOKEN_KEY
+from fleetprof.api.protocol import (
+    ADMITTED_KEY,
+    CONNECT_METHOD,
+    LEADER_KEY,
+    MAX_MESSAGE_BYTES,
+    TOKEN_KEY,
+)
 from fleetprof.daemon.address import Address, parse_address
 from fleetprof.errors import BadInputError, FleetprofError
 from fleetprof_agent.snapshot import Snapshot
@@ -141,9 +147,11 @@ class Link:
             async with asyncio.timeout(self._dial_s):
                 await call.wait_for_connection()
             self._dial_s = _FIRST_DIAL_S
-            sending = asyncio.create_task(self._send(call, token))
+            answered = asyncio.Event()
+            sending = asyncio.create_task(self._send(call, token, answered))
             try:
                 async for message in call:
+                    answered.set()
                     if not self.connected:
                         logger.info("connected", extra={"operator": str(address)})
                         self.connected, self._connected_s = True, time.monotonic()
@@ -152,11 +160,15 @@ class Link:
             finally:
                 sending.cancel()
 
-    async def _send(self, call: Any, token: str) -> None:
+    async def _send(self, call: Any, token: str, answered: asyncio.Event) -> None:
+        """A write that meets a refusal hides it behind INTERNAL, so each step awaits an answer."""
         # The receiving side learns why the stream broke.
         with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
+            if self._trust and ADMITTED_KEY not in await call.initial_metadata():
+                return
             hello = agent_pb2.Hello(node=self._node, agent_version=__version__)
             await call.write(agent_pb2.AgentMessage(hello=hello))
+            await answered.wait()
             while True:
                 self._has_news.clear()
                 # Reports are at most 30 s apart, and a token is replaced 2 minutes before its end.

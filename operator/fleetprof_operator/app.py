@@ -116,10 +116,16 @@ class _Operator:
 
     async def _take_turns(self, server: ControlServer, election: Election) -> None:
         """A replica that loses the Lease stands by again: an API outage is no reason to restart."""
+
+        async def hold() -> str:
+            cause = await election.hold()
+            server.stand_by(None)  # At once: the watches can take seconds to stop.
+            return cause
+
         while True:
             await election.win(server.stand_by)
             try:
-                cause = await _until_one_ends(election.hold(), self._lead(server, "leading", {}))
+                cause = await _until_one_ends(hold(), self._lead(server, "leading", {}))
             except ApiError as error:
                 cause = str(error)
                 await election.release()

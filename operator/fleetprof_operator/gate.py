@@ -89,14 +89,11 @@ class Gate:
         while True:
             await asyncio.sleep(self._tokens.recheck_after_s(streams()) * share)
             share = random.uniform(0.9, 1.0)
-            token = held.token
             try:
-                node = await self._tokens.node_of(token, None)
+                node = await self._tokens.node_of(held.token, None)
             except RefusalError as refusal:
-                excused = time.monotonic() < passed_s + _UNREVIEWED_S
-                if token != held.token and excused:
-                    share = 0.1
-                elif not (refusal.reason is Reason.REVIEW_FAILED and excused):
+                overdue = time.monotonic() >= passed_s + _UNREVIEWED_S
+                if overdue or refusal.reason is not Reason.REVIEW_FAILED:
                     raise
                 continue
             if node != held.node:

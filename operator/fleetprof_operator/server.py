@@ -134,6 +134,7 @@ class ControlServer:
         try:
             with self._gate.waiting_room():
                 held = await self._gate.admit(peer, context.invocation_metadata() or ())
+                await context.send_initial_metadata([(protocol.ADMITTED_KEY, "true")])
                 stream = await self._greet(context, held)
             replaced = await self._serve(stream, context)
         except RefusalError as refusal:
@@ -144,6 +145,8 @@ class ControlServer:
                 context.set_trailing_metadata([(protocol.LEADER_KEY, str(refusal.leader))])
             context.set_code(refusal.code)
             context.set_details(str(refusal))
+            return
+        except grpc.aio.BaseError:  # The peer has gone.
             return
         if replaced:
             context.set_code(grpc.StatusCode.ABORTED)

@@ -157,9 +157,9 @@ class PodAgent(Agent):
         state = site.folder / f"state-{next(_numbers)}"
         under = (*_IN_A_POD, "KUBERNETES_SERVICE_PORT=6443")
         super().__init__(site.cluster, node, cgroup_root, state, under, next(_ports))
-        self.pod = site.pod(node)
-        account_dir = site.account_dir(site.token(self.pod, audience=None))
-        self.token_file = replace_file(account_dir / "ours", site.token(self.pod))
+        self.first_pod = site.pod(node)
+        account_dir = site.account_dir(site.token(audience=None))
+        self.token_file = replace_file(account_dir / "ours", site.token(self.first_pod))
         self.argv += [
             *(f"--operator=127.0.0.1:{port}", f"--tls-name={TLS_NAME}"),
             *(f"--ca-configmap={site.namespace}/{CA}", f"--token-file={self.token_file}"),

@@ -12,6 +12,8 @@ CA_KEY = "ca.crt"
 DEFAULT_AUDIENCE = "fleetprof.dev/agent"
 TOKEN_PATTERN = r"[!-~]{1,6000}"
 TOKEN_KEY = "authorization"
+ADMITTED_KEY = "fleetprof-admitted"
+"""In the headers of the answer, once the token has passed. Over TLS, the Hello waits for it."""
 LEADER_KEY = "fleetprof-leader"
 """In the trailers of a standby's refusal: the leader's HOST:PORT."""
 

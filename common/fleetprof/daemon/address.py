@@ -41,13 +41,14 @@ def parse_address(text: str) -> Address:
     return Address(found["ipv6"] or found["host"].lower() or _EVERY_INTERFACE, port)
 
 
-def parse_loopback_address(text: str) -> Address:
-    """Read an address of the control channel, which is plain text and must not leave the host."""
+def parse_loopback_address(text: str, remedy: str = "TLS") -> Address:
+    """Read an address of a control channel that is plain text, and so must not leave the host."""
     address = parse_address(text)
     if not address.is_loopback:
         raise BadInputError(
-            f"{text!r} is not a loopback address. The channel between agent and operator is not "
-            f"encrypted, so it must stay on this host: use 127.0.0.1:{address.port}"
+            f"{text!r} is not a loopback address. Without TLS the channel between agent and "
+            f"operator is not encrypted, so it must stay on this host: use "
+            f"127.0.0.1:{address.port}, or {remedy}"
         )
     return address
 

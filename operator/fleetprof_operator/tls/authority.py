@@ -99,12 +99,12 @@ class OwnAuthority:
         assert self._held is not None
         signing, now = self._held.signing, datetime.now(UTC)
         life = self._lifetime * _SERVING_SHARE
-        expires = min(now + life, signing.expires)
         if (
             self._serving is None
-            or self._serving.expires < expires - life / 2
+            or self._serving.expires < min(now + life / 2, signing.expires)
             or not is_trusted(self._serving, signing.chain)
         ):
+            expires = min(now + life, signing.expires)
             self._serving = make_serving(signing, self._options.tls_name, expires)
         return self._serving
 

@@ -1,5 +1,6 @@
 """Who gets a stream over TLS, judged by the real API server's TokenReview."""
 
+import asyncio
 import json
 import socket
 
@@ -8,11 +9,13 @@ import pytest
 
 from fleetprof.api.agent_pb2 import AgentMessage, Report
 from fleetprof.api.protocol import MAX_MESSAGE_BYTES
+from fleetprof_agent.link import Link
+from fleetprof_agent.trust import TlsOptions, Trust
 from fleetprof_operator.server import MESSAGES_AT_ONCE
 from fleetprof_operator.tokens import FAILURES_AT_ONCE
 from tests.support.policies import apply_policy, wait_for_status
 from tests.support.scripted_agent import open_stream
-from tests.support.site import Caller, Replica, Site, replace_file
+from tests.support.site import TLS_NAME, Caller, Replica, Site, replace_file
 from tests.support.waiting import wait_for
 
 UNAUTHENTICATED, DENIED = grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED
@@ -86,8 +89,38 @@ def test_a_stream_ends_with_its_pod_unless_its_token_was_renewed(site, operator,
         wait_for(lambda: operator.metric("token_reviews_total") >= reviews + 2)
         assert renewed.call.is_active()
 
-        renewed.outbox.put(AgentMessage(token=site.token(site.pod("b"))))
-        assert renewed.call.code() == DENIED
+
+def test_the_real_link_sends_its_renewed_token_and_says_why_it_is_refused(
+    site, operator, token_of_a, tmp_path, caplog
+):
+    (tmp_path / "ca").write_text(site.bundle())
+    replace_file(tmp_path / "token", token_of_a)
+    other = site.token(site.pod("b"))
+    trust = Trust(TlsOptions(TLS_NAME, None, tmp_path / "ca", tmp_path / "token"), None)
+
+    def causes():
+        return [record.cause for record in caplog.records if hasattr(record, "cause")]
+
+    async def until(condition):
+        while not condition():
+            await asyncio.sleep(0.02)
+
+    async def scene():
+        link = Link(operator.target, "a", lambda _: None, trust)
+        async with asyncio.timeout(60), asyncio.TaskGroup() as group:
+            running = group.create_task(link.run())
+            await until(lambda: link.connected)
+            caplog.clear()
+            replace_file(tmp_path / "token", other)
+            link.report(None)
+            await until(lambda: len(causes()) >= 2)
+            running.cancel()
+
+    asyncio.run(scene())
+    assert causes()[:2] == [
+        "PERMISSION_DENIED: the new token is for the node b, not a",
+        "PERMISSION_DENIED: the token is for the node b, not a",
+    ]
 
 
 def test_plain_text_and_noise_get_nothing_and_leave_the_log_as_json(operator):

@@ -19,7 +19,8 @@ pytestmark = pytest.mark.bpf
 
 
 def wait_until_serving(replica):
-    wait_for(lambda: replica.metric("policy_profiling_nodes") == 1, 60, "the agent to report")
+    reports = replica.metric("reports_total")
+    wait_for(lambda: replica.metric("reports_total") > reports, 60, "the agent to report")
 
 
 def test_the_fleet_follows_the_lease_with_no_gap_and_no_flap(empty, yard, tmp_path):
@@ -55,7 +56,7 @@ def test_the_fleet_follows_the_lease_with_no_gap_and_no_flap(empty, yard, tmp_pa
         with site.watched("pp", "p", "status") as statuses:
             # The agent must use this token from now on, and read this CA when it redials.
             replace_file(agent.token_file, site.token(site.pod(NODE)))
-            site.delete_pod(agent.pod)
+            site.delete_pod(agent.first_pod)
             old_bundle = site.bundle()
             site.kubectl("patch", "secret", CA, "--type=merge", "-p", '{"data":null}')
             wait_for(lambda: site.bundle() != old_bundle)
