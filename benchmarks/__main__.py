@@ -9,7 +9,7 @@ import click
 
 from tools.entry import run_tool
 
-_BENCHMARKS = ("agent", "tax", "budgets", "symbols", "plan")
+_BENCHMARKS = ("agent", "tax", "budgets", "symbols", "plan", "channel")
 
 
 @click.command()

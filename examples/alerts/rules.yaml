@@ -106,6 +106,21 @@ groups:
     annotations:
       summary: No operator is scraped, so no policy's alert can fire. Agents still hold budgets.
 
+  # A standby has build_info too, and no series for policies.
+  - alert: FleetprofNoLeader
+    expr: max(fleetprof_operator_leader) == 0
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: No operator holds the Lease, so status is old and no policy's alert can fire.
+
+  - alert: FleetprofTlsFailing
+    expr: max(fleetprof_operator_tls_failing) == 1
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: An operator cannot keep its CA or certificate current. See its log.
+
   - alert: FleetprofOperatorApiErrors
     expr: sum(rate(fleetprof_operator_api_errors_total[5m])) > 0
     for: 15m

@@ -173,6 +173,39 @@ tests:
       exp_annotations:
         summary: No operator is scraped, so no policy's alert can fire. Agents still hold budgets.
 
+- name: Two standbys fire; a standby beside a leader, and a failover, do not
+  interval: 1m
+  input_series:
+  - series: 'fleetprof_operator_leader{instance="a"}'
+    values: 1x9 0x30
+  - series: 'fleetprof_operator_leader{instance="b"}'
+    values: 0x10 1x9 0x19
+  alert_rule_test:
+  - {alertname: FleetprofNoLeader, eval_time: 9m, exp_alerts: []}
+  - {alertname: FleetprofNoLeader, eval_time: 17m, exp_alerts: []}
+  - alertname: FleetprofNoLeader
+    eval_time: 28m
+    exp_alerts:
+    - exp_labels: {severity: warning}
+      exp_annotations:
+        summary: No operator holds the Lease, so status is old and no policy's alert can fire.
+
+- name: A lasting TLS failure fires once for both replicas; a brief one does not
+  interval: 1m
+  input_series:
+  - series: 'fleetprof_operator_tls_failing{instance="a"}'
+    values: 1x4 0x14 1x20
+  - series: 'fleetprof_operator_tls_failing{instance="b"}'
+    values: 0x19 1x20
+  alert_rule_test:
+  - {alertname: FleetprofTlsFailing, eval_time: 17m, exp_alerts: []}
+  - alertname: FleetprofTlsFailing
+    eval_time: 38m
+    exp_alerts:
+    - exp_labels: {severity: warning}
+      exp_annotations:
+        summary: An operator cannot keep its CA or certificate current. See its log.
+
 - name: Lasting API errors fire; a burst does not
   interval: 1m
   input_series:
