@@ -50,10 +50,13 @@ def run(agents: int = 5000) -> Iterator[Row]:
 
         cluster.stop("agents")
         _start(cluster, "first")
+        cpu_s = _metric(cluster, "second", "cpu_seconds_total", "process")
         _dial(cluster, "first", agents)  # At the standby, so each is turned away once.
         took_s = _time_until(cluster, "second", agents)
         what = f"{agents:,} agents that dial at once are admitted"
         yield Row(what, f"{took_s:.1f} s", "under 60 s", took_s < 60)
+        cpu_s = _metric(cluster, "second", "cpu_seconds_total", "process") - cpu_s
+        yield Row("the leader's CPU time for that", f"{cpu_s:.1f} s")
         megabytes = _metric(cluster, "second", "resident_memory_bytes", "process") / 1e6
         yield Row("the leader's memory then", f"{megabytes:.0f} MB")
         terms = _metric(cluster, "first", "terms_total") + _metric(cluster, "second", "terms_total")
