@@ -8,6 +8,9 @@
 /* Keeps the compiler from reasoning about a value, and so from dropping or moving a bounds check
  * that the verifier has to see. In a loop with two limits, it keeps them from becoming one. */
 #define OPAQUE(value) asm volatile("" : "+r"(value))
+/* Has what is in memory read again. The verifier then finds the paths that led here alike, and
+ * checks what follows only once. */
+#define BARRIER() asm volatile("" ::: "memory")
 
 static __always_inline void *array_entry(void *map, u32 index)
 {

@@ -4,7 +4,7 @@
  * Each returns 0, which tells the kernel to write no perf record of its own. */
 #include "filter.h"
 #include "record.h"
-#include "unwind.h"
+#include "tables.h"
 
 int oncpu_filter(struct tick *ctx)
 {
@@ -59,19 +59,22 @@ static __always_inline u32 deepest_wanted(struct config *config, u32 wanted)
 	return deepest;
 }
 
-/* Reads the stack once, as deep as any of the policies wants it. */
+/* Reads what all of the policies share. */
 int oncpu_unwind(struct tick *ctx)
 {
 	struct sample *sample = sample_in_progress();
 	struct config *config = sample ? config_of_side(sample->header.side) : NULL;
-	u64 mark_ns, now_ns;
+	u64 mark_ns, now_ns, seed;
 
 	if (!config)
 		return 0;
-	sample->header.kernel_frames = sample->user_frames = sample->stop_flags = 0;
+	sample->header.kernel_frames = 0;
 	sample->header.interpreted_words = sample->kernel_hash = sample->kernel_ns = 0;
 	sample->depth_wanted = deepest_wanted(config, sample->header.policies);
-	sample->hashes[0] = mix(note_process(sample, config->seed, sample->filtered_at_ns),
+	sample->waiting = sample->header.policies;
+	/* A process is announced afresh when its mappings are first needed in the kernel. */
+	seed = config->seed + !!(sample->waiting & config->with_tables);
+	sample->hashes[0] = mix(note_process(sample, seed, sample->filtered_at_ns),
 				sample->header.cgroup_id);
 	if (sample->header.policies & config->with_stream)
 		sample->thread = current_thread();
@@ -83,18 +86,61 @@ int oncpu_unwind(struct tick *ctx)
 		now_ns = bpf_ktime_get_ns();
 		sample->kernel_ns = now_ns - mark_ns;
 	}
+	sample->walk_from_ns = mark_ns + sample->kernel_ns;
 	go_to_stage(ctx, STAGE_INTERPRETER);
 	go_to_stage(ctx, STAGE_USER_STACK);
 	return 0;
 }
 
+/* Reads the user stack once for the policies that unwind by table, and once for the others, each
+ * time as deep as any of them wants it. */
 int oncpu_user_stack(struct tick *ctx)
+{
+	struct sample *sample = sample_in_progress();
+	struct config *config = sample ? config_of_side(sample->header.side) : NULL;
+	u32 by_tables;
+
+	if (!config)
+		return 0;
+	by_tables = sample->waiting & config->with_tables;
+	sample->served = by_tables ?: sample->waiting;
+	sample->waiting &= ~sample->served;
+	if (sample->served != sample->header.policies)
+		sample->depth_wanted = deepest_wanted(config, sample->served);
+	sample->user_frames = sample->stop_flags = sample->sure_frames = 0;
+	if (sample->waiting) {
+		/* Whatever has run since the kernel's stack was read, has run for both. */
+		u64 now_ns = bpf_ktime_get_ns();
+
+		sample->common_ns += now_ns - sample->walk_from_ns;
+		sample->walk_from_ns = now_ns;
+	}
+	sample->may_guess = by_tables & ~config->with_tables_only;
+	go_to_stage(ctx, by_tables ? STAGE_TABLES : STAGE_FRAME_POINTERS);
+	return 0;
+}
+
+int oncpu_frame_pointers(struct tick *ctx)
 {
 	struct sample *sample = sample_in_progress();
 
 	if (!sample)
 		return 0;
-	read_user_stack(ctx, sample);
+	follow_frame_pointers(ctx, sample);
+	go_to_stage(ctx, STAGE_RECORD);
+	return 0;
+}
+
+/* The kernel allows a tick 32 tail calls. The deepest stack takes 16 here, an interpreter up to 8,
+ * and the other stages 6. */
+int oncpu_tables(struct tick *ctx)
+{
+	struct sample *sample = sample_in_progress();
+
+	if (!sample)
+		return 0;
+	if (walk_by_tables(ctx, sample))
+		go_to_stage(ctx, STAGE_TABLES);
 	go_to_stage(ctx, STAGE_RECORD);
 	return 0;
 }
@@ -109,8 +155,11 @@ int oncpu_record(struct tick *ctx)
 
 	if (!timer)
 		return 0;
-	sample->user_ns = mark_ns - sample->filtered_at_ns - sample->common_ns - sample->kernel_ns;
-	candidates = config->timers[sample->timer % MAX_POLICIES].policies;
+	sample->user_ns = mark_ns - sample->walk_from_ns;
+	candidates = sample->served;
+	if (!sample->waiting)
+		candidates |= config->timers[sample->timer % MAX_POLICIES].policies &
+			      ~sample->header.policies;
 
 	for (u32 i = 0; i < MAX_POLICIES && candidates; i++, candidates >>= 1) {
 		struct policy_config *policy = &config->policies[i];
@@ -124,7 +173,8 @@ int oncpu_record(struct tick *ctx)
 			continue;
 		}
 		ledger->sample_ns += cut_for_policy(sample, policy->stack_depth,
-						    config->with_kernel_stacks >> i & 1);
+						    config->with_kernel_stacks >> i & 1,
+						    config->with_tables_only >> i & 1);
 		if (config->with_stream >> i & 1)
 			stream_sample(ctx, sample, policy, ledger);
 		else
@@ -134,6 +184,9 @@ int oncpu_record(struct tick *ctx)
 		ledger->sample_ns += now_ns - mark_ns;
 		mark_ns = now_ns;
 	}
+	sample->walk_from_ns = mark_ns;
+	if (sample->waiting)
+		go_to_stage(ctx, STAGE_USER_STACK);
 	timer->sample_ns += mark_ns - sample->filtered_at_ns;
 	return 0;
 }

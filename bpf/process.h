@@ -137,12 +137,16 @@ static __always_inline u64 note_process(struct sample *sample, u64 seed, u64 now
 	next.shape = identify(header);
 	key = mix(mix(mix(seed, header->pid), header->start_ns), header->exec_count);
 	last = bpf_map_lookup_elem(MAP(PROCESSES), &key);
+	sample->process_key = key;
 	sample->announce = 1;
+	sample->has_changed = 0;
 	if (last) {
 		s64 since_ns = now_ns - last->announced_ns;
 
-		if (last->shape == next.shape || since_ns < (s64)last->quiet_ns) {
+		if ((last->shape == next.shape && !last->is_doubted) ||
+		    since_ns < (s64)last->quiet_ns) {
 			sample->announce = 0;
+			sample->has_changed = last->shape != next.shape;
 			next.announced_ns = last->announced_ns;
 		} else if (since_ns < 2 * MAX_QUIET_NS) {
 			next.quiet_ns = last->quiet_ns << (last->quiet_ns < MAX_QUIET_NS / 2);
@@ -152,4 +156,13 @@ static __always_inline u64 note_process(struct sample *sample, u64 seed, u64 now
 		bpf_map_update_elem(MAP(PROCESSES), &key, &next, BPF_ANY);
 	header->announced_ns = next.announced_ns;
 	return mix(key, next.announced_ns);
+}
+
+/* For a change of mappings that left their size as it was. */
+static __always_inline void announce_again(struct sample *sample)
+{
+	struct process_state *last = bpf_map_lookup_elem(MAP(PROCESSES), &sample->process_key);
+
+	if (last)
+		last->is_doubted = 1;
 }

@@ -90,18 +90,24 @@ static __always_inline void stream_sample(void *ctx, struct sample *sample,
 
 /* Cuts the sample to what one policy asked for, and gives the result its id. Returns the share of
  * the unwinding time that the policy would have caused alone. */
-static __always_inline u64 cut_for_policy(struct sample *sample, u32 depth, bool with_kernel)
+static __always_inline u64 cut_for_policy(struct sample *sample, u32 depth, bool with_kernel,
+					  bool only_sure)
 {
 	struct stack_header *header = &sample->header;
 	u64 frames = sample->user_frames, spent_ns = sample->common_ns + sample->user_ns;
 	u64 kernel_hash = sample->kernel_hash;
 	u32 flags = sample->stop_flags;
 
-	if (frames > depth) {
-		spent_ns = sample->common_ns + sample->user_ns * depth / frames;
-		frames = depth;
-		flags = STACK_TRUNCATED;
+	if (only_sure && sample->sure_frames) {
+		frames = sample->sure_frames;
+		flags = sample->sure_flags;
 	}
+	if (frames > depth) {
+		frames = depth;
+		flags = STACK_TRUNCATED | (flags & STACK_BY_TABLES);
+	}
+	if (frames < sample->user_frames)
+		spent_ns = sample->common_ns + sample->user_ns * frames / sample->user_frames;
 	if (with_kernel) {
 		spent_ns += sample->kernel_ns;
 	} else if (kernel_hash) {

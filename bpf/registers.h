@@ -4,9 +4,9 @@
 #if defined(FLEETPROF_X86_64)
 
 struct registers {
-	u64 r15_to_r12[4];
-	u64 fp;
-	u64 bx_to_orig_ax[11];
+	u64 r15, r14, r13, r12, fp, bx, r11, r10, r9, r8, ax, cx, dx, si, di;
+	/* Negative outside a system call. */
+	s64 system_call;
 	u64 ip, cs, flags, sp, ss;
 };
 

@@ -19,6 +19,8 @@
 #define STAGE_RECORD 2
 /* Empty until the node has an interpreter to read. */
 #define STAGE_INTERPRETER 3
+#define STAGE_TABLES 4
+#define STAGE_FRAME_POINTERS 5
 
 /* A set of policies is a bit mask of their indexes in struct config. */
 struct timer_config {
@@ -52,6 +54,9 @@ struct config {
 	u32 with_cgroups;
 	u32 with_pids;
 	u32 with_kernel_stacks;
+	/* Policies that unwind by table, and those of them that stop at a frame that has no row. */
+	u32 with_tables;
+	u32 with_tables_only;
 	struct timer_config timers[MAX_POLICIES];
 	struct policy_config policies[MAX_POLICIES];
 };
@@ -111,12 +116,25 @@ struct count_key {
 struct process_state {
 	u64 shape;
 	u64 announced_ns;
-	u64 quiet_ns;
+	u32 quiet_ns;
+	/* Its mappings seem to have changed, though its shape has not. */
+	u32 is_doubted;
 };
 
 #define STACK_TRUNCATED 1
 #define STACK_REACHED_NULL 2
 #define STACK_WITHOUT_KERNEL 4
+#define STACK_BY_TABLES 8
+/* Four bits of the flags say why an unwind stopped early. The agent's stops.py describes each. */
+#define STACK_STOP_SHIFT 8
+#define STACK_STOP_MASK 15
+#define STOP_TABLE_NOT_READY 1
+#define STOP_NO_UNWIND_INFO 2
+#define STOP_UNSUPPORTED_RULE 3
+#define STOP_UNREADABLE_STACK 4
+#define STOP_NO_TABLE_MEMORY 5
+#define STOP_BROKEN_CHAIN 6
+#define STOP_UNKNOWN_CODE 7
 
 /* Goes through the ring buffer once for each distinct stack, followed by the kernel frames, the
  * words that describe an interpreter's frames, and the user frames, each leaf first. */
@@ -170,6 +188,18 @@ struct sample {
 	u32 stop_flags;
 	u32 announce;
 	u32 filter_ns;
+	/* The policies that the user frames are being read for, and those that need another walk. */
+	u32 served;
+	u32 waiting;
+	/* How many frames came before the first that was a guess, and why it was. Zero if none was. */
+	u32 sure_frames;
+	u32 sure_flags;
+	/* Whether a policy that is served takes guesses. */
+	u32 may_guess;
+	/* The process's mappings have changed, and it is too soon to announce that. */
+	u32 has_changed;
+	u64 process_key;
+	u64 walk_from_ns;
 	u64 thread;
 	u64 filtered_at_ns;
 	u64 common_ns;

@@ -7,6 +7,8 @@
  * callee's. More hops than this are a loop in the chain. */
 #define MAX_STACK_HOPS 8
 
+#define STOPPED(cause) ((cause) << STACK_STOP_SHIFT)
+
 static __always_inline void read_kernel_stack(struct tick *ctx, struct sample *sample)
 {
 	long bytes = bpf_get_stack(ctx, sample->frames, MAX_KERNEL_FRAMES * sizeof(u64), 0);
@@ -34,21 +36,33 @@ static __always_inline u64 *user_frames_of(struct sample *sample)
 
 #ifdef HAVE_BTF
 
-/* Follows the frame pointers ourselves: bpf_get_stack stops at perf_event_max_stack frames, and
- * does not say why it stopped. */
-static __always_inline void read_user_stack(struct tick *ctx, struct sample *sample)
+/* Says whether the task has a user stack. Kernel threads and exiting tasks have no address space,
+ * and the kernel's I/O workers no user code. In an exec, the registers are the old program's
+ * until the new one has been loaded. */
+static __always_inline bool read_user_registers(struct tick *ctx, struct sample *sample,
+						struct registers *regs)
+{
+	if (!sample->header.start_stack)
+		return false;
+	bpf_probe_read_kernel(regs, sizeof(*regs),
+			      (void *)bpf_task_pt_regs(bpf_get_current_task_btf()));
+	if (!IN_USER_MODE(ctx->regs) &&
+	    !read_u64(read_u64(bpf_get_current_task() + TASK_MM) + MM_END_CODE))
+		return false;
+	return regs->ip;
+}
+
+/* Follows them ourselves: bpf_get_stack stops at perf_event_max_stack frames, and does not say why
+ * it stopped. */
+static __always_inline void follow_frame_pointers(struct tick *ctx, struct sample *sample)
 {
 	u64 *frames = user_frames_of(sample);
 	u64 hash = sample->hashes[0], hops = sample->user_frames, fp, ip;
 	struct registers regs;
 
-	/* Kernel threads have no address space; the kernel's I/O workers have no user code. */
-	if (!sample->header.start_stack)
+	if (!read_user_registers(ctx, sample, &regs))
 		return;
-	bpf_probe_read_kernel(&regs, sizeof(regs),
-			      (void *)bpf_task_pt_regs(bpf_get_current_task_btf()));
-	if (!regs.ip)
-		return;
+	sample->stop_flags = STOPPED(STOP_BROKEN_CHAIN);
 	ip = regs.ip;
 	fp = IS_32_BIT(regs) ? 0 : regs.fp;
 
@@ -62,13 +76,15 @@ static __always_inline void read_user_stack(struct tick *ctx, struct sample *sam
 		sample->user_frames = i + 1;
 		if (!fp) {
 			/* At the leaf, a zero is only a register that is used for something else. */
-			sample->stop_flags = i ? STACK_REACHED_NULL : 0;
+			if (i)
+				sample->stop_flags = STACK_REACHED_NULL;
 			return;
 		}
 		if ((fp & 7) || bpf_probe_read_user(&frame, sizeof(frame), (void *)fp))
 			return;
 		if (!frame.return_address) {
-			sample->stop_flags = i && !frame.caller_fp ? STACK_REACHED_NULL : 0;
+			if (i && !frame.caller_fp)
+				sample->stop_flags = STACK_REACHED_NULL;
 			return;
 		}
 		/* Without a branch, which would multiply the verifier's work. */
@@ -86,7 +102,7 @@ static __always_inline void read_user_stack(struct tick *ctx, struct sample *sam
 #else
 
 /* The agent keeps the depth below perf_event_max_stack, so that one frame more shows a cut. */
-static __always_inline void read_user_stack(struct tick *ctx, struct sample *sample)
+static __always_inline void follow_frame_pointers(struct tick *ctx, struct sample *sample)
 {
 	u64 *frames = user_frames_of(sample);
 	long bytes = bpf_get_stack(ctx, frames, MAX_USER_FRAMES * sizeof(u64), BPF_F_USER_STACK);

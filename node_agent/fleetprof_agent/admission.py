@@ -43,6 +43,8 @@ class Room(NamedTuple):
     """Under the ceiling on map memory, for counts and Stream buffers."""
     own_entries: int = 0
     """In the filter, for no policy in particular."""
+    has_tables: bool = True
+    """Whether the node can unwind by table."""
 
 
 @dataclass(frozen=True)
@@ -169,6 +171,12 @@ def _decide(wish: Wish, room: Room, size: Size) -> Decision:
             f"reads stacks, and stops at kernel.perf_event_max_stack ({limits.max_stack})."
         )
         notices.append(Problem("DepthLimited", message))
+    if room.walks_stacks_itself and not room.has_tables and sampling.unwind != "FramePointer":
+        message = (
+            "Following only frame pointers: unwinding by table is for x86-64. Build with "
+            "-fno-omit-frame-pointer, and set sampling.unwind to FramePointer."
+        )
+        notices.append(Problem("FramePointersOnly", message))
     if sampling.kernel_stacks and limits.max_stack < shared.MAX_KERNEL_FRAMES:
         message = (
             f"Kernel stacks stop at {limits.max_stack} frames. "
@@ -195,6 +203,7 @@ def _decide(wish: Wish, room: Room, size: Size) -> Decision:
         collection.auto_grow,
         can_grow=wanted == granted < most,
         targets=wish.targets,
+        unwind=sampling.unwind if room.has_tables else "FramePointer",
     )
     state = State.PROFILING if wish.targets.count else State.NO_TARGETS
     return Decision(state, tuple(notices), slot, wish.cap)

@@ -16,6 +16,8 @@ from fleetprof_agent.sampling.sampler import Sampler
 
 _FIRST_RETRY_S, _LAST_RETRY_S = 10.0, 600.0
 _MAX_RING_BYTES = 64 << 20
+_KEPT_FOR_TABLES = 1 / 8
+"""Of the memory that policies could have. Unwind tables also get what the policies leave."""
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +56,9 @@ class Kernel:
         if not sampler.plan.slots:
             self.ring_bytes = first_ring_bytes()
         free_bytes = self._max_map_bytes - sampler.maps.fixed_bytes - self.ring_bytes
-        return Room(limits, not sampler.without_btf, free_bytes)
+        if sampler.has_tables:
+            free_bytes -= int(_KEPT_FOR_TABLES * max(free_bytes, 0))
+        return Room(limits, not sampler.without_btf, free_bytes, has_tables=sampler.has_tables)
 
     def note_stretch(self, ticks: int, busy_ns: Mapping[int, int]) -> None:
         self.calibration.count_ticks(ticks)
@@ -88,13 +92,13 @@ class Kernel:
         if self.sampler is None:
             return [self._failure] if self._failure else []
         noisy = self.calibration.problem if self._has_calibrated else None
-        problems = [noisy] if noisy else []
+        problems = [*([noisy] if noisy else ()), *self.sampler.unwinder.problems]
         if not self.sampler.without_btf:
             return problems
         message = (
-            f"Running without BTF ({self.sampler.without_btf}), so a reused PID or an exec may be "
-            "noticed late. Use a kernel from 5.15 on with CONFIG_DEBUG_INFO_BTF, and no "
-            "lockdown=confidentiality."
+            f"Running without BTF ({self.sampler.without_btf}), so stacks follow only frame "
+            "pointers, and a reused PID or an exec may be noticed late. Use a kernel from 5.15 on "
+            "with CONFIG_DEBUG_INFO_BTF, and no lockdown=confidentiality."
         )
         return [Problem("NoBTF", message), *problems]
 
@@ -107,7 +111,9 @@ class Kernel:
             raise ProblemError(*self._failure)
         try:
             with self._meter.preparing():
-                self.sampler = Sampler(self._preparer, self._meter, self._listen)
+                self.sampler = Sampler(
+                    self._preparer, self._meter, self._listen, self._max_map_bytes
+                )
         except ProblemError as error:
             self._failure, self._retry_at_s = error.problem, time.monotonic() + self._retry_after_s
             self._retry_after_s = min(2 * self._retry_after_s, _LAST_RETRY_S)

@@ -11,9 +11,9 @@ CEILING_BYTES = 64 << 20
 """The default of the agent's --max-map-memory."""
 PAGE_BYTES = 4096
 
-_FIXED_BYTES = 5_114_600
-"""Filters, stacks that were sent, processes and settings."""
-_BYTES_PER_CPU = 23_216
+_FIXED_BYTES = 6_261_500
+"""Filters, stacks that were sent, processes, settings, and what finds a row of an unwind table."""
+_BYTES_PER_CPU = 23_616
 """Ledgers, and the sample in progress."""
 _MIN_ENTRIES, _INTERVALS_OF_ROOM = 4096, 6
 _GROWS_AT = 0.5
@@ -28,7 +28,10 @@ def held_stacks(spec: PolicySpec, stacks_per_interval: float) -> int:
 
 
 def wanted_bytes(policies: list[tuple[PolicySpec, int]], cores: int) -> int:
-    """Each policy comes with its maxStacks in force. The agent grants CEILING_BYTES at most."""
+    """Each policy comes with its maxStacks in force. The agent grants CEILING_BYTES at most.
+
+    Unwind tables come on top, and follow from the binaries that run.
+    """
     entries = buffer_bytes = 0
     for spec, max_stacks in policies:
         if spec.collection.mode == "Stream":

@@ -16,6 +16,7 @@ _MEMBERS = {
     "TASK_COMM": "task_struct.comm",
     "TASK_MM": "task_struct.mm",
     "MM_START_STACK": "mm_struct.start_stack",
+    "MM_END_CODE": "mm_struct.end_code",
     "MM_EXEC_VM": "mm_struct.exec_vm",
     "PID_LEVEL": "pid.level",
     "PID_NUMBERS": "pid.numbers",

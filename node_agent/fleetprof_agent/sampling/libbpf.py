@@ -1,5 +1,6 @@
 """BPF maps, through the small libbpf that BCC itself is built on."""
 
+import array
 import ctypes
 import errno
 import functools
@@ -10,6 +11,9 @@ from typing import Any
 
 from fleetprof_agent.problems import ProblemError
 
+NO_PREALLOC, VARIABLE_SIZE = 1, 1 << 12
+"""A map's flags. The second lets the arrays in a map of maps differ in length."""
+
 _BATCH = 4096
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_map_create": (c_int, c_int, c_char_p, c_uint32, c_uint32, c_uint32, c_void_p),
@@ -17,6 +21,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_map_lookup_elem": (c_int, c_int, c_void_p, c_void_p),
     "bpf_map_delete_elem": (c_int, c_int, c_void_p),
     "bpf_map_lookup_and_delete_batch": (c_int, c_int, *[c_void_p] * 6),
+    "bpf_map_update_batch": (c_int, c_int, *[c_void_p] * 4),
     "libbpf_num_possible_cpus": (c_int,),
     "ring_buffer__new": (c_void_p, c_int, c_void_p, c_void_p, c_void_p),
     "ring_buffer__consume": (c_int, c_void_p),
@@ -68,7 +73,9 @@ class MapType(IntEnum):
     PERF_EVENT_ARRAY = 4
     PERCPU_ARRAY = 6
     LRU_HASH = 9
+    LPM_TRIE = 11
     ARRAY_OF_MAPS = 12
+    HASH_OF_MAPS = 13
     RINGBUF = 27
 
 
@@ -85,7 +92,9 @@ def map_bytes(kind: MapType, key_bytes: int, value_bytes: int, entries: int) -> 
     """What the kernel allocates for a map, near enough to hold a ceiling by."""
     if kind is MapType.RINGBUF:
         return entries
-    if kind in (MapType.HASH, MapType.LRU_HASH):
+    if kind is MapType.LPM_TRIE:
+        return 0  # Its owner counts each entry as it is added.
+    if kind in (MapType.HASH, MapType.LRU_HASH, MapType.HASH_OF_MAPS):
         buckets = 1 << (entries - 1).bit_length()
         return entries * (48 + -(-key_bytes // 8) * 8 + -(-value_bytes // 8) * 8) + buckets * 16
     return entries * max(value_bytes, 8) * (possible_cpus() if kind is MapType.PERCPU_ARRAY else 1)
@@ -102,12 +111,14 @@ class Map:
         value: Any = c_uint32,
         key: Any = c_uint32,
         inner: "Map | None" = None,
+        flags: int = 0,
     ) -> None:
         self.name, self.entries, self._key = name, entries, key
         sizes = (0, 0) if kind is MapType.RINGBUF else (sizeof(key), sizeof(value))
         self.bytes = map_bytes(kind, *sizes, entries)
         self._value = value * possible_cpus() if kind is MapType.PERCPU_ARRAY else value
         options = _CreateOptions(size=sizeof(_CreateOptions), inner_map_fd=inner.fd if inner else 0)
+        options.map_flags = flags
         label = f"fp_{name}".encode()[:15]
         self.fd: int = _checked(
             library().bpf_map_create(kind, label, *sizes, entries, byref(options)),
@@ -124,6 +135,16 @@ class Map:
     def set(self, key: Any, value: Any) -> None:
         result = library().bpf_map_update_elem(self.fd, _pointer(key), _pointer(value), 0)
         _checked(result, f"writing the BPF map {self.name}")
+
+    def fill(self, values: memoryview) -> None:
+        """Writes an array's entries from the first on."""
+        size = sizeof(self._value)
+        for first in range(0, len(values) // size, _BATCH):
+            batch = bytes(values[first * size : (first + _BATCH) * size])
+            keys = array.array("I", range(first, first + len(batch) // size))
+            count = byref(c_uint32(len(keys)))
+            result = library().bpf_map_update_batch(self.fd, keys.tobytes(), batch, count, None)
+            _checked(result, f"filling the BPF map {self.name}")
 
     def take(self, key: Any) -> Any:
         """Reads an array's entry and zeroes it. No program may be writing to it."""

@@ -6,6 +6,7 @@ from ctypes import c_uint64, sizeof
 
 from fleetprof_agent.sampling.layout import shared
 from fleetprof_agent.sampling.libbpf import Map, MapType, map_bytes, possible_cpus
+from fleetprof_agent.unwind.maps import UnwindMaps
 
 SIDES = (0, 1)
 MAX_FILTER_ENTRIES = 8192
@@ -31,7 +32,7 @@ class Maps:
         with contextlib.closing(Map("ring", MapType.RINGBUF, mmap.PAGESIZE)) as template:
             self.rings = add(Map("rings", MapType.ARRAY_OF_MAPS, 2, inner=template))
         self.buffers = add(Map("buffers", MapType.PERF_EVENT_ARRAY, both * possible_cpus()))
-        self.stages = add(Map("stages", MapType.PROG_ARRAY, 8))
+        self.stages = add(Map("stages", MapType.PROG_ARRAY, 16))
         self.side_configs = [add(Map(f"config{n}", MapType.ARRAY, 1, shared.config)) for n in SIDES]
         self.active = add(Map("active", MapType.ARRAY_OF_MAPS, 1, inner=self.side_configs[0]))
         configs = add(Map("configs", MapType.ARRAY_OF_MAPS, 2, inner=self.side_configs[0]))
@@ -49,6 +50,7 @@ class Maps:
         # Both only spare the agent work: what falls out of them is sent again.
         add(Map("sent", MapType.LRU_HASH, _SENT_STACKS, key=c_uint64))
         add(Map("processes", MapType.LRU_HASH, _PROCESSES, shared.process_state, c_uint64))
+        self.unwind = UnwindMaps(add)
 
     def _add(self, created: Map) -> Map:
         self._fixed.append(created)

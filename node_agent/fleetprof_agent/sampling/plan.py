@@ -30,6 +30,8 @@ class Slot:
     can_grow: bool
     """False once the node's memory or the field's range leaves no more room."""
     targets: Resolved
+    unwind: str = "FramePointer"
+    """As in the spec."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class Plan:
     @property
     def rates_hz(self) -> list[int]:
         return sorted({slot.frequency_hz for slot in self.slots.values()})
+
+    @property
+    def uses_tables(self) -> bool:
+        return any(slot.unwind != "FramePointer" for slot in self.slots.values())
 
     def within(self, other: "Plan") -> "Plan":
         """The part of this plan that needs no timer and no memory beyond what `other` has."""

@@ -25,19 +25,23 @@ from fleetprof_agent.sampling.buffers import Ring, Stream, stream_bytes
 from fleetprof_agent.sampling.compiler import load_programs
 from fleetprof_agent.sampling.layout import layout_of, shared
 from fleetprof_agent.sampling.libbpf import possible_cpus
-from fleetprof_agent.sampling.maps import SIDES, Maps
+from fleetprof_agent.sampling.maps import BYTES_PER_COUNT, SIDES, Maps
 from fleetprof_agent.sampling.plan import FILLING, Plan, Reading
 from fleetprof_agent.sampling.side import Side
 from fleetprof_agent.sampling.stacks import StackTable, unpack_header
 from fleetprof_agent.sampling.timers import SUPPORTED_ARCHITECTURES, Timers
+from fleetprof_agent.unwind.unwinder import Unwinder
 
 _MAX_STREAMED = 100_000
 _STAGES = {
     "oncpu_unwind": shared.STAGE_UNWIND,
     "oncpu_user_stack": shared.STAGE_USER_STACK,
+    "oncpu_frame_pointers": shared.STAGE_FRAME_POINTERS,
+    "oncpu_tables": shared.STAGE_TABLES,
     "oncpu_record": shared.STAGE_RECORD,
 }
 _NOTICE = layout_of(shared.filling_notice)
+_TABLE_NOTICE = layout_of(shared.table_notice)
 _STREAMED = layout_of(shared.stream_sample)
 
 
@@ -47,7 +51,9 @@ class Sampler:
     `listen` is given each descriptor that becomes readable when `drain` should be called.
     """
 
-    def __init__(self, preparer: Preparer, meter: Meter, listen: Callable[[int], None]) -> None:
+    def __init__(
+        self, preparer: Preparer, meter: Meter, listen: Callable[[int], None], max_map_bytes: int
+    ) -> None:
         if platform.machine() not in SUPPORTED_ARCHITECTURES:
             message = f"The agent runs on x86-64 and aarch64, not on {platform.machine()}."
             raise ProblemError("UnsupportedArchitecture", message)
@@ -66,7 +72,10 @@ class Sampler:
         self.timers = Timers(programs.fds["oncpu_filter"])
         self.calibration_program_fd = programs.fds["oncpu_calibrate"]
         self.without_btf = programs.without_btf
-        self._sides = [Side(index, self.maps, StackTable(binaries)) for index in SIDES]
+        self.has_tables = not self.without_btf and platform.machine() == "x86_64"
+        self._max_map_bytes = max_map_bytes
+        self.unwinder = Unwinder(self.maps.unwind, preparer, meter)
+        self._sides = [Side(index, self.maps, self._new_table()) for index in SIDES]
         self._active = self._sides[0]
         self._rings: list[Ring] = []
         self._streams: dict[Stream, str] = {}
@@ -78,7 +87,8 @@ class Sampler:
     @property
     def map_bytes(self) -> int:
         streams = sum(stream_bytes(each.pages, len(each.cpus)) for each in self._streams)
-        return self.maps.bytes + streams + sum(ring.map.bytes for ring in self._rings)
+        rings = sum(ring.map.bytes for ring in self._rings)
+        return self.maps.bytes + streams + rings + self.unwinder.bytes
 
     @property
     def memory_is_short(self) -> bool:
@@ -113,6 +123,8 @@ class Sampler:
         try:
             with explaining_refusals():
                 self._prepare(new, plan, cpu_was_away=self.timers.close_stopped(suspect_cpus))
+                if plan.uses_tables:
+                    self.unwinder.review(self._room_for_tables(new))
                 self.timers.start(plan.rates_hz, plan.cpus)
                 swapped_at_s = time.monotonic()
                 self.maps.active.set(0, self.maps.side_configs[new.index].fd)
@@ -121,9 +133,12 @@ class Sampler:
             return self._read(old, swapped_at_s)
         finally:
             self._release_unused()
+            if not self.plan.uses_tables:
+                self.unwinder.review(max_bytes=0)
 
     def close(self) -> None:
         self.timers.keep_only((), ())
+        self.unwinder.close()
         for ring in self._rings:
             ring.close()
         for stream in self._streams:
@@ -137,6 +152,9 @@ class Sampler:
             if len(record) == sizeof(shared.filling_notice):
                 index, policy = _NOTICE.unpack(record)
                 self._sides[index].filling.update(self._sides[index].uids_in(1 << policy))
+            elif len(record) == _TABLE_NOTICE.size:
+                with self._meter.preparing():
+                    self.unwinder.take_notice(*_TABLE_NOTICE.unpack(record))
             else:
                 header = unpack_header(record)
                 self._sides[header.side].table.add(header, record)
@@ -161,8 +179,18 @@ class Sampler:
                     stream = self._open_stream(uid, slot.buffer_pages, plan.cpus)
                 side.streams[uid] = stream
         if table.is_full or table.is_old or not plan.slots:
-            table = StackTable(self._binaries)
+            table = self._new_table()
         side.write(plan, table, with_start_times=not self.without_btf)
+
+    def _room_for_tables(self, side: Side) -> int:
+        """What its plan leaves of the node's ceiling, and at most half."""
+        plan = side.plan
+        streams = sum(stream_bytes(each.pages, len(each.cpus)) for each in side.streams.values())
+        taken = self.maps.fixed_bytes + plan.ring_bytes + plan.map_entries * BYTES_PER_COUNT
+        return max(min(self._max_map_bytes - taken - streams, self._max_map_bytes // 2), 1)
+
+    def _new_table(self) -> StackTable:
+        return StackTable(self._binaries, self.unwinder.follow)
 
     def _open_stream(self, uid: str, pages: int, cpus: tuple[int, ...]) -> Stream:
         taken = {stream.first_key for stream in self._streams}

@@ -33,6 +33,8 @@ def config_for(plan: Plan, side: int, seed: int, first_buffers: Mapping[str, int
         config.with_cgroups |= bit * any((*by_cgroup, plan.pod_parents))
         config.with_pids |= bit * bool(targets.processes)
         config.with_kernel_stacks |= bit * slot.kernel_stacks
+        config.with_tables |= bit * (slot.unwind != "FramePointer")
+        config.with_tables_only |= bit * (slot.unwind == "Dwarf")
     return config
 
 

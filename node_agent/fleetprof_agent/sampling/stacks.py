@@ -8,6 +8,7 @@ a new seed, the kernel sends afresh whatever is still running, and the old table
 import os
 import struct
 import time
+from collections.abc import Callable
 from ctypes import sizeof
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from fleetprof_agent.host import CLOCK_TICK_NS
 from fleetprof_agent.sampling.layout import shared, unpacker
 from fleetprof_agent.symbols.mappings import BinaryCache, ProcessImage, read_process
 from fleetprof_agent.targets.processes import read_stat
+from fleetprof_agent.unwind.stops import Stop, stop_in
 
 MAX_AGE_S = 300.0
 MAX_BYTES = 24 << 20
@@ -51,6 +53,7 @@ class RawStack:
             frames[header.kernel_frames + header.interpreted_words :],
             bool(header.flags & shared.STACK_TRUNCATED),
             bool(header.flags & shared.STACK_REACHED_NULL),
+            stop_in(header.flags),
         )
 
 
@@ -61,6 +64,13 @@ class Addresses(NamedTuple):
     user: list[int]
     truncated: bool
     reached_null: bool
+    """Whether the unwind came to where the thread began: a null frame, or one marked outermost."""
+    stop: Stop | None = None
+    """Why it ended early, where that is known. Its last frame may be an entry function even so."""
+
+
+Follow = Callable[[Any, ProcessImage, int, int], None]
+"""Takes a stack's header, its process's image, when that was announced, and the stack's leaf."""
 
 
 class _Process(NamedTuple):
@@ -70,7 +80,10 @@ class _Process(NamedTuple):
 
 
 class StackTable:
-    def __init__(self, binaries: BinaryCache) -> None:
+    """`follow` hears of each new stack that was unwound by table."""
+
+    def __init__(self, binaries: BinaryCache, follow: Follow | None = None) -> None:
+        self._follow = follow
         self.seed = int.from_bytes(os.urandom(8))
         self.stacks: dict[int, RawStack] = {}
         self._binaries = binaries
@@ -92,6 +105,9 @@ class StackTable:
             if header.user_frames and header.pid:
                 (leaf,) = _ADDRESS.unpack_from(record, len(record) - 8 * header.user_frames)
                 image = self._image(header, leaf)
+                if image and self._follow and header.flags & shared.STACK_BY_TABLES:
+                    known = self._processes[header.pid, header.start_ns, header.exec_count]
+                    self._follow(header, image, known.announced_ns, leaf)
             self.stacks[header.stack_id] = RawStack(record, image, header.cgroup_id)
             self._bytes += 2 * len(record) + _BYTES_PER_STACK
 

@@ -1,0 +1,125 @@
+/* From an address in the running process to its file, and from there to its row of a table. */
+#pragma once
+#include "process.h"
+#include "tables_shared.h"
+
+#define USE_STAMP_NS 1000000000ULL
+
+/* 1 if a <= b, for values below 2^63, without a branch for the verifier to follow. */
+static __always_inline u64 at_most(u64 a, u64 b)
+{
+	u64 difference = b - a;
+
+	OPAQUE(difference);
+	return 1 - (difference >> 63);
+}
+
+static __always_inline void ask_for_table(struct sample *sample, struct walk *walk,
+					  struct mapped_file *file)
+{
+	struct table_notice notice = {.file = walk->mapping.file, .pid = sample->header.pid};
+	void *ring = array_entry(MAP(RINGS), sample->header.side);
+
+	if (ring && !bpf_ringbuf_output(ring, &notice, sizeof(notice), BPF_RB_FORCE_WAKEUP))
+		file->unasked = 0;
+}
+
+/* A library may have been unloaded since the agent looked, and another put in its place, even one
+ * of the same size. The page of its mark is absent after a fork, but not just after a dlopen. */
+static __always_inline bool is_still_mapped(struct sample *sample, struct walk *walk)
+{
+	u64 mark;
+
+	if (!walk->file.mark)
+		return true;
+	if (bpf_probe_read_user(&mark, sizeof(mark),
+				(void *)(walk->mapping.base + walk->file.mark_distance)))
+		return walk->is_settled;
+	if (mark == walk->file.mark)
+		return true;
+	announce_again(sample);
+	walk->is_settled = 0;
+	return false;
+}
+
+/* Sets the walk's mapping and file. Where it knows of none, the file has only a `lack`. */
+static __always_inline void enter_mapping(struct sample *sample, struct walk *walk, u64 address)
+{
+	struct mapping_page *page;
+	struct mapped_file *file;
+	u64 at = 0;
+
+	walk->file.table = walk->mapping.start = walk->mapping.length = 0;
+	walk->file.lack = STOP_TABLE_NOT_READY;
+	walk->key.address = __builtin_bswap64(address);
+	if (!(page = bpf_map_lookup_elem(MAP(PAGES), &walk->key))) {
+		walk->mapping.length = -1;
+		return;
+	}
+	walk->is_settled &= at_most(sample->header.announced_ns, page->announced_ns);
+#pragma unroll
+	for (u32 half = PAGE_MAPPINGS / 2; half; half /= 2) {
+		at += half * at_most(page->mappings[at + half].start, address);
+		OPAQUE(at);
+		at &= PAGE_MAPPINGS - half;
+	}
+	if (address - page->mappings[at].start >= page->mappings[at].length) {
+		if (walk->is_settled)
+			walk->file.lack = STOP_UNKNOWN_CODE;
+		return;
+	}
+	walk->mapping = page->mappings[at];
+	if (!(file = bpf_map_lookup_elem(MAP(FILES), &walk->mapping.file)))
+		return;
+	if (file->unasked)
+		ask_for_table(sample, walk, file);
+	/* Seldom, or CPUs would fight over the cache line. */
+	if (sample->filtered_at_ns - file->used_ns > USE_STAMP_NS)
+		file->used_ns = sample->filtered_at_ns;
+	walk->file = *file;
+	if (!is_still_mapped(sample, walk)) {
+		walk->file.table = 0;
+		walk->file.lack = STOP_TABLE_NOT_READY;
+	}
+}
+
+/* Sets the walk's row to the last that starts at or before `offset`. Every table has one at zero.
+ * Fails if the table was evicted a moment ago. */
+static __always_inline bool search_table(struct walk *walk, u32 offset)
+{
+	void *table = bpf_map_lookup_elem(MAP(TABLES), &walk->file.table);
+	u64 *row;
+
+	if (!table)
+		return false;
+	walk->low = 0;
+	walk->count = walk->file.rows;
+	for (u32 i = 0; i < MAX_ROW_BITS && walk->count > 1; i++) {
+		if (!(row = array_entry(table, walk->low + walk->count / 2)))
+			return false;
+		walk->low += walk->count / 2 * at_most((u32)*row, offset);
+		walk->count -= walk->count / 2;
+	}
+	if (!(row = array_entry(table, walk->low)))
+		return false;
+	walk->row = *row;
+	return true;
+}
+
+/* A search misses the CPU's cache at most of its steps, and return addresses repeat. */
+static __always_inline bool find_row(struct walk *walk, u32 offset)
+{
+	u64 place = (u64)walk->file.table << 32 | offset;
+	struct cached_row *cached = array_entry(MAP(ROW_CACHE), mix(0, place) % CACHED_ROWS);
+
+	if (!cached)
+		return false;
+	walk->row = *(volatile u64 *)&cached->row;
+	if (cached->check == place + mix(0, walk->row))
+		return true;
+	if (!search_table(walk, offset))
+		return false;
+	cached->row = walk->row;
+	cached->check = place + mix(0, walk->row);
+	return true;
+}

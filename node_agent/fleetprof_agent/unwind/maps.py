@@ -1,0 +1,35 @@
+"""The table unwinder's maps. Tables and pages of mappings take memory only while they exist."""
+
+import contextlib
+from collections.abc import Callable
+from ctypes import c_char, c_uint64, sizeof
+
+from fleetprof_agent.sampling.layout import shared
+from fleetprof_agent.sampling.libbpf import NO_PREALLOC, VARIABLE_SIZE, Map, MapType
+
+MAX_FILES = 4096
+MAX_TABLES = 2048
+MAX_PAGES = 4096
+
+BYTES_PER_PAGE = 2048 + 96
+"""With the trie's nodes, as the kernel's allocator rounds them."""
+_BYTES_PER_TABLE = 512
+
+
+class UnwindMaps:
+    def __init__(self, add: Callable[[Map], Map]) -> None:
+        page, key = (c_char * sizeof(each) for each in (shared.mapping_page, shared.page_key))
+        self.pages = add(Map("pages", MapType.LPM_TRIE, MAX_PAGES, page, key, flags=NO_PREALLOC))
+        self.files = add(Map("files", MapType.HASH, MAX_FILES, shared.mapped_file, c_uint64))
+        with contextlib.closing(new_table(1)) as template:
+            self.tables = add(Map("tables", MapType.HASH_OF_MAPS, MAX_TABLES, inner=template))
+        add(Map("row_cache", MapType.ARRAY, shared.CACHED_ROWS, shared.cached_row))
+        add(Map("walk", MapType.PERCPU_ARRAY, 1, shared.walk))
+
+
+def new_table(rows: int) -> Map:
+    return Map("table", MapType.ARRAY, rows, c_uint64, flags=VARIABLE_SIZE)
+
+
+def table_bytes(rows: int) -> int:
+    return rows * sizeof(c_uint64) + _BYTES_PER_TABLE

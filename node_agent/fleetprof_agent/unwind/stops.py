@@ -1,0 +1,37 @@
+"""Why an unwind ended before it reached the place where its thread began."""
+
+from enum import StrEnum
+
+from fleetprof_agent.sampling.layout import shared
+
+
+class Stop(StrEnum):
+    """Where a frame had no row and its frame pointer led nowhere, this is why it had no row."""
+
+    TABLE_NOT_READY = "tableNotReady"
+    """The binary's table, or the process's mappings, had not yet reached the kernel."""
+    NO_UNWIND_INFO = "noUnwindInfo"
+    """The binary does not describe this code, or could not be read."""
+    UNSUPPORTED_RULE = "unsupportedRule"
+    """It describes the frame in a way that a row can't hold."""
+    UNREADABLE_STACK = "unreadableStack"
+    """The caller's frame is not in memory, or not where a stack could have it."""
+    NO_TABLE_MEMORY = "noTableMemory"
+    """The table does not fit under the node's ceiling on map memory."""
+    BROKEN_CHAIN = "brokenChain"
+    """Frame pointers were all there was to follow, in JIT code or by the policy's choice."""
+    UNKNOWN_CODE = "unknownCode"
+    """A return address is in none of the process's code."""
+
+    @property
+    def number(self) -> int:
+        """As the programs know it."""
+        return int(getattr(shared, f"STOP_{self.name}"))
+
+
+_BY_NUMBER = {stop.number: stop for stop in Stop}
+
+
+def stop_in(flags: int) -> Stop | None:
+    """`flags` is a stack header's."""
+    return _BY_NUMBER.get(flags >> shared.STACK_STOP_SHIFT & shared.STACK_STOP_MASK)

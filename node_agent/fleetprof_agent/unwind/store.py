@@ -1,0 +1,253 @@
+"""The unwind tables in the kernel, and the files that they belong to.
+
+Processes refer to files, and files to tables, so loading or evicting a table touches no process.
+A file is known by what the kernel says of it, and a table by a digest of its rows: copies of a
+binary share one table, and no file can claim another's by forging a build ID.
+
+Changing the map of tables waits for every CPU, so that is left to a thread of its own.
+"""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import c_uint64
+from dataclasses import dataclass
+
+from fleetprof_agent.accounting.meter import Meter
+from fleetprof_agent.preparation.preparer import Preparer
+from fleetprof_agent.preparation.products import Outcome
+from fleetprof_agent.sampling.layout import shared
+from fleetprof_agent.symbols.binaries import Binary
+from fleetprof_agent.symbols.files import Identity
+from fleetprof_agent.symbols.mappings import ProcessImage
+from fleetprof_agent.unwind.maps import MAX_FILES, MAX_TABLES, UnwindMaps, new_table, table_bytes
+from fleetprof_agent.unwind.product import UNWIND_TABLE, Prepared, unpack
+from fleetprof_agent.unwind.stops import Stop
+
+IN_USE_S = 60.0
+"""A table that a stack has needed this lately is not evicted for another."""
+UNUSED_S = 900.0
+"""One that none has needed for this long is evicted in any case."""
+RETRY_S = 30.0
+
+ANONYMOUS, UNOPENED, UNLISTED = 1, 2, 3
+"""Stand-ins for files: code that has none, one that could not be opened, and one too many."""
+_STAND_INS = {
+    ANONYMOUS: Stop.BROKEN_CHAIN,
+    UNOPENED: Stop.NO_UNWIND_INFO,
+    UNLISTED: Stop.NO_TABLE_MEMORY,
+}
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Table:
+    key: int
+    digest: bytes
+    rows: int
+
+
+@dataclass(eq=False)
+class _File:
+    key: int
+    users: int = 0
+    is_unasked: bool = True
+    table: _Table | None = None
+
+
+class TableStore:
+    """For the engine's thread, which none of its methods keeps waiting but `close`."""
+
+    def __init__(self, maps: UnwindMaps, preparer: Preparer, meter: Meter) -> None:
+        self._maps, self._preparer, self._meter = maps, preparer, meter
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="tables")
+        self._lock = threading.Lock()
+        self._keys = itertools.count(max(_STAND_INS) + 1)
+        self._identities: dict[Identity, _File] = {}
+        self._files: dict[int, Identity] = {}
+        self._unused: dict[int, None] = {}
+        """The files that no process maps, longest so first."""
+        self._retry_at_s: dict[_File, float] = {}
+        self._tables: dict[bytes, _Table] = {}
+        self._reviewed_at_s = time.monotonic()
+        self.bytes = 0
+        self.max_bytes = 0
+        self.refused_at_s = float("-inf")
+        """When a table last found no room."""
+        for key, lack in _STAND_INS.items():
+            maps.files.set(c_uint64(key), shared.mapped_file(lack=lack.number))
+
+    def hold(self, binary: Binary) -> int:
+        """The key of its file, which lasts at least until `release`."""
+        if binary.identity is None:
+            return ANONYMOUS if binary.raw_path == b"[anon]" else UNOPENED
+        with self._lock:
+            file = self._identities.get(binary.identity) or self._add(binary.identity)
+            if file is None:
+                return UNLISTED
+            file.users += 1
+            self._unused.pop(file.key, None)
+            return file.key
+
+    def release(self, keys: Collection[int]) -> None:
+        with self._lock:
+            for key in keys:
+                if file := self._file(key):
+                    file.users -= 1
+                    if not file.users:
+                        self._unused[key] = None
+
+    def request(self, key: int, binary: Binary, image: ProcessImage) -> None:
+        """Has the file's table built and loaded, unless that has been asked for."""
+        with self._lock:
+            file = self._file(key)
+            if file is None or not file.is_unasked:
+                return
+            file.is_unasked = False
+        done = functools.partial(self._later, self._load, file)
+        if not self._preparer.request(binary, UNWIND_TABLE, done, image):
+            self._leave_without(file, Stop.NO_UNWIND_INFO, retry=True)
+
+    def ask_again(self, key: int) -> None:
+        """For a notice that could not be acted on."""
+        with self._lock:
+            if (file := self._file(key)) and file.is_unasked:
+                self._retry_at_s[file] = 0.0
+
+    def review(self) -> None:
+        """Call now and then."""
+        now_s = time.monotonic()
+        with self._lock:
+            for file in [file for file, at_s in self._retry_at_s.items() if at_s <= now_s]:
+                del self._retry_at_s[file]
+                file.is_unasked = True
+                entry = self._maps.files.get(c_uint64(file.key))
+                self._write(file, lack=entry.lack)
+        if self.bytes > self.max_bytes or (self.bytes and now_s > self._reviewed_at_s + IN_USE_S):
+            self._reviewed_at_s = now_s
+            self._later(self._trim)
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def _file(self, key: int) -> _File | None:
+        return self._identities[self._files[key]] if key in self._files else None
+
+    def _add(self, identity: Identity) -> _File | None:
+        if len(self._files) + len(_STAND_INS) >= MAX_FILES:
+            if not self._unused:
+                return None
+            oldest = next(iter(self._unused))
+            del self._unused[oldest]
+            self._retry_at_s.pop(self._identities.pop(self._files.pop(oldest)), None)
+            self._maps.files.delete(c_uint64(oldest))
+        file = self._identities[identity] = _File(next(self._keys))
+        self._files[file.key] = identity
+        self._write(file, lack=Stop.TABLE_NOT_READY.number)
+        return file
+
+    def _write(self, file: _File, **fields: int) -> None:
+        entry = shared.mapped_file(unasked=file.is_unasked, used_ns=time.monotonic_ns(), **fields)
+        self._maps.files.set(c_uint64(file.key), entry)
+
+    def _leave_without(self, file: _File, lack: Stop, retry: bool = False) -> None:
+        with self._lock:
+            if file.key in self._files:
+                self._write(file, lack=lack.number)
+                if retry:
+                    self._retry_at_s[file] = time.monotonic() + RETRY_S
+
+    def _later(self, function: Callable[..., None], *arguments: object) -> None:
+        def run() -> None:
+            try:
+                with self._meter.preparing():
+                    function(*arguments)
+            except Exception:
+                logger.exception("could not change the unwind tables")
+
+        with contextlib.suppress(RuntimeError):  # It has been closed.
+            self._thread.submit(run)
+
+    def _load(self, file: _File, outcome: Outcome) -> None:
+        prepared = unpack(outcome.content or b"")
+        if prepared is None:
+            self._leave_without(file, Stop.NO_UNWIND_INFO, retry=not outcome.is_final)
+        elif not prepared.rows:
+            self._leave_without(file, Stop.BROKEN_CHAIN)
+        elif table := self._table_for(prepared):
+            with self._lock:
+                if file.key in self._files:
+                    file.table = table
+                    marks = {"mark": prepared.mark, "mark_distance": prepared.mark_distance}
+                    self._write(file, table=table.key, rows=table.rows, **marks)
+        else:
+            self.refused_at_s = time.monotonic()
+            self._leave_without(file, Stop.NO_TABLE_MEMORY, retry=True)
+
+    def _table_for(self, prepared: Prepared) -> _Table | None:
+        digest = hashlib.sha256(prepared.rows).digest()
+        if digest in self._tables:
+            return self._tables[digest]
+        table = _Table(next(self._keys), digest, prepared.row_count)
+        if not self._make_room(table_bytes(table.rows)):
+            return None
+        try:
+            with contextlib.closing(new_table(table.rows)) as rows:
+                rows.fill(prepared.rows)
+                self._maps.tables.set(table.key, rows.fd)
+        except OSError as error:
+            logger.warning("the kernel refused an unwind table", extra={"error": error})
+            return None
+        self._tables[digest] = table
+        self.bytes += table_bytes(table.rows)
+        return table
+
+    def _make_room(self, needed_bytes: int) -> bool:
+        """Evicts nothing unless that makes enough."""
+        excess = self.bytes + needed_bytes - self.max_bytes
+        if excess <= 0 and len(self._tables) < MAX_TABLES:
+            return True
+        victims = []
+        for table, idle_s in self._by_idleness():
+            if idle_s < IN_USE_S:
+                break
+            victims.append(table)
+            excess -= table_bytes(table.rows)
+            if excess <= 0:
+                for victim in victims:
+                    self._evict(victim)
+                return True
+        return False
+
+    def _trim(self) -> None:
+        for table, idle_s in self._by_idleness():
+            if idle_s > UNUSED_S or self.bytes > self.max_bytes:
+                self._evict(table)
+
+    def _by_idleness(self) -> list[tuple[_Table, float]]:
+        used_ns = dict.fromkeys(self._tables.values(), 0)
+        with self._lock:
+            loaded = [(file.key, file.table) for file in self._identities.values() if file.table]
+        for key, table in loaded:
+            with contextlib.suppress(FileNotFoundError):
+                used_ns[table] = max(used_ns[table], self._maps.files.get(c_uint64(key)).used_ns)
+        now_ns = time.monotonic_ns()
+        in_order = sorted(used_ns, key=used_ns.__getitem__)
+        return [(table, (now_ns - used_ns[table]) / 1e9) for table in in_order]
+
+    def _evict(self, table: _Table) -> None:
+        with self._lock:
+            for file in self._identities.values():
+                if file.table is table:
+                    file.table, file.is_unasked = None, True
+                    self._write(file, lack=Stop.TABLE_NOT_READY.number)
+        self._maps.tables.delete(table.key)
+        del self._tables[table.digest]
+        self.bytes -= table_bytes(table.rows)

@@ -1,0 +1,159 @@
+"""Keeps the kernel told of each sampled process's mappings, and has their tables loaded.
+
+Mappings are filed under a process's PID, start time and exec count, so they can apply to no other
+process or exec, however late they are removed. A table is built when a stack first needs it: most
+of the libraries that a process maps are never on a sampled stack.
+"""
+
+import contextlib
+import logging
+import re
+import time
+from ctypes import create_string_buffer
+from dataclasses import dataclass
+from typing import Any
+
+from fleetprof_agent.accounting.meter import Meter
+from fleetprof_agent.host import CLOCK_TICK_NS
+from fleetprof_agent.preparation.preparer import Preparer
+from fleetprof_agent.problems import Problem
+from fleetprof_agent.symbols.mappings import ProcessImage
+from fleetprof_agent.targets.processes import read_stat
+from fleetprof_agent.unwind.maps import BYTES_PER_PAGE, MAX_PAGES, UnwindMaps
+from fleetprof_agent.unwind.pages import ProcessKey, Span, pages_of
+from fleetprof_agent.unwind.store import RETRY_S, TableStore
+
+_CHECKED_PER_NEW_PROCESS, _CHECKED_PER_REVIEW = 2, 32
+_ON_EVERY_STACK = re.compile(rb"/(libc[.-]|ld-musl-)[^/]*$")
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Process:
+    key: ProcessKey
+    image: ProcessImage
+    announced_ns: int
+    files: list[int]
+    """The key of each of the image's mappings."""
+    pages: list[bytes]
+
+
+class Unwinder:
+    """For the engine's thread."""
+
+    def __init__(self, maps: UnwindMaps, preparer: Preparer, meter: Meter) -> None:
+        self._maps = maps
+        self._tables = TableStore(maps, preparer, meter)
+        self._processes: dict[int, _Process] = {}
+        """By PID. The one that was longest ago seen to be alive comes first."""
+        self._pages = 0
+        self._max_bytes = 0
+        self._refused_at_s = float("-inf")
+
+    @property
+    def bytes(self) -> int:
+        return self._tables.bytes + self._pages * BYTES_PER_PAGE
+
+    @property
+    def problems(self) -> list[Problem]:
+        if time.monotonic() > max(self._refused_at_s, self._tables.refused_at_s) + 2 * RETRY_S:
+            return []
+        message = (
+            f"The unwind tables and mappings in use don't fit in {self._max_bytes / 2**20:.1f} MB, "
+            "so some stacks are incomplete. Raise the agent's --max-map-memory, or narrow the "
+            "target."
+        )
+        return [Problem("UnwindMemoryFull", message)]
+
+    def follow(self, header: Any, image: ProcessImage, announced_ns: int, leaf: int) -> None:
+        """Takes the latest image of the process that a stack came from."""
+        known = self._processes.get(header.pid)
+        if known and known.image is image and known.announced_ns == announced_ns:
+            return
+        key = ProcessKey(header.pid, header.start_ns, header.exec_count)
+        if known and key < known.key:
+            return
+        if known is None:
+            self._forget_the_dead(_CHECKED_PER_NEW_PROCESS)
+        files = [self._tables.hold(mapping.binary) for mapping in image.mappings]
+        process = _Process(key, image, announced_ns, files, [])
+        self._write_pages(process, known)
+        if known:
+            self._remove(known, keeping=process.pages)
+        self._processes[key.pid] = process
+        # To wait for a stack to ask for these would cost a sample each.
+        for at, (start, end, _, binary) in enumerate(image.mappings):
+            if not at or start <= leaf < end or _ON_EVERY_STACK.search(binary.raw_path):
+                self._tables.request(files[at], binary, image)
+
+    def take_notice(self, file: int, pid: int) -> None:
+        """A stack of this process needed the table of this file."""
+        process = self._processes.get(pid)
+        if process and file in process.files:
+            binary = process.image.mappings[process.files.index(file)].binary
+            self._tables.request(file, binary, process.image)
+        else:
+            self._tables.ask_again(file)
+
+    def review(self, max_bytes: int) -> None:
+        """Call at each swap, with the memory that it may use until the next."""
+        self._max_bytes = max_bytes
+        if max_bytes:
+            self._forget_the_dead(_CHECKED_PER_REVIEW)
+        else:
+            while self._processes:
+                self._remove(self._processes.popitem()[1])
+        # The rest is kept for the mappings of processes to come.
+        self._tables.max_bytes = max_bytes - max(self._pages * BYTES_PER_PAGE, max_bytes // 8)
+        self._tables.review()
+
+    def close(self) -> None:
+        self._tables.close()
+
+    def _write_pages(self, process: _Process, earlier: _Process | None) -> None:
+        spans = [
+            Span(start, end - start, (start - offset) % (1 << 64), file)
+            for (start, end, offset, _), file in zip(
+                process.image.mappings, process.files, strict=True
+            )
+            if not end >> 63  # The vsyscall page, in which no instruction ever runs.
+        ]
+        pages = pages_of(process.key, process.announced_ns, spans)
+        kept = set(earlier.pages if earlier else ())
+        for key, page in pages.items():
+            is_new = key not in kept
+            if is_new and (
+                self._pages >= MAX_PAGES or self.bytes + BYTES_PER_PAGE > self._max_bytes
+            ):
+                self._refused_at_s = time.monotonic()
+                return
+            try:
+                self._maps.pages.set(create_string_buffer(key), create_string_buffer(page))
+            except OSError as error:
+                logger.debug("the kernel refused a process's mappings", extra={"error": error})
+                self._refused_at_s = time.monotonic()
+                return
+            process.pages.append(key)
+            self._pages += is_new
+
+    def _remove(self, process: _Process, keeping: list[bytes] | None = None) -> None:
+        for key in set(process.pages).difference(keeping or ()):
+            with contextlib.suppress(FileNotFoundError):
+                self._maps.pages.delete(create_string_buffer(key))
+            self._pages -= 1
+        self._tables.release(process.files)
+
+    def _forget_the_dead(self, checks: int) -> None:
+        """Checking more than are added keeps the dead fewer than the living."""
+        for _ in range(min(checks, len(self._processes))):
+            process = self._processes.pop(next(iter(self._processes)))
+            stat = read_stat(process.key.pid)
+            if (
+                stat
+                and not stat.exited
+                and stat.start_ticks == process.key.start_ns // CLOCK_TICK_NS
+            ):
+                self._processes[process.key.pid] = process
+            else:
+                self._remove(process)
