@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from fleetprof.api.names import API_VERSION
 from fleetprof.api.protocol import State
 from fleetprof.api.status import Condition, PolicyStatus, format_time
+from fleetprof.verdict.capped import ABOVE_CAP
 from fleetprof.verdict.conditions import (
     ALIASING_RISK,
     BUDGET_CONDITIONS,
@@ -54,8 +55,10 @@ def events_between(old: PolicyStatus, new: PolicyStatus) -> list[Event]:
                 events.append(Event("Warning", reason, condition.message))
             elif condition.status == "False" and before and before.status == "True":
                 events.append(Event("Normal", "ThrottleLifted", condition.message))
-        elif condition.type in (ALIASING_RISK, CAPPED) and condition.status == "True":
-            events.append(Event("Warning", condition.type, condition.message))
+        elif condition.type == ALIASING_RISK and condition.status == "True":
+            events.append(Event("Warning", ALIASING_RISK, condition.message))
+        elif condition.type == CAPPED and condition.reason == ABOVE_CAP:
+            events.append(Event("Warning", CAPPED, condition.message))
         elif condition.type == READY and not _goes_without_saying(before, condition):
             type = "Normal" if condition.status == "True" else "Warning"
             events.append(Event(type, condition.reason, condition.message))

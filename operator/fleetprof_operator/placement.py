@@ -81,8 +81,10 @@ def _holds(term: _Term, name: str, labels: Mapping[str, str]) -> bool:
 
 
 def _meets(requirement: _Term, labels: Mapping[str, str]) -> bool:
-    found, values = labels.get(requirement["key"]), requirement.get("values") or ()
-    match operator := requirement["operator"]:
+    found = labels.get(requirement["key"])
+    values: Sequence[str] = requirement.get("values") or []
+    operator: str = requirement["operator"]
+    match operator:
         case "In" | "NotIn":
             return (found in values) == (operator == "In")
         case "Exists" | "DoesNotExist":

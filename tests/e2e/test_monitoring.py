@@ -20,8 +20,8 @@ from tools.promtool import find_promtool
 pytestmark = pytest.mark.bpf
 ROOT = Path(__file__).parents[2]
 NODE = "worker-1"
-# Only a host that lacks something has a series of it.
 TENANTS_ONLY = {"policy_namespace"}
+# Only a host that lacks something has a series of it.
 MAY_BE_EMPTY = {"fleetprof_agent_problem"}
 
 

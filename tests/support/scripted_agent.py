@@ -156,7 +156,8 @@ class ScriptedAgent:
                 pass
 
     def _report(self):
-        parts = [part for part in map(self.script, (self.policies or {}).values()) if part]
+        assigned = self.assignments[-1].policies if self.assignments else ()
+        parts = [part for part in map(self.script, assigned) if part]
         host = agent_pb2.Host(
             kernel="6.1.0-scripted",
             architecture="x86_64",

@@ -89,8 +89,11 @@ class SimulatedFleet:
             self.writes.append(cause)
             self.events += [event.reason for event in events_between(stored, status)]
             self._policies[name]["status"] = status.to_api()
-            self.fleet.put_policy(self._policies[name], self.now)
+            self.observe(self._policies[name])
         return self.fleet.policies[name].status
+
+    def observe(self, body):
+        self.fleet.put_policy(body, self.now)
 
     def verdict(self, type):
         [condition] = [c for c in self.status().conditions if c.type == type]

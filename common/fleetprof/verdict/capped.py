@@ -22,12 +22,12 @@ def capped(changes: Sequence[str], caps: Caps) -> Verdict:
 
 
 def raise_tax_budget(spec: PolicySpec, caps: Caps | None) -> str:
-    return _raise("budget.maxCPUTax", spec.budget.max_cpu_tax, caps and caps.max_cpu_tax)
+    return _raise("budget.maxCPUTax", spec.budget.max_cpu_tax, caps.max_cpu_tax if caps else None)
 
 
 def raise_slowdown_budget(spec: PolicySpec, caps: Caps | None) -> str:
     asked = spec.budget.max_target_slowdown
-    return _raise("budget.maxTargetSlowdown", asked, caps and caps.max_target_slowdown)
+    return _raise("budget.maxTargetSlowdown", asked, caps.max_target_slowdown if caps else None)
 
 
 def make_room_on_node(caps: Caps | None) -> str:
