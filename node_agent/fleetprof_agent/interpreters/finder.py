@@ -1,0 +1,151 @@
+"""Finds the interpreter in each process that is sampled, and says why one cannot be read.
+
+A process's program, and any library with "python" in its name, is inspected once by the worker. So
+a renamed interpreter is found, and so is one that another program embeds.
+"""
+
+import functools
+import re
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from fleetprof.profiles.model import Frame, FrameKind
+from fleetprof_agent.interpreters.builds import INSPECTION, Build, unpack_build
+from fleetprof_agent.interpreters.layouts import LAYOUTS
+from fleetprof_agent.interpreters.probe import MAX_PROCESSES, Probe, ProcessKey
+from fleetprof_agent.preparation.preparer import Preparer
+from fleetprof_agent.preparation.products import Outcome
+from fleetprof_agent.preparation.recent import remember
+from fleetprof_agent.problems import Problem
+from fleetprof_agent.symbols.binaries import VDSO, Binary
+from fleetprof_agent.symbols.files import Identity
+from fleetprof_agent.symbols.mappings import ProcessImage
+
+_MAX_CANDIDATES = 4
+# Not an extension module, such as _json.cpython-312-x86_64-linux-gnu.so.
+_NAMED_LIKE_PYTHON = re.compile(r"(?<!\.c)python[^/]*$")
+_SUPPORTED = f"3.{min(LAYOUTS)} to 3.{max(LAYOUTS)}"
+
+
+class Interpreter(NamedTuple):
+    binary: Binary
+    build: Build
+
+    def is_loop(self, frame: Frame) -> bool:
+        return (
+            frame.binary == self.binary.path
+            and frame.kind is FrameKind.NATIVE
+            and self.build.in_loop(frame.offset)
+        )
+
+
+class Interpreters:
+    """For any thread. Only `close` waits."""
+
+    def __init__(self, preparer: Preparer, probe: Probe, without_btf: str) -> None:
+        self._preparer, self.probe, self._without_btf = preparer, probe, without_btf
+        self._lock = threading.Lock()
+        self._builds: dict[Identity, Build | None] = {}
+        self._waiting: dict[Identity, WeakKeyDictionary[ProcessImage, ProcessKey]] = {}
+        self._found = WeakKeyDictionary[ProcessImage, Interpreter]()
+        self._left_out = WeakKeyDictionary[ProcessImage, bool]()
+
+    def note(self, key: ProcessKey, image: ProcessImage) -> None:
+        """Call when a process's mappings have been read."""
+        for binary in _candidates(image):
+            assert binary.identity is not None
+            with self._lock:
+                is_known, build = binary.identity in self._builds, self._builds.get(binary.identity)
+                if is_known:
+                    remember(self._builds, binary.identity, build)
+                else:
+                    is_first = binary.identity not in self._waiting
+                    self._waiting.setdefault(binary.identity, WeakKeyDictionary())[image] = key
+            if build:
+                self._adopt(key, image, Interpreter(binary, build))
+                return
+            if not is_known:
+                self._request(binary, image, is_first)
+
+    def interpreter_of(self, image: ProcessImage | None) -> Interpreter | None:
+        with self._lock:
+            return self._found.get(image) if image else None
+
+    def problem_of(self, image: ProcessImage | None) -> Problem | None:
+        """Why a process that runs CPython has only native frames."""
+        interpreter = self.interpreter_of(image)
+        if image is None or interpreter is None:
+            return None
+        subject = f"{interpreter.binary.path} has only native frames"
+        if what := interpreter.build.unsupported:
+            return Problem(
+                "PythonUnsupported",
+                f"{subject}: it is {what}. Python frames need a 64-bit release build of CPython "
+                f"{_SUPPORTED} with the GIL.",
+            )
+        if self._without_btf:
+            return Problem(
+                "PythonNeedsBTF",
+                f"{subject}: Python frames need the kernel's BTF. Use a kernel with "
+                "CONFIG_DEBUG_INFO_BTF, and no lockdown=confidentiality.",
+            )
+        if self.probe.failure:
+            cause = f"the programs that read Python frames did not load. {self.probe.failure}"
+            return Problem("PythonNotLoaded", f"{subject}: {cause}")
+        if image in self._left_out:
+            return Problem(
+                "TooManyPythonProcesses",
+                f"{subject} in some processes: those of {MAX_PROCESSES:,} are read already. "
+                "Narrow the policies' targets.",
+            )
+        return None
+
+    def close(self) -> None:
+        self.probe.close()
+
+    def _request(self, binary: Binary, image: ProcessImage, is_first: bool) -> None:
+        """Each process asks, since the file is had through whichever of them still lives."""
+        done = functools.partial(self._inspected, binary.identity) if is_first else _ignore
+        if not self._preparer.request(binary, INSPECTION, done, image) and is_first:
+            done(Outcome(None, is_final=False))
+
+    def _inspected(self, identity: Identity, outcome: Outcome) -> None:
+        build = unpack_build(outcome.content) if outcome.content else None
+        with self._lock:
+            if outcome.is_final:
+                remember(self._builds, identity, build)
+            waiting = list(self._waiting.pop(identity, {}).items())
+        if outcome.is_final:
+            for image, key in waiting if build else ():
+                self.note(key, image)
+
+    def _adopt(self, key: ProcessKey, image: ProcessImage, interpreter: Interpreter) -> None:
+        with self._lock:
+            self._found[image] = interpreter
+        if interpreter.build.unsupported or self._without_btf:
+            return
+        runtime = _runtime_address(image, interpreter)
+        if runtime is not None and not self.probe.add(key, interpreter.build, runtime):
+            with self._lock:
+                self._left_out[image] = True
+
+
+def _ignore(_outcome: Outcome) -> None:
+    pass
+
+
+def _candidates(image: ProcessImage) -> Iterator[Binary]:
+    """The program comes first: it is mapped below its libraries."""
+    files = dict.fromkeys(m.binary for m in image.mappings if m.binary.identity not in (None, VDSO))
+    chosen = [each for at, each in enumerate(files) if not at or _NAMED_LIKE_PYTHON.search(each.path)]
+    return iter(chosen[:_MAX_CANDIDATES])
+
+
+def _runtime_address(image: ProcessImage, interpreter: Interpreter) -> int | None:
+    binary, build = interpreter
+    for start, end, offset, mapped in image.mappings:
+        if mapped is binary and offset <= build.anchor < offset + end - start:
+            return (start + build.anchor - offset + build.runtime) % 2**64
+    return None
