@@ -42,10 +42,10 @@ class Interpreter(NamedTuple):
 
 
 class Interpreters:
-    """For any thread. Only `close` waits."""
+    """For any thread. Nothing here waits."""
 
     def __init__(self, preparer: Preparer, probe: Probe, without_btf: str) -> None:
-        self._preparer, self.probe, self._without_btf = preparer, probe, without_btf
+        self._preparer, self._probe, self._without_btf = preparer, probe, without_btf
         self._lock = threading.Lock()
         self._builds: dict[Identity, Build | None] = {}
         self._waiting: dict[Identity, WeakKeyDictionary[ProcessImage, ProcessKey]] = {}
@@ -91,8 +91,8 @@ class Interpreters:
                 f"{subject}: Python frames need the kernel's BTF. Use a kernel with "
                 "CONFIG_DEBUG_INFO_BTF, and no lockdown=confidentiality.",
             )
-        if self.probe.failure:
-            cause = f"the programs that read Python frames did not load. {self.probe.failure}"
+        if self._probe.failure:
+            cause = f"the programs that read Python frames did not load. {self._probe.failure}"
             return Problem("PythonNotLoaded", f"{subject}: {cause}")
         if image in self._left_out:
             return Problem(
@@ -101,9 +101,6 @@ class Interpreters:
                 "Narrow the policies' targets.",
             )
         return None
-
-    def close(self) -> None:
-        self.probe.close()
 
     def _request(self, binary: Binary, image: ProcessImage, is_first: bool) -> None:
         """Each process asks, since the file is had through whichever of them still lives."""
@@ -127,7 +124,7 @@ class Interpreters:
         if interpreter.build.unsupported or self._without_btf:
             return
         runtime = _runtime_address(image, interpreter)
-        if runtime is not None and not self.probe.add(key, interpreter.build, runtime):
+        if runtime is not None and not self._probe.add(key, interpreter.build, runtime):
             with self._lock:
                 self._left_out[image] = True
 

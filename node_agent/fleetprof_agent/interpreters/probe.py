@@ -72,8 +72,11 @@ class Probe:
         self.failure = ""
         """Why the programs could not be loaded."""
 
-    def __contains__(self, key: ProcessKey) -> bool:
-        return key in self._entries
+    @property
+    def pids(self) -> set[int]:
+        """The processes whose frames the kernel reads now."""
+        with self._lock:
+            return {key.pid for key in self._entries} if self._map else set()
 
     def add(self, key: ProcessKey, build: Build, runtime: int) -> bool:
         """Has the kernel read this process's frames. False if there is no room for it."""
@@ -95,18 +98,13 @@ class Probe:
                 self._loader.start()
         return True
 
-    def sweep(self) -> None:
+    def sweep(self, is_sampling: bool = True) -> None:
         """Removes processes that are gone. Many are checked in turn, over several calls."""
         with self._lock:
-            keys = list(itertools.islice(self._entries, _CHECKS_PER_SWEEP))
+            keys = list(itertools.islice(self._entries, _CHECKS_PER_SWEEP if is_sampling else None))
             for key in keys:
                 self._entries[key] = self._entries.pop(key)
-        self._remove([key for key in keys if key.is_gone])
-
-    def clear(self) -> None:
-        with self._lock:
-            keys = list(self._entries)
-        self._remove(keys)
+        self._remove([key for key in keys if not is_sampling or key.is_gone])
 
     def close(self) -> None:
         with self._lock:
