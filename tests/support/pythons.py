@@ -1,0 +1,99 @@
+"""Real interpreters, and what tests ask of the stacks of tests/workloads/snake.py."""
+
+import functools
+import subprocess
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from fleetprof.errors import FleetprofError
+from fleetprof.profiles.model import FrameKind
+from tests.support.workloads import SOURCES
+from tools.pythons import find_python
+
+SNAKE = SOURCES / "snake.py"
+DEBIANS = Path("/usr/bin/python3")
+
+
+def python(version):
+    try:
+        return find_python(version)
+    except FleetprofError as error:
+        pytest.skip(str(error))
+
+
+def libpython(version):
+    return python(version).parents[1] / "lib" / f"libpython{version}.so.1.0"
+
+
+@functools.cache
+def _folder():
+    return tempfile.TemporaryDirectory(prefix="fleetprof-pythons-")
+
+
+@functools.cache
+def stripped(path, name):
+    copy = Path(tempfile.mkdtemp(dir=_folder().name), name)
+    subprocess.run(["strip", "-o", copy, path], check=True)
+    return copy
+
+
+def at_home(version, program):
+    """The command for a program that is not where its standard library is."""
+    return ["env", f"PYTHONHOME={python(version).parents[1]}", program]
+
+
+def embedding(version):
+    """The command for a program that is linked with a stripped libpython."""
+    library = stripped(libpython(version), libpython(version).name)
+    program, source = library.with_name("server"), SOURCES / "embedded_python.c"
+    subprocess.run(
+        ["gcc", "-o", program, source, library, f"-Wl,-rpath,{library.parent}"], check=True
+    )
+    return at_home(version, program)
+
+
+def line_of(comment):
+    lines = SNAKE.read_text().splitlines()
+    return next(at for at, line in enumerate(lines, 1) if line.endswith(f"  # {comment}"))
+
+
+def python_frames(stack):
+    return [frame for frame in stack.frames if frame.kind is FrameKind.PYTHON]
+
+
+def functions(stack):
+    """Without the qualifiers, which 3.10 does not have."""
+    return [frame.name.rpartition(".")[2] for frame in python_frames(stack)]
+
+
+def where(counts, condition):
+    return Counter({stack: count for stack, count in counts.items() if condition(stack)})
+
+
+def share(counts, condition):
+    return where(counts, condition).total() / counts.total()
+
+
+def probe_of(rig):
+    return rig._engine._profiler.kernel.sampler.python_probe
+
+
+def interpreters_of(rig):
+    return rig._engine._profiler.kernel.sampler.interpreters
+
+
+def counts_since(rig, policy, first_interval):
+    counts = Counter()
+    for interval in rig.profiles[policy].intervals[first_interval:]:
+        counts.update(interval.counts)
+    return counts
+
+
+def next_interval(rig, policy):
+    """The index of an interval that begins after this call."""
+    goal = len(rig.profiles[policy].intervals) + 2
+    rig.wait(lambda: len(rig.profiles[policy].intervals) >= goal, "two intervals")
+    return goal
