@@ -3,6 +3,7 @@
 import functools
 import subprocess
 import tempfile
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -85,15 +86,22 @@ def interpreters_of(rig):
     return rig._engine._profiler.kernel.sampler.interpreters
 
 
-def counts_since(rig, policy, first_interval):
+def counts_since(rig, policy, since_ns):
+    """Of the intervals that began later."""
     counts = Counter()
-    for interval in rig.profiles[policy].intervals[first_interval:]:
-        counts.update(interval.counts)
+    for interval in rig.profiles[policy].intervals[:]:
+        if interval.start_ns > since_ns:
+            counts.update(interval.counts)
     return counts
 
 
-def next_interval(rig, policy):
-    """The index of an interval that begins after this call."""
-    goal = len(rig.profiles[policy].intervals) + 2
-    rig.wait(lambda: len(rig.profiles[policy].intervals) >= goal, "two intervals")
-    return goal
+def gather(rig, policy, samples):
+    """That many samples at least, all taken after this call."""
+    since_ns = time.time_ns()
+    rig.wait(lambda: counts_since(rig, policy, since_ns).total() >= samples, f"{samples} samples")
+    return counts_since(rig, policy, since_ns)
+
+
+def wait_for_preparation(rig):
+    preparer = rig._engine._profiler.kernel.sampler.preparer
+    rig.wait(lambda: not (preparer._urgent or preparer._others), "the worker")

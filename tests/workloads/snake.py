@@ -194,6 +194,40 @@ def subinterpreter():
     _interpreters.exec(_interpreters.create(), source)
 
 
+def damaged(how):
+    """Corrupts what the profiler reads, in ways that a loop that never returns survives. 3.12."""
+    import ctypes
+
+    def word(address):
+        return ctypes.c_uint64.from_address(address)
+
+    def stuck():
+        frame = word(id(sys._getframe(1)) + 24).value
+        previous = word(frame + 8)
+        if how == "cycle":
+            previous.value = frame
+        elif how == "unmapped":
+            previous.value = 8
+        elif how == "no-frame":
+            previous.value = id(DECOY) + 32
+        elif how == "lengths":
+            code = sys._getframe(1).f_code
+            word(id(code.co_qualname) + 16).value = word(id(code.co_linetable) + 16).value = 2**62
+        while True:
+            pass
+
+    stuck()
+
+
+def visited():
+    """Threads that C starts, and that have a Python state only while they call back."""
+    import ctypes
+
+    callback = ctypes.CFUNCTYPE(None)(lambda: spin())
+    ctypes.CDLL(os.environ["VISITOR"]).visit_for_ever(callback)
+
+
+DECOY = id(SHALLOW).to_bytes(8, "little") + bytes(200)
 LOOP = asyncio.new_event_loop()
 sys.setrecursionlimit(5000)
 globals()[sys.argv[1]](*sys.argv[2:])  # the module's call

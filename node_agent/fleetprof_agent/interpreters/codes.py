@@ -63,6 +63,9 @@ class Codes:
         self._by_id[code_id] = self._distinct.setdefault(code, code)
         return size
 
+    def has_all(self, code_ids: Sequence[int]) -> bool:
+        return all(map(self._by_id.__contains__, code_ids))
+
     def frames(self, words: Sequence[int]) -> Iterator[Frame | None]:
         """One for each pair of words. None stands for a frame that CPython itself hides."""
         for key in zip(words[::2], words[1::2], strict=True):

@@ -27,7 +27,8 @@ def cold_parts(hot: Range, starts: Sequence[int], read: Callable[[Range], bytes]
         if not hot[0] <= target < hot[1]
     )
     parts = []
-    for index, _ in jumped_into.most_common(_MAX_CANDIDATES):
+    # Given a number, most_common imports heapq, and the worker may import nothing.
+    for index, _ in jumped_into.most_common()[:_MAX_CANDIDATES]:
         if 0 < index < len(starts) and 0 < starts[index] - starts[index - 1] <= MAX_PART_BYTES:
             part = (starts[index - 1], starts[index])
             if sum(hot[0] < target < hot[1] for target in _targets(part, read)) >= _MIN_JUMPS:

@@ -7,7 +7,8 @@ a renamed interpreter is found, and so is one that another program embeds.
 import functools
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
+from itertools import islice
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -26,6 +27,7 @@ from fleetprof_agent.symbols.mappings import ProcessImage
 _MAX_CANDIDATES = 4
 # Not an extension module, such as _json.cpython-312-x86_64-linux-gnu.so.
 _NAMED_LIKE_PYTHON = re.compile(r"(?<!\.c)python[^/]*$")
+_VERSION_IN_NAME = re.compile(r"python3\.([0-9]{1,2})(\.so[.0-9]*)?$")
 _SUPPORTED = f"3.{min(LAYOUTS)} to 3.{max(LAYOUTS)}"
 
 
@@ -41,6 +43,15 @@ class Interpreter(NamedTuple):
         )
 
 
+class _Waiting:
+    """For one file's inspection."""
+
+    def __init__(self) -> None:
+        self.processes = WeakKeyDictionary[ProcessImage, ProcessKey]()
+        self.done: Callable[[Outcome], None] | None = None
+        self.has_failed = False
+
+
 class Interpreters:
     """For any thread. Nothing here waits."""
 
@@ -48,26 +59,38 @@ class Interpreters:
         self._preparer, self._probe, self._without_btf = preparer, probe, without_btf
         self._lock = threading.Lock()
         self._builds: dict[Identity, Build | None] = {}
-        self._waiting: dict[Identity, WeakKeyDictionary[ProcessImage, ProcessKey]] = {}
+        self._waiting: dict[Identity, _Waiting] = {}
         self._found = WeakKeyDictionary[ProcessImage, Interpreter]()
         self._left_out = WeakKeyDictionary[ProcessImage, bool]()
 
     def note(self, key: ProcessKey, image: ProcessImage) -> None:
         """Call when a process's mappings have been read."""
-        for binary in _candidates(image):
-            assert binary.identity is not None
+        for identity, binary in _candidates(image):
             with self._lock:
-                is_known, build = binary.identity in self._builds, self._builds.get(binary.identity)
+                is_known, build = identity in self._builds, self._builds.get(identity)
                 if is_known:
-                    remember(self._builds, binary.identity, build)
+                    remember(self._builds, identity, build)
                 else:
-                    is_first = binary.identity not in self._waiting
-                    self._waiting.setdefault(binary.identity, WeakKeyDictionary())[image] = key
+                    self._waiting.setdefault(identity, _Waiting()).processes[image] = key
             if build:
                 self._adopt(key, image, Interpreter(binary, build))
                 return
             if not is_known:
-                self._request(binary, image, is_first)
+                self._request(identity, binary, image)
+
+    def review(self, is_sampling: bool) -> None:
+        """Call now and then: it forgets what is gone, and asks again where an inspection failed."""
+        with self._lock:
+            self._waiting = {
+                identity: waiting
+                for identity, waiting in self._waiting.items()
+                if is_sampling and waiting.processes
+            }
+            failed = [each for each in self._waiting.values() if each.has_failed]
+            again = [pair for each in failed for pair in islice(each.processes.items(), 1)]
+        self._probe.sweep(is_sampling)
+        for image, key in again:
+            self.note(key, image)
 
     def interpreter_of(self, image: ProcessImage | None) -> Interpreter | None:
         with self._lock:
@@ -102,21 +125,33 @@ class Interpreters:
             )
         return None
 
-    def _request(self, binary: Binary, image: ProcessImage, is_first: bool) -> None:
+    def _request(self, identity: Identity, binary: Binary, image: ProcessImage) -> None:
         """Each process asks, since the file is had through whichever of them still lives."""
-        done = functools.partial(self._inspected, binary.identity) if is_first else _ignore
-        if not self._preparer.request(binary, INSPECTION, done, image) and is_first:
-            done(Outcome(None, is_final=False))
+        # The name is nearly always right, and compiling takes longer than the inspection.
+        version = _VERSION_IN_NAME.search(binary.path)
+        if version and int(version[1]) in LAYOUTS and not self._without_btf:
+            self._probe.load()
+        with self._lock:
+            waiting = self._waiting.get(identity)
+            if waiting is None:
+                return
+            waiting.has_failed = False
+            done = waiting.done = waiting.done or functools.partial(self._inspected, identity)
+        if not self._preparer.request(binary, INSPECTION, done, image):
+            waiting.has_failed = True
 
     def _inspected(self, identity: Identity, outcome: Outcome) -> None:
         build = unpack_build(outcome.content) if outcome.content else None
         with self._lock:
-            if outcome.is_final:
-                remember(self._builds, identity, build)
-            waiting = list(self._waiting.pop(identity, {}).items())
-        if outcome.is_final:
-            for image, key in waiting if build else ():
-                self.note(key, image)
+            waiting = self._waiting.get(identity, _Waiting())
+            if not outcome.is_final:
+                waiting.has_failed = True
+                return
+            remember(self._builds, identity, build)
+            self._waiting.pop(identity, None)
+            processes = list(waiting.processes.items()) if build else []
+        for image, key in processes:
+            self.note(key, image)
 
     def _adopt(self, key: ProcessKey, image: ProcessImage, interpreter: Interpreter) -> None:
         with self._lock:
@@ -129,15 +164,14 @@ class Interpreters:
                 self._left_out[image] = True
 
 
-def _ignore(_outcome: Outcome) -> None:
-    pass
-
-
-def _candidates(image: ProcessImage) -> Iterator[Binary]:
+def _candidates(image: ProcessImage) -> list[tuple[Identity, Binary]]:
     """The program comes first: it is mapped below its libraries."""
-    files = dict.fromkeys(m.binary for m in image.mappings if m.binary.identity not in (None, VDSO))
-    chosen = [each for at, each in enumerate(files) if not at or _NAMED_LIKE_PYTHON.search(each.path)]
-    return iter(chosen[:_MAX_CANDIDATES])
+    files = {each.identity: each for *_, each in image.mappings if each.identity != VDSO}
+    return [
+        (identity, binary)
+        for at, (identity, binary) in enumerate(pair for pair in files.items() if pair[0])
+        if identity and (not at or _NAMED_LIKE_PYTHON.search(binary.path))
+    ][:_MAX_CANDIDATES]
 
 
 def _runtime_address(image: ProcessImage, interpreter: Interpreter) -> int | None:

@@ -92,11 +92,16 @@ class Probe:
             self._entries[key] = entry
             if self._map:
                 self._map.set(shared.cpython_key(*key), entry)
-            elif time.monotonic() >= self._load_at_s:
+        self.load()
+        return True
+
+    def load(self) -> None:
+        """Starts to, unless that is done, under way, or has failed lately."""
+        with self._lock:
+            if time.monotonic() >= self._load_at_s:
                 self._load_at_s = float("inf")
                 self._loader = threading.Thread(target=self._load, name="cpython", daemon=True)
                 self._loader.start()
-        return True
 
     def sweep(self, is_sampling: bool = True) -> None:
         """Removes processes that are gone. Many are checked in turn, over several calls."""

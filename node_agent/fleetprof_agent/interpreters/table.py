@@ -27,3 +27,7 @@ class PythonTable:
         is_loop = interpreter.is_loop if interpreter else lambda _frame: False
         flags = [position >> 32 for position in words[1::2]]
         return weave(native, is_loop, self.codes.frames(words), flags)
+
+    def has_code_of(self, words: Sequence[int]) -> bool:
+        """False while a later sample may bring a name that is missing."""
+        return self.codes.has_all(words[::2])

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from collections import Counter, defaultdict
 
 import pytest
@@ -15,7 +16,7 @@ from tools.pythons import SUPPORTED
 
 pytestmark = pytest.mark.bpf
 
-SAMPLES = 1200
+CPU_S = 1.2
 LOOP = "_PyEval_EvalFrameDefault"
 CONTAINER = ["unshare", "--pid", "--mount-proc", "--kill-child"]
 BUILDS = {
@@ -36,38 +37,43 @@ def _interpreter_in(yard, cgroup):
     return next((int(pid) for pid in pids if len(os.listdir(f"/proc/{pid}/task")) > 43), None)
 
 
+def _run(rig, pid, cpu_s):
+    """Lets a process have that much more CPU time. One at a time, or the worker would starve."""
+
+    def used_s():
+        return time.clock_gettime(~pid << 3 | 2)
+
+    goal_s = used_s() + cpu_s
+    os.kill(pid, signal.SIGCONT)
+    rig.wait(lambda: used_s() >= goal_s, "the workload")
+    os.kill(pid, signal.SIGSTOP)
+
+
 @pytest.fixture(scope="module")
 def profiles():
     """By policy and build, from when all tables were loaded."""
     commands = {build: command() for build, command in BUILDS.items()}
+    specs = {name: spec(depth=depth, all=True) for name, depth in DEPTHS.items()}
+    specs["by-frame-pointer"]["sampling"]["unwind"] = "FramePointer"
     with Yard() as yard, Rig(yard.root) as rig:
-        specs = {name: spec(depth=depth, all=True) for name, depth in DEPTHS.items()}
-        specs["by-frame-pointer"]["sampling"]["unwind"] = "FramePointer"
+        rig.apply(**specs)
+        pids = {}
         for build, command in commands.items():
             yard.hold(build, *command, SNAKE, "shapes").go()
-        pids = {rig.wait(lambda b=build: _interpreter_in(yard, b)): build for build in commands}
-        rig.apply(**specs)
-        rig.wait_for_samples("usual", 100 * len(pids))
-        # The worker is nice, and would wait behind them all.
-        for pid in pids:
-            os.kill(pid, signal.SIGSTOP)
+            pid = rig.wait(lambda build=build: _interpreter_in(yard, build), build)
+            pids[pid] = build
+            _run(rig, pid, 0.2)
         rig.wait(lambda: pythons.probe_of(rig).pids >= pids.keys(), "the programs for CPython")
-        pythons.wait_for_preparation(rig)
-        first = {name: pythons.next_interval(rig, name) for name in ["usual"]}["usual"]
         for pid in pids:
-            os.kill(pid, signal.SIGCONT)
-
-        def fewest():
-            totals = Counter(dict.fromkeys(pids, 0))
-            for stack, count in pythons.counts_since(rig, "usual", first).items():
-                totals[stack.pid] += count
-            return min(totals[pid] for pid in pids)
-
-        rig.wait(lambda: fewest() >= SAMPLES, "samples of each interpreter")
-        rig.stop()
+            _run(rig, pid, 0.2)
+        pythons.wait_for_preparation(rig)
+        since_ns = time.time_ns()
+        rig.apply(**specs)  # An edit ends the intervals under way.
+        for pid in pids:
+            _run(rig, pid, CPU_S)
     found = defaultdict(Counter)
     for policy in DEPTHS:
-        for stack, count in pythons.counts_since(rig, policy, first).items():
+        for stack, count in pythons.counts_since(rig, policy, since_ns).items():
             found[policy, pids.get(stack.pid)][stack] = count
     return found
 
