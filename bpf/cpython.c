@@ -24,7 +24,7 @@ static __always_inline struct python_frame *frame_at(struct sample *sample, u64 
 {
 	u64 *words = sample->frames + (sample->header.kernel_frames & MAX_KERNEL_FRAMES);
 
-	return (struct python_frame *)words + (index & MAX_PYTHON_FRAMES);
+	return (struct python_frame *)words + (index & MAX_INTERPRETED_FRAMES);
 }
 
 static __always_inline void flag_frame(struct sample *sample, u32 count, u32 flag)
@@ -102,7 +102,7 @@ static __always_inline bool follow_link(struct sample *sample, struct cpython_wa
 		flag_frame(sample, walk->found, PYTHON_CALLED_FROM_C);
 		return true;
 	}
-	if (walk->found >= sample->depth_wanted || walk->found >= MAX_PYTHON_FRAMES)
+	if (walk->found >= sample->depth_wanted || walk->found >= MAX_INTERPRETED_FRAMES)
 		return false;
 
 	/* 3.14 keeps a tag in the pointer's low bits. */
@@ -141,7 +141,7 @@ int cpython_walk(struct tick *ctx)
 static __always_inline void hash_frame(struct sample *sample, u64 index)
 {
 	struct python_frame *frame = frame_at(sample, index);
-	u64 *hashes = sample->interpreted_hashes + (index & MAX_PYTHON_FRAMES);
+	u64 *hashes = sample->interpreted_hashes + (index & MAX_INTERPRETED_FRAMES);
 
 	hashes[1] = mix(mix(hashes[0], frame->code), frame->position);
 }

@@ -1,9 +1,8 @@
 /* What cpython.c and the agent share. The agent parses this file as it does shared.h. */
 #pragma once
 
-/* A frame is two words: the id of its code object, and its position. */
-#define MAX_PYTHON_FRAMES 511
-/* The low half of a position is the instruction's offset in bytes, and the high half these. */
+/* A frame is two words: the id of its code object, and its position. The low half of a position is
+ * the instruction's offset in bytes, and the high half has these flags. */
 #define PYTHON_CALLED_FROM_C 1
 #define PYTHON_OUTERMOST 2
 #define PYTHON_CALLER_LOST 4

@@ -88,6 +88,20 @@ static __always_inline void stream_sample(void *ctx, struct sample *sample,
 		ledger->buffer_full++;
 }
 
+/* An interpreter's frames have the depth to themselves. Returns the hash of those that are kept. */
+static __always_inline u64 cut_interpreted(struct sample *sample, u64 depth)
+{
+	u64 frames = sample->header.interpreted_words / WORDS_PER_INTERPRETED_FRAME;
+	/* min(), without a branch for the verifier to follow. */
+	u64 is_over = (depth - frames) >> 63;
+
+	OPAQUE(is_over);
+	frames -= (frames - depth) * is_over;
+	sample->header.interpreted_frames = frames;
+	OPAQUE(frames);
+	return sample->interpreted_hashes[frames & MAX_INTERPRETED_FRAMES];
+}
+
 /* Cuts the sample to what one policy asked for, and gives the result its id. Returns the share of
  * the unwinding time that the policy would have caused alone. */
 static __always_inline u64 cut_for_policy(struct sample *sample, u32 depth, bool with_kernel,
@@ -116,6 +130,7 @@ static __always_inline u64 cut_for_policy(struct sample *sample, u32 depth, bool
 	}
 	header->user_frames = frames;
 	header->flags = flags;
+	kernel_hash ^= cut_interpreted(sample, depth);
 	OPAQUE(frames);
 	if (frames <= MAX_USER_FRAMES)
 		header->stack_id = mix(mix(sample->hashes[frames], kernel_hash),

@@ -9,6 +9,8 @@
 #define MAX_USER_FRAMES 512
 #define MAX_KERNEL_FRAMES 127
 #define MAX_INTERPRETED_WORDS 1023
+#define WORDS_PER_INTERPRETED_FRAME 2
+#define MAX_INTERPRETED_FRAMES 511
 #define MAX_FRAMES 1664
 #define MAX_HASHES 513
 #define MAX_CGROUP_LEVELS 64
@@ -124,6 +126,8 @@ struct process_state {
 #define STACK_TRUNCATED 1
 #define STACK_REACHED_NULL 2
 #define STACK_WITHOUT_KERNEL 4
+/* The record is no stack, but the code object that has this id: see cpython_shared.h. */
+#define STACK_IS_CODE 32768
 #define STACK_BY_TABLES 8
 /* Four bits of the flags say why an unwind stopped early. The agent's stops.py describes each. */
 #define STACK_STOP_SHIFT 8
@@ -154,7 +158,8 @@ struct stack_header {
 	u32 kernel_frames;
 	u32 user_frames;
 	u32 interpreted_words;
-	u32 unused;
+	/* How many of those frames are within the policy's depth. */
+	u32 interpreted_frames;
 	/* The policies that wanted the tick, so that the agent's work on it is charged to them. */
 	u32 side;
 	u32 policies;
@@ -208,6 +213,8 @@ struct sample {
 	u64 kernel_hash;
 	struct stack_header header;
 	u64 frames[MAX_FRAMES];
-	/* hashes[n] covers the process, its cgroup, its interpreted frames and n user frames. */
+	/* hashes[n] covers the process, its cgroup and its first n user frames. */
 	u64 hashes[MAX_HASHES];
+	/* Likewise for the first n interpreted frames. The first of these is always zero. */
+	u64 interpreted_hashes[MAX_HASHES];
 };

@@ -58,6 +58,7 @@ class Kernel:
         free_bytes = self._max_map_bytes - sampler.maps.fixed_bytes - self.ring_bytes
         if sampler.has_tables:
             free_bytes -= int(_KEPT_FOR_TABLES * max(free_bytes, 0))
+        free_bytes -= sampler.python_probe.map_bytes
         return Room(limits, not sampler.without_btf, free_bytes, has_tables=sampler.has_tables)
 
     def note_stretch(self, ticks: int, busy_ns: Mapping[int, int]) -> None:

@@ -223,7 +223,7 @@ def visited():
     """Threads that C starts, and that have a Python state only while they call back."""
     import ctypes
 
-    callback = ctypes.CFUNCTYPE(None)(lambda: spin())
+    callback = ctypes.CFUNCTYPE(None)(spin)
     ctypes.CDLL(os.environ["VISITOR"]).visit_for_ever(callback)
 
 

@@ -128,8 +128,11 @@ class Writer:
                 frames = self._symbolizer.name(
                     raw.image, each.kernel, each.user, each.truncated, each.reached_null
                 )
-                stack = Stack(each.process, each.pid, frames)
                 is_lasting = settled and self._symbolizer.is_lasting(raw.image, frames)
+                if each.interpreted and raw.python:
+                    is_lasting = is_lasting and raw.python.has_code_of(each.interpreted)
+                    frames = raw.python.interleave(raw.image, frames, each.interpreted)
+                stack = Stack(each.process, each.pid, frames)
                 raw.named = stack if is_lasting else None
             # More may be known of a pod by now than when the stack was first named.
             if (pod := pods[raw.cgroup_id]) and pod != stack.pod:

@@ -18,7 +18,7 @@ _LOOP_PARTS = (b".cold", b".cold.0", b".warm")
 _SYMBOL = struct.Struct("<IBxHQQ")
 _MAX_MATCHES = 16
 _MAX_UNWIND_ENTRIES = 1 << 20
-# Of .eh_frame_hdr as every linker writes it: version 1, and a table of 32-bit distances from itself.
+# How every linker begins .eh_frame_hdr: version 1, with a table of 32-bit distances.
 _UNWIND_INDEX = b"\x01\x1b\x03\x3b"
 _RELEASE_CANDIDATE = 0xC
 # Before 3.11 there is no Py_Version. Each of these first came with its version.
@@ -132,7 +132,9 @@ def _loop(elf: ElfFile, symbols: _Symbols) -> tuple[Range, ...]:
 
 def _function_starts(elf: ElfFile) -> list[int]:
     index = next((each for each in elf.segments if each.p_type == "PT_GNU_EH_FRAME"), None)
-    data = elf.read_at(index.p_vaddr, min(index.p_filesz, 8 * _MAX_UNWIND_ENTRIES)) if index else b""
+    data = (
+        elf.read_at(index.p_vaddr, min(index.p_filesz, 8 * _MAX_UNWIND_ENTRIES)) if index else b""
+    )
     if not index or not data.startswith(_UNWIND_INDEX):
         return []
     pairs = data[12:]

@@ -1,5 +1,6 @@
 """The offsets of the few kernel struct members that the programs read, from the kernel's BTF."""
 
+import platform
 from ctypes import c_uint32
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from fleetprof_agent.sampling.libbpf import library
 VMLINUX_BTF = Path("/sys/kernel/btf/vmlinux")
 
 _KIND_STRUCT, _KIND_UNION = 4, 5
+_THREAD_POINTER = "uw.tp_value" if platform.machine() == "aarch64" else "fsbase"
 _MEMBERS = {
     "TASK_GROUP_LEADER": "task_struct.group_leader",
     "TASK_THREAD_PID": "task_struct.thread_pid",
@@ -15,6 +17,7 @@ _MEMBERS = {
     "TASK_SELF_EXEC_ID": "task_struct.self_exec_id",
     "TASK_COMM": "task_struct.comm",
     "TASK_MM": "task_struct.mm",
+    "TASK_THREAD_POINTER": f"task_struct.thread.{_THREAD_POINTER}",
     "MM_START_STACK": "mm_struct.start_stack",
     "MM_END_CODE": "mm_struct.end_code",
     "MM_EXEC_VM": "mm_struct.exec_vm",

@@ -19,6 +19,9 @@ from ctypes import sizeof
 
 from fleetprof_agent import host
 from fleetprof_agent.accounting.meter import Meter
+from fleetprof_agent.interpreters.finder import Interpreters
+from fleetprof_agent.interpreters.probe import Probe
+from fleetprof_agent.interpreters.table import PythonTable
 from fleetprof_agent.preparation.preparer import Preparer
 from fleetprof_agent.problems import ProblemError, explaining_refusals
 from fleetprof_agent.sampling.buffers import Ring, Stream, stream_bytes
@@ -75,6 +78,8 @@ class Sampler:
         self.has_tables = not self.without_btf and platform.machine() == "x86_64"
         self._max_map_bytes = max_map_bytes
         self.unwinder = Unwinder(self.maps.unwind, preparer, meter)
+        self.python_probe = Probe(self.maps, _macros(), meter)
+        self.interpreters = Interpreters(preparer, self.python_probe, self.without_btf)
         self._sides = [Side(index, self.maps, self._new_table()) for index in SIDES]
         self._active = self._sides[0]
         self._rings: list[Ring] = []
@@ -88,7 +93,7 @@ class Sampler:
     def map_bytes(self) -> int:
         streams = sum(stream_bytes(each.pages, len(each.cpus)) for each in self._streams)
         rings = sum(ring.map.bytes for ring in self._rings)
-        return self.maps.bytes + streams + rings + self.unwinder.bytes
+        return self.maps.bytes + streams + rings + self.unwinder.bytes + self.python_probe.map_bytes
 
     @property
     def memory_is_short(self) -> bool:
@@ -133,11 +138,13 @@ class Sampler:
             return self._read(old, swapped_at_s)
         finally:
             self._release_unused()
+            self.interpreters.review(is_sampling=bool(self.plan.slots))
             if not self.plan.uses_tables:
                 self.unwinder.review(max_bytes=0)
 
     def close(self) -> None:
         self.timers.keep_only((), ())
+        self.python_probe.close()
         self.unwinder.close()
         for ring in self._rings:
             ring.close()
@@ -190,7 +197,7 @@ class Sampler:
         return max(min(self._max_map_bytes - taken - streams, self._max_map_bytes // 2), 1)
 
     def _new_table(self) -> StackTable:
-        return StackTable(self._binaries, self.unwinder.follow)
+        return StackTable(self._binaries, self.unwinder.follow, PythonTable(self.interpreters))
 
     def _open_stream(self, uid: str, pages: int, cpus: tuple[int, ...]) -> Stream:
         taken = {stream.first_key for stream in self._streams}

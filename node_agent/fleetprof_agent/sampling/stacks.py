@@ -8,12 +8,13 @@ a new seed, the kernel sends afresh whatever is still running, and the old table
 import os
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import sizeof
 from typing import Any, NamedTuple
 
 from fleetprof.profiles.model import Stack
 from fleetprof_agent.host import CLOCK_TICK_NS
+from fleetprof_agent.interpreters.table import PythonTable
 from fleetprof_agent.sampling.layout import shared, unpacker
 from fleetprof_agent.symbols.mappings import BinaryCache, ProcessImage, read_process
 from fleetprof_agent.targets.processes import read_stat
@@ -33,11 +34,12 @@ _ADDRESS = struct.Struct("Q")
 class RawStack:
     """A stack as addresses. Equal only to itself."""
 
-    __slots__ = ("_record", "cgroup_id", "image", "named")
+    __slots__ = ("_record", "cgroup_id", "image", "named", "python")
 
     def __init__(self, record: bytes, image: ProcessImage | None, cgroup_id: int = 0) -> None:
         self._record, self.cgroup_id = record, cgroup_id
         self.image = image
+        self.python: PythonTable | None = None
         self.named: Stack | None = None
         """Filled in by whoever names it first."""
 
@@ -46,6 +48,7 @@ class RawStack:
         frames = memoryview(self._record)[_HEADER_BYTES:].cast("Q").tolist()
         name = header.name.partition(b"\0")[0].decode(errors="backslashreplace")
         without_kernel = header.flags & shared.STACK_WITHOUT_KERNEL
+        interpreted_words = header.interpreted_frames * shared.WORDS_PER_INTERPRETED_FRAME
         return Addresses(
             self.image.name if self.image else name,
             header.pid,
@@ -54,6 +57,7 @@ class RawStack:
             bool(header.flags & shared.STACK_TRUNCATED),
             bool(header.flags & shared.STACK_REACHED_NULL),
             stop_in(header.flags),
+            frames[header.kernel_frames : header.kernel_frames + interpreted_words],
         )
 
 
@@ -67,6 +71,7 @@ class Addresses(NamedTuple):
     """Whether the unwind came to where the thread began: a null frame, or one marked outermost."""
     stop: Stop | None = None
     """Why it ended early, where that is known. Its last frame may be an entry function even so."""
+    interpreted: Sequence[int] = ()
 
 
 Follow = Callable[[Any, ProcessImage, int, int], None]
@@ -82,8 +87,10 @@ class _Process(NamedTuple):
 class StackTable:
     """`follow` hears of each new stack that was unwound by table."""
 
-    def __init__(self, binaries: BinaryCache, follow: Follow | None = None) -> None:
-        self._follow = follow
+    def __init__(
+        self, binaries: BinaryCache, follow: Follow | None = None, python: PythonTable | None = None
+    ) -> None:
+        self._follow, self._python = follow, python
         self.seed = int.from_bytes(os.urandom(8))
         self.stacks: dict[int, RawStack] = {}
         self._binaries = binaries
@@ -100,7 +107,9 @@ class StackTable:
         return time.monotonic() - self._started_s > MAX_AGE_S
 
     def add(self, header: Any, record: bytes) -> None:
-        if header.stack_id not in self.stacks:
+        if self._python and header.flags & shared.STACK_IS_CODE:
+            self._bytes += self._python.codes.add(header.stack_id, record)
+        elif header.stack_id not in self.stacks:
             image = None
             if header.user_frames and header.pid:
                 (leaf,) = _ADDRESS.unpack_from(record, len(record) - 8 * header.user_frames)
@@ -108,7 +117,8 @@ class StackTable:
                 if image and self._follow and header.flags & shared.STACK_BY_TABLES:
                     known = self._processes[header.pid, header.start_ns, header.exec_count]
                     self._follow(header, image, known.announced_ns, leaf)
-            self.stacks[header.stack_id] = RawStack(record, image, header.cgroup_id)
+            stack = self.stacks[header.stack_id] = RawStack(record, image, header.cgroup_id)
+            stack.python = self._python
             self._bytes += 2 * len(record) + _BYTES_PER_STACK
 
     def _image(self, header: Any, leaf: int) -> ProcessImage | None:
@@ -126,6 +136,8 @@ class StackTable:
             image = previous
         else:
             self._bytes += image.size_bytes
+            if self._python:
+                self._python.note_process(header, image)
         futile_reads += not (image and image.covers(leaf))
         announced_ns = max(header.announced_ns, known.announced_ns if known else 0)
         self._processes[key] = _Process(image, announced_ns, futile_reads)

@@ -107,7 +107,7 @@ def test_a_thread_of_c_has_frames_only_while_it_calls_back(scene):
     alone = where(counts, lambda stack: "work_alone" in names(stack))
     assert alone
     assert not where(alone, python_frames)
-    assert share(counts - alone, lambda stack: functions(stack) == ["spin", "<lambda>"]) > 0.9
+    assert share(counts - alone, lambda stack: functions(stack) == ["spin"]) > 0.9
 
 
 def test_a_subinterpreter_has_its_own_frames(scene):
