@@ -2,15 +2,16 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import click
 
 from fleetprof.errors import BadInputError
-from fleetprof.profiles.model import Profile
+from fleetprof.profiles.model import Profile, with_lines
 from fleetprof.profiles.pprof import SUFFIX, decode, read_profile
 from fleetprof.profiles.reporters import wording
+from fleetprof.profiles.reporters.escaping import printable
 from fleetprof.profiles.reporters.folded import folded_lines
 from fleetprof.profiles.reporters.top import top_json, top_lines
 from fleetprof.profiles.totals import Totals
@@ -38,7 +39,16 @@ DEFAULT_LIMIT = 20
 @click.option("--json", "as_json", is_flag=True, help="Print the table as JSON.")
 @click.option("--allow-lossy", is_flag=True, help="Report a profile with drops, marked as lossy.")
 @click.option("--skip-lossy", is_flag=True, help="Leave out the intervals that have drops.")
+@click.option(
+    "--symbols",
+    metavar="PATH",
+    multiple=True,
+    help="A binary, a debug file, or a folder of them, to name frames and inlined calls from.",
+)
+@click.option("--debuginfod", metavar="URL", multiple=True, help="A server of debug files.")
+@click.option("--lines", "by_line", is_flag=True, help="Tell the lines of a function apart.")
 def command(
+    *,
     files: tuple[str, ...],
     layout: str,
     output: str,
@@ -46,6 +56,9 @@ def command(
     as_json: bool,
     allow_lossy: bool,
     skip_lossy: bool,
+    symbols: tuple[str, ...],
+    debuginfod: tuple[str, ...],
+    by_line: bool,
 ) -> None:
     """Print profiles as a table of top functions or as folded stacks.
 
@@ -57,8 +70,11 @@ def command(
     if layout != "top" and (as_json or limit is not None):
         raise BadInputError(f"{'--json' if as_json else '--limit'} needs --format top.")
     totals = Totals(skip_lossy)
-    for profile in _profiles(files, output):
-        totals.add(profile)
+    profiles = _profiles(files, output)
+    if symbols or debuginfod or by_line:
+        profiles = _resolved(profiles, symbols, debuginfod)
+    for profile in profiles:
+        totals.add(profile.rewritten(with_lines) if by_line else profile)
     if not allow_lossy:
         _refuse_if_lossy(totals)
 
@@ -69,8 +85,23 @@ def command(
     else:
         lines = [top_json(totals, rows)] if as_json else top_lines(totals, rows)
     for notice in wording.notices(totals):
-        click.echo(f"fleetprof: {notice}", err=True)
+        _warn(notice)
     _write(lines, output)
+
+
+def _warn(notice: str) -> None:
+    click.echo(f"fleetprof: {printable(notice)}", err=True)
+
+
+def _resolved(
+    profiles: Iterable[Profile], places: Sequence[str], servers: Sequence[str]
+) -> Iterator[Profile]:
+    # The ELF and DWARF readers are slow to import, and most reports need neither.
+    from fleetprof_cli.resolving.files import Shelf
+    from fleetprof_cli.resolving.resolver import Resolver
+
+    with Resolver(Shelf(places, servers), _warn) as resolver:
+        yield from map(resolver.resolve, profiles)
 
 
 def _profiles(files: Iterable[str], output: str) -> Iterator[Profile]:

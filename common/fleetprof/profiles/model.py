@@ -1,7 +1,8 @@
 """A profile: named stacks, in intervals that each keep their own rate and ledger."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -87,6 +88,15 @@ class Interval:
     It is either empty, or has as many entries for every stack as that stack's count.
     """
 
+    def rewritten(self, rewrite: Callable[[Stack], Stack]) -> "Interval":
+        """Stacks that become equal are added up."""
+        result = replace(self, counts=Counter(), timeline={})
+        for old, count in self.counts.items():
+            result.counts[new := rewrite(old)] += count
+            if self.timeline:
+                result.timeline.setdefault(new, []).extend(self.timeline[old])
+        return result
+
 
 @dataclass(slots=True)
 class Profile:
@@ -99,3 +109,18 @@ class Profile:
     @property
     def ledger(self) -> Ledger:
         return sum((interval.ledger for interval in self.intervals), Ledger())
+
+    def rewritten(self, rewrite: Callable[[Stack], Stack]) -> "Profile":
+        return replace(self, intervals=[each.rewritten(rewrite) for each in self.intervals])
+
+
+def with_lines(stack: Stack) -> Stack:
+    """Each line of a function becomes a function of its own."""
+    return stack._replace(
+        frames=tuple(
+            frame._replace(name=f"{frame.name} ({frame.file.rpartition('/')[2]}:{frame.line})")
+            if frame.line
+            else frame
+            for frame in stack.frames
+        )
+    )

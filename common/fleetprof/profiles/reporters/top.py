@@ -55,7 +55,7 @@ def top_lines(totals: Totals, limit: int | None) -> Iterator[str]:
     figures = f" SELF%  {'SELF':>{width}}  TOTAL%  {'TOTAL':>{width}}"
     yield f"{figures}  {'FUNCTION':<{name_width}}  BINARY"
     for row, name in zip(shown, names, strict=True):
-        binary = printable(row.function.binary.rpartition("/")[2])
+        binary = printable((row.function.file or row.function.binary).rpartition("/")[2])
         yield (
             f"{row.own / whole:6.1%}  {round(row.own):{width},}  "
             f"{row.total / whole:6.1%}  {round(row.total):{width},}  "
@@ -100,6 +100,7 @@ def top_json(totals: Totals, limit: int | None) -> str:
                 "kind": row.function.kind,
                 "binary": row.function.binary,
                 "buildID": row.function.build_id,
+                **({"file": row.function.file} if row.function.file else {}),
                 "self": round(row.own),
                 "total": round(row.total),
                 "selfShare": row.own / whole,

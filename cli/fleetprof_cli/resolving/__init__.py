@@ -1,0 +1,1 @@
+"""Names, lines and inlined calls that are added when a profile is read."""
