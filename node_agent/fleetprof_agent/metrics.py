@@ -9,11 +9,12 @@ from fleetprof.api import agent_pb2
 from fleetprof.api.policy import PolicySpec
 from fleetprof.short_names import short_name
 from fleetprof.verdict.figures import cpu_tax, ledger_of, target_slowdown
+from fleetprof.verdict.quality import shares_of
 from fleetprof_agent.snapshot import PolicyFacts, Snapshot
 
 _PREFIX = "fleetprof_agent_"
 _MAX_LABEL_LENGTH = 63
-_COUNTERS = ("ticks", "cost_seconds")
+_COUNTERS = ("ticks", "cost_seconds", "incomplete_samples")
 _POLICY_METRICS = {
     "policy_state": ("1 for the state that it is in.", "state"),
     "frequency_hertz": ("The sampling rate in force.",),
@@ -27,6 +28,9 @@ _POLICY_METRICS = {
     "cpu_tax_ratio": ("The share of the node's CPU capacity that it costs.",),
     "target_slowdown_ratio": ("The share of the targets' CPU time that sampling takes.",),
     "drop_ratio": ("The share of the targets' samples that were dropped.",),
+    "complete_stacks_ratio": ("The share of stacks that reach their thread's entry point.",),
+    "named_frames_ratio": ("The share of frames that have a name.",),
+    "incomplete_samples": ("Samples whose unwinding stopped early.", "cause"),
     "budget_ratio": ("The budgets in the spec.", "budget"),
     "ticks": ("Timer ticks, by what became of them.", "outcome"),
     "cost_seconds": ("CPU time that it is charged.", "part"),
@@ -109,7 +113,12 @@ def _policy_values(
         yield "cpu_tax_ratio", [], cpu_tax(report.measurement)
         yield "target_slowdown_ratio", [], target_slowdown(report.measurement)
         yield "drop_ratio", [], ledger_of(report.measurement).drop_rate
+        if shares := shares_of(report.measurement):
+            yield "complete_stacks_ratio", [], shares.complete
+            yield "named_frames_ratio", [], shares.named
     life, agent = facts.lifetime, facts.lifetime.agent
+    for cause, samples in life.quality.stops.items():
+        yield "incomplete_samples", [cause], samples
     for outcome in ("filtered", "recorded", "map_full", "buffer_full", "missed"):
         yield "ticks", [outcome], getattr(life.ledger, outcome)
     yield "cost_seconds", ["interrupt"], life.interrupt_ns / 1e9

@@ -91,9 +91,7 @@ def _whole_run(books: Books) -> Account:
     """The counts of the policy's whole life, and the cost at the rate that it ended on."""
     life = books.lifetime
     at_rate = books.at_last_rate if books.at_last_rate.duration_ns else life
-    return replace(
-        at_rate, ledgers=life.ledgers, truncated=life.truncated, incomplete=life.incomplete
-    )
+    return replace(at_rate, ledgers=life.ledgers, quality=life.quality)
 
 
 def _policy_report(run: Run, node_problems: list[Problem]) -> agent_pb2.PolicyReport:

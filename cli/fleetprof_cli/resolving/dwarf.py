@@ -149,7 +149,11 @@ def _name(die: Any) -> str:
             return readable
         plain = plain or _text(_value(die, "DW_AT_name", b""))
         link = next(
-            (key for key in ("DW_AT_abstract_origin", "DW_AT_specification") if key in die.attributes),
+            (
+                key
+                for key in ("DW_AT_abstract_origin", "DW_AT_specification")
+                if key in die.attributes
+            ),
             None,
         )
         # dwz moves what packages share into another file.

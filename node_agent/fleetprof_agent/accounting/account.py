@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from fleetprof.api import agent_pb2
 from fleetprof.profiles.ledger import Ledger
 from fleetprof_agent.accounting.meter import AgentTime
+from fleetprof_agent.export.quality import Quality
 
 WINDOW_INTERVALS = 6
 _OUTCOMES = [each.name for each in fields(Ledger)]
@@ -30,8 +31,7 @@ class Account:
     target_ticks: int = 0
     target_cpu_ns: int = 0
     filter_on_targets_ns: int = 0
-    truncated: int = 0
-    incomplete: int = 0
+    quality: Quality = field(default_factory=Quality)
 
     def on_targets_ns(self, tick_cost_ns: int) -> int:
         return self.target_ticks * tick_cost_ns + self.filter_on_targets_ns + self.sample_ns
@@ -53,6 +53,7 @@ class Account:
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.add_ledgers(other.ledgers)
         self.agent = self.agent.plus(other.agent)
+        self.quality = self.quality.plus(other.quality)
         self.frequency_hz = other.frequency_hz or self.frequency_hz
 
 
@@ -86,8 +87,9 @@ def measurement(account: Account, tick_cost_ns: int | None) -> agent_pb2.Measure
             agent_pb2.CpuLedger(cpu=cpu, **{name: getattr(ledger, name) for name in _OUTCOMES})
             for cpu, ledger in sorted(account.ledgers.items())
         ],
-        truncated=account.truncated,
-        incomplete=account.incomplete,
+        truncated=account.quality.truncated,
+        incomplete=account.quality.incomplete,
+        quality=account.quality.message() if account.quality.samples else None,
         frequency_hz=account.frequency_hz,
         target_cpu_ns=account.target_cpu_ns,
     )

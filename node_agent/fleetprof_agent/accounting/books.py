@@ -20,7 +20,8 @@ from fleetprof.profiles.model import Interval
 from fleetprof_agent.accounting.account import WINDOW_INTERVALS, Account, total
 from fleetprof_agent.accounting.meter import Meter
 from fleetprof_agent.accounting.missed import estimate_missed
-from fleetprof_agent.export.writer import Piece, Quality, Writer
+from fleetprof_agent.export.quality import Quality
+from fleetprof_agent.export.writer import Piece, Writer
 from fleetprof_agent.sampling.plan import PolicyReading
 from fleetprof_agent.sampling.timers import period_ns
 
@@ -160,9 +161,7 @@ class Books:
 
     def _complete(self, account: Account) -> None:
         while self._writing and self._writing[0].done():
-            quality = self._writing.popleft().result()
-            account.truncated += quality.truncated
-            account.incomplete += quality.incomplete
+            account.quality = account.quality.plus(self._writing.popleft().result())
         agent_time = self._meter.read(self._uid)
         account.agent, self._agent_time = agent_time.since(self._agent_time), agent_time
 

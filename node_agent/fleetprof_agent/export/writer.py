@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Interval, Pod, Stack
+from fleetprof.profiles.model import Interval, Pod, Stack
 from fleetprof_agent.accounting.meter import Meter
+from fleetprof_agent.export.quality import Judge, Quality
 from fleetprof_agent.problems import Problem
 from fleetprof_agent.sampling.plan import PolicyReading, Timeline
 from fleetprof_agent.sampling.stacks import RawStack
@@ -42,11 +42,6 @@ class Piece:
         for stack, samples in reading.timeline.items():
             self.timeline[stack] += samples
         self.weight += reading.weight
-
-
-class Quality(NamedTuple):
-    truncated: int = 0
-    incomplete: int = 0
 
 
 class Writer:
@@ -97,21 +92,18 @@ class Writer:
     def _write(self, piece: Piece) -> Quality:
         try:
             with self._meter.working_for([piece.uid]):
-                self._name(piece)
+                quality = self._name(piece)
                 problems = [Problem(*each) for each in self._symbolizer.problems()]
                 try:
                     self._sink(piece.policy, piece.interval)
                 except OSError as error:
                     problems.append(self._not_written(piece, error))
                 self.problems = tuple(problems)
-                roots: Counter[object] = Counter()
-                for stack, count in piece.interval.counts.items():
-                    roots[stack.frames[-1]] += count
-                return Quality(roots[TRUNCATED], roots[INCOMPLETE])
+                return quality
         finally:
             self._count_waiting(piece, -1)
 
-    def _name(self, piece: Piece) -> None:
+    def _name(self, piece: Piece) -> Quality:
         """Fills in the piece's interval."""
         fresh = {raw: raw.decode() for raw in piece.counts if raw.named is None}
         # While others are waiting, one slow binary must not hold them all up in turn.
@@ -120,6 +112,7 @@ class Writer:
             ((raw.image, each.kernel, each.user) for raw, each in fresh.items()), patience_s
         )
         pods = {each: self._pod_of(each) for each in {raw.cgroup_id for raw in piece.counts}}
+        judge = Judge(self._symbolizer.perf_map_of)
         counts, timeline = piece.interval.counts, piece.interval.timeline
         for raw, count in piece.counts.items():
             stack = raw.named
@@ -138,6 +131,7 @@ class Writer:
             if (pod := pods[raw.cgroup_id]) and pod != stack.pod:
                 stack = Stack(stack.process, stack.pid, stack.frames, pod)
                 raw.named = raw.named and stack
+            judge.add(raw, stack, count)
             # Hashing a stack is dear, and most are new to the interval.
             known = len(counts)
             earlier = counts.setdefault(stack, count)
@@ -145,6 +139,7 @@ class Writer:
                 counts[stack] = earlier + count
             if piece.timeline:
                 timeline.setdefault(stack, []).extend(piece.timeline[raw])
+        return judge.quality
 
     def _not_written(self, piece: Piece, error: OSError) -> Problem:
         self.unwritten += 1

@@ -65,8 +65,8 @@ def notices(totals: Totals) -> list[str]:
         )
     if 2 * totals.samples_marked(INCOMPLETE) > ledger.recorded:
         found.append(
-            "most stacks are incomplete, as in code built without frame pointers: their leaves "
-            "are right, but callers are missing. Build with -fno-omit-frame-pointer."
+            "most stacks are incomplete: their leaves are right, but callers are missing. "
+            "`quality` in the policy's status names the binaries and the remedy."
         )
     if not ledger.recorded:
         found.append(why_empty(totals))

@@ -1,0 +1,188 @@
+"""Judges named stacks: how many are whole, how many frames have names, and what is to blame."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fleetprof.api import agent_pb2
+from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Frame, FrameKind, Stack
+from fleetprof.verdict.quality import MAX_CULPRITS
+from fleetprof_agent.problems import Problem
+from fleetprof_agent.sampling.stacks import RawStack
+from fleetprof_agent.symbols.jit_maps import MapReport, MapState
+from fleetprof_agent.symbols.mappings import ProcessImage
+from fleetprof_agent.unwind.stops import Stop
+
+_MAX_BLAMES_KEPT = 64
+_LEAST_SHARE_BLAMED = 0.01
+_ANONYMOUS = "[anon]"
+_UNKNOWN_STOP = "unknown"
+
+_STOPS = {
+    Stop.TABLE_NOT_READY: Problem(
+        "TableNotReady",
+        "Its stacks stop early while its unwind table is on its way. That passes, unless its "
+        "processes end first.",
+    ),
+    Stop.NO_UNWIND_INFO: Problem(
+        "NoUnwindInfo",
+        "Stacks stop in code that it does not describe. Build it with "
+        "-fasynchronous-unwind-tables or -fno-omit-frame-pointer.",
+    ),
+    Stop.UNSUPPORTED_RULE: Problem(
+        "UnsupportedRule",
+        "Stacks stop in frames that an unwind table can't express, as in some hand-written "
+        "assembly. Only a build without that code helps.",
+    ),
+    Stop.UNREADABLE_STACK: Problem(
+        "UnreadableStack",
+        "Its callers' frames were not in memory. That comes of swapping, or of coroutines whose "
+        "stacks have no marked beginning.",
+    ),
+    Stop.NO_TABLE_MEMORY: Problem(
+        "NoTableMemory", "Its unwind table does not fit. Raise the agent's --max-map-memory."
+    ),
+    Stop.BROKEN_CHAIN: Problem(
+        "NoFramePointers",
+        "Stacks stop where it keeps no frame pointers. Set sampling.unwind: Auto, build it with "
+        "-fno-omit-frame-pointer, or start a JVM with -XX:+PreserveFramePointer.",
+    ),
+    Stop.UNKNOWN_CODE: Problem(
+        "UnknownCode",
+        "It was called from code that is no longer mapped, or its process ended before the agent "
+        "saw it. Profile a process that lives longer.",
+    ),
+}
+_TOO_DEEP = Problem("Truncated", "Its stacks are cut short. Raise sampling.stackDepth.")
+_NO_SYMBOLS = Problem(
+    "NoSymbols",
+    "Some of its functions have no names. Ship it with its symbols, give the agent --debuginfod, "
+    "or pass its debug file to `fleetprof report --symbols`.",
+)
+_NO_KERNEL_SYMBOLS = Problem(
+    "NoKernelSymbols",
+    "Some kernel frames have no names: they are in BPF programs, or kallsyms is hidden from the "
+    "agent. Run `fleetprof doctor` on the node.",
+)
+
+
+class Blame(NamedTuple):
+    binary: str
+    problem: Problem
+
+
+@dataclass
+class Quality:
+    """All in samples; a frame counts once for each sample that has it."""
+
+    samples: int = 0
+    truncated: int = 0
+    frames: int = 0
+    named_frames: int = 0
+    stops: Counter[str] = field(default_factory=Counter)
+    blames: Counter[Blame] = field(default_factory=Counter)
+
+    @property
+    def incomplete(self) -> int:
+        return self.stops.total()
+
+    def plus(self, other: "Quality") -> "Quality":
+        if not other.samples:
+            return self
+        blames = (self.blames + other.blames).most_common(_MAX_BLAMES_KEPT)
+        return Quality(
+            self.samples + other.samples,
+            self.truncated + other.truncated,
+            self.frames + other.frames,
+            self.named_frames + other.named_frames,
+            self.stops + other.stops,
+            Counter(dict(blames)),
+        )
+
+    def message(self) -> agent_pb2.Quality:
+        # Every stack has an unnamed function of a stripped libc, which must not hide a worse flaw.
+        worst = sorted(
+            self.blames.items(), key=lambda each: (each[0].problem is _NO_SYMBOLS, -each[1])
+        )
+        culprits = [
+            agent_pb2.Culprit(
+                binary=binary.encode(errors="backslashreplace").decode(),
+                reason=problem.reason,
+                samples=samples,
+                message=problem.message.encode(errors="backslashreplace").decode(),
+            )
+            for (binary, problem), samples in worst
+            if samples >= _LEAST_SHARE_BLAMED * self.samples
+        ]
+        return agent_pb2.Quality(
+            samples=self.samples,
+            frames=self.frames,
+            named_frames=self.named_frames,
+            stops=[agent_pb2.Stopped(cause=cause, samples=n) for cause, n in self.stops.items()],
+            culprits=culprits[:MAX_CULPRITS],
+        )
+
+
+class Judge:
+    """Of one piece of a profile, so that what it says of a process is up to date."""
+
+    def __init__(self, perf_map_of: Callable[[ProcessImage], MapReport]) -> None:
+        self.quality = Quality()
+        self._perf_map_of = perf_map_of
+        self._of_python: dict[ProcessImage, Problem | None] = {}
+        self._of_jit: dict[ProcessImage, Problem] = {}
+
+    def add(self, raw: RawStack, stack: Stack, count: int) -> None:
+        quality, code = self.quality, stack.frames
+        blames = []
+        if code[-1].kind is FrameKind.MARKER:
+            code, marker = code[:-1], code[-1]
+            if marker == TRUNCATED:
+                quality.truncated += count
+                blames.append(Blame(stack.process, _TOO_DEEP))
+            elif marker == INCOMPLETE:
+                stop = raw.decode().stop
+                quality.stops[stop or _UNKNOWN_STOP] += count
+                problem = _STOPS[stop or (Stop.BROKEN_CHAIN if raw.image else Stop.UNKNOWN_CODE)]
+                blames.append(Blame(_last_binary(code) or stack.process, problem))
+        # The test of the name spares nearly every frame the exact one.
+        suspects = [each for each in code if "+0x" in each.name or each.name == each.binary]
+        nameless = [each for each in suspects if not each.is_named]
+        for binary, kind in {(each.binary, each.kind) for each in nameless}:
+            if kind is FrameKind.KERNEL:
+                blames.append(Blame(binary, _NO_KERNEL_SYMBOLS))
+            elif raw.image and (kind is FrameKind.JIT or binary == _ANONYMOUS):
+                blames.append(Blame(stack.process, self._jit_problem(raw.image)))
+            else:
+                blames.append(Blame(binary, _NO_SYMBOLS))
+        if python := self._python_problem(raw):
+            blames.append(Blame(stack.process, python))
+        for blame in set(blames):
+            quality.blames[blame] += count
+        quality.samples += count
+        quality.frames += len(code) * count
+        quality.named_frames += (len(code) - len(nameless)) * count
+
+    def _python_problem(self, raw: RawStack) -> Problem | None:
+        if raw.image is None or raw.python is None:
+            return None
+        if raw.image not in self._of_python:
+            self._of_python[raw.image] = raw.python.interpreters.problem_of(raw.image)
+        return self._of_python[raw.image]
+
+    def _jit_problem(self, image: ProcessImage) -> Problem:
+        if image not in self._of_jit:
+            report = self._perf_map_of(image)
+            reason = "PerfMapMissing" if report.state is MapState.MISSING else "PerfMapIncomplete"
+            message = f"Its generated code has no names. {report.message}"
+            self._of_jit[image] = Problem(reason, message)
+        return self._of_jit[image]
+
+
+def _last_binary(code: tuple[Frame, ...]) -> str:
+    native = (each for each in reversed(code) if each.kind is not FrameKind.PYTHON)
+    last = next(native, None)
+    return (
+        last.binary if last and last.kind is FrameKind.NATIVE and last.binary != _ANONYMOUS else ""
+    )

@@ -1,0 +1,73 @@
+"""The quality in a node's status, for workloads whose flaws are known."""
+
+import shutil
+import subprocess
+from datetime import UTC, datetime
+
+import pytest
+
+from fleetprof.api.policy import parse_spec
+from fleetprof.api.units import parse_percent
+from fleetprof.verdict.node import node_entry
+from tests.support.rig import spec
+from tests.support.workloads import built
+
+pytestmark = pytest.mark.bpf
+
+
+def quality_in_status(data, report):
+    entry = node_entry("n", parse_spec(data), report.generation, report, 0, datetime.now(UTC))
+    return entry.quality
+
+
+def test_each_flaw_is_laid_at_its_own_binary_with_its_share(rig, yard, tmp_path):
+    stripped = shutil.copy(built("shapes"), tmp_path / "stripped")
+    subprocess.run(["strip", stripped], check=True)
+    frameless = shutil.copy(built("shapes", "-O2", "-fomit-frame-pointer"), tmp_path / "frameless")
+    deep = shutil.copy(built("shapes"), tmp_path / "abyss")
+    data = spec(kernel=False, all=True)
+    data["sampling"]["unwind"] = "FramePointer"
+    rig.apply(p=data)
+    seconds = [
+        yard.hold("app", program, "deep", depth, cpu_s).go().finish()
+        for program, depth, cpu_s in ((stripped, 3, 0.5), (frameless, 30, 0.3), (deep, 100, 0.2))
+    ]
+    report = rig.stop()["p"]
+
+    quality = quality_in_status(data, report)
+    expected = [each / sum(seconds) for each in seconds]
+    blamed = {(each.binary, each.reason): parse_percent(each.share) for each in quality.culprits}
+    assert blamed[str(frameless), "NoFramePointers"] == pytest.approx(expected[1], abs=0.06)
+    assert blamed["abyss", "Truncated"] == pytest.approx(expected[2], abs=0.06)
+    assert {reason for _, reason in blamed} == {"NoFramePointers", "Truncated", "NoSymbols"}
+    assert parse_percent(quality.complete) == pytest.approx(expected[0], abs=0.06)
+    assert sum(quality.stopped.values()) == report.measurement.incomplete
+
+    frames = [
+        "+0x" not in frame.name
+        for stack in rig.counts("p").elements()
+        for frame in stack.frames
+        if frame.binary
+    ]
+    assert parse_percent(quality.named) == pytest.approx(sum(frames) / len(frames), abs=0.001)
+
+
+def test_a_jit_process_without_a_map_says_so_with_the_flag(rig, yard):
+    if not (node := shutil.which("node")):
+        pytest.skip("Node.js is not installed; `make test` sets it up on Debian")
+    data = spec(kernel=False, all=True)
+    rig.apply(p=data)
+    yard.hold("app", node, "-e", "let x = 0; for (;;) x += Math.sqrt(x + 1)").go()
+
+    def culprit():
+        quality = quality_in_status(data, rig.report("p"))
+        return quality and next((c for c in quality.culprits if c.reason == "PerfMapMissing"), None)
+
+    rig.wait(culprit, "the missing map")
+    assert "--perf-basic-prof" in culprit().message
+
+
+def test_a_policy_without_samples_claims_no_quality(rig, yard):
+    data = spec(all=True)
+    rig.apply(p=data)
+    assert quality_in_status(data, rig.stop()["p"]) is None
