@@ -138,18 +138,21 @@ class Sources:
 
     async def _review(self, optional: _Optional, kube: Kube) -> None:
         mirror = optional.mirror
-        lack = await _denied(optional, kube)
         try:
+            lack = await _denied(optional, kube)
             if lack is None and self.watches.wants(mirror):
                 await kube.request("GET", mirror.resource.path, query={"limit": "1"})
             elif lack is None:
                 await mirror.load(kube)
                 self.watches.want(mirror)
         except ApiError as error:
-            if error.status != HTTPStatus.NOT_FOUND:
+            if error.status == HTTPStatus.NOT_FOUND:
+                lack = "its CRD is not installed: run kubectl apply --server-side -f crds/"
+                mirror.clear()
+            elif error.status == HTTPStatus.FORBIDDEN and not self.watches.wants(mirror):
+                lack = str(error)
+            else:
                 raise
-            lack = "its CRD is not installed: run kubectl apply --server-side -f crds/"
-            mirror.clear()
         if lack is not None:
             # What was read stays: an API server that is starting refuses everyone for a moment.
             self.watches.want(mirror, False)
