@@ -39,6 +39,10 @@ class ApiError(FleetprofError):
         self.status = status
 
 
+class ReplyTooLargeError(ApiError):
+    pass
+
+
 class ApiServer:
     """For any number of threads. Every failure of a request is an ApiError."""
 
@@ -70,7 +74,9 @@ class ApiServer:
             while piece := reply.read1(1 << 16):
                 content += piece
                 if len(content) > MAX_REPLY_BYTES:
-                    raise ValueError(f"the reply is over {MAX_REPLY_BYTES >> 20} MB")
+                    raise ReplyTooLargeError(
+                        f"the reply for {path} is over {MAX_REPLY_BYTES} bytes"
+                    )
                 if time.monotonic() > deadline_s:
                     raise TimeoutError("timed out")
             return _object_in(content)

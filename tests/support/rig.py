@@ -104,11 +104,11 @@ class Rig(contextlib.AbstractContextManager):
 
 @contextlib.contextmanager
 def reader_stopped(monkeypatch):
-    """Injected fault: the engine's thread is held up at its next read."""
-    resume, drain = threading.Event(), Sampler.drain
-    monkeypatch.setattr(Sampler, "drain", lambda self: (resume.wait(), drain(self)))
+    """Injected fault: the engine's thread is held up at its next read, and then sets the event."""
+    held, resume, drain = threading.Event(), threading.Event(), Sampler.drain
+    monkeypatch.setattr(Sampler, "drain", lambda self: (held.set(), resume.wait(), drain(self)))
     try:
-        yield
+        yield held
     finally:
         resume.set()
 

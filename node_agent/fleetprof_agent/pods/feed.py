@@ -14,16 +14,17 @@ from http import HTTPStatus
 from types import MappingProxyType
 from typing import NamedTuple
 
-from fleetprof_agent.api_server import ApiError, ApiServer
+from fleetprof_agent.api_server import ApiError, ApiServer, ReplyTooLargeError
 from fleetprof_agent.pods.record import PodRecord, record_of
 
 _PATH = "/api/v1/pods"
-_PAGE = 50
+_PAGE = 4
+"""So many pods fit in a reply, however large their owners make them."""
+_CACHE_IS_BEHIND = (HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT)
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.25, 8.0
 _WATCH_S = (300, 600)
 SILENCE_S = 75.0
 """The server sends a bookmark every minute, so a watch that says nothing for longer has stalled."""
-_MALFORMED = (LookupError, TypeError, AttributeError)
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class PodFeed:
         self._stopping = threading.Event()
         self._on_change: Callable[[], None] = lambda: None
         self._backoff_s = _FIRST_BACKOFF_S
+        self._version = "0"
         self.pods = Pods()
 
     def start(self, on_change: Callable[[], None]) -> None:
@@ -58,17 +60,26 @@ class PodFeed:
     def _main(self) -> None:
         while not self._stopping.is_set():
             try:
-                self._follow(self._list())
+                self._list()
+                self._follow()
             except ApiError as error:
                 if error.status != HTTPStatus.GONE:
                     self._fail(str(error))
-            except _MALFORMED as error:
-                self._fail(f"the API server's answer is not a list of pods ({error!r})")
+            except Exception as error:  # If this thread died, old pods would pass for current.
+                self._fail(f"the API server's answer was not understood ({error!r})")
             self._back_off()
 
-    def _list(self) -> str:
-        """Not from version 0, which may be older than what is known and undo a relabelling."""
-        records, query = {}, {**self._selector, "limit": _PAGE}
+    def _list(self) -> None:
+        """From the server's cache if it can be: a list from etcd reads every pod in the cluster."""
+        try:
+            self._list_with(resourceVersion=self._version, resourceVersionMatch="NotOlderThan")
+        except ApiError as error:
+            if not (isinstance(error, ReplyTooLargeError) or error.status in _CACHE_IS_BEHIND):
+                raise
+            self._list_with(limit=_PAGE)
+
+    def _list_with(self, **options: object) -> None:
+        records, query = {}, {**self._selector, **options}
         while True:
             page = self._api.get(_PATH, query, timeout_s=30)
             records |= {each.uid: each for each in map(record_of, page["items"] or ())}
@@ -77,12 +88,15 @@ class PodFeed:
             query["continue"] = page["metadata"]["continue"]
         # A failure stands until a watch is accepted too: the right to list is not enough.
         self._set(self.pods._replace(by_uid=records, were_listed=True))
-        return str(page["metadata"]["resourceVersion"])
+        self._version = page["metadata"]["resourceVersion"]
 
-    def _follow(self, version: str) -> None:
+    def _follow(self) -> None:
         while not self._stopping.is_set():
             started_s = time.monotonic()
-            lasting = {"resourceVersion": version, "timeoutSeconds": random.randint(*_WATCH_S)}
+            lasting = {
+                "resourceVersion": self._version,
+                "timeoutSeconds": random.randint(*_WATCH_S),
+            }
             with self._api.watch(_PATH, {**self._selector, **lasting}, self._silence_s) as events:
                 if self.pods.failure:
                     logger.info("following pods again")
@@ -90,7 +104,7 @@ class PodFeed:
                 for event in events:
                     if self._stopping.is_set():
                         return
-                    version = event["object"]["metadata"]["resourceVersion"]
+                    self._version = event["object"]["metadata"]["resourceVersion"]
                     if event["type"] != "BOOKMARK":
                         self._apply(record_of(event["object"]), event["type"] == "DELETED")
             if time.monotonic() - started_s > min(_LONGEST_BACKOFF_S, self._silence_s):

@@ -30,6 +30,8 @@ class PodCgroup(NamedTuple):
     id: int
     containers: Mapping[str, int]
     """Cgroup ids by the runtime's ID. The sandbox is one of them; CRI-O's monitors are not."""
+    others: tuple[int, ...]
+    """What else the runtime keeps in it."""
 
 
 class PodsRoot(NamedTuple):
@@ -57,13 +59,15 @@ def _read_root(listings: Listings, root: Folder) -> PodsRoot:
         for name, folder in listings.children(parent).items():
             if named := _POD.fullmatch(name):
                 uid = named["plain"] or named["unit"].replace("_", "-")
-                pods.append(PodCgroup(uid, *folder, _containers(listings.children(folder))))
+                pods.append(_read_pod(uid, folder, listings.children(folder)))
     return PodsRoot(root, tuple(each.id for each in (root, *classes)), tuple(pods))
 
 
-def _containers(children: Mapping[str, Folder]) -> dict[str, int]:
-    return {
-        named[1]: folder.id
-        for name, folder in children.items()
-        if (named := _CONTAINER.fullmatch(name))
-    }
+def _read_pod(uid: str, pod: Folder, children: Mapping[str, Folder]) -> PodCgroup:
+    containers, others = {}, []
+    for name, folder in children.items():
+        if named := _CONTAINER.fullmatch(name):
+            containers[named[1]] = folder.id
+        else:
+            others.append(folder.id)
+    return PodCgroup(uid, pod.path, pod.id, containers, tuple(others))

@@ -52,7 +52,10 @@ class PodNames:
             cgroup_id: (pod.uid, container_id)
             for root in census.roots
             for pod in root.pods
-            for container_id, cgroup_id in (("", pod.id), *pod.containers.items())
+            for container_id, cgroup_id in (
+                *pod.containers.items(),
+                *(("", each) for each in (pod.id, *pod.others)),
+            )
         }
         records = {**census.pods.by_uid, **{each[1].uid: each[0] for each in census.residents}}
         with self._news:

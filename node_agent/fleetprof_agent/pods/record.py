@@ -1,7 +1,6 @@
 """The little that the agent keeps of a Pod object."""
 
 import re
-import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ _STATUS_LISTS = {
 # A CronJob names each Job after itself and the minute since the epoch that it is for.
 _SCHEDULED_JOB = re.compile(r"(.+)-([0-9]{8})")
 _MAX_IMAGE_LENGTH = 512
+_MAX_LABELS = 256
 
 
 class Container(NamedTuple):
@@ -35,7 +35,8 @@ class PodRecord(NamedTuple):
     uid: str
     namespace: str
     name: str
-    labels: Mapping[str, str]
+    labels: Mapping[str, str] | None
+    """None where there are too many to keep. No selector matches then."""
     workload: Workload
     containers: Mapping[str, Container]
     """By the runtime's ID; a restarted container has its last two."""
@@ -51,7 +52,7 @@ class PodRecord(NamedTuple):
 
 def record_of(pod: Mapping[str, Any]) -> PodRecord:
     metadata, spec, status = pod["metadata"], pod.get("spec") or {}, pod.get("status") or {}
-    labels = {sys.intern(key): value for key, value in (metadata.get("labels") or {}).items()}
+    labels = metadata.get("labels") or {}
     containers, is_running = {}, False
     names: list[str] = []
     for statuses, declared in _STATUS_LISTS.items():
@@ -68,7 +69,7 @@ def record_of(pod: Mapping[str, Any]) -> PodRecord:
         metadata["uid"],
         metadata["namespace"],
         metadata["name"],
-        labels,
+        labels if len(labels) <= _MAX_LABELS else None,
         _workload(metadata.get("ownerReferences") or (), labels),
         containers,
         tuple(names),

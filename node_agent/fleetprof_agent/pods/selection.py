@@ -25,7 +25,9 @@ def matches(target: PodTarget, scope: Scope, pod: PodRecord) -> bool:
         scope.namespace in ("", pod.namespace)
         and (not target.namespaces or pod.namespace in target.namespaces)
         and (not target.namespace_selector or pod.namespace in scope.selected_namespaces)
-        and (not target.selector or target.selector.matches(pod.labels))
+        and (
+            not target.selector or (pod.labels is not None and target.selector.matches(pod.labels))
+        )
     )
 
 

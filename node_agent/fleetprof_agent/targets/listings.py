@@ -56,7 +56,7 @@ class Listings:
             self._watches[folder] = watch
             return self._children[watch]
         found, parent = {}, folder.path.rstrip("/")
-        with contextlib.suppress(FileNotFoundError), os.scandir(where) as entries:
+        with contextlib.suppress(OSError), os.scandir(where) as entries:
             for entry in entries:
                 if entry.is_dir(follow_symlinks=False):
                     found[entry.name] = Folder(f"{parent}/{entry.name}", entry.inode())

@@ -68,6 +68,11 @@ class Resolver:
         self.root = cgroup_root or "/"
         self._speaks_for_node = speaks_for_node
         self._needs_whole_tree = speaks_for_node and cgroup_root is None
+        self._hides_processes: dict[str, bool] = {}
+
+    def look_afresh(self) -> None:
+        """Until this is called, what is dear to find out is shared among policies."""
+        self._hides_processes = {}
 
     def root_id(self) -> int:
         """The cgroup that sampling is confined to, or zero for the whole machine."""
@@ -128,8 +133,11 @@ class Resolver:
             raise ProblemError(*CGROUP_NAMESPACE)
         if nested:
             paths = [self.root] if self._speaks_for_node or target.all else target.cgroups
-            if any(map(self.tree.has_foreign_processes, paths)):
-                raise ProblemError(*PID_NAMESPACE)
+            for path in paths:
+                if path not in self._hides_processes:
+                    self._hides_processes[path] = self.tree.has_foreign_processes(path)
+                if self._hides_processes[path]:
+                    raise ProblemError(*PID_NAMESPACE)
 
     def _out_of_reach(self, path: str, excluded: Sequence[str]) -> str | None:
         if not is_within(path, self.root):

@@ -56,6 +56,7 @@ class Surveyor:
 
     def survey(self, requests: Mapping[str, Request]) -> dict[str, Finding]:
         self._requests, tree = requests, self._resolver.tree
+        self._resolver.look_afresh()
         paths = {self._resolver.root} if requests else set()
         for target, _, _ in requests.values():
             paths.update(target.cgroups, target.exclude.cgroups)

@@ -10,7 +10,7 @@ from fleetprof.api.policy import Target
 from fleetprof_agent.problems import ProblemError
 from fleetprof_agent.targets.processes import read_stat
 from fleetprof_agent.targets.resolver import Resolver, pin_processes
-from tests.support.rig import Rig, by_pid, descriptors, spec
+from tests.support.rig import Rig, by_pid, descriptors, reader_stopped, spec
 from tests.support.workloads import built
 
 pytestmark = pytest.mark.bpf
@@ -64,6 +64,28 @@ def test_exclude_wins_over_all_cgroups_and_pids(rig, yard):
     for name in ("everything", "cgroups", "pids"):
         assert set(by_pid(rig.counts(name))) == {kept.pid}
     assert reports["pids"].notices[0].message == f"Excluded: PID {secret.pid}."
+
+
+def test_an_excluded_cgroup_that_is_made_later_has_not_one_sample(rig, yard, monkeypatch):
+    """Injected fault: the engine's thread is held up, and so hears of no new cgroup."""
+    kept = [yard.start(cgroup, "split") for cgroup in ("", "app", "app/old")]
+    yard.cgroup("app/restarted")
+    later = ["app/vault", "app/restarted", "deep/er/vault"]
+    exclude = {"cgroups": [yard.path(each) for each in later]}
+    rig.apply(p=spec(all=True, exclude=exclude), witness=spec(all=True))
+    with reader_stopped(monkeypatch) as is_held:
+        assert is_held.wait(60)
+        yard.tree.dissolve(yard.path("app/restarted"))
+        secrets = [yard.start(cgroup, "split", 0, 0.05) for cgroup in later]
+        sibling = yard.start("app/new", "split")
+        for each in secrets:
+            each.finish()
+    wanted = {each.pid for each in (*kept, sibling)}
+    rig.wait(lambda: by_pid(rig.counts("p")).keys() >= wanted)
+    rig.stop()
+
+    assert by_pid(rig.counts("p")).keys() == wanted
+    assert by_pid(rig.counts("witness")).keys() >= {each.pid for each in secrets}
 
 
 def test_nothing_outside_the_cgroup_root_is_sampled(yard):

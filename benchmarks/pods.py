@@ -1,0 +1,114 @@
+"""How soon a full node's pods are followed, and what their changes cost the agent.
+
+The API server and the cgroups are real; the benchmark stands in for the kubelet.
+"""
+
+import contextlib
+import json
+import os
+import queue
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from benchmarks.bench import Row, require_cgroup_mount
+from fleetprof.api.policy import parse_spec
+from fleetprof_agent.api_server import ApiServer
+from fleetprof_agent.engine import Engine
+from fleetprof_agent.orders import Order
+from fleetprof_agent.pods.feed import PodFeed
+from fleetprof_agent.profiler import Options
+from fleetprof_agent.targets.cgroups import CgroupTree
+from tools.localcluster.cluster import Cluster
+
+_PODS, _ROUNDS, _WITHIN_S = 110, 10, 2.0
+_SPEC = {
+    "target": {"pods": {"selector": {"matchLabels": {"app": "web"}}}},
+    "collection": {"interval": "5m"},
+}
+
+
+def run() -> Iterator[Row]:
+    tree, root = CgroupTree(Path(require_cgroup_mount())), f"/fleetprof-bench-{os.getpid()}"
+    with Cluster.temporary() as cluster, contextlib.ExitStack() as stack:
+        stack.callback(tree.dissolve, root)
+        folders = [tree.folder(f"{root}/kubepods/pod{uid}") for uid in _create_pods(cluster)]
+        for folder in folders:
+            (folder / os.urandom(32).hex()).mkdir(parents=True)
+        counts = stack.enter_context(_engine(cluster, root))
+
+        def seconds_until(targets: int, change: Callable[[], object]) -> float:
+            started_s = time.monotonic()
+            change()
+            while counts.get(timeout=60) != targets:
+                pass
+            return time.monotonic() - started_s
+
+        def label(text: str) -> Callable[[], object]:
+            return lambda: cluster.kubectl("label", "--overwrite", "pod", "web-0", text)
+
+        seconds_until(_PODS, lambda: None)
+        relabelled, made = [], []
+        for _ in range(_ROUNDS):
+            relabelled.append(seconds_until(_PODS - 1, label("app=other")))
+            relabelled.append(seconds_until(_PODS, label("app=web")))
+            seconds_until(_PODS - 1, lambda: tree.dissolve(f"{root}/kubepods/{folders[1].name}"))
+            time.sleep(0.1)  # Changes that come close together are looked at together.
+            made.append(seconds_until(_PODS, folders[1].mkdir))
+        yield _latency("from the start of `kubectl label` to the filter", relabelled)
+        yield _latency("from a pod's new cgroup to the filter", made)
+        for verb, what in (
+            ("annotate", "an annotation"),
+            ("label", "a label that no policy reads"),
+        ):
+            started_s = time.process_time()
+            cluster.kubectl(verb, "pods", "--all", "noise=1")
+            time.sleep(1)
+            each_ms = (time.process_time() - started_s) / _PODS * 1e3
+            yield Row(f"agent CPU for a pod's update: {what}", f"{each_ms:.2f} ms")
+
+
+def _latency(what: str, seconds: list[float]) -> Row:
+    figure = f"median {statistics.median(seconds) * 1e3:.0f} ms, worst {max(seconds) * 1e3:.0f} ms"
+    return Row(f"{what}, {_PODS} pods", figure, f"{_WITHIN_S:.0f} s", max(seconds) < _WITHIN_S)
+
+
+def _create_pods(cluster: Cluster) -> list[str]:
+    cluster.kubectl("create", "serviceaccount", "default")
+    pods = [
+        {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {"name": f"web-{number}", "labels": {"app": "web"}},
+            "spec": {"nodeName": "node", "containers": [{"name": "main", "image": "web"}]},
+        }
+        for number in range(_PODS)
+    ]
+    listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": pods})
+    uids = 'jsonpath={.metadata.uid}{" "}'
+    return cluster.kubectl("create", "-f", "-", "-o", uids, input=listed).stdout.split()
+
+
+@contextlib.contextmanager
+def _engine(cluster: Cluster, root: str) -> Iterator[queue.Queue[int]]:
+    """Gives the policy's count of targets in each report."""
+    account = cluster.folder / "pki"
+    cluster.kubectl("create", "clusterrole", "pods", "--verb=list,watch", "--resource=pods")
+    granted = ("--clusterrole=pods", "--serviceaccount=default:default")
+    cluster.kubectl("create", "clusterrolebinding", "pods", *granted)
+    (account / "token").write_text(cluster.kubectl("create", "token", "default").stdout)
+    counts: queue.Queue[int] = queue.Queue()
+    with contextlib.closing(ApiServer("127.0.0.1", 6443, account)) as api:
+        engine = Engine(
+            Options(root, pod_feed=PodFeed(api, "node")),
+            lambda *_: None,
+            lambda snapshot: counts.put(snapshot.report.policies[0].targets),
+        )
+        with cluster.entered():  # The threads that it starts stay in the cluster's network.
+            engine.start([Order("p", "p", 1, parse_spec(_SPEC))])
+        try:
+            yield counts
+        finally:
+            engine.stop(0)
+            engine.finished.result()

@@ -1,0 +1,148 @@
+"""A node with no kubelet: the test writes Pods to a real API server, and makes their cgroups."""
+
+import contextlib
+import http.client
+import json
+import secrets
+import socket
+import ssl
+import threading
+from dataclasses import dataclass, field
+
+from fleetprof_agent.api_server import ApiServer
+from fleetprof_agent.pods.feed import PodFeed
+from tests.support.relay import Relay
+
+_RBAC = "/apis/rbac.authorization.k8s.io/v1"
+
+
+class ApiRelay(Relay):
+    """From a port of the test's own loopback to the API server's."""
+
+    def __init__(self, connect):
+        self.silent = self.refusing = False
+        self._connect, self._carried = connect, []
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        """An injected fault: ends every connection, and every new one while `refusing`."""
+        self.refusing = True
+        for near in self._carried:
+            with contextlib.suppress(OSError):
+                near.shutdown(socket.SHUT_RDWR)
+
+    def _carry(self, near):
+        self._carried.append(near)
+        if self.refusing:
+            near.close()
+        else:
+            super()._carry(near)
+
+
+@dataclass
+class WrittenPod:
+    namespace: str
+    name: str
+    uid: str
+    ids: dict = field(default_factory=dict)
+    """The runtime's ID of each container."""
+
+    @property
+    def url(self):
+        return f"/api/v1/namespaces/{self.namespace}/pods/{self.name}"
+
+    @property
+    def cgroup(self):
+        return f"kubepods/burstable/pod{self.uid}"
+
+    def cgroup_of(self, container):
+        return f"{self.cgroup}/{self.ids[container]}"
+
+
+class PodNode(contextlib.AbstractContextManager):
+    def __init__(self, cluster, folder):
+        self.name = f"node-{secrets.token_hex(4)}"
+        self.account_dir = folder
+        self._cluster, self._pods, self._namespaces = cluster, [], set()
+        pki = cluster.folder / "pki"
+        self._tls = ssl.create_default_context(cafile=pki / "ca.crt")
+        self._tls.load_cert_chain(pki / "admin.crt", pki / "admin.key")
+        (folder / "ca.crt").write_bytes((pki / "ca.crt").read_bytes())
+        self._make_account()
+        self.renew_token()
+        self.relay = ApiRelay(self._connect)
+        self.api = ApiServer("127.0.0.1", self.relay.port, folder)
+
+    def __exit__(self, *_):
+        self.api.close()
+        self.relay.close()
+        for pod in list(self._pods):
+            self.delete(pod)
+
+    def feed(self, **options):
+        return PodFeed(self.api, self.name, **options)
+
+    def renew_token(self):
+        url = "/api/v1/namespaces/default/serviceaccounts/pod-reader/token"
+        (self.account_dir / "token").write_text(self._call("POST", url, {})["status"]["token"])
+
+    def create(self, namespace, name, containers=("main",), node=None, **metadata):
+        """Its containers have IDs, which are not in its status yet."""
+        if namespace not in self._namespaces:
+            self._namespaces.add(namespace)
+            self._call("POST", "/api/v1/namespaces", {"metadata": {"name": namespace}})
+            accounts = f"/api/v1/namespaces/{namespace}/serviceaccounts"
+            self._call("POST", accounts, {"metadata": {"name": "default"}})
+        declared = [{"name": each, "image": f"{each}:1"} for each in containers]
+        body = {
+            "metadata": {"name": name, **metadata},
+            "spec": {"nodeName": node or self.name, "containers": declared},
+        }
+        uid = self._call("POST", f"/api/v1/namespaces/{namespace}/pods", body)["metadata"]["uid"]
+        ids = {each: secrets.token_hex(32) for each in containers}
+        self._pods.append(WrittenPod(namespace, name, uid, ids))
+        return self._pods[-1]
+
+    def report_running(self, pod):
+        statuses = [
+            {"name": name, "containerID": f"containerd://{each}", "state": {"running": {}}}
+            for name, each in pod.ids.items()
+        ]
+        self._call("PATCH", f"{pod.url}/status", {"status": {"containerStatuses": statuses}})
+
+    def change(self, pod, **metadata):
+        self._call("PATCH", pod.url, {"metadata": metadata})
+
+    def delete(self, pod):
+        self._pods.remove(pod)
+        self._call("DELETE", pod.url, {"gracePeriodSeconds": 0})
+
+    def _make_account(self):
+        """With the rights that the chart gives an agent, and no others."""
+        named = {"metadata": {"name": "pod-reader"}}
+        rule = {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]}
+        binding = {
+            "roleRef": {"kind": "ClusterRole", "name": "pod-reader"},
+            "subjects": [{"kind": "ServiceAccount", "name": "pod-reader", "namespace": "default"}],
+        }
+        self._call("POST", f"{_RBAC}/clusterroles", {**named, "rules": [rule]})
+        self._call("POST", f"{_RBAC}/clusterrolebindings", {**named, **binding})
+        self._call("POST", "/api/v1/namespaces/default/serviceaccounts", named)
+
+    def _connect(self):
+        with self._cluster.entered():
+            return socket.create_connection(("127.0.0.1", 6443), timeout=60)
+
+    def _call(self, method, url, body):
+        kind = "merge-patch+json" if method == "PATCH" else "json"
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1")) as connection:
+            connection.sock = self._tls.wrap_socket(self._connect(), server_hostname="127.0.0.1")
+            connection.request(
+                method, url, json.dumps(body), {"Content-Type": f"application/{kind}"}
+            )
+            answer = json.load(connection.getresponse())
+        failed = answer.get("status") == "Failure" and answer["reason"] != "AlreadyExists"
+        assert not failed, answer["message"]
+        return answer
