@@ -14,6 +14,9 @@ from fleetprof_agent.profiler import Profiler
 from fleetprof_agent.run import Run
 from fleetprof_agent.targets.resolver import NO_CGROUP_V2
 
+_FOR_TENANTS = ("NoBTF", "NoisyCalibration", "UnwindMemoryFull", "FramePointersOnly")
+"""The node's other problems can mention a file or a process of anyone's."""
+
 
 @dataclass(frozen=True)
 class PolicyFacts:
@@ -47,8 +50,7 @@ class Snapshot:
 def take_snapshot(profiler: Profiler, whole_run: bool = False) -> Snapshot:
     """With `whole_run`, sample counts cover each policy's whole life rather than its window."""
     kernel, sampler, now_s = profiler.kernel, profiler.kernel.sampler, time.monotonic()
-    kernel_problems = kernel.problems
-    lacking = [*kernel_problems, *profiler.writer.problems]
+    lacking = [*kernel.problems, *profiler.writer.problems]
     features = {
         "BPF": sampler,
         "BTF": sampler and not sampler.without_btf,
@@ -73,8 +75,8 @@ def take_snapshot(profiler: Profiler, whole_run: bool = False) -> Snapshot:
     )
     report.total.age_s = now_s - profiler.node.swapped_at_s
     for run in profiler.runs.values():
-        # What went wrong in naming stacks can mention a file or a process of anyone's.
-        policy = _policy_report(run, kernel_problems if run.order.is_tenant else lacking)
+        told = [each for each in lacking if each.reason in _FOR_TENANTS or not run.order.is_tenant]
+        policy = _policy_report(run, told)
         account = _whole_run(run.books) if whole_run else run.books.window_total
         if account and in_force(run.decision.state):
             policy.measurement.CopyFrom(measurement(account, kernel.tick_cost_ns))

@@ -27,9 +27,9 @@ OWNED = {
 
 
 def run(node, yard, namespace, name, containers=("main",), **metadata):
-    """The pod, and a busy process for each container."""
+    """The pod, and a process for each container."""
     pod = node.create(namespace, name, containers, **metadata)
-    processes = [yard.start(pod.cgroup_of(each), "split") for each in containers]
+    processes = [yard.start(pod.cgroup_of(each), "bursts") for each in containers]
     node.report_running(pod)
     return pod, *processes
 
@@ -57,10 +57,10 @@ def reasons(rig, policy):
 def test_each_policy_gets_its_own_pods_and_every_sample_says_whose_it_is(node, yard):
     shop, server, proxy = run(node, yard, "shop", "checkout-5d8f-x", ("server", "proxy"), **OWNED)
     other, neighbour = run(node, yard, "bank", "ledger", labels={"app": "checkout"})
-    host = yard.start("system.slice", "split")
-    monitor = yard.start(f"{shop.cgroup}/crio-conmon-{shop.ids['server']}", "split")
+    host = yard.start("system.slice", "bursts")
+    monitor = yard.start(f"{shop.cgroup}/crio-conmon-{shop.ids['server']}", "bursts")
     # A cluster inside a container, with a cgroup named like the other pod's.
-    inner = yard.start(f"{shop.cgroup_of('server')}/{other.cgroup_of('main')}", "split")
+    inner = yard.start(f"{shop.cgroup_of('server')}/{other.cgroup_of('main')}", "bursts")
     in_shop = {server.pid, proxy.pid, inner.pid}
     with Rig(yard.root, pod_feed=node.feed()) as rig:
         rig.scopes = {
@@ -147,7 +147,7 @@ def test_a_profile_waits_for_a_status_that_comes_after_the_samples(node, yard, m
     with Rig(yard.root, pod_feed=node.feed()) as rig:
         rig.apply(p=spec(all=True))
         pod = node.create("shop", "late")
-        process = yard.start(pod.cgroup_of("main"), "split")
+        process = yard.start(pod.cgroup_of("main"), "bursts")
         rig.wait(lambda: sum(cpu.recorded for cpu in rig.report("p").measurement.cpus))
         node.report_running(pod)
         wait_until_sampled(rig, "p", process)
@@ -157,7 +157,7 @@ def test_a_profile_waits_for_a_status_that_comes_after_the_samples(node, yard, m
 def test_no_policy_gets_one_sample_of_an_excluded_or_unidentified_pod(node, yard):
     _, allowed = run(node, yard, "shop", "open")
     old, secret = run(node, yard, "vault", "old")
-    host = yard.start("system.slice", "split")
+    host = yard.start("system.slice", "bursts")
     witness = spec(all=True, hz=97)
     with (
         Rig(yard.root, pod_feed=node.feed(), excluded_namespaces=frozenset({"vault"})) as rig,
@@ -175,7 +175,7 @@ def test_no_policy_gets_one_sample_of_an_excluded_or_unidentified_pod(node, yard
         )
         wait_until_sampled(rig, "everything", allowed, host)
         _, new_secret = run(node, yard, "vault", "new")
-        unknown = yard.start(f"kubepods/besteffort/pod{secrets.token_hex(16)}/x", "split")
+        unknown = yard.start(f"kubepods/besteffort/pod{secrets.token_hex(16)}/x", "bursts")
         _, new_allowed = run(node, yard, "shop", "new")
         wait_until_sampled(unconfined, "witness", secret, new_secret, unknown)
         for policy in ("everything", "cgroups", "pods"):
@@ -194,7 +194,7 @@ def test_no_policy_gets_one_sample_of_an_excluded_or_unidentified_pod(node, yard
 def test_with_the_api_away_no_more_is_sampled_than_is_known(node, yard, monkeypatch):
     monkeypatch.setattr(feed, "_LONGEST_BACKOFF_S", 0.25)
     _, known = run(node, yard, "shop", "known")
-    host = yard.start("system.slice", "split")
+    host = yard.start("system.slice", "bursts")
     node.relay.cut()
     with Rig(yard.root, pod_feed=node.feed()) as rig:
         rig.apply(

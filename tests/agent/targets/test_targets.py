@@ -68,7 +68,7 @@ def test_exclude_wins_over_all_cgroups_and_pids(rig, yard):
 
 def test_an_excluded_cgroup_that_is_made_later_has_not_one_sample(rig, yard, monkeypatch):
     """Injected fault: the engine's thread is held up, and so hears of no new cgroup."""
-    kept = [yard.start(cgroup, "split") for cgroup in ("", "app", "app/old")]
+    kept = [yard.start(cgroup, "bursts") for cgroup in ("", "app", "app/old")]
     yard.cgroup("app/restarted")
     later = ["app/vault", "app/restarted", "deep/er/vault"]
     exclude = {"cgroups": [yard.path(each) for each in later]}
@@ -77,7 +77,7 @@ def test_an_excluded_cgroup_that_is_made_later_has_not_one_sample(rig, yard, mon
         assert is_held.wait(60)
         yard.tree.dissolve(yard.path("app/restarted"))
         secrets = [yard.start(cgroup, "split", 0, 0.05) for cgroup in later]
-        sibling = yard.start("app/new", "split")
+        sibling = yard.start("app/new", "bursts")
         for each in secrets:
             each.finish()
     wanted = {each.pid for each in (*kept, sibling)}
