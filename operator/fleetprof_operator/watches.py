@@ -11,7 +11,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import kopf
 
@@ -92,7 +92,12 @@ class Watches:
             self._restart.clear()
             # kopf.operator() would cancel every task on the loop as it ends, agents' streams too.
             tasks = await kopf.spawn_tasks(
-                registry=self._registry(), settings=_settings(), clusterwide=True, standalone=True
+                registry=self._registry(),
+                settings=_settings(),
+                clusterwide=True,
+                standalone=True,
+                # Or kopf looks up the user's name, and a pod's UID has none.
+                identity=cast(Any, "fleetprof"),
             )
             take_back_signals()
             restart = asyncio.create_task(self._restart.wait())
