@@ -32,7 +32,7 @@ app.kubernetes.io/component: {{ index . 1 }}
 {{/* Takes (list $ COMPONENT MORE_LABELS). No label of the user's replaces one of the selector's. */}}
 {{- define "fleetprof.podLabels" -}}
 {{- $selector := include "fleetprof.selector" . | fromYaml -}}
-{{- merge $selector (index . 2 | default dict) (first .).Values.commonLabels | toYaml -}}
+{{- merge $selector (index . 2 | default dict) ((first .).Values.commonLabels | default dict) | toYaml -}}
 {{- end -}}
 
 {{/* Takes (list $ COMPONENT), and perhaps more labels. */}}

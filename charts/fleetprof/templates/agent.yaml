@@ -57,9 +57,7 @@ spec:
         - --max-node-tax={{ $values.maxNodeTax }}
         - --max-map-memory={{ $values.maxMapMemory }}
         - --max-profile-disk={{ $values.maxProfileDisk }}
-        {{- if ne $values.maxCacheDisk "512Mi" }}
         - --max-cache-disk={{ $values.maxCacheDisk }}
-        {{- end }}
         {{- range $values.debuginfod }}
         - {{ printf "--debuginfod=%s" . | quote }}
         {{- end }}
