@@ -2,11 +2,13 @@
 
 The operators and the API server are real, with TLS and a token for each node. The agents are the
 real agent's Link, all in one process, with no sampling and no reports. That process's TLS
-handshakes share the machine with the operators, which a real fleet's would not.
+handshakes share the machine with the operators, which a real fleet's would not. Its one event loop
+also lags by more than a dial's time limit, so the fleet dials with none.
 """
 
 import asyncio
 import json
+import math
 import resource
 import sys
 import time
@@ -17,7 +19,7 @@ from pathlib import Path
 from benchmarks.bench import Row
 from fleetprof.api.protocol import DEFAULT_AUDIENCE
 from fleetprof.daemon.address import Address
-from fleetprof_agent.link import Link
+from fleetprof_agent import link
 from fleetprof_agent.trust import TlsOptions, Trust
 from fleetprof_operator.credentials import Credentials
 from fleetprof_operator.kube import Kube
@@ -117,11 +119,15 @@ def _dial(cluster: Cluster, name: str, agents: int) -> None:
 async def _be_agents(folder: str, port: int, count: int) -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    if count > 1:
+        link._FIRST_DIAL_S = math.inf
     async with asyncio.TaskGroup() as group:
         for node in map("node-{}".format, range(count)):
             options = TlsOptions(_TLS_NAME, None, Path(folder, "ca.crt"), Path(folder, node))
-            link = Link(Address("127.0.0.1", port), node, lambda _: None, Trust(options, None))
-            group.create_task(link.run())
+            agent = link.Link(
+                Address("127.0.0.1", port), node, lambda _: None, Trust(options, None)
+            )
+            group.create_task(agent.run())
 
 
 if __name__ == "__main__":

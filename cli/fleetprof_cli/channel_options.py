@@ -1,7 +1,7 @@
 """The flags of the control channel and of the election, for both daemons."""
 
 import ipaddress
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -201,7 +201,7 @@ def agent_tls(
     return (address.host if name is None else _checked("--tls-name", name)), located, file, token
 
 
-def _check_plain_text(address: Address, needing_tls: dict[str, object], remedy: str) -> None:
+def _check_plain_text(address: Address, needing_tls: Mapping[str, object], remedy: str) -> None:
     for key, value in needing_tls.items():
         if value is not None:
             raise BadInputError(f"--{key.replace('_', '-')} needs TLS: add {remedy}")

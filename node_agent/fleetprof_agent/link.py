@@ -67,7 +67,8 @@ class Link:
         self._trust = trust
         self._latest: Snapshot | None = None
         self._has_news = asyncio.Event()
-        self._dial_s = _FIRST_DIAL_S
+        self._dial_s: dict[bool, float] = {}
+        """Apart for the Service and a named leader, which may be far busier than a standby."""
         self._connected_s = 0.0
         self.connected = False
 
@@ -115,7 +116,6 @@ class Link:
                 self._trust.doubt()
             return f"{error.code().name}: {details}", self._leader_in(error)
         except TimeoutError:
-            self._dial_s = min(2 * self._dial_s, _LONGEST_DIAL_S)
             return f"{address} did not answer in time", None
         except FleetprofError as error:
             return str(error), None
@@ -144,9 +144,7 @@ class Link:
                 request_serializer=agent_pb2.AgentMessage.SerializeToString,
                 response_deserializer=agent_pb2.OperatorMessage.FromString,
             )(metadata=((TOKEN_KEY, f"Bearer {token}"),) if token else ())
-            async with asyncio.timeout(self._dial_s):
-                await call.wait_for_connection()
-            self._dial_s = _FIRST_DIAL_S
+            await self._reach(call, is_service=address is self._operator)
             answered = asyncio.Event()
             sending = asyncio.create_task(self._send(call, token, answered))
             try:
@@ -159,6 +157,15 @@ class Link:
                         self._on_assignment(message.assignment)
             finally:
                 sending.cancel()
+
+    async def _reach(self, call: Any, is_service: bool) -> None:
+        dial_s = self._dial_s.pop(is_service, _FIRST_DIAL_S)
+        try:
+            async with asyncio.timeout(dial_s):
+                await call.wait_for_connection()
+        except TimeoutError:
+            self._dial_s[is_service] = min(2 * dial_s, _LONGEST_DIAL_S)
+            raise
 
     async def _send(self, call: Any, token: str, answered: asyncio.Event) -> None:
         """A write that meets a refusal hides it behind INTERNAL, so each step awaits an answer."""

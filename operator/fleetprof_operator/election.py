@@ -192,7 +192,7 @@ class Election:
 
     async def _write(self, spec: dict[str, Any], annotations: dict[str, str]) -> None:
         name = self._options.name
-        metadata = dict(self._lease["metadata"]) if self._lease else {"name": name}
+        metadata: dict[str, Any] = dict(self._lease["metadata"]) if self._lease else {"name": name}
         metadata["annotations"] = (metadata.get("annotations") or {}) | annotations
         body = {
             "apiVersion": "coordination.k8s.io/v1",

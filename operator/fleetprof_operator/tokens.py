@@ -58,7 +58,7 @@ def judge(status: dict[str, Any], user: str, audience: str) -> Verdict:
     if found.get("username") != user:
         message = f"the token is of {name}, which is not the agents' ServiceAccount"
         return Verdict(refusal=(Reason.WRONG_ACCOUNT, message, f"expected {user}"))
-    nodes = (found.get("extra") or {}).get(_NODE_NAME) or ()
+    nodes = (found.get("extra") or {}).get(_NODE_NAME) or []
     if len(nodes) != 1 or not nodes[0]:
         message = "the token names no node: it must be projected into a pod, on Kubernetes 1.30+"
         return Verdict(refusal=(Reason.NO_NODE, message, ""))
@@ -101,7 +101,7 @@ class Tokens:
         now_s = time.monotonic()
         if (kept := self._verdicts.get(key)) and now_s < kept[0] + self._remember_s:
             return kept[1]
-        if source in self._failures and not self._failures[source].has(now_s):
+        if source and source in self._failures and not self._failures[source].has(now_s):
             return Verdict(refusal=(Reason.OVERLOADED, "too many bad tokens from this address", ""))
         return None
 

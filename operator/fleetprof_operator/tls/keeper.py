@@ -5,6 +5,7 @@ import logging
 import random
 from collections.abc import Callable
 from http import HTTPStatus
+from typing import Any
 
 import grpc
 
@@ -38,7 +39,8 @@ class Keeper:
         except ApiError as error:
             raise FleetprofError(f"cannot set up TLS: {error}. See docs/channel.md") from error
         self._take_up()
-        return grpc.dynamic_ssl_server_credentials(self._fresh.pop(), self._fetch)
+        fetch: Any = self._fetch  # The stubs leave out None.
+        return grpc.dynamic_ssl_server_credentials(self._fresh.pop(), fetch)
 
     async def run(self, leads: Callable[[], bool]) -> None:
         last_error = None
