@@ -132,7 +132,7 @@ int oncpu_frame_pointers(struct tick *ctx)
 }
 
 /* The kernel allows a tick 32 tail calls. The deepest stack takes 16 here, an interpreter up to 8,
- * and the other stages 6. */
+ * and the other stages 6 more. */
 int oncpu_tables(struct tick *ctx)
 {
 	struct sample *sample = sample_in_progress();

@@ -16,8 +16,12 @@
 
 #define SYS_CLONE 56
 #define SYS_CLONE3 435
+/* The instructions after it that tell the child from the parent. */
+#define CLONE_TEST_BYTES 8
 /* mov $15, %rax; and the first byte of a syscall. */
 #define SIGRETURN_CODE 0x0f0000000fc0c748ULL
+/* mov $number, %eax; syscall. */
+#define CLONE_CODE(number) (0x050f00000000b8ULL | (number) << 8)
 #define UCONTEXT_FP 120
 #define UCONTEXT_SP_AND_IP 160
 /* For each of DWARF's register numbers, a nibble with its place in struct registers. */
@@ -29,7 +33,7 @@
 #define RULE(kind, value) ((kind) | (value) << (32 - RULE_VALUE_BITS))
 
 #define REGISTERS(walk) ((struct registers *)(walk)->registers)
-#define READ_STACK(to, size, from) (!bpf_probe_read_user(to, size, (void *)(from)))
+#define READ_USER(to, size, from) (!bpf_probe_read_user(to, size, (void *)(from)))
 
 /* The functions that return a bool say whether the walk goes on. */
 static __always_inline bool end_walk(struct sample *sample, u32 flags)
@@ -42,6 +46,32 @@ static __always_inline bool end_walk(struct sample *sample, u32 flags)
 static __always_inline bool lose_the_way(struct sample *sample, struct walk *walk, u32 cause)
 {
 	return end_walk(sample, STOPPED(walk->guessed_for ?: cause));
+}
+
+static __always_inline void add_frame(struct sample *sample, u64 address)
+{
+	u64 at = sample->user_frames % MAX_USER_FRAMES;
+
+	user_frames_of(sample)[at] = address;
+	sample->hashes[at + 1] = mix(sample->hashes[at], address);
+	sample->user_frames = at + 1;
+}
+
+/* Whether the leaf is in a clone that gives the child a stack of its own, or has just come back
+ * from one. The same instructions then run on two stacks, so no row can describe them. */
+static __always_inline bool is_at_clone(struct registers *regs)
+{
+	u64 number = regs->system_call, code;
+
+	/* A system call leaves its return address in cx. */
+	if (regs->system_call < 0) {
+		if (regs->ip - regs->cx > CLONE_TEST_BYTES || !READ_USER(&code, 8, regs->cx - 8))
+			return false;
+		number = code >> 16 & 0xffff;
+		if (code >> 8 != CLONE_CODE(number))
+			return false;
+	}
+	return number == SYS_CLONE3 || (number == SYS_CLONE && regs->si);
 }
 
 static __always_inline bool begin_walk(struct tick *ctx, struct sample *sample, struct walk *walk)
@@ -61,33 +91,25 @@ static __always_inline bool begin_walk(struct tick *ctx, struct sample *sample, 
 	walk->key.pid = sample->header.pid;
 	walk->key.start_ns = sample->header.start_ns;
 	walk->key.exec_count = sample->header.exec_count;
+	walk->at_clone = is_at_clone(regs);
+	if (walk->at_clone && !regs->ax) {
+		add_frame(sample, regs->ip);
+		return end_walk(sample, STACK_REACHED_NULL);
+	}
 	return true;
-}
-
-static __always_inline void add_frame(struct sample *sample, u64 address)
-{
-	u64 at = sample->user_frames % MAX_USER_FRAMES;
-
-	user_frames_of(sample)[at] = address;
-	sample->hashes[at + 1] = mix(sample->hashes[at], address);
-	sample->user_frames = at + 1;
 }
 
 /* What is known of code that its binary does not describe: the C libraries' own assembly. */
 static __always_inline u32 rule_without_row(struct sample *sample, struct walk *walk)
 {
-	struct registers *regs = REGISTERS(walk);
 	u64 code;
 
 	if (sample->header.start_stack - walk->sp <= ENTRY_BYTES)
 		return RULE_OUTERMOST;
-	if (!sample->user_frames) {
-		/* One instruction is on two stacks here, so no row could describe it. */
-		if (regs->system_call == SYS_CLONE || regs->system_call == SYS_CLONE3)
-			return regs->ax ? RULE(RULE_SP, 8) : RULE_OUTERMOST;
-	} else if (READ_STACK(&code, sizeof(code), walk->ip) && code == SIGRETURN_CODE) {
+	if (walk->at_clone)
+		return RULE(RULE_SP, 8);
+	if (READ_USER(&code, sizeof(code), walk->ip) && code == SIGRETURN_CODE)
 		return RULE_SIGNAL;
-	}
 	return RULE_NONE;
 }
 
@@ -109,7 +131,7 @@ static __always_inline bool leave_by_frame_pointer(struct sample *sample, struct
 	if ((walk->fp & 7) || (!walk->in_chain && walk->fp - walk->sp > MAX_FRAME_BYTES))
 		return end_walk(sample, STOPPED(lack));
 	walk->cfa = walk->fp + 16;
-	if (!READ_STACK(&walk->fp, 16, walk->fp))
+	if (!READ_USER(&walk->fp, 16, walk->fp))
 		return end_walk(sample, STOPPED(lack));
 	if (!walk->ip)
 		return end_walk(sample, walk->in_chain && !walk->fp ? STACK_REACHED_NULL :
@@ -122,7 +144,7 @@ static __always_inline bool leave_signal_frame(struct sample *sample, struct wal
 {
 	u64 saved[2];
 
-	if (!READ_STACK(saved, sizeof(saved), walk->sp + UCONTEXT_SP_AND_IP))
+	if (!READ_USER(saved, sizeof(saved), walk->sp + UCONTEXT_SP_AND_IP))
 		return lose_the_way(sample, walk, STOP_UNREADABLE_STACK);
 	walk->fp_at = walk->sp + UCONTEXT_FP;
 	walk->cfa = saved[0];
@@ -143,7 +165,7 @@ static __always_inline bool find_cfa(struct sample *sample, struct walk *walk, u
 	} else if (kind == RULE_PLT) {
 		walk->cfa = walk->sp + 8 + 8 * at_most(value, walk->ip & 15);
 	} else if (kind == RULE_FP_DEREF || kind == RULE_SP_DEREF) {
-		if (!READ_STACK(&walk->cfa, 8, (kind == RULE_FP_DEREF ? walk->fp : walk->sp) + value))
+		if (!READ_USER(&walk->cfa, 8, (kind == RULE_FP_DEREF ? walk->fp : walk->sp) + value))
 			return lose_the_way(sample, walk, STOP_UNREADABLE_STACK);
 		walk->cfa += kind == RULE_FP_DEREF ? 0 : 8;
 	} else if (kind == RULE_REGISTER && sample->user_frames == 1) {
@@ -167,13 +189,13 @@ static __always_inline bool leave_by_rule(struct sample *sample, struct walk *wa
 	slot = FP_OF(*(volatile u32 *)&walk->rule);
 	if (slot == 2) {
 		walk->fp_at = 0;
-		was_read = READ_STACK(&walk->fp, 16, walk->cfa - 16);
+		was_read = READ_USER(&walk->fp, 16, walk->cfa - 16);
 	} else {
 		if (slot == FP_LOST)
 			walk->fp = walk->fp_at = 0;
 		else if (slot != FP_UNCHANGED)
 			walk->fp_at = slot == FP_AT_FP ? walk->fp : walk->cfa - 8 * slot;
-		was_read = READ_STACK(&walk->ip, 8, walk->cfa - 8);
+		was_read = READ_USER(&walk->ip, 8, walk->cfa - 8);
 	}
 	if (!was_read)
 		return lose_the_way(sample, walk, STOP_UNREADABLE_STACK);
@@ -245,6 +267,7 @@ static __always_inline bool take_step(struct sample *sample, struct walk *walk)
 	BARRIER();
 	walk->hops += at_most(walk->cfa, walk->sp);
 	walk->sp = walk->cfa;
+	walk->at_clone = 0;
 	if (walk->hops > MAX_STACK_HOPS)
 		return lose_the_way(sample, walk, STOP_UNREADABLE_STACK);
 	if (sample->user_frames >= sample->depth_wanted)

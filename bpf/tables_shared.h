@@ -82,7 +82,7 @@ struct walk {
 	u32 count;
 	u64 row;
 	u32 rule;
-	u32 unused;
+	u32 at_clone;
 	/* The leaf's struct registers. */
 	u64 registers[21];
 	struct page_key key;

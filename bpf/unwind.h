@@ -38,10 +38,11 @@ static __always_inline u64 *user_frames_of(struct sample *sample)
 
 /* Says whether the task has a user stack. Kernel threads and exiting tasks have no address space,
  * and the kernel's I/O workers no user code. In an exec, the registers are the old program's
- * until the new one has been loaded. */
+ * until the new one has been loaded. Such a sample lacks nothing. */
 static __always_inline bool read_user_registers(struct tick *ctx, struct sample *sample,
 						struct registers *regs)
 {
+	sample->stop_flags = STACK_REACHED_NULL;
 	if (!sample->header.start_stack)
 		return false;
 	bpf_probe_read_kernel(regs, sizeof(*regs),

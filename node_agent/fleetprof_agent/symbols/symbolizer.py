@@ -117,6 +117,8 @@ class Symbolizer:
             for depth, address in enumerate(kernel_addresses)
         ]
         user = self._user_frames(image, user_addresses) if image and user_addresses else []
+        if reached_null and not kernel and not user_addresses:
+            return (_UNNAMED_KERNEL,)  # It has no user stack, and the policy wants no other.
         was_cut = len(user) < len(user_addresses)
         if truncated and not was_cut:
             return (*kernel, *user, TRUNCATED)
