@@ -27,6 +27,7 @@ _FLAGS = {
     "cgroups": "--cgroup",
     "frequencyHz": "--hz",
     "stackDepth": "--depth",
+    "unwind": "--unwind",
     "maxCPUTax": "--budget",
 }
 _Settings = dict[str, dict[str, int | str | None]]
@@ -39,6 +40,9 @@ _Settings = dict[str, dict[str, int | str | None]]
 @click.option("--cgroup", "cgroups", metavar="PATH", multiple=True, help="Profile this cgroup.")
 @click.option("--hz", type=int, help="Without a file: samples per CPU second. Default: 19.")
 @click.option("--depth", type=int, help="Without a file: user frames to keep. Default: 64.")
+@click.option(
+    "--unwind", metavar="MODE", help="Without a file: Auto, FramePointer or Dwarf. Default: Auto."
+)
 @click.option("--budget", metavar="PERCENT", help="Without a file: maxCPUTax. Default: 1%.")
 @click.option("--name", help=f"Without a file: the NAME of the output. Default: {_DEFAULT_NAME}.")
 @click.option(
@@ -66,6 +70,7 @@ def command(
     cgroups: tuple[str, ...],
     hz: int | None,
     depth: int | None,
+    unwind: str | None,
     budget: str | None,
     name: str | None,
     duration: str | None,
@@ -85,14 +90,14 @@ def command(
     """
     duration_s = _duration_s(duration)
     settings: _Settings = {
-        "sampling": {"frequencyHz": hz, "stackDepth": depth},
+        "sampling": {"frequencyHz": hz, "stackDepth": depth, "unwind": unwind},
         "budget": {"maxCPUTax": budget},
     }
     if files:
-        if pids or cgroups or argv or {hz, depth, budget, name} != {None}:
+        if pids or cgroups or argv or {hz, depth, unwind, budget, name} != {None}:
             raise BadInputError(
                 "a policy file says what to profile and how, so it can't be combined with --pid, "
-                "--cgroup, --hz, --depth, --budget, --name or a command"
+                "--cgroup, --hz, --depth, --unwind, --budget, --name or a command"
             )
         specs = _read(files)
     elif argv and argv[0].endswith((".yaml", ".yml", ".json")) and not shutil.which(argv[0]):

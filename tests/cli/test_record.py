@@ -125,6 +125,7 @@ def test_a_policy_ends_with_its_duration_and_a_missing_target_is_said(yard, tmp_
         (["--cgroup", "/a/../b"], "--cgroup: must have no"),
         (["--cgroup", "/a", "--cgroup-root", ".."], "--cgroup-root must have no"),
         (["--cgroup", "/a", "--hz", "0"], "--hz: must be"),
+        (["--unwind", "lbr", "--", "true"], "--unwind: "),
         (["--depth", "100000", "--", "true"], "--depth: must be"),
         (["--cgroup", "/a", "--duration", "10"], "--duration: '10' is not a duration"),
         (["--cgroup", "/a", "--duration", "0s"], "more than zero"),
