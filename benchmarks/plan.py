@@ -21,7 +21,7 @@ from benchmarks.plan_encoding import encoding_costs
 from fleetprof.api import names
 from fleetprof.errors import FleetprofError
 from fleetprof.planning.costs import BENCHMARK, FILE_NAME, parse_costs, rewritten
-from fleetprof.planning.model import COLD_HZ
+from fleetprof.planning.model import COLD_HZ, WARM_HZ
 from fleetprof.planning.trials import TRIALS, Observed, Trial, line, sampling_costs, staged
 from fleetprof.profiles.pprof import read_profile
 from tools import host
@@ -66,12 +66,13 @@ def run() -> Iterator[Row]:
         folder = Path(name)
         values = sampling_costs({trial: _run_trial(trial, 2, folder) for trial in TRIALS})
         values |= _slow_costs(values, folder) | encoding_costs()
+        program = build_workload(Path("tests/workloads/shapes.c"), folder)
+        values["table_frame_ns"] = table_frame_ns(program, folder)
         text = COSTS.read_text()
         costs = parse_costs(text).with_values(values, BENCHMARK, _machine())
         COSTS.write_text(rewritten(text, costs))
         for cost, value in values.items():
             yield Row(f"`{cost}`", f"{float(f'{value:.3g}'):,.10g}")
-        program = build_workload(Path("tests/workloads/shapes.c"), folder)
         for case in _CASES:
             yield _compare(case, program, folder)
 
@@ -108,6 +109,22 @@ def _slow_costs(costs: dict[str, float], folder: Path) -> dict[str, float]:
         "idle_ns_per_s": idle_ns,
         "start_ns": max(once_ns - interval_ns, 0),
     }
+
+
+def table_frame_ns(program: Path, folder: Path) -> float:
+    """The trials' workload is generated code, for which there is no table."""
+    frames, sample_ns = 32, []
+    argv = ["setpriv", "--pdeathsig", "KILL", str(program), "deep", str(frames)]
+    with subprocess.Popen(argv) as workload:
+        try:
+            for mode in ("FramePointer", "Auto"):
+                sampling = {"frequencyHz": WARM_HZ, "stackDepth": frames, "unwind": mode}
+                spec = {"target": {"pids": [workload.pid]}, "sampling": sampling}
+                seen = _record(_write_policy(spec, 8, folder), WARM_HZ)
+                sample_ns.append(seen.bpf_ns / seen.samples)
+        finally:
+            workload.kill()
+    return max(sample_ns[1] - sample_ns[0], 0) / frames
 
 
 def _run_trial(trial: Trial, seconds: int, folder: Path) -> Observed:
@@ -152,7 +169,11 @@ def _compare(case: Case, program: Path, folder: Path) -> Row:
             pids.append(workload.pid)
         spec = {
             "target": {"pids": pids[: case.target_cpus]},
-            "sampling": {"frequencyHz": case.hz, "stackDepth": case.frames},
+            "sampling": {
+                "frequencyHz": case.hz,
+                "stackDepth": case.frames,
+                "unwind": "FramePointer",
+            },
             "collection": {"mode": case.mode},
         }
         policy = _write_policy(spec, case.seconds, folder)

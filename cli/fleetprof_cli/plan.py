@@ -58,7 +58,7 @@ class _Name(click.Choice[str]):
     "--unwinder",
     type=_Name(Unwinder),
     default=Fleet.unwinder,
-    help="Dwarf is an estimate: this release doesn't have it.",
+    help="Dwarf is unwinding by table, which a policy's default, Auto, does too.",
 )
 @click.option(
     "--export",

@@ -76,7 +76,7 @@ def test_what_this_release_lacks_is_called_an_estimate():
         for arguments in ((), ("--unwinder", "dwarf", "--export", "OTLP"))
     )
     for label in ("Compressed", "CPU tax", "bpf", "Slowdown", "Highest prime"):
-        assert "not in this release" in later[label]
+        assert ("not in this release" in later[label]) == (label == "Compressed")
         assert "not in this release" not in now[label]
         assert later[label].split()[0] != now[label].split()[0]
 

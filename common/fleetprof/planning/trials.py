@@ -81,6 +81,7 @@ def staged(trial: Trial, spinners: int) -> Iterator[dict[str, Any]]:
                 "frequencyHz": trial.hz,
                 "stackDepth": trial.frames,
                 "kernelStacks": False,
+                "unwind": "FramePointer",
             },
             "collection": {"mode": trial.mode, "interval": trial.interval},
         }

@@ -29,7 +29,7 @@ def bases(plan: Forecast) -> dict[str, str]:
     }
     if fleet.unwinder == "Dwarf":
         for figure in ("bpf", "tax", "slowdown"):
-            found[figure] = f"estimate, Dwarf is not in this release; {mixed}"
+            found[figure] = mixed
         found["memory"] = "without unwind tables"
     if fleet.export == "otlp":
         found["compressed"] = f"estimate, OTLP is not in this release; {found['compressed']}"
@@ -67,7 +67,9 @@ def assumptions(plan: Forecast) -> Iterator[str]:
         )
     if fleet.unwinder == "Dwarf":
         source = sources[plan.costs.origins["table_frame_ns"]]
-        yield f"This release follows only frame pointers. Unwinding by table is {source}."
+        yield f"Every frame is unwound by table, whose further cost is from {source}."
+    else:
+        yield "Stacks follow frame pointers. For the default, unwind: Auto, add --unwinder Dwarf."
     if fleet.export == "otlp":
         source = sources[plan.costs.origins["otlp_size_ratio"]]
         yield (
