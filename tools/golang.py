@@ -1,15 +1,14 @@
 """Finds a Go toolchain, which builds test workloads, and fetches one when the machine has none."""
 
-import os
 import re
 import shutil
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from fleetprof.errors import FleetprofError
 from tools import host
+from tools.debian import unpack
 
 _DEBIAN_ENTRY = "go-debian"
 _CONDA_ENTRY = "go-conda"
@@ -41,32 +40,11 @@ def build_go(source: Path, output: Path, flags: Sequence[str] = ()) -> Path:
 
 
 def _unpack_packages(folder: Path) -> None:
-    """Unpacked and not installed, so that it needs no root."""
-    if not shutil.which("apt-get"):
-        raise FleetprofError("this system has no apt")
-    print(f"Fetching Go into {folder}", file=sys.stderr)
-    folder.mkdir()
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        version = _download_packages(Path(scratch))
-        if version is None and os.geteuid() == 0:
-            # The package lists are missing, or name a version that the mirror has dropped.
-            host.run(["apt-get", "update"], check=False, timeout_s=300)
-            version = _download_packages(Path(scratch))
-        if version is None:
-            raise FleetprofError("apt-get could not download what golang-go depends on")
-        for package in Path(scratch).glob("*.deb"):
-            host.run(["dpkg-deb", "--extract", package, folder], timeout_s=900)
-    (folder / "bin").symlink_to(f"usr/lib/go-{version}/bin")
-
-
-def _download_packages(folder: Path) -> str | None:
-    """Returns Go's version. apt checks the downloads against the archive's signed lists."""
     needs = host.run(["apt-cache", "depends", "golang-go"], check=False).stdout
     if not (named := re.search(r"golang-([\d.]+)-go\b", needs)):
-        return None
-    packages = [f"golang-{named[1]}-{part}" for part in ("go", "src")]
-    run = host.run(["apt-get", "download", *packages], cwd=folder, check=False, timeout_s=900)
-    return None if run.returncode else named[1]
+        raise FleetprofError("apt knows no golang-go; run `apt-get update`")
+    unpack([f"golang-{named[1]}-{part}" for part in ("go", "src")], folder)
+    (folder / "bin").symlink_to(f"usr/lib/go-{named[1]}/bin")
 
 
 def _install_with_conda(folder: Path) -> None:

@@ -96,6 +96,33 @@ def test_the_full_programs_load_and_sample(running, rig, start):
     assert set(by_pid(rig.counts("rest"))) == {other.pid}
 
 
+def test_stacks_without_frame_pointers_are_unwound_by_table(running, rig):
+    program = built("frameless", "-O2", "-fomit-frame-pointer")
+    shapes = {
+        ("signal",): ["leaf", "on_signal", "interrupted", "take_signal", "main"],
+        ("deep", 500): ["leaf", *["descend"] * 500, "main"],
+    }
+    pointers = spec(hz=53, kernel=False, all=True)
+    pointers["sampling"]["unwind"] = "FramePointer"
+    rig.apply(tables=spec(hz=53, depth=512, kernel=False, all=True), pointers=pointers)
+
+    def chains():
+        whole = [stack for stack in rig.counts("tables") if stack.frames[-1].name == "_start"]
+        return [[f.name for f in stack.frames[:-1] if f.binary == program] for stack in whole]
+
+    for arguments, chain in shapes.items():
+        workload = running[0].hold("app", program, *arguments).go()
+        os.setpriority(os.PRIO_PROCESS, workload.pid, 19)
+        try:
+            rig.wait(lambda chain=chain: chain in chains())
+        finally:
+            workload.kill()
+    assert rig.profiles["pointers"].ledger.recorded > 0
+    assert not any(
+        "main" in names(stack) for stack in rig.counts("pointers") if names(stack)[0] == "leaf"
+    )
+
+
 def test_a_full_quota_is_counted(rig, start):
     start("app", "many", 20)
     rig.apply(small=spec(hz=97, all=True, collection={"maxStacks": 2, "autoGrow": False}))

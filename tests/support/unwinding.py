@@ -1,0 +1,143 @@
+"""Samples workloads once their unwind tables are loaded, and tells how their stacks came out."""
+
+import contextlib
+import os
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from unittest import mock
+
+from fleetprof.profiles.model import INCOMPLETE, TRUNCATED
+from fleetprof_agent.export.writer import Writer
+from fleetprof_agent.unwind.stops import Stop
+from tests.support.rig import Rig, spec, tally
+from tests.support.workloads import Yard
+
+
+@dataclass
+class Sampled:
+    counts: Counter = field(default_factory=Counter)
+    stops: Counter = field(default_factory=Counter)
+
+    @property
+    def complete_share(self):
+        """By the kernel's word and the profile's both: a name alone does not make it so."""
+        marked = sum(n for s, n in self.counts.items() if s.frames[-1] in (INCOMPLETE, TRUNCATED))
+        return 1 - max(marked, self.stops.total()) / self.counts.total()
+
+    @property
+    def chains(self):
+        """Leaf first. A run of frames that are not the workload's own is one `*`."""
+        return tally(self.counts, _chain)
+
+    def __str__(self):
+        broken = {s: n for s, n in self.counts.items() if s.frames[-1] in (INCOMPLETE, TRUNCATED)}
+        worst = tally(broken, lambda stack: " ".join(f.name for f in stack.frames[-4:]))
+        return f"{self.counts.total()} samples, {dict(self.stops)}: {worst.most_common(8)}"
+
+
+_OWN = re.compile(
+    "leaf|compare|sort_numbers|descend|on_signal|trapping|interrupted|take_signal|read_clock|"
+    "read_zeroes|call_library|realigned|in_thread|start_thread_and_wait|use_plugin|run|"
+    "call_generated|undescribed.*|unsupported|unreadable|unknown_caller|fork_and_wait|main"
+)
+
+
+def _chain(stack):
+    words = []
+    for frame in stack.frames:
+        is_marker = frame in (INCOMPLETE, TRUNCATED)
+        word = frame.name if is_marker or _OWN.fullmatch(frame.name) else "*"
+        if word != "*" or words[-1:] != ["*"]:
+            words.append(word)
+    return " ".join(words)
+
+
+def unwinding(mode="Auto", depth=512, hz=997, **target):
+    made = spec(hz=hz, depth=depth, kernel=False, **target)
+    made["sampling"]["unwind"] = mode
+    return made
+
+
+class Field(contextlib.ExitStack):
+    """An engine, and a cgroup for each workload."""
+
+    def __init__(self, **options):
+        super().__init__()
+        self._options = options
+        self._stops = {}
+        self._intervals = defaultdict(list)
+
+    def __enter__(self):
+        submit = Writer.submit
+
+        def noting_stops(writer, piece):
+            stops = self._stops[id(piece.interval)] = Counter()
+            for raw, count in piece.counts.items():
+                if (addresses := raw.decode()).stop:
+                    stops[addresses.process, addresses.stop] += count
+            return submit(writer, piece)
+
+        self.enter_context(mock.patch.object(Writer, "submit", noting_stops))
+        # However busy the machine is, no stack is to be written without its names.
+        self.enter_context(mock.patch("fleetprof_agent.export.writer._SYMBOL_PATIENCE_S", 1e5))
+        self.yard = self.enter_context(Yard())
+        self.rig = self.enter_context(Rig(self.yard.root, self._keep, **self._options))
+        return self
+
+    def _keep(self, name, interval):
+        self._intervals[name].append((interval, self._stops.pop(id(interval))))
+        self.rig.keep(name, interval)
+
+    @property
+    def unwinder(self):
+        return self.rig._engine._profiler.kernel.sampler.unwinder
+
+    def start(self, name, *argv):
+        workload = self.yard.hold(name, *argv)
+        # Or the worker, which is nice, would wait long for its turn.
+        os.setpriority(os.PRIO_PROCESS, workload.pid, 5)
+        return workload.go()
+
+    def end(self, name):
+        (self.yard.tree.folder(self.yard.path(name)) / "cgroup.kill").write_text("1")
+
+    def sampled(self, policy, process=None, after_loading=True):
+        """From when some intervals have passed in which no stack waited for a table."""
+        found, is_loaded, without_waiting = Sampled(), not after_loading, 0
+        for interval, stops in list(self._intervals[policy]):
+            counts = {s: n for s, n in interval.counts.items() if process in (None, s.process)}
+            own = Counter()
+            for (name, stop), count in stops.items():
+                own[stop] += count * (process in (None, name))
+            if is_loaded:
+                found.counts.update(counts)
+                found.stops += own
+            elif own[Stop.TABLE_NOT_READY]:
+                without_waiting = 0
+            else:
+                without_waiting += sum(counts.values())
+                is_loaded = without_waiting >= 20
+        return found
+
+    def wait(self, policy, count, **which):
+        self.rig.wait(
+            lambda: self.sampled(policy, **which).counts.total() >= count, f"samples of {policy}"
+        )
+        return self.sampled(policy, **which)
+
+    def sample(self, commands, count, processes=None, at_once=6, **settings):
+        """Runs each command under a policy of its own, until it has `count` samples."""
+        names, results = list(commands), {}
+        for first in range(0, len(names), at_once):
+            batch = names[first : first + at_once]
+            for name in batch:
+                self._intervals.pop(name, None)
+                self.start(name, *commands[name])
+            paths = {name: [self.yard.path(name)] for name in batch}
+            self.rig.apply(**{name: unwinding(cgroups=paths[name], **settings) for name in batch})
+            for name in batch:
+                results[name] = self.wait(name, count, process=(processes or {}).get(name))
+                self.end(name)
+            self.rig.apply(**dict.fromkeys(batch))
+        return results
