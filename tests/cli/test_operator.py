@@ -88,7 +88,7 @@ def test_sigterm_ends_it_with_code_0_and_only_json_in_the_log(cluster, tmp_path)
     argv = cluster.command([*OPERATOR, "--kubeconfig", cluster.kubeconfig, "--log-level=debug"])
     with log.open("w") as stderr, subprocess.Popen(argv, stderr=stderr) as process:
         try:
-            wait_for(lambda: log.read_text().count("Starting the watch-stream") == 2, timeout_s=60)
+            wait_for(lambda: log.read_text().count("Starting the watch-stream") == 4, timeout_s=60)
             process.send_signal(signal.SIGTERM)
             assert process.wait(60) == 0
         finally:
