@@ -1,0 +1,103 @@
+"""Node.js and the JVM, sampled by the real engine, with the flags that the manual gives."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from fleetprof.profiles.model import FrameKind
+from tests.support.rig import spec
+from tests.support.workloads import SOURCES
+
+pytestmark = pytest.mark.bpf
+
+NODE = ("node", "--perf-basic-prof", "--interpreted-frames-native-stack", "/tmp/hot.js")
+JAVA = (
+    *("java", "-XX:+PreserveFramePointer", "-XX:+UnlockDiagnosticVMOptions"),
+    *("-XX:+DumpPerfMapAtExit", "-XX:CompileCommand=quiet", "-XX:CompileCommand=dontinline,Hot::*"),
+    *("-cp", "/tmp", "Hot"),
+)
+# Its working folder stays the test's, whatever hides it.
+OWN_TMP = ("sh", "-c", 'mount -t tmpfs none /tmp && cp ./* /tmp && exec "$@"', "sh")
+MOUNTS = ("unshare", "--mount", "--propagation=private")
+CONTAINER = (*MOUNTS, "--pid", "--kill-child", "--mount-proc")
+
+
+def need(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            pytest.skip(f"{program} is not installed; run `tools/setup --with-qemu`")
+
+
+def samples_in(rig, pattern):
+    """Those whose innermost user frame is generated code with such a name."""
+    total = 0
+    for interval in rig.profiles["p"].intervals:
+        for stack, count in interval.counts.items():
+            leaf = next((each for each in stack.frames if each.kind != FrameKind.KERNEL), None)
+            if leaf and leaf.kind == FrameKind.JIT and re.search(pattern, leaf.name):
+                total += count
+    return total
+
+
+def run_late_and_exit(rig, yard, policy, workload):
+    """All within one interval, so that nothing is named before the process has gone."""
+    rig.apply(p=policy | {"collection": {"interval": "5m"}})
+    Path("late").touch()
+
+    def used_s():
+        stat = (yard.tree.folder(policy["target"]["cgroups"][0]) / "cpu.stat").read_text()
+        return int(stat.split()[1]) / 1e6
+
+    goal_s = used_s() + 1
+    rig.wait(lambda: used_s() > goal_s)
+    Path("end").touch()
+    workload.finish()
+    rig.stop()
+
+
+@pytest.mark.parametrize(
+    ("namespaces", "unwind"), [(CONTAINER, "Auto"), (MOUNTS, "FramePointer")], ids=["pod", "host"]
+)
+def test_node(namespaces, unwind, rig, yard, tmp_path, monkeypatch):
+    need("node")
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(SOURCES / "hot.js", tmp_path)
+    policy = spec(199, cgroups=[yard.cgroup("js")])
+    policy["sampling"]["unwind"] = unwind
+    workload = yard.hold("js", *namespaces, *OWN_TMP, *NODE)
+    rig.apply(p=policy)
+    workload.go()
+    rig.wait(lambda: samples_in(rig, r"\Wearly ") >= 50)
+    run_late_and_exit(rig, yard, policy, workload)
+    assert samples_in(rig, r"\Wlate ") >= 50
+    assert samples_in(rig, r"^\[anon\]") <= 0.01 * samples_in(rig, "")
+
+
+def test_the_jvm(rig, yard, tmp_path, monkeypatch):
+    need("java", "javac", "jcmd")
+    monkeypatch.chdir(tmp_path)
+    subprocess.run(
+        ["javac", "-J-XX:TieredStopAtLevel=1", "-d", ".", SOURCES / "Hot.java"], check=True
+    )
+    policy = spec(199, cgroups=[yard.cgroup("jvm")])
+    workload = yard.hold("jvm", *CONTAINER, *OWN_TMP, *JAVA)
+    rig.apply(p=policy)
+    workload.go()
+    rig.wait(lambda: samples_in(rig, r"^\[anon\]") >= 150)
+    assert samples_in(rig, "Hot") == 0
+
+    pid = Path(f"/proc/{workload.pid}/task/{workload.pid}/children").read_text().strip()
+    inside = ("nsenter", f"--target={pid}", "--mount", "--pid")
+    subprocess.run([*inside, "jcmd", "1", "Compiler.perfmap"], check=True, capture_output=True)
+    rig.wait(lambda: samples_in(rig, r"Hot\.early\(") >= 50)
+    run_late_and_exit(rig, yard, policy, workload)
+    assert samples_in(rig, r"Hot\.late\(") >= 50
+    callers = {
+        stack.frames[1].name
+        for stack in rig.counts("p")
+        if "Hot.late(" in stack.frames[0].name and len(stack.frames) > 1
+    }
+    assert any(re.search(r"Hot\.main|Interpreter", name) for name in callers)
