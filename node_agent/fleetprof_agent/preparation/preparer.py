@@ -25,6 +25,7 @@ IDLE_S = 15.0
 RETRY_S = 300.0
 DEVICE_RETRY_S = 60.0
 MAX_WAITING = 8192
+_CLOSE_PATIENCE_S = 10.0
 
 _NOT_AT_HAND = Outcome(None, "its file is no longer at hand", is_final=False)
 _RESTING = Outcome(None, "its filesystem did not answer lately", is_final=False)
@@ -112,7 +113,8 @@ class Preparer:
             self._changed.notify_all()
         self._builder.abort()
         if thread is not None:
-            thread.join()
+            # It may be stuck on the cache's disk, which is no reason to stay.
+            thread.join(_CLOSE_PATIENCE_S)
 
     def _queue_of(self, task: Task) -> dict[Hashable, Task]:
         return self._urgent if task.product.urgent else self._others
@@ -141,8 +143,10 @@ class Preparer:
     def _run(self) -> None:
         charged_ns, earlier_ns = self.cpu_ns, self._own_cpu_ns
         while task := self._next():
-            self._finish(task, self._attempt(task))
-            del task
+            before_ns = self.worker_cpu_ns
+            outcome = self._attempt(task)
+            self._finish(task, outcome._replace(cpu_ns=self.worker_cpu_ns - before_ns))
+            del task, outcome
             self._own_cpu_ns = earlier_ns + time.thread_time_ns()
             spent_ns = self.cpu_ns
             self._pace.charge((spent_ns - charged_ns) / 1e9, time.monotonic())

@@ -36,6 +36,8 @@ class Outcome(NamedTuple):
     was_cached: bool = False
     modified_ns: int = 0
     """When the file was last written."""
+    cpu_ns: int = 0
+    """What the worker spent on it."""
 
     @property
     def digest(self) -> bytes:

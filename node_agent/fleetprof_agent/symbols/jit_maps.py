@@ -14,6 +14,7 @@ from functools import partial
 from typing import NamedTuple
 
 from fleetprof_agent.host import CLOCK_TICK_NS
+from fleetprof_agent.preparation.pacing import Pace
 from fleetprof_agent.preparation.preparer import Preparer
 from fleetprof_agent.preparation.products import Outcome, Product
 from fleetprof_agent.preparation.tasks import Search
@@ -32,6 +33,8 @@ MAX_BYTES = 32 << 20
 MAX_MAPS = 1024
 MAX_READINGS = 32
 KEPT_FOR_S = 900.0
+# A map is read again and again, so each has a pace of its own within the node's.
+SHARE, BURST_S = 0.01, 3.0
 # File times come from a clock that moves only at each tick of the kernel.
 _CLOCK_SLACK_NS = 20_000_000
 
@@ -76,6 +79,7 @@ class JitMap:
     fingerprint: int = 0
     seen_as: object = None
     used_at_s: float = 0.0
+    pace: Pace = field(default_factory=lambda: Pace(SHARE, BURST_S))
 
     @property
     def size_bytes(self) -> int:
@@ -111,7 +115,7 @@ class JitMaps:
             known = self._maps.setdefault(process.key, JitMap())
             self._maps.move_to_end(process.key)
             known.used_at_s = time.monotonic()
-        if process.key in self._awaited:
+        if process.key in self._awaited or known.used_at_s < known.pace.next_start():
             return
         if _has_successor(process):
             known.state = MapState.READ if known.readings else MapState.STALE
@@ -160,6 +164,7 @@ class JitMaps:
         other_searches: list[Search],
         outcome: Outcome,
     ) -> None:
+        known.pace.charge(outcome.cpu_ns / 1e9, time.monotonic())
         if outcome.content is None and not outcome.problem and other_searches:
             self._read(process, known, seen_as, other_searches)
             return

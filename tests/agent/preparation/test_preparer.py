@@ -2,6 +2,7 @@ import errno
 import mmap
 import os
 import queue
+import random
 import stat
 import threading
 
@@ -9,9 +10,11 @@ import pytest
 
 from fleetprof_agent.preparation import disk
 from fleetprof_agent.preparation.disk import DiskCache
+from fleetprof_agent.preparation.jobs import Answer, Status, parse_answer
 from fleetprof_agent.preparation.preparer import Preparer
 from fleetprof_agent.symbols.mappings import BinaryCache, read_process
 from fleetprof_agent.symbols.table import SymbolTable, pack
+from tests.agent.symbols.test_elf import corrupt
 from tests.support.products import product
 from tests.support.puppet import descriptors_under
 
@@ -84,6 +87,22 @@ def test_a_damaged_entry_is_built_again(bench, damage):
     entry.write_bytes(damage(entry.read_bytes()))
     assert bench.make(BODY + b"original")[::4] == (b"original", False)
     assert bench.make(BODY + b"original").was_cached
+
+
+def test_a_corrupt_answer_or_entry_is_refused_or_bounded(bench):
+    bench.make(BODY + b"original")
+    (path,), generator = bench.cache.iterdir(), random.Random(6)
+    entry, answer = path.read_bytes(), b"".join(Answer(Status.BUILT, "why", b"content").parts())
+    refused = 0
+    for _ in range(1000):
+        damaged = corrupt(entry, [(0, len(entry))], generator)
+        assert disk.decode_entry(damaged) is None or damaged == entry
+        try:
+            damaged = corrupt(answer, [(0, len(answer))], generator)
+            assert damaged.endswith(parse_answer(bytearray(damaged)).content)
+        except ValueError:
+            refused += 1
+    assert 0 < refused < 1000
 
 
 def test_the_cache_keeps_within_its_cap_what_was_used_last(bench):

@@ -1,8 +1,10 @@
 """Perf maps that the test writes, for a real process with anonymous code and a /tmp of its own."""
 
 import io
+import mmap
 import os
 import random
+import re
 import subprocess
 from pathlib import Path
 
@@ -110,6 +112,25 @@ def test_many_readings_are_joined_and_an_evicted_map_is_read_again(guest, monkey
     monkeypatch.setattr(jit_maps, "MAX_BYTES", 10)
     assert guest.name(8) is None
     assert "don't fit" in guest.report.message
+
+
+def test_a_map_that_costs_too_much_waits_its_turn(guest, monkeypatch):
+    monkeypatch.setattr(jit_maps, "SHARE", 1e-9)
+    monkeypatch.setattr(jit_maps, "BURST_S", 0)
+    guest.append(guest.line(0, 8, b"first"))
+    assert guest.name() == "first"
+    guest.append(guest.line(8, 8, b"second"))
+    assert (guest.name(), guest.name(8)) == ("first", None)
+
+
+def test_code_in_shared_memory_counts_as_generated(binaries):
+    with open(os.memfd_create("doublemapper"), "wb") as memory:
+        memory.truncate(4096)
+        with mmap.mmap(memory.fileno(), 0, mmap.MAP_SHARED, mmap.PROT_READ | mmap.PROT_EXEC):
+            image = read_process(os.getpid(), binaries)
+            listing = Path("/proc/self/maps").read_text()
+    start = int(re.search(r"^(\w+)-.*doublemapper", listing, re.MULTILINE)[1], 16)
+    assert (image.mapping_at(start).binary.path, image.jit.pid) == ("[anon]", os.getpid())
 
 
 @pytest.mark.parametrize("fate", ["written at exit", "deleted"])

@@ -31,10 +31,10 @@ def need(*programs):
             pytest.skip(f"{program} is not installed; run `tools/setup --with-qemu`")
 
 
-def samples_in(rig, pattern):
+def samples_in(rig, pattern, since=0):
     """Those whose innermost user frame is generated code with such a name."""
     total = 0
-    for interval in rig.profiles["p"].intervals:
+    for interval in rig.profiles["p"].intervals[since:]:
         for stack, count in interval.counts.items():
             leaf = next((each for each in stack.frames if each.kind != FrameKind.KERNEL), None)
             if leaf and leaf.kind == FrameKind.JIT and re.search(pattern, leaf.name):
@@ -71,9 +71,11 @@ def test_node(namespaces, unwind, rig, yard, tmp_path, monkeypatch):
     rig.apply(p=policy)
     workload.go()
     rig.wait(lambda: samples_in(rig, r"\Wearly ") >= 50)
+    # On a busy machine, earlier intervals are written before the worker has read the map.
+    since = len(rig.profiles["p"].intervals)
     run_late_and_exit(rig, yard, policy, workload)
     assert samples_in(rig, r"\Wlate ") >= 50
-    assert samples_in(rig, r"^\[anon\]") <= 0.01 * samples_in(rig, "")
+    assert samples_in(rig, r"^\[anon\]", since) <= 0.01 * samples_in(rig, "", since)
 
 
 def test_the_jvm(rig, yard, tmp_path, monkeypatch):
