@@ -5,6 +5,7 @@ kept for the binary *and the root*, so what one container holds never names anot
 """
 
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -62,6 +63,7 @@ class DebugFiles:
         self._folders = sources.folders
         urls = sources.debuginfod_urls
         self._downloads = Downloads(urls, preparer, DEBUG_SYMBOLS) if urls else None
+        self._lock = threading.Lock()
         self._retry_at: dict[TableKey, float] = {}
         self.late_finds = 0
         """Tables found after an earlier look had failed, and frames were left unnamed."""
@@ -142,9 +144,11 @@ class DebugFiles:
     def _end(self, hunt: _Hunt, content: bytes | None) -> None:
         try:
             self._keep(hunt.key, hunt.path, SymbolTable(content or b""))
-            self.late_finds += self._retry_at.pop(hunt.key, None) is not None
+            with self._lock:
+                self.late_finds += self._retry_at.pop(hunt.key, None) is not None
         except ValueError:
-            remember(self._retry_at, hunt.key, time.monotonic() + hunt.retry_s)
+            with self._lock:
+                remember(self._retry_at, hunt.key, time.monotonic() + hunt.retry_s)
         finally:
             self._awaited.discard(hunt.key)
 
