@@ -9,7 +9,7 @@ import click
 
 from tools.entry import run_tool
 
-_BENCHMARKS = ("agent", "tax", "budgets", "symbols", "unwind", "plan", "channel")
+_BENCHMARKS = ("agent", "tax", "budgets", "symbols", "preparation", "unwind", "plan", "channel")
 
 
 @click.command()

@@ -80,12 +80,13 @@ class Symbolizer:
         deadline_s = time.monotonic() + timeout_s
         self._jit_maps.evict()
         needs = self._needs_of(stacks)
+        # First, since they are mostly small, and a runtime's own table is not.
+        for process in needs.jit_processes.values():
+            self._jit_maps.refresh(process)
         awaited: set[Hashable] = set()
         for binary, mappers in needs.mappers.items():
             self._request_table(binary, mappers)
             awaited.add(binary.identity)
-        for process in needs.jit_processes.values():
-            self._jit_maps.refresh(process)
         # Last, since it takes longer than most programs' tables together.
         if needs.kernel:
             self._request_kernel()
