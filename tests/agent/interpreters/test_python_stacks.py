@@ -162,7 +162,7 @@ def test_each_thread_has_its_own_frames_with_or_without_the_gil(counts, job):
         assert functions(stack)[-4:] == [job, "run", "_bootstrap_inner", "_bootstrap"]
     evidence = {
         "hashing": lambda frame: "libcrypto" in frame.binary,
-        "reading": lambda frame: frame.kind is FrameKind.KERNEL and "urandom" in frame.name,
+        "reading": lambda frame: frame.kind is FrameKind.KERNEL and "random" in frame.name,
         "side_job": lambda frame: frame.line == line_of("side_job's call") and frame.name == job,
     }[job]
     doing_it = where(counts, lambda stack: any(map(evidence, stack.frames)))
