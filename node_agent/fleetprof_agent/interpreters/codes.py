@@ -12,7 +12,7 @@ from fleetprof_agent.sampling.layout import shared
 UNREAD = Frame("[python]", FrameKind.PYTHON, "[python]")
 """For a code object that was not in memory, or found no room in the ring buffer."""
 
-MAX_FRAMES_KEPT = 50_000
+MAX_FRAMES_KEPT = 20_000
 _BYTES_PER_ID, _BYTES_PER_CODE = 120, 600
 _HEADER_BYTES = sizeof(shared.stack_header)
 _TEXT = f"III4x{shared.PYTHON_TEXT_ROOM}s"
@@ -85,7 +85,7 @@ class Codes:
             self._decoded[code] = (str(code.name), str(code.file), lines)
         name, file, lines = self._decoded[code]
         offset = position & 0xFFFFFFFF
-        line = code.first_line if offset >= _BEFORE_THE_FIRST else lines.at(offset)
+        line = lines.first if offset >= _BEFORE_THE_FIRST else lines.at(offset)
         frame = Frame(name, FrameKind.PYTHON, file=file, line=line) if name else UNREAD
         shown = None if name == file == _TRAMPOLINE else frame
         self._frames[code_id, position] = shown

@@ -13,10 +13,11 @@ _NO_LINE_IN_3_10 = -128
 
 
 class Lines:
-    __slots__ = ("_ends", "_lines")
+    __slots__ = ("_ends", "_lines", "first")
 
     def __init__(self, minor: int, first_line: int, table: bytes) -> None:
         self._ends, self._lines = array("I"), array("I")
+        self.first = first_line if first_line <= _MAX_LINE else NO_LINE
         end = 0
         for length, line in (_pairs if minor == 10 else _locations)(table, first_line):
             end += length
