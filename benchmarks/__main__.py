@@ -9,7 +9,17 @@ import click
 
 from tools.entry import run_tool
 
-_BENCHMARKS = ("agent", "tax", "budgets", "symbols", "preparation", "unwind", "plan", "channel")
+_BENCHMARKS = (
+    "agent",
+    "tax",
+    "budgets",
+    "symbols",
+    "preparation",
+    "unwind",
+    "python",
+    "plan",
+    "channel",
+)
 
 
 @click.command()

@@ -210,12 +210,12 @@ def damaged(how):
             previous.value = 8
         elif how == "no-frame":
             previous.value = id(DECOY) + 32
-        elif how == "lengths":
-            code = sys._getframe(1).f_code
-            word(id(code.co_qualname) + 16).value = word(id(code.co_linetable) + 16).value = 2**62
         while True:
             pass
 
+    if how == "lengths":
+        code = stuck.__code__
+        word(id(code.co_qualname) + 16).value = word(id(code.co_linetable) + 16).value = 2**62
     stuck()
 
 

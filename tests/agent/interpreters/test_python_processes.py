@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, FrameKind
+from fleetprof.profiles.model import INCOMPLETE, TRUNCATED
 from fleetprof_agent.interpreters import probe
 from tests.support import pythons
 from tests.support.pythons import SNAKE, functions, gather, python, python_frames, share, where
@@ -38,12 +38,12 @@ class Scene:
     def gather(self, samples=100):
         return gather(self.rig, "all", samples)
 
-    def problem_of(self, workload):
-        table = self.rig._engine._profiler.kernel.sampler._active.table
-        images = {raw.image for raw in list(table.stacks.values()) if raw.image}
-        interpreters = pythons.interpreters_of(self.rig)
-        found = (interpreters.problem_of(each) for each in images if each.pid == workload.pid)
-        return next(filter(None, found), None)
+    def wait_for_status(self, reason, words):
+        def is_reported():
+            culprits = self.rig.report("all").measurement.quality.culprits
+            return any(each.reason == reason and words in each.message for each in culprits)
+
+        self.rig.wait(is_reported, f"{reason}: {words}")
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +121,8 @@ def test_corrupt_frames_end_a_stack_and_invent_nothing(scene):
     pids = {scene.read("3.12", "damaged", how).pid: how for how in damages}
 
     def last_stacks():
-        stuck = {pids[s.pid]: s for s in scene.gather(50) if functions(s)[:1] == ["stuck"]}
+        leaves = (["stuck"], ["[python]"])
+        stuck = {pids[s.pid]: s for s in scene.gather(50) if functions(s)[:1] in leaves}
         return len(stuck) == len(damages) and stuck
 
     scene.rig.wait(last_stacks)
@@ -131,28 +132,31 @@ def test_corrupt_frames_end_a_stack_and_invent_nothing(scene):
     for how in ("unmapped", "no-frame"):
         assert functions(stacks[how]) == ["stuck", "damaged"]
         assert stacks[how].frames[-1] == INCOMPLETE
-    assert functions(stacks["lengths"]) == ["stuck", "[python]", "<module>"]
+    assert functions(stacks["lengths"]) == ["[python]", "damaged", "<module>"]
 
 
-def test_other_versions_and_builds_have_native_frames_and_say_why(scene):
-    expected = {"3.9": "CPython 3.9.", "3.15": "CPython 3.15.", "3.13t": "a free-threaded build"}
-    workloads = {each: scene.start(python(each), SNAKE, "forever") for each in expected}
-    for version, workload in workloads.items():
-        problem = scene.rig.wait(lambda workload=workload: scene.problem_of(workload))
-        assert problem.reason == "PythonUnsupported"
-        assert f"{python(version)} has only native frames: it is {expected[version]}" in problem[1]
-    counts = scene.gather()
-    assert not where(counts, python_frames)
-    assert where(counts, lambda stack: "_PyEval_EvalFrameDefault" in names(stack, FrameKind.NATIVE))
+@pytest.mark.parametrize(
+    ("version", "what"),
+    [("3.9", "CPython 3.9."), ("3.15", "CPython 3.15."), ("3.13t", "a free-threaded build")],
+)
+def test_other_versions_and_builds_have_native_frames_and_say_why(scene, version, what):
+    workload = scene.start(python(version), SNAKE, "forever")
+    words = f"{python(version)} has only native frames: it is {what}"
+    scene.wait_for_status("PythonUnsupported", words)
+
+    def own():
+        return where(scene.rig.counts("all"), lambda stack: stack.pid == workload.pid)
+
+    scene.rig.wait(lambda: any("_PyEval_EvalFrameDefault" in names(stack) for stack in own()))
+    assert not where(own(), python_frames)
 
 
 def test_a_process_beyond_the_limit_says_so(scene, monkeypatch):
     scene.rig.wait(lambda: not scene.probe.pids)
     monkeypatch.setattr(probe, "MAX_PROCESSES", 1)
     first = scene.read("3.12", "forever")
-    second = scene.start(python("3.12"), SNAKE, "forever")
-    assert scene.rig.wait(lambda: scene.problem_of(second)).reason == "TooManyPythonProcesses"
-    assert scene.problem_of(first) is None
+    scene.start(python("3.12"), SNAKE, "forever")
+    scene.wait_for_status("TooManyPythonProcesses", str(python("3.12")))
     assert set(by_pid(where(scene.gather(), python_frames))) == {first.pid}
 
 
