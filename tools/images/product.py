@@ -7,6 +7,7 @@ one rolls the pods. buildah keeps its layers in our cache, apart from the machin
 import ast
 import fcntl
 import hashlib
+import json
 import re
 import shutil
 import sys
@@ -14,8 +15,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from fleetprof.private_files import write_privately
 from tools import host
-from tools.images.archive import Image
+from tools.images.layout import Image, blob_path
 
 PROGRAMS = ("buildah", "mmdebstrap")
 REPOSITORY = "localhost/fleetprof"
@@ -23,7 +25,7 @@ REPOSITORY = "localhost/fleetprof"
 _DEBIAN_RELEASE = "bookworm"
 _BASE = f"localhost/debian:{_DEBIAN_RELEASE}"
 _BUILD_TIMEOUT_S = 1800
-_ARCHIVES_KEPT = 4
+_IMAGES_KEPT = 8
 _APT_SETTING = re.compile(r"Acquire::(https?::|Check-|Retries)")
 _PIP_SETTINGS = ("index-url", "extra-index-url", "proxy", "trusted-host", "default-timeout")
 
@@ -34,18 +36,18 @@ def build_image() -> Image:
     with tempfile.TemporaryDirectory(prefix="fleetprof-image-") as scratch:
         # A copy, so that an edit during the build can't end up under the tag of what came before.
         context = Path(scratch) / "context"
-        tag = _copy_context(context)
-        image = Image(REPOSITORY, tag, store / f"fleetprof-{tag}.tar")
-        if not image.archive.exists():
+        tag = copy_context(context)
+        image = Image(REPOSITORY, tag, store / "oci")
+        if not image.record.exists():
             with (store / "lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                if not image.archive.exists():
+                if not image.record.exists():
                     _build(image, context, Path(scratch))
-    image.archive.touch()
+    image.record.touch()
     return image
 
 
-def _copy_context(context: Path) -> str:
+def copy_context(context: Path) -> str:
     """Copy what .dockerignore lets in, and return a digest of it."""
     rules = (host.CHECKOUT / ".dockerignore").read_text().splitlines()
     names = ["Containerfile", ".dockerignore", *(rule[1:] for rule in rules if rule[:1] == "!")]
@@ -69,7 +71,7 @@ def _files(path: Path) -> Iterator[Path]:
 
 
 def _build(image: Image, context: Path, scratch: Path) -> None:
-    store = image.archive.parent
+    store = image.layout.parent
     apt_settings = scratch / "apt.conf"
     apt_settings.write_text(_apt_settings())
     if _buildah(store, "inspect", "--type=image", _BASE, check=False) is None:
@@ -81,13 +83,31 @@ def _build(image: Image, context: Path, scratch: Path) -> None:
     options = [f"--volume={source}:{target}:ro" for target, source in mounts.items()]
     options += ["--isolation=chroot", "--layers", "--pull-never", f"--build-arg=BASE={_BASE}"]
     _buildah(store, "build", *options, f"--tag={image.name}", str(context))
-    partial = store / "partial.tar"
-    partial.unlink(missing_ok=True)
-    _buildah(store, "push", image.name, f"docker-archive:{partial}:{image.name}")
-    partial.rename(image.archive)
-    archives = sorted(store.glob("fleetprof-*.tar"), key=lambda path: -path.stat().st_mtime)
-    for old in archives[_ARCHIVES_KEPT:]:
-        old.unlink()
+    _export(image)
+    _forget_old_images(image.layout)
+
+
+def _export(image: Image) -> None:
+    """Only the layers that the layout lacks are written."""
+    # A build that was killed may have left half an index, and the records say all that it did.
+    index = image.layout / "index.json"
+    index.unlink(missing_ok=True)
+    _buildah(
+        image.layout.parent, "push", "--disable-compression", image.name, f"oci:{image.layout}"
+    )
+    [descriptor] = json.loads(index.read_text())["manifests"]
+    write_privately(image.record, json.dumps(descriptor).encode())
+
+
+def _forget_old_images(layout: Path) -> None:
+    records = sorted(layout.glob("*.descriptor"), key=lambda path: -path.stat().st_mtime)
+    images = [Image(REPOSITORY, record.stem, layout) for record in records]
+    for old in images[_IMAGES_KEPT:]:
+        old.record.unlink()
+        _buildah(layout.parent, "rmi", old.name, check=False)
+    kept = {layout / blob_path(each) for image in images[:_IMAGES_KEPT] for each in image.digests()}
+    for blob in set(layout.glob("blobs/*/*")) - kept:
+        blob.unlink()
 
 
 def _make_base(store: Path, apt_settings: Path, scratch: Path) -> None:

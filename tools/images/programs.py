@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from tools import host
-from tools.images.archive import Image, write_single_program
+from tools.images.layout import Image, store_single_program
 
 PAUSE_IMAGE = "localhost/pause:1"
 APP_IMAGES = ("localhost/app:1", "localhost/app:2")
@@ -25,8 +25,8 @@ def _image(name: str, source_name: str, path: str) -> Image:
         folder.mkdir()
         options = ["-static", "-O0", "-fno-omit-frame-pointer", f"-DRELEASE={tag}"]
         host.run(["gcc", *options, "-o", folder / "program", source])
-        write_single_program(Image(repository, tag, folder / "image.tar"), folder / "program", path)
+        store_single_program(Image(repository, tag, folder), folder / "program", path)
 
     digest = hashlib.sha256(source.read_bytes()).hexdigest()[:12]
-    folder = host.cached(f"image-{source.stem}-{tag}-{digest}", fill)
-    return Image(repository, tag, folder / "image.tar")
+    folder = host.cached(f"oci-{source.stem}-{tag}-{digest}", fill)
+    return Image(repository, tag, folder)

@@ -69,8 +69,9 @@ def _up_with_kubelets(cluster: KubeletCluster) -> None:
     image = build_image()
     if not cluster.is_whole():
         click.echo("Starting the control plane and two nodes")
-        with _made_afresh(cluster, helm=find_helm()):
+        with _made_afresh(cluster):
             cluster.boot()
+    _write_scripts(cluster, find_helm())
     click.echo(f"Installing the chart with the image {image.name}")
     # A failure leaves the cluster up, so that its pods can be looked into.
     release.install(cluster, image, "--reset-then-reuse-values")
@@ -108,6 +109,7 @@ def _up_for_this_host(cluster: Cluster, cgroup_root: str | None) -> None:
     else:
         with _made_afresh(cluster):
             root_record.write_text(cgroup_root or "")
+            _write_scripts(cluster, helm=None)
             cluster.boot()
             start_fleetprof(cluster, cgroup_root)
 
@@ -118,11 +120,10 @@ def _up_for_this_host(cluster: Cluster, cgroup_root: str | None) -> None:
 
 
 @contextlib.contextmanager
-def _made_afresh(cluster: Cluster, helm: Path | None = None) -> Iterator[None]:
+def _made_afresh(cluster: Cluster) -> Iterator[None]:
     _remove(cluster)
     try:
         cluster.open(temporary=False)
-        _write_scripts(cluster, helm)
         yield
     except BaseException:
         cluster.close()  # The folder stays, for its logs.

@@ -54,3 +54,10 @@ def hand_down_controllers(cgroup: Path) -> None:
     if (offered := cgroup / "cgroup.controllers").exists():
         names = offered.read_text().split()
         (cgroup / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in names))
+
+
+def weigh_as(cgroup: Path, processes: int) -> None:
+    """On a busy machine a cgroup gets the CPU time of one process, however many it holds."""
+    for name, default in (("cpu.shares", 1024), ("cpu.weight", 100)):
+        if (cgroup / name).exists():
+            (cgroup / name).write_text(str(default * processes))

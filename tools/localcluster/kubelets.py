@@ -15,7 +15,7 @@ from pathlib import Path
 from fleetprof.errors import FleetprofError
 from tools import host
 from tools.images import product
-from tools.images.archive import Image
+from tools.images.layout import Image
 from tools.images.programs import program_images
 from tools.localcluster import cgroups
 from tools.localcluster.binaries import find_binaries
@@ -137,6 +137,7 @@ class KubeletCluster(Cluster):
             self.make_cgroup(path)
             cgroups.inherit_cpuset(path)
             cgroups.hand_down_controllers(path)
+            cgroups.weigh_as(path, processes=2 * _NODE_COUNT)
 
     def _start_controllers(self) -> None:
         paths, pki = self.programs.paths, self.folder / "pki"

@@ -2,6 +2,7 @@
 of their own on the machine's kernel. node_init.py is the part that runs inside.
 """
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -10,10 +11,11 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 
 from fleetprof.errors import FleetprofError
 from tools import host
-from tools.images.archive import Image
+from tools.images.layout import Image, write_archive
 from tools.localcluster import cgroups, node_init, node_settings
 from tools.localcluster.node_programs import NodePrograms
 from tools.localcluster.node_settings import GATEWAY
@@ -84,12 +86,16 @@ class Node:
     def load(self, image: Image) -> None:
         if image.name in host.run(self._ctr("images", "list", "--quiet")).stdout.split():
             return
-        # Through a pipe, since the node may not see the archive's folder.
-        with image.archive.open("rb") as archive:
-            argv = self._ctr("images", "import", "-")
-            done = subprocess.run(argv, stdin=archive, capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise FleetprofError(f"{self.name} could not load {image.name}: {done.stderr.strip()}")
+        known = host.run(self._ctr("content", "list", "--quiet")).stdout.split()
+        argv = self._ctr("images", "import", "-")
+        with subprocess.Popen(argv, stdin=PIPE, stdout=DEVNULL, stderr=PIPE, bufsize=0) as ctr:
+            assert ctr.stdin
+            # It may stop reading before the archive's padding. If it failed, it says why below.
+            with contextlib.suppress(BrokenPipeError):
+                write_archive(image, ctr.stdin, known)
+            problem = ctr.communicate()[1].decode(errors="replace").strip()
+        if ctr.returncode:
+            raise FleetprofError(f"{self.name} could not load {image.name}: {problem}")
 
     def runtime_answers(self) -> bool:
         return not host.run(self._ctr("--connect-timeout=1s", "version"), check=False).returncode

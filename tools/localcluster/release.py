@@ -1,15 +1,12 @@
 """fleetprof on a cluster with kubelets: our image, installed by our chart."""
 
-import contextlib
 import subprocess
-from collections.abc import Iterator
 from pathlib import Path
 
 from fleetprof.errors import FleetprofError
 from tools import host
 from tools.helm import find_helm
-from tools.images.archive import Image
-from tools.images.product import build_image
+from tools.images.layout import Image
 from tools.localcluster.kubelets import KubeletCluster
 from tools.localcluster.node import Node
 
@@ -59,15 +56,6 @@ def wait_for_rollout(cluster: KubeletCluster) -> None:
             raise FleetprofError(
                 f"{workload} did not become ready.\n{pods}{log.stdout}{log.stderr}"
             )
-
-
-@contextlib.contextmanager
-def cluster_with_image() -> Iterator[tuple[KubeletCluster, Image]]:
-    """A temporary cluster with our image on its nodes, and nothing installed."""
-    image = build_image()
-    with KubeletCluster.temporary() as cluster:
-        cluster.load(image)
-        yield cluster, image
 
 
 def profiles_folder(node: Node) -> Path:
