@@ -12,6 +12,15 @@ from tools import host
 pytestmark = [pytest.mark.bpf, pytest.mark.cluster]
 
 
+@pytest.fixture
+def no_nat(tmp_path_factory, monkeypatch):
+    """A machine that can't run kubelets, played by a script."""
+    script = tmp_path_factory.mktemp("path") / "iptables"
+    script.write_text("#!/bin/sh\necho 'this kernel has no NAT' >&2; exit 1\n")
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{script.parent}:{os.environ['PATH']}")
+
+
 def start(argv, tmp_path):
     return subprocess.Popen(
         argv,
@@ -24,14 +33,18 @@ def start(argv, tmp_path):
     )
 
 
-def assert_nothing_is_left(output, tmp_path):
+def assert_nothing_is_left(tmp_path):
     assert processes_marked("TMPDIR", tmp_path) == {}
     assert list(tmp_path.iterdir()) == []
+
+
+def assert_the_cgroup_is_gone(output):
     cgroup = re.search(r"fleetprof-demo-\d+", output)[0]
     assert not (host.cgroup2_mount() / cgroup).exists()
 
 
-def test_the_demo_shows_both_verdicts_and_the_hottest_functions(tmp_path):
+def run_demo(tmp_path):
+    """Its output, which has both verdicts and the hottest functions."""
     with start(["make", "demo"], tmp_path) as demo:
         output = demo.stdout.read()
     assert demo.returncode == 0, output
@@ -44,10 +57,26 @@ def test_the_demo_shows_both_verdicts_and_the_hottest_functions(tmp_path):
     assert "frequencyHz" in output.partition("fast-and-deep: OverBudget=True")[2]
     hottest = output.partition("$ fleetprof report")[2]
     assert hottest.index("price_basket") < hottest.index("sign_payment")
-    assert_nothing_is_left(output, tmp_path)
+    assert_nothing_is_left(tmp_path)
+    return output
 
 
-def test_ctrl_c_leaves_nothing(tmp_path):
+@pytest.mark.kubelets
+@pytest.mark.timeout(1200)
+def test_the_demo_profiles_a_deployment_on_two_kubelets(tmp_path):
+    output = run_demo(tmp_path)
+    assert re.search(r"(?m)^always-on +19 +2 +2 ", output)
+    assert "app=search" in output
+    assert "rank_results" not in output
+
+
+def test_without_kubelets_the_demo_says_why_and_profiles_this_host(tmp_path, no_nat):
+    output = run_demo(tmp_path)
+    assert re.search(r"can't run kubelets: .+", output)
+    assert_the_cgroup_is_gone(output)
+
+
+def test_ctrl_c_leaves_nothing(tmp_path, no_nat):
     output = ""
     with start([sys.executable, "-m", "tools.demo"], tmp_path) as demo:
         for line in demo.stdout:
@@ -56,4 +85,5 @@ def test_ctrl_c_leaves_nothing(tmp_path):
                 os.killpg(demo.pid, signal.SIGINT)
     assert demo.returncode == 128 + signal.SIGINT, output
     assert "Traceback" not in output
-    assert_nothing_is_left(output, tmp_path)
+    assert_nothing_is_left(tmp_path)
+    assert_the_cgroup_is_gone(output)

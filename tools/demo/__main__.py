@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import textwrap
 from pathlib import Path
 
@@ -11,9 +10,11 @@ import click
 from fleetprof.api.units import format_percent
 from fleetprof.errors import FleetprofError
 from tools import host
+from tools.demo.stages import kubectl, on_kubelets, on_this_host, step
 from tools.entry import run_tool
 from tools.localcluster.cluster import Cluster
-from tools.localcluster.daemons import FLEETPROF, agent_state_folder, node_name, start_fleetprof
+from tools.localcluster.daemons import FLEETPROF
+from tools.localcluster.kubelets import why_no_kubelets
 from tools.waiting import wait_for
 
 _POLICIES = """\
@@ -21,7 +22,7 @@ apiVersion: fleetprof.dev/v1alpha1
 kind: ProfilingPolicy
 metadata: {{name: always-on}}
 spec:
-  target: {{cgroups: [{cgroup}]}}
+  target: {target}
   sampling: {{frequencyHz: 19}}
   collection: {{interval: 2s}}
   budget: {{maxCPUTax: 1%}}
@@ -30,7 +31,7 @@ apiVersion: fleetprof.dev/v1alpha1
 kind: ProfilingPolicy
 metadata: {{name: fast-and-deep}}
 spec:
-  target: {{cgroups: [{cgroup}]}}
+  target: {target}
   sampling: {{frequencyHz: 4999, stackDepth: 256}}
   collection: {{interval: 2s}}
   budget: {{maxCPUTax: {tight_budget}}}
@@ -46,65 +47,39 @@ _HOTTEST_FUNCTION = "price_basket"
 @click.command()
 def command() -> None:
     """Run two policies on a throwaway cluster and show their verdicts."""
-    mount = host.cgroup2_mount()
-    if not mount:
-        raise FleetprofError("cgroup v2 is not mounted; Debian 12 and 13 mount it by default")
-    cgroup_root = f"/fleetprof-demo-{os.getpid()}"
-    cgroup = f"{cgroup_root}/checkout"
-
-    _step("Starting etcd and kube-apiserver in a network namespace of their own")
-    with Cluster.temporary() as cluster:
-        _step(f"Starting the workload in the cgroup {cgroup}")
-        cluster.make_cgroup(Path(f"{mount}{cgroup_root}"))
-        _start_workload(cluster, Path(f"{mount}{cgroup}"))
-
-        _step(f"Starting the operator, and an agent for this host as the node {node_name()}")
-        start_fleetprof(cluster, cgroup_root)
-
-        _step("Applying two policies: one at 19 Hz, and one fast and deep with a tight budget")
+    if reason := why_no_kubelets():
+        click.echo(f"This machine can't run kubelets: {reason}\nUsing the control plane alone.")
+    with on_this_host() if reason else on_kubelets() as stage:
+        cluster = stage.cluster
+        step("Applying two policies: one at 19 Hz, and one fast and deep with a tight budget")
         tight_budget = format_percent(_TIGHT_BUDGET_CORES / (os.cpu_count() or 1))
-        policies = _POLICIES.format(cgroup=cgroup, tight_budget=tight_budget)
+        policies = _POLICIES.format(target=stage.target, tight_budget=tight_budget)
         click.echo(textwrap.indent(policies, "  "))
-        _kubectl(cluster, "apply", "-f", "-", input=policies)
+        kubectl(cluster, "apply", "-f", "-", input=policies)
 
-        _step("Waiting for the agent to measure what each costs")
+        step("Waiting for the agents to measure what each costs")
         _wait_for_verdicts(cluster)
-        profiles = _wait_for_profiles(cluster, "always-on")
+        profiles = [
+            path
+            for each in stage.profile_folders
+            for path in _wait_for_profiles(each / "always-on")
+        ]
 
-        _step("The verdicts")
-        _kubectl(cluster, "get", "profilingpolicies")
+        step("The verdicts")
+        kubectl(cluster, "get", "profilingpolicies")
         for name, expected in _EXPECTED_OVER_BUDGET.items():
             _show_verdict(cluster, name, expected)
 
-        _step("The workload's hottest functions, as always-on saw them")
+        step("The workload's hottest functions, as always-on saw them")
         _show_hottest_functions(profiles)
-    _step("Done, and nothing is left running. `make cluster-up` starts a cluster that stays.")
-
-
-def _step(title: str) -> None:
-    click.secho(f"\n==> {title}", bold=True)
-
-
-def _kubectl(cluster: Cluster, *args: str, input: str | None = None) -> None:
-    click.echo(f"$ kubectl {shlex.join(args)}")
-    click.echo(cluster.kubectl(*args, input=input).stdout, nl=False)
-
-
-def _start_workload(cluster: Cluster, cgroup: Path) -> None:
-    binary = cluster.folder / "checkout"
-    source = Path(__file__).with_name("checkout.c")
-    host.run(["gcc", "-O0", "-fno-omit-frame-pointer", "-o", binary, source])
-    cgroup.mkdir()
-    join_and_run = 'echo $$ > "$1/cgroup.procs" && exec "$2"'
-    cluster.start("workload", ["sh", "-c", join_and_run, "sh", cgroup, binary])
-    cluster.wait_until("workload", lambda: bool((cgroup / "cgroup.procs").read_text()))
+    step("Done, and nothing is left running. `make cluster-up` starts a cluster that stays.")
 
 
 def _wait_for_verdicts(cluster: Cluster) -> None:
     try:
         for name, expected in _EXPECTED_OVER_BUDGET.items():
             condition = f"--for=condition=OverBudget={expected}"
-            _kubectl(cluster, "wait", condition, "--timeout=60s", f"profilingpolicy/{name}")
+            kubectl(cluster, "wait", condition, "--timeout=60s", f"profilingpolicy/{name}")
     except FleetprofError:
         status = json.dumps(cluster.get("profilingpolicy", name).get("status"), indent=2)
         raise FleetprofError(
@@ -112,12 +87,12 @@ def _wait_for_verdicts(cluster: Cluster) -> None:
         ) from None
 
 
-def _wait_for_profiles(cluster: Cluster, policy: str) -> list[Path]:
+def _wait_for_profiles(folder: Path) -> list[Path]:
     def enough() -> list[Path]:
-        found = sorted(agent_state_folder(cluster).glob(f"v1/profiles/{policy}/*.oncpu.pb.gz"))
+        found = sorted(folder.glob("*.oncpu.pb.gz"))
         return found if len(found) >= _INTERVALS_TO_REPORT else []
 
-    return wait_for(enough, 60, f"the agent to write profiles for {policy}")
+    return wait_for(enough, 60, f"the agent to write profiles for {folder.name}")
 
 
 def _show_verdict(cluster: Cluster, name: str, expected: str) -> None:
