@@ -11,6 +11,7 @@ from tools.entry import run_tool
 
 _BENCHMARKS = (
     "agent",
+    "cluster",
     "tax",
     "budgets",
     "symbols",
