@@ -79,7 +79,8 @@ class PodFeed:
             self._list_with(limit=_PAGE)
 
     def _list_with(self, **options: object) -> None:
-        records, query = {}, {**self._selector, **options}
+        records: dict[str, PodRecord] = {}
+        query = {**self._selector, **options}
         while True:
             page = self._api.get(_PATH, query, timeout_s=30)
             records |= {each.uid: each for each in map(record_of, page["items"] or ())}
