@@ -12,6 +12,7 @@ from tools.entry import run_tool
 _BENCHMARKS = (
     "agent",
     "cluster",
+    "pods",
     "tax",
     "budgets",
     "symbols",
