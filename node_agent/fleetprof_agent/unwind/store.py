@@ -113,7 +113,7 @@ class TableStore:
             file.is_unasked = False
         done = functools.partial(self._later, self._load, file)
         if not self._preparer.request(binary, UNWIND_TABLE, done, image):
-            self._leave_without(file, Stop.NO_UNWIND_INFO, retry=True)
+            self._leave_without(file, Stop.TABLE_NOT_READY, RETRY_S)
 
     def ask_again(self, key: int) -> None:
         """For a notice that could not be acted on."""
@@ -157,12 +157,12 @@ class TableStore:
         entry = shared.mapped_file(unasked=file.is_unasked, used_ns=time.monotonic_ns(), **fields)
         self._maps.files.set(c_uint64(file.key), entry)
 
-    def _leave_without(self, file: _File, lack: Stop, retry: bool = False) -> None:
+    def _leave_without(self, file: _File, lack: Stop, retry_s: float | None = None) -> None:
         with self._lock:
             if file.key in self._files:
                 self._write(file, lack=lack.number)
-                if retry:
-                    self._retry_at_s[file] = time.monotonic() + RETRY_S
+                if retry_s is not None:
+                    self._retry_at_s[file] = time.monotonic() + retry_s
 
     def _later(self, function: Callable[..., None], *arguments: object) -> None:
         def run() -> None:
@@ -177,8 +177,10 @@ class TableStore:
 
     def _load(self, file: _File, outcome: Outcome) -> None:
         prepared = unpack(outcome.content or b"")
-        if prepared is None:
-            self._leave_without(file, Stop.NO_UNWIND_INFO, retry=not outcome.is_final)
+        if not outcome.is_final:
+            self._leave_without(file, Stop.TABLE_NOT_READY, RETRY_S)
+        elif prepared is None:
+            self._leave_without(file, Stop.NO_UNWIND_INFO)
         elif not prepared.rows:
             self._leave_without(file, Stop.BROKEN_CHAIN)
         elif table := self._table_for(prepared):
@@ -187,9 +189,14 @@ class TableStore:
                     file.table = table
                     marks = {"mark": prepared.mark, "mark_distance": prepared.mark_distance}
                     self._write(file, table=table.key, rows=table.rows, **marks)
-        else:
+            if self.bytes > self.max_bytes:  # The room has shrunk meanwhile.
+                self._trim()
+        elif self.max_bytes:
             self.refused_at_s = time.monotonic()
-            self._leave_without(file, Stop.NO_TABLE_MEMORY, retry=True)
+            self._leave_without(file, Stop.NO_TABLE_MEMORY, RETRY_S)
+        else:
+            # The last policy that wanted it has ended.
+            self._leave_without(file, Stop.TABLE_NOT_READY, retry_s=0)
 
     def _table_for(self, prepared: Prepared) -> _Table | None:
         digest = hashlib.sha256(prepared.rows).digest()
