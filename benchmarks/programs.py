@@ -81,7 +81,8 @@ def redis(folder: Path) -> Program:
     server = [f"{folder}/redis-server", "--bind", "127.0.0.1", "--save", "", "--dir", str(folder)]
     load = "redis-benchmark -q -l -P 64 -c 4 -n 20000 -r 1000 -t set,get,incr,sadd,zadd,hset"
     return Program(
-        _served(server, ["sh", "-c", f"until {load}; do sleep 0.1; done"]), "redis-server"
+        _served(server, ["sh", "-c", f"until redis-cli ping; do sleep 0.1; done; exec {load}"]),
+        "redis-server",
     )
 
 

@@ -126,7 +126,7 @@ class Field(contextlib.ExitStack):
         )
         return self.sampled(policy, **which)
 
-    def sample(self, commands, count, processes=None, at_once=6, **settings):
+    def sample(self, commands, count, process=None, at_once=6, **settings):
         """Runs each command under a policy of its own, until it has `count` samples."""
         names, results = list(commands), {}
         for first in range(0, len(names), at_once):
@@ -137,7 +137,7 @@ class Field(contextlib.ExitStack):
             paths = {name: [self.yard.path(name)] for name in batch}
             self.rig.apply(**{name: unwinding(cgroups=paths[name], **settings) for name in batch})
             for name in batch:
-                results[name] = self.wait(name, count, process=(processes or {}).get(name))
+                results[name] = self.wait(name, count, process=process)
                 self.end(name)
             self.rig.apply(**dict.fromkeys(batch))
         return results

@@ -1,0 +1,186 @@
+"""Tables and mappings follow what processes and policies do, within their bounds."""
+
+import platform
+import shutil
+from pathlib import Path
+
+import pytest
+
+from benchmarks.programs import compile_c
+from fleetprof_agent.unwind import store
+from fleetprof_agent.unwind.maps import BYTES_PER_PAGE
+from fleetprof_agent.unwind.stops import Stop
+from tests.support.machine import NOT_ON_THIS_ARCHITECTURE
+from tests.support.rig import descriptors, names
+from tests.support.unwinding import Field, unwinding
+
+pytestmark = [
+    pytest.mark.bpf,
+    pytest.mark.skipif(platform.machine() != "x86_64", reason=f"{NOT_ON_THIS_ARCHITECTURE}tables"),
+]
+SORTING = "leaf compare * sort_numbers main *"
+SAME_BUILD_ID = "-Wl,--build-id=0x0123456789abcdef0123456789abcdef01234567"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("lives")
+
+
+@pytest.fixture(scope="module")
+def program(folder):
+    return compile_c("frameless.c", folder / "frameless", SAME_BUILD_ID)
+
+
+@pytest.fixture(scope="module")
+def running():
+    with Field() as field:
+        yield field
+
+
+@pytest.fixture
+def field(running):
+    yield running
+    running.end("")
+    running.rig.apply(**dict.fromkeys(each.uid for each in running.rig.snapshot.report.policies))
+    running.rig.wait(lambda: running.unwinder.bytes == 0, "the tables to go with the policies")
+
+
+def test_policies_that_share_a_tick_each_get_their_own_way(field, program):
+    field.start("app", program, "chained")
+    field.rig.apply(pointers=unwinding("FramePointer", all=True))
+    field.wait("pointers", 10)
+    assert field.unwinder.bytes == 0
+
+    field.rig.apply(
+        auto=unwinding(all=True),
+        short=unwinding(depth=2, all=True),
+        dwarf=unwinding("Dwarf", all=True),
+        elsewhere=unwinding(cgroups=[field.yard.cgroup("empty")]),
+    )
+    expected = {
+        "auto": "leaf undescribed_with_chain main *",
+        "short": "leaf undescribed_with_chain [truncated]",
+        "dwarf": "leaf undescribed_with_chain [incomplete]",
+        "pointers": "leaf [incomplete]",
+    }
+    field.wait("auto", 1)
+    for name, chain in expected.items():
+        sampled = field.wait(name, 300)
+        assert sampled.chains.most_common(1)[0][0] == chain
+    assert set(field.sampled("dwarf").stops) == {Stop.NO_UNWIND_INFO}
+    assert set(field.sampled("pointers").stops) == {Stop.BROKEN_CHAIN}
+    for name in (*expected, "elsewhere"):
+        assert field.rig.profiles[name].ledger.balanced
+    assert field.rig.profiles["elsewhere"].ledger.filtered > 0
+
+
+def test_the_deepest_stack_is_cut_at_the_deepest_depth_for_both_ways(field, program):
+    field.start("app", program, "deep", 600)
+    field.rig.apply(deep=unwinding(all=True), beside=unwinding("FramePointer", all=True))
+    chain = field.wait("deep", 100).chains.most_common(1)[0][0]
+    assert chain == f"leaf {'descend ' * 511}[truncated]"
+    assert field.rig.profiles["beside"].ledger.recorded > 0
+    assert field.rig.profiles["deep"].ledger.balanced
+
+
+def test_copies_share_a_table_and_a_forged_build_id_does_not(field, program, folder):
+    forged = compile_c("frameless.c", folder / "forged", "-O0", SAME_BUILD_ID)
+    copy = shutil.copy(program, folder / "copy")
+    field.rig.apply(forgery=unwinding(all=True))
+    table_bytes = []
+    for path in (forged, program, copy):
+        field.start("app", path, "sort")
+        sampled = field.wait("forgery", 300, process=Path(path).name)
+        assert sampled.complete_share >= 0.99, str(sampled)
+        assert sampled.chains.most_common(1)[0][0] == SORTING
+        table_bytes.append(field.unwinder._tables.bytes)
+        field.end("app")
+    assert table_bytes[0] < table_bytes[1] == table_bytes[2]
+
+
+def test_a_library_in_anothers_place_is_never_unwound_by_its_table(field, program, folder):
+    plugins = [
+        compile_c("plugin.c", folder / f"{size}.so", "-shared", "-fPIC", f"-DFRAME_BYTES={size}")
+        for size in (1024, 2048)
+    ]
+    workload = field.start("app", program, "plugins", 300_000_000, *plugins)
+    field.rig.apply(plugins=unwinding(all=True))
+    addresses = {}
+
+    def both_came_out_whole():
+        for line in Path(f"/proc/{workload.pid}/maps").read_text().splitlines():
+            if " r-xp " in line and line.split()[-1] in plugins:
+                addresses[line.split()[-1]] = line.split()[0]
+        counts = field.sampled("plugins", after_loading=False).counts
+        whole = {
+            s.frames[1].binary for s in counts if names(s)[1:4] == ["run", "use_plugin", "main"]
+        }
+        return whole == set(plugins) == set(addresses)
+
+    field.rig.wait(both_came_out_whole)
+    assert len(set(addresses.values())) == 1
+    chains = field.sampled("plugins", after_loading=False).chains
+    through_plugin = {chain for chain in chains if chain.startswith("leaf run ")}
+    assert through_plugin <= {"leaf run use_plugin main *", "leaf run [incomplete]"}
+
+
+def test_processes_that_fork_exec_and_exit_come_out_right_and_leave_nothing(field, program, folder):
+    """Both programs are at one fixed address, so mappings that outlived an exec would fit."""
+    first = compile_c("frameless.c", folder / "first", "-no-pie")
+    second = compile_c("frameless.c", folder / "second", "-no-pie", "-O0")
+    field.rig.apply(churn=unwinding(hz=1999, all=True))
+    field.start("execs", first, "forks", second, "once", 20_000_000)
+    field.start("forks", program, "forks")
+    seen, held = set(), []
+
+    def many_have_ended():
+        sampled = field.sampled("churn", after_loading=False)
+        seen.update(stack.pid for stack in sampled.counts)
+        held.append((field.unwinder._pages, descriptors(kind="bpf-map")))
+        return len(seen) > 300 and {"leaf main *", "leaf fork_and_wait main *"} <= set(
+            sampled.chains
+        )
+
+    field.rig.wait(many_have_ended)
+    assert max(pages for pages, _ in held) < 20
+    assert max(maps for _, maps in held) <= min(maps for _, maps in held) + 2
+    for chain in field.sampled("churn", process="second", after_loading=False).chains:
+        if chain.startswith("leaf"):
+            assert chain in ("leaf main *", "leaf main", "leaf [incomplete]")
+
+
+def test_a_process_with_more_mappings_than_a_page_holds(field, program, folder):
+    library = compile_c("plugin.c", folder / "any.so", "-shared", "-fPIC", "-DFRAME_BYTES=64")
+    copies = [shutil.copy(library, folder / f"preloaded-{n}.so") for n in range(100)]
+    field.start("app", "env", f"LD_PRELOAD={':'.join(map(str, copies))}", program, "sort")
+    field.rig.apply(many=unwinding(all=True))
+    sampled = field.wait("many", 300)
+    assert sampled.complete_share >= 0.99, str(sampled)
+    assert field.unwinder.bytes - field.unwinder._tables.bytes > 3 * BYTES_PER_PAGE
+
+
+def test_a_table_that_does_not_fit_says_so_and_gets_an_idle_ones_room(
+    field, program, folder, monkeypatch
+):
+    """A static program's table is about 70 KB, and the room is made to hold one."""
+    builds = [compile_c("frameless.c", folder / f"O{n}", "-static", f"-O{n}") for n in (1, 2)]
+    field.start("one", builds[0], "sort")
+    field.rig.apply(tight=unwinding(all=True))
+    field.wait("tight", 10, process="O1")
+    room, sampler = field.unwinder.bytes * 3 // 2, field.rig._engine._profiler.kernel.sampler
+    monkeypatch.setattr(sampler, "_room_for_tables", lambda _: room)
+    monkeypatch.setattr(store, "RETRY_S", 0.5)
+    field.rig.apply(tight=unwinding(all=True))
+
+    field.start("two", builds[1], "sort")
+    field.rig.wait(lambda: field.sampled("tight", "O2").stops[Stop.NO_TABLE_MEMORY] > 10)
+    field.rig.wait(
+        lambda: [n.reason for n in field.rig.report("tight").notices].count("UnwindMemoryFull")
+    )
+    assert field.sampled("tight", "O1").complete_share >= 0.99
+
+    field.end("one")
+    monkeypatch.setattr(store, "IN_USE_S", 1.5)
+    field.rig.wait(lambda: field.sampled("tight", "O2").chains[SORTING])
+    assert field.unwinder.bytes <= room
