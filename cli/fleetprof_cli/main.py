@@ -17,7 +17,7 @@ from fleetprof_cli.exits import ExitCode, FlaggedError
 COMMANDS = {
     "status": "Show the fleet's tax and drops against their budgets.",
     "record": "Profile this host with policies, PIDs, cgroups or a command; no cluster needed.",
-    "report": "Print profiles as a table of top functions or as folded stacks.",
+    "report": "Print profiles as a table of top functions or a flame graph, or compare two.",
     "plan": "Work out what policies would cost a fleet, before applying them.",
     "validate": "Check policy files.",
     "doctor": "Check that this host can run the agent.",

@@ -2,20 +2,22 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable
 
 import click
 
 from fleetprof.errors import BadInputError
-from fleetprof.profiles.model import Profile, with_lines
-from fleetprof.profiles.pprof import SUFFIX, decode, read_profile
+from fleetprof.profiles.model import with_lines
 from fleetprof.profiles.reporters import wording
-from fleetprof.profiles.reporters.escaping import printable
+from fleetprof.profiles.reporters.diff import diff_folded_lines, diff_json, diff_lines
+from fleetprof.profiles.reporters.flamegraph import flamegraph_html
 from fleetprof.profiles.reporters.folded import folded_lines
+from fleetprof.profiles.reporters.paths import Paths
+from fleetprof.profiles.reporters.speedscope import Timelines, speedscope_json
+from fleetprof.profiles.reporters.svg import flamegraph_svg
 from fleetprof.profiles.reporters.top import top_json, top_lines
 from fleetprof.profiles.totals import Totals
-from fleetprof_cli.exits import FlaggedError
+from fleetprof_cli.report_input import read_all, refuse_if_lossy, resolved, warn
 
 DEFAULT_LIMIT = 20
 
@@ -25,10 +27,16 @@ DEFAULT_LIMIT = 20
 @click.option(
     "--format",
     "layout",
-    type=click.Choice(["top", "folded"]),
-    default="top",
-    show_default=True,
-    help="A table of the hottest functions, or stacks for a flame graph tool.",
+    type=click.Choice(["top", "folded", "flamegraph", "svg", "speedscope"]),
+    help="A table of the hottest functions, folded stacks, a flame graph as HTML or SVG, or "
+    "speedscope's JSON.  [default: top; for -o NAME.html or NAME.svg, a flame graph]",
+)
+@click.option(
+    "--diff",
+    "base_files",
+    metavar="BASE",
+    multiple=True,
+    help="Show how each function's share has changed from this profile, or folder of them.",
 )
 @click.option("-o", "--output", metavar="FILE", default="-", help="Write here, not to stdout.")
 @click.option(
@@ -50,7 +58,8 @@ DEFAULT_LIMIT = 20
 def command(
     *,
     files: tuple[str, ...],
-    layout: str,
+    layout: str | None,
+    base_files: tuple[str, ...],
     output: str,
     limit: int | None,
     as_json: bool,
@@ -60,107 +69,72 @@ def command(
     debuginfod: tuple[str, ...],
     by_line: bool,
 ) -> None:
-    """Print profiles as a table of top functions or as folded stacks.
+    """Print profiles as a table of top functions, a flame graph, or stacks for other tools.
 
-    Each FILE is a profile, a folder of profiles, or - for stdin; all are added up. A profile that
-    dropped samples is refused with exit code 3, since what it lost may not be like what it kept.
+    Each FILE is a profile, a folder of profiles, or - for stdin; all are added up. Other tools'
+    pprof and folded stacks are read too. A profile that dropped samples is refused with exit code
+    3, since what it lost may not be like what it kept.
     """
+    layout = _layout_for(layout, output)
     if allow_lossy and skip_lossy:
         raise BadInputError("--allow-lossy keeps what --skip-lossy leaves out: choose one.")
     if layout != "top" and (as_json or limit is not None):
         raise BadInputError(f"{'--json' if as_json else '--limit'} needs --format top.")
-    totals = Totals(skip_lossy)
-    profiles = _profiles(files, output)
-    if symbols or debuginfod or by_line:
-        profiles = _resolved(profiles, symbols, debuginfod)
-    for profile in profiles:
-        totals.add(profile.rewritten(with_lines) if by_line else profile)
-    if not allow_lossy:
-        _refuse_if_lossy(totals)
+    if layout == "speedscope" and base_files:
+        raise BadInputError("--diff needs --format top, folded, flamegraph or svg.")
+    timelines = Timelines(skip_lossy)
 
+    def add_up(names: Iterable[str], role: str = "") -> Totals:
+        totals = Totals(skip_lossy)
+        profiles = read_all(names, output, timestamps=layout == "speedscope")
+        if symbols or debuginfod or by_line:
+            profiles = resolved(profiles, symbols, debuginfod)
+        for each in profiles:
+            profile = each.rewritten(with_lines) if by_line else each
+            totals.add(profile)
+            timelines.add(profile)
+        if not allow_lossy:
+            refuse_if_lossy(totals)
+        for notice in wording.notices(totals):
+            warn(role + notice)
+        return totals
+
+    totals, base = add_up(files), add_up(base_files, "in the base, ") if base_files else None
+    if base:
+        _check_comparable(totals, base)
     rows = DEFAULT_LIMIT if limit is None else limit or None
-    lines: Iterable[str]
-    if layout == "folded":
-        lines = folded_lines(totals)
+    if layout == "speedscope":
+        _write([speedscope_json(totals, timelines)], output)
     else:
-        lines = [top_json(totals, rows)] if as_json else top_lines(totals, rows)
-    for notice in wording.notices(totals):
-        _warn(notice)
-    _write(lines, output)
+        _write(_lines("json" if as_json else layout, totals, base, rows), output)
 
 
-def _warn(notice: str) -> None:
-    click.echo(f"fleetprof: {printable(notice)}", err=True)
+def _layout_for(asked: str | None, output: str) -> str:
+    suffix = os.path.splitext(output)[1].lower()
+    if suffix == ".svg" and asked in (None, "flamegraph"):
+        return "svg"
+    return asked or ("flamegraph" if suffix in (".html", ".htm") else "top")
 
 
-def _resolved(
-    profiles: Iterable[Profile], places: Sequence[str], servers: Sequence[str]
-) -> Iterator[Profile]:
-    # The ELF and DWARF readers are slow to import, and most reports need neither.
-    from fleetprof_cli.resolving.files import Shelf
-    from fleetprof_cli.resolving.resolver import Resolver
-
-    with Resolver(Shelf(places, servers), _warn) as resolver:
-        yield from map(resolver.resolve, profiles)
+def _check_comparable(totals: Totals, base: Totals) -> None:
+    if totals.unit != base.unit:
+        raise BadInputError(f"--diff can't compare {totals.unit} with {base.unit}.")
+    if not (totals.kept.ledger.recorded and base.kept.ledger.recorded):
+        raise BadInputError("--diff needs samples in both profiles.")
 
 
-def _profiles(files: Iterable[str], output: str) -> Iterator[Profile]:
-    """One at a time, so that memory follows the distinct stacks and not the number of files."""
-    seen = set()
-    output_path = None if output == "-" else os.path.realpath(output)
-    for name in dict.fromkeys(files):
-        if name == "-":
-            yield decode(sys.stdin.buffer, "stdin", timestamps=False)
-            continue
-        is_folder = os.path.isdir(name)
-        for path in _profiles_under(name) if is_folder else [name]:
-            real_path = os.path.realpath(path)
-            if real_path == output_path:
-                raise BadInputError(f"-o would overwrite the profile {path}. Name another file.")
-            if real_path in seen:
-                continue
-            seen.add(real_path)
-            try:
-                yield read_profile(path, timestamps=False)
-            except BadInputError:
-                # A running agent deletes its oldest profiles.
-                if not is_folder or os.path.lexists(path):
-                    raise
-
-
-def _profiles_under(folder: str) -> list[str]:
-    def refuse(error: OSError) -> None:
-        if not isinstance(error, FileNotFoundError):
-            raise BadInputError(f"Cannot read {error.filename}: {error.strerror}.")
-
-    candidates = (
-        Path(parent, name)
-        for parent, _, names in os.walk(folder, onerror=refuse)
-        for name in names
-        if name.endswith(SUFFIX)
-    )
-    paths = sorted(str(path) for path in candidates if path.is_file())
-    if not paths:
-        raise BadInputError(f"There is no profile (*{SUFFIX}) under {folder}.")
-    return paths
-
-
-def _refuse_if_lossy(totals: Totals) -> None:
-    ledger = totals.kept.ledger
-    whole = ledger + totals.left_out.ledger
-    if whole.dropped and not whole.recorded:
-        raise FlaggedError(wording.why_empty(totals))
-    if ledger.dropped:
-        raise FlaggedError(
-            f"refusing a lossy profile of {wording.listing(totals.policies)}: "
-            f"{wording.describe_drops(ledger)}. To lose none, {wording.remedy_for_drops(ledger)}. "
-            "To read it anyway, pass --allow-lossy, or --skip-lossy for its sound intervals alone."
-        )
-    if totals.left_out.intervals and not ledger.recorded:
-        raise FlaggedError(
-            "--skip-lossy leaves no samples: in the lossy intervals, "
-            f"{wording.describe_drops(totals.left_out.ledger)}. Pass --allow-lossy to read them."
-        )
+def _lines(layout: str, totals: Totals, base: Totals | None, rows: int | None) -> Iterable[str]:
+    match layout:
+        case "flamegraph":
+            return [flamegraph_html(totals, base)]
+        case "svg":
+            return flamegraph_svg(totals, base)
+        case "folded":
+            return diff_folded_lines(Paths(totals, base)) if base else folded_lines(totals)
+        case "json":
+            return [diff_json(totals, base, rows) if base else top_json(totals, rows)]
+        case _:
+            return diff_lines(totals, base, rows) if base else top_lines(totals, rows)
 
 
 def _write(lines: Iterable[str], output: str) -> None:
@@ -171,8 +145,9 @@ def _write(lines: Iterable[str], output: str) -> None:
         sys.stdout.buffer.flush()
         return
     try:
-        file = open(output, "wb")  # noqa: SIM115 - only a failure to open is the user's mistake.
+        # A report shows as much as the profile does.
+        descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
     except OSError as error:
         raise BadInputError(f"Cannot write {output}: {error.strerror}.") from None
-    with file:
+    with open(descriptor, "wb") as file:
         file.writelines(encoded)

@@ -57,7 +57,7 @@ def parse_header(comment: str) -> Header:
     return Header(Profile(policy, node, intervals, exact_offsets=version > 1), kinds)
 
 
-def _interval_to_json(interval: Interval) -> dict[str, int]:
+def _interval_to_json(interval: Interval) -> dict[str, float]:
     ledger = interval.ledger
     figures = (
         ledger.ticks,
@@ -72,16 +72,19 @@ def _interval_to_json(interval: Interval) -> dict[str, int]:
         "durationNs": interval.duration_ns,
         "frequencyHz": interval.frequency_hz,
         **dict(zip(_LEDGER_KEYS, figures, strict=True)),
+        **({} if interval.cpu_tax is None else {"cpuTax": interval.cpu_tax}),
     }
 
 
 def _interval_from_json(entry: Any) -> Interval:
     ledger = Ledger(*(_number(entry, key) for key in _LEDGER_KEYS))
+    tax = entry.get("cpuTax")
     return Interval(
         _number(entry, "startNs"),
         _number(entry, "durationNs"),
         _number(entry, "frequencyHz", least=1 if ledger.recorded else 0),
         ledger,
+        cpu_tax=tax if type(tax) is float and 0 <= tax <= 1 else None,
     )
 
 

@@ -26,6 +26,7 @@ def append(joined: list[Interval], interval: Interval) -> None:
         last = joined[-1]
         last.duration_ns = max(interval.start_ns + interval.duration_ns - last.start_ns, 0)
         last.ledger += interval.ledger
+        last.cpu_tax = max(last.cpu_tax or 0, interval.cpu_tax or 0) or None
         last.counts.update(interval.counts)
     else:
         last = replace(interval, counts=interval.counts.copy(), timeline={})

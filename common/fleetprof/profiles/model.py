@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from fleetprof.profiles.ledger import Ledger
 
+SAMPLES = "samples"
+
 
 class FrameKind(StrEnum):
     NATIVE = "native"
@@ -87,6 +89,8 @@ class Interval:
 
     It is either empty, or has as many entries for every stack as that stack's count.
     """
+    cpu_tax: float | None = None
+    """The policy's tax on the node, as last measured when the interval was written."""
 
     def rewritten(self, rewrite: Callable[[Stack], Stack]) -> "Interval":
         """Stacks that become equal are added up."""
@@ -105,6 +109,10 @@ class Profile:
     intervals: list[Interval] = field(default_factory=list)
     exact_offsets: bool = True
     """False from format version 1, where a named frame has the offset of its function."""
+    has_ledger: bool = True
+    """False for another tool's file, whose loss is unknown, and whose rate may be: it is then 0."""
+    unit: str = SAMPLES
+    """What is counted."""
 
     @property
     def ledger(self) -> Ledger:

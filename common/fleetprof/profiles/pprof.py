@@ -1,6 +1,8 @@
 """Profiles as files: standard gzipped pprof, with the ledger in a comment."""
 
 import os
+from collections.abc import Callable
+from typing import BinaryIO
 
 from fleetprof.errors import BadInputError
 from fleetprof.private_files import write_privately
@@ -17,7 +19,11 @@ def write_profile(profile: Profile, path: str | os.PathLike[str]) -> None:
     write_privately(path, encode(profile))
 
 
-def read_profile(path: str | os.PathLike[str], timestamps: bool = True) -> Profile:
+def read_profile(
+    path: str | os.PathLike[str],
+    timestamps: bool = True,
+    decode: Callable[[BinaryIO, str, bool], Profile] = decode,
+) -> Profile:
     """Raises BadInputError, naming the file and what is wrong with it."""
     try:
         with open(path, "rb") as file:

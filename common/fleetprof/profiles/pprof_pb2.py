@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66leetprof/profiles/pprof.proto\x12\x0f\x66leetprof.pprof\"\xa8\x03\n\x07Profile\x12\x30\n\x0csample_types\x18\x01 \x03(\x0b\x32\x1a.fleetprof.pprof.ValueType\x12(\n\x07samples\x18\x02 \x03(\x0b\x32\x17.fleetprof.pprof.Sample\x12*\n\x08mappings\x18\x03 \x03(\x0b\x32\x18.fleetprof.pprof.Mapping\x12,\n\tlocations\x18\x04 \x03(\x0b\x32\x19.fleetprof.pprof.Location\x12,\n\tfunctions\x18\x05 \x03(\x0b\x32\x19.fleetprof.pprof.Function\x12\x0f\n\x07strings\x18\x06 \x03(\x0c\x12\x10\n\x08start_ns\x18\t \x01(\x03\x12\x13\n\x0b\x64uration_ns\x18\n \x01(\x03\x12/\n\x0bperiod_type\x18\x0b \x01(\x0b\x32\x1a.fleetprof.pprof.ValueType\x12\x0e\n\x06period\x18\x0c \x01(\x03\x12\x10\n\x08\x63omments\x18\r \x03(\x03\x12.\n\ttimelines\x18\xf0\xcc\x01 \x03(\x0b\x32\x19.fleetprof.pprof.Timeline\"-\n\x08Timeline\x12\x10\n\x08interval\x18\x01 \x01(\x03\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\x0c\"\'\n\tValueType\x12\x0c\n\x04type\x18\x01 \x01(\x03\x12\x0c\n\x04unit\x18\x02 \x01(\x03\"V\n\x06Sample\x12\x14\n\x0clocation_ids\x18\x01 \x03(\x04\x12\x0e\n\x06values\x18\x02 \x03(\x03\x12&\n\x06labels\x18\x03 \x03(\x0b\x32\x16.fleetprof.pprof.Label\"2\n\x05Label\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\x0c\n\x04text\x18\x02 \x01(\x03\x12\x0e\n\x06number\x18\x03 \x01(\x03\"\x91\x01\n\x07Mapping\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x14\n\x0cmemory_start\x18\x02 \x01(\x04\x12\x14\n\x0cmemory_limit\x18\x03 \x01(\x04\x12\x13\n\x0b\x66ile_offset\x18\x04 \x01(\x04\x12\x10\n\x08\x66ilename\x18\x05 \x01(\x03\x12\x10\n\x08\x62uild_id\x18\x06 \x01(\x03\x12\x15\n\rhas_functions\x18\x07 \x01(\x08\"a\n\x08Location\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x12\n\nmapping_id\x18\x02 \x01(\x04\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\x04\x12$\n\x05lines\x18\x04 \x03(\x0b\x32\x15.fleetprof.pprof.Line\")\n\x04Line\x12\x13\n\x0b\x66unction_id\x18\x01 \x01(\x04\x12\x0c\n\x04line\x18\x02 \x01(\x03\"K\n\x08\x46unction\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\x03\x12\x13\n\x0bsystem_name\x18\x03 \x01(\x03\x12\x10\n\x08\x66ilename\x18\x04 \x01(\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66leetprof/profiles/pprof.proto\x12\x0f\x66leetprof.pprof\"\xc5\x03\n\x07Profile\x12\x30\n\x0csample_types\x18\x01 \x03(\x0b\x32\x1a.fleetprof.pprof.ValueType\x12(\n\x07samples\x18\x02 \x03(\x0b\x32\x17.fleetprof.pprof.Sample\x12*\n\x08mappings\x18\x03 \x03(\x0b\x32\x18.fleetprof.pprof.Mapping\x12,\n\tlocations\x18\x04 \x03(\x0b\x32\x19.fleetprof.pprof.Location\x12,\n\tfunctions\x18\x05 \x03(\x0b\x32\x19.fleetprof.pprof.Function\x12\x0f\n\x07strings\x18\x06 \x03(\x0c\x12\x10\n\x08start_ns\x18\t \x01(\x03\x12\x13\n\x0b\x64uration_ns\x18\n \x01(\x03\x12/\n\x0bperiod_type\x18\x0b \x01(\x0b\x32\x1a.fleetprof.pprof.ValueType\x12\x0e\n\x06period\x18\x0c \x01(\x03\x12\x10\n\x08\x63omments\x18\r \x03(\x03\x12\x1b\n\x13\x64\x65\x66\x61ult_sample_type\x18\x0e \x01(\x03\x12.\n\ttimelines\x18\xf0\xcc\x01 \x03(\x0b\x32\x19.fleetprof.pprof.Timeline\"-\n\x08Timeline\x12\x10\n\x08interval\x18\x01 \x01(\x03\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\x0c\"\'\n\tValueType\x12\x0c\n\x04type\x18\x01 \x01(\x03\x12\x0c\n\x04unit\x18\x02 \x01(\x03\"V\n\x06Sample\x12\x14\n\x0clocation_ids\x18\x01 \x03(\x04\x12\x0e\n\x06values\x18\x02 \x03(\x03\x12&\n\x06labels\x18\x03 \x03(\x0b\x32\x16.fleetprof.pprof.Label\"2\n\x05Label\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\x0c\n\x04text\x18\x02 \x01(\x03\x12\x0e\n\x06number\x18\x03 \x01(\x03\"\x91\x01\n\x07Mapping\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x14\n\x0cmemory_start\x18\x02 \x01(\x04\x12\x14\n\x0cmemory_limit\x18\x03 \x01(\x04\x12\x13\n\x0b\x66ile_offset\x18\x04 \x01(\x04\x12\x10\n\x08\x66ilename\x18\x05 \x01(\x03\x12\x10\n\x08\x62uild_id\x18\x06 \x01(\x03\x12\x15\n\rhas_functions\x18\x07 \x01(\x08\"a\n\x08Location\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x12\n\nmapping_id\x18\x02 \x01(\x04\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\x04\x12$\n\x05lines\x18\x04 \x03(\x0b\x32\x15.fleetprof.pprof.Line\")\n\x04Line\x12\x13\n\x0b\x66unction_id\x18\x01 \x01(\x04\x12\x0c\n\x04line\x18\x02 \x01(\x03\"K\n\x08\x46unction\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\x03\x12\x13\n\x0bsystem_name\x18\x03 \x01(\x03\x12\x10\n\x08\x66ilename\x18\x04 \x01(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,21 +32,21 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'fleetprof.profiles.pprof_pb
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PROFILE']._serialized_start=52
-  _globals['_PROFILE']._serialized_end=476
-  _globals['_TIMELINE']._serialized_start=478
-  _globals['_TIMELINE']._serialized_end=523
-  _globals['_VALUETYPE']._serialized_start=525
-  _globals['_VALUETYPE']._serialized_end=564
-  _globals['_SAMPLE']._serialized_start=566
-  _globals['_SAMPLE']._serialized_end=652
-  _globals['_LABEL']._serialized_start=654
-  _globals['_LABEL']._serialized_end=704
-  _globals['_MAPPING']._serialized_start=707
-  _globals['_MAPPING']._serialized_end=852
-  _globals['_LOCATION']._serialized_start=854
-  _globals['_LOCATION']._serialized_end=951
-  _globals['_LINE']._serialized_start=953
-  _globals['_LINE']._serialized_end=994
-  _globals['_FUNCTION']._serialized_start=996
-  _globals['_FUNCTION']._serialized_end=1071
+  _globals['_PROFILE']._serialized_end=505
+  _globals['_TIMELINE']._serialized_start=507
+  _globals['_TIMELINE']._serialized_end=552
+  _globals['_VALUETYPE']._serialized_start=554
+  _globals['_VALUETYPE']._serialized_end=593
+  _globals['_SAMPLE']._serialized_start=595
+  _globals['_SAMPLE']._serialized_end=681
+  _globals['_LABEL']._serialized_start=683
+  _globals['_LABEL']._serialized_end=733
+  _globals['_MAPPING']._serialized_start=736
+  _globals['_MAPPING']._serialized_end=881
+  _globals['_LOCATION']._serialized_start=883
+  _globals['_LOCATION']._serialized_end=980
+  _globals['_LINE']._serialized_start=982
+  _globals['_LINE']._serialized_end=1023
+  _globals['_FUNCTION']._serialized_start=1025
+  _globals['_FUNCTION']._serialized_end=1100
 # @@protoc_insertion_point(module_scope)

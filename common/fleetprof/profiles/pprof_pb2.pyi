@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Profile(_message.Message):
-    __slots__ = ("sample_types", "samples", "mappings", "locations", "functions", "strings", "start_ns", "duration_ns", "period_type", "period", "comments", "timelines")
+    __slots__ = ("sample_types", "samples", "mappings", "locations", "functions", "strings", "start_ns", "duration_ns", "period_type", "period", "comments", "default_sample_type", "timelines")
     SAMPLE_TYPES_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     MAPPINGS_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,7 @@ class Profile(_message.Message):
     PERIOD_TYPE_FIELD_NUMBER: _ClassVar[int]
     PERIOD_FIELD_NUMBER: _ClassVar[int]
     COMMENTS_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_SAMPLE_TYPE_FIELD_NUMBER: _ClassVar[int]
     TIMELINES_FIELD_NUMBER: _ClassVar[int]
     sample_types: _containers.RepeatedCompositeFieldContainer[ValueType]
     samples: _containers.RepeatedCompositeFieldContainer[Sample]
@@ -31,8 +32,9 @@ class Profile(_message.Message):
     period_type: ValueType
     period: int
     comments: _containers.RepeatedScalarFieldContainer[int]
+    default_sample_type: int
     timelines: _containers.RepeatedCompositeFieldContainer[Timeline]
-    def __init__(self, sample_types: _Optional[_Iterable[_Union[ValueType, _Mapping]]] = ..., samples: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., mappings: _Optional[_Iterable[_Union[Mapping, _Mapping]]] = ..., locations: _Optional[_Iterable[_Union[Location, _Mapping]]] = ..., functions: _Optional[_Iterable[_Union[Function, _Mapping]]] = ..., strings: _Optional[_Iterable[bytes]] = ..., start_ns: _Optional[int] = ..., duration_ns: _Optional[int] = ..., period_type: _Optional[_Union[ValueType, _Mapping]] = ..., period: _Optional[int] = ..., comments: _Optional[_Iterable[int]] = ..., timelines: _Optional[_Iterable[_Union[Timeline, _Mapping]]] = ...) -> None: ...
+    def __init__(self, sample_types: _Optional[_Iterable[_Union[ValueType, _Mapping]]] = ..., samples: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., mappings: _Optional[_Iterable[_Union[Mapping, _Mapping]]] = ..., locations: _Optional[_Iterable[_Union[Location, _Mapping]]] = ..., functions: _Optional[_Iterable[_Union[Function, _Mapping]]] = ..., strings: _Optional[_Iterable[bytes]] = ..., start_ns: _Optional[int] = ..., duration_ns: _Optional[int] = ..., period_type: _Optional[_Union[ValueType, _Mapping]] = ..., period: _Optional[int] = ..., comments: _Optional[_Iterable[int]] = ..., default_sample_type: _Optional[int] = ..., timelines: _Optional[_Iterable[_Union[Timeline, _Mapping]]] = ...) -> None: ...
 
 class Timeline(_message.Message):
     __slots__ = ("interval", "columns")

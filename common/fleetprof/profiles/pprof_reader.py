@@ -20,9 +20,13 @@ _REWRITTEN = "Another tool may have merged or filtered it; use the original file
 def decode(stream: BinaryIO, source: str, timestamps: bool = True) -> Profile:
     """`source` names the stream in errors. Timestamps take about 140 bytes of memory each."""
     try:
-        message = pprof_pb2.Profile.FromString(_decompress(stream, source))
+        message = pprof_pb2.Profile.FromString(content_of(stream, source))
     except DecodeError:
         raise BadInputError(f"{source} is not a profile: it holds no pprof data.") from None
+    return from_message(message, source, timestamps)
+
+
+def from_message(message: pprof_pb2.Profile, source: str, timestamps: bool) -> Profile:
     try:
         header = _header(message, source)
         if not timestamps:
@@ -46,15 +50,16 @@ def decode(stream: BinaryIO, source: str, timestamps: bool = True) -> Profile:
     return header.profile
 
 
-def _decompress(stream: BinaryIO, source: str) -> bytes:
+def content_of(stream: BinaryIO, source: str) -> bytes:
+    """Decompressed, if it is gzipped."""
     chunk = stream.read(1 << 12)
     if not chunk:
         raise BadInputError(f"{source} is empty.")
     if not chunk.startswith(_GZIP_MAGIC):
-        raise BadInputError(
-            f"{source} is not a profile: expected gzipped pprof, such as the NAME.oncpu.pb.gz "
-            "that `fleetprof record` writes."
-        )
+        chunk += stream.read(MAX_BYTES)
+        if len(chunk) > MAX_BYTES:
+            raise BadInputError(f"{source} is larger than the limit of {MAX_BYTES >> 20} MB.")
+        return chunk
     inflater = zlib.decompressobj(16 + zlib.MAX_WBITS)
     content = bytearray()
     consumed = 0
@@ -87,7 +92,7 @@ def _header(message: pprof_pb2.Profile, source: str) -> Header:
     if not headers:
         raise BadInputError(
             f"{source} was not written by fleetprof: it has no ledger, so there is no telling what "
-            "it lost. If it is pprof, open it with `go tool pprof`."
+            "it lost. `fleetprof report` reads it, and says so."
         )
     if len(headers) > 1:
         raise BadInputError(f"{source} has {len(headers)} ledgers. {_REWRITTEN}")

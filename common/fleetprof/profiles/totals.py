@@ -1,10 +1,12 @@
 """Many profiles added up for a report, each interval weighed by its own rate."""
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from fleetprof.errors import BadInputError
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.model import Frame, Interval, Profile, Stack
+from fleetprof.profiles.model import SAMPLES, Frame, Interval, Profile, Stack
 
 
 @dataclass(slots=True)
@@ -27,7 +29,14 @@ class Totals:
         self._skip_lossy = skip_lossy
         self.policies: set[str] = set()
         self.nodes: set[str] = set()
+        self.without_ledger: set[str] = set()
+        """The files of other tools."""
+        self.unit = SAMPLES
+        self.worst_tax: float | None = None
+        self.replica_ns = 0
+        """Time that was sampled, once for each pod that had samples in it, or else for the node."""
         self.kept = Extent()
+        self._measure: tuple[str, bool] | None = None
         self.left_out = Extent()
         self.start_ns: int | None = None
         self.end_ns: int | None = None
@@ -35,30 +44,47 @@ class Totals:
         self._ledger_by_rate = defaultdict[int, Ledger](Ledger)
 
     def add(self, profile: Profile) -> None:
-        self.policies.add(profile.policy)
-        self.nodes.add(profile.node)
+        """Raises BadInputError for one that counts something else than those before it."""
+        self._check_measure(profile)
+        (self.policies if profile.has_ledger else self.without_ledger).add(profile.policy)
+        if profile.has_ledger:
+            self.nodes.add(profile.node)
         for interval in profile.intervals:
             if self._skip_lossy and interval.ledger.dropped:
                 self.left_out.add(interval)
                 continue
             self.kept.add(interval)
-            if self.start_ns is None or interval.start_ns < self.start_ns:
-                self.start_ns = interval.start_ns
-            self.end_ns = max(self.end_ns or 0, interval.start_ns + interval.duration_ns)
-            if interval.frequency_hz:
+            if interval.start_ns or profile.has_ledger:
+                if self.start_ns is None or interval.start_ns < self.start_ns:
+                    self.start_ns = interval.start_ns
+                self.end_ns = max(self.end_ns or 0, interval.start_ns + interval.duration_ns)
+            if interval.cpu_tax is not None:
+                self.worst_tax = max(self.worst_tax or 0, interval.cpu_tax)
+            pods = {stack.pod[:2] for stack in interval.counts if stack.pod}
+            self.replica_ns += interval.duration_ns * max(len(pods), 1)
+            if interval.frequency_hz or not profile.has_ledger:
                 self._counts_by_rate[interval.frequency_hz].update(interval.counts)
                 self._ledger_by_rate[interval.frequency_hz] += interval.ledger
 
     @property
     def frequencies_hz(self) -> list[int]:
         """In rising order. A rate that caught nothing counts only if none caught anything."""
-        ledgers = self._ledger_by_rate
+        ledgers = {hz: ledger for hz, ledger in self._ledger_by_rate.items() if hz}
         return sorted([hz for hz, at in ledgers.items() if at.recorded or at.dropped] or ledgers)
 
-    def weights(self) -> dict[Stack, float]:
+    @property
+    def cores_per_replica(self) -> float | None:
+        """None where the rate or the length is unknown."""
+        cpu_s = sum(ledger.recorded / hz for hz, ledger in self._ledger_by_rate.items() if hz)
+        return cpu_s * 1e9 / self.replica_ns if cpu_s and self.replica_ns else None
+
+    def weights(self) -> Mapping[Stack, float]:
         """Each stack's CPU time, in samples at the highest rate. With one rate, plain counts."""
+        scales = self._scales()
+        if len(scales) == 1:
+            return self._counts_by_rate[next(iter(scales))]
         weights = defaultdict[Stack, float](float)
-        for frequency_hz, scale in self._scales().items():
+        for frequency_hz, scale in scales.items():
             for stack, count in self._counts_by_rate[frequency_hz].items():
                 weights[stack] += count * scale
         return weights
@@ -81,7 +107,20 @@ class Totals:
 
     def _scales(self) -> dict[int, float]:
         rates = self.frequencies_hz
-        return {frequency_hz: rates[-1] / frequency_hz for frequency_hz in rates}
+        return {frequency_hz: rates[-1] / frequency_hz for frequency_hz in rates} or {0: 1}
+
+    def _check_measure(self, profile: Profile) -> None:
+        has_rate = profile.has_ledger or all(each.frequency_hz for each in profile.intervals)
+        if self._measure not in (None, (profile.unit, has_rate)):
+            why = (
+                "only one has a rate"
+                if profile.unit == self.unit
+                else f"it counts {profile.unit}, and they {self.unit}"
+            )
+            raise BadInputError(
+                f"{profile.policy} can't be added to the files before it: {why}. Report it alone."
+            )
+        self._measure, self.unit = (profile.unit, has_rate), profile.unit
 
 
 def drops_by_cause(ledger: Ledger) -> dict[str, int]:

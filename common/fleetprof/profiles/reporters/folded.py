@@ -9,10 +9,12 @@ from fleetprof.profiles.totals import Totals
 
 
 def folded_lines(totals: Totals) -> Iterator[str]:
-    field = functools.cache(_field)
+    field = functools.cache(folded_name)
     weights = defaultdict[str, float](float)
     for stack, weight in totals.weights().items():
-        names = [field(stack.process), *(field(frame.name) for frame in reversed(stack.frames))]
+        names = [field(frame.name) for frame in reversed(stack.frames)]
+        if stack.process or stack.pid or not names:
+            names.insert(0, field(stack.process))
         weights[";".join(names)] += weight
     for line in sorted(weights):
         yield f"{line} {round(weights[line])}"
@@ -21,7 +23,7 @@ def folded_lines(totals: Totals) -> Iterator[str]:
         yield f"[dropped];[{cause}] {round(weight)}"
 
 
-def _field(name: str) -> str:
+def folded_name(name: str) -> str:
     text = printable(name).replace(";", r"\x3b") or "[unnamed]"
     # Some readers trim a line, or skip one that starts with "#".
     return rf"\x{ord(text[0]):02x}{text[1:]}" if text[0] in "# " else text

@@ -4,7 +4,6 @@ import functools
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -41,7 +40,7 @@ def rank(totals: Totals) -> list[Row]:
 
 
 def top_lines(totals: Totals, limit: int | None) -> Iterator[str]:
-    for label, value in _header(totals):
+    for label, value in wording.header(totals):
         yield f"{label + ':':<12}{value}"
     rows = rank(totals)
     if not rows:
@@ -73,10 +72,12 @@ def top_json(totals: Totals, limit: int | None) -> str:
         "version": JSON_VERSION,
         "policies": sorted(totals.policies),
         "nodes": sorted(totals.nodes),
-        "start": _timestamp(totals.start_ns),
-        "end": _timestamp(totals.end_ns),
+        "start": wording.timestamp(totals.start_ns),
+        "end": wording.timestamp(totals.end_ns),
         "sampledSeconds": totals.kept.duration_ns / 1e9,
         "frequenciesHz": totals.frequencies_hz,
+        "unit": totals.unit,
+        "lossUnknown": bool(totals.without_ledger),
         "lossy": bool(ledger.dropped),
         "dropRate": format_percent(ledger.drop_rate),
         "samples": {
@@ -110,26 +111,3 @@ def top_json(totals: Totals, limit: int | None) -> str:
         ],
     }
     return json.dumps(document, indent=2)
-
-
-def _header(totals: Totals) -> Iterator[tuple[str, str]]:
-    ledger = totals.kept.ledger
-    yield "Policy", wording.listing(totals.policies)
-    yield "Node", wording.listing(totals.nodes)
-    if totals.kept.intervals:
-        span = f"{_timestamp(totals.start_ns)} to {_timestamp(totals.end_ns)}"
-        yield "Time", f"{span}, {wording.seconds(totals.kept.duration_ns)} sampled"
-    yield "Rate", wording.describe_rates(totals)
-    yield "Samples", f"{ledger.recorded:,}"
-    yield "Dropped", f"LOSSY: {wording.describe_drops(ledger)}" if ledger.dropped else "0"
-    if totals.left_out.intervals:
-        yield "Left out", wording.describe_left_out(totals)
-    for label, marker in (("Truncated", TRUNCATED), ("Incomplete", INCOMPLETE)):
-        count = totals.samples_marked(marker)
-        yield label, f"{count:,} ({format_percent(count / ledger.recorded)})" if count else "0"
-
-
-def _timestamp(time_ns: int | None) -> str | None:
-    if time_ns is None:
-        return None
-    return datetime.fromtimestamp(time_ns // 10**9, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,8 +1,11 @@
 """What a report says about the data: its losses, its rates, and what was left out."""
 
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
 from fleetprof.api.units import format_percent
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.model import INCOMPLETE
+from fleetprof.profiles.model import INCOMPLETE, SAMPLES, TRUNCATED
 from fleetprof.profiles.reporters.escaping import printable
 from fleetprof.profiles.totals import Totals, drops_by_cause
 
@@ -41,11 +44,55 @@ def describe_left_out(totals: Totals) -> str:
 def describe_rates(totals: Totals) -> str:
     rates = totals.frequencies_hz
     if len(rates) < 2:
-        return f"{rates[0]:,} Hz" if rates else "none"
+        return f"{rates[0]:,} Hz" if rates else "unknown" if totals.without_ledger else "none"
     return (
         f"{rates[0]:,} to {rates[-1]:,} Hz; counts are weighed by CPU time, "
         f"as samples at {rates[-1]:,} Hz"
     )
+
+
+def header(totals: Totals) -> Iterator[tuple[str, str]]:
+    """What stands above a report."""
+    ledger = totals.kept.ledger
+    if totals.policies:
+        yield "Policy", listing(totals.policies)
+        yield "Node", listing(totals.nodes)
+    if totals.without_ledger:
+        yield "File", listing(totals.without_ledger)
+    if totals.start_ns is not None:
+        span = f"{timestamp(totals.start_ns)} to {timestamp(totals.end_ns)}"
+        yield "Time", f"{span}, {seconds(totals.kept.duration_ns)} sampled"
+    yield "Rate", describe_rates(totals)
+    if totals.worst_tax is not None:
+        yield "Tax", f"at most {format_percent(totals.worst_tax)} of a node"
+    if totals.unit == SAMPLES:
+        yield "Samples", f"{ledger.recorded:,}"
+    else:
+        yield "Total", f"{ledger.recorded:,} {printable(totals.unit)}"
+    sound = "unknown" if totals.without_ledger else "0"
+    yield "Dropped", f"LOSSY: {describe_drops(ledger)}" if ledger.dropped else sound
+    if totals.left_out.intervals:
+        yield "Left out", describe_left_out(totals)
+    for label, marker in (("Truncated", TRUNCATED), ("Incomplete", INCOMPLETE)):
+        count = totals.samples_marked(marker)
+        yield label, f"{count:,} ({format_percent(count / ledger.recorded)})" if count else sound
+
+
+def describe_base(totals: Totals, base: Totals) -> Iterator[tuple[str, str]]:
+    """What a comparison adds to the header. Shares alone would hide that everything got slower."""
+    facts = dict(header(base))
+    yield "Base", facts.get("Policy") or facts["File"]
+    for label in ("Time", "Rate", "Samples", "Dropped"):
+        if label in facts:
+            yield f"  {label}", facts[label]
+    if (before := base.cores_per_replica) and (after := totals.cores_per_replica):
+        yield "CPU", f"{before:.3g} to {after:.3g} cores a replica ({after / before - 1:+.1%})"
+
+
+def timestamp(time_ns: int | None) -> str | None:
+    if time_ns is None:
+        return None
+    return datetime.fromtimestamp(time_ns // 10**9, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def notices(totals: Totals) -> list[str]:
@@ -54,6 +101,11 @@ def notices(totals: Totals) -> list[str]:
     found = []
     if ledger.dropped:
         found.append(f"this profile is lossy: {describe_drops(ledger)}")
+    if totals.without_ledger:
+        found.append(
+            f"the loss in {listing(totals.without_ledger)} is unknown: only fleetprof's own "
+            "profiles count what was dropped"
+        )
     if totals.left_out.intervals:
         found.append(f"left out as lossy: {describe_left_out(totals)}")
     if len(totals.frequencies_hz) > 1:
@@ -81,6 +133,8 @@ def why_empty(totals: Totals) -> str:
             f"there are no samples, because every one was lost ({describe_drops(ledger)}). "
             f"The targets did run: {remedy_for_drops(ledger)}."
         )
+    if totals.without_ledger:
+        return "there are no samples."
     if not totals.kept.intervals:
         return (
             "there are no samples, because there were no targets, and so no timer ran. "
@@ -91,6 +145,10 @@ def why_empty(totals: Totals) -> str:
         f"{seconds(totals.kept.duration_ns)}. Nothing was lost. Time spent waiting shows only in "
         "an off-CPU profile (OffCPU), which this release can't take."
     )
+
+
+def title(totals: Totals) -> str:
+    return listing(totals.policies | totals.without_ledger)
 
 
 def listing(names: set[str]) -> str:

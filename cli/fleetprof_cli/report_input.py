@@ -1,0 +1,91 @@
+"""The profiles that `fleetprof report` is given: found, read, resolved, and refused if lossy."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import click
+
+from fleetprof.errors import BadInputError
+from fleetprof.profiles.foreign import decode_any
+from fleetprof.profiles.model import Profile
+from fleetprof.profiles.pprof import SUFFIX, read_profile
+from fleetprof.profiles.reporters import wording
+from fleetprof.profiles.reporters.escaping import printable
+from fleetprof.profiles.totals import Totals
+from fleetprof_cli.exits import FlaggedError
+
+
+def warn(notice: str) -> None:
+    click.echo(f"fleetprof: {printable(notice)}", err=True)
+
+
+def resolved(
+    profiles: Iterable[Profile], places: Sequence[str], servers: Sequence[str]
+) -> Iterator[Profile]:
+    # The ELF and DWARF readers are slow to import, and most reports need neither.
+    from fleetprof_cli.resolving.files import Shelf
+    from fleetprof_cli.resolving.resolver import Resolver
+
+    with Resolver(Shelf(places, servers), warn) as resolver:
+        yield from map(resolver.resolve, profiles)
+
+
+def read_all(files: Iterable[str], output: str, timestamps: bool) -> Iterator[Profile]:
+    """One at a time, so that memory follows the distinct stacks and not the number of files."""
+    seen = set()
+    output_path = None if output == "-" else os.path.realpath(output)
+    for name in dict.fromkeys(files):
+        if name == "-":
+            yield decode_any(sys.stdin.buffer, "stdin", timestamps)
+            continue
+        is_folder = os.path.isdir(name)
+        for path in _profiles_under(name) if is_folder else [name]:
+            real_path = os.path.realpath(path)
+            if real_path == output_path:
+                raise BadInputError(f"-o would overwrite the profile {path}. Name another file.")
+            if real_path in seen:
+                continue
+            seen.add(real_path)
+            try:
+                yield read_profile(path, timestamps, decode_any)
+            except BadInputError:
+                # A running agent deletes its oldest profiles.
+                if not is_folder or os.path.lexists(path):
+                    raise
+
+
+def _profiles_under(folder: str) -> list[str]:
+    def refuse(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):
+            raise BadInputError(f"Cannot read {error.filename}: {error.strerror}.")
+
+    candidates = (
+        Path(parent, name)
+        for parent, _, names in os.walk(folder, onerror=refuse)
+        for name in names
+        if name.endswith(SUFFIX)
+    )
+    paths = sorted(str(path) for path in candidates if path.is_file())
+    if not paths:
+        raise BadInputError(f"There is no profile (*{SUFFIX}) under {folder}.")
+    return paths
+
+
+def refuse_if_lossy(totals: Totals) -> None:
+    ledger = totals.kept.ledger
+    whole = ledger + totals.left_out.ledger
+    if whole.dropped and not whole.recorded:
+        raise FlaggedError(wording.why_empty(totals))
+    if ledger.dropped:
+        raise FlaggedError(
+            f"refusing a lossy profile of {wording.title(totals)}: "
+            f"{wording.describe_drops(ledger)}. To lose none, {wording.remedy_for_drops(ledger)}. "
+            "To read it anyway, pass --allow-lossy, or --skip-lossy for its sound intervals alone."
+        )
+    if totals.left_out.intervals and not ledger.recorded:
+        raise FlaggedError(
+            "--skip-lossy leaves no samples: in the lossy intervals, "
+            f"{wording.describe_drops(totals.left_out.ledger)}. Pass --allow-lossy to read them."
+        )

@@ -1,0 +1,93 @@
+"""speedscope's own format. A Stream profile gives a timeline for each thread."""
+
+import json
+from collections import defaultdict
+from typing import Any
+
+from fleetprof import __version__
+from fleetprof.profiles.model import SAMPLES, Frame, Profile, Stack
+from fleetprof.profiles.reporters.escaping import printable
+from fleetprof.profiles.reporters.wording import title
+from fleetprof.profiles.totals import Totals
+
+Moment = tuple[int, int, Stack]
+"""A sample's time, its period, and its stack."""
+
+
+class Timelines:
+    def __init__(self, skip_lossy: bool) -> None:
+        self._skip_lossy = skip_lossy
+        self.threads = defaultdict[tuple[str, str, int], list[Moment]](list)
+        """By node, process and thread."""
+
+    def add(self, profile: Profile) -> None:
+        for interval in profile.intervals:
+            if not (self._skip_lossy and interval.ledger.dropped):
+                for stack, moments in interval.timeline.items():
+                    period_ns = 10**9 // interval.frequency_hz
+                    for time_ns, thread in moments:
+                        key = (profile.node, stack.process, thread)
+                        self.threads[key].append((time_ns, period_ns, stack))
+
+
+def speedscope_json(totals: Totals, timelines: Timelines) -> str:
+    numbers: dict[Frame, int] = {}
+
+    def path_of(stack: Stack) -> list[int]:
+        root = [Frame(stack.process)] if stack.process else []
+        frames = (*root, *(frame.function for frame in reversed(stack.frames)))
+        return [numbers.setdefault(frame, len(numbers)) for frame in frames]
+
+    weighed = [*totals.weights().items()]
+    for cause, weight in totals.dropped_weights().items():
+        weighed.append((Stack("[dropped]", 0, (Frame(f"[{cause}]"),)), weight))
+    rates_hz = totals.frequencies_hz
+    scale, unit = (1e9 / rates_hz[-1], "nanoseconds") if rates_hz else (1, "none")
+    lossy = " LOSSY" if totals.kept.ledger.dropped else ""
+    profiles = [
+        _sampled(
+            f"all {printable(totals.unit) if totals.unit != SAMPLES else 'threads'}{lossy}",
+            unit,
+            [(path_of(stack), weight * scale) for stack, weight in weighed],
+        )
+    ]
+    origin_ns = min(
+        (at - period for each in timelines.threads.values() for at, period, _ in each), default=0
+    )
+    for (node, process, thread), moments in sorted(timelines.threads.items()):
+        samples: list[tuple[list[int], float]] = []
+        reached_ns = origin_ns
+        for time_ns, period_ns, stack in sorted(moments, key=lambda moment: moment[0]):
+            # An empty stack is how the format says that the thread was not running.
+            if time_ns - reached_ns > 1.5 * period_ns:
+                samples.append(([], time_ns - period_ns - reached_ns))
+                reached_ns = time_ns - period_ns
+            samples.append((path_of(stack), time_ns - reached_ns))
+            reached_ns = time_ns
+        name = printable(f"{process} thread {thread} on {node}{lossy}")
+        profiles.append(_sampled(name, "nanoseconds", samples))
+    frames = [
+        {"name": printable(frame.name), "file": printable(frame.file or frame.binary)}
+        for frame in numbers
+    ]
+    document = {
+        "$schema": "https://www.speedscope.app/file-format-schema.json",
+        "name": title(totals),
+        "exporter": f"fleetprof@{__version__}",
+        "shared": {"frames": frames},
+        "profiles": profiles,
+    }
+    return json.dumps(document, separators=(",", ":"))
+
+
+def _sampled(name: str, unit: str, samples: list[tuple[list[int], float]]) -> dict[str, Any]:
+    weights = [round(weight) for _, weight in samples]
+    return {
+        "type": "sampled",
+        "name": name,
+        "unit": unit,
+        "startValue": 0,
+        "endValue": sum(weights),
+        "samples": [path for path, _ in samples],
+        "weights": weights,
+    }
