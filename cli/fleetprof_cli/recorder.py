@@ -18,6 +18,7 @@ from fleetprof.api.describe import describe_target
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State
 from fleetprof.api.status import Condition, NodeEntry
+from fleetprof.api.units import parse_percent
 from fleetprof.errors import BadInputError, FleetprofError
 from fleetprof.private_files import write_privately
 from fleetprof.profiles.pprof import write_profile
@@ -152,6 +153,8 @@ def _write(stem: Path, node: str, spec: PolicySpec, result: Recorded) -> NodeEnt
             update={"conditions": conditions, "cpu_tax": None, "microcores": None}
         )
     profile_path, status_path = f"{stem}.oncpu.pb.gz", Path(f"{stem}.status.json")
+    for interval in result.profile.intervals:
+        interval.cpu_tax = parse_percent(entry.cpu_tax) if entry.cpu_tax else None
     write_profile(result.profile, profile_path)
     write_privately(status_path, f"{json.dumps(entry.to_api(), indent=2)}\n".encode())
     for path in (profile_path, status_path):

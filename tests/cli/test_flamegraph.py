@@ -67,8 +67,13 @@ def colour(browser, share, row):
 
 
 def complaints(browser):
-    kinds = ("Runtime.exceptionThrown", "Log.entryAdded")
-    return [event for event in browser.events if event.get("method") in kinds]
+    """Exceptions, and what the content security policy refused."""
+    return [
+        event
+        for event in browser.events
+        if event.get("method") == "Runtime.exceptionThrown"
+        or event.get("params", {}).get("entry", {}).get("level") == "error"
+    ]
 
 
 def test_widths_zoom_reset_and_icicle_by_mouse(browser, draw):

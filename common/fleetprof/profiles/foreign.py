@@ -40,7 +40,7 @@ _NS_PER_UNIT = {"nanoseconds": 1, "microseconds": 10**3, "milliseconds": 10**6, 
 
 def decode_any(stream: BinaryIO, source: str, timestamps: bool = True) -> Profile:
     """Ours or another tool's, gzipped or not. `source` names the stream in errors."""
-    content = content_of(stream, source)
+    content = content_of(stream, source, may_be_plain=True)
     try:
         message = pprof_pb2.Profile.FromString(content)
     except DecodeError:

@@ -50,12 +50,17 @@ def from_message(message: pprof_pb2.Profile, source: str, timestamps: bool) -> P
     return header.profile
 
 
-def content_of(stream: BinaryIO, source: str) -> bytes:
+def content_of(stream: BinaryIO, source: str, may_be_plain: bool = False) -> bytes:
     """Decompressed, if it is gzipped."""
     chunk = stream.read(1 << 12)
     if not chunk:
         raise BadInputError(f"{source} is empty.")
     if not chunk.startswith(_GZIP_MAGIC):
+        if not may_be_plain:
+            raise BadInputError(
+                f"{source} is not a profile: expected gzipped pprof, such as the NAME.oncpu.pb.gz "
+                "that `fleetprof record` writes."
+            )
         chunk += stream.read(MAX_BYTES)
         if len(chunk) > MAX_BYTES:
             raise BadInputError(f"{source} is larger than the limit of {MAX_BYTES >> 20} MB.")

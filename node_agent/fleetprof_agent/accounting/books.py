@@ -17,7 +17,8 @@ from typing import NamedTuple
 
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Interval
-from fleetprof_agent.accounting.account import WINDOW_INTERVALS, Account, total
+from fleetprof.verdict.figures import cpu_tax
+from fleetprof_agent.accounting.account import WINDOW_INTERVALS, Account, measurement, total
 from fleetprof_agent.accounting.meter import Meter
 from fleetprof_agent.accounting.missed import estimate_missed
 from fleetprof_agent.export.quality import Quality
@@ -76,6 +77,8 @@ class Books:
         self._at_newer_rate = Account()
         self.window_total: Account | None = None
         self.measured_at_s = 0.0
+        self._cpu_tax: float | None = None
+        """Of the window, while it is of the settings in force."""
 
     def enter(self, stretch: Stretch, reading: PolicyReading | None, frequency_hz: int) -> None:
         """`reading` is None where the policy had no timer."""
@@ -115,7 +118,7 @@ class Books:
         if not self._writer.has_room:
             piece = Piece(piece.uid, piece.policy, piece.interval)
             account.ledgers = {cpu: _all_lost(ledger) for cpu, ledger in account.ledgers.items()}
-        piece.interval.ledger = account.ledger
+        piece.interval.ledger, piece.interval.cpu_tax = account.ledger, self._cpu_tax
         self._open.add_ledgers(account.ledgers)
         if self._writer.takes_empty_pieces:
             self._writing.append(self._writer.submit(piece))
@@ -137,6 +140,7 @@ class Books:
 
     def start_new_window(self, forget_the_old: bool) -> None:
         self._window = _Window(self._window.edition + forget_the_old)
+        self._cpu_tax = None
         if forget_the_old:
             self.window_total = None
 
@@ -156,6 +160,8 @@ class Books:
             if window.edition == self._window.edition and (whole or window.intervals):
                 window.intervals.append(account)
                 self.window_total, self.measured_at_s = total(window.intervals), ended_s
+                if window is self._window:
+                    self._cpu_tax = cpu_tax(measurement(self.window_total, tick_cost_ns))
                 if whole:
                     yield Settled(account, self.window_total, ended_s)
 
