@@ -9,6 +9,7 @@ import contextlib
 import logging
 import re
 import time
+from collections.abc import Collection
 from ctypes import create_string_buffer
 from dataclasses import dataclass
 from typing import Any
@@ -137,8 +138,8 @@ class Unwinder:
             process.pages.append(key)
             self._pages += is_new
 
-    def _remove(self, process: _Process, keeping: list[bytes] | None = None) -> None:
-        for key in set(process.pages).difference(keeping or ()):
+    def _remove(self, process: _Process, keeping: Collection[object] = ()) -> None:
+        for key in set(process.pages).difference(keeping):
             with contextlib.suppress(FileNotFoundError):
                 self._maps.pages.delete(create_string_buffer(key))
             self._pages -= 1

@@ -20,6 +20,8 @@ pytestmark = [
     pytest.mark.skipif(platform.machine() != "x86_64", reason=f"{NOT_ON_THIS_ARCHITECTURE}tables"),
 ]
 
+VDSO = "[vdso]"
+"""perf may fail to unwind from it, so the comparison leaves its samples out on both sides."""
 NEEDS = {"redis": "redis-check-rdb", "cpp": "g++", "rust": "rustc", "node": "node", "java": "javac"}
 # A function that nearly all of the program's work is done under.
 ROOTS = {
@@ -81,12 +83,13 @@ def shares(stacks):
 
 
 def perf_stacks(data):
-    script = ["perf", "script", "-i", data, "-F", "ip,sym", "--no-inline"]
+    script = ["perf", "script", "-i", data, "-F", "ip,sym,dso", "--no-inline"]
     text = host.run(["env", "DEBUGINFOD_URLS=", *script], timeout_s=600).stdout
     for sample in filter(str.strip, text.split("\n\n")):
         lines = [line.split(None, 1) for line in sample.strip().splitlines()]
-        if own := [name for address, name in lines if not address.startswith("ffff")]:
-            yield own, 1
+        own = [place for address, place in lines if not address.startswith("ffff")]
+        if own and not own[0].endswith(f"({VDSO})"):
+            yield [place.rpartition(" (")[0] for place in own], 1
 
 
 def test_the_ten_hottest_functions_agree_with_perf(field, tmp_path):
@@ -97,7 +100,7 @@ def test_the_ten_hottest_functions_agree_with_perf(field, tmp_path):
     field.rig.apply(both=unwinding(hz=1999, cgroups=[field.yard.path("both")]))
     (pid,) = {s.pid for s in field.wait("both", 10, process=program.process).counts}
     record = ["perf", "record", "-q", "-N", "-e", "cpu-clock", "-F", "1777", "--call-graph"]
-    with subprocess.Popen([*record, "dwarf,4096", "-p", str(pid), "-o", tmp_path / "data"]) as perf:
+    with subprocess.Popen([*record, "dwarf", "-p", str(pid), "-o", tmp_path / "data"]) as perf:
         try:
             field.rig.wait(lambda: any(each.stat().st_size > 1e5 for each in tmp_path.glob("data")))
             before = field.sampled("both", program.process).counts
@@ -106,7 +109,8 @@ def test_the_ten_hottest_functions_agree_with_perf(field, tmp_path):
             perf.terminate()
     field.end("both")
 
-    ours = [(own, n) for s, n in (sampled.counts - before).items() if (own := user_names(s))]
+    meanwhile = (sampled.counts - before).items()
+    ours = [(own, n) for s, n in meanwhile if (own := user_names(s)) and s.frames[0].binary != VDSO]
     theirs = list(perf_stacks(tmp_path / "data"))
     assert len(theirs) > 4000
     for found, expected in zip(shares(ours), shares(theirs), strict=True):
