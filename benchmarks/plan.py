@@ -12,6 +12,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,11 +20,15 @@ from typing import Any, NamedTuple
 from benchmarks.bench import Row, build_workload
 from benchmarks.plan_encoding import encoding_costs
 from fleetprof.api import names
+from fleetprof.api.policy import parse_spec
 from fleetprof.errors import FleetprofError
 from fleetprof.planning.costs import BENCHMARK, FILE_NAME, parse_costs, rewritten
 from fleetprof.planning.model import COLD_HZ, WARM_HZ
 from fleetprof.planning.trials import TRIALS, Observed, Trial, line, sampling_costs, staged
 from fleetprof.profiles.pprof import read_profile
+from fleetprof.verdict.figures import ledger_of
+from fleetprof_agent.profiler import Options
+from fleetprof_agent.recording import Recording
 from tools import host
 
 COSTS = host.CHECKOUT / "common/fleetprof/planning" / FILE_NAME
@@ -67,7 +72,7 @@ def run() -> Iterator[Row]:
         values = sampling_costs({trial: _run_trial(trial, 2, folder) for trial in TRIALS})
         values |= _slow_costs(values, folder) | encoding_costs()
         program = build_workload(Path("tests/workloads/shapes.c"), folder)
-        values["table_frame_ns"] = table_frame_ns(program, folder)
+        values["table_frame_ns"] = table_frame_ns(program)
         text = COSTS.read_text()
         costs = parse_costs(text).with_values(values, BENCHMARK, _machine())
         COSTS.write_text(rewritten(text, costs))
@@ -111,20 +116,30 @@ def _slow_costs(costs: dict[str, float], folder: Path) -> dict[str, float]:
     }
 
 
-def table_frame_ns(program: Path, folder: Path) -> float:
-    """The trials' workload is generated code, for which there is no table."""
-    frames, sample_ns = 32, []
+def table_frame_ns(program: Path) -> float:
+    """The trials' workload is generated code, for which there is no table. Both ways are recorded
+    at once, since the machine drifts by more than they differ, but on timers of their own."""
+    frames, rates_hz = 32, {"FramePointer": WARM_HZ, "Auto": WARM_HZ - 6}
     argv = ["setpriv", "--pdeathsig", "KILL", str(program), "deep", str(frames)]
-    with subprocess.Popen(argv) as workload:
+    with subprocess.Popen(argv) as workload, contextlib.ExitStack() as cleanup:
+        cleanup.callback(workload.kill)
+        target, common = {"pids": [workload.pid]}, {"stackDepth": frames, "kernelStacks": False}
+        specs = {
+            mode: parse_spec(
+                {"target": target, "sampling": {"frequencyHz": hz, "unwind": mode, **common}}
+            )
+            for mode, hz in rates_hz.items()
+        }
+        recording = Recording(specs, "", Options(speaks_for_node=False))
         try:
-            for mode in ("FramePointer", "Auto"):
-                sampling = {"frequencyHz": WARM_HZ, "stackDepth": frames, "unwind": mode}
-                spec = {"target": {"pids": [workload.pid]}, "sampling": sampling}
-                seen = _record(_write_policy(spec, 8, folder), WARM_HZ)
-                sample_ns.append(seen.bpf_ns / seen.samples)
+            recording.start()
+            time.sleep(8)
         finally:
-            workload.kill()
-    return max(sample_ns[1] - sample_ns[0], 0) / frames
+            measured = [each.report.measurement for each in recording.stop().values()]
+    if not all(each.HasField("cost") for each in measured):
+        raise FleetprofError("the machine is too noisy to measure unwinding by table")
+    by_pointers_ns, by_table_ns = (each.cost.bpf_ns / ledger_of(each).recorded for each in measured)
+    return max(by_table_ns - by_pointers_ns, 0) / frames
 
 
 def _run_trial(trial: Trial, seconds: int, folder: Path) -> Observed:

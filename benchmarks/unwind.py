@@ -8,6 +8,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,15 @@ from benchmarks.bench import Row
 from benchmarks.programs import PROGRAMS, Program, compile_c
 from benchmarks.solo import Ground, SoloAgent
 from benchmarks.truth import CPUS, felt_in_pairs, spinners
+from fleetprof.api import agent_pb2
 from fleetprof.api.policy import parse_spec
 from fleetprof.errors import FleetprofError
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Interval, Stack
 from fleetprof_agent.engine import Engine
 from fleetprof_agent.orders import Order
 from fleetprof_agent.profiler import Options
+from fleetprof_agent.snapshot import Snapshot
+from fleetprof_agent.unwind.stops import Stop
 from tools import host
 
 _HZ, _FELT_HZ, _FRAMES = 997, 4999, 32
@@ -53,7 +57,7 @@ _PYELFTOOLS = _MEASURED.format(
 def run() -> Iterator[Row]:
     yield from _tables()
     with Ground() as ground:
-        with _sampling(ground) as intervals:
+        with _Sampling(ground) as sampling:
             for name, make in PROGRAMS.items():
                 (ground.folder / name).mkdir()
                 try:
@@ -61,8 +65,8 @@ def run() -> Iterator[Row]:
                 except FleetprofError as error:
                     yield Row(f"complete stacks: {name}", f"not measured: {error}")
                 else:
-                    yield _completeness(name, program, ground, intervals)
-            yield _new_process(ground, intervals)
+                    yield _completeness(name, program, ground, sampling)
+            yield _new_process(ground, sampling.intervals)
         yield from _felt_cost(ground)
 
 
@@ -87,41 +91,52 @@ def _tables() -> Iterator[Row]:
         )
 
 
-@contextlib.contextmanager
-def _sampling(ground: Ground) -> Iterator["queue.Queue[Interval]"]:
-    intervals: queue.Queue[Interval] = queue.Queue()
-    spec = {
-        "target": {"cgroups": [f"{ground.root}/target"]},
-        "sampling": {"frequencyHz": _HZ, "stackDepth": 512, "kernelStacks": False},
-        "collection": {"interval": "1s", "mode": "Stream"},
-    }
-    options = Options(ground.root, max_node_tax=1.0)
-    engine = Engine(options, lambda _, interval: intervals.put(interval), lambda _: None)
-    engine.start([Order("bench", "bench", 1, parse_spec(spec))])
-    try:
-        yield intervals
-    finally:
-        engine.stop(0)
-        engine.finished.result()
+class _Sampling(contextlib.ExitStack):
+    """An engine in this process, with one policy for the cgroup `target`."""
+
+    def __init__(self, ground: Ground) -> None:
+        super().__init__()
+        self.intervals: queue.Queue[Interval] = queue.Queue()
+        self._snapshots: queue.Queue[Snapshot] = queue.Queue()
+        spec = {
+            "target": {"cgroups": [f"{ground.root}/target"]},
+            "sampling": {"frequencyHz": _HZ, "stackDepth": 512, "kernelStacks": False},
+            "collection": {"interval": "1s", "mode": "Stream"},
+        }
+        self._order = Order("bench", "bench", 1, parse_spec(spec))
+        options = Options(ground.root, max_node_tax=1.0)
+        self._engine = Engine(options, self._keep, self._snapshots.put)
+        self._engine.start([self._order])
+        self.callback(self._engine.finished.result)
+        self.callback(self._engine.stop, 0)
+
+    def _keep(self, _policy: str, interval: Interval) -> None:
+        self.intervals.put(interval)
+
+    def wait_for_tables(self) -> None:
+        """Each edit starts the status afresh. It is edited until no stack has waited for one."""
+        while True:
+            self._order = replace(self._order, generation=self._order.generation + 1)
+            self._engine.assign([self._order])
+            quality = agent_pb2.Quality()
+            while quality.samples < 200:
+                for report in self._snapshots.get(timeout=120).report.policies:
+                    if report.generation == self._order.generation:
+                        quality = report.measurement.quality
+            if all(each.cause != Stop.TABLE_NOT_READY for each in quality.stops):
+                return
 
 
-def _is_complete(stack: Stack) -> bool:
-    return stack.frames[-1] not in (INCOMPLETE, TRUNCATED)
-
-
-def _completeness(
-    name: str, program: Program, ground: Ground, intervals: "queue.Queue[Interval]"
-) -> Row:
-    """An interval is written only once the worker has done its binaries' tables and symbols. What
-    was sampled before the first one came is therefore left out."""
+def _completeness(name: str, program: Program, ground: Ground, sampling: _Sampling) -> Row:
     counts: Counter[bool] = Counter()
-    loaded_at_ns = 0
     with ground.running(program.argv, "target"):
+        sampling.wait_for_tables()
+        loaded_at_ns = time.time_ns()
         while counts.total() < 1000:
-            for stack, samples in intervals.get(timeout=120).timeline.items():
+            for stack, samples in sampling.intervals.get(timeout=120).timeline.items():
                 if stack.process == program.process:
-                    loaded_at_ns = loaded_at_ns or time.time_ns() + 200_000_000
-                    counts[_is_complete(stack)] += sum(at > loaded_at_ns for at, _ in samples)
+                    is_complete = stack.frames[-1] not in (INCOMPLETE, TRUNCATED)
+                    counts[is_complete] += sum(at > loaded_at_ns for at, _ in samples)
     share = counts[True] / counts.total()
     figure = f"{share:.2%} of {counts.total():,}"
     return Row(f"complete stacks: {name}", figure, "at least 99%", share >= 0.99)
