@@ -31,6 +31,8 @@ _KERNEL_PATH = "[kernel]"
 _UNLISTED = Mapping(0, 0, 0, Binary(ANONYMOUS, None))
 # It carries no address, which would give away where the kernel was loaded.
 _UNNAMED_KERNEL = Frame(_KERNEL_PATH, FrameKind.KERNEL, _KERNEL_PATH)
+# All that is left of a task that is exiting or in an exec, under a policy without kernel stacks.
+_NO_USER_STACK = Frame("[no user stack]", FrameKind.MARKER)
 
 
 class Symbolizer:
@@ -119,7 +121,7 @@ class Symbolizer:
         ]
         user = self._user_frames(image, user_addresses) if image and user_addresses else []
         if reached_null and not kernel and not user_addresses:
-            return (_UNNAMED_KERNEL,)  # It has no user stack, and the policy wants no other.
+            return (_NO_USER_STACK,)
         was_cut = len(user) < len(user_addresses)
         if truncated and not was_cut:
             return (*kernel, *user, TRUNCATED)

@@ -131,7 +131,9 @@ def test_a_process_that_lives_half_a_second_gets_names_though_its_file_is_gone(r
 
 
 def test_a_stack_without_frame_pointers_is_marked_and_counted(rig, yard):
-    rig.apply(p=spec(kernel=False, all=True))
+    policy = spec(kernel=False, all=True)
+    policy["sampling"]["unwind"] = "FramePointer"
+    rig.apply(p=policy)
     program = built("shapes", "-O2", "-fomit-frame-pointer")
     yard.hold("app", program, "deep", 30, 0.5).go().finish()
     report = rig.stop()["p"]

@@ -31,7 +31,7 @@ def rank(totals: Totals) -> list[Row]:
     total = defaultdict[Frame, float](float)
     for stack, weight in totals.weights().items():
         code = [frame for frame in stack.frames if frame.kind != FrameKind.MARKER]
-        frames = list(map(function_of, code)) or [INCOMPLETE]
+        frames = list(map(function_of, code or stack.frames)) or [INCOMPLETE]
         own[frames[0]] += weight
         for frame in set(frames):
             total[frame] += weight
