@@ -56,6 +56,7 @@ def embedding(version):
     return at_home(version, program)
 
 
+@functools.cache
 def line_of(comment):
     lines = SNAKE.read_text().splitlines()
     return next(at for at, line in enumerate(lines, 1) if line.endswith(f"  # {comment}"))
@@ -80,10 +81,6 @@ def share(counts, condition):
 
 def probe_of(rig):
     return rig._engine._profiler.kernel.sampler.python_probe
-
-
-def interpreters_of(rig):
-    return rig._engine._profiler.kernel.sampler.interpreters
 
 
 def counts_since(rig, policy, since_ns):

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterator, Sequence
-from ctypes import sizeof
+from ctypes import c_int32, sizeof
 from typing import NamedTuple
 
 from fleetprof.profiles.model import Frame, FrameKind
@@ -17,7 +17,6 @@ _BYTES_PER_ID, _BYTES_PER_CODE = 120, 600
 _HEADER_BYTES = sizeof(shared.stack_header)
 _TEXT = f"III4x{shared.PYTHON_TEXT_ROOM}s"
 _CODE = struct.Struct(f"=II{_TEXT}{_TEXT}")
-_BEFORE_THE_FIRST = 1 << 31
 # From 3.13 a call to a class may put a frame of this name and file below its __init__.
 _TRAMPOLINE = "__init__"
 
@@ -84,8 +83,7 @@ class Codes:
             lines = Lines(code.minor, code.first_line, code.lines)
             self._decoded[code] = (str(code.name), str(code.file), lines)
         name, file, lines = self._decoded[code]
-        offset = position & 0xFFFFFFFF
-        line = lines.first if offset >= _BEFORE_THE_FIRST else lines.at(offset)
+        line = lines.shown_at(c_int32(position).value)
         frame = Frame(name, FrameKind.PYTHON, file=file, line=line) if name else UNREAD
         shown = None if name == file == _TRAMPOLINE else frame
         self._frames[code_id, position] = shown

@@ -13,11 +13,11 @@ _NO_LINE_IN_3_10 = -128
 
 
 class Lines:
-    __slots__ = ("_ends", "_lines", "first")
+    __slots__ = ("_ends", "_first", "_lines")
 
     def __init__(self, minor: int, first_line: int, table: bytes) -> None:
         self._ends, self._lines = array("I"), array("I")
-        self.first = first_line if first_line <= _MAX_LINE else NO_LINE
+        self._first = first_line if first_line <= _MAX_LINE else NO_LINE
         end = 0
         for length, line in (_pairs if minor == 10 else _locations)(table, first_line):
             end += length
@@ -32,6 +32,11 @@ class Lines:
         """The line of the instruction at this byte offset, or NO_LINE."""
         index = bisect_right(self._ends, offset)
         return self._lines[index] if index < len(self._lines) else NO_LINE
+
+    def shown_at(self, offset: int) -> int:
+        """A frame that is setting up its cells, or is yet to start, is at its first line."""
+        is_setting_up = bool(self._lines) and self._lines[0] == NO_LINE and offset < self._ends[0]
+        return self._first if offset < 0 or is_setting_up else self.at(offset)
 
 
 def _pairs(table: bytes, line: int) -> Iterator[tuple[int, int]]:

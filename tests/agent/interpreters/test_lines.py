@@ -1,6 +1,7 @@
 import json
 import random
 import subprocess
+import sys
 
 import pytest
 
@@ -45,6 +46,17 @@ def test_a_table_that_is_cut_short_gives_the_right_line_or_none(real):
         lines = Lines(minor, first_line, table[: chance.randrange(len(table) + 1)])
         for start, end, line in ranges:
             assert start == end or lines.at(start) in (line, NO_LINE)
+
+
+def test_a_function_that_is_setting_up_is_at_its_first_line():
+    def with_a_cell(cell):
+        return lambda: cell
+
+    code = with_a_cell.__code__
+    lines = Lines(sys.version_info.minor, code.co_firstlineno, code.co_linetable)
+    assert next(code.co_lines())[2] is None
+    assert lines.shown_at(-2) == lines.shown_at(0) == code.co_firstlineno
+    assert lines.shown_at(len(code.co_code) - 2) == code.co_firstlineno + 1
 
 
 @pytest.mark.parametrize("minor", [10, 11])
