@@ -56,7 +56,7 @@ def checked_url(text: str) -> str:
 class _Redirects(urllib.request.HTTPRedirectHandler):
     max_redirections = 4
 
-    def redirect_request(self, *args: Any) -> urllib.request.Request | None:  # type: ignore[override]
+    def redirect_request(self, *args: Any) -> urllib.request.Request | None:
         request, reply, *_, url = args
         # The base class would read the reply's body, however long it is.
         reply.close()

@@ -6,7 +6,7 @@ native code and a symbol is untrusted, so on a node only the worker's confined c
 
 import re
 
-from multi_demangle import DemangleOptions, demangle_symbol
+from multi_demangle import DemangleOptions, demangle_symbol  # type: ignore[import-untyped]
 
 MAX_MANGLED_LENGTH = 4096
 READABLE_LENGTH = 160

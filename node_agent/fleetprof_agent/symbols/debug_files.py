@@ -78,7 +78,11 @@ class DebugFiles:
             return
         clues = unpack_clues(table.clues)
         build_id = table.build_id if len(table.build_id) >= 4 and clues.code else ""
-        arguments = (build_id, _BY_BUILD_ID, *chain.from_iterable(clues.code))
+        arguments: tuple[int | str, ...] = (
+            build_id,
+            _BY_BUILD_ID,
+            *chain.from_iterable(clues.code),
+        )
         searches = list(self._searches(binary, clues, arguments)) if clues.code else []
         self._go_on(_Hunt(key, binary.path, searches, arguments, MISS_RETRY_S))
 

@@ -219,7 +219,8 @@ class Symbolizer:
         if self._addresses_kept > _MAX_ADDRESSES:
             self._by_address.clear()
             self._addresses_kept = 0
-        frames, before = [], len(known)
+        frames: list[Frame] = []
+        before = len(known)
         for key, (mapping, offset) in zip(keys, _places(image, addresses), strict=False):
             frame = known.get(key) or self._frames.get((mapping.binary.serial, offset))
             if frame:
