@@ -35,6 +35,7 @@ def test_a_tenant_profiles_its_own_pods_at_the_caps_and_is_told_so(shop):
         {"pods": {"selector": {"matchLabels": {"app": "checkout"}}}},
         sampling={"frequencyHz": 4999, "stackDepth": 512},
         collection={"interval": "5s"},
+        budget={"maxCPUTax": "50%", "maxTargetSlowdown": "50%"},
     )
     shop.apply(pod("ours", "checkout", namespace="team"), greedy, options=AS_TENANT)
     wait = ["wait", "--for=condition=Ready", "ppp/checkout", "--namespace=team", "--timeout=60s"]

@@ -23,8 +23,8 @@ NODES = ["node-1", "node-2"]
 VALUES = [
     "--set=excludedNamespaces={vault}",
     "--set=tenants.aggregateToDefaultRoles=true",
-    # The nodes share two CPUs with all else that runs here, and no test is about their ceiling.
-    "--set=agent.maxNodeTax=100%",
+    # The nodes share two CPUs with all else that runs here, and no test is about throttling.
+    "--set=agent.maxNodeTax=100%,tenants.maxCPUTax=50%,tenants.maxTargetSlowdown=50%",
 ]
 HEALTHY = {"Ready": "True/Profiling", "OverBudget": "False", "SamplesDropped": "False"}
 ENOUGH = 30

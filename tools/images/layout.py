@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from fleetprof.private_files import write_privately
 from tools import releases
 
 _MEDIA = "application/vnd.oci.image"
@@ -26,7 +27,7 @@ class Image:
 
     @property
     def record(self) -> Path:
-        """Holds its manifest's descriptor. The layout's own index changes with every build."""
+        """Holds its manifest's descriptor."""
         return self.layout / f"{self.tag}.descriptor"
 
     def digests(self) -> list[str]:
@@ -69,8 +70,13 @@ def store_single_program(image: Image, program: Path, path: str) -> None:
         "config": _store(image, "config.v1+json", json.dumps(config).encode()),
         "layers": [layer],
     }
-    descriptor = _store(image, "manifest.v1+json", json.dumps(manifest).encode())
-    image.record.write_text(json.dumps(descriptor))
+    store_manifest(image, json.dumps(manifest).encode())
+
+
+def store_manifest(image: Image, manifest: bytes) -> None:
+    """The last step: an image exists once it has its record."""
+    descriptor = _store(image, "manifest.v1+json", manifest)
+    write_privately(image.record, json.dumps(descriptor).encode())
 
 
 def _store(image: Image, kind: str, content: bytes) -> dict[str, Any]:

@@ -7,7 +7,6 @@ one rolls the pods. buildah keeps its layers in our cache, apart from the machin
 import ast
 import fcntl
 import hashlib
-import json
 import re
 import shutil
 import sys
@@ -15,9 +14,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from fleetprof.private_files import write_privately
 from tools import host
-from tools.images.layout import Image, blob_path
+from tools.images.layout import Image, blob_path, store_manifest
 
 PROGRAMS = ("buildah", "mmdebstrap")
 REPOSITORY = "localhost/fleetprof"
@@ -88,15 +86,17 @@ def _build(image: Image, context: Path, scratch: Path) -> None:
 
 
 def _export(image: Image) -> None:
-    """Only the layers that the layout lacks are written."""
-    # A build that was killed may have left half an index, and the records say all that it did.
-    index = image.layout / "index.json"
-    index.unlink(missing_ok=True)
-    _buildah(
-        image.layout.parent, "push", "--disable-compression", image.name, f"oci:{image.layout}"
-    )
-    [descriptor] = json.loads(index.read_text())["manifests"]
-    write_privately(image.record, json.dumps(descriptor).encode())
+    """Through a plain folder, the one destination for which buildah compresses nothing."""
+    folder = image.layout.with_name("export")
+    shutil.rmtree(folder, ignore_errors=True)
+    _buildah(folder.parent, "push", "--disable-compression", image.name, f"dir:{folder}")
+    blobs = image.layout / blob_path("sha256:")
+    blobs.mkdir(parents=True, exist_ok=True)
+    for blob in folder.iterdir():
+        if re.fullmatch("[0-9a-f]{64}", blob.name) and not (blobs / blob.name).exists():
+            blob.rename(blobs / blob.name)
+    store_manifest(image, (folder / "manifest.json").read_bytes())
+    shutil.rmtree(folder)
 
 
 def _forget_old_images(layout: Path) -> None:
