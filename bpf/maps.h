@@ -1,5 +1,5 @@
-/* The agent creates the maps and passes each descriptor in as a macro. So they outlive the
- * compiler's process, and separately compiled programs can share them. */
+/* The agent creates the maps and fills their descriptors in when it loads a program. So the
+ * compiler needs none, and separately compiled programs can share them. */
 #pragma once
 #include "shared.h"
 

@@ -5,12 +5,16 @@ import os
 import pytest
 
 from tests.support.machine import MARKERS, NOT_ON_THIS_ARCHITECTURE, reason_to_skip
+from tools import programs
 from tools.localcluster.cluster import Cluster
 
 # These tests change sysctls and unplug CPUs: only the guest of `make test-kernels` may run them.
 IN_GUEST = os.environ.get("FLEETPROF_GUEST") == "1"
 collect_ignore = [] if IN_GUEST else ["kernels"]
 pytest_plugins = ["tests.support.fixtures"]
+# Or each agent that a test starts would compile the same programs again.
+if not IN_GUEST:
+    os.environ.update(programs.environment())
 
 
 @pytest.fixture(scope="session")

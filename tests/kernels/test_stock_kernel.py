@@ -123,6 +123,21 @@ def test_stacks_without_frame_pointers_are_unwound_by_table(running, rig):
     )
 
 
+def test_python_frames_are_read(running, rig):
+    rig.apply(python=spec(hz=53, kernel=False, all=True))
+    source = "def inner():\n    while True: pass\ndef outer(): inner()\nouter()"
+    workload = running[0].hold("app", "/usr/bin/python3", "-S", "-c", source).go()
+    os.setpriority(os.PRIO_PROCESS, workload.pid, 19)
+
+    def chains():
+        return [names(stack, FrameKind.PYTHON) for stack in rig.counts("python")]
+
+    try:
+        rig.wait(lambda: ["inner", "outer", "<module>"] in chains())
+    finally:
+        workload.kill()
+
+
 def test_a_full_quota_is_counted(rig, start):
     start("app", "many", 20)
     rig.apply(small=spec(hz=97, all=True, collection={"maxStacks": 2, "autoGrow": False}))

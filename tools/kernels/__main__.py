@@ -6,7 +6,7 @@ import sysconfig
 
 import click
 
-from tools import host
+from tools import host, programs
 from tools.entry import run_tool
 from tools.kernels.guest import run_in_guest
 from tools.kernels.package import stock_kernel
@@ -27,10 +27,11 @@ _SOURCES = ("common", "operator", "node_agent", "cli", "tools", "tests")
 def command(deadline_s: int, pytest_args: tuple[str, ...]) -> None:
     """Run tests/kernels, or the tests that PYTEST_ARGS name, on Debian's stock kernel."""
     kernel = stock_kernel()
-    # The guest can't save byte code, and compiles many times slower than the host.
+    # The guest can't save what it compiles, Python or BPF, and is many times slower than the host.
     folders = [*_SOURCES, sysconfig.get_path("purelib")]
     compile_all = [sys.executable, "-m", "compileall", "-qq", *folders]
     host.run(compile_all, cwd=host.CHECKOUT, check=False, timeout_s=600)
+    programs.compile_all()
 
     pytest = [
         *(sys.executable, "-m", "pytest", "--verbose", "-o", "testpaths=tests/kernels"),
@@ -39,6 +40,7 @@ def command(deadline_s: int, pytest_args: tuple[str, ...]) -> None:
         *pytest_args,
     ]
     environment = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "CI": os.environ.get("CI", "")}
+    environment |= programs.environment()
     sys.exit(run_in_guest(kernel, pytest, deadline_s=deadline_s, environment=environment))
 
 

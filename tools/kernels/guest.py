@@ -89,7 +89,8 @@ def _write_initramfs(archive: IO[bytes], kernel: Kernel, job: str) -> None:
                 shutil.copy(file, tree / folder)
         shutil.copy(Path(__file__).with_name("init"), tree)
         (tree / "job").write_text(job)
-        (tree / "needed-folders").write_text(f"{host.CHECKOUT}\n{sys.prefix}\n{sys.base_prefix}\n")
+        needed = (host.CHECKOUT, sys.prefix, sys.base_prefix, host.cache_folder())
+        (tree / "needed-folders").write_text("".join(f"{folder}\n" for folder in needed))
         names = "".join(f"{path.relative_to(tree)}\n" for path in sorted(tree.rglob("*")))
         packed = subprocess.run(
             [busybox, "cpio", "-o", "-H", "newc"],

@@ -10,17 +10,18 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from ctypes import c_uint64
 from typing import Any, NamedTuple
 
 from fleetprof_agent.accounting.meter import Meter
 from fleetprof_agent.host import CLOCK_TICK_NS
 from fleetprof_agent.interpreters.builds import Build
+from fleetprof_agent.preparation.disk import DiskCache
 from fleetprof_agent.problems import ProblemError, explaining_refusals
-from fleetprof_agent.sampling.compiler import load_programs
 from fleetprof_agent.sampling.layout import shared
 from fleetprof_agent.sampling.libbpf import Map, MapType
+from fleetprof_agent.sampling.linker import load_programs
 from fleetprof_agent.sampling.maps import Maps
 from fleetprof_agent.targets.processes import read_stat
 
@@ -60,8 +61,8 @@ class ProcessKey(NamedTuple):
 class Probe:
     """For any thread. Only `close` waits."""
 
-    def __init__(self, maps: Maps, macros: Mapping[str, int], meter: Meter) -> None:
-        self._shared_maps, self._macros, self._meter = maps, macros, meter
+    def __init__(self, maps: Maps, meter: Meter, disk: DiskCache | None = None) -> None:
+        self._shared_maps, self._meter, self._disk = maps, meter, disk
         self._lock = threading.Lock()
         self._resources = contextlib.ExitStack()
         self._loader: threading.Thread | None = None
@@ -144,7 +145,7 @@ class Probe:
 
     def _load_into(self, maps: dict[str, Map], at_end: Callable[..., object]) -> None:
         named = [*self._shared_maps.named_in_programs, *maps.values()]
-        programs = load_programs("cpython.c", [_FIRST_PROGRAM, *_STAGES], named, self._macros)
+        programs = load_programs("cpython.c", [_FIRST_PROGRAM, *_STAGES], named, self._disk)
         self._meter.add_child_preparation(programs.cpu_ns)
         for fd in programs.fds.values():
             at_end(os.close, fd)

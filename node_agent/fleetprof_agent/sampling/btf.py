@@ -27,16 +27,17 @@ _MEMBERS = {
     "UPID_NS": "upid.ns",
     "PID_NAMESPACE_INUM": "pid_namespace.ns.inum",
 }
+OFFSET_NAMES = (*_MEMBERS, "UPID_SIZE", "HAVE_BTF")
 
 
 def kernel_offsets() -> dict[str, int]:
-    """The macros that process.h needs. Raises LookupError when the kernel cannot give them."""
+    """The constants that process.h needs. Raises LookupError when the kernel cannot give them."""
     btf = library().btf__parse(bytes(VMLINUX_BTF), None) if VMLINUX_BTF.exists() else None
     if not btf:
         raise LookupError(f"{VMLINUX_BTF} is missing or unreadable")
     try:
         offsets = {macro: _offset(btf, path) for macro, path in _MEMBERS.items()}
-        return offsets | {"UPID_SIZE": _words(btf, _struct(btf, "upid"), 3)[2]}
+        return offsets | {"UPID_SIZE": _words(btf, _struct(btf, "upid"), 3)[2], "HAVE_BTF": 1}
     finally:
         library().btf__free(btf)
 

@@ -1,68 +1,102 @@
-"""Compiles and loads BPF programs in a short-lived child, which hands back their descriptors.
+"""Compiles BPF programs in a short-lived child, and keeps the result on disk.
 
-BCC brings LLVM with it, about 90 MB that could never be given back. This way the agent holds only
-descriptors, and the programs go when it does.
+BCC brings LLVM with it, about 90 MB that could never be given back. What it makes depends on no
+kernel and no agent: each map and constant is a placeholder, which linker.py fills in.
 """
 
+import hashlib
 import json
 import os
-import socket
+import platform
+import re
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
 
+from fleetprof_agent.preparation.disk import DiskCache
 from fleetprof_agent.problems import ProblemError
+from fleetprof_agent.sampling.bcc_child import system_bcc
 from fleetprof_agent.sampling.layout import BPF_FOLDER
-from fleetprof_agent.sampling.libbpf import Map
 
+CACHE_VARIABLE = "FLEETPROF_PROGRAM_CACHE"
+CONSTANT = 15
+"""In a wide load's source register. The kernel has no such kind, and refuses one left open."""
+
+_VERSION = 1
 _TIMEOUT_S = 300
+_MAX_BYTES = 8 << 20
 
 
-@dataclass(frozen=True)
-class Programs:
-    fds: dict[str, int]
-    without_btf: str
-    """Why the reduced programs were loaded, which read no kernel structs. Empty for the full."""
-    cpu_ns: int
+class Compiled(NamedTuple):
+    programs: dict[str, bytes]
+    cpu_ns: int = 0
 
 
-def load_programs(
-    source: str, functions: Sequence[str], maps: Sequence[Map], macros: Mapping[str, int]
-) -> Programs:
-    request = {
-        "source": source,
-        "functions": list(functions),
-        "macros": {**macros, **{f"{each.name.upper()}_FD": each.fd for each in maps}},
-    }
-    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    with ours:
-        with theirs:
-            try:
-                child = subprocess.run(
-                    [sys.executable, "-P", "-m", f"{__package__}.bcc_child", str(theirs.fileno())],
-                    input=json.dumps(request).encode(),
-                    capture_output=True,
-                    pass_fds=[theirs.fileno(), *(each.fd for each in maps)],
-                    env={**os.environ, "BCC_KERNEL_SOURCE": str(BPF_FOLDER)},
-                    timeout=_TIMEOUT_S,
-                    check=False,
-                    process_group=0,
-                )
-            except subprocess.TimeoutExpired as error:
-                message = f"BCC did not finish in {_TIMEOUT_S} s. Give the agent more CPU."
-                raise ProblemError("CompileFailed", message) from error
-        data, fds, _, _ = socket.recv_fds(ours, 1 << 16, len(functions))
-    for fd in fds:
-        os.set_inheritable(fd, False)
-    if not data:
-        last_words = child.stderr.decode(errors="replace").strip()[-300:]
+def placeholder(name: str) -> int:
+    return zlib.crc32(name.encode()) >> 1
+
+
+def compiled(source: str, constants: Iterable[str], disk: DiskCache | None = None) -> Compiled:
+    """`constants` become macros. Raises ProblemError."""
+    texts = [path.read_text(encoding="utf-8") for path in sorted(BPF_FOLDER.rglob("*.[ch]"))]
+    maps = sorted(set(re.findall(r"\bMAP\(([A-Z_0-9]+)\)", "".join(texts))))
+    flags = [f"-DFLEETPROF_{platform.machine().upper()}"]
+    flags += [f"-D{name}_FD={placeholder(name)}" for name in maps]
+    flags += [
+        f"-D{name}=bpf_pseudo_fd({CONSTANT},{placeholder(name)})" for name in sorted(constants)
+    ]
+
+    if override := os.environ.get(CACHE_VARIABLE):
+        disk = DiskCache(Path(override))
+    bcc = system_bcc()
+    folder = disk.open() if disk and bcc else None
+    if not (disk and bcc and folder):
+        return _compile(source, flags)
+    digest = hashlib.sha256(repr((source, flags, texts)).encode() + bcc.read_bytes())
+    entry = f"programs-v{_VERSION}-{digest.hexdigest()}"
+    if content := disk.load(folder, entry, _MAX_BYTES):
+        return Compiled(_from_hex(json.loads(content)))
+    result = _compile(source, flags)
+    content = json.dumps({name: code.hex() for name, code in result.programs.items()}).encode()
+    disk.store(folder, entry, b"", content)
+    return result
+
+
+def _compile(source: str, flags: list[str]) -> Compiled:
+    command = [sys.executable, "-P", "-m", f"{__package__}.bcc_child", str(BPF_FOLDER / source)]
+    try:
+        child = subprocess.run(
+            [*command, f"-I{BPF_FOLDER}", *flags],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            env={**os.environ, "BCC_KERNEL_SOURCE": str(BPF_FOLDER)},
+            timeout=_TIMEOUT_S,
+            check=False,
+            process_group=0,
+        )
+    except subprocess.TimeoutExpired as error:
+        message = f"BCC did not finish in {_TIMEOUT_S} s. Give the agent more CPU."
+        raise ProblemError("CompileFailed", message) from error
+    if child.returncode:
+        lines = child.stderr.decode(errors="replace").strip().splitlines() or ["no output"]
+        cause = next((line for line in lines if "error:" in line), lines[-1])[-300:]
         raise ProblemError(
             "CompileFailed",
-            f"BCC ended with status {child.returncode}: {last_words or 'no output'}. "
+            f"BCC ended with status {child.returncode}: {cause}. "
             "It needs about 150 MB for a second; check the agent's memory limit.",
         )
-    reply = json.loads(data)
-    if "problem" in reply:
-        raise ProblemError(*reply["problem"])
-    return Programs(dict(zip(functions, fds, strict=True)), reply["without_btf"], reply["cpu_ns"])
+    reply = json.loads(child.stdout.splitlines()[-1])
+    if "missing" in reply:
+        raise ProblemError(
+            "BCCMissing",
+            f"BCC could not be loaded ({reply['missing']}). Install it: apt-get install "
+            "python3-bpfcc. The PyPI package named bcc is something else.",
+        )
+    return Compiled(_from_hex(reply["programs"]), reply["cpu_ns"])
+
+
+def _from_hex(programs: dict[str, str]) -> dict[str, bytes]:
+    return {name: bytes.fromhex(code) for name, code in programs.items()}

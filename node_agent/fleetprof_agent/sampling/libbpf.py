@@ -1,6 +1,7 @@
-"""BPF maps, through the small libbpf that BCC itself is built on."""
+"""BPF maps and programs, through the small libbpf that BCC itself is built on."""
 
 import array
+import contextlib
 import ctypes
 import errno
 import functools
@@ -15,6 +16,8 @@ NO_PREALLOC, VARIABLE_SIZE = 1, 1 << 12
 """A map's flags. The second lets the arrays in a map of maps differ in length."""
 
 _BATCH = 4096
+_PERF_EVENT_PROGRAM = 7
+_LOG_BYTES = 4 << 20
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_map_create": (c_int, c_int, c_char_p, c_uint32, c_uint32, c_uint32, c_void_p),
     "bpf_map_update_elem": (c_int, c_int, c_void_p, c_void_p, c_uint64),
@@ -22,6 +25,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_map_delete_elem": (c_int, c_int, c_void_p),
     "bpf_map_lookup_and_delete_batch": (c_int, c_int, *[c_void_p] * 6),
     "bpf_map_update_batch": (c_int, c_int, *[c_void_p] * 4),
+    "bpf_prog_load": (c_int, c_int, c_char_p, c_char_p, c_char_p, c_size_t, c_void_p),
     "libbpf_num_possible_cpus": (c_int,),
     "ring_buffer__new": (c_void_p, c_int, c_void_p, c_void_p, c_void_p),
     "ring_buffer__consume": (c_int, c_void_p),
@@ -64,6 +68,36 @@ def _checked(result: int, action: str) -> int:
     if result < 0:
         raise OSError(-result, f"{action}: {os.strerror(-result)}")
     return result
+
+
+class _LoadOptions(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("attempts_to_attach_fd", c_uint32 * 9),
+        ("fd_array_to_line_info_size", c_void_p * 5),
+        ("log_level", c_uint32),
+        ("log_size", c_uint32),
+        ("log", c_void_p),
+    )
+
+
+def load_program(name: str, code: bytes, options: _LoadOptions | None = None) -> int:
+    fd = library().bpf_prog_load(
+        _PERF_EVENT_PROGRAM, name.encode(), b"GPL", code, len(code) // 8, options and byref(options)
+    )
+    return _checked(fd, "loading a BPF program")
+
+
+def verifier_log(code: bytes) -> str:
+    """Why a program was refused."""
+    log = ctypes.create_string_buffer(_LOG_BYTES)
+    # Level 4 has the verdict without the trace, which for these programs is too long to hold.
+    options = _LoadOptions(
+        sizeof(_LoadOptions), log_level=4, log_size=_LOG_BYTES, log=ctypes.addressof(log)
+    )
+    with contextlib.suppress(OSError):
+        os.close(load_program("", code, options))
+    return log.value.decode(errors="replace")
 
 
 class MapType(IntEnum):

@@ -17,7 +17,6 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from ctypes import sizeof
 
-from fleetprof_agent import host
 from fleetprof_agent.accounting.meter import Meter
 from fleetprof_agent.interpreters.finder import Interpreters
 from fleetprof_agent.interpreters.probe import Probe
@@ -25,9 +24,9 @@ from fleetprof_agent.interpreters.table import PythonTable
 from fleetprof_agent.preparation.preparer import Preparer
 from fleetprof_agent.problems import ProblemError, explaining_refusals
 from fleetprof_agent.sampling.buffers import Ring, Stream, stream_bytes
-from fleetprof_agent.sampling.compiler import load_programs
 from fleetprof_agent.sampling.layout import layout_of, shared
 from fleetprof_agent.sampling.libbpf import possible_cpus
+from fleetprof_agent.sampling.linker import load_programs
 from fleetprof_agent.sampling.maps import BYTES_PER_COUNT, SIDES, Maps
 from fleetprof_agent.sampling.plan import FILLING, Plan, Reading
 from fleetprof_agent.sampling.side import Side
@@ -65,7 +64,9 @@ class Sampler:
         with explaining_refusals(), contextlib.ExitStack() as resources:
             self.maps = resources.enter_context(contextlib.closing(Maps()))
             functions = ["oncpu_filter", "oncpu_calibrate", *_STAGES]
-            programs = load_programs("oncpu.c", functions, self.maps.named_in_programs, _macros())
+            programs = load_programs(
+                "oncpu.c", functions, self.maps.named_in_programs, preparer.disk
+            )
             for fd in programs.fds.values():
                 resources.callback(os.close, fd)
             for name, stage in _STAGES.items():
@@ -78,7 +79,7 @@ class Sampler:
         self.has_tables = not self.without_btf and platform.machine() == "x86_64"
         self._max_map_bytes = max_map_bytes
         self.unwinder = Unwinder(self.maps.unwind, preparer, meter)
-        self.python_probe = Probe(self.maps, _macros(), meter)
+        self.python_probe = Probe(self.maps, meter, preparer.disk)
         self.interpreters = Interpreters(preparer, self.python_probe, self.without_btf)
         self._sides = [Side(index, self.maps, self._new_table()) for index in SIDES]
         self._active = self._sides[0]
@@ -239,12 +240,3 @@ class Sampler:
                 ring.close()
         if self.maps.side_counts[idle.index].entries > active.plan.map_entries:
             self.maps.resize_counts(idle.index, active.plan.map_entries)
-
-
-def _macros() -> dict[str, int]:
-    macros = {"CLOCK_TICK_NS": host.CLOCK_TICK_NS, "BOOTTIME_OFFSET_NS": host.boottime_offset_ns()}
-    if namespace := host.nested_pid_namespace():
-        device = namespace.st_dev
-        macros["PID_NAMESPACE_INODE"] = namespace.st_ino
-        macros["PID_NAMESPACE_DEVICE"] = os.major(device) << 20 | os.minor(device)
-    return macros

@@ -41,7 +41,7 @@ def refused(monkeypatch):
         raise ProblemError("ProgramRefused", "The kernel said no.")
 
     monkeypatch.setattr(probe, "_create_maps", refuse)
-    with contextlib.closing(probe.Probe(None, {}, Meter(lambda: (0, 0)))) as made:
+    with contextlib.closing(probe.Probe(None, Meter(lambda: (0, 0)))) as made:
         yield made
 
 
