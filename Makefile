@@ -2,6 +2,8 @@
 
 BIN := .venv/bin
 UV ?= uv
+# The tests start thousands of interpreters, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
@@ -47,7 +49,8 @@ lint: setup ## Check style, formatting, types and import layers
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: setup-kernels lint test-host test-kernels ## Run all that CI runs: lint, test-host and test-kernels
+test: setup-kernels ## Run all that CI runs, side by side: lint, test-host and test-kernels
+	@tools/test
 
 test-host: setup ## Run the tests on this machine's kernel (ARGS= goes to pytest)
 	$(BIN)/python -m pytest $(ARGS)

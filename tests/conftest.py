@@ -11,6 +11,8 @@ from tools.localcluster.cluster import Cluster
 # These tests change sysctls and unplug CPUs: only the guest of `make test-kernels` may run them.
 IN_GUEST = os.environ.get("FLEETPROF_GUEST") == "1"
 collect_ignore = [] if IN_GUEST else ["kernels"]
+# So that parallel runs end together.
+LONGEST_FIRST = ("tests/kubelets/", "tests/e2e/", "tests/operator/", "tests/tools/", "tests/agent/")
 pytest_plugins = ["tests.support.fixtures"]
 # Or each agent that a test starts would compile the same programs again.
 if not IN_GUEST:
@@ -24,7 +26,11 @@ def cluster():
         yield running
 
 
-@pytest.hookimpl(wrapper=True)
+def _turn(item):
+    return next((n for n, start in enumerate(LONGEST_FIRST) if start in item.nodeid), 99)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     guest_tests = config.rootpath / "tests" / "kernels"
     for item in items:
@@ -33,8 +39,12 @@ def pytest_collection_modifyitems(config, items):
             raise pytest.UsageError("tests/kernels changes the whole machine: make test-kernels")
         if "cluster" in item.fixturenames:
             item.add_marker("cluster")
+        # A file's tests share their costly fixtures, and so a process.
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(str(item.path.relative_to(config.rootpath))))
     # Only tests that survive -k and -m are checked, since a check may download.
     result = yield
+    items.sort(key=_turn)
     for item in items:
         for marker in MARKERS:
             if item.get_closest_marker(marker) and (reason := reason_to_skip(marker)):
