@@ -36,6 +36,8 @@ class Sampled:
         return f"{self.counts.total()} samples, {dict(self.stops)}: {worst.most_common(8)}"
 
 
+# What a workload is before its `exec`. These need other tables than it does.
+_STARTERS = ("setpriv", "sh")
 _OWN = re.compile(
     "leaf|compare|sort_numbers|descend|on_signal|trapping|interrupted|take_signal|read_clock|"
     "read_zeroes|call_library|realigned|in_thread|start_thread_and_wait|use_plugin|run|"
@@ -96,7 +98,7 @@ class Field(contextlib.ExitStack):
     def start(self, name, *argv):
         workload = self.yard.hold(name, *argv)
         # Or the worker, which is nice, would wait long for its turn.
-        os.setpriority(os.PRIO_PROCESS, workload.pid, 5)
+        os.setpriority(os.PRIO_PROCESS, workload.pid, os.nice(0) + 5)
         return workload.go()
 
     def end(self, name):
@@ -116,7 +118,7 @@ class Field(contextlib.ExitStack):
             elif own[Stop.TABLE_NOT_READY]:
                 without_waiting = 0
             else:
-                without_waiting += sum(counts.values())
+                without_waiting += sum(n for s, n in counts.items() if s.process not in _STARTERS)
                 is_loaded = without_waiting >= 20
         return found
 

@@ -17,8 +17,8 @@ class Anchor:
 
     def __init__(self, descriptor: Descriptor) -> None:
         self.descriptor, self.serial = descriptor, next(serials)
-        self.latest_starts: dict[int, int] = {}
-        """For a /tmp: by PID, when the latest process that keeps its perf map there began."""
+        self.latest_starts: dict[int, tuple[int, int]] = {}
+        """For a /tmp: by PID, the latest process with its map there: its start, and our PID for it."""
 
 
 class Anchors:

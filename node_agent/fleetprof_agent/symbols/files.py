@@ -127,8 +127,8 @@ def open_inside(
         )
         if fd >= 0:
             return Descriptor(fd)
-        # The kernel gives up on ".." if anything on the host was renamed or mounted meanwhile.
-        if only_cached or ctypes.get_errno() != errno.EAGAIN:
+        # The kernel gives up if anything on the host was renamed or mounted meanwhile.
+        if ctypes.get_errno() != errno.EAGAIN:
             break
     raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 

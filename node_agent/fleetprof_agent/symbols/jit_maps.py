@@ -232,7 +232,9 @@ def _glance(process: JitProcess, known: JitMap) -> object:
 
 def _has_successor(process: JitProcess) -> bool:
     """Whether a later process has its PID and its /tmp, and so may have written the map."""
-    if process.tmp and process.tmp.latest_starts.get(process.own_pid, 0) > process.start_ticks:
+    # Two can start within one clock tick, and PIDs then give their order.
+    latest = process.tmp.latest_starts.get(process.own_pid) if process.tmp else None
+    if latest and latest > (process.start_ticks, process.pid):
         return True
     now = read_stat(process.pid) if process.pid == process.own_pid else None
     return now is not None and now.start_ticks != process.start_ticks

@@ -64,8 +64,8 @@ def note_jit_process(
     start_ticks, start_stack = int(fields[19]), int(fields[25])
     process = JitProcess(pid, start_ticks, start_stack, own_pid, owners, runtime, root, None, None)
     tmp = _hold(root, b"tmp", anchors, follows_links=True)
-    if tmp and tmp.latest_starts.get(own_pid, 0) < start_ticks:
-        remember(tmp.latest_starts, own_pid, start_ticks, limit=1024)
+    if tmp and tmp.latest_starts.get(own_pid, (0, 0)) < (start_ticks, pid):
+        remember(tmp.latest_starts, own_pid, (start_ticks, pid), limit=1024)
     return process._replace(tmp=tmp, map_file=_hold(tmp, process.map_name, anchors))
 
 
