@@ -40,8 +40,6 @@ _TLS_FAILURE = re.compile(r"tls|ssl|handshake|certificate|peer name", re.IGNOREC
 _CHANNEL_OPTIONS = (
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    # A leader whose node dies closes nothing. The operator allows a ping every 10 s.
-    ("grpc.keepalive_time_ms", 11_000),
     ("grpc.keepalive_timeout_ms", 5_000),
     ("grpc.http2.ping_timeout_ms", 5_000),
     ("grpc.http2.max_pings_without_data", 0),
@@ -50,6 +48,9 @@ _CHANNEL_OPTIONS = (
     # The channel must not follow a proxy setting off this host, or out of the cluster.
     ("grpc.enable_http_proxy", 0),
 )
+# A leader whose node dies closes nothing, and must be missed before its Lease runs out. Over plain
+# text there is no other node, and an older operator allows a ping only every 10 s.
+_TLS_PINGS, _PLAIN_PINGS = (("grpc.keepalive_time_ms", ms) for ms in (5_000, 30_000))
 
 logger = logging.getLogger(__name__)
 
@@ -131,10 +132,12 @@ class Link:
 
     async def _open(self, address: Address) -> grpc.aio.Channel:
         if self._trust is None:
-            return grpc.aio.insecure_channel(str(address), _CHANNEL_OPTIONS)
+            return grpc.aio.insecure_channel(str(address), (*_CHANNEL_OPTIONS, _PLAIN_PINGS))
         credentials = grpc.ssl_channel_credentials(await self._trust.authorities())
         name = ("grpc.ssl_target_name_override", self._trust.name)
-        return grpc.aio.secure_channel(str(address), credentials, (*_CHANNEL_OPTIONS, name))
+        return grpc.aio.secure_channel(
+            str(address), credentials, (*_CHANNEL_OPTIONS, _TLS_PINGS, name)
+        )
 
     async def _converse(self, address: Address) -> None:
         token = self._trust.token() if self._trust else ""

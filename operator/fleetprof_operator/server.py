@@ -30,7 +30,7 @@ from fleetprof_operator.tokens import Tokens
 KEEPALIVE_S = 20.0
 """A peer is pinged after this long in silence, and has half as long again to answer."""
 _HELLO_TIMEOUT_S = 10.0
-_SHORTEST_PING_GAP_MS = 10_000
+_SHORTEST_PING_GAP_MS = 4_000
 MESSAGES_PER_S, MESSAGES_AT_ONCE = 50, 100
 _BYTES_PER_S = 1 << 20
 
