@@ -19,6 +19,7 @@ _BENCHMARKS = (
     "preparation",
     "unwind",
     "python",
+    "flamegraph",
     "plan",
     "channel",
 )

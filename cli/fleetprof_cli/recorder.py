@@ -1,8 +1,6 @@
 """The run of `fleetprof record`: start, wait, write, and judge."""
 
-import contextlib
 import json
-import os
 import signal
 import socket
 import tempfile
@@ -20,7 +18,7 @@ from fleetprof.api.protocol import State
 from fleetprof.api.status import Condition, NodeEntry
 from fleetprof.api.units import parse_percent
 from fleetprof.errors import BadInputError, FleetprofError
-from fleetprof.private_files import write_privately
+from fleetprof.private_files import give_to_caller, write_privately
 from fleetprof.profiles.pprof import write_profile
 from fleetprof.profiles.reporters.escaping import printable
 from fleetprof.short_names import short_name
@@ -157,8 +155,7 @@ def _write(stem: Path, node: str, spec: PolicySpec, result: Recorded) -> NodeEnt
         interval.cpu_tax = parse_percent(entry.cpu_tax) if entry.cpu_tax else None
     write_profile(result.profile, profile_path)
     write_privately(status_path, f"{json.dumps(entry.to_api(), indent=2)}\n".encode())
-    for path in (profile_path, status_path):
-        _give_to_caller(path)
+    give_to_caller(profile_path, status_path)
     ledger = result.profile.ledger
     click.echo(
         f"wrote {profile_path}: {ledger.recorded} samples, {ledger.dropped} dropped, "
@@ -180,11 +177,3 @@ def _too_short(condition: Condition) -> Condition:
     return condition.model_copy(
         update={"status": "Unknown", "reason": NOT_MEASURED, "message": message}
     )
-
-
-def _give_to_caller(path: str | Path) -> None:
-    """Under sudo, the user who asked for the profile can then read it without."""
-    uid, gid = os.environ.get("SUDO_UID", ""), os.environ.get("SUDO_GID", "")
-    if uid.isdecimal() and gid.isdecimal() and os.geteuid() == 0:
-        with contextlib.suppress(OSError):
-            os.chown(path, int(uid), int(gid), follow_symlinks=False)

@@ -19,3 +19,12 @@ def write_privately(path: str | os.PathLike[str], content: bytes) -> None:
         if isinstance(error, OSError):
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
         raise
+
+
+def give_to_caller(*paths: str | os.PathLike[str]) -> None:
+    """Under sudo, the user who asked for a file can then read it without."""
+    uid, gid = os.environ.get("SUDO_UID", ""), os.environ.get("SUDO_GID", "")
+    if uid.isdecimal() and gid.isdecimal() and os.geteuid() == 0:
+        for path in paths:
+            with contextlib.suppress(OSError):
+                os.chown(path, int(uid), int(gid), follow_symlinks=False)

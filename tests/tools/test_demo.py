@@ -3,6 +3,7 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -57,6 +58,8 @@ def run_demo(tmp_path):
     assert "frequencyHz" in output.partition("fast-and-deep: OverBudget=True")[2]
     hottest = output.partition("$ fleetprof report")[2]
     assert hottest.index("price_basket") < hottest.index("sign_payment")
+    page = Path(re.search(r"Its flame graph: (.+)", output)[1])
+    assert '["price_basket","native"' in page.read_text()
     assert_nothing_is_left(tmp_path)
     return output
 

@@ -9,6 +9,7 @@ import click
 
 from fleetprof.api.units import format_percent
 from fleetprof.errors import FleetprofError
+from fleetprof.private_files import give_to_caller
 from tools import host
 from tools.demo.stages import kubectl, on_kubelets, on_this_host, step
 from tools.entry import run_tool
@@ -42,6 +43,7 @@ _EXPECTED_OVER_BUDGET = {"always-on": "False", "fast-and-deep": "True"}
 _TIGHT_BUDGET_CORES = 0.01
 _INTERVALS_TO_REPORT = 4
 _HOTTEST_FUNCTION = "price_basket"
+_FLAME_GRAPH = host.CHECKOUT / "build" / "demo.html"
 
 
 @click.command()
@@ -72,6 +74,10 @@ def command() -> None:
 
         step("The workload's hottest functions, as always-on saw them")
         _show_hottest_functions(profiles)
+        _FLAME_GRAPH.parent.mkdir(exist_ok=True)
+        host.run([*FLEETPROF, "report", "-o", _FLAME_GRAPH, *profiles])
+        give_to_caller(_FLAME_GRAPH.parent, _FLAME_GRAPH)
+        click.echo(f"\nIts flame graph: {_FLAME_GRAPH}")
     step("Done, and nothing is left running. `make cluster-up` starts a cluster that stays.")
 
 
