@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.support.machine import MARKERS, NOT_ON_THIS_ARCHITECTURE, reason_to_skip
-from tools import programs
+from tools import bytecode
 from tools.localcluster.cluster import Cluster
 
 # These tests change sysctls and unplug CPUs: only the guest of `make test-kernels` may run them.
@@ -16,7 +16,7 @@ LONGEST_FIRST = ("tests/kubelets/", "tests/e2e/", "tests/operator/", "tests/tool
 pytest_plugins = ["tests.support.fixtures"]
 # Or each agent that a test starts would compile the same programs again.
 if not IN_GUEST:
-    os.environ.update(programs.environment())
+    os.environ.update(bytecode.environment())
 
 
 @pytest.fixture(scope="session")

@@ -2,12 +2,11 @@
 
 import re
 import shutil
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from fleetprof.errors import FleetprofError
-from tools import host
+from tools import conda, host
 from tools.debian import unpack
 
 _DEBIAN_ENTRY = "go-debian"
@@ -48,9 +47,4 @@ def _unpack_packages(folder: Path) -> None:
 
 
 def _install_with_conda(folder: Path) -> None:
-    conda = shutil.which("micromamba") or shutil.which("conda")
-    if not conda:
-        raise FleetprofError("neither micromamba nor conda is installed")
-    print(f"Installing Go into {folder}", file=sys.stderr)
-    options = ["--quiet", "--yes", "--override-channels", "--channel=conda-forge"]
-    host.run([conda, "create", *options, "--prefix", folder, "go-nocgo"], timeout_s=900)
+    conda.install(["go-nocgo"], folder)

@@ -6,7 +6,7 @@ import sysconfig
 
 import click
 
-from tools import host, programs
+from tools import bytecode, host
 from tools.entry import run_tool
 from tools.kernels.guest import run_in_guest
 from tools.kernels.package import stock_kernel
@@ -31,7 +31,7 @@ def command(deadline_s: int, pytest_args: tuple[str, ...]) -> None:
     folders = [*_SOURCES, sysconfig.get_path("purelib")]
     compile_all = [sys.executable, "-m", "compileall", "-qq", *folders]
     host.run(compile_all, cwd=host.CHECKOUT, check=False, timeout_s=600)
-    programs.compile_all()
+    bytecode.compile_all()
 
     pytest = [
         *(sys.executable, "-m", "pytest", "--verbose", "-o", "testpaths=tests/kernels"),
@@ -40,7 +40,7 @@ def command(deadline_s: int, pytest_args: tuple[str, ...]) -> None:
         *pytest_args,
     ]
     environment = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "CI": os.environ.get("CI", "")}
-    environment |= programs.environment()
+    environment |= bytecode.environment()
     sys.exit(run_in_guest(kernel, pytest, deadline_s=deadline_s, environment=environment))
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fleetprof.errors import FleetprofError
-from tools import host, releases
+from tools import conda, host, releases
 
 KUBERNETES_VERSION = "1.34.3"
 ETCD_VERSION = "3.5.21"
@@ -76,13 +76,8 @@ def _in(search_path: str) -> Binaries | None:
 
 
 def _install_with_conda(folder: Path) -> None:
-    conda = shutil.which("micromamba") or shutil.which("conda")
-    if not conda:
-        raise FleetprofError("neither micromamba nor conda is installed")
-    print(f"Installing Kubernetes {KUBERNETES_VERSION} and etcd into {folder}", file=sys.stderr)
-    options = ["--quiet", "--yes", "--override-channels", "--channel=conda-forge"]
     packages = [f"kubernetes-{part}={KUBERNETES_VERSION}" for part in ("server", "client")]
-    host.run([conda, "create", *options, "--prefix", folder, *packages, "etcd"], timeout_s=900)
+    conda.install([*packages, "etcd"], folder)
 
 
 def _download(sites: ReleaseSites, folder: Path) -> None:

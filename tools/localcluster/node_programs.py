@@ -3,13 +3,12 @@
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from fleetprof.errors import FleetprofError
-from tools import host, releases
+from tools import conda, debian, host, releases
 from tools.localcluster.binaries import KUBERNETES_VERSION, OFFICIAL_SITES, Binaries
 
 COREDNS_VERSION = "1.12.1"
@@ -83,27 +82,12 @@ def _download_kubernetes(folder: Path) -> None:
 
 def _unpack_containerd(folder: Path) -> None:
     """Unpacked and not installed, since installing it starts a containerd for the machine."""
-    if not shutil.which("apt-get"):
-        raise FleetprofError("this system has no apt")
-    print(f"Fetching containerd into {folder}", file=sys.stderr)
-    folder.mkdir()
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        download = ["apt-get", "download", "containerd"]
-        if host.run(download, cwd=Path(scratch), check=False, timeout_s=900).returncode:
-            # The package lists are missing, or name a version that the mirror has dropped.
-            host.run(["apt-get", "update"], check=False, timeout_s=300)
-            host.run(download, cwd=Path(scratch), timeout_s=900)
-        host.run(["dpkg-deb", "--extract", next(Path(scratch).glob("*.deb")), folder])
+    debian.unpack(["containerd"], folder)
     (folder / "bin").symlink_to("usr/bin")
 
 
 def _install_coredns(folder: Path) -> None:
-    conda = shutil.which("micromamba") or shutil.which("conda")
-    if not conda:
-        raise FleetprofError("neither micromamba nor conda is installed")
-    print(f"Installing CoreDNS into {folder}", file=sys.stderr)
-    options = ["--quiet", "--yes", "--override-channels", "--channel=conda-forge"]
-    host.run([conda, "create", *options, "--prefix", folder, "coredns"], timeout_s=900)
+    conda.install(["coredns"], folder)
 
 
 def _download_coredns(folder: Path) -> None:

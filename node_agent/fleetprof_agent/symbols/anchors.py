@@ -18,7 +18,7 @@ class Anchor:
     def __init__(self, descriptor: Descriptor) -> None:
         self.descriptor, self.serial = descriptor, next(serials)
         self.latest_starts: dict[int, tuple[int, int]] = {}
-        """For a /tmp: by PID, the latest process with its map there: its start, and our PID for it."""
+        """For a /tmp: by own PID, the start and the node's PID of the latest with a map there."""
 
 
 class Anchors:
