@@ -25,8 +25,20 @@ class AgentTime(NamedTuple):
         return AgentTime(*map(sum, zip(self, other, strict=True)))
 
 
-class _ThreadTotal(threading.local):
-    booked_ns = 0
+class _Clock:
+    """One thread's CPU time that has not been booked. Any thread may read it while that lives."""
+
+    def __init__(self) -> None:
+        self._id = time.pthread_getcpuclockid(threading.get_ident())
+        self.booked_ns = 0
+
+    def unbooked_ns(self) -> int:
+        return time.clock_gettime_ns(self._id) - self.booked_ns
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.clock = _Clock()
 
 
 class Meter:
@@ -34,8 +46,10 @@ class Meter:
 
     def __init__(self, symbol_time: Callable[[], tuple[int, int]]) -> None:
         self._symbol_time = symbol_time
-        self._lock = threading.Lock()
-        self._thread = _ThreadTotal()
+        self._lock = threading.RLock()
+        self._thread = _PerThread()
+        self._preparing_since: dict[_Clock, int] = {}
+        """Work done once can span intervals, and must not pass for overhead until it ends."""
         self._policies: dict[str, AgentTime] = {}
         self._node = AgentTime(preparation_ns=time.process_time_ns())
         self._children_ns = 0
@@ -67,6 +81,7 @@ class Meter:
         """Running totals, for one policy or for the node."""
         symbols_ns, workers_ns = self._symbol_time()
         with self._lock:
+            symbols_ns += sum(c.unbooked_ns() - at for c, at in self._preparing_since.items())
             total_ns = time.process_time_ns() + self._children_ns + workers_ns
             unbooked_ns = total_ns - symbols_ns - sum(self._node)
             own = self._node if uid is None else self._policies.get(uid, AgentTime())
@@ -76,16 +91,23 @@ class Meter:
     @contextlib.contextmanager
     def _timing(self, uids: Collection[str], part: str) -> Iterator[None]:
         """What is booked inside the block, by the same thread, is not booked again."""
-        started_ns = time.thread_time_ns() - self._thread.booked_ns
+        clock = self._thread.clock
+        with self._lock:
+            started_ns = clock.unbooked_ns()
+            is_outermost = part == "preparation_ns" and clock not in self._preparing_since
+            if is_outermost:
+                self._preparing_since[clock] = started_ns
         try:
             yield
         finally:
-            spent_ns = time.thread_time_ns() - self._thread.booked_ns - started_ns
-            self._book(uids, AgentTime(**{part: spent_ns}))
+            with self._lock:
+                if is_outermost:
+                    del self._preparing_since[clock]
+                self._book(uids, AgentTime(**{part: clock.unbooked_ns() - started_ns}))
 
     def _book(self, uids: Iterable[str], spent: AgentTime) -> None:
-        self._thread.booked_ns += sum(spent)
         with self._lock:
+            self._thread.clock.booked_ns += sum(spent)
             self._node = self._node.plus(spent)
             for uid in uids:
                 if uid in self._policies:

@@ -52,6 +52,8 @@ class Preparer:
         self._stalled: dict[int, tuple[float, int]] = {}
         self._problems: dict[str, tuple[str, float]] = {}
         self._own_cpu_ns = self._other_threads_ns = 0
+        self._own_clocks: set[int] = set()
+        """Read as they run, so that a task under way is not taken for the agent's overhead."""
 
     @property
     def worker_cpu_ns(self) -> int:
@@ -61,7 +63,9 @@ class Preparer:
     @property
     def cpu_ns(self) -> int:
         """CPU time so far, in workers and in this process, callbacks included."""
-        return self._own_cpu_ns + self._other_threads_ns + self.worker_cpu_ns
+        with self._changed:
+            own_ns = self._own_cpu_ns + sum(map(time.clock_gettime_ns, self._own_clocks))
+        return own_ns + self._other_threads_ns + self.worker_cpu_ns
 
     def charge(self, cpu_ns: int) -> None:
         """Counts as preparation what another thread has spent on it."""
@@ -141,13 +145,23 @@ class Preparer:
         return time.monotonic() < retry_at or exists(child)
 
     def _run(self) -> None:
-        charged_ns, earlier_ns = self.cpu_ns, self._own_cpu_ns
+        clock = time.pthread_getcpuclockid(threading.get_ident())
+        with self._changed:
+            self._own_clocks.add(clock)
+        try:
+            self._serve()
+        finally:
+            with self._changed:
+                self._own_clocks.remove(clock)
+                self._own_cpu_ns += time.thread_time_ns()
+
+    def _serve(self) -> None:
+        charged_ns = self.cpu_ns
         while task := self._next():
             before_ns = self.worker_cpu_ns
             outcome = self._attempt(task)
             self._finish(task, outcome._replace(cpu_ns=self.worker_cpu_ns - before_ns))
             del task, outcome
-            self._own_cpu_ns = earlier_ns + time.thread_time_ns()
             spent_ns = self.cpu_ns
             self._pace.charge((spent_ns - charged_ns) / 1e9, time.monotonic())
             charged_ns = spent_ns

@@ -1,3 +1,4 @@
+import threading
 import time
 
 import pytest
@@ -27,6 +28,25 @@ def test_cpu_time_is_split_among_policies_overhead_and_preparation():
     assert spent["a"] == pytest.approx([0.1, 0.05, 1.2], abs=0.02)
     assert spent[None] == pytest.approx([0.1, 0.05, 1.2], abs=0.02)
     assert spent["b"] == pytest.approx([0, 0.05, 1.2], abs=0.02)
+
+
+def test_preparation_that_is_under_way_in_another_thread_is_no_overhead():
+    meter, burnt, may_end = Meter(lambda: (0, 0)), threading.Event(), threading.Event()
+
+    def prepare():
+        with meter.preparing():
+            burn(0.2)
+            burnt.set()
+            may_end.wait()
+
+    before, thread = meter.read(), threading.Thread(target=prepare)
+    thread.start()
+    burnt.wait()
+    during = meter.read()
+    may_end.set()
+    thread.join()
+    for spent in (during.since(before), meter.read().since(before)):
+        assert [ns / 1e9 for ns in spent] == pytest.approx([0, 0, 0.2], abs=0.02)
 
 
 def test_shared_work_is_charged_to_each_policy_in_full_and_to_the_node_once():
