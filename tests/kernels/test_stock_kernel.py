@@ -9,11 +9,13 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from fleetprof.profiles.model import TRUNCATED, FrameKind
 from fleetprof.profiles.pprof import read_profile
+from fleetprof_agent.preparation.pacing import Pace
 from tests.support.rig import (
     Rig,
     by_leaf,
@@ -47,6 +49,8 @@ def running():
     # Emulated interrupts are slow enough for the kernel to lower the rate limit by itself.
     with (
         changed("/proc/sys/kernel/perf_cpu_time_max_percent", 99),
+        # Emulation also makes the first few tables use up the cap on preparation.
+        mock.patch.object(Pace, "next_start", lambda _: 0.0),
         Yard() as yard,
         Rig(yard.root) as rig,
     ):
@@ -200,7 +204,7 @@ def test_ticks_that_the_kernel_withholds_are_counted_as_missed(rig, start):
 
 def record(tmp_path, *wrapper):
     argv = [*wrapper, sys.executable, "-m", "fleetprof_cli", "record", "--hz", "97"]
-    argv += ["--max-node-tax", "100%"]
+    argv += ["--max-node-tax", "100%", "--unwind", "FramePointer"]
     argv += ["--depth", "200", "--out", tmp_path, "--", built("shapes"), "deep", "150", "2"]
     result = subprocess.run(argv, capture_output=True, text=True, check=False)
     assert result.returncode in (0, 3), result.stderr
