@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help setup setup-kubelets setup-kernels require-root demo cluster-up cluster-down \
-	kind-up kind-down lint test test-host test-kernels bench generate lock
+	kind-up kind-down lint test test-all test-host test-kernels bench generate lock
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -49,8 +49,11 @@ lint: setup ## Check style, formatting, types and import layers
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: setup-kernels ## Run all that CI runs, side by side: lint, test-host and test-kernels
+test: setup-kernels ## Run all that CI runs: lint, and all but the slow tests of the tools
 	@tools/test
+
+test-all: setup-kernels ## The same with those tests
+	@TESTS='slow or not slow' tools/test
 
 test-host: setup ## Run the tests on this machine's kernel (ARGS= goes to pytest)
 	$(BIN)/python -m pytest $(ARGS)

@@ -24,6 +24,7 @@ from fleetprof_agent.kernel import Kernel
 from fleetprof_agent.orders import Order
 from fleetprof_agent.pods.feed import PodFeed
 from fleetprof_agent.preparation.disk import DiskCache
+from fleetprof_agent.preparation.pacing import Pace
 from fleetprof_agent.preparation.preparer import Preparer
 from fleetprof_agent.problems import Problem, ProblemError
 from fleetprof_agent.run import Run
@@ -49,6 +50,7 @@ class Options:
     excluded_namespaces: frozenset[str] = frozenset()
     disk_cache: DiskCache | None = None
     debug_sources: DebugSources | None = None
+    preparation_pace: Pace | None = None
 
 
 class Profiler:
@@ -66,7 +68,7 @@ class Profiler:
         listen: Callable[[int], None],
     ) -> None:
         binaries = BinaryCache()
-        preparer = Preparer(binaries, disk=options.disk_cache)
+        preparer = Preparer(binaries, options.preparation_pace, options.disk_cache)
         symbolizer = Symbolizer(binaries, preparer=preparer, debug_sources=options.debug_sources)
         self.meter = Meter(lambda: (preparer.cpu_ns, preparer.worker_cpu_ns))
         self.resolver = Resolver(options.cgroup_root, options.speaks_for_node)

@@ -9,7 +9,7 @@ import pytest
 from tests.support.capabilities import DEFAULTS, holding, record, start_a_stranger, without
 from tests.support.workloads import Yard
 
-pytestmark = pytest.mark.bpf
+pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 USER_FUNCTION, KERNEL_FUNCTION = "main", "vfs_read"
 
 PARSER = """

@@ -10,7 +10,7 @@ from tests.support.cli import after, fleetprof
 from tests.support.rig import by_leaf, counts_of, names
 from tests.support.workloads import built
 
-pytestmark = pytest.mark.bpf
+pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 NO_BTF = after("mount -t tmpfs none /sys/kernel/btf")
 NO_PRIVILEGES = ("setpriv", "--bounding-set", "-bpf,-perfmon,-sys_admin")
 OWN_PIDS = ("unshare", "--pid", "--fork", "--mount-proc")

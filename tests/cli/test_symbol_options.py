@@ -26,6 +26,7 @@ def test_a_bad_value_is_refused_by_name(flag, value):
 
 
 @pytest.mark.bpf
+@pytest.mark.shares
 def test_record_asks_debuginfod_and_caches_for_the_user(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     program = tmp_path / "spinner"

@@ -9,13 +9,11 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
 from fleetprof.profiles.model import TRUNCATED, FrameKind
 from fleetprof.profiles.pprof import read_profile
-from fleetprof_agent.preparation.pacing import Pace
 from tests.support.rig import (
     Rig,
     by_leaf,
@@ -49,8 +47,6 @@ def running():
     # Emulated interrupts are slow enough for the kernel to lower the rate limit by itself.
     with (
         changed("/proc/sys/kernel/perf_cpu_time_max_percent", 99),
-        # Emulation also makes the first few tables use up the cap on preparation.
-        mock.patch.object(Pace, "next_start", lambda _: 0.0),
         Yard() as yard,
         Rig(yard.root) as rig,
     ):
@@ -226,7 +222,7 @@ def test_under_lockdown_what_can_work_does(tmp_path):
     Path("/sys/kernel/security/lockdown").write_text("confidentiality")
     status, counts = record(tmp_path)
 
-    assert by_leaf(counts)["leaf"] > 100
+    assert by_leaf(counts)["leaf"] > 100, (counts.most_common(1), status)
     assert status["stackDepth"] == 126
     assert tally(counts, lambda stack: stack.frames[-1])[TRUNCATED] > 100
     assert "lockdown" in status["conditions"][0]["message"]

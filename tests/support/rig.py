@@ -13,6 +13,7 @@ from fleetprof.api.policy import parse_spec
 from fleetprof.profiles.model import FrameKind, Profile
 from fleetprof_agent.engine import Engine
 from fleetprof_agent.orders import Order
+from fleetprof_agent.preparation.pacing import Pace
 from fleetprof_agent.profiler import Options
 from fleetprof_agent.sampling.sampler import Sampler
 from tests.support.waiting import wait_for
@@ -39,6 +40,8 @@ class Rig(contextlib.AbstractContextManager):
         self._generations = itertools.count(1)
         self._final = None
         options.setdefault("max_node_tax", 1.0)  # Tests of other things need the rate they ask for.
+        # Nor should they wait for their tables, as they would on a slow or emulated machine.
+        options.setdefault("preparation_pace", Pace(burst_s=1e6))
         self._engine = Engine(Options(cgroup_root, **options), sink or self.keep, self._publish)
         self._engine.start([])
 

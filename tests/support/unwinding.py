@@ -98,7 +98,7 @@ class Field(contextlib.ExitStack):
     def start(self, name, *argv):
         workload = self.yard.hold(name, *argv)
         # Or the worker, which is nice, would wait long for its turn.
-        os.setpriority(os.PRIO_PROCESS, workload.pid, os.nice(0) + 5)
+        os.sched_setscheduler(workload.pid, os.SCHED_IDLE, os.sched_param(0))
         return workload.go()
 
     def end(self, name):

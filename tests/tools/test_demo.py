@@ -64,6 +64,7 @@ def run_demo(tmp_path):
     return output
 
 
+@pytest.mark.slow
 @pytest.mark.kubelets
 @pytest.mark.timeout(1200)
 def test_the_demo_profiles_a_deployment_on_two_kubelets(tmp_path):

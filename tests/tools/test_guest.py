@@ -13,6 +13,7 @@ from tools.kernels.package import modules_in_load_order, stock_kernel
 PANIC = "grep -q '^host / 9p' /proc/mounts && echo c > /proc/sysrq-trigger"
 
 
+@pytest.mark.slow
 @pytest.mark.kernels
 @pytest.mark.timeout(900)
 def test_output_and_exit_status_come_back_from_a_read_only_checkout(capsys):
@@ -29,6 +30,7 @@ def test_output_and_exit_status_come_back_from_a_read_only_checkout(capsys):
     assert "links: lo cgroup: cgroup2fs\ncheckout is read-only\ntmp is writable\n" in output
 
 
+@pytest.mark.slow
 @pytest.mark.kernels
 @pytest.mark.timeout(900)
 def test_a_panic_is_a_failure(capsys):

@@ -71,7 +71,7 @@ def test_the_wheel_carries_every_file_of(wheel, repository, folder, package):
 
 
 @pytest.mark.bpf
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_record_works_in_a_clean_environment(
     source, wheel, repository, workload, constraints, tmp_path, monkeypatch
 ):

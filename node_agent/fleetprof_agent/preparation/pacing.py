@@ -8,7 +8,7 @@ class Pace:
     """A token bucket: `burst_s` of CPU time at once, and `share` of one core in the long run."""
 
     share: float = 0.05
-    burst_s: float = 10.0
+    burst_s: float = 30.0
     _repaid_at: float = float("-inf")
 
     def charge(self, cpu_s: float, now: float) -> None:

@@ -12,7 +12,7 @@ from fleetprof.verdict.node import node_entry
 from tests.support.rig import spec
 from tests.support.workloads import built
 
-pytestmark = pytest.mark.bpf
+pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 
 
 def quality_in_status(data, report):

@@ -16,7 +16,7 @@ from tests.support.pythons import SNAKE, functions, gather, python, python_frame
 from tests.support.rig import Rig, by_pid, names, spec, tally
 from tests.support.workloads import Yard, built
 
-pytestmark = pytest.mark.bpf
+pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 
 
 class Scene:

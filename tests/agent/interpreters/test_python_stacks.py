@@ -14,7 +14,7 @@ from tests.support.rig import Rig, names, spec
 from tests.support.workloads import Yard
 from tools.pythons import SUPPORTED
 
-pytestmark = pytest.mark.bpf
+pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 
 CPU_S = 1.2
 LOOP = "_PyEval_EvalFrameDefault"

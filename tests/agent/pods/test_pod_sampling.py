@@ -9,7 +9,7 @@ from fleetprof_agent.pods import feed, names
 from fleetprof_agent.pods.selection import Scope
 from tests.support.rig import Rig, by_pid, spec, tally
 
-pytestmark = pytest.mark.bpf
+pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 
 CHECKOUT = {"matchLabels": {"app": "checkout"}}
 OWNED = {

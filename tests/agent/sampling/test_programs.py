@@ -11,7 +11,7 @@ from fleetprof_agent.problems import ProblemError
 from fleetprof_agent.sampling import compiler, linker
 from fleetprof_agent.sampling.maps import Maps
 
-pytestmark = pytest.mark.bpf
+pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 
 
 def test_bcc_runs_again_only_for_an_entry_that_is_damaged_or_not_ours(tmp_path, monkeypatch):

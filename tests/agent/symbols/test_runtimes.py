@@ -11,7 +11,7 @@ from fleetprof.profiles.model import FrameKind
 from tests.support.rig import spec
 from tests.support.workloads import SOURCES
 
-pytestmark = pytest.mark.bpf
+pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 
 NODE = ("node", "--perf-basic-prof", "--interpreted-frames-native-stack", "/tmp/hot.js")
 JAVA = (

@@ -16,6 +16,7 @@ from tests.support.unwinding import Field, unwinding
 
 pytestmark = [
     pytest.mark.bpf,
+    pytest.mark.shares,
     pytest.mark.skipif(platform.machine() != "x86_64", reason=f"{NOT_ON_THIS_ARCHITECTURE}tables"),
 ]
 SORTING = "leaf compare * sort_numbers main *"

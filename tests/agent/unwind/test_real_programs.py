@@ -16,6 +16,7 @@ from tools import host
 
 pytestmark = [
     pytest.mark.bpf,
+    pytest.mark.shares,
     pytest.mark.timeout(900),
     pytest.mark.skipif(platform.machine() != "x86_64", reason=f"{NOT_ON_THIS_ARCHITECTURE}tables"),
 ]

@@ -12,6 +12,7 @@ from tests.support.unwinding import Field
 
 pytestmark = [
     pytest.mark.bpf,
+    pytest.mark.shares,
     pytest.mark.timeout(600),
     pytest.mark.skipif(platform.machine() != "x86_64", reason=f"{NOT_ON_THIS_ARCHITECTURE}tables"),
 ]

@@ -20,6 +20,7 @@ def wanted(specs, cores):
 
 
 @pytest.mark.bpf
+@pytest.mark.shares
 def test_map_memory_is_what_a_running_agent_reports(monkeypatch):
     monkeypatch.setattr(memory, "PAGE_BYTES", mmap.PAGESIZE)
     settings = {
@@ -50,6 +51,7 @@ def test_map_memory_is_what_a_running_agent_reports(monkeypatch):
 
 
 @pytest.mark.bpf
+@pytest.mark.shares
 @pytest.mark.parametrize("cores", [1, 12, 64, 384])
 def test_the_fixed_maps_and_the_ring_follow_the_cores_as_in_the_agent(cores, monkeypatch):
     """The agent is told of more CPUs than there are. Its maps are real, but nothing reads them."""

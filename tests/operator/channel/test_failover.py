@@ -15,7 +15,7 @@ from tests.support.policies import apply_policy, conditions, wait_for_status
 from tests.support.site import CA, LEASE, Caller, PodAgent, Replica, Service, Site, replace_file
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.bpf
+pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 
 
 def wait_until_serving(replica):
