@@ -29,6 +29,17 @@ from tests.support.workloads import Yard, built
 
 pytestmark = pytest.mark.bpf
 CPU_1 = "/sys/devices/system/cpu/cpu1/online"
+# `fleetprof`, without the limits on preparation that emulation would use up on the first file.
+UNHURRIED = """
+from fleetprof_agent import recording
+from fleetprof_agent.export import writer
+from fleetprof_agent.preparation.pacing import Pace
+from fleetprof_cli.main import main
+
+Pace.next_start = lambda _: 0.0
+recording._SYMBOL_PATIENCE_S = writer._SYMBOL_PATIENCE_S = 300
+main()
+"""
 
 
 @contextlib.contextmanager
@@ -199,7 +210,7 @@ def test_ticks_that_the_kernel_withholds_are_counted_as_missed(rig, start):
 
 
 def record(tmp_path, *wrapper):
-    argv = [*wrapper, sys.executable, "-m", "fleetprof_cli", "record", "--hz", "97"]
+    argv = [*wrapper, sys.executable, "-c", UNHURRIED, "record", "--hz", "97"]
     argv += ["--max-node-tax", "100%", "--unwind", "FramePointer"]
     argv += ["--depth", "200", "--out", tmp_path, "--", built("shapes"), "deep", "150", "2"]
     result = subprocess.run(argv, capture_output=True, text=True, check=False)
@@ -222,7 +233,7 @@ def test_under_lockdown_what_can_work_does(tmp_path):
     Path("/sys/kernel/security/lockdown").write_text("confidentiality")
     status, counts = record(tmp_path)
 
-    assert by_leaf(counts)["leaf"] > 100, (counts.most_common(1), status)
+    assert by_leaf(counts)["leaf"] > 100, status["conditions"][0]["message"]
     assert status["stackDepth"] == 126
     assert tally(counts, lambda stack: stack.frames[-1])[TRUNCATED] > 100
     assert "lockdown" in status["conditions"][0]["message"]
