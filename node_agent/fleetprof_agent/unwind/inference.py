@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from iced_x86 import Decoder, FlowControl, Mnemonic
+from iced_x86 import Decoder, FlowControl, Mnemonic, Register
 
 from fleetprof_agent.unwind.rows import Kind, Span, pack_rule, step
 from fleetprof_agent.unwind.stack_effects import ENTRY, OUTERMOST, Frame, after
@@ -26,6 +26,7 @@ _SIGNAL_RETURN = re.compile(rb"(\x48\xc7\xc0|\xb8)\x0f\0\0\0\x0f\x05")
 # jmp *slot(%rip), which some linkers leave undescribed.
 _PLT_ENTRY = re.compile(rb"(\xf3\x0f\x1e\xfa)?\xf2?\xff\x25")
 _PADDING = (Mnemonic.NOP, Mnemonic.INT3)
+_ARGUMENTS = (Register.RDI, Register.RSI, Register.RDX, Register.RCX, Register.R8, Register.R9)
 _CALLS = (FlowControl.CALL, FlowControl.INDIRECT_CALL)
 _JUMPS = (FlowControl.UNCONDITIONAL_BRANCH, FlowControl.CONDITIONAL_BRANCH)
 _DEAD_ENDS = (Mnemonic.HLT, Mnemonic.INT3, Mnemonic.UD2, Mnemonic.UD1, Mnemonic.UD0)
@@ -45,6 +46,8 @@ class _Guess:
     proofs: set[int] = field(default_factory=set)
     """Returns, and places where it meets code that is known."""
     aligned_calls: set[int] = field(default_factory=set)
+    passed: set[int] = field(default_factory=set)
+    """Addresses that it hands to other functions."""
     may_return: bool = False
 
     def link(self, source: int, target: int, is_doubtful: bool = False) -> None:
@@ -67,6 +70,7 @@ class _Reader:
         self._steps_left = _STEPS_PER_BYTE * sum(map(len, gaps.values()))
         self._switches: list[tuple[int, Frame]] = []
         self._returns: dict[int, bool | None] = {}
+        self._passed: set[int] = set()
         self.rules: dict[int, tuple[int, int]] = {}
 
     def read_all(self, entry_point: int) -> None:
@@ -82,6 +86,9 @@ class _Reader:
             address = start
             while address < start + len(code) and self._steps_left > 0:
                 address = self._read_from(address, code[address - start : address - start + 8])
+        # A callback that only jumps on has nothing of its own to bear it out.
+        for address in sorted(self._passed):
+            self._try(address, ENTRY, is_sure=True)
 
     def _read_from(self, address: int, code: bytes) -> int:
         """Returns where to look next."""
@@ -119,6 +126,7 @@ class _Reader:
             if switch[0] in kept:
                 insort(self._switches, switch, key=_address)
         self._returns[address] = guess.may_return
+        self._passed |= guess.passed
         return True
 
     def _follow(self, start: int, first: Frame, depth: int) -> _Guess | None:
@@ -157,6 +165,9 @@ class _Reader:
             elif flow in _JUMPS:
                 guess.link(address, instruction.near_branch_target)
                 paths.append((instruction.near_branch_target, frame))
+            elif instruction.mnemonic == Mnemonic.LEA:
+                if instruction.is_ip_rel_memory_operand and instruction.op0_register in _ARGUMENTS:
+                    guess.passed.add(instruction.ip_rel_memory_address)
             elif instruction.mnemonic == Mnemonic.CALL:
                 # Under a wrong guess the stack would be a return address away from aligned.
                 if frame is OUTERMOST or (first == ENTRY and (frame.sp or 1) % _ALIGNMENT == 0):
