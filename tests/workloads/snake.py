@@ -222,8 +222,10 @@ def damaged(how):
 def visited():
     """Threads that C starts, and that have a Python state only while they call back."""
     import ctypes
+    import functools
 
-    callback = ctypes.CFUNCTYPE(None)(spin)
+    # Long, so that making and deleting the state is a small part even on a busy machine.
+    callback = ctypes.CFUNCTYPE(None)(functools.partial(spin, 20 * ROUNDS))
     ctypes.CDLL(os.environ["VISITOR"]).visit_for_ever(callback)
 
 

@@ -13,8 +13,7 @@ static void *visit(void *callback)
 {
 	for (;;) {
 		work_alone();
-		for (int i = 0; i < 20; i++)
-			((void (*)(void))callback)();
+		((void (*)(void))callback)();
 	}
 }
 

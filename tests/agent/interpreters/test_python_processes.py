@@ -160,6 +160,7 @@ def test_a_process_beyond_the_limit_says_so(scene, monkeypatch):
     assert set(by_pid(where(scene.gather(), python_frames))) == {first.pid}
 
 
+@pytest.mark.alone
 def test_the_ten_hottest_functions_agree_with_py_spy(scene, tmp_path):
     workload = scene.read("3.12", "weights")
     scene.rig.wait(lambda: any("weight_0" in functions(stack) for stack in scene.gather(10)))

@@ -93,6 +93,7 @@ def perf_stacks(data):
             yield [place.rpartition(" (")[0] for place in own], 1
 
 
+@pytest.mark.alone
 def test_the_ten_hottest_functions_agree_with_perf(field, tmp_path):
     if not host.find_program("perf") or not host.find_program(NEEDS["redis"]):
         pytest.skip("linux-perf or redis-tools is not installed")
