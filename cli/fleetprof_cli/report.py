@@ -75,7 +75,7 @@ def command(
     pprof and folded stacks are read too. A profile that dropped samples is refused with exit code
     3, since what it lost may not be like what it kept.
     """
-    layout = _layout_for(layout, output)
+    layout = _layout_for(layout or ("top" if as_json else None), output)
     if allow_lossy and skip_lossy:
         raise BadInputError("--allow-lossy keeps what --skip-lossy leaves out: choose one.")
     if layout != "top" and (as_json or limit is not None):
@@ -111,6 +111,8 @@ def command(
 
 def _layout_for(asked: str | None, output: str) -> str:
     suffix = os.path.splitext(output)[1].lower()
+    if asked is None and suffix in (".png", ".jpg", ".jpeg", ".pdf"):
+        raise BadInputError(f"-o {output}: a flame graph is written as .html or .svg.")
     if suffix == ".svg" and asked in (None, "flamegraph"):
         return "svg"
     return asked or ("flamegraph" if suffix in (".html", ".htm") else "top")

@@ -30,6 +30,7 @@ def resolved(
 
     with Resolver(Shelf(places, servers), warn) as resolver:
         yield from map(resolver.resolve, profiles)
+        resolver.warn_of_unused()
 
 
 def read_all(files: Iterable[str], output: str, timestamps: bool) -> Iterator[Profile]:

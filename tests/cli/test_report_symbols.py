@@ -104,6 +104,7 @@ def test_another_build_of_the_program_names_nothing(tmp_path):
     (tmp_path / "other").mkdir()
     app, other = App(tmp_path), App(tmp_path / "other", "-O1")
     assert resolved(app.profile, other.path) == [(frame,) for frame in app.frames]
+    assert "none of the build IDs" in fleetprof("report", app.file, "--symbols", other.path).stderr
 
 
 def test_a_version_1_profile_gets_no_line_for_the_start_of_a_function(tmp_path):

@@ -60,10 +60,9 @@ def read_policy(body: dict[str, Any]) -> Policy:
     metadata, spec = body["metadata"], body.get("spec") or {}
     status = _read(PolicyStatus, body.get("status"))
     sampling, budget = spec.get("sampling"), spec.get("budget")
-    # A tenant's figures are judged by what it was granted, not by what it asked for.
+    # A tenant's figures are judged by the budget that it was granted, not the one it asked for.
     if status.granted and status.observed_generation == metadata["generation"]:
-        sampling = status.granted.to_api()
-        budget = (budget or {}) | sampling
+        budget = (budget or {}) | status.granted.to_api()
     return Policy(
         metadata["name"],
         metadata["generation"],

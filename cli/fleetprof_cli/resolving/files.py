@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -52,6 +52,11 @@ class Shelf:
             candidates.append(Path(recorded_path))
         found = [path for path in candidates if build_id_of(path) == build_id]
         return [*self._index.get(build_id, ()), *found]
+
+    def places_without(self, build_ids: Iterable[str]) -> list[Path]:
+        """Those that were named, and hold none of these builds."""
+        used = [path for each in build_ids for path in self._index.get(each, ())]
+        return [place for place in self._places if not any(p.is_relative_to(place) for p in used)]
 
     def download(self, build_id: str) -> Path | None:
         """Raises DebuginfodError, or OSError where the cache can't be written."""

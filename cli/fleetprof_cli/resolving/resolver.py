@@ -43,6 +43,10 @@ class Resolver(contextlib.ExitStack):
             )
         )
 
+    def warn_of_unused(self) -> None:
+        for place in self._shelf.places_without(self._binaries):
+            self._warn(f"--symbols {place} has none of the build IDs that the profile needs")
+
     def _frames_for(self, frame: Frame, is_exact: bool) -> tuple[Frame, ...]:
         if frame.kind is not FrameKind.NATIVE or not frame.build_id or frame.line:
             return (frame,)

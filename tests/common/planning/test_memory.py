@@ -1,7 +1,6 @@
 """The planner repeats some of the agent's arithmetic. These tests hold the two together."""
 
 import mmap
-import os
 
 import pytest
 
@@ -21,7 +20,9 @@ def wanted(specs, cores):
 
 @pytest.mark.bpf
 @pytest.mark.shares
-def test_map_memory_is_what_a_running_agent_reports(monkeypatch):
+def test_map_memory_is_what_a_running_agent_reports(monkeypatch, yard):
+    """The target sleeps: one that runs brings tables, which the planner leaves out."""
+    target = yard.hold("app", "true")
     monkeypatch.setattr(memory, "PAGE_BYTES", mmap.PAGESIZE)
     settings = {
         "least": (19, {"interval": "1s"}),
@@ -32,7 +33,7 @@ def test_map_memory_is_what_a_running_agent_reports(monkeypatch):
     specs = {
         name: parse_spec(
             {
-                "target": {"pids": [os.getpid()]},
+                "target": {"pids": [target.pid]},
                 "sampling": {"frequencyHz": hz, "kernelStacks": False},
                 "collection": collection,
             }

@@ -40,13 +40,14 @@ def diff_lines(totals: Totals, base: Totals, limit: int | None) -> Iterator[str]
         yield f"{label + ':':<12}{value}"
     rows = changes(Paths(totals, base))
     yield ""
-    yield "  BASE   SELF%  CHANGE    BASE  TOTAL%  CHANGE  FUNCTION"
+    width = min(max([len("FUNCTION"), *(len(row.function.name) for row in rows[:limit])]), 48)
+    yield f"  BASE   SELF%  CHANGE    BASE  TOTAL%  CHANGE  {'FUNCTION':<{width}}  BINARY"
     for function, own, base_own, total, base_total in rows[:limit]:
         figures = (
             f"{before:6.1%}  {after:6.1%}  {100 * (after - before):+6.1f}"
             for before, after in ((base_own, own), (base_total, total))
         )
-        yield f"{'  '.join(figures)}  {function.name}  {function.file}".rstrip()
+        yield f"{'  '.join(figures)}  {function.name:<{width}}  {function.file}".rstrip()
     if limit is not None and len(rows) > limit:
         yield f"... and {len(rows) - limit:,} more; --limit 0 shows all"
 
