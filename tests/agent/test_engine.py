@@ -135,7 +135,10 @@ def test_a_thousand_edits_and_passing_processes_leave_nothing_behind(rig, yard, 
         rig.wait(lambda: raw_stacks() <= of_other_tests)
         # The symbol worker comes and goes, and its socket with it.
         rig.wait(lambda: descriptors(kind="/shapes") == 0)
-        return descriptors(kind="anon_inode"), rig.snapshot.report.host.map_bytes
+        # Unwind tables are let go by another thread, which may be after the last report.
+        sampler = rig._engine._profiler.kernel.sampler
+        rig.wait(lambda: not sampler.unwinder.bytes, "the tables to go")
+        return descriptors(kind="anon_inode"), sampler.map_bytes
 
     assert churn(20) == churn(1000)
     assert by_leaf(rig.counts("p"))["leaf"] > 500

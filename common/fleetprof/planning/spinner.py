@@ -1,14 +1,14 @@
 """A workload whose stacks have a chosen depth and variety: `python spinner.py FRAMES BITS`.
 
-Python has no frame pointers and a node has no compiler, so it is a few instructions of machine
-code. They recurse to the depth, calling from one of two places as each bit of a counter says, and
-spin at the leaf: 2**BITS distinct stacks of FRAMES frames. It prints a line when it is ready.
+A node has no compiler, and a Python process costs more to sample, so it becomes a program of a few
+instructions. They recurse to the depth, calling from one of two places as each bit of a counter
+says, and spin at the leaf: 2**BITS distinct stacks of FRAMES frames. It prints a line when ready.
 """
 
 import ctypes
-import mmap
 import os
 import signal
+import struct
 import sys
 
 # Each takes the levels to descend, a mask for the counter, and the turns to spin. Neither returns.
@@ -62,22 +62,37 @@ CODE = {
 }
 _TURNS = 200_000
 _PR_SET_PDEATHSIG = 1
+_MACHINES = {"x86_64": 62, "aarch64": 183}
+_LOADED_AT = 0x400000
+_HEADERS = struct.Struct("<16sHHIQQQIHHHHHH IIQQQQQQ")
+"""An ELF file's, and that of its one segment."""
+
+
+def _passing(machine: str, arguments: tuple[int, int, int]) -> bytes:
+    if machine == "x86_64":  # mov edi, esi and edx
+        return b"".join(map(struct.Struct("<BI").pack, b"\xbf\xbe\xba", arguments))
+    return b"".join(  # movz and movk, of x0 to x2
+        struct.pack(
+            "<II", 0xD2800000 | (value & 0xFFFF) << 5 | x, 0xF2A00000 | value >> 16 << 5 | x
+        )
+        for x, value in enumerate(arguments)
+    )
 
 
 def main(frames: int, bits: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    # Through a file, so that no page is ever both writable and executable.
+    machine = os.uname().machine
+    code = _passing(machine, (frames - 1, (1 << bits) - 1, _TURNS)) + bytes.fromhex(CODE[machine])
+    size, entry = _HEADERS.size + len(code), _LOADED_AT + _HEADERS.size
+    file = (b"\x7fELF\2\1\1", 2, _MACHINES[machine], 1, entry, 64, 0, 0, 64, 56, 1, 0, 0, 0)
+    segment = (1, 5, 0, _LOADED_AT, _LOADED_AT, size, size, 1 << 16)
     fd = os.memfd_create("spinner")
-    os.write(fd, bytes.fromhex(CODE[os.uname().machine]))
-    libc_mmap = ctypes.CDLL(None, use_errno=True).mmap
-    libc_mmap.restype = ctypes.c_long
-    arguments = (0, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC, mmap.MAP_PRIVATE, fd, 0)
-    address = libc_mmap(*map(ctypes.c_long, arguments))
-    if address == -1:
-        sys.exit(f"cannot map code: {os.strerror(ctypes.get_errno())}")
+    os.write(fd, _HEADERS.pack(*file, *segment) + code)
+    if not os.access(f"/proc/self/fd/{fd}", os.X_OK):
+        sys.exit("cannot run code from memory: see vm.memfd_noexec")
     # This fails if the parent died before the signal above was asked for.
     print("ready", flush=True)
-    ctypes.CFUNCTYPE(None, *[ctypes.c_uint64] * 3)(address)(frames - 1, (1 << bits) - 1, _TURNS)
+    os.execve(fd, ["spinner"], {})
 
 
 if __name__ == "__main__":
