@@ -52,7 +52,7 @@ def daemons(cluster, tmp_path_factory):
 def texts(daemons):
     def with_a_slowdown():
         served = [daemon.probe("/metrics")[1] for daemon in daemons]
-        return all('target_slowdown_ratio{policy="cheap",' in text for text in served) and served
+        return all('target_slowdown_ratio{policy="cheap"' in text for text in served) and served
 
     return wait_for(with_a_slowdown, 60)
 
