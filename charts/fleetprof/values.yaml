@@ -138,7 +138,7 @@ agent:
   debuginfod: []
   # docs/install.md says how these are sized. A CPU limit would stall the reader and drop samples.
   resources:
-    requests: {cpu: 25m, memory: 128Mi}
+    requests: {cpu: 25m, memory: 192Mi}
     limits: {memory: 1Gi}
   # How many agents are replaced at a time. There is no surge: two can't share `stateDir`.
   maxUnavailable: 10%
