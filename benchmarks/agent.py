@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import statistics
 import time
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.bench import Row, build_workload, process_cpu_ns, require_cgroup_mount
 from tools.localcluster.cluster import Cluster
-from tools.localcluster.daemons import node_name, start_fleetprof
+from tools.localcluster.daemons import agent_state_folder, node_name, start_fleetprof
 from tools.waiting import wait_for
 
 _APPLIES, _EDITS = 5, 10
@@ -28,22 +29,31 @@ def run() -> Iterator[Row]:
             join_and_run = 'echo $$ > "$1/cgroup.procs" && exec "$2"'
             cluster.start(f"workload-{cpu}", ["sh", "-c", join_and_run, "sh", cgroup, program])
 
-        applies_s = []
+        first_s, later_s = [], []
         for _ in range(_APPLIES):
-            cluster.reset()
-            start_fleetprof(cluster, root)
-            wait_for(lambda: "connected" in _messages_since_start(cluster))
-            applies_s.append(_time_to_force(cluster, 19))
-            cluster.kubectl("delete", "pp", "bench")
-            wait_for(lambda: "policy removed" in _messages_since_start(cluster))
-            cluster.stop("agent")
-        yield _spread("apply to sampling, with the first compile", applies_s, 3)
+            # The agent keeps its bytecode there, and would otherwise compile only once.
+            shutil.rmtree(agent_state_folder(cluster), ignore_errors=True)
+            first_s.append(_apply_to_new_agent(cluster, root))
+            later_s.append(_apply_to_new_agent(cluster, root))
+        yield _spread("apply to sampling, with the first compile", first_s, 3)
+        yield _spread("the same after a restart, from cached bytecode", later_s, 3)
 
         start_fleetprof(cluster, root)
         _time_to_force(cluster, 19)
         edits_s = [_time_to_force(cluster, 19 if edit % 2 else 97) for edit in range(_EDITS)]
         yield _spread("an edit in force", edits_s, 1)
         yield from _footprint(cluster)
+
+
+def _apply_to_new_agent(cluster: Cluster, root: str) -> float:
+    cluster.reset()
+    start_fleetprof(cluster, root)
+    wait_for(lambda: "connected" in _messages_since_start(cluster))
+    took_s = _time_to_force(cluster, 19)
+    cluster.kubectl("delete", "pp", "bench")
+    wait_for(lambda: "policy removed" in _messages_since_start(cluster))
+    cluster.stop("agent")
+    return took_s
 
 
 def _spread(what: str, seconds: list[float], target_s: float) -> Row:
