@@ -81,7 +81,7 @@ def test_pprof_opens_our_file_and_agrees_on_the_totals(tmp_path):
         FOLDED.encode(),
         FOLDED.replace("\n", " \r\n\r\n").encode("utf-8-sig"),
         f"# by hand\n{FOLDED}".rstrip().encode("utf-16"),
-        gzip.compress(FOLDED.replace("12", "12.0").encode()),
+        gzip.compress(FOLDED.replace("12", "12.0").encode(), mtime=0),
     ],
 )
 def test_folded_stacks_read_the_same_however_they_were_saved(tmp_path, content):

@@ -60,7 +60,7 @@ def timed():
 def edited(edit, profile=checkout):
     message = pprof_pb2.Profile.FromString(gzip.decompress(encode(profile())))
     edit(message)
-    return gzip.compress(message.SerializeToString())
+    return gzip.compress(message.SerializeToString(), mtime=0)
 
 
 def with_header(old, new):
@@ -170,7 +170,7 @@ def test_a_failed_write_names_the_file_and_leaves_nothing(tmp_path):
     [
         (b"", "is empty"),
         (b"main;price 3\n", "expected gzipped pprof"),
-        (gzip.compress(b"some other text"), "holds no pprof data"),
+        (gzip.compress(b"some other text", mtime=0), "holds no pprof data"),
         (encode(checkout()) * 2, "can't be concatenated"),
         (encode(checkout())[:-8] + bytes(8), "compressed data is corrupt"),
         (edited(lambda m: m.ClearField("comments")), "not written by fleetprof"),
