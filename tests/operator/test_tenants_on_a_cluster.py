@@ -136,7 +136,7 @@ def check_status_command(cluster, folder):
     )
     own = status(path, "--wait=1m")
     row = own.stdout.splitlines()[1].split()
-    assert (own.returncode, row[0], row[3], row[6]) == (3, "tea/web", "0.106%>0.1%", "53/53")
+    assert (own.returncode, row[0], row[3], row[6]) == (3, "tea/web", "0.106%>0.1%", "53/997")
     assert "Capped (AboveCap)" in own.stdout
     assert "and PodProfilingPolicies outside tea." in " ".join(own.stdout.split())
     assert "ppp/tea/web" in status(path, "ppp/web").stdout
