@@ -35,6 +35,7 @@ def doctor(under, *flags):
     return result.returncode, {c["check"]: c for c in checks if c["result"] != "ok"}
 
 
+@pytest.mark.alone
 def test_doctor_finds_this_host_healthy():
     assert doctor(()) == (0, {})
 
@@ -75,6 +76,7 @@ def test_without_cgroup_v2_pids_work_and_cgroups_are_refused(yard, tmp_path):
     assert "No cgroup v2 hierarchy is mounted" in refused.stderr
 
 
+@pytest.mark.alone
 def test_a_rate_above_the_kernels_limit_is_lowered_with_the_reason(tmp_path):
     limited = pretending(tmp_path, "/proc/sys/kernel/perf_event_max_sample_rate", "800\n")
     status, counts, said = record(tmp_path, limited, shape=("split", 0, 1))
@@ -84,6 +86,7 @@ def test_a_rate_above_the_kernels_limit_is_lowered_with_the_reason(tmp_path):
     assert "perf_event_max_sample_rate (800)" in said
 
 
+@pytest.mark.alone
 def test_a_gap_in_the_online_cpus_is_left_out_of_timers_and_capacity(tmp_path):
     only_the_second = pretending(tmp_path, "/sys/devices/system/cpu/online", "1\n")
     status, counts, _ = record(
@@ -126,6 +129,7 @@ def test_a_proc_of_another_pid_namespace_is_refused(yard, tmp_path):
     assert "/proc shows another PID namespace" in result.stderr
 
 
+@pytest.mark.alone
 def test_a_cgroup_namespace_works_with_the_hosts_mount_and_is_refused_without(yard, tmp_path):
     mount = yard.tree.mount
     enter = after(f"echo $$ > {yard.tree.folder(yard.cgroup('agent'))}/cgroup.procs")
