@@ -86,7 +86,7 @@ def _compile(source: str, flags: list[str]) -> Compiled:
         raise ProblemError(
             "CompileFailed",
             f"BCC ended with status {child.returncode}: {cause}. "
-            "It needs about 150 MB for a second; check the agent's memory limit.",
+            "It needs about 150 MB, briefly; check the agent's memory limit.",
         )
     reply = json.loads(child.stdout.splitlines()[-1])
     if "missing" in reply:
