@@ -17,10 +17,12 @@ class AgentMessage(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., token: _Optional[str] = ...) -> None: ...
 
 class OperatorMessage(_message.Message):
-    __slots__ = ("assignment",)
+    __slots__ = ("assignment", "fetch")
     ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
+    FETCH_FIELD_NUMBER: _ClassVar[int]
     assignment: Assignment
-    def __init__(self, assignment: _Optional[_Union[Assignment, _Mapping]] = ...) -> None: ...
+    fetch: Fetch
+    def __init__(self, assignment: _Optional[_Union[Assignment, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("node", "agent_version")
@@ -237,3 +239,85 @@ class CpuLedger(_message.Message):
     buffer_full: int
     missed: int
     def __init__(self, cpu: _Optional[int] = ..., ticks: _Optional[int] = ..., filtered: _Optional[int] = ..., recorded: _Optional[int] = ..., map_full: _Optional[int] = ..., buffer_full: _Optional[int] = ..., missed: _Optional[int] = ...) -> None: ...
+
+class Fetch(_message.Message):
+    __slots__ = ("id", "policy", "kind", "from_age_s", "to_age_s", "namespace", "workload", "revision", "pod", "container", "confined_to", "timeout_s", "timestamps")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    FROM_AGE_S_FIELD_NUMBER: _ClassVar[int]
+    TO_AGE_S_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    WORKLOAD_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    POD_FIELD_NUMBER: _ClassVar[int]
+    CONTAINER_FIELD_NUMBER: _ClassVar[int]
+    CONFINED_TO_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    TIMESTAMPS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    policy: str
+    kind: str
+    from_age_s: float
+    to_age_s: float
+    namespace: str
+    workload: str
+    revision: str
+    pod: str
+    container: str
+    confined_to: str
+    timeout_s: float
+    timestamps: bool
+    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., kind: _Optional[str] = ..., from_age_s: _Optional[float] = ..., to_age_s: _Optional[float] = ..., namespace: _Optional[str] = ..., workload: _Optional[str] = ..., revision: _Optional[str] = ..., pod: _Optional[str] = ..., container: _Optional[str] = ..., confined_to: _Optional[str] = ..., timeout_s: _Optional[float] = ..., timestamps: _Optional[bool] = ...) -> None: ...
+
+class UploadPart(_message.Message):
+    __slots__ = ("start", "chunk", "end")
+    START_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    start: UploadStart
+    chunk: bytes
+    end: UploadEnd
+    def __init__(self, start: _Optional[_Union[UploadStart, _Mapping]] = ..., chunk: _Optional[bytes] = ..., end: _Optional[_Union[UploadEnd, _Mapping]] = ...) -> None: ...
+
+class UploadStart(_message.Message):
+    __slots__ = ("id", "node")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    node: str
+    def __init__(self, id: _Optional[str] = ..., node: _Optional[str] = ...) -> None: ...
+
+class UploadEnd(_message.Message):
+    __slots__ = ("failure", "bytes", "gaps", "early_s", "late_s", "notices", "clock_ns")
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    GAPS_FIELD_NUMBER: _ClassVar[int]
+    EARLY_S_FIELD_NUMBER: _ClassVar[int]
+    LATE_S_FIELD_NUMBER: _ClassVar[int]
+    NOTICES_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_NS_FIELD_NUMBER: _ClassVar[int]
+    failure: Notice
+    bytes: int
+    gaps: _containers.RepeatedCompositeFieldContainer[Gap]
+    early_s: float
+    late_s: float
+    notices: _containers.RepeatedCompositeFieldContainer[Notice]
+    clock_ns: int
+    def __init__(self, failure: _Optional[_Union[Notice, _Mapping]] = ..., bytes: _Optional[int] = ..., gaps: _Optional[_Iterable[_Union[Gap, _Mapping]]] = ..., early_s: _Optional[float] = ..., late_s: _Optional[float] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., clock_ns: _Optional[int] = ...) -> None: ...
+
+class Gap(_message.Message):
+    __slots__ = ("from_age_s", "to_age_s", "reason", "lost")
+    FROM_AGE_S_FIELD_NUMBER: _ClassVar[int]
+    TO_AGE_S_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
+    from_age_s: float
+    to_age_s: float
+    reason: str
+    lost: bool
+    def __init__(self, from_age_s: _Optional[float] = ..., to_age_s: _Optional[float] = ..., reason: _Optional[str] = ..., lost: _Optional[bool] = ...) -> None: ...
+
+class UploadReceipt(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
