@@ -10,6 +10,7 @@ from fleetprof.profiles.model import (
     FrameKind,
     Interval,
     Profile,
+    ProfileKind,
     Stack,
 )
 
@@ -22,8 +23,8 @@ UNNAMED = Frame("libc.so.6+0x2724a", FrameKind.NATIVE, "/usr/lib/libc.so.6", "93
 VFS_READ = Frame("vfs_read", FrameKind.KERNEL, "[kernel]", "34dadc")
 
 
-def stack(*frames, process="shop", pid=4242):
-    return Stack(process, pid, frames)
+def stack(*frames, process="shop", pid=4242, state=""):
+    return Stack(process, pid, frames, state=state)
 
 
 def interval(number, counts, frequency_hz=19, filtered=0, **drops):
@@ -41,6 +42,21 @@ def streamed(number, timeline, *args, **drops):
     )
     made.timeline = {key: list(moments) for key, moments in timeline.items()}
     return made
+
+
+def blocked(number, counts, recorded=10, one_in=1, **others):
+    """The same off-CPU: `counts` are nanoseconds, of stacks that have a state."""
+    ledger = Ledger(recorded + sum(others.values()), recorded=recorded, **others)
+    return Interval(
+        START_NS + number * TEN_SECONDS_NS,
+        TEN_SECONDS_NS,
+        0,
+        ledger,
+        Counter(counts),
+        kind=ProfileKind.OFF_CPU,
+        min_block_ns=10**6,
+        one_in=one_in,
+    )
 
 
 def checkout():

@@ -1,4 +1,7 @@
-"""The account of every timer tick: ticks = filtered + recorded + dropped."""
+"""The account of every timer tick: ticks = filtered + recorded + dropped.
+
+Off-CPU a tick is a block, and has two more ways to end: it is short, or it is thinned.
+"""
 
 from dataclasses import dataclass
 
@@ -13,6 +16,10 @@ class Ledger:
     map_full: int = 0
     buffer_full: int = 0
     missed: int = 0
+    short: int = 0
+    """Blocks that ended before `minBlock`."""
+    thinned: int = 0
+    """Blocks that throttling passed over. The weights of the others make up for them."""
 
     @property
     def dropped(self) -> int:
@@ -25,7 +32,8 @@ class Ledger:
 
     @property
     def balanced(self) -> bool:
-        return self.ticks == self.filtered + self.recorded + self.dropped
+        passed_over = self.filtered + self.short + self.thinned
+        return self.ticks == passed_over + self.recorded + self.dropped
 
     def __add__(self, other: "Ledger") -> "Ledger":
         return Ledger(
@@ -35,4 +43,6 @@ class Ledger:
             self.map_full + other.map_full,
             self.buffer_full + other.buffer_full,
             self.missed + other.missed,
+            self.short + other.short,
+            self.thinned + other.thinned,
         )

@@ -38,6 +38,8 @@ def append(joined: list[Interval], interval: Interval) -> None:
 def _continues(earlier: Interval, later: Interval) -> bool:
     return (
         earlier.frequency_hz == later.frequency_hz
+        and earlier.kind == later.kind
+        and (earlier.min_block_ns, earlier.one_in) == (later.min_block_ns, later.one_in)
         and bool(earlier.ledger.dropped) == bool(later.ledger.dropped)
         and (
             bool(earlier.timeline) == bool(later.timeline) or not (earlier.counts and later.counts)

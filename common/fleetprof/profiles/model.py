@@ -11,6 +11,15 @@ from fleetprof.profiles.ledger import Ledger
 SAMPLES = "samples"
 
 
+class ProfileKind(StrEnum):
+    ON_CPU = "OnCPU"
+    OFF_CPU = "OffCPU"
+
+
+SLEEPING, UNINTERRUPTIBLE, RUNNABLE = STATES = ("sleeping", "uninterruptible", "runnable")
+"""Why a thread is off the CPU. A runnable one is waiting for a CPU."""
+
+
 class FrameKind(StrEnum):
     NATIVE = "native"
     KERNEL = "kernel"
@@ -72,25 +81,39 @@ class Stack(NamedTuple):
     frames: tuple[Frame, ...]
     """Leaf first: kernel frames, user frames, then TRUNCATED or INCOMPLETE where one applies."""
     pod: Pod | None = None
+    state: str = ""
+    """One of STATES off-CPU, and empty on-CPU."""
 
 
 @dataclass(slots=True)
 class Interval:
-    """A stretch of time at one rate. Its counts add up to `ledger.recorded`."""
+    """A stretch of time at one rate.
+
+    On-CPU its counts are samples, and add up to `ledger.recorded`. Off-CPU they are nanoseconds,
+    already multiplied by `one_in`. A long block is in the ledger of one interval and in the counts
+    of many, so there may be counts where `ledger.recorded` is zero.
+    """
 
     start_ns: int
     """Since the Unix epoch."""
     duration_ns: int
     frequency_hz: int
+    """Zero off-CPU."""
     ledger: Ledger
     counts: Counter[Stack] = field(default_factory=Counter)
-    timeline: dict[Stack, list[tuple[int, int]]] = field(default_factory=dict)
+    timeline: dict[Stack, list[tuple[int, ...]]] = field(default_factory=dict)
     """In Stream mode, each sample's time (ns since the Unix epoch) and thread id.
 
     It is either empty, or has as many entries for every stack as that stack's count.
+    Off-CPU an entry has a third number, its nanoseconds, and these add up to the stack's count.
     """
     cpu_tax: float | None = None
     """The policy's tax on the node, as last measured when the interval was written."""
+    kind: ProfileKind = ProfileKind.ON_CPU
+    min_block_ns: int = 0
+    """Off-CPU: shorter blocks are left out."""
+    one_in: int = 1
+    """Off-CPU: under throttling, one block in this many was looked at."""
 
     def rewritten(self, rewrite: Callable[[Stack], Stack]) -> "Interval":
         """Stacks that become equal are added up."""
@@ -112,7 +135,13 @@ class Profile:
     has_ledger: bool = True
     """False for another tool's file, whose loss is unknown, and whose rate may be: it is then 0."""
     unit: str = SAMPLES
-    """What is counted."""
+    """What another tool's file counts. In our own, `kind` tells."""
+    kind_if_empty: ProfileKind = field(default=ProfileKind.ON_CPU, compare=False)
+
+    @property
+    def kind(self) -> ProfileKind:
+        """That of all of its intervals."""
+        return self.intervals[0].kind if self.intervals else self.kind_if_empty
 
     @property
     def ledger(self) -> Ledger:

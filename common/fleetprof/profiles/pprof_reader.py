@@ -8,7 +8,16 @@ from google.protobuf.message import DecodeError
 from fleetprof.errors import BadInputError
 from fleetprof.profiles import pprof_pb2, timeline
 from fleetprof.profiles.header import PREFIX, VERSION, Header, NewerVersionError, parse_header
-from fleetprof.profiles.model import POD_LABELS, Frame, FrameKind, Pod, Profile, Stack
+from fleetprof.profiles.model import (
+    POD_LABELS,
+    STATES,
+    Frame,
+    FrameKind,
+    Pod,
+    Profile,
+    ProfileKind,
+    Stack,
+)
 
 MAX_BYTES = 128 << 20
 MAX_RATIO = 200
@@ -41,11 +50,12 @@ def from_message(message: pprof_pb2.Profile, source: str, timestamps: bool) -> P
         raise BadInputError(f"{source} is damaged: it refers to entries that it lacks.") from None
     except ValueError as error:
         raise BadInputError(f"{source} is damaged: {error}.") from None
-    for interval in header.profile.intervals:
-        if interval.counts.total() != interval.ledger.recorded:
+    unit = "samples" if header.profile.kind is ProfileKind.ON_CPU else "nanoseconds"
+    for interval, total in zip(header.profile.intervals, header.totals, strict=True):
+        if interval.counts.total() != total:
             raise BadInputError(
-                f"{source} holds {interval.counts.total():,} samples for an interval whose ledger "
-                f"records {interval.ledger.recorded:,}. {_REWRITTEN}"
+                f"{source} holds {interval.counts.total():,} {unit} for an interval whose ledger "
+                f"records {total:,}. {_REWRITTEN}"
             )
     return header.profile
 
@@ -113,6 +123,7 @@ def _add_samples(message: pprof_pb2.Profile, header: Header) -> None:
     if len(timed) < len(message.timelines):
         raise ValueError("an interval has two sets of timestamps")
     pods: dict[Pod, Pod] = {}
+    off_cpu = header.profile.kind is ProfileKind.OFF_CPU
     for sample in message.samples:
         labels = {strings[label.key]: label for label in sample.labels}
         count = sample.values[0]
@@ -124,15 +135,19 @@ def _add_samples(message: pprof_pb2.Profile, header: Header) -> None:
         if "namespace" in labels:
             pod = Pod(*(strings[labels[key].text] if key in labels else "" for key in POD_LABELS))
             pod = pods.setdefault(pod, pod)
-        stack = Stack(process, pid, tuple(map(frame_at, sample.location_ids)), pod)
+        state = strings[labels["state"].text] if off_cpu else ""
+        if off_cpu and state not in STATES:
+            raise ValueError("a thread is in an unknown state")
+        stack = Stack(process, pid, tuple(map(frame_at, sample.location_ids)), pod, state)
         number = labels["interval"].number
         counts = intervals[number].counts
         if count:
             counts[stack] += count
             if number in timed:
                 timed[number].append((stack, count))
+    unpack = timeline.unpack_blocks if off_cpu else timeline.unpack
     for each in message.timelines:
-        intervals[each.interval].timeline = timeline.unpack(each.columns, timed[each.interval])
+        intervals[each.interval].timeline = unpack(each.columns, timed[each.interval])
 
 
 def _frames(

@@ -12,7 +12,15 @@ from typing import TypeVar
 
 from fleetprof.profiles import pprof_pb2, timeline
 from fleetprof.profiles.header import Header, format_header
-from fleetprof.profiles.model import POD_LABELS, Frame, FrameKind, Interval, Pod, Profile
+from fleetprof.profiles.model import (
+    POD_LABELS,
+    Frame,
+    FrameKind,
+    Interval,
+    Pod,
+    Profile,
+    ProfileKind,
+)
 
 _Key = TypeVar("_Key", bound=Hashable)
 _Value = TypeVar("_Value")
@@ -59,10 +67,15 @@ def encode(profile: Profile) -> bytes:
     message = pprof_pb2.Profile()
     strings = _Ids[str](first=0)
     strings[""]
-    message.sample_types.add(type=strings["samples"], unit=strings["count"])
-    message.sample_types.add(type=strings["cpu"], unit=strings["nanoseconds"])
-    message.period_type.CopyFrom(message.sample_types[1])
+    if on_cpu := profile.kind is ProfileKind.ON_CPU:
+        message.sample_types.add(type=strings["samples"], unit=strings["count"])
+        message.sample_types.add(type=strings["cpu"], unit=strings["nanoseconds"])
+    else:
+        message.sample_types.add(type=strings["off_cpu"], unit=strings["nanoseconds"])
+    message.period_type.CopyFrom(message.sample_types[-1])
     if intervals := profile.intervals:
+        if any(interval.kind is not profile.kind for interval in intervals):
+            raise ValueError("a profile can't hold both on-CPU and off-CPU intervals")
         message.period = _cpu_ns(1, max(interval.frequency_hz for interval in intervals))
         message.start_ns = min(interval.start_ns for interval in intervals)
         end_ns = max(interval.start_ns + interval.duration_ns for interval in intervals)
@@ -92,8 +105,8 @@ def encode(profile: Profile) -> bytes:
     message.comments.append(strings[format_header(Header(profile, kinds))])
     if (ledger := profile.ledger).dropped:
         # For readers that know nothing of the ledger: pprof prints this above every report.
-        total = ledger.recorded + ledger.dropped
-        message.comments.append(strings[f"LOSSY: {ledger.dropped} of {total} samples were dropped"])
+        total = f"{ledger.recorded + ledger.dropped} {'samples' if on_cpu else 'blocks'}"
+        message.comments.append(strings[f"LOSSY: {ledger.dropped} of {total} were dropped"])
     message.strings.extend([string.encode("utf-8", "backslashreplace") for string in strings])
     wire.append(message.SerializeToString())
     return zlib.compress(b"".join(wire), 1, _GZIP)
@@ -114,28 +127,31 @@ def _varint(number: int) -> bytes:
 def _samples(
     interval: Interval, number: int, node: str, locations: _WireIds[Frame], strings: _Ids[str]
 ) -> list[bytes]:
-    def labels_of(owner: tuple[str, int, Pod | None]) -> bytes:
+    def labels_of(owner: tuple[str, int, Pod | None, str]) -> bytes:
         sample = pprof_pb2.Sample()
         sample.labels.add(key=strings["process"], text=strings[owner[0]])
         sample.labels.add(key=strings["pid"], number=owner[1])
         sample.labels.add(key=strings["interval"], number=number)
-        for key, text in (("node", node), *zip(POD_LABELS, owner[2] or (), strict=False)):
+        of_pod = zip(POD_LABELS, owner[2] or (), strict=False)
+        for key, text in (("node", node), ("state", owner[3]), *of_pod):
             if text:
                 sample.labels.add(key=strings[key], text=strings[text])
         return sample.SerializeToString()
 
-    def ending_of(key: tuple[str, int, Pod | None, int]) -> bytes:
-        count, cpu_ns = varints[key[3]], varints[_cpu_ns(key[3], interval.frequency_hz)]
-        return _VALUES % (len(count) + len(cpu_ns), count, cpu_ns, labels[key[:3]])
+    def ending_of(key: tuple[str, int, Pod | None, str, int]) -> bytes:
+        count, cpu_ns = varints[key[4]], b""
+        if interval.kind is ProfileKind.ON_CPU:
+            cpu_ns = varints[_cpu_ns(key[4], interval.frequency_hz)]
+        return _VALUES % (len(count) + len(cpu_ns), count, cpu_ns, labels[key[:4]])
 
     varints, labels, endings = _Memo(_varint), _Memo(labels_of), _Memo(ending_of)
     samples = []
-    for (process, pid, frames, pod), count in interval.counts.items():
+    for (process, pid, frames, pod, state), count in interval.counts.items():
         if len(frames) > 1:
             path = b"".join(itemgetter(*frames)(locations))
         else:
             path = locations[frames[0]] if frames else b""
-        path_length, ending = varints[len(path)], endings[process, pid, pod, count]
+        path_length, ending = varints[len(path)], endings[process, pid, pod, state, count]
         length = varints[1 + len(path_length) + len(path) + len(ending)]
         samples.append(_SAMPLE % (length, path_length, path, ending))
     return samples

@@ -33,7 +33,7 @@ frames = st.builds(
 )
 pods = st.none() | st.builds(Pod, st.text(min_size=1, max_size=6), *[names] * 6)
 stacks = st.builds(
-    Stack, names, st.integers(0, 2**22), st.lists(frames, max_size=4).map(tuple), pods
+    Stack, names, st.integers(0, 2**22), st.lists(frames, max_size=4).map(tuple), pods, st.just("")
 )
 intervals = st.builds(
     interval,
