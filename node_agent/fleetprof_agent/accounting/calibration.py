@@ -19,7 +19,7 @@ from fleetprof_agent.problems import Problem
 RATE_HZ = 9973
 MAX_ERROR = 0.15
 
-_BURST, _READINGS_FROM_BURST = 12, 3
+_BURST, _READINGS_FROM_BURST, _MAX_BURSTS = 12, 3, 4
 _YOUNG_UNTIL, _KEPT = 9, 24
 _SHORTEST_GAP_S, _LONGEST_GAP_S, _SHORTEST_BURST_GAP_S = 0.9, 30.0, 2.0
 _ALIKE_WITHIN = 2
@@ -40,13 +40,23 @@ def _standard_error(costs_ns: Collection[float]) -> float:
     return statistics.stdev(clipped) * math.sqrt(len(costs_ns)) / len(middle)
 
 
+def _affordable_hz(costs_ns: Collection[float]) -> int:
+    """Where interrupts are very dear, as under emulation, the full rate would leave no time.
+
+    No stray reading may set it. A lower rate makes the spins longer, and on a busy node they would
+    all be cut short, so that no reading could ever raise it again.
+    """
+    if not costs_ns:
+        return _FIRST_HZ
+    return min(RATE_HZ, max(int(_MAX_LOAD * 1e9 / statistics.median_low(costs_ns)), _SLOWEST_HZ))
+
+
 class Calibration:
     """Its methods spin on the calling thread."""
 
     def __init__(self, read: Read) -> None:
         self._read = read
         self._costs_ns: deque[float] = deque(maxlen=_KEPT)
-        self._rate_hz = _FIRST_HZ
         self._under_hz = 0
         self._attempts = self._failures = self._ticks = 0
         self._read_at_s = self._burst_at_s = -math.inf
@@ -56,7 +66,7 @@ class Calibration:
     def is_due(self) -> bool:
         waited_s = time.monotonic() - self._read_at_s
         wanted = self._attempts < _YOUNG_UNTIL or self._ticks >= _TICKS_PER_READING
-        return waited_s >= (_SHORTEST_GAP_S if wanted else _LONGEST_GAP_S)
+        return waited_s >= (_SHORTEST_GAP_S if wanted or self.problem else _LONGEST_GAP_S)
 
     @property
     def problem(self) -> Problem | None:
@@ -84,27 +94,29 @@ class Calibration:
         if faster_hz <= _ALIKE_WITHIN * slower_hz or too_soon:
             return
         self._burst_at_s, self._under_hz, self._attempts = time.monotonic(), timers_hz, 0
-        burst = self._take(_BURST, max_rate_hz)
-        costs_ns = []
-        if len(burst) >= _READINGS_FROM_BURST:
-            self._costs_ns.clear()
-            parts = (burst[at::_READINGS_FROM_BURST] for at in range(_READINGS_FROM_BURST))
-            costs_ns = [middle_mean(part) for part in parts]
-        self._keep(costs_ns)
+        readings_ns: list[float] = []
+        for _ in range(_MAX_BURSTS):
+            readings_ns += self._take(_BURST, max_rate_hz)
+            if len(readings_ns) >= _READINGS_FROM_BURST:
+                self._costs_ns.clear()
+                count = max(len(readings_ns) * _READINGS_FROM_BURST // _BURST, _READINGS_FROM_BURST)
+                self._keep([middle_mean(readings_ns[at::count]) for at in range(count)])
+                if not self.problem:
+                    return
+        if len(readings_ns) < _READINGS_FROM_BURST:
+            self._keep([])
 
     def refresh(self, max_rate_hz: int) -> None:
         self._read_at_s, self._ticks = time.monotonic(), 0
         self._attempts += 1
-        self._keep(self._take(1, max_rate_hz))
+        self._keep(self._take(1 if self.tick_cost_ns else _READINGS_FROM_BURST, max_rate_hz))
 
     def _take(self, readings: int, max_rate_hz: int) -> list[float]:
         costs_ns: list[float] = []
-        # Where interrupts are very dear, as under emulation, the full rate would leave no time.
         for asked in (1, readings - 1):
             if asked:
-                costs_ns += self._read(min(self._rate_hz, max_rate_hz), asked)
-            if costs_ns:
-                self._rate_hz = min(RATE_HZ, max(int(_MAX_LOAD * 1e9 / costs_ns[0]), _SLOWEST_HZ))
+                rate_hz = _affordable_hz([*self._costs_ns, *costs_ns])
+                costs_ns += self._read(min(rate_hz, max_rate_hz), asked)
         return costs_ns
 
     def _keep(self, costs_ns: list[float]) -> None:

@@ -2,6 +2,8 @@
 
 import itertools
 
+import pytest
+
 from fleetprof_agent.accounting import calibration as module
 from fleetprof_agent.accounting.calibration import Calibration
 
@@ -96,3 +98,39 @@ def test_dear_interrupts_and_the_kernels_limit_lower_its_own_rate():
     limited = Machine(8000)
     Calibration(limited).follow(19, 600)
     assert set(limited.rates_hz) == {600}
+
+
+class BusyMachine(Machine):
+    """The long spins of a low rate never fit between its other tasks."""
+
+    def __call__(self, rate_hz, readings):
+        return super().__call__(rate_hz, readings) if rate_hz > 4000 else []
+
+
+@pytest.mark.parametrize("stray_at", [0, 12])
+def test_on_a_busy_node_one_stray_reading_does_not_end_the_readings(stray_at):
+    machine = BusyMachine(*[8000] * stray_at, 200_000, *[8000] * 100)
+    calibration = started(machine)
+    for _ in range(8):
+        calibration.refresh(NO_LIMIT)
+    assert (calibration.tick_cost_ns, calibration.problem) == (8000, None)
+
+
+def test_a_first_burst_that_disagrees_with_itself_is_followed_by_more():
+    calibration = started(Machine(*[4000, 8000, 16_000] * 4, *[8000] * 100))
+    assert (calibration.tick_cost_ns, calibration.problem) == (8000, None)
+
+
+def test_while_it_is_noisy_it_reads_at_every_chance(monkeypatch):
+    monkeypatch.setattr(module, "_SHORTEST_GAP_S", 0)
+    machine = Machine(8000)
+    calibration = started(machine)
+    machine.costs_ns = itertools.cycle([2000, 30_000])
+    for _ in range(24):
+        calibration.refresh(NO_LIMIT)
+    assert calibration.problem
+
+    machine.costs_ns = itertools.repeat(8000)
+    while calibration.is_due:
+        calibration.refresh(NO_LIMIT)
+    assert calibration.problem is None
