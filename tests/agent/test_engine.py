@@ -40,7 +40,7 @@ def test_changes_of_rate_keep_the_cpu_time_whole(rig, yard):
     intervals = rig.profiles["p"].intervals
     assert {each.frequency_hz for each in intervals} == {499, 997, 1999, 2999}
     sampled_s = sum(each.ledger.recorded / each.frequency_hz for each in intervals)
-    assert sampled_s == pytest.approx(cpu_s, rel=0.05)
+    assert sampled_s == cpu_s.seconds(rel=0.05)
 
 
 def test_an_edit_starts_the_window_afresh(rig, yard):
@@ -96,7 +96,7 @@ def test_maps_stay_under_the_ceiling(yard):
         assert 12 << 20 < rig.snapshot.report.host.map_bytes <= 16 << 20
         assert rig.report("big").notices[0].reason == "MapMemoryLimited"
         assert rig.report("big").max_stacks < 1 << 20
-        assert (rig.report("small").max_stacks, len(rig.report("small").notices)) == (16384, 0)
+        assert (rig.report("small").max_stacks, rig.notices("small")) == (16384, {})
 
 
 def test_a_timer_that_cannot_be_opened_fails_only_its_policy(rig, yard, monkeypatch):

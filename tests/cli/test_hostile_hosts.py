@@ -7,6 +7,7 @@ import pytest
 from fleetprof.profiles.model import FrameKind
 from fleetprof.profiles.pprof import read_profile
 from tests.support.cli import after, fleetprof
+from tests.support.cpu_time import CpuTime, stolen_so_far_s
 from tests.support.rig import by_leaf, counts_of, names
 from tests.support.workloads import built
 
@@ -37,7 +38,11 @@ def doctor(under, *flags):
 
 @pytest.mark.alone
 def test_doctor_finds_this_host_healthy():
-    assert doctor(()) == (0, {})
+    code, findings = doctor(())
+    if noise := findings.pop("tick cost", None):
+        # Whether the readings agree is up to the host's other guests. There must be some.
+        assert "may be off" in noise["detail"]
+    assert (code, findings) == (0, {})
 
 
 def test_without_privileges_the_cause_and_remedy_are_named(yard, tmp_path):
@@ -79,10 +84,12 @@ def test_without_cgroup_v2_pids_work_and_cgroups_are_refused(yard, tmp_path):
 @pytest.mark.alone
 def test_a_rate_above_the_kernels_limit_is_lowered_with_the_reason(tmp_path):
     limited = pretending(tmp_path, "/proc/sys/kernel/perf_event_max_sample_rate", "800\n")
+    stolen_before_s = stolen_so_far_s()
     status, counts, said = record(tmp_path, limited, shape=("split", 0, 1))
+    cpu_s = CpuTime(1, stolen_so_far_s() - stolen_before_s)
 
     assert status["frequencyHz"] == 600
-    assert counts.total() == pytest.approx(600, rel=0.1)
+    assert counts.total() == cpu_s.ticks(600, rel=0.1)
     assert "perf_event_max_sample_rate (800)" in said
 
 

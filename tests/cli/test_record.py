@@ -6,6 +6,7 @@ import pytest
 
 from fleetprof.profiles.pprof import read_profile
 from tests.support.cli import FLEETPROF, fleetprof
+from tests.support.cpu_time import CpuTime, stolen_so_far_s
 from tests.support.policies import conditions, manifest
 from tests.support.rig import by_leaf, by_pid, counts_of, spec
 from tests.support.workloads import built
@@ -36,12 +37,14 @@ def start(*arguments):
 def test_a_command_is_profiled_with_its_children_and_leaves_no_cgroup(yard, tmp_path):
     script = f"{built('shapes')} split 0 1; echo done"
     flags = ("--hz", 499, "--out", tmp_path, "--cgroup-root", yard.root)
+    stolen_before_s = stolen_so_far_s()
     result = fleetprof("record", *flags, "--", "sh", "-c", script)
+    cpu_s = CpuTime(1, stolen_so_far_s() - stolen_before_s)
 
     status, counts = results(tmp_path)
     assert (result.stdout, result.stderr.split()[0]) == ("done\n", "profiling")
     assert result.returncode == (3 if conditions(status)["OverBudget"]["status"] == "True" else 0)
-    assert status["samples"]["recorded"] == counts.total() == pytest.approx(499, rel=0.1)
+    assert status["samples"]["recorded"] == counts.total() == cpu_s.ticks(499, rel=0.1)
     assert by_leaf(counts).most_common(1)[0][0] == "sixty"
     assert not [path for path in yard.tree.folder(yard.root).iterdir() if path.is_dir()]
 
@@ -60,7 +63,7 @@ def test_the_status_covers_the_whole_run_and_a_signal_ends_it_well(yard, tmp_pat
     [status_file] = tmp_path.glob("*.status.json")
     status, counts = results(tmp_path, status_file.name.removesuffix(".status.json"))
     samples = status["samples"]
-    assert samples["recorded"] == counts.total() == pytest.approx(997 * cpu_s, rel=0.05)
+    assert samples["recorded"] == counts.total() == cpu_s.ticks(997, rel=0.05)
     assert samples["ticks"] == samples["filtered"] + samples["recorded"]
     assert min(status["microcores"].values()) > 0
 

@@ -175,7 +175,7 @@ def test_sigterm_writes_the_open_interval_and_every_log_line_is_json(cluster, ag
     os.kill(agent.pid, signal.SIGTERM)
     wait_for(lambda: agent.pid is None, what="the agent to stop")
     [path] = agent.profiles("p")
-    assert read_profile(path).ledger.recorded == pytest.approx(997 * cpu_s, rel=0.05)
+    assert read_profile(path).ledger.recorded == cpu_s.ticks(997, rel=0.05)
     assert path.stat().st_mode & 0o777 == 0o600
     assert [json.loads(line) for line in agent.log.splitlines()][-1]["message"] == "agent stopped"
 

@@ -84,6 +84,11 @@ class Rig(contextlib.AbstractContextManager):
     def report(self, name):
         return next(each for each in self.snapshot.report.policies if each.uid == name)
 
+    def notices(self, name):
+        """By reason, but for the one that the host's other guests bring and take away."""
+        notices = self.report(name).notices
+        return {each.reason: each.message for each in notices if each.reason != "NoisyCalibration"}
+
     def wait_for_samples(self, name, count):
         goal = self.profiles[name].ledger.recorded + count
         self.wait(lambda: self.profiles[name].ledger.recorded >= goal, f"{count} samples")

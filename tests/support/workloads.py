@@ -9,6 +9,7 @@ import uuid
 from pathlib import Path
 
 from fleetprof_agent.targets.cgroups import CgroupTree
+from tests.support.cpu_time import CpuTime, stolen_so_far_s
 
 SOURCES = Path(__file__).parents[1] / "workloads"
 _FLAGS = ("-O1", "-fno-omit-frame-pointer", "-fno-optimize-sibling-calls", "-pthread")
@@ -37,6 +38,7 @@ class Workload:
         self.pid = self._process.pid
 
     def go(self):
+        self._stolen_before_s = stolen_so_far_s()
         self._process.stdin.write(b"\n")
         self._process.stdin.close()
         return self
@@ -45,7 +47,7 @@ class Workload:
         """Waits for the end, and returns the CPU seconds that the kernel charged to it."""
         _, status, usage = os.wait4(self.pid, 0)
         self._process.returncode = os.waitstatus_to_exitcode(status)
-        return usage.ru_utime + usage.ru_stime
+        return CpuTime(usage.ru_utime + usage.ru_stime, stolen_so_far_s() - self._stolen_before_s)
 
     def kill(self):
         self._process.kill()

@@ -47,7 +47,7 @@ def test_throttle_steps_down_within_two_intervals_and_keeps_the_weights(rig, yar
     intervals = rig.profiles["t"].intervals
     assert sum(each.duration_ns for each in intervals if each.frequency_hz == 9973) <= 2e9
     sampled_s = sum(each.ledger.recorded / each.frequency_hz for each in intervals)
-    assert sampled_s == pytest.approx(cpu_s, rel=0.05)
+    assert sampled_s == cpu_s.seconds(rel=0.05)
 
 
 def test_a_slowdown_budget_throttles_and_the_rate_climbs_back_when_there_is_room(rig, yard):

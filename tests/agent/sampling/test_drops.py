@@ -22,7 +22,7 @@ def test_a_small_quota_drops_and_a_neighbour_with_room_does_not(rig, yard):
 
     small, roomy = (ledger_of(reports[name].measurement) for name in ("small", "roomy"))
     assert small.map_full == small.dropped > 0.9 * roomy.recorded
-    assert small.recorded + small.dropped == roomy.recorded == pytest.approx(997 * cpu_s, rel=0.05)
+    assert small.recorded + small.dropped == roomy.recorded == cpu_s.ticks(997, rel=0.05)
     assert roomy.dropped == 0
     assert all(len(interval.counts) <= 12 for interval in rig.profiles["small"].intervals)
 
@@ -45,7 +45,7 @@ def test_a_full_ring_is_counted_as_buffer_full(rig, yard, monkeypatch):
     ledger = ledger_of(rig.stop()["p"].measurement)
 
     assert ledger.buffer_full == ledger.dropped > 0
-    assert ledger.recorded + ledger.dropped == pytest.approx(4999 * cpu_s, rel=0.05)
+    assert ledger.recorded + ledger.dropped == cpu_s.ticks(4999, rel=0.05)
 
 
 def test_samples_that_a_stuck_writer_has_no_room_for_are_drops(yard, monkeypatch):
@@ -72,7 +72,6 @@ def test_a_profile_that_cannot_be_written_is_reported_and_sampling_goes_on(yard)
         rig.apply(p=spec(all=True))
         yard.start("app", "split")
         rig.wait(lambda: rig.snapshot.unwritten_profiles >= 2)
-        report = rig.report("p")
-        assert report.state == "Profiling"
-        assert [notice.reason for notice in report.notices] == ["ProfileNotWritten"]
-        assert "No space left" in report.notices[0].message
+        assert rig.report("p").state == "Profiling"
+        assert list(rig.notices("p")) == ["ProfileNotWritten"]
+        assert "No space left" in rig.notices("p")["ProfileNotWritten"]

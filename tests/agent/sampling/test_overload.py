@@ -6,6 +6,7 @@ import time
 import pytest
 
 from fleetprof.verdict.figures import ledger_of
+from tests.support.cpu_time import CpuTime
 from tests.support.rig import Rig, reader_stopped, spec
 from tests.support.workloads import built
 
@@ -20,7 +21,8 @@ TINY = {
 
 def on_every_cpu(yard, cpu_seconds, shape=A_MILLION_STACKS):
     workloads = [yard.start("app", *shape, cpu_seconds, cpu=cpu) for cpu in CPUS]
-    return sum(workload.finish() for workload in workloads)
+    spent = [workload.finish() for workload in workloads]
+    return CpuTime(sum(spent), spent[-1].stolen_s)
 
 
 def test_a_stream_has_each_samples_time_and_thread(rig, yard):
@@ -55,7 +57,7 @@ def test_under_overload_every_sample_is_recorded_or_counted_as_lost(rig, yard, m
     measurement = rig.stop()["p"].measurement
 
     ledger = ledger_of(measurement)
-    assert ledger.recorded + ledger.dropped == pytest.approx(1999 * cpu_s, rel=0.02)
+    assert ledger.recorded + ledger.dropped == cpu_s.ticks(1999, rel=0.02)
     lost = {row.cpu: (row.map_full, row.buffer_full) for row in measurement.cpus}
     assert all(lost[cpu][mode == "Stream"] > 1000 for cpu in CPUS)
     assert ledger == rig.profiles["p"].ledger
@@ -71,7 +73,7 @@ def test_with_default_settings_a_million_stacks_on_every_cpu_lose_nothing(yard, 
     intervals = rig.profiles["p"].intervals
     assert rig.profiles["p"].ledger.dropped == 0
     sampled_s = sum(each.ledger.recorded / each.frequency_hz for each in intervals)
-    assert sampled_s == pytest.approx(cpu_s, rel=0.02)
+    assert sampled_s == cpu_s.seconds(rel=0.02)
     assert len(rig.counts("p")) > 16384
 
 

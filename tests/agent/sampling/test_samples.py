@@ -20,7 +20,7 @@ def test_a_known_split_is_found_with_hz_times_cpu_seconds_samples(rig, yard):
     report = rig.stop()["p"]
 
     counts = rig.counts("p")
-    assert counts.total() == pytest.approx(997 * cpu_s, rel=0.05)
+    assert counts.total() == cpu_s.ticks(997, rel=0.05)
     leaves = by_leaf(counts)
     for function, share in (("sixty", 0.6), ("thirty", 0.3), ("ten", 0.1)):
         assert leaves[function] / counts.total() == pytest.approx(share, abs=0.04)
@@ -53,7 +53,7 @@ def test_short_bursts_on_an_idle_cpu_get_their_full_share(rig, yard):
     cpu_s = yard.start("app", "bursts", 0, 0.25).finish()
     rig.stop()
 
-    assert rig.counts("p").total() == pytest.approx(4999 * cpu_s, rel=0.05)
+    assert rig.counts("p").total() == cpu_s.ticks(4999, rel=0.05)
     assert rig.profiles["p"].ledger.dropped == 0
 
 
@@ -70,7 +70,7 @@ def test_policies_on_one_process_each_get_their_own_whole_profile(rig, yard):
 
     for name, hz, depth in (("shallow", 997, 16), ("slow", 499, 300)):
         counts = rig.counts(name)
-        assert counts.total() == pytest.approx(hz * cpu_s, rel=0.05)
+        assert counts.total() == cpu_s.ticks(hz, rel=0.05)
         assert max(len(user_names(stack)) for stack in counts) == depth
         cut = tally(counts, lambda stack: stack.frames[-1])[TRUNCATED]
         assert cut == reports[name].measurement.truncated > 0.95 * counts.total()

@@ -25,7 +25,7 @@ def test_a_child_cgroup_made_later_is_included_and_so_is_a_move_into_one(rig, ya
     rig.wait(lambda: by_pid(rig.counts("p"))[mover.pid])
     rig.stop()
 
-    assert by_pid(rig.counts("p"))[late.pid] == pytest.approx(997 * cpu_s, rel=0.1)
+    assert by_pid(rig.counts("p"))[late.pid] == cpu_s.ticks(997, rel=0.1)
 
 
 def test_a_missing_cgroup_means_no_timer_until_it_appears(rig, yard):
