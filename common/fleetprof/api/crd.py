@@ -6,12 +6,12 @@ no unions. A field that may be None is one that may be left out.
 
 from pydantic import BaseModel
 
-from fleetprof.api import names
+from fleetprof.api import names, profile_request
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.spec_model import model_in
 from fleetprof.api.status import PolicyStatus, ProfilingNodeStatus
 from fleetprof.api.tenant_policy import TenantSpec
-from fleetprof.api.values import Schema
+from fleetprof.api.values import Schema, cel
 
 # The API server would add a default to every stored policy, and an operator that predates the
 # field would then refuse them all: between the two halves of an upgrade, or after a rollback.
@@ -19,7 +19,7 @@ _DEFAULTED_BY_READERS = ("profiles", "unwind")
 
 
 def definitions() -> list[Schema]:
-    return [policy_definition(), pod_policy_definition(), node_definition()]
+    return [policy_definition(), pod_policy_definition(), node_definition(), request_definition()]
 
 
 def policy_definition() -> Schema:
@@ -101,6 +101,33 @@ def node_definition() -> Schema:
             _column("Agent", "string", ".status.agentVersion", wide=True),
         ],
     )
+
+
+def request_definition() -> Schema:
+    spec = _schema_of(profile_request.RequestSpec, "Who asks for which samples. It can't change.")
+    rules = cel(("self == oldSelf", "a ProfileRequest can't be changed: create another"))
+    for key, more in rules.items():
+        spec[key] += more
+    resource = _names(profile_request.KIND, profile_request.PLURAL, "preq")
+    # Or `kubectl get fleetprof` would fail for those who may only read policies.
+    del resource["categories"]
+    crd = _definition(
+        resource,
+        {
+            "description": "A ProfileRequest lets its creator fetch one profile, within a minute: "
+            "of its own namespace, or from fleetprof's namespace of any. `fleetprof fetch` makes "
+            "it, and the operator deletes it.",
+            "required": ["spec"],
+            "properties": {"spec": spec},
+        },
+        [
+            _column("Requester", "string", ".spec.requester"),
+            _column("Policy", "string", ".spec.policy"),
+        ],
+        scope="Namespaced",
+    )
+    del crd["spec"]["versions"][0]["subresources"]
+    return crd
 
 
 def _names(kind: str, plural: str, short: str) -> Schema:

@@ -30,7 +30,7 @@ def web(cluster):
 @pytest.mark.parametrize("crd", definitions(), ids=lambda crd: crd["spec"]["names"]["kind"])
 def test_every_field_has_a_description(crd):
     found = dict(fields(crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]))
-    assert len(found) > 20
+    assert len(found) > (10 if crd["spec"]["names"]["kind"] == "ProfileRequest" else 20)
     assert [path for path, field in found.items() if not field.get("description")] == []
 
 
