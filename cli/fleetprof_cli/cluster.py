@@ -1,4 +1,4 @@
-"""Lists and watches fleetprof's objects, and puts each failure into one line with its remedy."""
+"""Talks to the API server, and puts each failure into one line with its remedy."""
 
 import contextlib
 import json
@@ -25,6 +25,7 @@ _READ_S = 30
 _WATCH_S = 45
 """The server ends each watch after this long, so a longer silence means a dead connection."""
 _TRIES_WHEN_BUSY = 4
+_METHODS = {"get": "GET", "list": "GET", "create": "POST", "delete": "DELETE"}
 
 
 class ClusterError(FleetprofError):
@@ -37,6 +38,32 @@ class ClusterError(FleetprofError):
 class Page(NamedTuple):
     items: list[Body]
     resource_version: str
+
+
+class Access(NamedTuple):
+    """What RBAC is asked for."""
+
+    verb: str
+    resource: str
+    """In the plural, perhaps with a subresource, as in services/proxy."""
+    namespace: str = ""
+    group: str = GROUP
+    name: str = ""
+
+    def __str__(self) -> str:
+        resource, slash, part = self.resource.partition("/")
+        words = f"{self.verb} {resource}{self.group and '.'}{self.group}{slash}{part}"
+        words += self.name and f" {self.name}"
+        return words + (self.namespace and f" in the namespace {self.namespace}")
+
+    @property
+    def path(self) -> str:
+        version = API_VERSION if self.group == GROUP else f"{self.group}/v1"
+        root = f"/apis/{version}" if self.group else "/api/v1"
+        scope = f"/namespaces/{quote(self.namespace, safe='')}" if self.namespace else ""
+        resource, slash, part = self.resource.partition("/")
+        name = self.name and f"/{quote(self.name, safe=':')}"
+        return f"{root}{scope}/{resource}{name}{slash}{part}"
 
 
 class _Login(NamedTuple):
@@ -87,6 +114,52 @@ class Cluster:
                         raise self._refusal(plural, "watch", body["code"], body.get("message"))
                     yield event["type"], body
 
+    def call(self, access: Access, body: Body | None = None, **query: str) -> Body:
+        """Gets, lists, creates or deletes. A ClusterError has the server's own words."""
+        content = None if body is None else json.dumps(body).encode()
+        path = f"{access.path}?{urlencode(query)}"
+        headers = {"Content-Type": "application/json"}
+        with self.open(_METHODS[access.verb], path, content, headers) as response:
+            if response.status >= HTTPStatus.MULTIPLE_CHOICES:
+                raise self.error_in(response, f"cannot {access}")
+            return dict(json.loads(response.read()))
+
+    def may(self, access: Access) -> bool:
+        resource, _, part = access.resource.partition("/")
+        attributes = access._asdict() | {"resource": resource, "subresource": part}
+        review = Access("create", "selfsubjectaccessreviews", group="authorization.k8s.io")
+        answer = self.call(review, {"spec": {"resourceAttributes": attributes}})
+        return bool(answer.get("status", {}).get("allowed"))
+
+    @contextlib.contextmanager
+    def open(
+        self,
+        method: str,
+        path: str,
+        content: bytes | None = None,
+        headers: dict[str, str] | None = None,
+        read_s: float = _READ_S,
+    ) -> Iterator[urllib3.BaseHTTPResponse]:
+        """The response, whatever its status. A failure to read it is a ClusterError too."""
+        try:
+            with self._answer(method, path, content, headers or {}, read_s) as response:
+                yield response
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            raise ClusterError(
+                f"cannot reach the API server at {self._server}: {cause_of(error)}"
+            ) from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise ClusterError(
+                f"{self._server} does not answer as a Kubernetes API server does. "
+                "Check the kubeconfig's server and user"
+            ) from error
+
+    def error_in(self, response: urllib3.BaseHTTPResponse, lead: str) -> ClusterError:
+        if response.status == HTTPStatus.UNAUTHORIZED:
+            return self._refusal("", "", response.status, None)
+        said = one_line(str(_message_in(response) or f"status {response.status}"))
+        return ClusterError(f"{lead}: {said}", response.status)
+
     def _log_in(self) -> _Login:
         found: Any = load_configuration(*self._source)
         headers = {"Accept": "application/json", "User-Agent": f"fleetprof/{__version__}"}
@@ -108,30 +181,24 @@ class Cluster:
     ) -> Iterator[urllib3.BaseHTTPResponse]:
         scope = f"namespaces/{quote(namespace, safe='')}/" if namespace else ""
         path = f"/apis/{API_VERSION}/{scope}{plural}?{urlencode(query)}"
-        try:
-            with self._answer(path, verb, read_s) as response:
-                if response.status != HTTPStatus.OK:
-                    raise self._refusal(plural, verb, response.status, _message_in(response))
-                yield response
-        except (urllib3.exceptions.HTTPError, OSError) as error:
-            raise ClusterError(
-                f"cannot reach the API server at {self._server}: {_cause_of(error)}"
-            ) from error
-        except (ValueError, KeyError, TypeError) as error:
-            raise ClusterError(
-                f"{self._server} does not answer as a Kubernetes API server does. "
-                "Check the kubeconfig's server and user"
-            ) from error
+        headers = {"Accept-Encoding": "gzip"} if verb == "list" else {}
+        with self.open("GET", path, None, headers, read_s) as response:
+            if response.status != HTTPStatus.OK:
+                raise self._refusal(plural, verb, response.status, _message_in(response))
+            yield response
 
-    def _answer(self, path: str, verb: str, read_s: float) -> urllib3.BaseHTTPResponse:
+    def _answer(
+        self, method: str, path: str, content: bytes | None, headers: dict[str, str], read_s: float
+    ) -> urllib3.BaseHTTPResponse:
         """Logs in again once after a 401, since tokens expire, and gives a busy server time."""
         busy, renewed = 0, False
         while True:
             login = self._login
             response = login.pool.request(
-                "GET",
+                method,
                 login.server + path,
-                headers=login.headers | ({"Accept-Encoding": "gzip"} if verb == "list" else {}),
+                body=content,
+                headers=login.headers | headers,
                 timeout=urllib3.Timeout(connect=_CONNECT_S, read=read_s),
                 retries=False,
                 redirect=False,
@@ -175,7 +242,7 @@ def _message_in(response: urllib3.BaseHTTPResponse) -> object:
         return text[:200].decode(errors="replace")
 
 
-def _cause_of(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     """The innermost error, since urllib3's own begin with the address of an object."""
     if isinstance(error, urllib3.exceptions.ProtocolError):
         return "the connection was lost"

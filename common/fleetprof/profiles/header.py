@@ -4,10 +4,12 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from fleetprof.profiles.coverage import Coverage, Part
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import FrameKind, Interval, Profile, ProfileKind
 
-VERSION = 2
+VERSION = 3
+"""Only a partial profile has it, so that a reader that would take one for whole refuses it."""
 # pprof doesn't display a comment that starts with "#".
 PREFIX = "#fleetprof "
 
@@ -31,12 +33,14 @@ class Header:
 def format_header(header: Header) -> str:
     profile = header.profile
     document = {
-        "version": VERSION if profile.exact_offsets else 1,
+        "version": VERSION if profile.coverage.missing else 2 if profile.exact_offsets else 1,
         "type": profile.kind,
         "policy": profile.policy,
         "node": profile.node,
         "intervals": [_interval_to_json(interval) for interval in profile.intervals],
         "mappingKinds": header.kinds,
+        **profile.coverage.to_json(),
+        **({} if profile.exact_offsets else {"exactOffsets": False}),
     }
     return PREFIX + json.dumps(document, separators=(",", ":"))
 
@@ -57,14 +61,15 @@ def parse_header(comment: str) -> Header:
         total = "recorded" if of_kind is ProfileKind.ON_CPU else "totalNs"
         totals = tuple(_number(entry, total) for entry in document["intervals"])
         kinds = {int(key): FrameKind(kind) for key, kind in document["mappingKinds"].items()}
+        coverage = Coverage.from_json(document)
     except (KeyError, TypeError, AttributeError, RecursionError, json.JSONDecodeError):
         raise ValueError("its header is malformed") from None
-    profile = Profile(policy, node, intervals, exact_offsets=version > 1, kind_if_empty=of_kind)
+    exact = version > 1 and document.get("exactOffsets") is not False
+    profile = Profile(policy, node, intervals, exact, kind_if_empty=of_kind, coverage=coverage)
     return Header(profile, kinds, totals)
 
 
-def _interval_to_json(interval: Interval) -> dict[str, float]:
-    ledger = interval.ledger
+def _ledger_to_json(ledger: Ledger, kind: ProfileKind) -> dict[str, int]:
     figures = (
         ledger.ticks,
         ledger.filtered,
@@ -73,20 +78,43 @@ def _interval_to_json(interval: Interval) -> dict[str, float]:
         ledger.buffer_full,
         ledger.missed,
     )
+    blocks = (
+        {} if kind is ProfileKind.ON_CPU else {"short": ledger.short, "thinned": ledger.thinned}
+    )
+    return dict(zip(_LEDGER_KEYS, figures, strict=True)) | blocks
+
+
+def _ledger_from_json(entry: Any, kind: ProfileKind) -> Ledger:
+    keys = _LEDGER_KEYS if kind is ProfileKind.ON_CPU else (*_LEDGER_KEYS, "short", "thinned")
+    return Ledger(*(_number(entry, key) for key in keys))
+
+
+def _interval_to_json(interval: Interval) -> dict[str, Any]:
     return {
         "startNs": interval.start_ns,
         "durationNs": interval.duration_ns,
         "frequencyHz": interval.frequency_hz,
-        **dict(zip(_LEDGER_KEYS, figures, strict=True)),
+        **_ledger_to_json(interval.ledger, interval.kind),
         **({} if interval.cpu_tax is None else {"cpuTax": interval.cpu_tax}),
         **({} if interval.kind is ProfileKind.ON_CPU else _blocks_to_json(interval)),
+        **_origins_to_json(interval),
     }
+
+
+def _origins_to_json(interval: Interval) -> dict[str, Any]:
+    # Of the pods in its counts alone: an interval that was filtered must not name the others.
+    present = interval.presence_ns() if interval.pod_ns else {}
+    pod_ns = {"/".join(pod): present_ns for pod, present_ns in present.items()}
+    parts = [
+        {"node": part.node, "durationNs": part.duration_ns, "replicaNs": part.replica_ns}
+        | _ledger_to_json(part.ledger, interval.kind)
+        for part in interval.parts
+    ]
+    return {key: value for key, value in (("podNs", pod_ns), ("nodes", parts)) if value}
 
 
 def _blocks_to_json(interval: Interval) -> dict[str, int]:
     return {
-        "short": interval.ledger.short,
-        "thinned": interval.ledger.thinned,
         "minBlockNs": interval.min_block_ns,
         "oneIn": interval.one_in,
         "totalNs": interval.counts.total(),
@@ -95,8 +123,11 @@ def _blocks_to_json(interval: Interval) -> dict[str, int]:
 
 def _interval_from_json(entry: Any, kind: ProfileKind) -> Interval:
     on_cpu = kind is ProfileKind.ON_CPU
-    keys = _LEDGER_KEYS if on_cpu else (*_LEDGER_KEYS, "short", "thinned")
-    ledger = Ledger(*(_number(entry, key) for key in keys))
+    ledger = _ledger_from_json(entry, kind)
+    pod_ns = entry.get("podNs", {})
+    parts = tuple(_part_from_json(each, kind) for each in entry.get("nodes", ()))
+    if parts and sum((part.ledger for part in parts), Ledger()) != ledger:
+        raise ValueError("its nodes' ledgers don't add up")
     tax = entry.get("cpuTax")
     return Interval(
         _number(entry, "startNs"),
@@ -107,7 +138,16 @@ def _interval_from_json(entry: Any, kind: ProfileKind) -> Interval:
         kind=kind,
         min_block_ns=0 if on_cpu else _number(entry, "minBlockNs"),
         one_in=1 if on_cpu else _number(entry, "oneIn", least=1),
+        pod_ns={key.partition("/")[::2]: _number(pod_ns, key) for key in pod_ns},
+        parts=parts,
     )
+
+
+def _part_from_json(entry: Any, kind: ProfileKind) -> Part:
+    if not isinstance(entry["node"], str):
+        raise TypeError
+    times_ns = _number(entry, "durationNs"), _number(entry, "replicaNs")
+    return Part(entry["node"], *times_ns, _ledger_from_json(entry, kind))
 
 
 def _number(entry: Any, key: str, least: int = 0) -> int:

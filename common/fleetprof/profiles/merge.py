@@ -24,21 +24,31 @@ def append(joined: list[Interval], interval: Interval) -> None:
     """One step of `compact`, for a list that it has built."""
     if joined and _continues(joined[-1], interval):
         last = joined[-1]
+        add_presence(last, interval)
         last.duration_ns = max(interval.start_ns + interval.duration_ns - last.start_ns, 0)
         last.ledger += interval.ledger
         last.cpu_tax = max(last.cpu_tax or 0, interval.cpu_tax or 0) or None
         last.counts.update(interval.counts)
     else:
         last = replace(interval, counts=interval.counts.copy(), timeline={})
+        last.pod_ns = interval.pod_ns.copy()
         joined.append(last)
     for stack, moments in interval.timeline.items():
         last.timeline.setdefault(stack, []).extend(moments)
+
+
+def add_presence(into: Interval, interval: Interval) -> None:
+    """Keeps `into.pod_ns` true. It comes before the other's counts and duration are added."""
+    into.pod_ns = into.pod_ns or into.presence_ns()
+    for pod, present_ns in interval.presence_ns().items():
+        into.pod_ns[pod] = into.pod_ns.get(pod, 0) + present_ns
 
 
 def _continues(earlier: Interval, later: Interval) -> bool:
     return (
         earlier.frequency_hz == later.frequency_hz
         and earlier.kind == later.kind
+        and not (earlier.parts or later.parts)
         and (earlier.min_block_ns, earlier.one_in) == (later.min_block_ns, later.one_in)
         and bool(earlier.ledger.dropped) == bool(later.ledger.dropped)
         and (

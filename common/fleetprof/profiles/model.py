@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import NamedTuple
 
+from fleetprof.profiles.coverage import Coverage, Part
 from fleetprof.profiles.ledger import Ledger
 
 SAMPLES = "samples"
@@ -114,6 +115,18 @@ class Interval:
     """Off-CPU: shorter blocks are left out."""
     one_in: int = 1
     """Off-CPU: under throttling, one block in this many was looked at."""
+    pod_ns: dict[tuple[str, str], int] = field(default_factory=dict, compare=False)
+    """In a joined interval, for how much of it a pod had samples, by its namespace and name.
+
+    Where it is empty, each had them throughout.
+    """
+    parts: tuple[Part, ...] = ()
+    """In a fetched profile, the nodes whose samples it holds."""
+
+    def presence_ns(self) -> dict[tuple[str, str], int]:
+        """`pod_ns` for just the pods that are in `counts`, and for all of those."""
+        pods = {stack.pod[:2] for stack in self.counts if stack.pod}
+        return {pod: self.pod_ns.get(pod, self.duration_ns) for pod in sorted(pods)}
 
     def rewritten(self, rewrite: Callable[[Stack], Stack]) -> "Interval":
         """Stacks that become equal are added up."""
@@ -137,6 +150,7 @@ class Profile:
     unit: str = SAMPLES
     """What another tool's file counts. In our own, `kind` tells."""
     kind_if_empty: ProfileKind = field(default=ProfileKind.ON_CPU, compare=False)
+    coverage: Coverage = field(default_factory=Coverage)
 
     @property
     def kind(self) -> ProfileKind:

@@ -11,6 +11,7 @@ from operator import itemgetter
 from typing import TypeVar
 
 from fleetprof.profiles import pprof_pb2, timeline
+from fleetprof.profiles.coverage import describe_missing
 from fleetprof.profiles.header import Header, format_header
 from fleetprof.profiles.model import (
     POD_LABELS,
@@ -84,7 +85,8 @@ def encode(profile: Profile) -> bytes:
     wire: list[bytes] = []
     locations = _WireIds[Frame]()
     for number, interval in enumerate(intervals, 1):
-        wire += _samples(interval, number, profile.node, locations, strings)
+        node = interval.parts[0].node if len(interval.parts) == 1 else profile.node
+        wire += _samples(interval, number, node, locations, strings)
         if interval.timeline:
             message.timelines.add(interval=number, columns=timeline.pack(interval))
     mappings = _WireIds[tuple[FrameKind, str, str]]()
@@ -107,6 +109,8 @@ def encode(profile: Profile) -> bytes:
         # For readers that know nothing of the ledger: pprof prints this above every report.
         total = f"{ledger.recorded + ledger.dropped} {'samples' if on_cpu else 'blocks'}"
         message.comments.append(strings[f"LOSSY: {ledger.dropped} of {total} were dropped"])
+    if missing := profile.coverage.missing:
+        message.comments.append(strings[f"PARTIAL: {describe_missing(missing)}"])
     message.strings.extend([string.encode("utf-8", "backslashreplace") for string in strings])
     wire.append(message.SerializeToString())
     return zlib.compress(b"".join(wire), 1, _GZIP)

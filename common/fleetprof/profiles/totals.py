@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fleetprof.errors import BadInputError
+from fleetprof.profiles.coverage import Coverage
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import SAMPLES, Frame, Interval, Profile, Stack
 
@@ -20,7 +21,7 @@ class Extent:
 
     def add(self, interval: Interval) -> None:
         self.intervals += 1
-        self.duration_ns += interval.duration_ns
+        self.duration_ns += sum(part.duration_ns for part in interval.parts) or interval.duration_ns
         self.ledger += interval.ledger
 
 
@@ -31,6 +32,7 @@ class Totals:
         self.nodes: set[str] = set()
         self.without_ledger: set[str] = set()
         """The files of other tools."""
+        self.coverage = Coverage()
         self.unit = SAMPLES
         self.worst_tax: float | None = None
         self.replica_ns = 0
@@ -47,9 +49,11 @@ class Totals:
         """Raises BadInputError for one that counts something else than those before it."""
         self._check_measure(profile)
         (self.policies if profile.has_ledger else self.without_ledger).add(profile.policy)
-        if profile.has_ledger:
+        if profile.node:
             self.nodes.add(profile.node)
+        self.coverage += profile.coverage
         for interval in profile.intervals:
+            self.nodes.update(part.node for part in interval.parts)
             if self._skip_lossy and interval.ledger.dropped:
                 self.left_out.add(interval)
                 continue
@@ -60,8 +64,10 @@ class Totals:
                 self.end_ns = max(self.end_ns or 0, interval.start_ns + interval.duration_ns)
             if interval.cpu_tax is not None:
                 self.worst_tax = max(self.worst_tax or 0, interval.cpu_tax)
-            pods = {stack.pod[:2] for stack in interval.counts if stack.pod}
-            self.replica_ns += interval.duration_ns * max(len(pods), 1)
+            if interval.parts:
+                self.replica_ns += sum(part.replica_ns for part in interval.parts)
+            else:
+                self.replica_ns += sum(interval.presence_ns().values()) or interval.duration_ns
             if interval.frequency_hz or not profile.has_ledger:
                 self._counts_by_rate[interval.frequency_hz].update(interval.counts)
                 self._ledger_by_rate[interval.frequency_hz] += interval.ledger

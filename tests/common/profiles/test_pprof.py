@@ -179,7 +179,7 @@ def test_a_failed_write_names_the_file_and_leaves_nothing(tmp_path):
         (edited(lambda m: m.samples.pop(), timed), "timestamps don't match"),
         (edited(lambda m: m.timelines.add(interval=2), timed), "two sets of timestamps"),
         (edited(lambda m: m.timelines.add(interval=3), timed), "entries that it lacks"),
-        (with_header(b'"version":2', b'"version":3'), "version 3.*Upgrade fleetprof"),
+        (with_header(b'"version":2', b'"version":4'), "version 4.*Upgrade fleetprof"),
         (with_header(b'"frequencyHz":19', b'"frequencyHz":0'), "frequencyHz .* out of range"),
         (with_header(b'"mapFull":60', b'"mapFull":-60'), "mapFull .* out of range"),
         (with_header(b'"mapFull":60,', b""), "header is malformed"),

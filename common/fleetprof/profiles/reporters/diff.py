@@ -57,6 +57,7 @@ def diff_json(totals: Totals, base: Totals, limit: int | None) -> str:
     document = {
         "version": JSON_VERSION,
         "lossy": any(each.kept.ledger.dropped for each in (totals, base)),
+        "partial": any(each.coverage.missing for each in (totals, base)),
         "lossUnknown": any(each.without_ledger for each in (totals, base)),
         "coresPerReplica": totals.cores_per_replica,
         "baseCoresPerReplica": base.cores_per_replica,

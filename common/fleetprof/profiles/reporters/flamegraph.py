@@ -14,6 +14,7 @@ from fleetprof.profiles.reporters.paths import UNNAMED, Paths
 from fleetprof.profiles.totals import Totals
 
 HOW_TO_READ = "Width is a share of the profile. The x-axis is sorted by name, and is not time."
+_ALARMS = ("LOSSY", "PARTIAL")
 _SCRIPTS = ("tree.js", "canvas.js", "page.js")
 
 
@@ -49,7 +50,7 @@ def flamegraph_html(totals: Totals, base: Totals | None = None) -> str:
     }
     script, style = "".join(map(_asset, _SCRIPTS)), _asset("page.css")
     facts = (
-        f'<div class="{"lossy" * value.startswith("LOSSY")}">'
+        f'<div class="{"lossy" * value.startswith(_ALARMS)}">'
         f"<dt>{html.escape(label)}</dt><dd>{html.escape(value)}</dd></div>"
         for label, value in facts_of(totals, base, paths)
     )

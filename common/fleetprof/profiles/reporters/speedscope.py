@@ -22,11 +22,12 @@ class Timelines:
 
     def add(self, profile: Profile) -> None:
         for interval in profile.intervals:
+            node = interval.parts[0].node if interval.parts else profile.node
             if not (self._skip_lossy and interval.ledger.dropped):
                 for stack, moments in interval.timeline.items():
                     period_ns = 10**9 // interval.frequency_hz
                     for time_ns, thread in moments:
-                        key = (profile.node, stack.process, thread)
+                        key = (node, stack.process, thread)
                         self.threads[key].append((time_ns, period_ns, stack))
 
 
@@ -44,6 +45,7 @@ def speedscope_json(totals: Totals, timelines: Timelines) -> str:
     rates_hz = totals.frequencies_hz
     scale, unit = (1e9 / rates_hz[-1], "nanoseconds") if rates_hz else (1, "none")
     lossy = " LOSSY" if totals.kept.ledger.dropped else ""
+    lossy += " PARTIAL" if totals.coverage.missing else ""
     profiles = [
         _sampled(
             f"all {printable(totals.unit) if totals.unit != SAMPLES else 'threads'}{lossy}",

@@ -79,6 +79,8 @@ def top_json(totals: Totals, limit: int | None) -> str:
         "unit": totals.unit,
         "lossUnknown": bool(totals.without_ledger),
         "lossy": bool(ledger.dropped),
+        "partial": bool(totals.coverage.missing),
+        **totals.coverage.to_json(),
         "dropRate": format_percent(ledger.drop_rate),
         "samples": {
             "ticks": ledger.ticks,

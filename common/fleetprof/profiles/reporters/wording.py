@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from fleetprof.api.units import format_percent
+from fleetprof.profiles.coverage import describe_missing
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import INCOMPLETE, SAMPLES, TRUNCATED
 from fleetprof.profiles.reporters.escaping import printable
@@ -56,7 +57,11 @@ def header(totals: Totals) -> Iterator[tuple[str, str]]:
     ledger = totals.kept.ledger
     if totals.policies:
         yield "Policy", listing(totals.policies)
-        yield "Node", listing(totals.nodes)
+        yield "Node", listing(totals.nodes) or "none"
+    if totals.coverage.narrowed:
+        yield "Only", printable(", ".join(totals.coverage.narrowed))
+    if totals.coverage.missing:
+        yield "Missing", f"PARTIAL: {describe_missing(totals.coverage.missing)}"
     if totals.without_ledger:
         yield "File", listing(totals.without_ledger)
     if totals.start_ns is not None:
@@ -82,7 +87,7 @@ def describe_base(totals: Totals, base: Totals) -> Iterator[tuple[str, str]]:
     """What a comparison adds to the header. Shares alone would hide that everything got slower."""
     facts = dict(header(base))
     yield "Base", facts.get("Policy") or facts["File"]
-    for label in ("Time", "Rate", "Samples", "Dropped"):
+    for label in ("Only", "Missing", "Time", "Rate", "Samples", "Dropped"):
         if label in facts:
             yield f"  {label}", facts[label]
     if (before := base.cores_per_replica) and (after := totals.cores_per_replica):
@@ -98,7 +103,9 @@ def timestamp(time_ns: int | None) -> str | None:
 def notices(totals: Totals) -> list[str]:
     """What the reader should know, whatever the format."""
     ledger = totals.kept.ledger
-    found = []
+    found = list(totals.coverage.notes)
+    if totals.coverage.missing:
+        found.append(f"this profile is partial: {describe_missing(totals.coverage.missing)}")
     if ledger.dropped:
         found.append(f"this profile is lossy: {describe_drops(ledger)}")
     if totals.without_ledger:
@@ -133,8 +140,10 @@ def why_empty(totals: Totals) -> str:
             f"there are no samples, because every one was lost ({describe_drops(ledger)}). "
             f"The targets did run: {remedy_for_drops(ledger)}."
         )
-    if totals.without_ledger:
+    if totals.without_ledger or totals.coverage.missing:
         return "there are no samples."
+    if totals.coverage.narrowed:
+        return f"there are no samples of {', '.join(totals.coverage.narrowed)} in that time."
     if not totals.kept.intervals:
         return (
             "there are no samples, because there were no targets, and so no timer ran. "
