@@ -3,6 +3,10 @@
 #pragma once
 #include "shared.h"
 
+/* For each call that BCC sees to this helper by name, it indexes all of the kernel's symbols anew,
+ * which took as long as the rest of the compile. */
+#define bpf_probe_read_user ((int (*)(void *, u32, const void *))BPF_FUNC_probe_read_user)
+
 #define MAP(name) ((void *)bpf_pseudo_fd(BPF_PSEUDO_MAP_FD, name##_FD))
 
 /* Keeps the compiler from reasoning about a value, and so from dropping or moving a bounds check
