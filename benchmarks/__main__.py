@@ -7,6 +7,7 @@ import sys
 
 import click
 
+from benchmarks.bench import print_table
 from tools.entry import run_tool
 
 _BENCHMARKS = (
@@ -22,6 +23,7 @@ _BENCHMARKS = (
     "flamegraph",
     "plan",
     "channel",
+    "fleet",
 )
 
 
@@ -32,12 +34,7 @@ def command(names: tuple[str, ...]) -> None:
     click.echo(f"Linux {platform.release()}, {platform.machine()}, {os.cpu_count()} CPUs")
     missed = 0
     for name in names or _BENCHMARKS:
-        click.echo(f"\n| {name} | measured | target |\n|---|---|---|")
-        for row in importlib.import_module(f"benchmarks.{name}").run():
-            missed += not row.met
-            click.echo(
-                f"| {row.what} | {row.figure} | {row.target}{'' if row.met else ': MISSED'} |"
-            )
+        missed += print_table(name, importlib.import_module(f"benchmarks.{name}").run())
     sys.exit(3 if missed else 0)
 
 

@@ -2,8 +2,11 @@
 
 import os
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
+
+import click
 
 from fleetprof.errors import FleetprofError
 from tools import host
@@ -14,6 +17,16 @@ class Row(NamedTuple):
     figure: str
     target: str = ""
     met: bool = True
+
+
+def print_table(name: str, rows: Iterable[Row]) -> int:
+    """Print each row as it comes, and return how many missed their target."""
+    click.echo(f"\n| {name} | measured | target |\n|---|---|---|")
+    missed = 0
+    for row in rows:
+        missed += not row.met
+        click.echo(f"| {row.what} | {row.figure} | {row.target}{'' if row.met else ': MISSED'} |")
+    return missed
 
 
 def require_cgroup_mount() -> str:
