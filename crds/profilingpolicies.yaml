@@ -860,6 +860,11 @@ spec:
                 - message: must be a whole number from -1000 to 1000, such as 100
                   rule: self >= -1000 && self <= 1000
                 default: 0
+              export:
+                description: Send its profiles to the destinations that the chart sets, if it sets any.
+                  With false they stay on the nodes. Default true.
+                type: boolean
+                default: true
               suspend:
                 description: Stop sampling, but keep the policy. Default false.
                 type: boolean

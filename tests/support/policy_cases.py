@@ -129,6 +129,8 @@ CASES = [
     ),
     ok("collection: {autoGrow: false}"),
     refused("collection: {autoGrow: 'false'}", "spec.collection.autoGrow"),
+    ok("export: false"),
+    refused("export: {endpoint: 'http://collector'}", "spec.export"),
     *(ok(f"priority: {v}") for v in (-1000, 0, 1000)),
     *(refused(f"priority: {v}", *PRIORITY) for v in (-1001, 1001, 0.5, "high", "'-5'")),
     ok("suspend: true"),

@@ -97,7 +97,7 @@ class Notice(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class PolicyReport(_message.Message):
-    __slots__ = ("uid", "generation", "state", "notices", "frequency_hz", "stack_depth", "max_stacks", "targets", "measurement", "buffer_pages", "cannot_grow", "restraint", "last_breach")
+    __slots__ = ("uid", "generation", "state", "notices", "frequency_hz", "stack_depth", "max_stacks", "targets", "measurement", "buffer_pages", "cannot_grow", "restraint", "last_breach", "export")
     UID_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -111,6 +111,7 @@ class PolicyReport(_message.Message):
     CANNOT_GROW_FIELD_NUMBER: _ClassVar[int]
     RESTRAINT_FIELD_NUMBER: _ClassVar[int]
     LAST_BREACH_FIELD_NUMBER: _ClassVar[int]
+    EXPORT_FIELD_NUMBER: _ClassVar[int]
     uid: str
     generation: int
     state: str
@@ -124,7 +125,18 @@ class PolicyReport(_message.Message):
     cannot_grow: bool
     restraint: Restraint
     last_breach: Breach
-    def __init__(self, uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., frequency_hz: _Optional[int] = ..., stack_depth: _Optional[int] = ..., max_stacks: _Optional[int] = ..., targets: _Optional[int] = ..., measurement: _Optional[_Union[Measurement, _Mapping]] = ..., buffer_pages: _Optional[int] = ..., cannot_grow: _Optional[bool] = ..., restraint: _Optional[_Union[Restraint, _Mapping]] = ..., last_breach: _Optional[_Union[Breach, _Mapping]] = ...) -> None: ...
+    export: Export
+    def __init__(self, uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., frequency_hz: _Optional[int] = ..., stack_depth: _Optional[int] = ..., max_stacks: _Optional[int] = ..., targets: _Optional[int] = ..., measurement: _Optional[_Union[Measurement, _Mapping]] = ..., buffer_pages: _Optional[int] = ..., cannot_grow: _Optional[bool] = ..., restraint: _Optional[_Union[Restraint, _Mapping]] = ..., last_breach: _Optional[_Union[Breach, _Mapping]] = ..., export: _Optional[_Union[Export, _Mapping]] = ...) -> None: ...
+
+class Export(_message.Message):
+    __slots__ = ("failed", "reason", "message")
+    FAILED_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    failed: bool
+    reason: str
+    message: str
+    def __init__(self, failed: _Optional[bool] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Restraint(_message.Message):
     __slots__ = ("cause", "no_rate_fits", "suspended_for")

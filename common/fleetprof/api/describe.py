@@ -85,6 +85,8 @@ def describe_spec(spec: PolicySpec) -> dict[str, str]:
         "priority": f"{spec.priority}; at a node's ceiling, the lowest is throttled first",
         "runs": f"not while suspend is true; then {runs}" if spec.suspend else runs,
     }
+    if not spec.export:
+        words["export"] = "never; its profiles stay on the nodes"
     if beat := worst_beat(sampling.frequency_hz):
         words["warning"] = (
             f"{sampling.frequency_hz} Hz keeps step with {beat.timer_hz} Hz timers; "

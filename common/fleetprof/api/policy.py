@@ -280,6 +280,11 @@ class PolicySpec(SpecModel):
         "the lowest priority is throttled first, whatever its budget.action. "
         f"From {-MAX_PRIORITY} to {MAX_PRIORITY}. Default 0.",
     )
+    export: Annotated[bool, Flag()] = Field(
+        default=True,
+        description="Send its profiles to the destinations that the chart sets, if it sets any. "
+        "With false they stay on the nodes. Default true.",
+    )
     suspend: Annotated[bool, Flag()] = Field(
         default=False, description="Stop sampling, but keep the policy. Default false."
     )

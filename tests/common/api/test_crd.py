@@ -62,6 +62,7 @@ def test_the_server_fills_in_the_defaults(web):
             "action": "Flag",
         },
         "priority": 0,
+        "export": True,
         "suspend": False,
     }
     assert web["status"] == {"observedGeneration": -1}

@@ -20,6 +20,7 @@ EVERY_FIELD_SET = {
     "sampling": {"frequencyHz": 97, "stackDepth": 8, "kernelStacks": False},
     "collection": {"interval": "1m30s", "maxStacks": 5},
     "budget": {"maxCPUTax": "2.5%", "maxDropRate": "10%"},
+    "export": False,
     "suspend": True,
     "duration": "15m",
 }
@@ -56,6 +57,7 @@ def test_no_default_ever_changes():
             "action": "Flag",
         },
         "priority": 0,
+        "export": True,
         "suspend": False,
         "duration": None,
     }
