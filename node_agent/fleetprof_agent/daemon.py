@@ -16,7 +16,6 @@ from fleetprof.daemon.address import Address
 from fleetprof.daemon.probes import serve_probes
 from fleetprof_agent.api_server import ApiServer
 from fleetprof_agent.engine import MAX_SLEEP_S, Engine
-from fleetprof_agent.export.folder import ProfileFolder
 from fleetprof_agent.link import Link
 from fleetprof_agent.metrics import AgentMetrics
 from fleetprof_agent.orders import orders_from
@@ -24,6 +23,10 @@ from fleetprof_agent.profiler import Options
 from fleetprof_agent.snapshot import Snapshot
 from fleetprof_agent.state import StateFolder
 from fleetprof_agent.trust import Trust
+from fleetprof_agent.window.keeper import Keeper
+from fleetprof_agent.window.metrics import WindowMetrics
+from fleetprof_agent.window.queries import Queries
+from fleetprof_agent.window.store import Window
 
 _STUCK_AFTER_S = 4 * MAX_SLEEP_S
 _SYMBOL_PATIENCE_AT_STOP_S = 3.0
@@ -52,9 +55,13 @@ class _Daemon:
     def __init__(self, options: DaemonOptions) -> None:
         self._options = options
         self._state = StateFolder(options.state_dir, bool(options.profiler.excluded_namespaces))
-        profiles = ProfileFolder(self._state.profiles, options.node, options.max_profile_bytes)
-        self._engine = Engine(options.profiler, profiles.add, self._from_engine)
-        self._link = Link(options.operator, options.node, self._on_assignment, options.trust)
+        window = Window(self._state.profiles, options.node, options.max_profile_bytes)
+        self._engine = Engine(options.profiler, window.add, self._from_engine)
+        self._keeper = Keeper(window, self._engine.charge_child)
+        self._queries = Queries(self._keeper, self._engine.flush, self._engine.charge_child)
+        self._link = Link(
+            options.operator, options.node, self._on_assignment, options.trust, self._queries.answer
+        )
         self._orders = self._state.load()
         self._latest: Snapshot | None = None
         self._started_at_s = time.monotonic()
@@ -67,6 +74,7 @@ class _Daemon:
         registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         registry.register(AgentMetrics(lambda: self._latest, lambda: self._link.connected))
+        registry.register(WindowMetrics(self._keeper, self._queries))
         probes = serve_probes(self._options.metrics_address, registry, self._live, self._ready)
         with contextlib.closing(probes):
             fields = {"node": self._options.node, "metrics_address": probes.address}
@@ -74,7 +82,10 @@ class _Daemon:
             self._engine.start(self._orders)
             link = asyncio.create_task(self._link.run())
             link.add_done_callback(lambda _: self._stop())
+            upkeep = asyncio.create_task(self._keeper.run())
             await asyncio.wrap_future(self._engine.finished)
+            upkeep.cancel()
+            await self._keeper.close()
             link.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await link
@@ -97,6 +108,7 @@ class _Daemon:
         if self._state.is_behind(snapshot.policies):
             with self._engine.preparing():
                 self._state.save(snapshot.policies)
+        self._keeper.follow(snapshot)
         self._link.report(snapshot)
 
     def _live(self) -> str | None:

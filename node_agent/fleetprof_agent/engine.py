@@ -7,7 +7,7 @@ import resource
 import select
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 
 from fleetprof_agent.export.writer import Sink
@@ -44,6 +44,7 @@ class Engine:
         self._has_target_news, self._may_survey_at_s = threading.Event(), 0.0
         self._lock = threading.Lock()
         self._orders: Sequence[Order] | None = None
+        self._flushes: list[tuple[str, Future[None]]] = []
         self._stop_with_patience_s: float | None = None
         self.finished: Future[Snapshot] = Future()
         """The last snapshot, over each policy's whole life; or what the engine died of."""
@@ -62,6 +63,24 @@ class Engine:
     def preparing(self) -> contextlib.AbstractContextManager[None]:
         """For the caller's own share of work that is done once."""
         return self._profiler.meter.preparing()
+
+    def charge_child(self, uids: Collection[str], spent_ns: int) -> None:
+        """A child process's CPU time: work for these policies, or with none, work done once."""
+        if uids:
+            self._profiler.meter.add_child_work(uids, spent_ns)
+        else:
+            self._profiler.meter.add_child_preparation(spent_ns)
+
+    def flush(self, policy: str) -> Future[None]:
+        """Done once the sink has had all that this policy has sampled so far.
+
+        Its interval stays open in the books, so no verdict rests on a shorter one.
+        """
+        flushed: Future[None] = Future()
+        with self._lock:
+            self._flushes.append((policy, flushed))
+        self._ring_bell()
+        return flushed
 
     def stop(self, symbol_patience_s: float) -> None:
         self._stop_with_patience_s = symbol_patience_s
@@ -105,6 +124,7 @@ class Engine:
             sampler.drain()
         with self._lock:
             orders, self._orders = self._orders, None
+            flushes, self._flushes = self._flushes, []
         if orders is not None:
             profiler.assign(orders)
         cpus_changed = self._hotplug.fd in ready and self._hotplug.changed()
@@ -137,6 +157,20 @@ class Engine:
             if must_turn or settling != self._settling():
                 self._news_since_s = self._news_since_s or time.monotonic()
             self._publish_news(urgent=orders is not None)
+        if flushes:
+            self._flush(flushes)
+
+    def _flush(self, flushes: list[tuple[str, Future[None]]]) -> None:
+        profiler, names = self._profiler, {policy for policy, _ in flushes}
+        with profiler.meter.preparing():
+            if runs := [run for run in profiler.runs.values() if run.order.full_name in names]:
+                profiler.turn()
+                self._news_since_s = self._news_since_s or time.monotonic()
+            for run in runs:
+                run.books.write_piece()
+            for _, flushed in flushes:
+                profiler.writer.when_written(flushed)
+            self._publish_news(urgent=False)
 
     def _targets_changed(self) -> bool:
         if not self._has_target_news.is_set() or time.monotonic() < self._may_survey_at_s:

@@ -21,6 +21,7 @@ from fleetprof.api import agent_pb2
 from fleetprof.api.protocol import (
     ADMITTED_KEY,
     CONNECT_METHOD,
+    FETCH_FEATURE,
     LEADER_KEY,
     MAX_MESSAGE_BYTES,
     TOKEN_KEY,
@@ -29,6 +30,7 @@ from fleetprof.daemon.address import Address, parse_address
 from fleetprof.errors import BadInputError, FleetprofError
 from fleetprof_agent.snapshot import Snapshot
 from fleetprof_agent.trust import Trust
+from fleetprof_agent.uploads import Answer, Uploads
 
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.25, 5.0
 _FIRST_DIAL_S, _LONGEST_DIAL_S = 1.5, 12.0
@@ -62,10 +64,13 @@ class Link:
         node: str,
         on_assignment: Callable[[agent_pb2.Assignment], None],
         trust: Trust | None = None,
+        answer: Answer | None = None,
     ) -> None:
         """Without `trust` the stream is plain text, and carries no token."""
         self._operator, self._node, self._on_assignment = operator, node, on_assignment
-        self._trust = trust
+        self._trust, self._answer = trust, answer
+        self._token = ""
+        """The one that the operator was last sent, and so need not review again."""
         self._latest: Snapshot | None = None
         self._has_news = asyncio.Event()
         self._dial_s: dict[bool, float] = {}
@@ -140,7 +145,7 @@ class Link:
         )
 
     async def _converse(self, address: Address) -> None:
-        token = self._trust.token() if self._trust else ""
+        token = self._token = self._trust.token() if self._trust else ""
         async with await self._open(address) as channel:
             call: Any = channel.stream_stream(
                 CONNECT_METHOD,
@@ -149,7 +154,8 @@ class Link:
             )(metadata=((TOKEN_KEY, f"Bearer {token}"),) if token else ())
             await self._reach(call, is_service=address is self._operator)
             answered = asyncio.Event()
-            sending = asyncio.create_task(self._send(call, token, answered))
+            sending = asyncio.create_task(self._send(call, answered))
+            uploads = self._answer and Uploads(channel, self._node, self._answer)
             try:
                 async for message in call:
                     answered.set()
@@ -158,8 +164,12 @@ class Link:
                         self.connected, self._connected_s = True, time.monotonic()
                     if message.HasField("assignment"):
                         self._on_assignment(message.assignment)
+                    elif uploads and message.HasField("fetch"):
+                        uploads.start(message.fetch, self._token)
             finally:
                 sending.cancel()
+                if uploads:
+                    uploads.cancel()
 
     async def _reach(self, call: Any, is_service: bool) -> None:
         dial_s = self._dial_s.pop(is_service, _FIRST_DIAL_S)
@@ -170,7 +180,7 @@ class Link:
             self._dial_s[is_service] = min(2 * dial_s, _LONGEST_DIAL_S)
             raise
 
-    async def _send(self, call: Any, token: str, answered: asyncio.Event) -> None:
+    async def _send(self, call: Any, answered: asyncio.Event) -> None:
         """A write that meets a refusal hides it behind INTERNAL, so each step awaits an answer."""
         # The receiving side learns why the stream broke.
         with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
@@ -182,11 +192,14 @@ class Link:
             while True:
                 self._has_news.clear()
                 # Reports are at most 30 s apart, and a token is replaced 2 minutes before its end.
-                if (renewed := self._token_now()) not in ("", token):
-                    token = renewed
-                    await call.write(agent_pb2.AgentMessage(token=token))
+                if (renewed := self._token_now()) not in ("", self._token):
+                    await call.write(agent_pb2.AgentMessage(token=renewed))
+                    self._token = renewed
                 if self._latest:
-                    await call.write(agent_pb2.AgentMessage(report=self._latest.report_now()))
+                    report = self._latest.report_now()
+                    if self._answer:
+                        report.host.features.append(FETCH_FEATURE)
+                    await call.write(agent_pb2.AgentMessage(report=report))
                 await self._has_news.wait()
 
     def _token_now(self) -> str:

@@ -22,7 +22,7 @@ def compact(intervals: Iterable[Interval]) -> list[Interval]:
 
 def append(joined: list[Interval], interval: Interval) -> None:
     """One step of `compact`, for a list that it has built."""
-    if joined and _continues(joined[-1], interval):
+    if joined and continues(joined[-1], interval):
         last = joined[-1]
         add_presence(last, interval)
         last.duration_ns = max(interval.start_ns + interval.duration_ns - last.start_ns, 0)
@@ -44,7 +44,7 @@ def add_presence(into: Interval, interval: Interval) -> None:
         into.pod_ns[pod] = into.pod_ns.get(pod, 0) + present_ns
 
 
-def _continues(earlier: Interval, later: Interval) -> bool:
+def continues(earlier: Interval, later: Interval) -> bool:
     return (
         earlier.frequency_hz == later.frequency_hz
         and earlier.kind == later.kind

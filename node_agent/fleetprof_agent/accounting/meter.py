@@ -77,6 +77,12 @@ class Meter:
             self._children_ns += spent_ns
             self._node = self._node.plus(AgentTime(preparation_ns=spent_ns))
 
+    def add_child_work(self, uids: Iterable[str], spent_ns: int) -> None:
+        with self._lock:
+            self._children_ns += spent_ns
+            self.charge(uids, spent_ns)
+            self._thread.clock.booked_ns -= spent_ns  # It was none of this thread's time.
+
     def read(self, uid: str | None = None) -> AgentTime:
         """Running totals, for one policy or for the node."""
         symbols_ns, workers_ns = self._symbol_time()

@@ -78,6 +78,10 @@ class Writer:
         future.add_done_callback(lambda _: self._on_written())
         return future
 
+    def when_written(self, done: Future[None]) -> None:
+        """Completes it after all that has been submitted."""
+        self._thread.submit(done.set_result, None)
+
     def close(self, patience_s: float) -> None:
         """Writes what is waiting, with the symbols that can be had in `patience_s` each."""
         self._patience_s = patience_s

@@ -16,7 +16,6 @@ from fleetprof_agent.admission import Room, Wish, admit
 from fleetprof_agent.budgets.ceiling import Demand, rates_within
 from fleetprof_agent.budgets.ladder import LOWEST_HZ
 from fleetprof_agent.budgets.load import Load
-from fleetprof_agent.export.folder import ProfileFolder
 from fleetprof_agent.growth import Size
 from fleetprof_agent.host import Limits
 from fleetprof_agent.metrics import AgentMetrics
@@ -25,6 +24,7 @@ from fleetprof_agent.sampling.maps import BYTES_PER_COUNT
 from fleetprof_agent.snapshot import PolicyFacts, Snapshot
 from fleetprof_agent.state import StateFolder
 from fleetprof_agent.targets.resolver import Resolved
+from fleetprof_agent.window.store import Window
 from tests.support.rig import spec
 
 LIMITS = Limits(cpus=(0, 1), max_sample_rate_hz=100_000, max_stack=127)
@@ -85,11 +85,11 @@ def test_confined_policies_are_stored_out_of_an_older_agents_sight(
 
 
 def test_policies_of_one_name_keep_their_own_folders_and_metrics(tmp_path):
-    policies, folder = facts("", "a", "b"), ProfileFolder(tmp_path, "node", 1 << 20)
+    policies, folder = facts("", "a", "b"), Window(tmp_path / "profiles", "node", 1 << 20)
     long_names = [f"a/{'x' * 252}{end}" for end in "12"]
     for name in [*(each.order.full_name for each in policies.values()), *long_names]:
         folder.add(name, Interval(0, 1, 19, Ledger()))
-    stored = {path.parent.name: read_profile(path).policy for path in tmp_path.glob("*/*")}
+    stored = {path.parent.name: read_profile(path).policy for path in tmp_path.glob("*/*/*")}
     assert len(stored) == 5
     assert stored.items() >= {"x": "x", "a_x": "a/x", "b_x": "b/x"}.items()
 

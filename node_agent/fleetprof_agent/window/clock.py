@@ -1,0 +1,59 @@
+"""The window's own time: the wall clock with its steps taken out.
+
+Files are named, aged and found by it, so a step of the wall clock expires nothing and leaves "five
+minutes ago" what it was. Within a boot it follows the boot clock, which runs on while no agent
+does. Across boots only the wall clock can tell how much time has passed.
+"""
+
+import time
+from collections import deque
+from typing import NamedTuple
+
+_LEAST_STEP_NS = 100_000_000
+
+
+def read_clocks() -> tuple[int, int]:
+    """The wall clock and the boot clock at one moment, even if the thread is held up between."""
+    while True:
+        boot_ns, wall_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME), time.time_ns()
+        if time.clock_gettime_ns(time.CLOCK_BOOTTIME) - boot_ns < _LEAST_STEP_NS // 10:
+            return wall_ns, boot_ns
+
+
+class Setting(NamedTuple):
+    boot: str
+    origin_ns: int
+    """The window's time at that boot."""
+    skew_ns: int
+    """How far the wall clock is ahead of the window's."""
+
+
+class Clock:
+    def __init__(self, boot: str, saved: Setting | None, not_before_ns: int) -> None:
+        wall_ns, boot_ns = read_clocks()
+        skew_ns = saved.skew_ns if saved else 0
+        if saved and saved.boot == boot:
+            self.setting = saved
+        else:
+            self.setting = Setting(boot, max(wall_ns - skew_ns, not_before_ns) - boot_ns, skew_ns)
+        self._skews_ns = deque([skew_ns], maxlen=4)
+        self.now_ns()
+
+    def now_ns(self) -> int:
+        """Also notices a step."""
+        wall_ns, boot_ns = read_clocks()
+        now_ns = self.setting.origin_ns + boot_ns
+        if abs(wall_ns - now_ns - self.setting.skew_ns) > _LEAST_STEP_NS:
+            self.setting = self.setting._replace(skew_ns=wall_ns - now_ns)
+            self._skews_ns.append(self.setting.skew_ns)
+        return now_ns
+
+    def skew_of(self, wall_end_ns: int) -> int:
+        """For an interval that has just ended, and may be dated by the clock before a step."""
+        now_ns = self.now_ns()
+
+        def oddness(skew_ns: int) -> tuple[bool, int]:
+            age_ns = now_ns - (wall_end_ns - skew_ns)
+            return age_ns < -_LEAST_STEP_NS, abs(age_ns)
+
+        return min(self._skews_ns, key=oddness)

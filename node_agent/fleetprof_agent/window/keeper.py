@@ -1,0 +1,151 @@
+"""Keeps the window in shape while the agent runs: ages it out, merges it, and books the cost.
+
+Merging is work that a policy causes, so it is in that policy's tax. It comes in lumps, though, and
+a lump in one interval could suspend a policy that is well within its budget. So each is charged
+evenly over the time that the next takes to build up.
+"""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+from fleetprof.api.policy import PolicySpec
+from fleetprof.api.protocol import State
+from fleetprof.profiles.model import ProfileKind
+from fleetprof_agent.snapshot import Snapshot
+from fleetprof_agent.window.child import working_on
+from fleetprof_agent.window.jobs import Merged, MergeJob
+from fleetprof_agent.window.shelf import folder_name
+from fleetprof_agent.window.store import Series, Window
+
+_TIDY_EVERY_S = 60.0
+_MERGE_EVERY_S = 3600.0
+"""Starting a process costs more than an hour of a small policy's merges."""
+_LONGEST_ROUND_S = 600.0
+_SHORTEST_TERM_S = 300.0
+_PATIENCE_WITH_READERS_S = 15
+
+_Result = TypeVar("_Result")
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Debt:
+    folder: str
+    left_ns: int
+    ns_per_s: float
+    paid_at_s: float
+
+
+class Keeper:
+    """For the event loop's thread.
+
+    `charge` books a child's CPU time to some policies, by UID, or with none as work done once.
+    """
+
+    def __init__(self, window: Window, charge: Callable[[Collection[str], int], None]) -> None:
+        self.window, self._charge = window, charge
+        self._disk = ThreadPoolExecutor(1, thread_name_prefix="window")
+        self._sampling: frozenset[Series] = frozenset()
+        self._debts: list[_Debt] = []
+        self.merges = 0
+        self.merge_cpu_ns = 0
+
+    async def on_disk(self, work: Callable[[], _Result]) -> _Result:
+        return await asyncio.wrap_future(self._disk.submit(work))
+
+    def soon_on_disk(self, work: Callable[[], object]) -> None:
+        self._disk.submit(work)
+
+    def follow(self, snapshot: Snapshot) -> None:
+        orders = [
+            snapshot.policies[each.uid].order
+            for each in snapshot.report.policies
+            if each.state == State.PROFILING
+        ]
+        sampling = frozenset(
+            (order.full_name, ProfileKind(kind))
+            for order in orders
+            if isinstance(order.spec, PolicySpec)
+            for kind in order.spec.profiles
+        )
+        if sampling != self._sampling:
+            self._sampling = sampling
+            self.soon_on_disk(lambda: self.window.follow(sampling))
+        if self._debts:
+            self._pay({folder_name(order.full_name): order.uid for order in orders})
+
+    async def run(self) -> None:
+        merged_at_s = time.monotonic() - _MERGE_EVERY_S
+        while True:
+            await asyncio.sleep(_TIDY_EVERY_S)
+            since_s = time.monotonic() - merged_at_s
+            try:
+                if await self.look_after(since_s) or since_s >= _MERGE_EVERY_S:
+                    merged_at_s = time.monotonic()
+            except Exception:
+                logger.exception("could not look after the window; sampling goes on")
+                merged_at_s = time.monotonic()
+
+    async def look_after(self, since_merging_s: float = _MERGE_EVERY_S) -> bool:
+        """Returns whether there was a round of merges."""
+
+        def tidy_and_plan() -> list[MergeJob]:
+            self.window.tidy()
+            if since_merging_s < _SHORTEST_TERM_S:
+                return []
+            return self.window.plan_merges(only_if_pressed=since_merging_s < _MERGE_EVERY_S)
+
+        if jobs := await self.on_disk(tidy_and_plan):
+            await self._merge(jobs, min(since_merging_s, _MERGE_EVERY_S))
+            await self.on_disk(self.window.tidy)
+        return bool(jobs)
+
+    async def close(self) -> None:
+        await self.on_disk(self.window.close)
+
+    async def _merge(self, jobs: list[MergeJob], term_s: float) -> None:
+        shares = Counter(dict.fromkeys((job.folder for job in jobs), 1))
+        being_read: set[str] = set()
+
+        def owe(cpu_ns: int) -> None:
+            self.merge_cpu_ns += cpu_ns
+            for folder, share in shares.items():
+                owed_ns = cpu_ns * share // shares.total()
+                self._debts.append(_Debt(folder, owed_ns, owed_ns / term_s, time.monotonic()))
+
+        try:
+            async with asyncio.timeout(_LONGEST_ROUND_S), working_on(jobs, owe) as child:
+                while merged := await child.next_result():
+                    shares[merged.folder] += merged.cpu_ns
+                    if merged.folder not in being_read and not await self._commit(merged):
+                        being_read.add(merged.folder)
+        except OSError as error:
+            logger.warning("merging is put off", extra={"error": repr(error)})
+
+    async def _commit(self, merged: Merged) -> bool:
+        """Returns False if readers were in the way for too long."""
+        for _ in range(_PATIENCE_WITH_READERS_S):
+            try:
+                self.merges += await self.on_disk(lambda: self.window.commit(merged))
+                return True
+            except BlockingIOError:
+                await asyncio.sleep(1)
+        return False
+
+    def _pay(self, uids: dict[str, str]) -> None:
+        """What a policy that has stopped still owes is shown as work done once."""
+        now_s = time.monotonic()
+        for debt in self._debts:
+            uid = uids.get(debt.folder)
+            due_ns = round(debt.ns_per_s * (now_s - debt.paid_at_s)) if uid else debt.left_ns
+            due_ns = min(due_ns, debt.left_ns)
+            self._charge([uid] if uid else [], due_ns)
+            debt.left_ns, debt.paid_at_s = debt.left_ns - due_ns, now_s
+        self._debts = [each for each in self._debts if each.left_ns]

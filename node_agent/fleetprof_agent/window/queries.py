@@ -1,0 +1,133 @@
+"""The operator's queries, from the order to the answer."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection
+from concurrent.futures import Future
+
+from fleetprof.api import agent_pb2
+from fleetprof.api.protocol import MAX_FETCH_S, FetchFailure, GapReason
+from fleetprof.profiles.stored import Loss
+from fleetprof_agent.window.checking import query_from
+from fleetprof_agent.window.child import working_on
+from fleetprof_agent.window.clock import read_clocks
+from fleetprof_agent.window.flushing import Flushes
+from fleetprof_agent.window.gaps import gaps_in
+from fleetprof_agent.window.jobs import FetchError, Found, Query, QueryJob
+from fleetprof_agent.window.keeper import Keeper
+from fleetprof_agent.window.store import Selection
+from fleetprof_agent.window.turns import Turns
+
+Send = Callable[[bytes, agent_pb2.UploadEnd], Awaitable[None]]
+
+_LONGEST_FLUSH_S = 30.0
+_MAX_POLICIES_NAMED = 100
+
+logger = logging.getLogger(__name__)
+
+
+class Queries:
+    """For the event loop's thread. `charge` is as the keeper's."""
+
+    def __init__(
+        self,
+        keeper: Keeper,
+        flush: Callable[[str], Future[None]],
+        charge: Callable[[Collection[str], int], None],
+    ) -> None:
+        self._keeper, self._window, self._charge = keeper, keeper.window, charge
+        self._flushes, self._turns = Flushes(flush), Turns()
+        self.outcomes: Counter[str] = Counter()
+        self.cpu_ns = 0
+
+    async def answer(self, fetch: agent_pb2.Fetch, send: Send) -> None:
+        """A query counts against the limits until `send` is done, since it holds the bytes."""
+        wall_ns, boot_ns = read_clocks()
+        now_ns, began_s, outcome = self._window.origin_ns + boot_ns, time.monotonic(), "Cancelled"
+        timeout_s = fetch.timeout_s if 0 < fetch.timeout_s < MAX_FETCH_S else MAX_FETCH_S
+        try:
+            with contextlib.ExitStack() as admission:
+                try:
+                    query = query_from(fetch, now_ns)
+                    admission.enter_context(self._turns.admitted(query.confined_to))
+                    selection, found = await self._find(query, timeout_s)
+                    content, end = found.content, _ending(selection, found, now_ns)
+                except FetchError as error:
+                    failure = agent_pb2.Notice(reason=error.reason, message=error.message)
+                    content, end = b"", agent_pb2.UploadEnd(failure=failure)
+                end.clock_ns = wall_ns
+                await send(content, end)
+                outcome = end.failure.reason or "Answered"
+        finally:
+            self.outcomes[outcome] += 1
+            fields = {"policy": fetch.policy[:320], "confined_to": fetch.confined_to[:63]}
+            took_s = round(time.monotonic() - began_s, 3)
+            logger.info("query", extra={**fields, "outcome": outcome, "seconds": took_s})
+
+    async def _find(self, query: Query, timeout_s: float) -> tuple[Selection, Found]:
+        window, on_disk = self._window, self._keeper.on_disk
+        holds = contextlib.ExitStack()
+        try:
+            async with asyncio.timeout(timeout_s):
+                is_complete = not await on_disk(lambda: window.awaits(query))
+                patience_s = min(timeout_s / 2, _LONGEST_FLUSH_S)
+                is_complete = is_complete or await self._flushes.done_within(
+                    query.policy, patience_s
+                )
+                async with self._turns.running(query.confined_to):
+                    selection = await on_disk(lambda: window.select(query, is_complete, holds))
+                    found = await self._read(selection.job) if selection.job.sources else Found()
+                    return selection, found
+        except TimeoutError:
+            message = "The agent ran out of time. Ask for a shorter span, or allow longer."
+            raise FetchError(FetchFailure.TIMED_OUT, message) from None
+        except OSError as error:
+            message = f"The agent could not read its window: {error.strerror}."
+            raise FetchError(FetchFailure.FAILED, message) from None
+        finally:
+            self._keeper.soon_on_disk(holds.close)  # After `select`, should that still be running.
+
+    async def _read(self, job: QueryJob) -> Found:
+        def book(cpu_ns: int) -> None:
+            self.cpu_ns += cpu_ns
+            self._turns.spend(job.query.confined_to, cpu_ns)
+            self._charge((), cpu_ns)
+
+        async with working_on(job, book) as child:
+            result = await child.next_result()
+        if isinstance(result, Found):
+            return result
+        raise result or FetchError(
+            FetchFailure.FAILED,
+            "The process that reads the agent's window died, perhaps for lack of memory. "
+            "Ask for a shorter span, or fewer pods.",
+        )
+
+
+def _ending(selection: Selection, found: Found, now_ns: int) -> agent_pb2.UploadEnd:
+    start_ns, end_ns = span = selection.job.query.span
+    losses = [
+        *(Loss(*each[:3], GapReason.CORRUPT) for each in found.corrupt),
+        *(Loss(*each[:3], GapReason.EVICTED) for each in found.vanished),
+        *selection.losses,
+    ]
+    gaps = [
+        agent_pb2.Gap(
+            from_age_s=(now_ns - gap.start_ns) / 1e9,
+            to_age_s=(now_ns - gap.end_ns) / 1e9,
+            reason=gap.reason,
+            lost=gap.is_loss,
+        )
+        for gap in gaps_in(span, found.covered, losses)
+    ]
+    edges_ns = [start_ns, end_ns, *(ns for each in found.covered for ns in each)]
+    return agent_pb2.UploadEnd(
+        bytes=len(found.content),
+        gaps=gaps,
+        early_s=(start_ns - min(edges_ns)) / 1e9,
+        late_s=(max(edges_ns) - end_ns) / 1e9,
+        notices=[agent_pb2.Notice(reason=reason, message=text) for reason, text in found.notices],
+    )

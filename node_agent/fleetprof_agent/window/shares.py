@@ -1,0 +1,30 @@
+"""Who gives way when the window is full: whoever holds the most.
+
+A cluster policy holds for itself, and a namespace for all of its tenants' policies, so that more
+policies gain a tenant nothing. Tenants together give way first while they hold over half.
+"""
+
+from collections import Counter
+from collections.abc import Collection
+
+from fleetprof_agent.window.shelf import Shelf
+
+
+def next_to_give_way(shelves: Collection[Shelf]) -> Shelf:
+    tenants = [each for each in shelves if each.namespace]
+    if 2 * sum(each.used_bytes for each in tenants) > sum(each.used_bytes for each in shelves):
+        shelves = tenants
+    held: Counter[str] = Counter()
+    for each in shelves:
+        held[_holder(each)] += each.used_bytes
+    largest = max(held, key=held.__getitem__)
+    own = [each for each in shelves if _holder(each) == largest]
+    bare = [each for each in own if not each.files]
+    # Records of loss are kept to the last, unless they are what fills the share.
+    if 2 * sum(each.used_bytes for each in bare) > held[largest]:
+        return min(bare, key=lambda each: max(each.ends_ns.values(), default=0))
+    return max((each for each in own if each.files), key=lambda each: each.used_bytes)
+
+
+def _holder(shelf: Shelf) -> str:
+    return f"{shelf.namespace}/" if shelf.namespace else shelf.name

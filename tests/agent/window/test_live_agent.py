@@ -1,0 +1,146 @@
+"""The real agent on the real kernel, asked by a scripted operator."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from fleetprof.api.protocol import FETCH_FEATURE
+from fleetprof.profiles.pprof import read_profile
+from tests.support.cli import FLEETPROF
+from tests.support.rig import by_leaf, by_pid, counts_of, spec
+from tests.support.scripted_operator import ScriptedOperator
+from tests.support.waiting import wait_for
+from tests.support.window import fetch_order
+from tests.support.workloads import Yard
+
+pytestmark = [pytest.mark.bpf, pytest.mark.shares]
+
+
+class Node:
+    def __init__(self, operator, yard, folder):
+        self.operator, self.yard, self.folder = operator, yard, folder
+        self.start()
+
+    def start(self):
+        self.operator.report = None
+        argv = [
+            *("setpriv", "--pdeathsig", "KILL", *FLEETPROF, "agent", "--node-name", "node"),
+            *("--operator", f"127.0.0.1:{self.operator.port}", "--cgroup-root", self.yard.root),
+            *("--state-dir", self.folder / "state", "--metrics-address", "127.0.0.1:0"),
+            *("--max-node-tax", "100%"),
+        ]
+        with open(self.folder / "log", "w") as log:
+            self.agent = subprocess.Popen(argv, stderr=log)
+        wait_for(lambda: self.operator.report, 120, "the agent's first report")
+
+    def stop(self, number):
+        self.agent.send_signal(number)
+        return self.agent.wait()
+
+    def profile(self, name):
+        """With an interval that does not end by itself. The witness gets the same ticks."""
+        target = [self.yard.cgroup(name)]
+        slow = spec(97, cgroups=target, collection={"interval": "5m"})
+        self.operator.assign(**{name: slow, "witness": spec(97, cgroups=target)})
+        self.wait_for_states(**{name: "Profiling", "witness": "Profiling"})
+
+    def witnessed(self, pid):
+        """Call once the agent has stopped, and so has written everything unasked."""
+        paths = (self.folder / "state/v1/profiles/witness").glob("*.pb.gz")
+        return sum(by_pid(counts_of(read_profile(path)))[pid] for path in paths)
+
+    def wait_for_states(self, **states):
+        wait_for(lambda: self.operator.states() == states, 120, f"the states {states}")
+
+    def fetch(self, *args, **fields):
+        return self.operator.order(fetch_order(*args, **fields)).answer()
+
+    def records(self):
+        return list(map(json.loads, (self.folder / "log").read_text().split("\n")[:-1]))
+
+    def get(self, path):
+        _, port = next(each["metrics_address"] for each in self.records() if "version" in each)
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"http://127.0.0.1:{port}{path}") as response:
+            return response.read().decode()
+
+    def readers(self):
+        found = []
+        for children in Path(f"/proc/{self.agent.pid}/task").glob("*/children"):
+            with contextlib.suppress(OSError):
+                for pid in children.read_text().split():
+                    if b"window.worker" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                        found.append(int(pid))
+        return found
+
+
+@pytest.fixture(scope="module")
+def node(tmp_path_factory):
+    with ScriptedOperator() as operator, Yard() as yard:
+        made = Node(operator, yard, tmp_path_factory.mktemp("node"))
+        yield made
+        made.stop(signal.SIGKILL)
+
+
+def test_a_process_that_just_ended_is_there_whole_and_outlives_its_policy(node):
+    assert FETCH_FEATURE in node.operator.report.host.features
+    node.profile("whole")
+    workload = node.yard.start("whole", "split", 0, 1)
+    workload.finish()
+    answer = node.fetch("whole")
+    assert by_leaf(answer.counts).most_common(1)[0][0].isidentifier()
+    assert answer.losses == []
+    assert answer.end.gaps[-1].to_age_s > 0, "the profile reaches the moment of asking"
+    assert not node.operator.report.policies[0].HasField("measurement"), "the interval is open"
+
+    node.operator.assign()
+    node.wait_for_states()
+    assert node.fetch("whole").counts == answer.counts
+    assert 'window_queries_total{outcome="Answered"}' in node.get("/metrics")
+
+    assert node.stop(signal.SIGTERM) == 0
+    assert by_pid(answer.counts)[workload.pid] == node.witnessed(workload.pid) > 30
+    node.start()
+
+
+@pytest.mark.parametrize("hangs_up_on", ["the upload", "the stream"])
+def test_a_query_ends_when_the_operator_hangs_up(node, hangs_up_on):
+    """Injected fault: a FIFO in a profile's place, on which the query waits for ever."""
+    name = hangs_up_on.replace(" ", "-")
+    node.profile(name)
+    node.fetch(name)
+    [path] = (node.folder / "state/v1/profiles" / name).iterdir()
+    path.unlink()
+    os.mkfifo(path)
+    upload = node.operator.order(fetch_order(name))
+    [reader] = wait_for(node.readers)
+    wait_for(lambda: upload.context)
+    upload.context.cancel() if hangs_up_on == "the upload" else node.operator.hang_up()
+    wait_for(lambda: not Path(f"/proc/{reader}").exists(), what="the reader to be reaped")
+    assert node.fetch("another").end.bytes == 0
+    assert [each for each in node.records() if each["level"] == "error"] == []
+
+
+def test_sigterm_loses_nothing_and_sigkill_is_shown_as_a_loss(node):
+    node.profile("stopped")
+    workload = node.yard.start("stopped", "split", 0, 0.5)
+    workload.finish()
+    assert node.stop(signal.SIGTERM) == 0
+    witnessed = node.witnessed(workload.pid)
+    node.start()
+    node.wait_for_states(stopped="Profiling", witness="Profiling")
+    answer = node.fetch("stopped")
+    assert by_pid(answer.counts)[workload.pid] == witnessed > 10
+    assert answer.losses == []
+
+    node.stop(signal.SIGKILL)
+    node.start()
+    later = node.fetch("stopped")
+    assert later.counts == answer.counts
+    assert [reason for _, _, reason in later.losses] == ["Interrupted"]
