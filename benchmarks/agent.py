@@ -1,6 +1,5 @@
 """How soon a policy is in force, and what the agent holds and uses at 19 Hz, on a real cluster."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -10,7 +9,13 @@ from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
-from benchmarks.bench import Row, build_workload, process_cpu_ns, require_cgroup_mount
+from benchmarks.bench import (
+    Row,
+    build_workload,
+    process_cpu_ns,
+    require_cgroup_mount,
+    resident_bytes,
+)
 from tools.localcluster.cluster import Cluster
 from tools.localcluster.daemons import agent_state_folder, node_name, start_fleetprof
 from tools.waiting import wait_for
@@ -95,7 +100,7 @@ def _footprint(cluster: Cluster) -> Iterator[Row]:
     before_ns, resident_mb = process_cpu_ns(agent.pid), []
     for _ in range(_STEADY_S // 5):
         time.sleep(5)
-        resident_mb.append(sum(map(_resident_bytes, _family(agent.pid))) / 1e6)
+        resident_mb.append(resident_bytes(agent.pid) / 1e6)
     millicores = (process_cpu_ns(agent.pid) - before_ns) / 1e6 / _STEADY_S
     node = cluster.get("profilingnodes", node_name())["status"]
     held_mb = max(resident_mb) + node["mapBytes"] / 1e6
@@ -104,18 +109,3 @@ def _footprint(cluster: Cluster) -> Iterator[Row]:
     yield Row(
         "CPU at 19 Hz, all CPUs busy", f"{millicores:.2f} millicores", "under 2", millicores < 2
     )
-
-
-def _family(pid: int) -> Iterator[int]:
-    yield pid
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            if int(stat.read_bytes().rpartition(b") ")[2].split()[1]) == pid:
-                yield int(stat.parent.name)
-
-
-def _resident_bytes(pid: int) -> int:
-    try:
-        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    except OSError:
-        return 0

@@ -4,7 +4,6 @@ The API server and the cgroups are real; the benchmark stands in for the kubelet
 """
 
 import contextlib
-import json
 import os
 import queue
 import statistics
@@ -12,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from benchmarks.bare_pods import account_that_lists_pods, create_pods
 from benchmarks.bench import Row, require_cgroup_mount
 from fleetprof.api.policy import parse_spec
 from fleetprof_agent.api_server import ApiServer
@@ -33,7 +33,8 @@ def run() -> Iterator[Row]:
     tree, root = CgroupTree(Path(require_cgroup_mount())), f"/fleetprof-bench-{os.getpid()}"
     with Cluster.temporary() as cluster, contextlib.ExitStack() as stack:
         stack.callback(tree.dissolve, root)
-        folders = [tree.folder(f"{root}/kubepods/pod{uid}") for uid in _create_pods(cluster)]
+        uids = create_pods(cluster, "node", ["web"] * _PODS)
+        folders = [tree.folder(f"{root}/kubepods/pod{uid}") for uid in uids]
         for folder in folders:
             (folder / os.urandom(32).hex()).mkdir(parents=True)
         counts = stack.enter_context(_engine(cluster, root))
@@ -74,30 +75,10 @@ def _latency(what: str, seconds: list[float]) -> Row:
     return Row(f"{what}, {_PODS} pods", figure, f"{_WITHIN_S:.0f} s", max(seconds) < _WITHIN_S)
 
 
-def _create_pods(cluster: Cluster) -> list[str]:
-    cluster.kubectl("create", "serviceaccount", "default")
-    pods = [
-        {
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "metadata": {"name": f"web-{number}", "labels": {"app": "web"}},
-            "spec": {"nodeName": "node", "containers": [{"name": "main", "image": "web"}]},
-        }
-        for number in range(_PODS)
-    ]
-    listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": pods})
-    uids = 'jsonpath={.metadata.uid}{" "}'
-    return cluster.kubectl("create", "-f", "-", "-o", uids, input=listed).stdout.split()
-
-
 @contextlib.contextmanager
 def _engine(cluster: Cluster, root: str) -> Iterator[queue.Queue[int]]:
     """Gives the policy's count of targets in each report."""
-    account = cluster.folder / "pki"
-    cluster.kubectl("create", "clusterrole", "pods", "--verb=list,watch", "--resource=pods")
-    granted = ("--clusterrole=pods", "--serviceaccount=default:default")
-    cluster.kubectl("create", "clusterrolebinding", "pods", *granted)
-    (account / "token").write_text(cluster.kubectl("create", "token", "default").stdout)
+    account = account_that_lists_pods(cluster)
     counts: queue.Queue[int] = queue.Queue()
     with contextlib.closing(ApiServer("127.0.0.1", 6443, account)) as api:
         engine = Engine(

@@ -34,9 +34,16 @@ class Ground(contextlib.ExitStack):
             self._tree.folder(f"{self.root}/{name}").mkdir(parents=True)
         return self
 
+    def pids(self, cgroup: str) -> list[str]:
+        return (self._tree.folder(f"{self.root}/{cgroup}") / "cgroup.procs").read_text().split()
+
     @contextlib.contextmanager
     def running(
-        self, argv: Sequence[object], cgroup: str | None = None, cpu: int | None = None
+        self,
+        argv: Sequence[object],
+        cgroup: str | None = None,
+        cpu: int | None = None,
+        **options: Any,
     ) -> Iterator["subprocess.Popen[bytes]"]:
         words = ["setpriv", "--pdeathsig", "KILL", *map(str, argv)]
         if cgroup:
@@ -44,7 +51,7 @@ class Ground(contextlib.ExitStack):
             words = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(procs), *words]
         if cpu is not None:
             words = ["taskset", "-c", str(cpu), *words]
-        with subprocess.Popen(words) as process:
+        with subprocess.Popen(words, **options) as process:
             try:
                 yield process
             finally:
@@ -52,7 +59,9 @@ class Ground(contextlib.ExitStack):
 
 
 class SoloAgent:
-    def __init__(self, ground: Ground, stack: contextlib.ExitStack, max_node_tax: str) -> None:
+    def __init__(
+        self, ground: Ground, stack: contextlib.ExitStack, max_node_tax: str, cpu: int | None = None
+    ) -> None:
         self._ground = ground
         self._assignments: queue.Queue[agent_pb2.OperatorMessage | None] = queue.Queue()
         self._reports: queue.Queue[agent_pb2.Report] = queue.Queue()
@@ -73,7 +82,7 @@ class SoloAgent:
             *("--metrics-address=127.0.0.1:0", "--log-level=error", f"--cgroup-root={ground.root}"),
             *(f"--state-dir={tempfile.mkdtemp(dir=ground.folder)}", "--max-node-tax", max_node_tax),
         ]
-        self.pid = stack.enter_context(ground.running(argv)).pid
+        self.pid = stack.enter_context(ground.running(argv, cpu=cpu)).pid
 
     def assign(self, **spec: object) -> agent_pb2.PolicyReport:
         """One policy for the cgroup `target`. Returns once it is in force."""

@@ -22,9 +22,10 @@ from benchmarks.solo import Ground, SoloAgent
 from fleetprof.api import agent_pb2
 from fleetprof.verdict.figures import cpu_tax, target_slowdown
 
-_WINDOWS, _WINDOW_S, _PAIRS = 1024, 0.02, 30
+_WINDOWS, _WINDOW_S, _ROUNDS = 1024, 0.02, 30
 _STEADY_INTERVALS = 3
 _PIDFD_GETFD, _IOC_ENABLE, _IOC_DISABLE = 438, 0x2400, 0x2401
+SPINNER = Path("benchmarks/spinner.c")
 CPUS = sorted(os.sched_getaffinity(0))
 
 
@@ -37,12 +38,12 @@ class Comparison(NamedTuple):
 
 @contextlib.contextmanager
 def spinners(
-    ground: Ground, cgroup: str, cpus: Sequence[int], depth: int
+    ground: Ground, cgroup: str, cpus: Sequence[int], depth: int, program: Path | None = None
 ) -> Iterator[list[memoryview]]:
     """Yields the memory that each shares: the window's number, then two totals for each window."""
-    program = ground.folder / "spinner"
+    program = program or ground.folder / "spinner"
     if not program.exists():
-        build_workload(Path("benchmarks/spinner.c"), ground.folder)
+        build_workload(SPINNER, ground.folder)
     with contextlib.ExitStack() as stack:
         books = []
         for cpu in cpus:
@@ -88,27 +89,44 @@ def against_truth(
 
 def felt_in_pairs(agent_pid: int, books: Sequence[memoryview]) -> list[list[float]]:
     """For each spinner, the share of its time that sampling took in each pair of windows."""
-    pairs = []
+    with borrowed_timers(agent_pid) as timers:
+        return felt_in_turns([timers], books)[0]
+
+
+def felt_in_turns(
+    profilers: Sequence[Sequence[int]], books: Sequence[memoryview]
+) -> list[list[list[float]]]:
+    """For each profiler's timers and each spinner, the share of time taken in each round.
+
+    A round has one window for each profiler and one for none, in a shuffled order.
+    """
+    turns, rounds = len(profilers) + 1, []
     for book in books:
         book[4:] = memoryview(bytes(8 * (len(book) - 4))).cast("q")
-    with _borrowed_timers(agent_pid) as timers:
-        for first in range(1, 2 * _PAIRS, 2):
-            on, off = random.sample((first, first + 1), 2)
-            pairs.append((on, off))
-            for window in (first, first + 1):
-                _enter(books, 0)
-                for timer in timers:
-                    fcntl.ioctl(timer, _IOC_ENABLE if window == on else _IOC_DISABLE)
-                _enter(books, window)
-                time.sleep(_WINDOW_S)
-        _enter(books, 0)
-        for timer in timers:
-            fcntl.ioctl(timer, _IOC_ENABLE)
+    for first in range(1, turns * _ROUNDS, turns):
+        rounds.append(random.sample(range(first, first + turns), turns))
+        for window in range(first, first + turns):
+            _enter(books, 0)
+            for timers, own in zip(profilers, rounds[-1][1:], strict=True):
+                _switch(timers, window == own)
+            _enter(books, window)
+            time.sleep(_WINDOW_S)
+    _enter(books, 0)
+    for timers in profilers:
+        _switch(timers, True)
 
     def lost(book: memoryview, window: int) -> float:
         return book[2 * window + 3] / max(book[2 * window + 2], 1)
 
-    return [[lost(book, on) - lost(book, off) for on, off in pairs] for book in books]
+    return [
+        [[lost(book, each[turn]) - lost(book, each[0]) for each in rounds] for book in books]
+        for turn in range(1, turns)
+    ]
+
+
+def _switch(timers: Sequence[int], on: bool) -> None:
+    for timer in timers:
+        fcntl.ioctl(timer, _IOC_ENABLE if on else _IOC_DISABLE)
 
 
 def _enter(books: Sequence[memoryview], window: int) -> None:
@@ -117,7 +135,7 @@ def _enter(books: Sequence[memoryview], window: int) -> None:
 
 
 @contextlib.contextmanager
-def _borrowed_timers(pid: int) -> Iterator[list[int]]:
+def borrowed_timers(pid: int) -> Iterator[list[int]]:
     with contextlib.ExitStack() as stack:
         process = os.pidfd_open(pid)
         stack.callback(os.close, process)
@@ -130,5 +148,5 @@ def _borrowed_timers(pid: int) -> Iterator[list[int]]:
                         stack.callback(os.close, fd)
                         timers.append(fd)
         if not timers:
-            raise RuntimeError("the agent has no timer that could be borrowed")
+            raise RuntimeError(f"process {pid} has no timer that could be borrowed")
         yield timers
