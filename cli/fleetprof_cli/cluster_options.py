@@ -25,6 +25,16 @@ _KINDS = {
 
 
 def cluster_options(command: Command) -> Command:
+    return _with_options(
+        command, "The namespace of PodProfilingPolicies. A ProfilingPolicy is in none."
+    )
+
+
+def cluster_options_with(namespace_help: str) -> Callable[[Command], Command]:
+    return lambda command: _with_options(command, namespace_help)
+
+
+def _with_options(command: Command, namespace_help: str) -> Command:
     options = (
         click.option(
             "--kubeconfig",
@@ -32,12 +42,7 @@ def cluster_options(command: Command) -> Command:
             help="Without it: KUBECONFIG, then the pod's service account, then ~/.kube/config.",
         ),
         click.option("--context", metavar="NAME", help="The kubeconfig's context to use."),
-        click.option(
-            "-n",
-            "--namespace",
-            metavar="NAME",
-            help="The namespace of PodProfilingPolicies. A ProfilingPolicy is in none.",
-        ),
+        click.option("-n", "--namespace", metavar="NAME", help=namespace_help),
     )
     for option in reversed(options):
         command = option(command)

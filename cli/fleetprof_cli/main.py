@@ -16,6 +16,8 @@ from fleetprof_cli.exits import ExitCode, FlaggedError
 # the agent never loads the operator's libraries.
 COMMANDS = {
     "status": "Show the fleet's tax and drops against their budgets.",
+    "profile": "Profile a workload in the cluster for a while, and show the result.",
+    "fetch": "Get a policy's profile from the cluster, merged across nodes.",
     "record": "Profile this host with policies, PIDs, cgroups or a command; no cluster needed.",
     "report": "Print profiles as a table of top functions or a flame graph, or compare two.",
     "plan": "Work out what policies would cost a fleet, before applying them.",

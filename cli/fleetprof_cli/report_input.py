@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from fleetprof.errors import BadInputError
+from fleetprof.profiles.coverage import describe_missing
 from fleetprof.profiles.foreign import decode_any
 from fleetprof.profiles.model import Profile
 from fleetprof.profiles.pprof import SUFFIX, read_profile
@@ -89,4 +90,12 @@ def refuse_if_lossy(totals: Totals) -> None:
         raise FlaggedError(
             "--skip-lossy leaves no samples: in the lossy intervals, "
             f"{wording.describe_drops(totals.left_out.ledger)}. Pass --allow-lossy to read them."
+        )
+
+
+def refuse_if_partial(totals: Totals) -> None:
+    if missing := totals.coverage.missing:
+        raise FlaggedError(
+            f"refusing a partial profile of {wording.title(totals)}: {describe_missing(missing)}. "
+            "To read what there is, pass --allow-partial."
         )

@@ -1,0 +1,1 @@
+"""The short-lived policy of `fleetprof profile`: what it aims at, and its life."""

@@ -1,0 +1,101 @@
+"""Which policy a name means, when it may have been deleted, or be one that the user can't list."""
+
+from dataclasses import replace
+from http import HTTPStatus
+
+from fleetprof.api.names import POD_POLICY_KIND, POD_POLICY_PLURAL, POLICY_KIND, POLICY_PLURAL
+from fleetprof.api.spec_model import nearest
+from fleetprof.api.values import show
+from fleetprof.errors import BadInputError
+from fleetprof.profiles.model import Profile, ProfileKind
+from fleetprof_cli.cluster import Access, Body, Cluster, ClusterError
+from fleetprof_cli.cluster_options import PolicyName
+from fleetprof_cli.fetching.client import Client
+from fleetprof_cli.fetching.gathering import gather
+from fleetprof_cli.fetching.query import Query
+from fleetprof_cli.overview.objects import label_of, reference
+from fleetprof_cli.progress import Progress
+
+_REVISION = "deployment.kubernetes.io/revision"
+_MAX_REVISION_DIGITS = 5
+"""A pod-template-hash may be all digits too, but is longer."""
+
+
+def fetch_named(cluster: Cluster, name: PolicyName, query: Query, progress: Progress) -> Profile:
+    client = Client(cluster, name.namespace)
+    home = name.namespace or cluster.default_namespace()
+    query = replace(query, namespace=name.namespace or client.confined_to or None)
+    query = replace(query, revision=_revision(cluster, query, home))
+    scopes = {None: ["", home], POLICY_KIND: [""], POD_POLICY_KIND: [home]}[name.kind]
+    stored = {scope: _policies(cluster, scope) for scope in scopes}
+    present = [scope for scope in scopes if name.name in (stored[scope] or ())]
+
+    empty = []
+    for scope in present[:1] or scopes:
+        asked = replace(query, policy=label_of(scope, name.name))
+        profile = gather(client.events(asked), asked, progress)
+        if profile.intervals:
+            return profile
+        empty.append(profile)
+    profile = empty[0]
+    if present:
+        _check_takes((stored[present[0]] or {})[name.name], query.kind, profile.policy)
+        return profile
+    known = {
+        other: label_of(scope, other) for scope in scopes[::-1] for other in stored[scope] or ()
+    }
+    near = nearest(name.name, known)
+    if profile.coverage.missing and not near:
+        return profile  # It may be on just the nodes that are missing.
+    words = f"no node has an {query.kind} profile of {show(name.name)} {query.span}"
+    words += f" for {', '.join(query.narrowed)}" if query.narrowed else ""
+    if None not in stored.values():
+        words += ", and there is no such policy"
+    hint = "Check the name; for a policy that is gone, reach further back with --since."
+    raise BadInputError(f"{words}. {f'Did you mean {reference(known[near])}?' if near else hint}")
+
+
+def _policies(cluster: Cluster, namespace: str) -> dict[str, Body] | None:
+    """The specs by name. None for a user who may fetch, but not list."""
+    pages = cluster.pages(POD_POLICY_PLURAL if namespace else POLICY_PLURAL, namespace)
+    try:
+        return {each["metadata"]["name"]: each["spec"] for page in pages for each in page.items}
+    except ClusterError as error:
+        if error.status not in (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
+            raise
+        return None
+
+
+def _check_takes(spec: Body, kind: ProfileKind, label: str) -> None:
+    if kind not in (spec.get("profiles") or [ProfileKind.ON_CPU]):
+        flag = "Add --off-cpu" if kind is ProfileKind.ON_CPU else "Add OffCPU to its spec.profiles"
+        raise BadInputError(f"{reference(label)} takes no {kind} profiles. {flag}.")
+
+
+def _revision(cluster: Cluster, query: Query, namespace: str) -> str | None:
+    """Samples carry a Deployment's pod-template-hash, and `kubectl rollout history` its number."""
+    number = query.revision
+    if not (number and number.isdecimal() and len(number) <= _MAX_REVISION_DIGITS):
+        return number
+    kind, _, name = (query.workload or "").rpartition("/")
+    if not name or kind not in ("", "Deployment"):
+        raise BadInputError(
+            f"--revision {number} needs --workload deploy/NAME. For another workload, give its "
+            "pods' controller-revision-hash"
+        )
+    hashes: dict[str, str | None] = {}
+    for each in cluster.call(Access("list", "replicasets", namespace, "apps"))["items"]:
+        metadata = each["metadata"]
+        owners = [(owner["kind"], owner["name"]) for owner in metadata.get("ownerReferences", ())]
+        if ("Deployment", name) in owners and (notes := metadata.get("annotations")):
+            # A rollback renumbers a ReplicaSet, and lists the numbers that it had.
+            numbers = f"{notes.get(_REVISION, '')},{notes.get(f'{_REVISION}-history', '')}"
+            template_hash = metadata.get("labels", {}).get("pod-template-hash")
+            hashes |= dict.fromkeys(filter(str.isdecimal, numbers.split(",")), template_hash)
+    if not hashes.get(number):
+        known = ", ".join(sorted(hashes, key=int)) or "none"
+        raise BadInputError(
+            f"deploy/{name} in the namespace {namespace} has no revision {number}: it has {known}. "
+            "For one that is gone, give its pod-template-hash"
+        )
+    return str(hashes[number])

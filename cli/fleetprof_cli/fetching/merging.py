@@ -1,0 +1,178 @@
+"""Many nodes' profiles as one, within a bound on its size, and so on memory.
+
+While it fits, every interval of every node is kept as it came. Past the bound, detail is given up a
+step at a time: first nodes share their stacks, then frames stand for whole functions, then stacks
+lose their root ends. No step loses a sample, or a node's ledger, rate or count of replicas.
+"""
+
+from collections import Counter
+from dataclasses import replace
+
+from fleetprof.profiles.coverage import Part
+from fleetprof.profiles.ledger import Ledger
+from fleetprof.profiles.model import TRUNCATED, Frame, Interval, Pod, Profile, Stack
+
+MAX_BYTES = 64 << 20
+"""Of the file before compression, as estimated here. A reader opens twice as much."""
+
+_POOLED, _BY_FUNCTION, _CUT = 1, 2, 3
+_DEPTHS = (64, 32, 16, 8, 4, 2, 1, 0)
+_LAST_STEP = _CUT + len(_DEPTHS) - 1
+_PART_BYTES, _STACK_BYTES, _FRAME_BYTES, _MOMENT_BYTES = 400, 100, 40, 48
+_MAX_TOTAL_NS = 1 << 62
+"""pprof's values have 63 bits."""
+
+
+class _Pool:
+    """The intervals of any nodes that have one rate, and drops in all or in none."""
+
+    def __init__(self, first: Interval) -> None:
+        self.interval = replace(first, ledger=Ledger(), counts=Counter(), timeline={}, parts=())
+        self.parts: dict[str, Part] = {}
+        self.total_ns = 0
+
+    def account(self, other: Interval) -> None:
+        """Everything but the stacks."""
+        own = self.interval
+        end_ns = max(each.start_ns + each.duration_ns for each in (own, other))
+        own.start_ns = min(own.start_ns, other.start_ns)
+        own.duration_ns = end_ns - own.start_ns
+        own.ledger += other.ledger
+        own.cpu_tax = max(own.cpu_tax or 0, other.cpu_tax or 0) or None
+        self.total_ns += total_ns(other)
+        for part in other.parts:
+            had = self.parts.get(part.node, Part(part.node, 0, 0, Ledger()))
+            self.parts[part.node] = Part(
+                part.node,
+                had.duration_ns + part.duration_ns,
+                had.replica_ns + part.replica_ns,
+                had.ledger + part.ledger,
+            )
+
+
+class Merger:
+    def __init__(self, is_narrowed: bool, max_bytes: int = MAX_BYTES) -> None:
+        self._is_narrowed, self._max_bytes = is_narrowed, max_bytes
+        self._step = 0
+        self._offsets_are_exact = True
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._apart: list[Interval] = []
+        self._pools: dict[tuple[int, ...], list[_Pool]] = {}
+        self._frames: dict[Frame, Frame] = {}
+        self._texts: dict[str, str] = {}
+        self._bytes = 0
+
+    def add(self, node: str, profile: Profile) -> None:
+        self._offsets_are_exact &= profile.exact_offsets
+        for interval in profile.intervals:
+            # Where a filter left nothing, no replica of what was asked for ran.
+            whole_ns = interval.duration_ns if interval.counts or not self._is_narrowed else 0
+            replica_ns = sum(interval.presence_ns().values()) or whole_ns
+            part = Part(node, interval.duration_ns, replica_ns, interval.ledger)
+            self._take(replace(interval, parts=(part,), pod_ns={}))
+            while self._bytes > self._max_bytes and self._step < _LAST_STEP:
+                self._coarsen()
+
+    @property
+    def intervals(self) -> list[Interval]:
+        pooled = (
+            replace(pool.interval, parts=tuple(pool.parts[node] for node in sorted(pool.parts)))
+            for pools in self._pools.values()
+            for pool in pools
+        )
+        return sorted([*self._apart, *pooled], key=lambda i: (i.parts[0].node, i.start_ns))
+
+    @property
+    def exact_offsets(self) -> bool:
+        return self._offsets_are_exact and self._step < _BY_FUNCTION
+
+    @property
+    def note(self) -> str | None:
+        """What was given up."""
+        losses = (
+            "samples don't say their node, pod, process ID or time",
+            "frames have no offset or line, and samples no workload",
+            f"stacks are cut to {self._depth} frames",
+        )
+        if not self._step:
+            return None
+        return (
+            f"to keep the profile within {self._max_bytes / (1 << 20):.3g} MB, "
+            f"{'; '.join(losses[: self._step])}. A narrower fetch keeps more"
+        )
+
+    @property
+    def _depth(self) -> int | None:
+        return _DEPTHS[self._step - _CUT] if self._step >= _CUT else None
+
+    def _coarsen(self) -> None:
+        waiting = self.intervals
+        self._step += 1
+        self._start_afresh()
+        while waiting:  # Each is freed as it is taken.
+            self._take(waiting.pop())
+
+    def _take(self, interval: Interval) -> None:
+        if self._step >= _POOLED:
+            pool = self._pool_for(interval)
+            self._bytes += _PART_BYTES * sum(part.node not in pool.parts for part in interval.parts)
+            pool.account(interval)
+            into = pool.interval
+        else:
+            self._bytes += _PART_BYTES
+            self._apart.append(into := replace(interval, counts=Counter(), timeline={}))
+        for old, count in interval.counts.items():
+            stack, known = self._reduced(old), len(into.counts)
+            into.counts[stack] += count
+            if len(into.counts) > known:
+                self._bytes += _STACK_BYTES + 3 * len(stack.frames)
+            if interval.timeline and not self._step:
+                into.timeline[stack] = interval.timeline[old]
+                self._bytes += _MOMENT_BYTES * len(into.timeline[stack])
+
+    def _pool_for(self, interval: Interval) -> _Pool:
+        rate = (interval.frequency_hz, interval.min_block_ns, interval.one_in)
+        pools = self._pools.setdefault((*rate, bool(interval.ledger.dropped)), [])
+        if not pools or pools[-1].total_ns + total_ns(interval) > _MAX_TOTAL_NS:
+            pools.append(_Pool(interval))
+        return pools[-1]
+
+    def _reduced(self, stack: Stack) -> Stack:
+        frames, pod, depth = stack.frames, stack.pod, self._depth
+        if depth is not None and len(frames) > depth:
+            frames = (*frames[:depth], TRUNCATED)
+        if pod and self._step >= _POOLED:
+            pod = None if self._step >= _BY_FUNCTION else pod._replace(name="")
+        known = self._frames
+        return stack._replace(
+            process="" if depth == 0 else self._shared(stack.process),
+            pid=0 if self._step >= _POOLED else stack.pid,
+            frames=tuple([known.get(frame) or self._new_frame(frame) for frame in frames]),
+            pod=pod and Pod(*map(self._shared, pod)),
+        )
+
+    def _new_frame(self, frame: Frame) -> Frame:
+        if self._step >= _BY_FUNCTION and frame.is_named:
+            frame = frame.function
+        if frame not in self._frames:
+            self._bytes += _FRAME_BYTES
+            texts = {
+                key: self._shared(getattr(frame, key)) for key in ("binary", "build_id", "file")
+            }
+            frame = frame._replace(name=self._shared(frame.name), **texts)  # type: ignore[arg-type]
+            self._frames[frame] = frame
+        return self._frames[frame]
+
+    def _shared(self, text: str) -> str:
+        if text not in self._texts:
+            self._texts[text] = text
+            self._bytes += len(text.encode(errors="replace"))
+        return self._texts[text]
+
+
+def total_ns(interval: Interval) -> int:
+    """The time that its counts stand for."""
+    total = interval.counts.total()
+    return total * 10**9 // interval.frequency_hz if interval.frequency_hz else total
