@@ -63,6 +63,8 @@ def bounded(report: agent_pb2.Report) -> agent_pb2.Report:
         if policy.targets > _MAX_COUNT:
             policy.targets = _MAX_COUNT
         _bound_notices(policy.notices)
+        if policy.HasField("export"):
+            _bound_words(policy.export)
         _bound_breaches(policy)
         _bound_quality(policy.measurement.quality)
         cpus = len(policy.measurement.cpus)
@@ -129,6 +131,10 @@ def _bound_notices(notices: RepeatedCompositeFieldContainer[agent_pb2.Notice]) -
         return
     del notices[MAX_NOTICES:]
     for notice in notices:
-        if not _REASON.fullmatch(notice.reason):
-            notice.reason = _UNUSABLE_REASON
-        notice.message = clip(notice.message, MAX_MESSAGE)
+        _bound_words(notice)
+
+
+def _bound_words(words: agent_pb2.Notice | agent_pb2.Export) -> None:
+    if not _REASON.fullmatch(words.reason):
+        words.reason = _UNUSABLE_REASON
+    words.message = clip(words.message, MAX_MESSAGE)

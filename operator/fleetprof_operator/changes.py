@@ -95,6 +95,7 @@ def _facts(standing: Standing) -> tuple[object, ...]:
         standing.dropping,
         standing.restraint,
         standing.throttled,
+        standing.export,
     )
 
 

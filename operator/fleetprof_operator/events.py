@@ -11,6 +11,7 @@ from fleetprof.verdict.conditions import (
     ALIASING_RISK,
     BUDGET_CONDITIONS,
     CAPPED,
+    EXPORT_FAILED,
     NOT_MEASURED,
     OVER_BUDGET,
     PROGRESSING,
@@ -55,6 +56,11 @@ def events_between(old: PolicyStatus, new: PolicyStatus) -> list[Event]:
                 events.append(Event("Warning", reason, condition.message))
             elif condition.status == "False" and before and before.status == "True":
                 events.append(Event("Normal", "ThrottleLifted", condition.message))
+        elif condition.type == EXPORT_FAILED:
+            if condition.status == "True":
+                events.append(Event("Warning", EXPORT_FAILED, condition.message))
+            elif condition.status == "False" and before and before.status == "True":
+                events.append(Event("Normal", "ExportRecovered", condition.message))
         elif condition.type == ALIASING_RISK and condition.status == "True":
             events.append(Event("Warning", ALIASING_RISK, condition.message))
         elif condition.type == CAPPED and condition.reason == ABOVE_CAP:

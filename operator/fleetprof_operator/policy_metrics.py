@@ -16,7 +16,7 @@ from fleetprof.api.protocol import Cause
 from fleetprof.api.status import PolicyStatus, Summary
 from fleetprof.api.units import parse_percent
 from fleetprof.short_names import short_name
-from fleetprof.verdict.conditions import CAPPED, POLICY_CONDITIONS, find
+from fleetprof.verdict.conditions import CAPPED, EXPORT_FAILED, POLICY_CONDITIONS, find
 from fleetprof_operator.fleet import Fleet
 from fleetprof_operator.resources import Policy
 
@@ -102,7 +102,10 @@ _Family = tuple[str, tuple[str, ...], Callable[[_Record], _Series]]
 
 def _conditions(record: _Record) -> _Series:
     is_tenants = "policy_namespace" in record.labels
-    for type in (*POLICY_CONDITIONS, CAPPED) if is_tenants else POLICY_CONDITIONS:
+    types = [*POLICY_CONDITIONS, CAPPED] if is_tenants else [*POLICY_CONDITIONS]
+    if find(record.status.conditions, EXPORT_FAILED):
+        types.append(EXPORT_FAILED)
+    for type in types:
         found = find(record.status.conditions, type)
         for status in ("True", "False", "Unknown"):
             yield (type, status), status == (found.status if found else "Unknown")

@@ -22,22 +22,24 @@ from fleetprof.verdict.conditions import (
     ALIASING_RISK,
     BUDGET_CONDITIONS,
     CAPPED,
+    EXPORT_FAILED,
     READY,
     RECONCILING,
     STALLED,
     THROTTLED,
     Verdict,
+    find,
     is_true,
     stamp,
 )
-from fleetprof_operator import budgets, readiness, throttling
+from fleetprof_operator import budgets, exporting, readiness, throttling
 from fleetprof_operator.fleet import Fleet
 from fleetprof_operator.last_breach import last_breach
 from fleetprof_operator.resources import INVALID_SPEC, Moment, Policy
 from fleetprof_operator.size import fit
 from fleetprof_operator.standing import BROKEN, Standing, entry_of, standing_of
 
-_BAD_NEWS = (STALLED, *BUDGET_CONDITIONS, THROTTLED)
+_BAD_NEWS = (STALLED, *BUDGET_CONDITIONS, THROTTLED, EXPORT_FAILED)
 
 
 def policy_status(fleet: Fleet, uid: str, now: Moment) -> PolicyStatus:
@@ -73,6 +75,8 @@ def policy_status(fleet: Fleet, uid: str, now: Moment) -> PolicyStatus:
         )
     verdicts[THROTTLED] = throttling.judge(standings, previous.get(THROTTLED), on_node)
     verdicts[ALIASING_RISK] = aliasing_risk(revision.spec.sampling.frequency_hz)
+    if export := exporting.judge(standings, find(stored.conditions, EXPORT_FAILED), on_node):
+        verdicts[EXPORT_FAILED] = export
     granted = None
     if revision.caps is not None:
         verdicts[CAPPED], granted = capped(revision.capped, revision.caps), _granted(revision.spec)
@@ -134,6 +138,7 @@ def _has_bad_news(verdicts: dict[str, Verdict], stored: PolicyStatus) -> bool:
     return any(
         verdicts[type].status == "True" and not is_true(stored.conditions, type)
         for type in _BAD_NEWS
+        if type in verdicts
     )
 
 
@@ -144,7 +149,8 @@ def _bad_news_to_keep(
     kept = [
         type
         for type in _BAD_NEWS
-        if is_true(previous.values(), type) and verdicts[type].status != "True"
+        if is_true(previous.values(), type)
+        and (type not in verdicts or verdicts[type].status != "True")
     ]
     if STALLED in kept or (THROTTLED in kept and verdicts[READY].status == "True"):
         kept += [READY, RECONCILING, STALLED]  # The three share one reason.
@@ -155,7 +161,7 @@ def _badness(standing: Standing) -> tuple[bool, bool, bool, bool, float, float]:
     return (
         bool(standing.over_budget or standing.dropping),
         standing.phase in BROKEN,
-        bool(standing.throttled),
+        bool(standing.throttled or standing.export_failed),
         standing.tax is None,
         (standing.drop_rate or 0) if standing.dropping else 0,
         standing.judged or 0,

@@ -63,6 +63,9 @@ class Standing(NamedTuple):
     """The reason of Throttled as last reported, however long ago."""
     throttled: bool | None = None
     quality: Shares | None = None
+    export: str = ""
+    """The reason of ExportFailed as last reported. Empty from an agent with no destination."""
+    export_failed: bool | None = None
 
 
 def standing_of(fleet: Fleet, node: str, uid: str, revision: Revision, now_s: float) -> Standing:
@@ -115,6 +118,8 @@ def standing_of(fleet: Fleet, node: str, uid: str, revision: Revision, now_s: fl
         dropping=limits.dropping(drop_rate),
         restraint=restraint,
         throttled=bool(restraint) if current else None,
+        export=report.export.reason,
+        export_failed=report.export.failed if current else None,
     )
 
 

@@ -16,6 +16,7 @@ from fleetprof.verdict.conditions import (
     ALIASING_RISK,
     BUDGET_CONDITIONS,
     CAPPED,
+    EXPORT_FAILED,
     OVER_BUDGET,
     PROGRESSING,
     READY,
@@ -125,7 +126,8 @@ def _notes(conditions: Sequence[Condition], verdict: Verdict, empty: bool) -> tu
             return condition.status != "True" or condition.reason in _NOT_SAMPLING or empty
         if condition.type in BUDGET_CONDITIONS:
             return condition.status != "False" and verdict is not Verdict.IDLE
-        return condition.type in (THROTTLED, ALIASING_RISK, CAPPED) and condition.status == "True"
+        warnings = (THROTTLED, ALIASING_RISK, CAPPED, EXPORT_FAILED)
+        return condition.type in warnings and condition.status == "True"
 
     news = sorted(filter(is_news, conditions), key=lambda c: c.type not in BUDGET_CONDITIONS)
     # A refused policy has one cause for all its conditions, and Ready gives it.

@@ -26,6 +26,8 @@ ALIASING_RISK = "AliasingRisk"
 """sampling.frequencyHz keeps step with common timers. Of the policy only, not of each node."""
 CAPPED = "Capped"
 """A PodProfilingPolicy runs with other settings than it asks for. Of that kind only."""
+EXPORT_FAILED = "ExportFailed"
+"""A node has given up profiles that were meant for a destination. Only where there is one."""
 
 BUDGET_CONDITIONS = (OVER_BUDGET, SAMPLES_DROPPED)
 POLICY_CONDITIONS = (READY, RECONCILING, STALLED, *BUDGET_CONDITIONS, THROTTLED, ALIASING_RISK)

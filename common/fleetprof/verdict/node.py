@@ -9,8 +9,9 @@ from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State, in_force
 from fleetprof.api.status import NodeEntry
 from fleetprof.api.units import format_percent
-from fleetprof.verdict import cost, remedies, restraint
+from fleetprof.verdict import cost, exports, remedies, restraint
 from fleetprof.verdict.conditions import (
+    EXPORT_FAILED,
     MEASUREMENT_STALE,
     NOT_MEASURED,
     OVER_BUDGET,
@@ -98,6 +99,9 @@ def node_entry(
     if report is not None and verdicts[THROTTLED].reason == State.BUDGET_SUSPENDED:
         breach = report.restraint.suspended_for
         verdicts[OVER_BUDGET] = cost.suspended_over_budget(node_name, spec, breach, caps)
+    if report is not None and report.HasField("export"):
+        is_current = restraint.is_current(limits, report, age_s)
+        verdicts[EXPORT_FAILED] = exports.export_failed(node_name, report.export, is_current)
 
     conditions = stamp(verdicts, generation, now, previous.conditions if previous else ())
     return NodeEntry.model_validate({"name": node_name, "conditions": conditions, **entry})

@@ -1,0 +1,17 @@
+"""ExportFailed on one node. An agent with no destination says nothing, and gets no condition."""
+
+from fleetprof.api import agent_pb2
+from fleetprof.verdict.conditions import MEASUREMENT_STALE, Verdict, sentence
+
+EXPORTING = "Exporting"
+RETRYING = "Retrying"
+OPTED_OUT = "OptedOut"
+TENANTS_NOT_EXPORTED = "TenantsNotExported"
+
+
+def export_failed(node: str, export: agent_pb2.Export, is_current: bool) -> Verdict:
+    """The agent's message lacks its subject, which is the node."""
+    if not is_current:
+        return Verdict("Unknown", MEASUREMENT_STALE, f"{node} has not reported on export lately.")
+    message = sentence(f"{node} {export.message}")
+    return Verdict("True" if export.failed else "False", export.reason, message)
