@@ -36,7 +36,14 @@ class Daemon:
 
     def start(self):
         """Return once it is ready."""
+        self.launch()
+        self.wait_until_ready()
+
+    def launch(self):
+        """Start it without waiting."""
         self._cluster.start(self._name, self.argv, self._cluster.environment)
+
+    def wait_until_ready(self):
         self._cluster.wait_until(self._name, lambda: self.probe("/readyz")[0] == 200)
 
     def stop(self):

@@ -144,13 +144,6 @@ class Replica(Operator):
             *(f"--ca-configmap={CA}", "--agent-service-account=agent", *flags),
         ]
 
-    def launch(self):
-        """Start it without waiting."""
-        self._cluster.start(self._name, self.argv)
-
-    def wait_until_ready(self):
-        self._cluster.wait_until(self._name, lambda: self.probe("/readyz")[0] == 200)
-
 
 class PodAgent(Agent):
     def __init__(self, site, node, cgroup_root, port):
