@@ -58,6 +58,16 @@ tenants:
   # The kinds of profile that a tenant may take.
   profiles: [OnCPU]
 
+# Reading profiles from the cluster, with `fleetprof fetch`. docs/security.md says who may.
+fetch:
+  # False leaves out the operator's port 8443, the admission policy and the roles.
+  enabled: true
+  # view, edit or admin: whoever has that role in a namespace may read its profiles. Empty: only
+  # those who are bound to NAME-profile-reader.
+  aggregateTo: ""
+  # Who may find the operator and call it through the API server. That alone reads no profile.
+  clientGroups: ["system:authenticated"]
+
 # The Deployment that assigns policies and writes status.
 operator:
   # One leads, and the others stand by.
@@ -165,6 +175,9 @@ networkPolicy:
   enabled: false
   # The peers that may scrape metrics, as in a NetworkPolicy's `from`. Empty for nobody.
   metricsFrom: [{namespaceSelector: {}}]
+  # Where the API server's proxy calls port 8443 from, as in [{ipBlock: {cidr: 10.0.0.0/28}}].
+  # Empty for anywhere.
+  fetchFrom: []
 
 # Scraping by the Prometheus operator.
 podMonitor:

@@ -13,6 +13,7 @@ from fleetprof.daemon.logs import LogFormat, configure_logging
 from fleetprof.errors import BadInputError
 from fleetprof_cli.channel_options import channel_options, lease_options, operator_channel_options
 from fleetprof_cli.daemon_options import daemon_options, seconds
+from fleetprof_cli.gateway_options import fetch_options, gateway_options
 from fleetprof_cli.tenant_options import tenant_options
 
 
@@ -54,6 +55,7 @@ from fleetprof_cli.tenant_options import tenant_options
 )
 @tenant_options
 @operator_channel_options
+@gateway_options
 @daemon_options("127.0.0.1:9440")
 def command(
     *,
@@ -74,6 +76,7 @@ def command(
     addresses = parse_address(listen), parse_address(metrics_address)
     channel, lease = channel_options(flags, addresses[0]), lease_options(flags)
     daemon_set = _located(agent_daemonset, flags["namespace"])
+    fetch = fetch_options(flags)
     grace_s = seconds("--grace", grace, "24h")
     heartbeat_s = seconds("--heartbeat", heartbeat, "5m")
     resync_s = seconds("--resync", resync, "5m")
@@ -95,6 +98,7 @@ def command(
             lease,
             caps,
             daemon_set,
+            fetch,
         )
     )
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import resource
 import signal
@@ -12,6 +13,7 @@ from typing import Any
 from fleetprof import __version__
 from fleetprof.daemon.probes import serve_probes
 from fleetprof_operator.election import Election
+from fleetprof_operator.fetching.service import FetchService
 from fleetprof_operator.fleet import Fleet
 from fleetprof_operator.kube import ApiError, Kube
 from fleetprof_operator.metrics import Metrics
@@ -51,6 +53,7 @@ class _Operator:
         self._metrics = Metrics()
         self._term: Term | None = None
         self._election: Election | None = None
+        self._fetching: FetchService | None = None
         self._started = False
         self._metrics.policies.set_function(lambda: len(self._fleet().policies))
         self._metrics.nodes.set_function(lambda: len(self._fleet().nodes))
@@ -88,12 +91,12 @@ class _Operator:
                 options.metrics_address, metrics.registry, self._why_dead, self._why_not_ready
             )
             stack.callback(probes.close)
-            chores, security = [self._beat], None
+            chores, security, keeper = [self._beat], None, None
             if channel := options.channel:
                 keeper = Keeper(kube, metrics, channel)
                 tokens = Tokens(kube, metrics, channel)
                 security = Security(await keeper.start(), tokens, channel.max_connections)
-                chores.append(lambda: keeper.run(self._leads))
+                chores.append(functools.partial(keeper.run, self._leads))
             server = ControlServer(None, metrics, security=security)
             listening = await server.start(options.listen)
             stack.push_async_callback(server.stop)
@@ -102,6 +105,11 @@ class _Operator:
                 "listen": str(listening),
                 "metrics_address": str(probes.address),
             }
+            if options.fetch:
+                self._fetching = FetchService(options.fetch, server.uploads, keeper, metrics)
+                stack.callback(self._fetching.listener.close)
+                chores.append(self._fetching.listener.run)
+                fields["fetch_listen"] = str(self._fetching.listener.address)
             if options.lease is None:
                 work = self._lead(server, "started", fields)
             else:
@@ -143,7 +151,8 @@ class _Operator:
             self._started = True
             counts = {"policies": len(term.fleet.policies), "nodes": len(term.fleet.nodes)}
             logger.info(news, extra={**fields, **counts})
-            await term.run(kube, self._take_signals)
+            fetching = [self._fetching.lead(kube, term.fleet)] if self._fetching else []
+            await _until_one_ends(term.run(kube, self._take_signals), *fetching)
         finally:
             # The writers are cancelled before the streams end, so a stop leaves no mark on status.
             server.stand_by(None)

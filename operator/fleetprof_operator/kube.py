@@ -67,13 +67,17 @@ class Kube:
         content_type: str = _JSON,
         accept: str = _JSON,
         query: dict[str, str] | None = None,
+        expected: int = HTTPStatus.NOT_FOUND,
     ) -> dict[str, Any]:
-        """Raises ApiError. It tries again only after a 401, with credentials that are read anew."""
+        """Raises ApiError. It tries again only after a 401, with credentials that are read anew.
+
+        A 404, or the `expected` status, is raised too, but not counted as a failure.
+        """
         data = None if body is None else json.dumps(body, separators=(",", ":"))
         headers = {"Accept": accept, "Content-Type": content_type}
         used = self._login
         try:
-            return await self._send(method, path, data, headers, query)
+            return await self._send(method, path, data, headers, query, expected)
         except ApiError as error:
             if error.status != HTTPStatus.UNAUTHORIZED:
                 raise
@@ -83,7 +87,7 @@ class Kube:
                     await asyncio.to_thread(self._log_in)
                 except FleetprofError as error:
                     raise ApiError(str(error), HTTPStatus.UNAUTHORIZED) from error
-        return await self._send(method, path, data, headers, query)
+        return await self._send(method, path, data, headers, query, expected)
 
     async def get(self, resource: Resource, name: str) -> dict[str, Any] | None:
         try:
@@ -115,6 +119,33 @@ class Kube:
                 return
             query["continue"] = token
 
+    async def watch(
+        self, path: str, version: str, for_s: int
+    ) -> AsyncIterator[tuple[str, dict[str, Any]]]:
+        """Each change's type and object. Raises ApiError. After a 401, a list logs in again."""
+        server, tls, authorization, proxy = self._login
+        try:
+            async with self._session.get(
+                server + path,
+                params={"watch": "true", "resourceVersion": version, "timeoutSeconds": for_s},
+                headers=authorization,
+                ssl=tls,
+                proxy=proxy,
+                allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(total=for_s + 10, connect=10),
+            ) as response:
+                if (status := response.status) != HTTPStatus.OK:
+                    raise ApiError(f"{server} answered a watch of {path} with {status}", status)
+                rest = b""
+                async for data in response.content.iter_any():
+                    *lines, rest = (rest + data).split(b"\n")
+                    for event in map(json.loads, filter(None, lines)):
+                        if event["type"] == "ERROR":
+                            raise ApiError(f"the watch of {path} ended", event["object"]["code"])
+                        yield event["type"], event["object"]
+        except (aiohttp.ClientError, OSError, ValueError, KeyError) as error:
+            raise ApiError(f"the watch of {path} broke: {error!r}") from error
+
     def _log_in(self) -> None:
         info = self._credentials.load()
         self._login = (info.server, info.as_ssl_context(), info.as_http_headers(), info.proxy_url)
@@ -126,6 +157,7 @@ class Kube:
         data: str | None,
         headers: dict[str, str],
         query: dict[str, str] | None,
+        expected: int,
     ) -> dict[str, Any]:
         if method != "GET" and not self._may_write():
             raise ApiError(f"did not send {method} {path}: this operator no longer leads")
@@ -152,7 +184,7 @@ class Kube:
             answer = None
         if status < HTTPStatus.MULTIPLE_CHOICES and isinstance(answer, dict):
             return answer
-        if status != HTTPStatus.NOT_FOUND:
+        if status not in (HTTPStatus.NOT_FOUND, expected):
             self._metrics.api_errors.labels(method).inc()
         cause = answer.get("message") if isinstance(answer, dict) else None
         cause = " ".join(str(cause or text[:200].decode(errors="replace")).split())[:500]

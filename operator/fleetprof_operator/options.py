@@ -6,6 +6,7 @@ from fleetprof.api.caps import Caps
 from fleetprof.daemon.address import Address
 from fleetprof_operator.channel_options import ChannelOptions, LeaseOptions
 from fleetprof_operator.credentials import Credentials
+from fleetprof_operator.fetching.options import FetchOptions
 
 
 @dataclass(frozen=True)
@@ -21,3 +22,4 @@ class Options:
     caps: Caps = field(default_factory=Caps)
     agent_daemon_set: str | None = None
     """NAMESPACE/NAME"""
+    fetch: FetchOptions | None = None

@@ -21,6 +21,7 @@ from fleetprof.errors import FleetprofError
 from fleetprof_operator.assignment import assignment_for, identity
 from fleetprof_operator.bounds import MAX_WORD, bounded, clip
 from fleetprof_operator.election import Leader
+from fleetprof_operator.fetching.uploads import CALLS_PER_CONNECTION, Line, Uploads
 from fleetprof_operator.fleet import Fleet
 from fleetprof_operator.gate import Gate, Pass
 from fleetprof_operator.metrics import Metrics
@@ -70,6 +71,7 @@ class ControlServer:
         self._security = security
         self._gate = Gate(security.tokens if security else None)
         self._refusals = RefusalLog(metrics)
+        self.uploads = Uploads(self._gate, self._refusals)
         self._streams: dict[str, _Stream] = {}
         metrics.agents.set_function(lambda: len(self._streams))
         if fleet is not None:
@@ -77,8 +79,9 @@ class ControlServer:
         handler: Any = grpc.stream_stream_rpc_method_handler(
             self._connect, response_serializer=agent_pb2.OperatorMessage.SerializeToString
         )
+        methods = {"Connect": handler, "Upload": self.uploads.handler}
         self._server = grpc.aio.server(
-            handlers=[grpc.method_handlers_generic_handler(protocol.SERVICE, {"Connect": handler})],
+            handlers=[grpc.method_handlers_generic_handler(protocol.SERVICE, methods)],
             options=[
                 *(_bounds_on_strangers(security.max_connections) if security else ()),
                 ("grpc.so_reuseport", 0),  # Or a second operator would quietly share the port.
@@ -181,9 +184,10 @@ class ControlServer:
         logger.info("agent connected", extra={"node": node, "version": stream.version})
         if fleet.synced_s is not None and node not in fleet.nodes:
             logger.warning("no Node has this agent's name; it gets no policy", extra={"node": node})
+        line = self.uploads.open(node, stream.held, stream.wake)
         tasks = [
             asyncio.create_task(self._receive(stream, context)),
-            asyncio.create_task(self._send(stream, context)),
+            asyncio.create_task(self._send(stream, line, context)),
             asyncio.create_task(self._gate.recheck(stream.held, lambda: len(self._streams))),
         ]
         refusal = None
@@ -199,6 +203,7 @@ class ControlServer:
         finally:
             for task in tasks:
                 task.cancel()
+            self.uploads.close(line)
             self._forget(stream, counted=refusal is not None)
         # Ending the call with a write under way keeps gRPC from sending the status.
         if stream.writing:
@@ -241,7 +246,7 @@ class ControlServer:
                 self._metrics.held_back.inc()
                 await asyncio.sleep(delay_s)
 
-    async def _send(self, stream: _Stream, context: Context) -> None:
+    async def _send(self, stream: _Stream, line: Line, context: Context) -> None:
         """Only the newest assignment is ever sent, so a slow agent has no queue to work off."""
         sent = None
         while not stream.ousted.done():
@@ -253,6 +258,10 @@ class ControlServer:
                 stream.writing = asyncio.ensure_future(context.write(message))
                 await asyncio.shield(stream.writing)
                 self._metrics.assignments.inc()
+            while order := line.next_order():
+                message = agent_pb2.OperatorMessage(fetch=order)
+                stream.writing = asyncio.ensure_future(context.write(message))
+                await asyncio.shield(stream.writing)
             await stream.wake.wait()
 
 
@@ -261,7 +270,7 @@ def _bounds_on_strangers(max_connections: int) -> list[tuple[str, int]]:
         ("grpc.max_allowed_incoming_connections", max_connections),
         ("grpc.server_handshake_timeout_ms", 15_000),
         ("grpc.max_connection_idle_ms", 15_000),  # Counted only while it has no call.
-        ("grpc.max_concurrent_streams", 1),
+        ("grpc.max_concurrent_streams", CALLS_PER_CONNECTION),
         ("grpc.max_metadata_size", 8192),
         ("grpc.http2.bdp_probe", 0),  # Or gRPC would buffer megabytes that we have not asked for.
     ]

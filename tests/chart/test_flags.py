@@ -85,7 +85,10 @@ def volume_at(objects, component, path):
 
 def test_the_two_daemons_agree_with_each_other_and_the_objects(default, options):
     operator, agent = options(default, "operator"), flags(default, "agent")
-    channel, [port] = operator.channel, default["Service/fleetprof-operator"]["spec"]["ports"]
+    channel = operator.channel
+    port, fetch = default["Service/fleetprof-operator"]["spec"]["ports"]
+    assert (fetch["name"], fetch["targetPort"]) == ("fetch", "fetch")
+    assert f"ConfigMap/{operator.fetch.nodes_configmap}" in default
     assert agent["--operator"] == f"fleetprof-operator.profiling.svc:{port['port']}"
     assert agent["--tls-name"] == channel.tls_name
     assert agent["--ca-configmap"] == f"{channel.namespace}/{channel.ca_configmap}"
@@ -104,7 +107,7 @@ def test_the_two_daemons_agree_with_each_other_and_the_objects(default, options)
 @pytest.mark.parametrize("component", DAEMONS)
 def test_each_port_is_one_that_is_listened_on(default, component):
     ports = {p["name"]: p["containerPort"] for p in container(default, component)["ports"]}
-    named = {"metrics": "--metrics-address", "agents": "--listen"}
+    named = {"metrics": "--metrics-address", "agents": "--listen", "fetch": "--fetch-listen"}
     for name, port in ports.items():
         assert flags(default, component)[named[name]] == f"0.0.0.0:{port}"
 

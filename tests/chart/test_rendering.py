@@ -93,7 +93,10 @@ def test_the_crds_are_the_models_and_are_marked_to_stay(objects):
 def test_long_releases_that_differ_at_the_end_share_no_name():
     values = EVERYTHING | {"crds": {"enabled": False}}
     first, second = (render(values, release="r" * 52 + end) for end in "ab")
-    assert not first.keys() & second.keys()
+    # Like the CRDs, these are one to a cluster: clients find the operator by them.
+    assert first.keys() & second.keys() == {
+        f"ValidatingAdmissionPolicy{part}/profilerequests.fleetprof.dev" for part in ("", "Binding")
+    }
     assert max(len(each["metadata"]["name"]) for each in first.values()) <= 63
 
 
@@ -118,7 +121,9 @@ def test_each_selector_finds_its_own_pods_whatever_labels_are_added():
 
 
 def test_with_no_scraper_only_agents_are_let_in():
-    objects = render({"networkPolicy": {"enabled": True, "metricsFrom": []}})
+    objects = render(
+        {"networkPolicy": {"enabled": True, "metricsFrom": []}, "fetch": {"enabled": False}}
+    )
     assert "ingress" not in objects["NetworkPolicy/fleetprof-agent"]["spec"]
     [rule] = objects["NetworkPolicy/fleetprof-operator"]["spec"]["ingress"]
     agents = objects["DaemonSet/fleetprof-agent"]["spec"]["selector"]

@@ -5,6 +5,7 @@ import socket
 import sys
 from pathlib import Path
 
+from tools.localcluster import gateway
 from tools.localcluster.cluster import Cluster
 
 FLEETPROF = (sys.executable, "-m", "fleetprof_cli")
@@ -30,7 +31,9 @@ def start_fleetprof(cluster: Cluster, cgroup_root: str | None) -> None:
     if cgroup_root:
         agent.append(f"--cgroup-root={cgroup_root}")
     cluster.add_node(node_name())
-    _start(cluster, "operator", [f"--listen={_OPERATOR_ADDRESS}"])
+    if not cluster.process("operator"):
+        gateway.publish(cluster)
+    _start(cluster, "operator", [f"--listen={_OPERATOR_ADDRESS}", *gateway.OPERATOR_FLAGS])
     _start(cluster, "agent", agent)
 
 

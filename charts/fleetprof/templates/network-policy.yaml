@@ -20,6 +20,17 @@ spec:
     - podSelector:
         matchLabels:
           {{- include "fleetprof.selector" (list $ "agent") | nindent 10 }}
+  {{- if ($.Values.fetch).enabled }}
+  {{- /* No selector names the API server, so the port is open until its addresses are given. */}}
+  - ports: [{port: fetch, protocol: TCP}]
+    {{- with $.Values.networkPolicy.fetchFrom }}
+    from:
+    - podSelector:
+        matchLabels:
+          {{- include "fleetprof.selector" (list $ "operator") | nindent 10 }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+  {{- end }}
   {{- end }}
   {{- /* A rule with an empty `from` would admit everyone. */}}
   {{- with $.Values.networkPolicy.metricsFrom }}

@@ -29,6 +29,12 @@ rules:
 - apiGroups: [fleetprof.dev]
   resources: [profilingnodes/status]
   verbs: [update]
+{{- if (.Values.fetch).enabled }}
+# It creates only as a dry run, to see that the admission policy refuses a forged requester.
+- apiGroups: [fleetprof.dev]
+  resources: [profilerequests]
+  verbs: [get, list, watch, create, delete]
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -46,6 +52,12 @@ rules:
   resources: [configmaps{{ if not .Values.tls.secretName }}, secrets{{ end }}]
   resourceNames: [{{ include "fleetprof.ca" . }}]
   verbs: [get, update]
+{{- if (.Values.fetch).enabled }}
+- apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: [{{ include "fleetprof.name" . }}-nodes]
+  verbs: [get, update]
+{{- end }}
 - apiGroups: [apps]
   resources: [daemonsets]
   resourceNames: [{{ include "fleetprof.agent" . }}]

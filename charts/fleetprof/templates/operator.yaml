@@ -52,6 +52,10 @@ spec:
         - --token-audience={{ include "fleetprof.audience" . }}
         - --agent-service-account={{ include "fleetprof.agent" . }}
         - --agent-daemonset={{ include "fleetprof.agent" . }}
+        {{- if (.Values.fetch).enabled }}
+        - --fetch-listen={{ include "fleetprof.everyAddress" . }}:8443
+        - --nodes-configmap={{ include "fleetprof.name" . }}-nodes
+        {{- end }}
         {{- with .Values.tenants }}
         - --tenant-rates={{ join "," .rates }}
         - --tenant-max-depth={{ .maxDepth }}
@@ -78,6 +82,9 @@ spec:
         ports:
         - {name: agents, containerPort: 7443, protocol: TCP}
         - {name: metrics, containerPort: 9440, protocol: TCP}
+        {{- if (.Values.fetch).enabled }}
+        - {name: fetch, containerPort: 8443, protocol: TCP}
+        {{- end }}
         {{- include "fleetprof.probes" . | nindent 8 }}
         resources:
           {{- toYaml $values.resources | nindent 10 }}
@@ -109,6 +116,9 @@ spec:
   ports:
   # A service mesh must pass the stream through as it is.
   - {name: agents, port: 7443, targetPort: agents, protocol: TCP, appProtocol: tls}
+  {{- if (.Values.fetch).enabled }}
+  - {name: fetch, port: 8443, targetPort: fetch, protocol: TCP, appProtocol: https}
+  {{- end }}
 {{- if and $values.podDisruptionBudget (gt (int $values.replicas) 1) }}
 ---
 apiVersion: policy/v1

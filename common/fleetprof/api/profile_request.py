@@ -124,6 +124,17 @@ class RequestSpec(SpecModel):
         return self
 
 
+FORGERY = RequestSpec(
+    requester="fleetprof:not-the-caller",
+    secret_hash="0" * 64,
+    policy="none",
+    profile="OnCPU",
+    from_age_ms=1,
+    to_age_ms=0,
+)
+"""What the admission policy refuses, whoever sends it."""
+
+
 def parse_request_spec(data: object) -> RequestSpec:
     """Raises FieldError, a BadInputError, for what is wrong."""
     return validate(RequestSpec, data, at=("spec",))

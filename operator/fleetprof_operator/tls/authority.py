@@ -108,6 +108,9 @@ class OwnAuthority:
             self._serving = make_serving(signing, self._options.tls_name, expires)
         return self._serving
 
+    def trusted(self) -> list[x509.Certificate]:
+        return self._held.trusted if self._held else []
+
     def _read_secret(self, may_write: bool) -> Authorities | None:
         data = {key: base64.b64decode(value) for key, value in self._secret.data.items()}
         version = data.get("version", b"").strip()

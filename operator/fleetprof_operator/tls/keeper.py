@@ -8,6 +8,7 @@ from http import HTTPStatus
 from typing import Any
 
 import grpc
+from cryptography import x509
 
 from fleetprof.errors import FleetprofError
 from fleetprof_operator.channel_options import ChannelOptions
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 class Keeper:
     def __init__(self, kube: Kube, metrics: Metrics, options: ChannelOptions) -> None:
+        self.name = options.tls_name
         self._metrics = metrics
         self._poll_s = min(_POLL_S, options.ca_overlap_s / 4)
         self._source = _source(kube, options)
@@ -57,6 +59,14 @@ class Keeper:
             last_error = cause
             self._metrics.tls_failing.set(cause is not None)
             self._take_up()
+
+    def serving(self) -> Pair:
+        assert self._serving is not None
+        return self._serving
+
+    def trusted(self) -> list[x509.Certificate]:
+        """The CAs that may have signed another replica's certificate."""
+        return self._source.trusted()
 
     async def _refresh(self, may_write: Callable[[], bool]) -> None:
         for tries_left in reversed(range(_RACES)):

@@ -79,5 +79,8 @@ class Mounted:
             )
         self._published.see(self._bundle.authorities)
 
+    def trusted(self) -> list[x509.Certificate]:
+        return [*self._authorities, *(self._bundle.authorities if self._bundle else ())]
+
     def serving(self) -> Pair:
         return self._serving

@@ -1,0 +1,1 @@
+"""Redeems ProfileRequests: asks the nodes, and relays what they upload to whoever asked."""

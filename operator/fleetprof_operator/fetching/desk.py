@@ -1,0 +1,105 @@
+"""Where the leader redeems requests, for one term: who may read what, and how many at once."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+
+from fleetprof.api.profile_request import Denial, RequestSpec
+from fleetprof_operator.fetching.audit import (
+    ANSWERED,
+    CUT,
+    PARTIAL,
+    WHOLE,
+    Audit,
+    DeniedError,
+    Fields,
+)
+from fleetprof_operator.fetching.departures import Recorder
+from fleetprof_operator.fetching.options import FetchOptions
+from fleetprof_operator.fetching.relay import CutError, Relay
+from fleetprof_operator.fetching.requests import Requests, Ticket
+from fleetprof_operator.fetching.uploads import Uploads
+from fleetprof_operator.fleet import Fleet
+from fleetprof_operator.kube import Kube
+from fleetprof_operator.tls.stored import Stored
+
+MAX_UNCONFINED = 4
+MAX_CONFINED, MAX_PER_TENANT = 6, 2
+
+Write = Callable[[bytes], Awaitable[None]]
+
+
+class Desk:
+    def __init__(
+        self, options: FetchOptions, kube: Kube, fleet: Fleet, uploads: Uploads, audit: Audit
+    ) -> None:
+        self.fleet = fleet
+        self._home = options.namespace
+        self._uploads = uploads
+        self._audit = audit
+        self.requests = Requests(kube, audit, self._home)
+        name = options.nodes_configmap
+        self.recorder = Recorder(
+            fleet, Stored(kube, "ConfigMap", self._home, name) if name else None
+        )
+        self._running: Counter[str] = Counter()
+        """By the namespace that each is confined to."""
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self.requests.watch())
+            group.create_task(self.requests.sweep())
+            group.create_task(self.recorder.run())
+
+    async def serve(self, ticket: Ticket, who: Fields, write: Write) -> None:
+        """Raises DeniedError or ApiError, and only before the first write."""
+        confined_to = "" if ticket.namespace == self._home else ticket.namespace
+        with self._place(confined_to):
+            spec = await self.requests.redeem(ticket)
+            query = spec.model_dump(exclude={"requester", "secret_hash"}, exclude_defaults=True)
+            who |= {"confined_to": confined_to, "query": query}
+            self._check_reach(spec, confined_to)
+            departures = self.recorder.current()
+            relay = Relay(
+                self.fleet, self._uploads, departures, spec, confined_to, ticket.created_s
+            )
+            self._audit.started(who)
+            outcome, began_s = CUT, time.monotonic()
+            try:
+                with contextlib.suppress(CutError):
+                    await relay.run(write)
+                    outcome = WHOLE if relay.outcomes.keys() <= {ANSWERED} else PARTIAL
+            finally:
+                took_s = time.monotonic() - began_s
+                self._audit.ended(who, outcome, relay.outcomes, relay.bytes, took_s)
+
+    def _check_reach(self, spec: RequestSpec, confined_to: str) -> None:
+        """The agents confine the answer whatever it asks. This says why it would be empty."""
+        for asked in (spec.namespace, spec.policy.rpartition("/")[0]):
+            if confined_to and asked and asked != confined_to:
+                raise DeniedError(
+                    Denial.FORBIDDEN,
+                    f"a request in the namespace {confined_to} cannot read {asked}: "
+                    f"create it in {asked}, or in {self._home}",
+                )
+
+    @contextlib.contextmanager
+    def _place(self, confined_to: str) -> Iterator[None]:
+        running = self._running
+        if confined_to:
+            tenants = running.total() - running[""]
+            is_full = running[confined_to] >= MAX_PER_TENANT or tenants >= MAX_CONFINED
+        else:
+            is_full = running[""] >= MAX_UNCONFINED
+        if is_full:
+            raise DeniedError(Denial.BUSY, "the operator is busy with other fetches")
+        running[confined_to] += 1
+        try:
+            with self._audit.running.track_inprogress():
+                yield
+        finally:
+            running[confined_to] -= 1
+            if not running[confined_to]:
+                del running[confined_to]
