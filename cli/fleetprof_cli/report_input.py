@@ -16,6 +16,7 @@ from fleetprof.profiles.reporters import wording
 from fleetprof.profiles.reporters.escaping import printable
 from fleetprof.profiles.totals import Totals
 from fleetprof_cli.exits import FlaggedError
+from fleetprof_cli.window_folders import each_sample_once
 
 
 def warn(notice: str) -> None:
@@ -43,7 +44,7 @@ def read_all(files: Iterable[str], output: str, timestamps: bool) -> Iterator[Pr
             yield decode_any(sys.stdin.buffer, "stdin", timestamps)
             continue
         is_folder = os.path.isdir(name)
-        for path in _profiles_under(name) if is_folder else [name]:
+        for path in each_sample_once(_profiles_under(name), warn) if is_folder else [name]:
             real_path = os.path.realpath(path)
             if real_path == output_path:
                 raise BadInputError(f"-o would overwrite the profile {path}. Name another file.")

@@ -305,7 +305,7 @@ class UploadStart(_message.Message):
     def __init__(self, id: _Optional[str] = ..., node: _Optional[str] = ...) -> None: ...
 
 class UploadEnd(_message.Message):
-    __slots__ = ("failure", "bytes", "gaps", "early_s", "late_s", "notices", "clock_ns")
+    __slots__ = ("failure", "bytes", "gaps", "early_s", "late_s", "notices", "clock_ns", "policies")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     GAPS_FIELD_NUMBER: _ClassVar[int]
@@ -313,6 +313,7 @@ class UploadEnd(_message.Message):
     LATE_S_FIELD_NUMBER: _ClassVar[int]
     NOTICES_FIELD_NUMBER: _ClassVar[int]
     CLOCK_NS_FIELD_NUMBER: _ClassVar[int]
+    POLICIES_FIELD_NUMBER: _ClassVar[int]
     failure: Notice
     bytes: int
     gaps: _containers.RepeatedCompositeFieldContainer[Gap]
@@ -320,7 +321,8 @@ class UploadEnd(_message.Message):
     late_s: float
     notices: _containers.RepeatedCompositeFieldContainer[Notice]
     clock_ns: int
-    def __init__(self, failure: _Optional[_Union[Notice, _Mapping]] = ..., bytes: _Optional[int] = ..., gaps: _Optional[_Iterable[_Union[Gap, _Mapping]]] = ..., early_s: _Optional[float] = ..., late_s: _Optional[float] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., clock_ns: _Optional[int] = ...) -> None: ...
+    policies: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, failure: _Optional[_Union[Notice, _Mapping]] = ..., bytes: _Optional[int] = ..., gaps: _Optional[_Iterable[_Union[Gap, _Mapping]]] = ..., early_s: _Optional[float] = ..., late_s: _Optional[float] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., clock_ns: _Optional[int] = ..., policies: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Gap(_message.Message):
     __slots__ = ("from_age_s", "to_age_s", "reason", "lost")

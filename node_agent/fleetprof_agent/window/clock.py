@@ -10,6 +10,7 @@ from collections import deque
 from typing import NamedTuple
 
 _LEAST_STEP_NS = 100_000_000
+_LONGEST_WRITE_NS = 20 * 10**9
 
 
 def read_clocks() -> tuple[int, int]:
@@ -36,24 +37,37 @@ class Clock:
             self.setting = saved
         else:
             self.setting = Setting(boot, max(wall_ns - skew_ns, not_before_ns) - boot_ns, skew_ns)
-        self._skews_ns = deque([skew_ns], maxlen=4)
+        self._earlier: deque[tuple[int, int]] = deque(maxlen=8)
+        """Former skews, and when each was seen to be over."""
         self.now_ns()
+        self._earlier.clear()
 
     def now_ns(self) -> int:
         """Also notices a step."""
         wall_ns, boot_ns = read_clocks()
         now_ns = self.setting.origin_ns + boot_ns
         if abs(wall_ns - now_ns - self.setting.skew_ns) > _LEAST_STEP_NS:
+            self._earlier.append((self.setting.skew_ns, now_ns))
             self.setting = self.setting._replace(skew_ns=wall_ns - now_ns)
-            self._skews_ns.append(self.setting.skew_ns)
         return now_ns
 
-    def skew_of(self, wall_end_ns: int) -> int:
-        """For an interval that has just ended, and may be dated by the clock before a step."""
+    def skew_of(self, wall_start_ns: int, wall_end_ns: int, follows_ns: int) -> int:
+        """For an interval that is over, and was dated as it began, perhaps before a step.
+
+        `follows_ns` is where the one before it ended, in the window's time.
+        """
         now_ns = self.now_ns()
-
-        def oddness(skew_ns: int) -> tuple[bool, int]:
-            age_ns = now_ns - (wall_end_ns - skew_ns)
-            return age_ns < -_LEAST_STEP_NS, abs(age_ns)
-
-        return min(self._skews_ns, key=oddness)
+        skews_ns = [skew for skew, until_ns in self._earlier if wall_start_ns - skew <= until_ns]
+        possible = [
+            skew_ns
+            for skew_ns in (self.setting.skew_ns, *skews_ns)
+            if follows_ns - _LEAST_STEP_NS <= wall_start_ns - skew_ns
+            and wall_end_ns - skew_ns <= now_ns + _LEAST_STEP_NS
+        ]
+        adjoining = [ns for ns in possible if wall_start_ns - ns <= follows_ns + _LEAST_STEP_NS]
+        if possible:
+            return min(adjoining or possible)
+        # The clock has been somewhere else and come back, unseen.
+        if now_ns - follows_ns - (wall_end_ns - wall_start_ns) < _LONGEST_WRITE_NS:
+            return wall_start_ns - follows_ns
+        return wall_end_ns - now_ns

@@ -130,4 +130,5 @@ def _ending(selection: Selection, found: Found, now_ns: int) -> agent_pb2.Upload
         early_s=(start_ns - min(edges_ns)) / 1e9,
         late_s=(max(edges_ns) - end_ns) / 1e9,
         notices=[agent_pb2.Notice(reason=reason, message=text) for reason, text in found.notices],
+        policies=selection.policies[:_MAX_POLICIES_NAMED],
     )

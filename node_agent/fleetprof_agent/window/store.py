@@ -29,6 +29,8 @@ MAX_AGE_NS = (24 * 60 + 5) * 60 * 10**9
 _IDLE_NOTE_NS = 600 * 10**9
 _SKIPPED_NS = 5 * 10**9
 _BETWEEN_FUTILE_EVICTIONS_NS = 300 * 10**9
+_SPARE_BYTES = 12 << 10
+"""Enough for the assignment and the notes. Whatever filled the disk may take any more."""
 _MAX_FILES = 32_768
 """Bounds the index, however many bytes are allowed."""
 
@@ -92,7 +94,8 @@ class Window:
         is_empty = not (interval.counts or interval.ledger.recorded or interval.ledger.dropped)
         content = b"" if is_empty else encode(Profile(policy, self._node, [interval]))
         with self._lock:
-            skew_ns = self._clock.skew_of(interval.start_ns + interval.duration_ns)
+            span = interval.start_ns, interval.start_ns + interval.duration_ns
+            skew_ns = self._clock.skew_of(*span, follows_ns=self._end_of(series))
             if is_empty and self._prolongs_idling(series, interval, skew_ns):
                 return
             self._end_idling(series)
@@ -200,7 +203,8 @@ class Window:
                 if query.confined_to in ("", each.namespace)
             ]
             job = QueryJob(query, sources, self._node, self._clock.setting.skew_ns)
-            return Selection(job, losses, sorted(policies))
+            policies.sort(key=lambda each: (each != query.policy, each))
+            return Selection(job, losses, policies)
 
     def _shelf(self, name: str) -> Shelf:
         if name not in self._shelves:
@@ -242,6 +246,7 @@ class Window:
         try:
             # Making room may have done away with the shelf.
             self._with_room(lambda: self._shelf(shelf.name).write(stored, content), len(content))
+            self._may_evict_at_ns = 0
         except OSError as error:
             self._shelf(shelf.name).lose(Loss(*stored[:3], GapReason.UNWRITTEN))
             raise OSError(error.errno, error.strerror, shelf.path) from None
@@ -257,7 +262,7 @@ class Window:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT) or now_ns < self._may_evict_at_ns:
                 raise
             self._may_evict_at_ns = now_ns + _BETWEEN_FUTILE_EVICTIONS_NS
-            self._free(size + (32 << 10))
+            self._free(size + _SPARE_BYTES)
             write()
             self._may_evict_at_ns = 0
 

@@ -1,0 +1,50 @@
+"""Reading an agent's folders in place, while it may be merging them or was killed doing so."""
+
+import contextlib
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+
+from fleetprof.api.protocol import GapReason
+from fleetprof.profiles.model import ProfileKind
+from fleetprof.profiles.stored import Loss, Stored, held_still, leftovers, parse_name
+
+
+def each_sample_once(paths: list[str], warn: Callable[[str], None]) -> Iterator[str]:
+    """Takes the profiles found under a folder. Each must be read before the next is asked for."""
+    of_agents = defaultdict[str, set[ProfileKind]](set)
+    for path in paths:
+        folder, name = os.path.split(path)
+        if isinstance(stored := parse_name(name), Stored):
+            of_agents[folder].add(stored.kind)
+        else:
+            yield path
+    kinds = {kind for each in of_agents.values() for kind in each}
+    kind = ProfileKind.OFF_CPU if kinds == {ProfileKind.OFF_CPU} else ProfileKind.ON_CPU
+    if len(kinds) > 1:
+        warn("reading only the on-CPU profiles. For the others, name the files *.offcpu.pb.gz.")
+    for folder in of_agents:
+        with contextlib.ExitStack() as holds:
+            with contextlib.suppress(OSError):  # Not every file system has locks.
+                holds.enter_context(held_still(folder or "."))
+            yield from _current(folder, kind, warn)
+
+
+def _current(folder: str, kind: ProfileKind, warn: Callable[[str], None]) -> list[str]:
+    try:
+        names = sorted(os.listdir(folder or "."))
+    except FileNotFoundError:
+        return []
+    found = [each for each in map(parse_name, names) if each and each.kind is kind]
+    lost_ns = Counter[GapReason]()
+    for each in found:
+        # What was evicted only moves the folder's start.
+        if isinstance(each, Loss) and each.reason is not GapReason.EVICTED:
+            lost_ns[each.reason] += each.end_ns - each.start_ns
+    if lost_ns:
+        lost = ", ".join(f"{ns / 1e9:,.0f} s {reason.lower()}" for reason, ns in lost_ns.items())
+        warn(f"{folder or '.'} lacks profiles that the agent lost: {lost}.")
+    files = [each for each in found if isinstance(each, Stored)]
+    stale = leftovers(files)
+    paths = (os.path.join(folder, each.name) for each in files if each not in stale)
+    return list(filter(os.path.isfile, paths))

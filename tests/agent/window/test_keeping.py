@@ -1,0 +1,246 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+
+from fleetprof.profiles.model import ProfileKind
+from fleetprof.profiles.pprof import read_profile, write_profile
+from fleetprof_agent.window.store import Window
+from tests.support.cli import after, fleetprof
+from tests.support.profiles import START_NS, checkout
+from tests.support.window import HOUR, MINUTE, at
+
+P = ("p", ProfileKind.ON_CPU)
+FIXTURES = Path(__file__).parents[2] / "common" / "profiles" / "fixtures"
+
+
+def used_bytes(folder):
+    return sum(-(-path.stat().st_size // 4096) * 4096 for path in folder.rglob("*.pb.gz"))
+
+
+def with_room_for(bench, blocks):
+    bench.max_bytes = blocks * 4096
+    bench.restart()
+
+
+def test_the_oldest_go_first_and_are_shown_as_evicted_also_after_a_restart(bench):
+    with_room_for(bench, 5)
+    for number in range(6):
+        bench.sample({at(f"f{number}"): 1})
+        bench.restart()
+    answer = bench.fetch()
+    assert set(answer.counts) == {at("f3"), at("f4"), at("f5")}
+    assert answer.gaps == [(HOUR, 60, "NotProfiling"), (60, 30, "Evicted")]
+    assert bench.fetch(since_s=30).gaps == []
+
+
+@pytest.mark.parametrize(
+    "greedy",
+    [lambda n: "big", lambda n: "team/big", lambda n: f"team/p{n}", lambda n: f"team{n}/p"],
+    ids=["a cluster policy", "a tenant's policy", "a tenant's many policies", "many tenants"],
+)
+def test_nobody_can_push_out_a_modest_policy(bench, greedy):
+    with_room_for(bench, 40)
+    for _ in range(15):
+        bench.sample({at("f"): 1})
+    for number in range(200):
+        bench.sample({at("g"): 1}, policy=greedy(number), seconds=1)
+        assert used_bytes(bench.folder) <= bench.max_bytes
+    assert len(bench.files()) == 15
+    assert len(os.listdir(bench.folder)) <= 40
+    bench.restart()
+    assert "Evicted" in [reason for _, _, reason in bench.fetch(greedy(0)).losses]
+
+
+def test_a_tenant_with_many_policies_cannot_push_out_another(bench):
+    with_room_for(bench, 40)
+    for _ in range(15):
+        bench.sample({at("f"): 1}, policy="shop/p")
+    for number in range(200):
+        bench.sample({at("g"): 1}, policy=f"team/p{number % 8}", seconds=1)
+    assert len(bench.files("shop_p")) == 15
+
+
+def test_it_ages_out_with_nothing_new_written(bench):
+    bench.sample({at("f"): 1})
+    bench.wait(24 * HOUR - 20)
+    bench.merge()
+    assert bench.fetch(since_s=24 * HOUR).losses == []
+    assert len(bench.files()) == 1
+    bench.wait(10 * MINUTE)
+    bench.merge()
+    assert os.listdir(bench.folder) == []
+    assert [reason for _, _, reason in bench.fetch(since_s=25 * HOUR).losses] == ["Expired"]
+
+
+def test_a_policys_name_cannot_leave_the_folder(bench, tmp_path):
+    for name in ("../escaped", "..", "/etc", "", "n" * 253):
+        bench.sample({at("f"): 1}, policy=name)
+    assert [path.parent.parent for path in tmp_path.rglob("*.pb.gz")] == [bench.folder] * 5
+    assert {path.stat().st_mode & 0o077 for path in (bench.folder, *bench.folder.rglob("*"))} == {0}
+
+
+def test_a_run_of_empty_intervals_is_one_file_and_no_gap(bench):
+    for number in range(40):
+        bench.sample({at("f"): 1} if number == 20 else {}, filtered=5)
+    answer = bench.fetch(since_s=400)
+    assert len(bench.files()) == 4
+    assert (answer.gaps, answer.profile.ledger.filtered) == ([], 200)
+
+
+def test_only_a_sudden_end_is_a_loss(bench):
+    for is_clean in (True, False):
+        bench.window.follow([P])
+        bench.sample({at("f"): 1})
+        if is_clean:
+            bench.window.close()
+        bench.wait(7)
+        bench.restart()
+    bench.restart()
+    assert bench.fetch(since_s=34).gaps == [(24, 17, "NotProfiling"), (7, 0, "Interrupted")]
+
+
+def test_intervals_that_never_reached_the_window_are_a_loss(bench):
+    bench.window.follow([P])
+    bench.sample({at("f"): 1})
+    bench.wait(30)
+    bench.sample({at("f"): 1})
+    assert bench.fetch(since_s=50).gaps == [(40, 10, "Unwritten")]
+
+
+@pytest.mark.parametrize("step_s", [-3 * 24 * HOUR, -15, 15, 3 * 24 * HOUR])
+@pytest.mark.parametrize("when", ["within an interval", "while stopped", "there and back"])
+def test_a_step_of_the_clock_moves_no_age(bench, step_s, when):
+    bench.sample({at("before"): 1})
+    bench.wall_ns += step_s * 10**9 if when == "there and back" else 0
+    during = bench.interval({at("during"): 1})
+    if when == "while stopped":
+        bench.window.add("p", during)
+    bench.wall_ns += (-step_s if when == "there and back" else step_s) * 10**9
+    bench.restart() if when == "while stopped" else bench.window.add("p", during)
+    bench.sample({at("after"): 1})
+    bench.window.tidy()
+    bench.restart()
+
+    answer = bench.fetch(since_s=30)
+    [interval] = answer.profile.intervals
+    assert (interval.start_ns, interval.duration_ns) == (bench.wall_ns - 30 * 10**9, 30 * 10**9)
+    assert (answer.counts.total(), answer.gaps, answer.end.early_s) == (3, [], 0)
+
+
+def test_ages_hold_across_a_boot_a_step_and_a_merge(bench):
+    bench.sample({at("f"): 1})
+    bench.wall_ns += 5 * HOUR * 10**9
+    bench.sample({at("f"): 1})
+    bench.window.close()
+    bench.wait(HOUR)
+    bench.boot, bench.boot_ns = "second", 0
+    bench.restart()
+    bench.merge()
+    assert len(bench.files()) == 1
+    assert bench.fetch(since_s=HOUR + 20).gaps == [(HOUR, 0, "NotProfiling")]
+
+
+def test_a_boot_with_the_clock_far_behind_keeps_the_order(bench):
+    bench.sample({at("before"): 1})
+    bench.boot, bench.boot_ns, bench.wall_ns = "second", 0, 10**12
+    bench.restart()
+    bench.sample({at("after"): 1})
+    assert set(bench.fetch(since_s=9).counts) == {at("after")}
+
+
+@pytest.mark.parametrize(
+    "notes", ["", "[]", '{"version": 9}', '{"version":1,"clock":["b",1e99,0]}']
+)
+def test_unreadable_notes_and_stray_files_lose_no_profile(bench, caplog, notes):
+    bench.sample({at("f"): 1})
+    bench.folder.with_name("window.json").write_text(notes)
+    for name in ("stray", "p/stray.pb.gz", "p/99999999T999999.000000Z_1us_0-9_1.oncpu.pb.gz"):
+        (bench.folder / name).write_text("?")
+    bench.restart()
+    assert "unreadable" in caplog.text
+    assert bench.fetch().counts == {at("f"): 1}
+
+
+def test_what_agents_without_merging_stored_opens_whole(bench):
+    folder = bench.folder / "checkout"
+    folder.mkdir(parents=True)
+    for number, start_ns in enumerate((START_NS, START_NS + 30 * 10**9, START_NS + 60 * 10**9)):
+        started = datetime.fromtimestamp(start_ns / 1e9, UTC)
+        path = folder / f"{started:%Y%m%dT%H%M%S.%f}Z.oncpu.pb.gz"
+        profile = checkout()
+        for interval in profile.intervals:
+            interval.start_ns += start_ns - START_NS
+        write_profile(profile, path) if number else shutil.copy(FIXTURES / "version-1.pprof", path)
+        os.utime(path, ns=(start_ns + 31 * 10**9,) * 2)
+    report = ("report", "--allow-lossy", "--format", "folded", folder)
+    before = fleetprof(*report).stdout
+    bench.wait(HOUR)
+    bench.restart()
+    bench.merge()
+    assert [read_profile(path).exact_offsets for path in bench.files("checkout")] == [False, True]
+    assert fleetprof(*report).stdout == before != ""
+    answer = bench.fetch("checkout")
+    assert answer.profile.ledger == sum([checkout().ledger] * 2, checkout().ledger)
+    assert answer.gaps == [(HOUR - 90, 0, "NotProfiling")]
+
+
+def test_notes_of_version_1_open(tmp_path):
+    """As first written. Later releases must go on reading exactly this."""
+    notes = {"version": 1, "clock": ["b", 0, 0], "sampling": [["p", "OnCPU", 1]], "forgotten": {}}
+    (tmp_path / "window.json").write_text(json.dumps(notes))
+    Window(tmp_path / "profiles", "node", 1 << 20)
+    assert [path.suffix for path in tmp_path.glob("profiles/p/*")] == [".interrupted"]
+
+
+ON_A_FULL_DISK = """
+import contextlib, json, os, sys
+from pathlib import Path
+import pytest
+from tests.support.window import Bench, at
+
+disk = Path(sys.argv[1])
+bench, seen = Bench(disk, pytest.MonkeyPatch()), {}
+
+def fill():
+    with open(disk / "hog", "ab", buffering=0) as hog, contextlib.suppress(OSError):
+        while True:
+            hog.write(bytes(4096))
+
+def sample(name, times=1):
+    refused = 0
+    for _ in range(times):
+        try:
+            bench.sample({at(name): 1})
+        except OSError:
+            refused += 1
+    answer = bench.fetch()
+    seen[name] = [refused, answer.counts[at(name)], answer.losses]
+
+fill()
+sample("with nothing to evict", 3)
+bench.restart()
+os.unlink(disk / "hog")
+sample("with room again", 20)
+fill()
+sample("in the place of the old", 30)
+print(json.dumps(seen))
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="mounting a tmpfs needs root")
+def test_on_a_full_disk_room_is_made_and_the_rest_is_shown_as_lost(tmp_path):
+    under = after(f"mount -t tmpfs -o size=256k tmpfs {tmp_path}")
+    argv = [*under, sys.executable, "-c", ON_A_FULL_DISK, tmp_path]
+    seen = json.loads(subprocess.run(argv, stdout=subprocess.PIPE, check=True).stdout)
+    assert seen["with nothing to evict"] == [3, 0, [[30, 0, "Unwritten"]]]
+    assert seen["with room again"] == [0, 20, [[230, 200, "Unwritten"]]]
+    refused, kept, losses = seen["in the place of the old"]
+    assert refused == 0
+    assert 10 <= kept <= 20
+    assert losses == [[530, 500, "Unwritten"], [500, 10 * kept, "Evicted"]]
