@@ -31,6 +31,9 @@ from fleetprof_cli.progress import Progress
 @click.option("--pod", metavar="NAME", help="Only this pod. It need not exist any more.")
 @click.option("-c", "--container", metavar="NAME", help="Only containers of this name.")
 @click.option("--node", "nodes", metavar="NAME", multiple=True, help="Only this node. Repeatable.")
+@click.option(
+    "--timestamps", is_flag=True, help="Keep a Stream profile's times, as speedscope's format does."
+)
 @delivery_options
 @cluster_options_with("Only this namespace's pods. It is also that of a PodProfilingPolicy.")
 def command(
@@ -45,6 +48,7 @@ def command(
     pod: str | None,
     container: str | None,
     nodes: tuple[str, ...],
+    timestamps: bool,
     kubeconfig: str | None,
     context: str | None,
     namespace: str | None,
@@ -67,7 +71,7 @@ def command(
         pod=pod and pod.removeprefix("pod/"),
         container=container,
         nodes=tuple(dict.fromkeys(node.removeprefix("node/") for node in nodes)),
-        timestamps=delivery.wants_timestamps,
+        timestamps=timestamps or delivery.wants_timestamps,
     )
 
     # The Kubernetes library is slow to import, and neither --help nor a bad flag needs it.

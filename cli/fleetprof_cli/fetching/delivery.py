@@ -55,7 +55,7 @@ class Delivery:
 
     @property
     def wants_timestamps(self) -> bool:
-        return self._view.layout in ("pprof", "speedscope")
+        return self._view.layout == "speedscope"
 
     def deliver(self, profile: Profile, say: Callable[[str], None]) -> None:
         view, timelines = self._view, Timelines(self._view.skip_lossy)
