@@ -12,6 +12,8 @@ from tools.entry import run_tool
 
 _BENCHMARKS = (
     "agent",
+    "node",
+    "peers",
     "cluster",
     "pods",
     "tax",

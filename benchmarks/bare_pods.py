@@ -1,4 +1,4 @@
-"""Pods on a cluster with no kubelet. The benchmark makes their cgroups, and runs what is in them."""
+"""Pods on a cluster with no kubelet. The benchmark makes their cgroups and processes."""
 
 import json
 from collections.abc import Sequence

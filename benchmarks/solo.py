@@ -31,8 +31,11 @@ class Ground(contextlib.ExitStack):
         self._tree = CgroupTree(Path(require_cgroup_mount()))
         self.callback(self._tree.dissolve, self.root)
         for name in ("target", "bystander"):
-            self._tree.folder(f"{self.root}/{name}").mkdir(parents=True)
+            self.make_cgroup(name)
         return self
+
+    def make_cgroup(self, name: str) -> None:
+        self._tree.folder(f"{self.root}/{name}").mkdir(parents=True)
 
     def pids(self, cgroup: str) -> list[str]:
         return (self._tree.folder(f"{self.root}/{cgroup}") / "cgroup.procs").read_text().split()
