@@ -65,7 +65,7 @@ class Window:
         self._lock = threading.Lock()
         self._shelves: dict[str, Shelf] = {}
         self._idle: dict[Series, _Idle] = {}
-        self._may_evict_at_ns = 0
+        self._may_evict_at_ns = self._floor_bytes = 0
         self._was_full = False
         self.figures = Figures()
         """As of the last `tidy`."""
@@ -254,7 +254,11 @@ class Window:
             self._shrink_to(self.max_bytes)
 
     def _with_room(self, write: Callable[[], None], size: int) -> None:
-        """On a full disk the old gives way to the new, unless that has just failed to help."""
+        """On a full disk the old gives way to the new, unless that has just failed to help.
+
+        Nor does it help if others take the room, as a runaway log does. They get half at once,
+        and the rest so slowly that it outlasts the incident.
+        """
         try:
             write()
         except OSError as error:
@@ -262,6 +266,11 @@ class Window:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT) or now_ns < self._may_evict_at_ns:
                 raise
             self._may_evict_at_ns = now_ns + _BETWEEN_FUTILE_EVICTIONS_NS
+            used_bytes = self._used_bytes()
+            self._floor_bytes = max(self._floor_bytes, used_bytes // 2)
+            if used_bytes < self._floor_bytes:
+                self._floor_bytes = used_bytes - size - _SPARE_BYTES // 2
+                raise
             self._free(size + _SPARE_BYTES)
             write()
             self._may_evict_at_ns = 0

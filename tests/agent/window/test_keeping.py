@@ -229,6 +229,10 @@ os.unlink(disk / "hog")
 sample("with room again", 20)
 fill()
 sample("in the place of the old", 30)
+for _ in range(20):
+    fill()
+    sample("beside a runaway log")
+seen["left"] = bench.fetch().counts.total()
 print(json.dumps(seen))
 """
 
@@ -244,3 +248,5 @@ def test_on_a_full_disk_room_is_made_and_the_rest_is_shown_as_lost(tmp_path):
     assert refused == 0
     assert 10 <= kept <= 20
     assert losses == [[530, 500, "Unwritten"], [500, 10 * kept, "Evicted"]]
+    assert seen["beside a runaway log"][0] == 1
+    assert seen["left"] > 0
