@@ -1,6 +1,5 @@
 """What the agent keeps on the host, so that it goes on after a restart with the operator away."""
 
-import contextlib
 import fcntl
 import json
 import logging
@@ -55,7 +54,10 @@ class StateFolder:
             if stored["version"] != VERSION:
                 raise ValueError(f"its version is {stored['version']}, not {VERSION}")
             policies = (*stored["policies"], *stored.get(_CONFINED, ()))
-            return [_order(each, stored["bootID"] == boot_id()) for each in policies]
+            same_boot, offset_s = stored["bootID"] == boot_id(), _wall_offset_s()
+            # Within a boot, the wall clock may have been set since, and the other has not.
+            offset_s = stored.get("wallOffset", offset_s) if same_boot else offset_s
+            return [_order(each, same_boot, offset_s) for each in policies]
         except FileNotFoundError:
             return []
         except _UNREADABLE as error:
@@ -76,15 +78,18 @@ class StateFolder:
             lists[_CONFINED if is_confined else "policies"].append(
                 _stored(facts.order, facts.memory)
             )
-        content = json.dumps({"version": VERSION, "bootID": boot_id(), **lists})
+        head = {"version": VERSION, "bootID": boot_id(), "wallOffset": _wall_offset_s()}
+        content = json.dumps(head | lists).encode()
         try:
-            write_privately(self._file, content.encode())
+            try:
+                write_privately(self._file, content)
+            except OSError:
+                # An outdated one would bring deleted policies back, and a full disk needs its room.
+                self._file.unlink(missing_ok=True)
+                write_privately(self._file, content)
             self._saved = _gist(policies)
         except OSError as error:
             logger.error("could not store the assignment", extra={"error": error})
-            # An outdated one would bring deleted policies back.
-            with contextlib.suppress(OSError):
-                self._file.unlink()
 
 
 def _gist(policies: Mapping[str, PolicyFacts]) -> object:
@@ -112,8 +117,8 @@ def _stored(order: Order, memory: Memory) -> dict[str, object]:
     }
 
 
-def _order(stored: dict[str, Any], same_boot: bool) -> Order:
-    expires_at = stored["expiresAt"]
+def _order(stored: dict[str, Any], same_boot: bool, offset_s: float) -> Order:
+    expires_at, now_s = stored["expiresAt"], time.monotonic() + offset_s
     policy = agent_pb2.AssignedPolicy(
         uid=stored["uid"],
         name=stored["name"],
@@ -121,11 +126,11 @@ def _order(stored: dict[str, Any], same_boot: bool) -> Order:
         selected_namespaces=stored.get("selectedNamespaces"),
         generation=stored["generation"],
         spec_json=stored["spec"],
-        remaining_s=None if expires_at is None else max(expires_at - time.time(), 0),
+        remaining_s=None if expires_at is None else max(expires_at - now_s, 0),
     )
     # No process outlives a boot, and start times count from it.
     pins = {int(pid): start if same_boot else None for pid, start in stored["processes"].items()}
-    breaches = (_breach(stored.get(key)) for key in ("suspension", "lastBreach"))
+    breaches = (_breach(stored.get(key), offset_s) for key in ("suspension", "lastBreach"))
     return order_from(policy, Memory(pins, *breaches))
 
 
@@ -135,11 +140,11 @@ def _stored_breach(breach: Breach | None) -> dict[str, object] | None:
     return {"at": breach.at_s + _wall_offset_s(), **json_format.MessageToDict(breach.details)}
 
 
-def _breach(stored: dict[str, Any] | None) -> Breach | None:
+def _breach(stored: dict[str, Any] | None, offset_s: float) -> Breach | None:
     if stored is None:
         return None
     details = json_format.ParseDict(stored, agent_pb2.Breach(), ignore_unknown_fields=True)
-    return Breach(details, stored["at"] - _wall_offset_s())
+    return Breach(details, stored["at"] - offset_s)
 
 
 def _wall_offset_s() -> float:

@@ -1,3 +1,4 @@
+import errno
 import json
 import time
 
@@ -5,6 +6,7 @@ import pytest
 
 from fleetprof.api import agent_pb2
 from fleetprof.errors import FleetprofError
+from fleetprof.private_files import write_privately
 from fleetprof_agent.accounting.account import Account
 from fleetprof_agent.budgets.warden import Breach
 from fleetprof_agent.host import boot_id
@@ -59,6 +61,27 @@ def test_what_is_saved_comes_back(tmp_path):
         assert kept.details == breach.details
         assert kept.as_of_now().measurement.age_s == pytest.approx(3600, abs=10)
     assert loaded.deadline_s == pytest.approx(order.deadline_s, abs=1)
+
+
+@pytest.mark.parametrize("step_s", [-3600, 3600])
+def test_a_step_of_the_wall_clock_moves_no_stored_deadline(tmp_path, monkeypatch, step_s):
+    state, order = StateFolder(tmp_path), order_from(assigned(remaining_s=50))
+    state.save({"u": PolicyFacts(order, order.memory, Account())})
+    monkeypatch.setattr(time, "time", lambda: time.time_ns() / 1e9 + step_s)
+    assert state.load()[0].deadline_s == pytest.approx(order.deadline_s, abs=1)
+
+
+def test_on_a_full_disk_the_assignment_takes_the_room_of_the_last(tmp_path, monkeypatch):
+    def with_room_for_one(path, content):
+        if path.exists():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write_privately(path, content)
+
+    monkeypatch.setattr("fleetprof_agent.state.write_privately", with_room_for_one)
+    state = StateFolder(tmp_path)
+    for order in (order_from(assigned()), order_from(assigned('{"target":{"pids":[8]}}'))):
+        state.save({"u": PolicyFacts(order, order.memory, Account())})
+        assert [each.spec for each in state.load()] == [order.spec]
 
 
 @pytest.mark.parametrize(
