@@ -169,12 +169,39 @@ agent:
   # More environment variables, as in a container's `env`.
   extraEnv: []
 
-# Limits who can connect to the pods. What they connect to is not limited.
+# Where each agent sends its profiles. docs/export.md has the details.
+export:
+  # Up to eight, as in [{name: otel, protocol: otlp-grpc, endpoint: "https://otel.example:4317"}].
+  # The protocol is otlp-grpc, otlp-http or pyroscope. Each may also have compression, headers,
+  # headersSecret, tls (caSecret, clientSecret, serverName), timeout, retryFor, maxQueueSize,
+  # maxRequestSize, maxRequestSamples and egress.
+  destinations: []
+  # This cluster's name, which every profile carries.
+  cluster: ""
+  # The first of these labels that a pod has names its service. With none, its workload does.
+  serviceNameLabels: [app.kubernetes.io/name]
+  # Up to ten labels of a pod that its profiles carry.
+  podLabels: []
+  # Export the profiles of PodProfilingPolicies too.
+  tenants: false
+  # How long a stopping agent goes on sending, up to 99s. The pod's grace period is 20s more.
+  flushTimeout: 10s
+
+# Limits on the pods' connections.
 networkPolicy:
   # Only agents then reach the operator's port 7443.
   enabled: false
   # The peers that may scrape metrics, as in a NetworkPolicy's `from`. Empty for nobody.
   metricsFrom: [{namespaceSelector: {}}]
+  # What agents may connect to. It does not depend on `enabled` above.
+  agentEgress:
+    # They then reach only DNS, the operator, the API server, and the ports of export.destinations
+    # and agent.debuginfod.
+    enabled: false
+    # The egress rule for the API server. Add `to` to narrow it.
+    apiServer: {ports: [{port: 443, protocol: TCP}, {port: 6443, protocol: TCP}]}
+    # More egress rules.
+    extra: []
   # Where the API server's proxy calls port 8443 from, as in [{ipBlock: {cidr: 10.0.0.0/28}}].
   # Empty for anywhere.
   fetchFrom: []

@@ -16,7 +16,15 @@ VALUES = yaml.safe_load((CHART / "values.yaml").read_text())
 SOURCES = ("node_agent", "operator", "common/fleetprof/verdict", "common/fleetprof/api/protocol.py")
 # Words that are shaped like a reason, and are something else.
 NOT_REASONS = {
-    *("BearerToken", "ConfigMap", "CronJob", "DaemonSet", "ReplicaSet", "TokenReview"),
+    *(
+        "BearerToken",
+        "ConfigMap",
+        "CronJob",
+        "DaemonSet",
+        "ReplicaSet",
+        "StatefulSet",
+        "TokenReview",
+    ),
     *("SelfSubjectAccessReview", "DoesNotExist", "NotIn", "NoExecute", "NoSchedule"),
     *("CgroupV2", "FramePointer", "CPython", "NotOlderThan"),
 }

@@ -18,7 +18,12 @@ imagePullPolicy: {{ .pullPolicy }}
 {{- $values := get (first .).Values (last .) -}}
 labels:
   {{- include "fleetprof.podLabels" (append . $values.podLabels) | nindent 2 }}
-{{- with $values.podAnnotations }}
+{{- $annotations := merge (dict) ($values.podAnnotations | default dict) }}
+{{- /* An agent reads that file once, so a change must replace the pod. */}}
+{{- with and (eq (last .) "agent") (include "fleetprof.exportConfig" (first .)) }}
+{{- $_ := set $annotations "fleetprof.dev/export-config" (sha256sum .) }}
+{{- end }}
+{{- with $annotations }}
 annotations:
   {{- toYaml . | nindent 2 }}
 {{- end }}

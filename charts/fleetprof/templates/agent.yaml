@@ -1,4 +1,6 @@
 {{- $name := include "fleetprof.agent" . }}
+{{- $export := include "fleetprof.exportConfig" . }}
+{{- $secrets := (include "fleetprof.exportSecrets" . | fromYaml).volumes }}
 {{- $values := .Values.agent -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -26,6 +28,9 @@ spec:
             - matchExpressions:
               - {key: type, operator: NotIn, values: [virtual-kubelet]}
               - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
+      {{- end }}
+      {{- if $export }}
+      terminationGracePeriodSeconds: {{ include "fleetprof.exportGrace" . }}
       {{- end }}
       # Samples name processes by the node's PIDs, and their mappings are read from /proc.
       hostPID: true
@@ -64,6 +69,9 @@ spec:
         {{- range .Values.excludedNamespaces }}
         - --excluded-namespace={{ . }}
         {{- end }}
+        {{- if $export }}
+        - --export-config=/etc/fleetprof/export.json
+        {{- end }}
         - --metrics-address={{ include "fleetprof.everyAddress" . }}:9441
         - --log-level={{ .Values.logLevel }}
         - --log-format={{ .Values.logFormat }}
@@ -98,6 +106,12 @@ spec:
         - {name: cgroups, mountPath: /sys/fs/cgroup, readOnly: true}
         - {name: token, mountPath: /var/run/secrets/fleetprof.dev, readOnly: true}
         - {name: tmp, mountPath: /tmp}
+        {{- if $export }}
+        - {name: export, mountPath: /etc/fleetprof, readOnly: true}
+        {{- end }}
+        {{- range $secrets }}
+        - {name: {{ .name }}, mountPath: {{ .mountPath }}, readOnly: true}
+        {{- end }}
       {{- end }}
       volumes:
       - name: state
@@ -113,3 +127,10 @@ spec:
               expirationSeconds: 3600
       - name: tmp
         emptyDir: {}
+      {{- if $export }}
+      - name: export
+        configMap: {name: {{ include "fleetprof.name" . }}-export}
+      {{- end }}
+      {{- range $secrets }}
+      - {{ omit . "mountPath" | toJson }}
+      {{- end }}
