@@ -1,6 +1,8 @@
 /* On-CPU sampling. Each timer tick goes through a chain of programs: filter, unwind and record.
  * They are separate so that the verifier checks each loop once, not once for each way into it.
  *
+ * Those between the filter and the record serve offcpu.c too, and so must not look into `ctx`.
+ *
  * Each returns 0, which tells the kernel to write no perf record of its own. */
 #include "filter.h"
 #include "record.h"
@@ -42,6 +44,8 @@ int oncpu_filter(struct tick *ctx)
 	sample->header.policies = wanted;
 	sample->filtered_at_ns = now_ns;
 	sample->filter_ns = now_ns - started_ns;
+	sample->is_in_kernel = !IN_USER_MODE(ctx->regs);
+	sample->kernel_ip = ctx->regs.ip;
 	go_to_stage(ctx, STAGE_UNWIND);
 	return 0;
 }
@@ -81,7 +85,7 @@ int oncpu_unwind(struct tick *ctx)
 	mark_ns = bpf_ktime_get_ns();
 	sample->common_ns = mark_ns - sample->filtered_at_ns;
 
-	if ((sample->header.policies & config->with_kernel_stacks) && !IN_USER_MODE(ctx->regs)) {
+	if ((sample->header.policies & config->with_kernel_stacks) && sample->is_in_kernel) {
 		read_kernel_stack(ctx, sample);
 		now_ns = bpf_ktime_get_ns();
 		sample->kernel_ns = now_ns - mark_ns;

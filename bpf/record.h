@@ -2,12 +2,21 @@
 #pragma once
 #include "process.h"
 
-/* Sends the stack unless the agent has it. Waking the agent costs more than a sample does, so that
- * is kept for a process to be read and for a ring that is a quarter full. */
+/* Waking the agent costs more than a sample does, so that is kept for a process to be read and for
+ * a ring that is a quarter full. */
+static __always_inline u64 waking_for(void *ring, bool is_urgent)
+{
+	if (is_urgent ||
+	    bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA) > bpf_ringbuf_query(ring, BPF_RB_RING_SIZE) / 4)
+		return BPF_RB_FORCE_WAKEUP;
+	return BPF_RB_NO_WAKEUP;
+}
+
+/* Sends the stack unless the agent has it. */
 static __always_inline bool send_stack(struct sample *sample)
 {
 	struct stack_header *header = &sample->header;
-	u64 id = header->stack_id, frames, wake = BPF_RB_NO_WAKEUP;
+	u64 id = header->stack_id, frames, wake;
 	u32 sent = 1;
 	void *ring;
 
@@ -16,9 +25,7 @@ static __always_inline bool send_stack(struct sample *sample)
 	if (!(ring = array_entry(MAP(RINGS), header->side)))
 		return false;
 	read_name(header);
-	if (sample->announce ||
-	    bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA) > bpf_ringbuf_query(ring, BPF_RB_RING_SIZE) / 4)
-		wake = BPF_RB_FORCE_WAKEUP;
+	wake = waking_for(ring, sample->announce);
 	frames = (u64)header->kernel_frames + header->interpreted_words + header->user_frames;
 	OPAQUE(frames);
 	if (frames > MAX_FRAMES ||
@@ -37,12 +44,25 @@ static __always_inline void ask_to_be_read(u32 side, u32 index, struct policy_co
 		policy->wake_at = 0;
 }
 
+static __always_inline u64 *add_count(void *counts, struct count_key *key, u32 side, u32 index,
+				      struct policy_config *policy)
+{
+	u64 zero = 0;
+
+	/* Another CPU may add the same stack first; the lookup then finds its entry. */
+	if (!bpf_map_update_elem(counts, key, &zero, BPF_NOEXIST))
+		__sync_fetch_and_add(&policy->held, 1);
+	if (policy->wake_at && policy->held >= policy->wake_at)
+		ask_to_be_read(side, index, policy);
+	return bpf_map_lookup_elem(counts, key);
+}
+
 static __always_inline void count_stack(struct sample *sample, u32 index,
 					struct policy_config *policy, struct policy_ledger *ledger)
 {
 	struct count_key key = {.stack_id = sample->header.stack_id, .policy = index};
 	void *counts = array_entry(MAP(COUNTS), sample->header.side);
-	u64 zero = 0, *count;
+	u64 *count;
 
 	if (!counts) {
 		ledger->map_full++;
@@ -54,12 +74,7 @@ static __always_inline void count_stack(struct sample *sample, u32 index,
 			ledger->buffer_full++;
 			return;
 		}
-		/* Another CPU may add the same stack first; the lookup then finds its entry. */
-		if (!bpf_map_update_elem(counts, &key, &zero, BPF_NOEXIST))
-			__sync_fetch_and_add(&policy->held, 1);
-		if (policy->wake_at && policy->held >= policy->wake_at)
-			ask_to_be_read(sample->header.side, index, policy);
-		count = bpf_map_lookup_elem(counts, &key);
+		count = add_count(counts, &key, sample->header.side, index, policy);
 	}
 	if (!count) {
 		ledger->map_full++;

@@ -40,6 +40,9 @@ struct policy_config {
 	u32 wake_at;
 	/* Distinct stacks counted on this side. */
 	u64 held;
+	/* Off-CPU: the shortest block that is recorded, and the N of "one block in N". */
+	u64 min_block_ns;
+	u64 one_in;
 };
 
 struct config {
@@ -59,6 +62,10 @@ struct config {
 	/* Policies that unwind by table, and those of them that stop at a frame that has no row. */
 	u32 with_tables;
 	u32 with_tables_only;
+	/* Policies that take OffCPU. Those that take OnCPU are in the timers. */
+	u32 with_off_cpu;
+	/* Differs from each swap to the next. */
+	u32 epoch;
 	struct timer_config timers[MAX_POLICIES];
 	struct policy_config policies[MAX_POLICIES];
 };
@@ -203,6 +210,14 @@ struct sample {
 	u32 may_guess;
 	/* The process's mappings have changed, and it is too soon to announce that. */
 	u32 has_changed;
+	/* Off-CPU: the thread's state, and how many blocks have been begun for it. */
+	u32 state;
+	u32 lanes;
+	u64 switched_ns;
+	u64 waits_ns;
+	/* So that the stages need not know what kind of event they run for. */
+	u64 is_in_kernel;
+	u64 kernel_ip;
 	u64 process_key;
 	u64 walk_from_ns;
 	u64 thread;

@@ -15,7 +15,7 @@ static __always_inline void read_kernel_stack(struct tick *ctx, struct sample *s
 	u64 hash = 0, count;
 
 	if (bytes <= 0) {
-		sample->frames[0] = ctx->regs.ip;
+		sample->frames[0] = sample->kernel_ip;
 		bytes = sizeof(u64);
 	}
 	count = (u64)bytes / sizeof(u64);
@@ -47,7 +47,7 @@ static __always_inline bool read_user_registers(struct tick *ctx, struct sample 
 		return false;
 	bpf_probe_read_kernel(regs, sizeof(*regs),
 			      (void *)bpf_task_pt_regs(bpf_get_current_task_btf()));
-	if (!IN_USER_MODE(ctx->regs) &&
+	if (sample->is_in_kernel &&
 	    !read_u64(read_u64(bpf_get_current_task() + TASK_MM) + MM_END_CODE))
 		return false;
 	return regs->ip;

@@ -647,12 +647,13 @@ spec:
                     && size(self.pids) > 0) || has(self.pods))'
               profiles:
                 description: The kinds of profile to take. OnCPU samples the stacks of running threads.
-                  Default [OnCPU].
+                  OffCPU records where threads block or wait for a CPU, and for how long. Default [OnCPU].
                 type: array
                 items:
                   type: string
                   enum:
                   - OnCPU
+                  - OffCPU
                 maxItems: 8
                 x-kubernetes-validations:
                 - message: needs a kind of profile, such as [OnCPU]; or leave profiles out
@@ -706,6 +707,29 @@ spec:
                     type: boolean
                     default: true
                 default: {}
+              offCPU:
+                description: Settings for the OffCPU profile only.
+                type: object
+                properties:
+                  minBlock:
+                    description: The shortest stay off the CPU that is recorded, from 1us to 1m. Shorter
+                      ones are counted as short, and cost nearly as much. Default 1ms.
+                    type: string
+                    anyOf:
+                    - enum:
+                      - a duration from 1us to 1m, written with its unit (us, ms, s or m), such as 1ms
+                    - not:
+                        not:
+                          maximum: 0
+                          minimum: 1
+                    maxLength: 64
+                    x-kubernetes-validations:
+                    - message: must be a duration from 1us to 1m, written with its unit (us, ms, s or
+                        m), such as 1ms
+                      rule: self.matches('^([0-9]{1,9}([.][0-9]{1,3})?(us|ms|s|m|h)){1,4}$') && duration(self)
+                        >= duration('1us') && duration(self) <= duration('1m')
+                    default: 1ms
+                default: {}
               collection:
                 description: How samples get from the kernel into profiles.
                 type: object
@@ -733,7 +757,7 @@ spec:
                     x-kubernetes-validations:
                     - message: must be a duration from 1s to 5m, written with its unit (s, m or h), such
                         as 10s
-                      rule: self.matches('^([0-9]{1,9}([.][0-9]{1,3})?(ms|s|m|h)){1,4}$') && duration(self)
+                      rule: self.matches('^([0-9]{1,9}([.][0-9]{1,3})?(us|ms|s|m|h)){1,4}$') && duration(self)
                         >= duration('1s') && duration(self) <= duration('5m')
                     default: 10s
                   maxStacks:
@@ -834,9 +858,9 @@ spec:
                     default: 0%
                   action:
                     description: What a node does past maxCPUTax or maxTargetSlowdown. Flag samples on.
-                      Throttle lowers the rate until it fits, and raises it again when there is room.
-                      Suspend stops the policy on that node until the spec changes. Drops are only ever
-                      flagged. Default Flag.
+                      Throttle lowers the rate until it fits, and raises it again when there is room;
+                      for OffCPU it records one block in N. Suspend stops the policy on that node until
+                      the spec changes. Drops are only ever flagged. Default Flag.
                     type: string
                     enum:
                     - Flag
@@ -884,7 +908,7 @@ spec:
                 x-kubernetes-validations:
                 - message: must be a duration from 1s to 8760h, written with its unit (s, m or h), such
                     as 15m
-                  rule: self.matches('^([0-9]{1,9}([.][0-9]{1,3})?(ms|s|m|h)){1,4}$') && duration(self)
+                  rule: self.matches('^([0-9]{1,9}([.][0-9]{1,3})?(us|ms|s|m|h)){1,4}$') && duration(self)
                     >= duration('1s') && duration(self) <= duration('8760h')
             required:
             - target
@@ -1085,6 +1109,50 @@ spec:
                       - recorded
                       - truncated
                       - incomplete
+                      - dropped
+                    offCPU:
+                      description: Likewise for every block, with OffCPU.
+                      type: object
+                      properties:
+                        oneIn:
+                          description: 'One block in this many is looked at: 1, unless throttled.'
+                          type: integer
+                        blocks:
+                          description: 'Times a thread left a CPU: filtered + short + thinned + recorded
+                            + dropped.'
+                          type: integer
+                        filtered:
+                          description: Blocks of something other than the target.
+                          type: integer
+                        short:
+                          description: Blocks that ended before offCPU.minBlock.
+                          type: integer
+                        thinned:
+                          description: Blocks that throttling passed over. Weights make up for them.
+                          type: integer
+                        recorded:
+                          description: Blocks that are in the profile.
+                          type: integer
+                        dropped:
+                          description: Blocks that were lost, by cause.
+                          type: object
+                          properties:
+                            mapFull:
+                              description: maxStacks was reached, or the map was full.
+                              type: integer
+                            bufferFull:
+                              description: A buffer for stacks or samples was full.
+                              type: integer
+                            missed:
+                              description: The kernel withheld the tick. An estimate.
+                              type: integer
+                      required:
+                      - oneIn
+                      - blocks
+                      - filtered
+                      - short
+                      - thinned
+                      - recorded
                       - dropped
                     quality:
                       description: How whole and well named the stacks of those intervals are.

@@ -29,8 +29,10 @@ _FLAGS = {
     "stackDepth": "--depth",
     "unwind": "--unwind",
     "maxCPUTax": "--budget",
+    "profiles": "--profiles",
+    "minBlock": "--min-block",
 }
-_Settings = dict[str, dict[str, int | str | None]]
+_Settings = dict[str, object]
 """Parts of a spec. None stands for the default."""
 
 
@@ -38,6 +40,16 @@ _Settings = dict[str, dict[str, int | str | None]]
 @click.option("-f", "--file", "files", metavar="POLICY", multiple=True, help="A policy file.")
 @click.option("--pid", "pids", type=int, multiple=True, help="Profile this process.")
 @click.option("--cgroup", "cgroups", metavar="PATH", multiple=True, help="Profile this cgroup.")
+@click.option(
+    "--profiles",
+    metavar="KINDS",
+    help="Without a file: OnCPU, OffCPU or OnCPU,OffCPU. Default: OnCPU.",
+)
+@click.option(
+    "--min-block",
+    metavar="DURATION",
+    help="Without a file: the shortest block that OffCPU records. Default: 1ms.",
+)
 @click.option("--hz", type=int, help="Without a file: samples per CPU second. Default: 19.")
 @click.option("--depth", type=int, help="Without a file: user frames to keep. Default: 64.")
 @click.option(
@@ -56,7 +68,7 @@ _Settings = dict[str, dict[str, int | str | None]]
     metavar="DIR",
     type=click.Path(file_okay=False, path_type=Path),
     default=".",
-    help="Where to write NAME.oncpu.pb.gz and NAME.status.json. Default: here.",
+    help="Where to write NAME.oncpu.pb.gz, NAME.offcpu.pb.gz and NAME.status.json. Default: here.",
 )
 @cgroup_root_option
 @max_map_memory_option
@@ -68,6 +80,8 @@ def command(
     files: tuple[str, ...],
     pids: tuple[int, ...],
     cgroups: tuple[str, ...],
+    profiles: str | None,
+    min_block: str | None,
     hz: int | None,
     depth: int | None,
     unwind: str | None,
@@ -92,12 +106,20 @@ def command(
     settings: _Settings = {
         "sampling": {"frequencyHz": hz, "stackDepth": depth, "unwind": unwind},
         "budget": {"maxCPUTax": budget},
+        "profiles": None if profiles is None else [each.strip() for each in profiles.split(",")],
+        "offCPU": {"minBlock": min_block},
     }
     if files:
-        if pids or cgroups or argv or {hz, depth, unwind, budget, name} != {None}:
+        if (
+            pids
+            or cgroups
+            or argv
+            or {profiles, min_block, hz, depth, unwind, budget, name} != {None}
+        ):
             raise BadInputError(
                 "a policy file says what to profile and how, so it can't be combined with --pid, "
-                "--cgroup, --hz, --depth, --unwind, --budget, --name or a command"
+                "--cgroup, --profiles, --min-block, --hz, --depth, --unwind, --budget, --name or "
+                "a command"
             )
         specs = _read(files)
     elif argv and argv[0].endswith((".yaml", ".yml", ".json")) and not shutil.which(argv[0]):
@@ -108,6 +130,8 @@ def command(
         specs = {name: _spec(pids or ((1,) if argv else ()), cgroups, settings)}
     else:
         raise BadInputError("nothing to profile: give -f POLICY, --pid, --cgroup or -- COMMAND")
+    if min_block and not all(spec.takes_off_cpu for spec in specs.values()):
+        raise BadInputError("--min-block is for off-CPU profiles: add --profiles OffCPU")
     require_linux("record")
 
     from fleetprof_agent.preparation.disk import DiskCache

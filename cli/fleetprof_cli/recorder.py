@@ -19,13 +19,14 @@ from fleetprof.api.status import Condition, NodeEntry
 from fleetprof.api.units import parse_percent
 from fleetprof.errors import BadInputError, FleetprofError
 from fleetprof.private_files import give_to_caller, write_privately
+from fleetprof.profiles.model import Profile, ProfileKind
 from fleetprof.profiles.pprof import write_profile
 from fleetprof.profiles.reporters.escaping import printable
 from fleetprof.short_names import short_name
 from fleetprof.verdict.aliasing import aliasing_risk
 from fleetprof.verdict.conditions import BUDGET_CONDITIONS, NOT_MEASURED, OVER_BUDGET, THROTTLED
 from fleetprof.verdict.idle import why_empty
-from fleetprof.verdict.node import node_entry, notices_of
+from fleetprof.verdict.node import manner, node_entry, notices_of
 from fleetprof.verdict.quality import quality_lines
 from fleetprof_agent.profiler import Options
 from fleetprof_agent.recording import Recorded, Recording
@@ -75,7 +76,8 @@ def record(
         for report in recording.report.policies:
             click.echo(_started(specs[report.uid], report), err=True)
         for name, spec in specs.items():
-            if (risk := aliasing_risk(spec.sampling.frequency_hz)).status == "True":
+            risk = aliasing_risk(spec.sampling.frequency_hz)
+            if spec.takes_on_cpu and risk.status == "True":
                 click.echo(f"fleetprof: {name}: {risk.message}", err=True)
         if held and not held.cgroup:
             click.echo("fleetprof: without a cgroup, children are not followed", err=True)
@@ -89,7 +91,8 @@ def record(
 
     flagged = []
     for name, result in results.items():
-        entry = _write(out / short_name(name, _MAX_STEM), node, specs[name], result)
+        stem = out / short_name(name, _MAX_STEM)
+        entry = _write(stem, specs[name], result, recording.off_cpu[name])
         for condition in entry.conditions:
             words = f"{name}: {condition.type}: {condition.message}"
             if condition.status == "True" and condition.type in BUDGET_CONDITIONS:
@@ -110,7 +113,7 @@ def _raise_if_failed(reports: Sequence[agent_pb2.PolicyReport]) -> None:
 def _started(spec: PolicySpec, report: agent_pb2.PolicyReport) -> str:
     if report.state == State.SUSPENDED:
         return f"fleetprof: {report.uid} has suspend: true, so it records nothing"
-    words = f"profiling {report.uid}: {describe_target(spec)} at {report.frequency_hz} Hz."
+    words = f"profiling {report.uid}: {describe_target(spec)} {manner(spec, report.frequency_hz)}."
     nothing = " Zero targets so far." if report.state == State.NO_TARGETS else ""
     return f"{words}{nothing} {notices_of(report)}".rstrip()
 
@@ -142,7 +145,8 @@ def _nothing_left(report: agent_pb2.Report, specs: Mapping[str, PolicySpec]) -> 
     return True
 
 
-def _write(stem: Path, node: str, spec: PolicySpec, result: Recorded) -> NodeEntry:
+def _write(stem: Path, spec: PolicySpec, result: Recorded, off_cpu: Profile) -> NodeEntry:
+    node = result.profile.node
     entry = node_entry(node, spec, 1, result.report, 0.0, datetime.now(UTC), host=result.host)
     suspended = result.report.state == State.BUDGET_SUSPENDED
     if result.report.measurement.window_ns < _SHORTEST_JUDGED_NS and not suspended:
@@ -150,23 +154,33 @@ def _write(stem: Path, node: str, spec: PolicySpec, result: Recorded) -> NodeEnt
         entry = entry.model_copy(
             update={"conditions": conditions, "cpu_tax": None, "microcores": None}
         )
-    profile_path, status_path = f"{stem}.oncpu.pb.gz", Path(f"{stem}.status.json")
-    for interval in result.profile.intervals:
-        interval.cpu_tax = parse_percent(entry.cpu_tax) if entry.cpu_tax else None
-    write_profile(result.profile, profile_path)
+    for profile in (result.profile, off_cpu):
+        if profile.kind in spec.profiles:
+            _write_profile(profile, f"{stem}.{profile.kind.lower()}.pb.gz", entry.cpu_tax)
+    status_path = Path(f"{stem}.status.json")
     write_privately(status_path, f"{json.dumps(entry.to_api(), indent=2)}\n".encode())
-    give_to_caller(profile_path, status_path)
-    ledger = result.profile.ledger
-    click.echo(
-        f"wrote {profile_path}: {ledger.recorded} samples, {ledger.dropped} dropped, "
-        f"CPU tax {entry.cpu_tax or 'not measured'}",
-        err=True,
-    )
+    give_to_caller(status_path)
     for line in quality_lines(entry.quality):
         click.echo(f"  {printable(line)}", err=True)
     if why := why_empty(spec, result.report):
         click.echo(f"fleetprof: {result.profile.policy}: {why}", err=True)
     return entry
+
+
+def _write_profile(profile: Profile, path: str, cpu_tax: str | None) -> None:
+    for interval in profile.intervals:
+        interval.cpu_tax = parse_percent(cpu_tax) if cpu_tax else None
+    write_profile(profile, path)
+    give_to_caller(path)
+    ledger = profile.ledger
+    held = f"{ledger.recorded} samples"
+    if profile.kind is ProfileKind.OFF_CPU:
+        seconds = sum(interval.counts.total() for interval in profile.intervals) / 1e9
+        held = f"{seconds:.3f} s off-CPU in {ledger.recorded} blocks, {ledger.short} short"
+    click.echo(
+        f"wrote {path}: {held}, {ledger.dropped} dropped, CPU tax {cpu_tax or 'not measured'}",
+        err=True,
+    )
 
 
 def _too_short(condition: Condition) -> Condition:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fleetprof.api.policy import MAX_BUFFER_PAGES, MAX_STACKS, PolicySpec
 from fleetprof.api.protocol import State
+from fleetprof_agent.budgets.thinning import one_in
 from fleetprof_agent.budgets.throttle import Cap
 from fleetprof_agent.growth import Size
 from fleetprof_agent.host import Limits
@@ -14,7 +15,7 @@ from fleetprof_agent.problems import Problem
 from fleetprof_agent.sampling.buffers import stream_bytes
 from fleetprof_agent.sampling.layout import shared
 from fleetprof_agent.sampling.maps import BYTES_PER_COUNT, MAX_FILTER_ENTRIES
-from fleetprof_agent.sampling.plan import Slot
+from fleetprof_agent.sampling.plan import BlockSettings, Slot
 from fleetprof_agent.targets.resolver import Resolved
 
 # The kernel throttles a timer that nears its limit within one scheduler tick, so keep clear of it.
@@ -34,6 +35,8 @@ class Wish(NamedTuple):
     cap: Cap | None = None
     """What budgets allow."""
     is_tenant: bool = False
+    block_cap: Cap | None = None
+    """The same as `cap`, for OffCPU."""
 
 
 class Room(NamedTuple):
@@ -128,6 +131,8 @@ def _bytes_needed(wish: Wish, cpus: int) -> int:
     # maxStacks is a quota: a policy can't find more stacks than it has ticks.
     ticks = wish.spec.sampling.frequency_hz * cpus * wish.spec.collection.interval_s
     entries = min(wish.size.max_stacks, max(math.ceil(ticks * _INTERVALS_OF_ROOM), _MIN_ENTRIES))
+    if wish.spec.takes_off_cpu:
+        entries = wish.size.max_stacks
     # CPUs that pass the quota's check at the same moment can each add one stack more.
     return (entries + cpus) * BYTES_PER_COUNT
 
@@ -155,6 +160,7 @@ def _decide(wish: Wish, room: Room, size: Size) -> Decision:
     sampling, collection, limits = wish.spec.sampling, wish.spec.collection, room.limits
     notices = list(wish.targets.notices)
     wanted_hz = wish.cap.frequency_hz if wish.cap else sampling.frequency_hz
+    wanted_hz *= wish.spec.takes_on_cpu
     rate_hz = min(wanted_hz, usable_rate_hz(limits))
     if rate_hz < wanted_hz:
         message = (
@@ -204,6 +210,13 @@ def _decide(wish: Wish, room: Room, size: Size) -> Decision:
         can_grow=wanted == granted < most,
         targets=wish.targets,
         unwind=sampling.unwind if room.has_tables else "FramePointer",
+        blocks=_block_settings(wish) if wish.spec.takes_off_cpu else None,
     )
     state = State.PROFILING if wish.targets.count else State.NO_TARGETS
-    return Decision(state, tuple(notices), slot, wish.cap)
+    return Decision(state, tuple(notices), slot, wish.block_cap or wish.cap)
+
+
+def _block_settings(wish: Wish) -> BlockSettings:
+    spec, min_block_ns = wish.spec, wish.spec.off_cpu.min_block_ns
+    stacks = (spec.sampling.stack_depth, spec.sampling.kernel_stacks, spec.sampling.unwind)
+    return BlockSettings(min_block_ns, one_in(wish.block_cap), (spec.target, stacks, min_block_ns))

@@ -18,7 +18,8 @@ def grown(size: Size, slot: Slot, reading: PolicyReading, share_of_interval: flo
     """`size` is what was asked for, and `slot` what was granted for the time of `reading`."""
     if not slot.auto_grow:
         return size
-    ledger = sum(reading.ledgers.values(), Ledger())
+    parts = reading.of_each_kind
+    ledger = sum((each for part in parts for each in part.ledgers.values()), Ledger())
     if slot.buffer_pages:
         if reading.stream_fullest < FILLING:
             return size
@@ -26,7 +27,7 @@ def grown(size: Size, slot: Slot, reading: PolicyReading, share_of_interval: flo
         factor = 2 + 2 * ledger.buffer_full / max(ledger.recorded, 1) + 2 * bool(ledger.buffer_full)
         pages = _leap(slot.buffer_pages, factor, MAX_BUFFER_PAGES)
         return size._replace(buffer_pages=max(size.buffer_pages, pages))
-    wanted = len(reading.counts) + ledger.map_full
+    wanted = sum(len(part.counts) for part in parts) + ledger.map_full
     if wanted < FILLING * slot.max_stacks:
         return size
     # Enough for a whole interval at this pace to leave the quota short of filling.

@@ -15,6 +15,7 @@ from fleetprof_agent.sampling.buffers import first_ring_bytes
 from fleetprof_agent.sampling.sampler import Sampler
 
 _FIRST_RETRY_S, _LAST_RETRY_S = 10.0, 600.0
+_HOOK_RETRY_S = 240.0
 _MAX_RING_BYTES = 64 << 20
 _KEPT_FOR_TABLES = 1 / 8
 """Of the memory that policies could have. Unwind tables also get what the policies leave."""
@@ -30,6 +31,8 @@ class Kernel:
         self._max_map_bytes = max_map_bytes
         self._failure: Problem | None = None
         self._retry_at_s, self._retry_after_s = 0.0, _FIRST_RETRY_S
+        self._hook_failure: Problem | None = None
+        self._retry_hook_at_s = 0.0
         self._max_rate_hz, self._has_calibrated = 1, False
         self._busy_ns: Mapping[int, int] = {}
         self.calibration = Calibration(self._read_tick_costs_ns)
@@ -58,8 +61,23 @@ class Kernel:
         free_bytes = self._max_map_bytes - sampler.maps.fixed_bytes - self.ring_bytes
         if sampler.has_tables:
             free_bytes -= int(_KEPT_FOR_TABLES * max(free_bytes, 0))
-        free_bytes -= sampler.python_probe.map_bytes
+        free_bytes -= sampler.later_map_bytes
         return Room(limits, not sampler.without_btf, free_bytes, has_tables=sampler.has_tables)
+
+    def load_hook(self) -> Problem | None:
+        """For the first policy that takes OffCPU. Returns why there can be none."""
+        try:
+            sampler = self.sampler or self._load()
+        except ProblemError as error:
+            return error.problem
+        if sampler.hook is None and time.monotonic() >= self._retry_hook_at_s:
+            try:
+                with self._meter.preparing():
+                    sampler.load_hook()
+            except ProblemError as error:
+                self._hook_failure = error.problem
+                self._retry_hook_at_s = time.monotonic() + _HOOK_RETRY_S
+        return None if sampler.hook else self._hook_failure
 
     def note_stretch(self, ticks: int, busy_ns: Mapping[int, int]) -> None:
         self.calibration.count_ticks(ticks)
@@ -74,7 +92,7 @@ class Kernel:
 
     def refresh_calibration(self) -> None:
         """Does so only now and then, and only while something is sampled."""
-        if self.sampler and self.sampler.plan.slots and self.calibration.is_due:
+        if self.sampler and self.sampler.plan.rates_hz and self.calibration.is_due:
             self.calibration.refresh(self._max_rate_hz)
 
     def _read_tick_costs_ns(self, rate_hz: int, readings: int) -> list[float]:

@@ -14,7 +14,7 @@ from fleetprof_agent.snapshot import PolicyFacts, Snapshot
 
 _PREFIX = "fleetprof_agent_"
 _MAX_LABEL_LENGTH = 63
-_COUNTERS = ("ticks", "cost_seconds", "incomplete_samples")
+_COUNTERS = ("ticks", "blocks", "cost_seconds", "incomplete_samples")
 _POLICY_METRICS = {
     "policy_state": ("1 for the state that it is in.", "state"),
     "frequency_hertz": ("The sampling rate in force.",),
@@ -33,6 +33,8 @@ _POLICY_METRICS = {
     "incomplete_samples": ("Samples whose unwinding stopped early.", "cause"),
     "budget_ratio": ("The budgets in the spec.", "budget"),
     "ticks": ("Timer ticks, by what became of them.", "outcome"),
+    "blocks": ("With OffCPU, the times that a thread left a CPU, by outcome.", "outcome"),
+    "one_block_in": ("With OffCPU, the N of the one block in N that is looked at.",),
     "cost_seconds": ("CPU time that it is charged.", "part"),
 }
 
@@ -57,6 +59,7 @@ def _gauge(name: str, meaning: str, value: float) -> Metric:
 def _node_metrics(snapshot: Snapshot) -> Iterator[Metric]:
     host = snapshot.report.host
     yield _gauge("timers", "Open timers: one for each distinct rate and CPU.", host.timers)
+    yield _gauge("switch_hook", "1 while the hook on sched_switch is attached.", host.switch_hook)
     yield _gauge("map_bytes", "Memory held by BPF maps.", host.map_bytes)
     if host.tick_cost_ns:
         yield _gauge(
@@ -97,13 +100,18 @@ def _policy_values(
 ) -> Iterator[tuple[str, list[str], float | None]]:
     yield "policy_state", [report.state], 1
     yield "frequency_hertz", [], report.frequency_hz or None
+    yield "one_block_in", [], report.one_in or None
     yield "targets", [], report.targets
     yield "max_stacks", [], None if report.buffer_pages else report.max_stacks or None
     yield "buffer_pages", [], report.buffer_pages or None
     if report.HasField("restraint"):
         yield "restrained", [report.restraint.cause], 1
     if isinstance(spec := facts.order.spec, PolicySpec):
-        yield "requested_frequency_hertz", [], spec.sampling.frequency_hz
+        yield (
+            "requested_frequency_hertz",
+            [],
+            spec.sampling.frequency_hz * spec.takes_on_cpu or None,
+        )
         yield "interval_seconds", [], spec.collection.interval_s
         yield "budget_ratio", ["cpu_tax"], spec.budget.max_cpu_tax_share
         yield "budget_ratio", ["target_slowdown"], spec.budget.max_target_slowdown_share
@@ -121,7 +129,11 @@ def _policy_values(
         yield "incomplete_samples", [cause], samples
     for outcome in ("filtered", "recorded", "map_full", "buffer_full", "missed"):
         yield "ticks", [outcome], getattr(life.ledger, outcome)
+    if life.blocks.one_in:
+        for outcome in ("filtered", "short", "thinned", "recorded", "map_full", "buffer_full"):
+            yield "blocks", [outcome], getattr(life.blocks.ledger, outcome)
+    hook_ns = life.blocks.filter_ns + life.blocks.sample_ns
     yield "cost_seconds", ["interrupt"], life.interrupt_ns / 1e9
-    yield "cost_seconds", ["bpf"], (life.filter_ns + life.sample_ns) / 1e9
+    yield "cost_seconds", ["bpf"], (life.filter_ns + life.sample_ns + hook_ns) / 1e9
     yield "cost_seconds", ["agent"], (agent.work_ns + agent.fixed_ns) / 1e9
     yield "cost_seconds", ["preparation"], agent.preparation_ns / 1e9

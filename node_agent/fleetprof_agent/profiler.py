@@ -94,6 +94,7 @@ class Profiler:
                 self.runs[order.uid] = Run(order, books)
             elif self.runs[order.uid].take(order):
                 self.ceiling.caps.pop(order.uid, None)
+                self.ceiling.caps.pop(self.runs[order.uid].blocks_key, None)
         self.runs = {uid: self.runs[uid] for uid in uids}
 
     def turn(self, cpus_changed: bool = False) -> None:
@@ -137,18 +138,26 @@ class Profiler:
             list(run.books.settle(self.kernel.tick_cost_ns))
 
     def _restraints(self) -> list[object]:
-        return [(self._cap(run), run.memory.suspension) for run in self.runs.values()]
+        return [
+            (self._cap(run), self._block_cap(run), run.memory.suspension)
+            for run in self.runs.values()
+        ]
 
     def _cap(self, run: Run) -> Cap | None:
-        caps = (run.warden.cap if run.warden else None, self.ceiling.caps.get(run.order.uid))
-        return min(filter(None, caps), key=attrgetter("frequency_hz"), default=None)
+        return _lower(run.warden.cap if run.warden else None, self.ceiling.caps.get(run.order.uid))
+
+    def _block_cap(self, run: Run) -> Cap | None:
+        own = run.warden.block_cap if run.warden else None
+        return _lower(own, self.ceiling.caps.get(run.blocks_key))
 
     def _review_ceiling(self) -> None:
-        demands = {uid: demand for uid, run in self.runs.items() if (demand := run.demand())}
+        asking = {run: demands for run in self.runs.values() if (demands := run.demands())}
+        demands = {key: each for own in asking.values() for key, each in own.items()}
         now_s, minute = time.monotonic(), self.node.last_minute
-        longest_s = max((self.runs[uid].interval_s for uid in demands), default=float("inf"))
+        longest_s = max((run.interval_s for run in asking), default=float("inf"))
         intervals = min((now_s - self._reviewed_at_s) / longest_s, 1)
-        self.ceiling.review(demands, minute.agent.fixed_ns / minute.capacity_ns, intervals)
+        hook = max((run.warden.hook_tax for run in asking if run.warden), default=0)
+        self.ceiling.review(demands, minute.agent.fixed_ns / minute.capacity_ns + hook, intervals)
         self._reviewed_at_s = now_s
 
     def _decide(self, now_s: float) -> tuple[dict[str, Decision], Plan]:
@@ -158,6 +167,8 @@ class Profiler:
             wanted = run.spec_or_decision(now_s)
             if isinstance(wanted, Decision):
                 decisions[uid] = wanted
+            elif wanted.takes_off_cpu and (problem := self.kernel.load_hook()):
+                decisions[uid] = failed(problem)
             else:
                 specs[uid] = wanted
         findings = self.surveyor.survey(
@@ -181,7 +192,14 @@ class Profiler:
             elif isinstance(found, Problem):
                 decisions[uid] = failed(found)
             else:
-                wishes[uid] = Wish(specs[uid], found, run.size, self._cap(run), run.order.is_tenant)
+                wishes[uid] = Wish(
+                    specs[uid],
+                    found,
+                    run.size,
+                    self._cap(run),
+                    run.order.is_tenant,
+                    self._block_cap(run),
+                )
         pod_parents = self.surveyor.pods.parents
         admission = admit(wishes, room._replace(own_entries=len(pod_parents)))
         decisions |= admission.decisions
@@ -236,11 +254,17 @@ class Profiler:
         return wants_more_room
 
 
+def _lower(*caps: Cap | None) -> Cap | None:
+    return min(filter(None, caps), key=attrgetter("frequency_hz"), default=None)
+
+
 def _log_change(run: Run, decision: Decision) -> None:
     def gist(each: Decision) -> dict[str, object]:
         fields = {"state": each.state.value, "notices": [notice.message for notice in each.notices]}
         names = ("frequency_hz", "max_stacks", "buffer_pages") if each.slot else ()
         held_for = {"throttled_for": each.cap.cause.value} if each.cap else {}
+        if each.slot and each.slot.blocks:
+            held_for["one_block_in"] = str(each.slot.blocks.one_in)
         return {**fields, **{name: getattr(each.slot, name) for name in names}, **held_for}
 
     if run.generation != run.order.generation or gist(run.decision) != gist(decision):

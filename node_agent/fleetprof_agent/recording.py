@@ -9,7 +9,7 @@ from fleetprof.api import agent_pb2
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State
 from fleetprof.profiles.merge import append
-from fleetprof.profiles.model import Interval, Profile
+from fleetprof.profiles.model import Interval, Profile, ProfileKind
 from fleetprof_agent.engine import Engine
 from fleetprof_agent.orders import Order
 from fleetprof_agent.profiler import Options
@@ -20,6 +20,7 @@ _SYMBOL_PATIENCE_S = 30.0
 
 class Recorded(NamedTuple):
     profile: Profile
+    """On-CPU."""
     report: agent_pb2.PolicyReport
     """Its sample counts cover the whole recording."""
     host: agent_pb2.Host
@@ -31,6 +32,10 @@ class Recording:
     def __init__(self, specs: Mapping[str, PolicySpec], node: str, options: Options) -> None:
         self._specs = specs
         self._profiles = {name: Profile(name, node) for name in specs}
+        self.off_cpu = {
+            name: Profile(name, node, kind_if_empty=ProfileKind.OFF_CPU) for name in specs
+        }
+        """Whole once `stop` has returned."""
         self._last_sampling: dict[str, agent_pb2.PolicyReport] = {}
         self._started = threading.Event()
         self._engine = Engine(options, self._keep, self._on_snapshot)
@@ -72,7 +77,8 @@ class Recording:
         return results
 
     def _keep(self, policy: str, interval: Interval) -> None:
-        append(self._profiles[policy].intervals, interval)
+        profiles = self.off_cpu if interval.kind is ProfileKind.OFF_CPU else self._profiles
+        append(profiles[policy].intervals, interval)
 
     def _on_snapshot(self, snapshot: Snapshot) -> None:
         self.report = snapshot.report

@@ -5,6 +5,7 @@ from fleetprof.api.protocol import State, in_force
 from fleetprof_agent.accounting.books import Books, Stretch
 from fleetprof_agent.admission import Decision, failed
 from fleetprof_agent.budgets.ceiling import Demand
+from fleetprof_agent.budgets.thinning import EVERY_BLOCK_HZ
 from fleetprof_agent.budgets.warden import Warden
 from fleetprof_agent.growth import Size, grown
 from fleetprof_agent.orders import Memory, Order
@@ -47,15 +48,26 @@ class Run:
             self._begin_generation()
         return is_edit
 
-    def demand(self) -> Demand | None:
+    @property
+    def blocks_key(self) -> str:
+        """What the node's ceiling knows its blocks by. Its ticks go by its UID."""
+        return f"{self.order.uid} OffCPU"
+
+    def demands(self) -> dict[str, Demand]:
         """What it asks of the node's ceiling, if it is sampling and has been measured."""
         spec, warden = self.order.spec, self.warden
-        if isinstance(spec, Problem) or warden is None or warden.load is None:
-            return None
+        if isinstance(spec, Problem) or warden is None:
+            return {}
         if warden.suspension or self.decision.state is not State.PROFILING:
-            return None
-        rate_hz = warden.cap.frequency_hz if warden.cap else spec.sampling.frequency_hz
-        return Demand(rate_hz, spec.priority, warden.load, self.order.is_tenant)
+            return {}
+        found, is_tenant = {}, self.order.is_tenant
+        if warden.load:
+            rate_hz = warden.cap.frequency_hz if warden.cap else spec.sampling.frequency_hz
+            found[self.order.uid] = Demand(rate_hz, spec.priority, warden.load, is_tenant)
+        if load := warden.block_load:
+            rate_hz = warden.block_cap.frequency_hz if warden.block_cap else EVERY_BLOCK_HZ
+            found[self.blocks_key] = Demand(rate_hz, spec.priority, load, is_tenant, False)
+        return found
 
     def _begin_generation(self) -> None:
         spec, (pins, suspension, last_breach) = self.order.spec, self.memory
@@ -87,7 +99,8 @@ class Run:
         """Books the time up to a swap. Returns whether the policy now wants more room."""
         if self.generation is None:
             return False
-        self.books.enter(stretch, reading, slot.frequency_hz if slot else 0)
+        rate_hz, blocks = (slot.frequency_hz, slot.blocks) if slot else (0, None)
+        self.books.enter(stretch, reading, rate_hz, blocks)
         if slot is None or reading is None or self.generation != self.order.generation:
             return False
         size = grown(self.size, slot, reading, stretch.duration_ns / 1e9 / self.interval_s)
@@ -120,5 +133,7 @@ class Run:
         self.decision, self.generation = decision, self.order.generation
 
 
-def _rate_and_depth(slot: Slot | None) -> tuple[int, int] | None:
-    return (slot.frequency_hz, slot.stack_depth) if slot else None
+def _rate_and_depth(slot: Slot | None) -> tuple[int, int, int] | None:
+    if slot is None:
+        return None
+    return slot.frequency_hz, slot.blocks.one_in if slot.blocks else 0, slot.stack_depth

@@ -68,6 +68,7 @@ def take_snapshot(profiler: Profiler, whole_run: bool = False) -> Snapshot:
             problems=map(_notice, [*lacking, *of_targets]),
             tick_cost_ns=kernel.tick_cost_ns,
             timers=len(sampler.timers) if sampler else 0,
+            switch_hook=bool(sampler and sampler.hook and sampler.hook.is_attached),
             map_bytes=sampler.map_bytes if sampler else 0,
             max_tax=profiler.ceiling.max_tax,
         ),
@@ -93,7 +94,8 @@ def _whole_run(books: Books) -> Account:
     """The counts of the policy's whole life, and the cost at the rate that it ended on."""
     life = books.lifetime
     at_rate = books.at_last_rate if books.at_last_rate.duration_ns else life
-    return replace(at_rate, ledgers=life.ledgers, quality=life.quality)
+    blocks = replace(at_rate.blocks, ledgers=life.blocks.ledgers, blocked_ns=life.blocks.blocked_ns)
+    return replace(at_rate, ledgers=life.ledgers, quality=life.quality, blocks=blocks)
 
 
 def _policy_report(run: Run, node_problems: list[Problem]) -> agent_pb2.PolicyReport:
@@ -107,6 +109,7 @@ def _policy_report(run: Run, node_problems: list[Problem]) -> agent_pb2.PolicyRe
     )
     if slot:
         report.frequency_hz, report.stack_depth = slot.frequency_hz, slot.stack_depth
+        report.one_in = slot.blocks.one_in if slot.blocks else 0
         report.max_stacks, report.targets = slot.max_stacks, slot.targets.count
         report.buffer_pages, report.cannot_grow = (
             slot.buffer_pages,

@@ -206,6 +206,11 @@ CASES = [
     *(ok(f"sampling: {{unwind: {v}}}") for v in ("Auto", "FramePointer", "Dwarf")),
     refused("sampling: {unwind: DWARF}", "spec.sampling.unwind", "FramePointer"),
     ok("profiles: [OnCPU]"),
+    ok("profiles: [OffCPU]"),
+    ok("profiles: [OnCPU, OffCPU]"),
+    ok("offCPU: {minBlock: 50us}"),
+    refused("offCPU: {minBlock: 0ms}", "spec.offCPU.minBlock", "from 1us to 1m"),
+    refused("offCPU: {minBlock: 1000}", "spec.offCPU.minBlock", "such as 1ms"),
     refused("profiles: []", "spec.profiles", "leave profiles out"),
     refused("profiles: [Heap]", "spec.profiles[0]", "OnCPU"),
     # Nodes.

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fleetprof.api.policy import parse_spec
-from fleetprof.profiles.model import FrameKind, Profile
+from fleetprof.profiles.model import FrameKind, Profile, ProfileKind
 from fleetprof_agent.engine import Engine
 from fleetprof_agent.orders import Order
 from fleetprof_agent.preparation.pacing import Pace
@@ -33,6 +33,8 @@ def spec(hz=997, depth=64, kernel=True, collection=None, more=None, **target):
 class Rig(contextlib.AbstractContextManager):
     def __init__(self, cgroup_root, sink=None, **options):
         self.profiles = defaultdict(lambda: Profile("", ""))
+        self.blocks = defaultdict(lambda: Profile("", ""))
+        """The off-CPU profiles."""
         self.snapshot = None
         self.scopes = {}
         """By policy, for those that have one."""
@@ -48,8 +50,13 @@ class Rig(contextlib.AbstractContextManager):
     def __exit__(self, *_):
         self.stop()
 
+    @property
+    def sampler(self):
+        return self._engine._profiler.kernel.sampler
+
     def keep(self, name, interval):
-        self.profiles[name].intervals.append(interval)
+        kept = self.blocks if interval.kind is ProfileKind.OFF_CPU else self.profiles
+        kept[name].intervals.append(interval)
 
     def _publish(self, snapshot):
         self.snapshot = snapshot
@@ -101,7 +108,7 @@ class Rig(contextlib.AbstractContextManager):
             self._final = {report.uid: report for report in reports}
             for cpu in (cpu for report in reports for cpu in report.measurement.cpus):
                 dropped = cpu.map_full + cpu.buffer_full + cpu.missed
-                assert cpu.ticks == cpu.filtered + cpu.recorded + dropped
+                assert cpu.ticks == cpu.filtered + cpu.short + cpu.thinned + cpu.recorded + dropped
             for interval in (each for p in self.profiles.values() for each in p.intervals):
                 assert interval.counts.total() == interval.ledger.recorded
         return self._final

@@ -67,7 +67,7 @@ class Report(_message.Message):
     def __init__(self, host: _Optional[_Union[Host, _Mapping]] = ..., policies: _Optional[_Iterable[_Union[PolicyReport, _Mapping]]] = ..., total: _Optional[_Union[Measurement, _Mapping]] = ...) -> None: ...
 
 class Host(_message.Message):
-    __slots__ = ("kernel", "architecture", "online_cpus", "features", "problems", "tick_cost_ns", "timers", "map_bytes", "max_tax")
+    __slots__ = ("kernel", "architecture", "online_cpus", "features", "problems", "tick_cost_ns", "timers", "map_bytes", "max_tax", "switch_hook")
     KERNEL_FIELD_NUMBER: _ClassVar[int]
     ARCHITECTURE_FIELD_NUMBER: _ClassVar[int]
     ONLINE_CPUS_FIELD_NUMBER: _ClassVar[int]
@@ -77,6 +77,7 @@ class Host(_message.Message):
     TIMERS_FIELD_NUMBER: _ClassVar[int]
     MAP_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_TAX_FIELD_NUMBER: _ClassVar[int]
+    SWITCH_HOOK_FIELD_NUMBER: _ClassVar[int]
     kernel: str
     architecture: str
     online_cpus: int
@@ -86,7 +87,8 @@ class Host(_message.Message):
     timers: int
     map_bytes: int
     max_tax: float
-    def __init__(self, kernel: _Optional[str] = ..., architecture: _Optional[str] = ..., online_cpus: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., problems: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., tick_cost_ns: _Optional[int] = ..., timers: _Optional[int] = ..., map_bytes: _Optional[int] = ..., max_tax: _Optional[float] = ...) -> None: ...
+    switch_hook: bool
+    def __init__(self, kernel: _Optional[str] = ..., architecture: _Optional[str] = ..., online_cpus: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., problems: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., tick_cost_ns: _Optional[int] = ..., timers: _Optional[int] = ..., map_bytes: _Optional[int] = ..., max_tax: _Optional[float] = ..., switch_hook: _Optional[bool] = ...) -> None: ...
 
 class Notice(_message.Message):
     __slots__ = ("reason", "message")
@@ -97,7 +99,7 @@ class Notice(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class PolicyReport(_message.Message):
-    __slots__ = ("uid", "generation", "state", "notices", "frequency_hz", "stack_depth", "max_stacks", "targets", "measurement", "buffer_pages", "cannot_grow", "restraint", "last_breach", "export")
+    __slots__ = ("uid", "generation", "state", "notices", "frequency_hz", "stack_depth", "max_stacks", "targets", "measurement", "buffer_pages", "cannot_grow", "restraint", "last_breach", "one_in", "export")
     UID_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -111,6 +113,7 @@ class PolicyReport(_message.Message):
     CANNOT_GROW_FIELD_NUMBER: _ClassVar[int]
     RESTRAINT_FIELD_NUMBER: _ClassVar[int]
     LAST_BREACH_FIELD_NUMBER: _ClassVar[int]
+    ONE_IN_FIELD_NUMBER: _ClassVar[int]
     EXPORT_FIELD_NUMBER: _ClassVar[int]
     uid: str
     generation: int
@@ -125,8 +128,9 @@ class PolicyReport(_message.Message):
     cannot_grow: bool
     restraint: Restraint
     last_breach: Breach
+    one_in: int
     export: Export
-    def __init__(self, uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., frequency_hz: _Optional[int] = ..., stack_depth: _Optional[int] = ..., max_stacks: _Optional[int] = ..., targets: _Optional[int] = ..., measurement: _Optional[_Union[Measurement, _Mapping]] = ..., buffer_pages: _Optional[int] = ..., cannot_grow: _Optional[bool] = ..., restraint: _Optional[_Union[Restraint, _Mapping]] = ..., last_breach: _Optional[_Union[Breach, _Mapping]] = ..., export: _Optional[_Union[Export, _Mapping]] = ...) -> None: ...
+    def __init__(self, uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., frequency_hz: _Optional[int] = ..., stack_depth: _Optional[int] = ..., max_stacks: _Optional[int] = ..., targets: _Optional[int] = ..., measurement: _Optional[_Union[Measurement, _Mapping]] = ..., buffer_pages: _Optional[int] = ..., cannot_grow: _Optional[bool] = ..., restraint: _Optional[_Union[Restraint, _Mapping]] = ..., last_breach: _Optional[_Union[Breach, _Mapping]] = ..., one_in: _Optional[int] = ..., export: _Optional[_Union[Export, _Mapping]] = ...) -> None: ...
 
 class Export(_message.Message):
     __slots__ = ("failed", "reason", "message")
@@ -161,7 +165,7 @@ class Breach(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., budget: _Optional[str] = ..., generation: _Optional[int] = ..., measurement: _Optional[_Union[Measurement, _Mapping]] = ...) -> None: ...
 
 class Measurement(_message.Message):
-    __slots__ = ("age_s", "window_ns", "capacity_ns", "cost", "cpus", "truncated", "incomplete", "frequency_hz", "target_cpu_ns", "quality")
+    __slots__ = ("age_s", "window_ns", "capacity_ns", "cost", "cpus", "truncated", "incomplete", "frequency_hz", "target_cpu_ns", "quality", "off_cpu")
     AGE_S_FIELD_NUMBER: _ClassVar[int]
     WINDOW_NS_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_NS_FIELD_NUMBER: _ClassVar[int]
@@ -172,6 +176,7 @@ class Measurement(_message.Message):
     FREQUENCY_HZ_FIELD_NUMBER: _ClassVar[int]
     TARGET_CPU_NS_FIELD_NUMBER: _ClassVar[int]
     QUALITY_FIELD_NUMBER: _ClassVar[int]
+    OFF_CPU_FIELD_NUMBER: _ClassVar[int]
     age_s: float
     window_ns: int
     capacity_ns: int
@@ -182,7 +187,24 @@ class Measurement(_message.Message):
     frequency_hz: int
     target_cpu_ns: int
     quality: Quality
-    def __init__(self, age_s: _Optional[float] = ..., window_ns: _Optional[int] = ..., capacity_ns: _Optional[int] = ..., cost: _Optional[_Union[Cost, _Mapping]] = ..., cpus: _Optional[_Iterable[_Union[CpuLedger, _Mapping]]] = ..., truncated: _Optional[int] = ..., incomplete: _Optional[int] = ..., frequency_hz: _Optional[int] = ..., target_cpu_ns: _Optional[int] = ..., quality: _Optional[_Union[Quality, _Mapping]] = ...) -> None: ...
+    off_cpu: OffCpu
+    def __init__(self, age_s: _Optional[float] = ..., window_ns: _Optional[int] = ..., capacity_ns: _Optional[int] = ..., cost: _Optional[_Union[Cost, _Mapping]] = ..., cpus: _Optional[_Iterable[_Union[CpuLedger, _Mapping]]] = ..., truncated: _Optional[int] = ..., incomplete: _Optional[int] = ..., frequency_hz: _Optional[int] = ..., target_cpu_ns: _Optional[int] = ..., quality: _Optional[_Union[Quality, _Mapping]] = ..., off_cpu: _Optional[_Union[OffCpu, _Mapping]] = ...) -> None: ...
+
+class OffCpu(_message.Message):
+    __slots__ = ("blocks", "one_in", "blocked_ns", "hook_ns", "hook_on_targets_ns", "stacks_ns")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    ONE_IN_FIELD_NUMBER: _ClassVar[int]
+    BLOCKED_NS_FIELD_NUMBER: _ClassVar[int]
+    HOOK_NS_FIELD_NUMBER: _ClassVar[int]
+    HOOK_ON_TARGETS_NS_FIELD_NUMBER: _ClassVar[int]
+    STACKS_NS_FIELD_NUMBER: _ClassVar[int]
+    blocks: CpuLedger
+    one_in: int
+    blocked_ns: int
+    hook_ns: int
+    hook_on_targets_ns: int
+    stacks_ns: int
+    def __init__(self, blocks: _Optional[_Union[CpuLedger, _Mapping]] = ..., one_in: _Optional[int] = ..., blocked_ns: _Optional[int] = ..., hook_ns: _Optional[int] = ..., hook_on_targets_ns: _Optional[int] = ..., stacks_ns: _Optional[int] = ...) -> None: ...
 
 class Quality(_message.Message):
     __slots__ = ("samples", "frames", "named_frames", "stops", "culprits")

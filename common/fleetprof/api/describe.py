@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fleetprof.api.pod_target import PodTarget
-from fleetprof.api.policy import PolicySpec
+from fleetprof.api.policy import OffCpu, PolicySpec
 from fleetprof.api.rates import nearest_safe_prime, worst_beat
 from fleetprof.api.selector import LabelSelector, Requirement
 
@@ -73,10 +73,11 @@ def describe_spec(spec: PolicySpec) -> dict[str, str]:
     room = f"aggregated, every {collection.interval}, up to {collection.max_stacks} distinct stacks"
     if collection.mode == "Stream":
         room = f"streamed, every {collection.interval}, {collection.buffer_pages}-page buffers"
+    rate = f"{sampling.frequency_hz} Hz, " if spec.takes_on_cpu else ""
     words = {
         "target": describe_target(spec),
         "nodes": describe_nodes(spec),
-        "sampling": f"{sampling.frequency_hz} Hz, up to {sampling.stack_depth} user frames, "
+        "sampling": f"{rate}up to {sampling.stack_depth} user frames, "
         f"{'with' if sampling.kernel_stacks else 'without'} kernel stacks",
         "collection": f"{room}, {'more if needed' if collection.auto_grow else 'never more'}",
         "budget": f"a tax of {budget.max_cpu_tax}, a slowdown of {budget.max_target_slowdown}, "
@@ -87,7 +88,15 @@ def describe_spec(spec: PolicySpec) -> dict[str, str]:
     }
     if not spec.export:
         words["export"] = "never; its profiles stay on the nodes"
-    if beat := worst_beat(sampling.frequency_hz):
+    if spec.takes_off_cpu:
+        words["off-CPU"] = (
+            f"blocks of {spec.off_cpu.min_block} or more"
+            f"{'' if spec.takes_on_cpu else ', and no on-CPU samples'}; "
+            "every context switch on the node has a cost"
+        )
+    elif spec.off_cpu != OffCpu():
+        words["off-CPU"] = "none: offCPU has no effect until profiles has OffCPU"
+    if spec.takes_on_cpu and (beat := worst_beat(sampling.frequency_hz)):
         words["warning"] = (
             f"{sampling.frequency_hz} Hz keeps step with {beat.timer_hz} Hz timers; "
             f"{nearest_safe_prime(sampling.frequency_hz)} Hz does not"

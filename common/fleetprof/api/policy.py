@@ -36,7 +36,7 @@ MAX_PID = 1 << 22
 MAX_PRIORITY = 1000
 MAX_PROFILES = 8
 
-ProfileKind = Literal["OnCPU"]
+ProfileKind = Literal["OnCPU", "OffCPU"]
 Unwind = Literal["Auto", "FramePointer", "Dwarf"]
 Mode = Literal["Aggregate", "Stream"]
 Action = Literal["Flag", "Throttle", "Suspend"]
@@ -158,6 +158,18 @@ class Sampling(SpecModel):
     )
 
 
+class OffCpu(SpecModel):
+    min_block: Annotated[str, Duration("1us", "1m", "1ms", units="us, ms, s or m")] = Field(
+        default="1ms",
+        description="The shortest stay off the CPU that is recorded, from 1us to 1m. Shorter "
+        "ones are counted as short, and cost nearly as much. Default 1ms.",
+    )
+
+    @property
+    def min_block_ns(self) -> int:
+        return round(parse_duration(self.min_block) * 1e9)
+
+
 class Collection(SpecModel):
     mode: Annotated[Mode, OneOf(get_args(Mode))] = Field(
         default="Aggregate",
@@ -213,7 +225,8 @@ class Budget(SpecModel):
     action: Annotated[Action, OneOf(get_args(Action))] = Field(
         default="Flag",
         description="What a node does past maxCPUTax or maxTargetSlowdown. Flag samples on. "
-        "Throttle lowers the rate until it fits, and raises it again when there is room. Suspend "
+        "Throttle lowers the rate until it fits, and raises it again when there is room; for "
+        "OffCPU it records one block in N. Suspend "
         "stops the policy on that node until the spec changes. Drops are only ever flagged. "
         "Default Flag.",
     )
@@ -264,9 +277,12 @@ class PolicySpec(SpecModel):
     ] = Field(
         default=("OnCPU",),
         description="The kinds of profile to take. OnCPU samples the stacks of running threads. "
-        "Default [OnCPU].",
+        "OffCPU records where threads block or wait for a CPU, and for how long. Default [OnCPU].",
     )
     sampling: Sampling = Field(default=Sampling(), description="How often and how deep to sample.")
+    off_cpu: OffCpu = Field(
+        default=OffCpu(), alias="offCPU", description="Settings for the OffCPU profile only."
+    )
     collection: Collection = Field(
         default=Collection(), description="How samples get from the kernel into profiles."
     )
@@ -293,6 +309,14 @@ class PolicySpec(SpecModel):
         description="Stop sampling after this long, from 1s to 8760h, such as 15m. Counts from "
         "when this generation was first seen, so an edit starts it again. Left out: no end.",
     )
+
+    @property
+    def takes_on_cpu(self) -> bool:
+        return "OnCPU" in self.profiles
+
+    @property
+    def takes_off_cpu(self) -> bool:
+        return "OffCPU" in self.profiles
 
     @property
     def duration_s(self) -> float | None:

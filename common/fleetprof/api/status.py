@@ -71,6 +71,20 @@ class Samples(StatusModel):
     dropped: Dropped = Field(description="Samples that were lost, by cause.")
 
 
+class OffCpu(StatusModel):
+    one_in: int = Field(description="One block in this many is looked at: 1, unless throttled.")
+    blocks: int = Field(
+        description="Times a thread left a CPU: filtered + short + thinned + recorded + dropped."
+    )
+    filtered: int = Field(description="Blocks of something other than the target.")
+    short: int = Field(description="Blocks that ended before offCPU.minBlock.")
+    thinned: int = Field(
+        description="Blocks that throttling passed over. Weights make up for them."
+    )
+    recorded: int = Field(description="Blocks that are in the profile.")
+    dropped: Dropped = Field(description="Blocks that were lost, by cause.")
+
+
 class Culprit(StatusModel):
     binary: str = Field(description="Its path in the container; for JIT code, the process's name.")
     reason: str = Field(description="What it lacks, as one CamelCase word.")
@@ -110,6 +124,9 @@ class Figures(StatusModel):
     drop_rate: str | None = Field(default=None, description="dropped / (recorded + dropped).")
     samples: Samples | None = Field(
         default=None, description="What became of every tick in the last six intervals."
+    )
+    off_cpu: OffCpu | None = Field(
+        default=None, alias="offCPU", description="Likewise for every block, with OffCPU."
     )
     quality: Quality | None = Field(
         default=None, description="How whole and well named the stacks of those intervals are."

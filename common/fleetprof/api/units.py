@@ -8,9 +8,15 @@ import re
 from decimal import Decimal
 
 PERCENT_PATTERN = r"[0-9]{1,9}([.][0-9]{1,12})?%"
-DURATION_PATTERN = r"([0-9]{1,9}([.][0-9]{1,3})?(ms|s|m|h)){1,4}"
+DURATION_PATTERN = r"([0-9]{1,9}([.][0-9]{1,3})?(us|ms|s|m|h)){1,4}"
 
-_UNIT_S = {"ms": Decimal("0.001"), "s": Decimal(1), "m": Decimal(60), "h": Decimal(3600)}
+_UNIT_S = {
+    "us": Decimal("1e-6"),
+    "ms": Decimal("0.001"),
+    "s": Decimal(1),
+    "m": Decimal(60),
+    "h": Decimal(3600),
+}
 
 
 def parse_percent(text: str) -> float:

@@ -203,12 +203,13 @@ class Duration(Kind):
     low: str
     high: str
     example: str
+    units: str = "s, m or h"
 
     @property
     def wanted(self) -> str:
         return (
             f"a duration from {self.low} to {self.high}, "
-            f"written with its unit (s, m or h), such as {self.example}"
+            f"written with its unit ({self.units}), such as {self.example}"
         )
 
     def check(self, value: object) -> object:

@@ -1,4 +1,7 @@
-"""Many profiles added up for a report, each interval weighed by its own rate."""
+"""Many profiles added up for a report, each interval weighed by its own rate.
+
+Off-CPU, a weight is microseconds, and the thread's state is a frame at the leaf end of its stack.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -7,7 +10,20 @@ from dataclasses import dataclass, field
 from fleetprof.errors import BadInputError
 from fleetprof.profiles.coverage import Coverage
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.model import SAMPLES, Frame, Interval, Profile, Stack
+from fleetprof.profiles.model import (
+    SAMPLES,
+    STATES,
+    Frame,
+    FrameKind,
+    Interval,
+    Profile,
+    ProfileKind,
+    Stack,
+)
+
+OFF_CPU_UNIT = "microseconds off-CPU"
+STATE_FRAMES = {state: Frame(f"[{state}]", FrameKind.MARKER) for state in STATES}
+_KINDS = {ProfileKind.ON_CPU: "on-CPU", ProfileKind.OFF_CPU: "off-CPU"}
 
 
 @dataclass(slots=True)
@@ -34,6 +50,10 @@ class Totals:
         """The files of other tools."""
         self.coverage = Coverage()
         self.unit = SAMPLES
+        self.kind = ProfileKind.ON_CPU
+        self.min_blocks_ns: set[int] = set()
+        self.thinnings: set[int] = set()
+        """Off-CPU, each N of "one block in N"."""
         self.worst_tax: float | None = None
         self.replica_ns = 0
         """Time that was sampled, once for each pod that had samples in it, or else for the node."""
@@ -68,9 +88,29 @@ class Totals:
                 self.replica_ns += sum(part.replica_ns for part in interval.parts)
             else:
                 self.replica_ns += sum(interval.presence_ns().values()) or interval.duration_ns
-            if interval.frequency_hz or not profile.has_ledger:
+            if self.is_off_cpu:
+                self.min_blocks_ns.add(interval.min_block_ns)
+                self.thinnings.add(interval.one_in)
+            if interval.frequency_hz or self.is_off_cpu or not profile.has_ledger:
                 self._counts_by_rate[interval.frequency_hz].update(interval.counts)
                 self._ledger_by_rate[interval.frequency_hz] += interval.ledger
+
+    @property
+    def is_off_cpu(self) -> bool:
+        return self.kind is ProfileKind.OFF_CPU
+
+    @property
+    def counted(self) -> int:
+        """The samples; off-CPU, the nanoseconds."""
+        if self.is_off_cpu:
+            return self._counts_by_rate[0].total()
+        return self.kept.ledger.recorded
+
+    def ns_by_state(self) -> dict[str, int]:
+        sums = dict.fromkeys(STATES, 0)
+        for stack, count in self._counts_by_rate[0].items():
+            sums[stack.state] += count
+        return sums
 
     @property
     def frequencies_hz(self) -> list[int]:
@@ -86,6 +126,8 @@ class Totals:
 
     def weights(self) -> Mapping[Stack, float]:
         """Each stack's CPU time, in samples at the highest rate. With one rate, plain counts."""
+        if self.is_off_cpu:
+            return {with_state(stack): ns / 1e3 for stack, ns in self._counts_by_rate[0].items()}
         scales = self._scales()
         if len(scales) == 1:
             return self._counts_by_rate[next(iter(scales))]
@@ -96,7 +138,11 @@ class Totals:
         return weights
 
     def dropped_weights(self) -> dict[str, float]:
-        """The same for what was lost, by cause."""
+        """The same for what was lost, by cause. A lost block is taken to be of average length."""
+        if self.is_off_cpu:
+            ledger = self.kept.ledger
+            each = self.counted / 1e3 / max(ledger.recorded, 1) or 1
+            return {cause: n * each for cause, n in drops_by_cause(ledger).items() if n}
         weights = defaultdict[str, float](float)
         for frequency_hz, scale in self._scales().items():
             for cause, count in drops_by_cause(self._ledger_by_rate[frequency_hz]).items():
@@ -116,17 +162,29 @@ class Totals:
         return {frequency_hz: rates[-1] / frequency_hz for frequency_hz in rates} or {0: 1}
 
     def _check_measure(self, profile: Profile) -> None:
+        if self._measure and profile.kind is not self.kind:
+            raise BadInputError(
+                f"{profile.policy} is an {_KINDS[profile.kind]} profile, and the files before it "
+                "are not: time on and off the CPU can't be added up. Report each kind apart, as "
+                "with *.oncpu.pb.gz and *.offcpu.pb.gz."
+            )
+        self.kind = profile.kind
+        unit = OFF_CPU_UNIT if self.is_off_cpu else profile.unit
         has_rate = profile.has_ledger or all(each.frequency_hz for each in profile.intervals)
-        if self._measure not in (None, (profile.unit, has_rate)):
+        if self._measure not in (None, (unit, has_rate)):
             why = (
                 "only one has a rate"
-                if profile.unit == self.unit
-                else f"it counts {profile.unit}, and they {self.unit}"
+                if unit == self.unit
+                else f"it counts {unit}, and they {self.unit}"
             )
             raise BadInputError(
                 f"{profile.policy} can't be added to the files before it: {why}. Report it alone."
             )
-        self._measure, self.unit = (profile.unit, has_rate), profile.unit
+        self._measure, self.unit = (unit, has_rate), unit
+
+
+def with_state(stack: Stack) -> Stack:
+    return stack._replace(frames=(STATE_FRAMES[stack.state], *stack.frames))
 
 
 def drops_by_cause(ledger: Ledger) -> dict[str, int]:

@@ -7,6 +7,7 @@ from fleetprof.api.caps import Caps
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import Cause, State
 from fleetprof.api.units import format_percent
+from fleetprof.verdict import blocks
 from fleetprof.verdict.breaches import describe_breach
 from fleetprof.verdict.capped import raise_slowdown_budget, raise_tax_budget
 from fleetprof.verdict.conditions import WITHIN_BUDGET, Verdict, beside
@@ -28,7 +29,7 @@ def over_budget(
             f"(budget {budget.max_cpu_tax}).",
         )
     rate_hz = measurement.frequency_hz or report.frequency_hz
-    where, rate = f" on {node}", f" at {rate_hz} Hz" if rate_hz else ""
+    where, rate = f" on {node}", blocks.at_rates(rate_hz, measurement.off_cpu.one_in)
     figures = [("CPU tax", tax, limits.max_cpu_tax, budget.max_cpu_tax)]
     if slowdown is not None:
         limit = budget.max_target_slowdown
@@ -48,6 +49,8 @@ def over_budget(
     words.append(_advice(spec, measurement, measured_rate(spec, report), reason, caps))
     if 0 < report.frequency_hz < rate_hz:
         words.append(f"The agent has since gone down to {report.frequency_hz} Hz.")
+    if report.one_in > measurement.off_cpu.one_in > 0:
+        words.append(f"The agent has since gone down to {blocks.share_of_blocks(report.one_in)}.")
     return Verdict("True", reason, " ".join(words))
 
 
@@ -80,7 +83,10 @@ def _advice(
         del parts["the agent"]
     name = max(parts, key=parts.__getitem__)
     share = format_percent(parts[name] / measurement.capacity_ns)
-    fit = _fit(spec, measurement, rate_hz, caps)
+    if blocks.outweighs_sampling(measurement):
+        fit = blocks.what_would_fit(spec, measurement)
+    else:
+        fit = _fit(spec, measurement, rate_hz, caps)
     return f"The largest part is {name} ({share} of the node). {fit}"
 
 
@@ -89,12 +95,15 @@ def _fit(
 ) -> str:
     """Everything but the fixed overhead is taken to follow the rate in proportion."""
     limits, cost, capacity_ns = Limits.of(spec), measurement.cost, measurement.capacity_ns
-    fixed = cost.agent_fixed_ns / capacity_ns
-    tax_per_hz = (cost.interrupt_ns + cost.bpf_ns + cost.agent_work_ns) / capacity_ns / rate_hz
+    off_cpu_ns = measurement.off_cpu.hook_ns + measurement.off_cpu.stacks_ns
+    fixed = (cost.agent_fixed_ns + off_cpu_ns) / capacity_ns
+    sampling_ns = cost.interrupt_ns + cost.bpf_ns + cost.agent_work_ns - off_cpu_ns
+    tax_per_hz = sampling_ns / capacity_ns / rate_hz
     slowdown_per_hz = (target_slowdown(measurement) or 0) / rate_hz
     if fixed >= limits.max_cpu_tax:
         return (
-            f"No rate can fit, since the agent's fixed overhead alone is {format_percent(fixed)}: "
+            f"No rate can fit, since the agent's fixed overhead "
+            f"{'with OffCPU' if off_cpu_ns else 'alone'} is {format_percent(fixed)}: "
             f"{raise_tax_budget(spec, caps)}."
         )
     by_tax_hz = (limits.max_cpu_tax - fixed) / tax_per_hz if tax_per_hz else math.inf

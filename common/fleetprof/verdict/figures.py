@@ -1,5 +1,6 @@
 """The figures in a measurement: the ledger, the tax, and whether they are within a budget."""
 
+from dataclasses import astuple, fields
 from typing import NamedTuple
 
 from fleetprof.api import agent_pb2
@@ -11,6 +12,8 @@ from fleetprof.profiles.ledger import Ledger
 FRESH_INTERVALS = 3
 """A measurement older than this many intervals supports no verdict."""
 MIN_SLOWDOWN_SAMPLES = 15
+MIN_SLOWDOWN_CPU_NS = 250_000_000
+"""With OffCPU, where the targets' CPU time is measured and not sampled."""
 
 
 class Limits(NamedTuple):
@@ -46,7 +49,7 @@ class Limits(NamedTuple):
 
 
 def ledger_of(measurement: agent_pb2.Measurement) -> Ledger:
-    """The sum over all CPUs."""
+    """The sum over all CPUs, and over both kinds of profile."""
     ticks = filtered = recorded = map_full = buffer_full = missed = 0
     for cpu in measurement.cpus:
         ticks += cpu.ticks
@@ -55,7 +58,15 @@ def ledger_of(measurement: agent_pb2.Measurement) -> Ledger:
         map_full += cpu.map_full
         buffer_full += cpu.buffer_full
         missed += cpu.missed
-    return Ledger(ticks, filtered, recorded, map_full, buffer_full, missed)
+    blocks = measurement.off_cpu.blocks
+    outcomes = (filtered, recorded, map_full, buffer_full, missed, blocks.short, blocks.thinned)
+    return Ledger(ticks, *outcomes)
+
+
+def block_ledger_of(measurement: agent_pb2.Measurement) -> Ledger:
+    """The off-CPU part of that."""
+    blocks = measurement.off_cpu.blocks
+    return Ledger(*(getattr(blocks, each.name) for each in fields(Ledger)))
 
 
 def cpu_tax(measurement: agent_pb2.Measurement) -> float | None:
@@ -73,7 +84,10 @@ def target_slowdown(measurement: agent_pb2.Measurement) -> float | None:
     None where it is unknown, or rests on so few samples that one cold cache would decide it.
     """
     samples = measurement.target_cpu_ns * measurement.frequency_hz / 1e9
-    if not measurement.HasField("cost") or round(samples) < MIN_SLOWDOWN_SAMPLES:
+    is_enough = round(samples) >= MIN_SLOWDOWN_SAMPLES or (
+        measurement.HasField("off_cpu") and measurement.target_cpu_ns >= MIN_SLOWDOWN_CPU_NS
+    )
+    if not measurement.HasField("cost") or not is_enough:
         return None
     return measurement.cost.on_targets_ns / measurement.target_cpu_ns
 
@@ -95,18 +109,26 @@ def microcores_of(measurement: agent_pb2.Measurement) -> Microcores | None:
 
 
 def samples_of(measurement: agent_pb2.Measurement) -> Samples:
+    """On-CPU only."""
     ledger = ledger_of(measurement)
+    if measurement.HasField("off_cpu"):
+        pairs = zip(astuple(ledger), astuple(block_ledger_of(measurement)), strict=True)
+        ledger = Ledger(*(max(both - blocks, 0) for both, blocks in pairs))
     return Samples(
         ticks=storable(ledger.ticks),
         filtered=storable(ledger.filtered),
         recorded=storable(ledger.recorded),
         truncated=storable(measurement.truncated),
         incomplete=storable(measurement.incomplete),
-        dropped=Dropped(
-            map_full=storable(ledger.map_full),
-            buffer_full=storable(ledger.buffer_full),
-            missed=storable(ledger.missed),
-        ),
+        dropped=dropped_of(ledger),
+    )
+
+
+def dropped_of(ledger: Ledger) -> Dropped:
+    return Dropped(
+        map_full=storable(ledger.map_full),
+        buffer_full=storable(ledger.buffer_full),
+        missed=storable(ledger.missed),
     )
 
 

@@ -15,7 +15,11 @@ class Idle(Enum):
 
     OFF_CPU = (
         "No samples: the targets exist, but no tick found them on a CPU. "
-        "If they are waiting, an OffCPU profile would show for what; this release takes none."
+        "If they are waiting, an OffCPU profile would show for what: add it to spec.profiles."
+    )
+    NO_BLOCKS = (
+        "Nothing recorded: the targets exist, but none has left a CPU for offCPU.minBlock or more. "
+        "A thread that was already blocked when the policy started shows once it has run again."
     )
     ALL_LOST = (
         "No samples: the targets ran, but every sample was lost. "
@@ -29,6 +33,14 @@ def idleness(ledger: Ledger) -> Idle | None:
     return Idle.ALL_LOST if ledger.dropped else Idle.OFF_CPU
 
 
+def idleness_of(measurement: agent_pb2.Measurement, ledger: Ledger) -> Idle | None:
+    """`ledger` is the measurement's. A block that began long ago fills a profile all the same."""
+    idle = idleness(ledger)
+    if idle is Idle.OFF_CPU and measurement.HasField("off_cpu"):
+        return None if measurement.off_cpu.blocked_ns else Idle.NO_BLOCKS
+    return idle
+
+
 def why_empty(spec: PolicySpec, report: agent_pb2.PolicyReport, had_targets: bool = False) -> str:
     """Why the report's measurement has no samples; empty if it has some, or was not to have any.
 
@@ -36,7 +48,8 @@ def why_empty(spec: PolicySpec, report: agent_pb2.PolicyReport, had_targets: boo
     """
     if report.state not in (State.PROFILING, State.NO_TARGETS):
         return ""
-    idle = idleness(ledger_of(report.measurement))
-    if idle is Idle.OFF_CPU and report.state == State.NO_TARGETS and not had_targets:
+    idle = idleness_of(report.measurement, ledger_of(report.measurement))
+    is_idle = idle in (Idle.OFF_CPU, Idle.NO_BLOCKS)
+    if is_idle and report.state == State.NO_TARGETS and not had_targets:
         return f"No samples: there are no targets, since nothing matches {describe_target(spec)}."
     return idle.value if idle and report.HasField("measurement") else ""

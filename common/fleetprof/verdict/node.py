@@ -9,7 +9,7 @@ from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State, in_force
 from fleetprof.api.status import NodeEntry
 from fleetprof.api.units import format_percent
-from fleetprof.verdict import cost, exports, remedies, restraint
+from fleetprof.verdict import blocks, cost, exports, remedies, restraint
 from fleetprof.verdict.conditions import (
     EXPORT_FAILED,
     MEASUREMENT_STALE,
@@ -28,6 +28,7 @@ from fleetprof.verdict.conditions import (
 from fleetprof.verdict.figures import (
     FRESH_INTERVALS,
     Limits,
+    block_ledger_of,
     cpu_tax,
     ledger_of,
     microcores_of,
@@ -87,7 +88,8 @@ def node_entry(
             target_slowdown=None if slowdown is None else format_percent(slowdown),
             microcores=microcores_of(measurement),
             drop_rate=format_percent(ledger_of(measurement).drop_rate),
-            samples=samples_of(measurement),
+            samples=samples_of(measurement) if spec.takes_on_cpu else None,
+            off_cpu=blocks.off_cpu_of(report),
             quality=quality_of(measurement),
         )
         verdicts[OVER_BUDGET] = cost.over_budget(node_name, spec, report, caps)
@@ -120,9 +122,16 @@ def activity(spec: PolicySpec, state: str, where: str, frequency_hz: int, stack_
         return f"Zero targets {where}: nothing matches {target}."
     kernel = "with" if spec.sampling.kernel_stacks else "without"
     return (
-        f"Profiling {target} {where} at {frequency_hz} Hz, up to {stack_depth} user frames, "
-        f"{kernel} kernel stacks."
+        f"Profiling {target} {where} {manner(spec, frequency_hz)}, up to {stack_depth} user "
+        f"frames, {kernel} kernel stacks."
     )
+
+
+def manner(spec: PolicySpec, frequency_hz: int) -> str:
+    words = [f"at {frequency_hz} Hz"] if spec.takes_on_cpu else []
+    if spec.takes_off_cpu:
+        words.append(f"for blocks of {spec.off_cpu.min_block} or more")
+    return " and ".join(words)
 
 
 def notices_of(report: agent_pb2.PolicyReport) -> str:
@@ -177,13 +186,16 @@ def _samples_dropped(
     ledger = ledger_of(report.measurement)
     figure = (
         f"Drop rate on {node} is {beside(ledger.drop_rate, spec.budget.max_drop_rate_share)} "
-        f"({ledger.dropped} of {ledger.recorded + ledger.dropped} samples)"
+        f"({ledger.dropped} of {ledger.recorded + ledger.dropped} {blocks.counted_things(spec)})"
     )
     if not Limits.of(spec).dropping(ledger.drop_rate):
         return Verdict("False", WITHIN_BUDGET, f"{figure}, within the budget of {budget}.")
+    if not spec.takes_on_cpu or 2 * block_ledger_of(report.measurement).dropped > ledger.dropped:
+        remedy = blocks.drop_remedy(spec, report, is_tenant=caps is not None)
+    else:
+        remedy = remedies.drop_remedy(spec, report, ledger, map_bytes, caps)
     return Verdict(
         "True",
         remedies.drop_cause(ledger),
-        f"{figure}, over the budget of {budget}: {remedies.drop_counts(spec, ledger)}. "
-        f"{remedies.drop_remedy(spec, report, ledger, map_bytes, caps)}",
+        f"{figure}, over the budget of {budget}: {remedies.drop_counts(spec, ledger)}. {remedy}",
     )

@@ -5,6 +5,7 @@ from fleetprof.api.caps import Caps
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import Cause, State, in_force
 from fleetprof.api.units import format_percent
+from fleetprof.verdict.blocks import share_of_blocks
 from fleetprof.verdict.breaches import describe_breach
 from fleetprof.verdict.capped import make_room_on_node, raise_slowdown_budget, raise_tax_budget
 from fleetprof.verdict.conditions import THROTTLED, Verdict
@@ -58,21 +59,27 @@ def throttled(
     if not reason:
         return Verdict("False", NOT_THROTTLED, f"Not throttled on {node}.")
     if reason == State.BUDGET_SUSPENDED:
+        stopped = f"samples at 0 Hz instead of {asked_hz} Hz"
         return Verdict(
             "True",
             reason,
-            f"{describe_breach(node, report.restraint.suspended_for)}, so it samples at 0 Hz "
-            f"instead of {asked_hz} Hz (budget.action: Suspend). Any change to the spec ends the "
-            "suspension; a restart of the agent does not.",
+            f"{describe_breach(node, report.restraint.suspended_for)}, so it "
+            f"{'records nothing' if spec.takes_off_cpu else stopped} (budget.action: Suspend). "
+            "Any change to the spec ends the suspension; a restart of the agent does not.",
         )
     rates = f"{report.frequency_hz} Hz instead of" if report.frequency_hz else "less than"
+    doing = [f"records {share_of_blocks(report.one_in)}"] if report.one_in > 1 else []
+    if not doing or 0 < report.frequency_hz < asked_hz:
+        doing.insert(
+            0, f"samples at {rates} {asked_hz} Hz" if spec.takes_on_cpu else "thins blocks"
+        )
     purpose, remedy = _purpose_and_remedy(spec, report.restraint.cause, ceiling, caps)
     outlook = (
         f"No rate can fit, not even this lowest one: {remedy}."
         if report.restraint.no_rate_fits
         else f"The rate rises again when there is room, or if you {remedy}."
     )
-    return Verdict("True", reason, f"{node} samples at {rates} {asked_hz} Hz, {purpose}. {outlook}")
+    return Verdict("True", reason, f"{node} {' and '.join(doing)}, {purpose}. {outlook}")
 
 
 def _purpose_and_remedy(

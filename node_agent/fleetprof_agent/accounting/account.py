@@ -12,8 +12,47 @@ WINDOW_INTERVALS = 6
 _OUTCOMES = [each.name for each in fields(Ledger)]
 
 
+@dataclass(frozen=True)
+class BlockAccount:
+    """The off-CPU part of an account."""
+
+    ledgers: Mapping[int, Ledger] = field(default_factory=dict)
+    filter_ns: int = 0
+    """The hook's time on every switch of the node; `sample_ns` is what thinning saves."""
+    sample_ns: int = 0
+    filter_on_targets_ns: int = 0
+    target_cpu_ns: int = 0
+    blocked_ns: int = 0
+    """What the profile shows."""
+    one_in: int = 0
+    """The last in force; zero if it took no OffCPU."""
+
+    @property
+    def ledger(self) -> Ledger:
+        return sum(self.ledgers.values(), Ledger())
+
+    def plus(self, other: "BlockAccount") -> "BlockAccount":
+        if not other.one_in:
+            return self
+        return BlockAccount(
+            _joined(self.ledgers, other.ledgers),
+            self.filter_ns + other.filter_ns,
+            self.sample_ns + other.sample_ns,
+            self.filter_on_targets_ns + other.filter_on_targets_ns,
+            self.target_cpu_ns + other.target_cpu_ns,
+            self.blocked_ns + other.blocked_ns,
+            other.one_in,
+        )
+
+
+def _joined(first: Mapping[int, Ledger], second: Mapping[int, Ledger]) -> dict[int, Ledger]:
+    return {**first, **{cpu: first.get(cpu, Ledger()) + each for cpu, each in second.items()}}
+
+
 @dataclass
 class Account:
+    """Its ledgers and BPF times are those of the timer."""
+
     duration_ns: int = 0
     capacity_ns: int = 0
     ledgers: dict[int, Ledger] = field(default_factory=dict)
@@ -32,13 +71,26 @@ class Account:
     target_cpu_ns: int = 0
     filter_on_targets_ns: int = 0
     quality: Quality = field(default_factory=Quality)
+    blocks: BlockAccount = BlockAccount()
+
+    @property
+    def rates(self) -> tuple[int, int]:
+        return self.frequency_hz, self.blocks.one_in
+
+    @property
+    def on_cpu_work_ns(self) -> int:
+        """The agent's work is timed by policy, so the kinds split it as they do the BPF time."""
+        if not self.blocks.one_in:
+            return self.agent.work_ns
+        return self.agent.work_ns * self.sample_ns // (self.sample_ns + self.blocks.sample_ns or 1)
 
     def on_targets_ns(self, tick_cost_ns: int) -> int:
         return self.target_ticks * tick_cost_ns + self.filter_on_targets_ns + self.sample_ns
 
     def on_one_cpu(self) -> "Account":
         """With one ledger for all CPUs."""
-        return replace(self, ledgers={0: self.ledger})
+        blocks = replace(self.blocks, ledgers={0: self.blocks.ledger})
+        return replace(self, ledgers={0: self.ledger}, blocks=blocks)
 
     @property
     def ledger(self) -> Ledger:
@@ -52,6 +104,7 @@ class Account:
         for name in _SUMMED:
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.add_ledgers(other.ledgers)
+        self.blocks = self.blocks.plus(other.blocks)
         self.agent = self.agent.plus(other.agent)
         self.quality = self.quality.plus(other.quality)
         self.frequency_hz = other.frequency_hz or self.frequency_hz
@@ -71,25 +124,41 @@ def total(accounts: Iterable[Account]) -> Account:
 
 def measurement(account: Account, tick_cost_ns: int | None) -> agent_pb2.Measurement:
     """Without the cost of a tick, the tax is left out rather than understated."""
+    blocks = account.blocks
     cost = agent_pb2.Cost(
         interrupt_ns=account.interrupts * (tick_cost_ns or 0),
-        bpf_ns=account.filter_ns + account.sample_ns,
+        bpf_ns=account.filter_ns + account.sample_ns + blocks.filter_ns + blocks.sample_ns,
         agent_work_ns=account.agent.work_ns,
         agent_fixed_ns=account.agent.fixed_ns,
         preparation_ns=account.agent.preparation_ns,
-        on_targets_ns=account.on_targets_ns(tick_cost_ns or 0),
+        on_targets_ns=account.on_targets_ns(tick_cost_ns or 0)
+        + blocks.filter_on_targets_ns
+        + blocks.sample_ns,
     )
     return agent_pb2.Measurement(
         window_ns=account.duration_ns,
         capacity_ns=account.capacity_ns,
         cost=None if tick_cost_ns is None and account.interrupts else cost,
-        cpus=[
-            agent_pb2.CpuLedger(cpu=cpu, **{name: getattr(ledger, name) for name in _OUTCOMES})
-            for cpu, ledger in sorted(account.ledgers.items())
-        ],
+        cpus=[_message(*each) for each in sorted(_joined(account.ledgers, blocks.ledgers).items())],
         truncated=account.quality.truncated,
         incomplete=account.quality.incomplete,
         quality=account.quality.message() if account.quality.samples else None,
         frequency_hz=account.frequency_hz,
-        target_cpu_ns=account.target_cpu_ns,
+        target_cpu_ns=blocks.target_cpu_ns if blocks.one_in else account.target_cpu_ns,
+        off_cpu=_off_cpu(blocks) if blocks.one_in else None,
     )
+
+
+def _off_cpu(blocks: BlockAccount) -> agent_pb2.OffCpu:
+    return agent_pb2.OffCpu(
+        blocks=_message(0, blocks.ledger),
+        one_in=blocks.one_in,
+        blocked_ns=min(blocks.blocked_ns, (1 << 64) - 1),
+        hook_ns=blocks.filter_ns,
+        hook_on_targets_ns=blocks.filter_on_targets_ns,
+        stacks_ns=blocks.sample_ns,
+    )
+
+
+def _message(cpu: int, ledger: Ledger) -> agent_pb2.CpuLedger:
+    return agent_pb2.CpuLedger(cpu=cpu, **{name: getattr(ledger, name) for name in _OUTCOMES})

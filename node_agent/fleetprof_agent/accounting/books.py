@@ -16,14 +16,20 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.model import Interval
+from fleetprof.profiles.model import Interval, ProfileKind
 from fleetprof.verdict.figures import cpu_tax
-from fleetprof_agent.accounting.account import WINDOW_INTERVALS, Account, measurement, total
+from fleetprof_agent.accounting.account import (
+    WINDOW_INTERVALS,
+    Account,
+    BlockAccount,
+    measurement,
+    total,
+)
 from fleetprof_agent.accounting.meter import Meter
 from fleetprof_agent.accounting.missed import estimate_missed
 from fleetprof_agent.export.quality import Quality
 from fleetprof_agent.export.writer import Piece, Writer
-from fleetprof_agent.sampling.plan import PolicyReading
+from fleetprof_agent.sampling.plan import BlockSettings, PolicyReading
 from fleetprof_agent.sampling.timers import period_ns
 
 _SETTLE_WITHIN_S = 0.8
@@ -68,8 +74,10 @@ class Books:
         self._sampled_ns = 0
         self._piece: Piece | None = None
         self._piece_ledgers = Account()
+        self._block_piece: Piece | None = None
+        self._piece_blocks = BlockAccount()
         self._closed: deque[_Closed] = deque()
-        self._writing: deque[Future[Quality]] = deque()
+        self._writing: deque[tuple[Future[Quality], bool]] = deque()
         self._window = _Window(0)
         self.lifetime = Account()
         self.at_last_rate = Account()
@@ -80,14 +88,50 @@ class Books:
         self._cpu_tax: float | None = None
         """Of the window, while it is of the settings in force."""
 
-    def enter(self, stretch: Stretch, reading: PolicyReading | None, frequency_hz: int) -> None:
-        """`reading` is None where the policy had no timer."""
+    def enter(
+        self,
+        stretch: Stretch,
+        reading: PolicyReading | None,
+        frequency_hz: int,
+        blocks: BlockSettings | None = None,
+    ) -> None:
+        """`reading` is None where the policy was not in the kernel."""
         account = self._open
         account.duration_ns += stretch.duration_ns
         account.capacity_ns += stretch.duration_ns * stretch.cpus
         if reading is None:
             self.write_piece()
             return
+        if blocks and reading.off_cpu:
+            self._enter_blocks(stretch, reading.off_cpu, blocks)
+        if frequency_hz:
+            self._enter_ticks(stretch, reading, frequency_hz)
+
+    def _enter_blocks(
+        self, stretch: Stretch, reading: PolicyReading, settings: BlockSettings
+    ) -> None:
+        if self._block_piece and self._block_piece.weight > _MAX_PIECE_WEIGHT:
+            self.write_piece()
+        if self._block_piece is None:
+            interval = Interval(stretch.wall_start_ns, 0, 0, Ledger(), kind=ProfileKind.OFF_CPU)
+            interval.min_block_ns, interval.one_in = settings.min_block_ns, settings.one_in
+            self._block_piece = Piece(self._uid, self._name, interval)
+        self._block_piece.interval.duration_ns += stretch.duration_ns
+        with self._meter.working_for([self._uid]):
+            self._block_piece.add(reading)
+            counted = BlockAccount(
+                reading.ledgers,
+                reading.filter_ns,
+                reading.sample_ns,
+                reading.filter_on_targets_ns,
+                reading.ran_ns,
+                sum(reading.counts.values()),
+                settings.one_in,
+            )
+        self._piece_blocks = self._piece_blocks.plus(counted)
+
+    def _enter_ticks(self, stretch: Stretch, reading: PolicyReading, frequency_hz: int) -> None:
+        account = self._open
         ledger = sum(reading.ledgers.values(), Ledger())
         account.frequency_hz = frequency_hz
         account.interrupts += ledger.ticks
@@ -111,17 +155,33 @@ class Books:
 
     def write_piece(self) -> None:
         """Sends what has been counted to the writer, leaving the interval open."""
-        piece, account = self._piece, self._piece_ledgers
-        if piece is None:
-            return
+        has_ticks = self._piece is not None
+        if self._piece:
+            ledgers = self._submit(self._piece, self._piece_ledgers.ledgers, is_judged=True)
+            self._open.add_ledgers(ledgers)
+        if self._block_piece:
+            blocks = self._piece_blocks
+            # The figures for quality are in samples, where there are any.
+            ledgers = self._submit(self._block_piece, blocks.ledgers, is_judged=not has_ticks)
+            self._open.blocks = self._open.blocks.plus(replace(blocks, ledgers=ledgers))
         self._piece, self._piece_ledgers = None, Account()
+        self._block_piece, self._piece_blocks = None, BlockAccount()
+
+    def _submit(
+        self, piece: Piece, ledgers: Mapping[int, Ledger], is_judged: bool
+    ) -> Mapping[int, Ledger]:
+        """Returns the ledgers as they are after that."""
         if not self._writer.has_room:
+            ledgers = {cpu: _all_lost(ledger) for cpu, ledger in ledgers.items()}
+            if any(piece.counts.values()) and not any(each.dropped for each in ledgers.values()):
+                # It held only more of blocks that were recorded before.
+                ledgers[0] = ledgers.get(0, Ledger()) + Ledger(1, buffer_full=1)
             piece = Piece(piece.uid, piece.policy, piece.interval)
-            account.ledgers = {cpu: _all_lost(ledger) for cpu, ledger in account.ledgers.items()}
-        piece.interval.ledger, piece.interval.cpu_tax = account.ledger, self._cpu_tax
-        self._open.add_ledgers(account.ledgers)
+        piece.interval.ledger = sum(ledgers.values(), Ledger())
+        piece.interval.cpu_tax = self._cpu_tax
         if self._writer.takes_empty_pieces:
-            self._writing.append(self._writer.submit(piece))
+            self._writing.append((self._writer.submit(piece), is_judged))
+        return ledgers
 
     def close_interval(self, now_s: float, whole: bool) -> None:
         if self._piece:
@@ -151,7 +211,8 @@ class Books:
     def settle(self, tick_cost_ns: int | None) -> Iterator[Settled]:
         """Yields the whole intervals of this generation that can be settled now."""
         while (settle_by_s := self.settle_by_s) is not None:
-            if self._writing and not self._writing[-1].done() and time.monotonic() < settle_by_s:
+            is_writing = self._writing and not self._writing[-1][0].done()
+            if is_writing and time.monotonic() < settle_by_s:
                 return
             account, ended_s, window, whole = self._closed.popleft()
             self._complete(account)
@@ -166,17 +227,20 @@ class Books:
                     yield Settled(account, self.window_total, ended_s)
 
     def _complete(self, account: Account) -> None:
-        while self._writing and self._writing[0].done():
-            account.quality = account.quality.plus(self._writing.popleft().result())
+        while self._writing and self._writing[0][0].done():
+            written, is_judged = self._writing.popleft()
+            quality = written.result()
+            if is_judged:
+                account.quality = account.quality.plus(quality)
         agent_time = self._meter.read(self._uid)
         account.agent, self._agent_time = agent_time.since(self._agent_time), agent_time
 
     def _add_to_totals(self, account: Account, whole: bool) -> None:
         self.lifetime.add(account)
-        if account.frequency_hz not in (0, self._at_newer_rate.frequency_hz):
+        if account.rates not in ((0, 0), self._at_newer_rate.rates):
             self._at_newer_rate = Account()
         self._at_newer_rate.add(account)
-        if whole or not self.at_last_rate.frequency_hz:
+        if whole or not any(self.at_last_rate.rates):
             self.at_last_rate = self._at_newer_rate
 
 

@@ -27,6 +27,8 @@ class Demand(NamedTuple):
     priority: int
     load: Load
     is_tenant: bool = False
+    has_timer: bool = True
+    """False for a policy's blocks, which are thinned on their own."""
 
 
 def sampling_tax(demands: Mapping[str, Demand], rates_hz: Mapping[str, int]) -> float:
@@ -44,7 +46,7 @@ def rates_within(demands: Mapping[str, Demand], room: float) -> dict[str, int]:
     rates_hz = {uid: demand.frequency_hz for uid, demand in demands.items()}
     timers = defaultdict(list)
     for uid, rate_hz in rates_hz.items():
-        timers[rate_hz, demands[uid].is_tenant].append(uid)
+        timers[rate_hz if demands[uid].has_timer else uid, demands[uid].is_tenant].append(uid)
 
     def claim(uids: list[str]) -> tuple[float, float]:
         cost = sampling_tax(demands, {uid: rates_hz[uid] for uid in uids})

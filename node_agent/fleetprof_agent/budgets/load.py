@@ -13,6 +13,7 @@ class Load(NamedTuple):
     own_per_hz: float = 0
     fixed: float = 0
     slowdown_per_hz: float = 0
+    fixed_slowdown: float = 0
 
     def peak(self, other: "Load") -> "Load":
         return Load(*map(max, self, other))
@@ -25,7 +26,10 @@ class Load(NamedTuple):
         return room / per_hz if per_hz else float("inf")
 
     def slowdown_limit_hz(self, budget: float) -> float:
-        return budget / self.slowdown_per_hz if self.slowdown_per_hz else float("inf")
+        room = budget - self.fixed_slowdown
+        if room <= 0:
+            return 0.0
+        return room / self.slowdown_per_hz if self.slowdown_per_hz else float("inf")
 
 
 def load_of(interval: Account, window: Account, tick_cost_ns: int) -> Load:
@@ -38,7 +42,7 @@ def load_of(interval: Account, window: Account, tick_cost_ns: int) -> Load:
     samples = interval.target_ticks
     return Load(
         (interval.interrupts * tick_cost_ns + interval.filter_ns) / per_hz,
-        (interval.sample_ns + interval.agent.work_ns) / per_hz,
+        (interval.sample_ns + interval.on_cpu_work_ns) / per_hz,
         fixed,
         interval.on_targets_ns(tick_cost_ns) / samples / 1e9 if samples else 0,
     )

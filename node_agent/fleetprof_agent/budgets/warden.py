@@ -9,6 +9,7 @@ from fleetprof.api.protocol import Cause
 from fleetprof.verdict.figures import cpu_tax, target_slowdown
 from fleetprof_agent.accounting.account import Account, measurement
 from fleetprof_agent.budgets.load import Load, load_of
+from fleetprof_agent.budgets.thinning import EVERY_BLOCK_HZ, beside, block_load_of
 from fleetprof_agent.budgets.throttle import Cap, Throttle
 
 
@@ -32,16 +33,21 @@ class Warden:
         self, spec: PolicySpec, generation: int, suspension: Breach | None, last: Breach | None
     ) -> None:
         self._budget, self._generation = spec.budget, generation
-        self._throttle = Throttle(
-            spec.sampling.frequency_hz,
-            spec.budget.max_cpu_tax_share,
-            spec.budget.max_target_slowdown_share,
-        )
+        self._limits = (spec.budget.max_cpu_tax_share, spec.budget.max_target_slowdown_share)
+        self._throttle = Throttle(spec.sampling.frequency_hz, *self._limits)
+        self._thinning = Throttle(EVERY_BLOCK_HZ, *self._limits)
         still_holds = suspension is not None and suspension.details.generation == generation
         self.suspension = suspension if still_holds else None
         self.last_breach = last
         self.load: Load | None = None
         """Of its last whole interval."""
+        self.block_load: Load | None = None
+        self.hook_tax = 0.0
+        """What the hook took on all of the node's switches, in that interval."""
+
+    @property
+    def block_cap(self) -> Cap | None:
+        return self._thinning.cap
 
     @property
     def cap(self) -> Cap | None:
@@ -50,12 +56,15 @@ class Warden:
     def after_interval(
         self, interval: Account, window: Account, ended_s: float, tick_cost_ns: int | None
     ) -> None:
-        if interval.ledger.dropped and window.ledger.drop_rate > self._budget.max_drop_rate_share:
+        has_dropped = interval.ledger.dropped or interval.blocks.ledger.dropped
+        drop_rate = (window.ledger + window.blocks.ledger).drop_rate
+        if has_dropped and drop_rate > self._budget.max_drop_rate_share:
             self._note(Cause.DROP_RATE, window, ended_s, tick_cost_ns)
-        if tick_cost_ns is None or not interval.frequency_hz:
-            self.load = None
+        if not any(interval.rates) or (tick_cost_ns is None and interval.frequency_hz):
+            self.load = self.block_load = None
             return
-        self.load = load_of(interval, window, tick_cost_ns)
+        tick_cost_ns = tick_cost_ns or 0
+        self._weigh(interval, window, tick_cost_ns)
         share_of_window = interval.capacity_ns / window.capacity_ns
         overhead = interval.agent._replace(fixed_ns=round(window.agent.fixed_ns * share_of_window))
         latest = replace(interval, agent=overhead)
@@ -66,12 +75,29 @@ class Warden:
             cause, account = (now_over, latest) if now_over else (window_over, window)
             if cause:
                 self._note(cause, account, ended_s, tick_cost_ns)
-                self.load = load_of(account, window, tick_cost_ns)
-            self._throttle.after_interval(self.load, was_over=cause is not None)
+                self._weigh(account, window, tick_cost_ns)
+            self._adjust(was_over=cause is not None)
         elif window_over and (now_over or self._budget.action == "Suspend"):
             self._note(window_over, window, ended_s, tick_cost_ns)
             if self._budget.action == "Suspend":
                 self.suspension = self.last_breach
+
+    def _weigh(self, account: Account, window: Account, tick_cost_ns: int) -> None:
+        self.load = load_of(account, window, tick_cost_ns) if account.frequency_hz else None
+        self.hook_tax = account.blocks.filter_ns / account.capacity_ns
+        self.block_load = block_load_of(account, window) if account.blocks.one_in else None
+
+    def _adjust(self, was_over: bool) -> None:
+        ticks, blocks = self.load, self.block_load
+        if ticks and blocks:
+            ticks, blocks = (
+                beside(ticks, blocks, EVERY_BLOCK_HZ, self._limits),
+                beside(blocks, ticks, self._throttle.asked_hz, self._limits),
+            )
+        if ticks:
+            self._throttle.after_interval(ticks, was_over)
+        if blocks:
+            self._thinning.after_interval(blocks, was_over)
 
     def _over(self, account: Account, tick_cost_ns: int) -> Cause | None:
         figures = measurement(account.on_one_cpu(), tick_cost_ns)

@@ -13,6 +13,7 @@ from fleetprof_agent.export.quality import Judge, Quality
 from fleetprof_agent.problems import Problem
 from fleetprof_agent.sampling.plan import PolicyReading, Timeline
 from fleetprof_agent.sampling.stacks import RawStack
+from fleetprof_agent.symbols.blocked import without_the_hook
 from fleetprof_agent.symbols.symbolizer import Symbolizer
 
 MAX_WAITING_STACKS = 250_000
@@ -129,13 +130,15 @@ class Writer:
                 if each.interpreted and raw.python:
                     is_lasting = is_lasting and raw.python.has_code_of(each.interpreted)
                     frames = raw.python.interleave(raw.image, frames, each.interpreted)
-                stack = Stack(each.process, each.pid, frames)
+                if raw.state:
+                    frames = without_the_hook(frames)
+                stack = Stack(each.process, each.pid, frames, None, raw.state)
                 raw.named = stack if is_lasting else None
             # More may be known of a pod by now than when the stack was first named.
             if (pod := pods[raw.cgroup_id]) and pod != stack.pod:
-                stack = Stack(stack.process, stack.pid, stack.frames, pod)
+                stack = Stack(stack.process, stack.pid, stack.frames, pod, stack.state)
                 raw.named = raw.named and stack
-            judge.add(raw, stack, count)
+            judge.add(raw, stack, 1 if raw.state else count)  # Off-CPU, a count is nanoseconds.
             # Hashing a stack is dear, and most are new to the interval.
             known = len(counts)
             earlier = counts.setdefault(stack, count)

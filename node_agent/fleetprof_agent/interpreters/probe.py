@@ -19,8 +19,9 @@ from fleetprof_agent.host import CLOCK_TICK_NS
 from fleetprof_agent.interpreters.builds import Build
 from fleetprof_agent.preparation.disk import DiskCache
 from fleetprof_agent.problems import ProblemError, explaining_refusals
+from fleetprof_agent.sampling.hook import Hook
 from fleetprof_agent.sampling.layout import shared
-from fleetprof_agent.sampling.libbpf import Map, MapType
+from fleetprof_agent.sampling.libbpf import Map, MapType, ProgramType
 from fleetprof_agent.sampling.linker import load_programs
 from fleetprof_agent.sampling.maps import Maps
 from fleetprof_agent.targets.processes import read_stat
@@ -69,6 +70,8 @@ class Probe:
         self._load_at_s = 0.0
         self._entries: dict[ProcessKey, Any] = {}
         self._map: Map | None = None
+        self._maps: dict[str, Map] = {}
+        self._hook: Hook | None = None
         self.map_bytes = 0
         self.failure = ""
         """Why the programs could not be loaded."""
@@ -104,6 +107,14 @@ class Probe:
                 self._loader = threading.Thread(target=self._load, name="cpython", daemon=True)
                 self._loader.start()
 
+    def serve(self, hook: Hook) -> None:
+        """Has blocks get Python frames too, from now on or as soon as ticks do."""
+        with self._lock:
+            self._hook = hook
+            if self._map:
+                self._loader = threading.Thread(target=self._serve, name="cpython", daemon=True)
+                self._loader.start()
+
     def sweep(self, is_sampling: bool = True) -> None:
         """Removes processes that are gone. Many are checked in turn, over several calls."""
         with self._lock:
@@ -132,20 +143,38 @@ class Probe:
         try:
             with self._meter.preparing(), explaining_refusals(), contextlib.ExitStack() as made:
                 maps = _create_maps(made.callback)
-                self._load_into(maps, made.callback)
+                self._load_into(maps, self._shared_maps, made.callback)
                 with self._lock:
                     for key, entry in self._entries.items():
                         maps["py_processes"].set(shared.cpython_key(*key), entry)
                     self._map, self._resources = maps["py_processes"], made.pop_all()
+                    self._maps, hook = maps, self._hook
             self.map_bytes, self.failure = sum(each.bytes for each in maps.values()), ""
             logger.info("loaded the BPF programs for CPython")
+            if hook:
+                self._serve()
         except ProblemError as error:
             self.failure, self._load_at_s = error.problem.message, time.monotonic() + RETRY_S
             logger.warning("could not load the BPF programs for CPython", extra={"error": error})
 
-    def _load_into(self, maps: dict[str, Map], at_end: Callable[..., object]) -> None:
-        named = [*self._shared_maps.named_in_programs, *maps.values()]
-        programs = load_programs("cpython.c", [_FIRST_PROGRAM, *_STAGES], named, self._disk)
+    def _serve(self) -> None:
+        assert self._hook is not None
+        try:
+            with self._meter.preparing(), explaining_refusals():
+                stages = Map("py_stages", MapType.PROG_ARRAY, len(_STAGES))
+                at_end = self._resources.callback
+                at_end(stages.close)
+                self._load_into({**self._maps, stages.name: stages}, self._hook, at_end)
+        except ProblemError as error:
+            self.failure = f"For OffCPU: {error.problem.message}"
+            logger.warning("could not load the BPF programs for CPython", extra={"error": error})
+
+    def _load_into(
+        self, maps: dict[str, Map], chain: Maps | Hook, at_end: Callable[..., object]
+    ) -> None:
+        named = [*chain.named_in_programs, *maps.values()]
+        kind = ProgramType.RAW_TRACEPOINT if isinstance(chain, Hook) else ProgramType.PERF_EVENT
+        programs = load_programs("cpython.c", [_FIRST_PROGRAM, *_STAGES], named, self._disk, kind)
         self._meter.add_child_preparation(programs.cpu_ns)
         for fd in programs.fds.values():
             at_end(os.close, fd)
@@ -153,7 +182,7 @@ class Probe:
             raise ProblemError("NoBTF", programs.without_btf)
         for name, stage in _STAGES.items():
             maps["py_stages"].set(stage, programs.fds[name])
-        self._shared_maps.stages.set(shared.STAGE_INTERPRETER, programs.fds[_FIRST_PROGRAM])
+        chain.stages.set(shared.STAGE_INTERPRETER, programs.fds[_FIRST_PROGRAM])
 
 
 def _create_maps(at_end: Callable[..., object]) -> dict[str, Map]:

@@ -1,6 +1,8 @@
 """The offsets of the few kernel struct members that the programs read, from the kernel's BTF."""
 
+import contextlib
 import platform
+from collections.abc import Iterator
 from ctypes import c_uint32
 from pathlib import Path
 
@@ -28,16 +30,40 @@ _MEMBERS = {
     "PID_NAMESPACE_INUM": "pid_namespace.ns.inum",
 }
 OFFSET_NAMES = (*_MEMBERS, "UPID_SIZE", "HAVE_BTF")
+_WAITING_FOR_CPU = {
+    "TASK_RUN_DELAY": "task_struct.sched_info.run_delay",
+    "TASK_LAST_QUEUED": "task_struct.sched_info.last_queued",
+    "TASK_CFS_RQ": "task_struct.se.cfs_rq",
+    "CFS_RQ_RQ": "cfs_rq.rq",
+    "RQ_CLOCK": "rq.clock",
+}
+SWITCH_OFFSET_NAMES = ("TASK_STATE", *_WAITING_FOR_CPU)
 
 
 def kernel_offsets() -> dict[str, int]:
     """The constants that process.h needs. Raises LookupError when the kernel cannot give them."""
+    with _kernel_btf() as btf:
+        offsets = {macro: _offset(btf, path) for macro, path in _MEMBERS.items()}
+        return offsets | {"UPID_SIZE": _words(btf, _struct(btf, "upid"), 3)[2], "HAVE_BTF": 1}
+
+
+def switch_offsets() -> dict[str, int]:
+    """Likewise for offcpu.c. Without CONFIG_SCHED_INFO or CONFIG_FAIR_GROUP_SCHED, most are 0."""
+    with _kernel_btf() as btf:
+        state = {"TASK_STATE": _offset(btf, "task_struct.__state")}
+        try:
+            return state | {macro: _offset(btf, path) for macro, path in _WAITING_FOR_CPU.items()}
+        except LookupError:
+            return state | dict.fromkeys(_WAITING_FOR_CPU, 0)
+
+
+@contextlib.contextmanager
+def _kernel_btf() -> Iterator[int]:
     btf = library().btf__parse(bytes(VMLINUX_BTF), None) if VMLINUX_BTF.exists() else None
     if not btf:
         raise LookupError(f"{VMLINUX_BTF} is missing or unreadable")
     try:
-        offsets = {macro: _offset(btf, path) for macro, path in _MEMBERS.items()}
-        return offsets | {"UPID_SIZE": _words(btf, _struct(btf, "upid"), 3)[2], "HAVE_BTF": 1}
+        yield btf
     finally:
         library().btf__free(btf)
 

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import mmap
 import os
+import struct
 from collections.abc import Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p, sizeof, string_at
 
@@ -20,6 +21,9 @@ _SAMPLE_OFFSET = 12
 """A perf record's header, and the size of its raw data."""
 _SAMPLE_END = _SAMPLE_OFFSET + sizeof(shared.stream_sample)
 BYTES_PER_SAMPLE = -(-_SAMPLE_END // 8) * 8
+_BLOCK_END = _SAMPLE_OFFSET + sizeof(shared.block)
+_BYTES_PER_BLOCK = -(-_BLOCK_END // 8) * 8
+_RECORD_HEADER = struct.Struct("I2xH")
 _CONTINUE = -2
 
 _RingCallback = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
@@ -64,6 +68,14 @@ class Ring:
         records, self._records = self._records, []
         return records
 
+    def positions(self) -> tuple[int, int]:
+        """How many bytes have ever been read from it, and how many reserved in it."""
+        found = []
+        for offset in (0, mmap.PAGESIZE):
+            with mmap.mmap(self.map.fd, mmap.PAGESIZE, prot=mmap.PROT_READ, offset=offset) as page:
+                found.append(struct.unpack_from("Q", page)[0])
+        return found[0], found[1]
+
     def close(self) -> None:
         library().ring_buffer__free(self._handle)
         self.map.close()
@@ -84,6 +96,7 @@ class Stream:
         self.fullest = 0.0
         """As for a Ring, of the fullest CPU."""
         self._samples: list[bytes] = []
+        self._blocks: list[bytes] = []
         self._callback = _BufferCallback(self._on_record)
         wake_bytes = pages * mmap.PAGESIZE // 4
         attributes = ATTRIBUTES.pack(
@@ -107,19 +120,25 @@ class Stream:
         self.fds = [library().perf_buffer__buffer_fd(self._handle, at) for at in range(len(cpus))]
 
     def _on_record(self, _context: int, _cpu: int, record: int) -> int:
-        if string_at(record, 1)[0] == _RECORD_SAMPLE:
+        kind, size = _RECORD_HEADER.unpack(string_at(record, _RECORD_HEADER.size))
+        if kind == _RECORD_SAMPLE and size == _BYTES_PER_BLOCK:
+            self._blocks.append(string_at(record, _BLOCK_END)[_SAMPLE_OFFSET:])
+        elif kind == _RECORD_SAMPLE:
             self._samples.append(string_at(record, _SAMPLE_END)[_SAMPLE_OFFSET:])
         return _CONTINUE
 
-    def read(self) -> list[bytes]:
-        """Each is a struct stream_sample."""
+    def read(self) -> tuple[list[bytes], list[bytes]]:
+        """Each struct stream_sample, and each struct block."""
         for at in range(len(self.cpus)):
-            before = len(self._samples)
+            before = self._held_bytes()
             library().perf_buffer__consume_buffer(self._handle, at)
-            used_bytes = (len(self._samples) - before) * BYTES_PER_SAMPLE
+            used_bytes = self._held_bytes() - before
             self.fullest = max(self.fullest, used_bytes / (self.pages * mmap.PAGESIZE))
-        samples, self._samples = self._samples, []
-        return samples
+        held, self._samples, self._blocks = (self._samples, self._blocks), [], []
+        return held
+
+    def _held_bytes(self) -> int:
+        return len(self._samples) * BYTES_PER_SAMPLE + len(self._blocks) * _BYTES_PER_BLOCK
 
     def close(self) -> None:
         library().perf_buffer__free(self._handle)

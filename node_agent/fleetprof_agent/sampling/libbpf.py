@@ -16,7 +16,6 @@ NO_PREALLOC, VARIABLE_SIZE = 1, 1 << 12
 """A map's flags. The second lets the arrays in a map of maps differ in length."""
 
 _BATCH = 4096
-_PERF_EVENT_PROGRAM = 7
 _LOG_BYTES = 4 << 20
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_map_create": (c_int, c_int, c_char_p, c_uint32, c_uint32, c_uint32, c_void_p),
@@ -24,6 +23,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_map_lookup_elem": (c_int, c_int, c_void_p, c_void_p),
     "bpf_map_delete_elem": (c_int, c_int, c_void_p),
     "bpf_map_lookup_and_delete_batch": (c_int, c_int, *[c_void_p] * 6),
+    "bpf_map_lookup_batch": (c_int, c_int, *[c_void_p] * 6),
+    "bpf_raw_tracepoint_open": (c_int, c_char_p, c_int),
     "bpf_map_update_batch": (c_int, c_int, *[c_void_p] * 4),
     "bpf_prog_load": (c_int, c_int, c_char_p, c_char_p, c_char_p, c_size_t, c_void_p),
     "libbpf_num_possible_cpus": (c_int,),
@@ -81,14 +82,30 @@ class _LoadOptions(ctypes.Structure):
     )
 
 
-def load_program(name: str, code: bytes, options: _LoadOptions | None = None) -> int:
+class ProgramType(IntEnum):
+    PERF_EVENT = 7
+    RAW_TRACEPOINT = 17
+
+
+def attach_to_tracepoint(name: str, program_fd: int) -> int:
+    """It stays attached until the descriptor that is returned is closed."""
+    fd = library().bpf_raw_tracepoint_open(name.encode(), program_fd)
+    return _checked(fd, f"attaching to the tracepoint {name}")
+
+
+def load_program(
+    name: str,
+    code: bytes,
+    options: _LoadOptions | None = None,
+    kind: ProgramType = ProgramType.PERF_EVENT,
+) -> int:
     fd = library().bpf_prog_load(
-        _PERF_EVENT_PROGRAM, name.encode(), b"GPL", code, len(code) // 8, options and byref(options)
+        kind, name.encode(), b"GPL", code, len(code) // 8, options and byref(options)
     )
     return _checked(fd, "loading a BPF program")
 
 
-def verifier_log(code: bytes) -> str:
+def verifier_log(code: bytes, kind: ProgramType = ProgramType.PERF_EVENT) -> str:
     """Why a program was refused."""
     log = ctypes.create_string_buffer(_LOG_BYTES)
     # Level 4 has the verdict without the trace, which for these programs is too long to hold.
@@ -96,7 +113,7 @@ def verifier_log(code: bytes) -> str:
         sizeof(_LoadOptions), log_level=4, log_size=_LOG_BYTES, log=ctypes.addressof(log)
     )
     with contextlib.suppress(OSError):
-        os.close(load_program("", code, options))
+        os.close(load_program("", code, options, kind))
     return log.value.decode(errors="replace")
 
 
@@ -192,17 +209,22 @@ class Map:
 
     def take_all(self) -> tuple[bytes, bytes]:
         """Empties a hash map in batches. Returns its keys and its values, each packed."""
+        return self._all(library().bpf_map_lookup_and_delete_batch)
+
+    def read_all(self) -> tuple[bytes, bytes]:
+        """The same, leaving them there. It misses no entry that is there all the while."""
+        return self._all(library().bpf_map_lookup_batch)
+
+    def _all(self, read_batch: Any) -> tuple[bytes, bytes]:
         size = min(self.entries, _BATCH)
         keys, values = (self._key * size)(), (self._value * size)()
         position, start = c_uint64(), None
         all_keys, all_values = [], []
         while True:
             count = c_uint32(size)
-            result = library().bpf_map_lookup_and_delete_batch(
-                self.fd, start, byref(position), keys, values, byref(count), None
-            )
+            result = read_batch(self.fd, start, byref(position), keys, values, byref(count), None)
             if result != -errno.ENOENT:
-                _checked(result, f"emptying the BPF map {self.name}")
+                _checked(result, f"reading the BPF map {self.name}")
             all_keys.append(ctypes.string_at(keys, count.value * sizeof(self._key)))
             all_values.append(ctypes.string_at(values, count.value * sizeof(self._value)))
             if result:

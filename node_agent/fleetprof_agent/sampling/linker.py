@@ -15,7 +15,7 @@ from fleetprof_agent.preparation.disk import DiskCache
 from fleetprof_agent.problems import ProblemError, kernel_problem
 from fleetprof_agent.sampling.btf import kernel_offsets
 from fleetprof_agent.sampling.compiler import CONSTANT, compiled, placeholder
-from fleetprof_agent.sampling.libbpf import Map, load_program, verifier_log
+from fleetprof_agent.sampling.libbpf import Map, ProgramType, load_program, verifier_log
 
 HOST_CONSTANTS = ("CLOCK_TICK_NS", "BOOTTIME_OFFSET_NS")
 NAMESPACE_CONSTANTS = ("PID_NAMESPACE_INODE", "PID_NAMESPACE_DEVICE")
@@ -44,8 +44,14 @@ def _host_constants() -> dict[str, int]:
 
 
 def load_programs(
-    source: str, functions: Sequence[str], maps: Sequence[Map], disk: DiskCache | None
+    source: str,
+    functions: Sequence[str],
+    maps: Sequence[Map],
+    disk: DiskCache | None,
+    kind: ProgramType = ProgramType.PERF_EVENT,
+    more_offsets: Mapping[str, int] | None = None,
 ) -> Programs:
+    """Only a timer's programs have a reduced form."""
     cpu_ns = 0
 
     def load(constants: Mapping[str, int]) -> dict[str, int]:
@@ -57,7 +63,7 @@ def load_programs(
         fds = {}
         with contextlib.ExitStack() as on_error:
             for name in functions:
-                fds[name] = _load(name, _linked(programs[name], values))
+                fds[name] = _load(name, _linked(programs[name], values), kind)
                 on_error.callback(os.close, fds[name])
             on_error.pop_all()
         return fds
@@ -68,9 +74,10 @@ def load_programs(
         why = str(error)
     else:
         try:
-            return Programs(load({**_host_constants(), **offsets}), "", cpu_ns)
+            constants = {**_host_constants(), **offsets, **(more_offsets or {})}
+            return Programs(load(constants), "", cpu_ns)
         except ProblemError as error:
-            if error.problem.reason != "ProgramRefused":
+            if error.problem.reason != "ProgramRefused" or kind is not ProgramType.PERF_EVENT:
                 raise
             # Lockdown, for one, forbids reading kernel memory and allows the rest.
             why = f"the kernel refused the programs that use it: {error}"
@@ -89,13 +96,13 @@ def _linked(program: bytes, values: Mapping[tuple[int, int], int]) -> bytes:
     return bytes(code)
 
 
-def _load(name: str, code: bytes) -> int:
+def _load(name: str, code: bytes, kind: ProgramType) -> int:
     try:
-        return load_program(name, code)
+        return load_program(name, code, kind=kind)
     except OSError as error:
         if error.errno == errno.EPERM:
             raise ProblemError(*kernel_problem(error)) from error
-        last_words = " ".join(verifier_log(code).splitlines()[:3])[:400]
+        last_words = " ".join(verifier_log(code, kind).splitlines()[:3])[:400]
         raise ProblemError(
             "ProgramRefused",
             f"{name}: {error.strerror} ({last_words}). fleetprof needs BPF with perf events and "

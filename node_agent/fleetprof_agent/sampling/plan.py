@@ -12,8 +12,19 @@ from fleetprof_agent.targets.resolver import Resolved
 FILLING = 0.5
 """A map or buffer that is this full is read early and grown, under autoGrow."""
 
-Timeline = defaultdict[RawStack, list[tuple[int, int]]]
-"""For each stack, its samples' times since the Unix epoch, and their threads."""
+Timeline = defaultdict[RawStack, list[tuple[int, ...]]]
+"""For each stack, its samples' times since the Unix epoch, and their threads.
+
+Off-CPU, also their nanoseconds.
+"""
+
+
+@dataclass(frozen=True)
+class BlockSettings:
+    min_block_ns: int
+    one_in: int
+    terms: object
+    """While this stays equal, the policy still wants the blocks that it has begun."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,7 @@ class Slot:
     """One policy's settings in force."""
 
     frequency_hz: int
+    """Zero for a policy that takes only OffCPU."""
     stack_depth: int
     kernel_stacks: bool
     max_stacks: int
@@ -32,6 +44,8 @@ class Slot:
     targets: Resolved
     unwind: str = "FramePointer"
     """As in the spec."""
+    blocks: BlockSettings | None = None
+    """For a policy that takes OffCPU."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +62,11 @@ class Plan:
 
     @property
     def rates_hz(self) -> list[int]:
-        return sorted({slot.frequency_hz for slot in self.slots.values()})
+        return sorted({slot.frequency_hz for slot in self.slots.values()} - {0})
+
+    @property
+    def needs_hook(self) -> bool:
+        return any(slot.blocks for slot in self.slots.values())
 
     @property
     def uses_tables(self) -> bool:
@@ -61,7 +79,8 @@ class Plan:
             uid: slot
             for uid, slot in self.slots.items()
             if uid in other.slots
-            and slot.frequency_hz in rates_hz
+            and slot.frequency_hz in (0, *rates_hz)
+            and (other.needs_hook or not slot.blocks)
             and slot.buffer_pages == other.slots[uid].buffer_pages
         }
         return replace(
@@ -81,11 +100,19 @@ class PolicyReading:
     counts: dict[RawStack, int] = field(default_factory=dict)
     timeline: Timeline = field(default_factory=lambda: defaultdict(list))
     stream_fullest: float = 0.0
+    off_cpu: "PolicyReading | None" = None
+    """The same for its blocks, whose counts are nanoseconds. The rest here is on-CPU."""
+    ran_ns: int = 0
+    """In an off-CPU reading, the targets' own CPU time."""
+
+    @property
+    def of_each_kind(self) -> list["PolicyReading"]:
+        return [self, self.off_cpu] if self.off_cpu else [self]
 
     @property
     def weight(self) -> int:
         """How many things the agent has to handle for it."""
-        return sum(self.counts.values()) if self.timeline else len(self.counts)
+        return sum(map(len, self.timeline.values())) if self.timeline else len(self.counts)
 
 
 @dataclass
@@ -98,7 +125,7 @@ class Reading:
     tickless_cpus: set[int] = field(default_factory=set)
     """Where some timer never fired: the CPU was idle, or the timer is dead."""
     ticks: int = 0
-    """Of all timers, each counted once; likewise the BPF times."""
+    """Of all timers, each counted once; likewise the BPF times, with those of the hook."""
     filter_ns: int = 0
     sample_ns: int = 0
     ring_fullest: float = 0.0

@@ -23,7 +23,10 @@ from fleetprof_agent.interpreters.probe import Probe
 from fleetprof_agent.interpreters.table import PythonTable
 from fleetprof_agent.preparation.preparer import Preparer
 from fleetprof_agent.problems import ProblemError, explaining_refusals
+from fleetprof_agent.sampling import switches
+from fleetprof_agent.sampling.blocks import BLOCK_BYTES, OpenBlocks, unpack_block
 from fleetprof_agent.sampling.buffers import Ring, Stream, stream_bytes
+from fleetprof_agent.sampling.hook import WALKING_STAGES, Hook, needs_btf
 from fleetprof_agent.sampling.layout import layout_of, shared
 from fleetprof_agent.sampling.libbpf import possible_cpus
 from fleetprof_agent.sampling.linker import load_programs
@@ -35,13 +38,7 @@ from fleetprof_agent.sampling.timers import SUPPORTED_ARCHITECTURES, Timers
 from fleetprof_agent.unwind.unwinder import Unwinder
 
 _MAX_STREAMED = 100_000
-_STAGES = {
-    "oncpu_unwind": shared.STAGE_UNWIND,
-    "oncpu_user_stack": shared.STAGE_USER_STACK,
-    "oncpu_frame_pointers": shared.STAGE_FRAME_POINTERS,
-    "oncpu_tables": shared.STAGE_TABLES,
-    "oncpu_record": shared.STAGE_RECORD,
-}
+_STAGES = {**WALKING_STAGES, "oncpu_record": shared.STAGE_RECORD}
 _NOTICE = layout_of(shared.filling_notice)
 _TABLE_NOTICE = layout_of(shared.table_notice)
 _STREAMED = layout_of(shared.stream_sample)
@@ -85,6 +82,8 @@ class Sampler:
         self._active = self._sides[0]
         self._rings: list[Ring] = []
         self._streams: dict[Stream, str] = {}
+        self.hook: Hook | None = None
+        self.open_blocks = OpenBlocks()
 
     @property
     def plan(self) -> Plan:
@@ -94,12 +93,18 @@ class Sampler:
     def map_bytes(self) -> int:
         streams = sum(stream_bytes(each.pages, len(each.cpus)) for each in self._streams)
         rings = sum(ring.map.bytes for ring in self._rings)
-        return self.maps.bytes + streams + rings + self.unwinder.bytes + self.python_probe.map_bytes
+        return self.maps.bytes + streams + rings + self.unwinder.bytes + self.later_map_bytes
+
+    @property
+    def later_map_bytes(self) -> int:
+        """Of the programs that are loaded only when they are needed."""
+        return self.python_probe.map_bytes + (self.hook.map_bytes if self.hook else 0)
 
     @property
     def memory_is_short(self) -> bool:
         """Whether to swap before any interval ends, to bound the agent's own memory."""
         streamed = sum(map(len, self._active.streamed.values()))
+        streamed += len(self._active.streamed_blocks)
         return self._active.table.is_full or streamed > _MAX_STREAMED
 
     @property
@@ -120,8 +125,19 @@ class Sampler:
             self._drain_ring(ring)
         for stream, uid in self._streams.items():
             with self._meter.working_for([uid]):
-                for sample in _STREAMED.iter_unpack(b"".join(stream.read())):
+                samples, blocks = stream.read()
+                for sample in _STREAMED.iter_unpack(b"".join(samples)):
                     self._sides[sample[-1]].streamed.setdefault(uid, []).append(sample)
+                for block in map(unpack_block, blocks):
+                    self._sides[block.epoch != self._sides[0].epoch].streamed_blocks.append(block)
+
+    def load_hook(self) -> None:
+        """Must come before a plan that needs it."""
+        if self.without_btf:
+            raise needs_btf(self.without_btf)
+        disk = self.preparer.disk
+        self.hook = Hook(self.maps, self._meter, disk, self._max_map_bytes, self.drain)
+        self.python_probe.serve(self.hook)
 
     def swap(self, plan: Plan, suspect_cpus: Collection[int] = ()) -> Reading:
         """Timers on `suspect_cpus` are checked, and replaced if their CPU has been offline."""
@@ -132,6 +148,8 @@ class Sampler:
                 if plan.uses_tables:
                     self.unwinder.review(self._room_for_tables(new))
                 self.timers.start(plan.rates_hz, plan.cpus)
+                if self.hook and plan.needs_hook:
+                    self.hook.attach()
                 swapped_at_s = time.monotonic()
                 self.maps.active.set(0, self.maps.side_configs[new.index].fd)
             self._active = new
@@ -146,6 +164,8 @@ class Sampler:
     def close(self) -> None:
         self.timers.keep_only((), ())
         self.python_probe.close()
+        if self.hook:
+            self.hook.close()
         self.unwinder.close()
         for ring in self._rings:
             ring.close()
@@ -163,6 +183,9 @@ class Sampler:
             elif len(record) == _TABLE_NOTICE.size:
                 with self._meter.preparing():
                     self.unwinder.take_notice(*_TABLE_NOTICE.unpack(record))
+            elif len(record) == BLOCK_BYTES:
+                self.open_blocks.note_end(record)
+                wanted_by[self._active.index, self._active.off_cpu_mask] += 1
             else:
                 header = unpack_header(record)
                 self._sides[header.side].table.add(header, record)
@@ -188,13 +211,15 @@ class Sampler:
                 side.streams[uid] = stream
         if table.is_full or table.is_old or not plan.slots:
             table = self._new_table()
-        side.write(plan, table, with_start_times=not self.without_btf)
+        epoch = (self._active.epoch + 1) % (1 << 32)
+        side.write(plan, table, epoch, with_start_times=not self.without_btf)
 
     def _room_for_tables(self, side: Side) -> int:
         """What its plan leaves of the node's ceiling, and at most half."""
         plan = side.plan
         streams = sum(stream_bytes(each.pages, len(each.cpus)) for each in side.streams.values())
         taken = self.maps.fixed_bytes + plan.ring_bytes + plan.map_entries * BYTES_PER_COUNT
+        taken += self.hook.map_bytes if self.hook else 0
         return max(min(self._max_map_bytes - taken - streams, self._max_map_bytes // 2), 1)
 
     def _new_table(self) -> StackTable:
@@ -211,24 +236,45 @@ class Sampler:
 
     def _read(self, side: Side, swapped_at_s: float) -> Reading:
         reading = side.take_ledgers(swapped_at_s)
+        if self.hook and self.hook.is_attached:
+            switches.take_ledgers(self.hook, side, reading)
         if side.ring is None or not side.plan.slots:
             return reading
         self.drain()
         started_ns = time.thread_time_ns()
         side.take_stacks(reading, self.drain)
         spent_ns = time.thread_time_ns() - started_ns
-        weight = sum(policy.weight for policy in reading.policies.values())
-        for uid, policy in reading.policies.items():
-            self._meter.charge([uid], spent_ns * policy.weight // max(weight, 1))
+        weights = {
+            uid: sum(each.weight for each in policy.of_each_kind)
+            for uid, policy in reading.policies.items()
+        }
+        for uid, weight in weights.items():
+            self._meter.charge([uid], spent_ns * weight // max(sum(weights.values()), 1))
+        if self.hook and side.plan.needs_hook:
+            blocks = self.open_blocks
+            with self._meter.working_for(side.uids_in(side.off_cpu_mask)):
+                switches.take_blocks(self.hook, blocks, side, reading, self.plan, self._catch_up)
+                if side.table is not self._active.table:
+                    blocks.let_go_of_tables()
         reading.ring_fullest, side.ring.fullest = side.ring.fullest, 0.0
         for uid, stream in side.streams.items():
             reading.policies[uid].stream_fullest, stream.fullest = stream.fullest, 0.0
         return reading
 
+    def _catch_up(self) -> None:
+        """A record that another CPU is still writing hides the finished ones behind it."""
+        for ring in self._rings:
+            read, reserved = ring.positions()
+            while read < reserved:
+                self._drain_ring(ring)
+                read = ring.positions()[0]
+
     def _release_unused(self) -> None:
         """Leaves the idle side holding nothing that the active one does not."""
         active, idle = self._active, self._sides[1 - self._active.index]
         self.timers.keep_only(active.plan.rates_hz, active.plan.cpus)
+        if self.hook and not active.plan.needs_hook:
+            self.hook.detach()
         idle.table, idle.streams = active.table, {}
         for stream in self._streams.keys() - set(active.streams.values()):
             del self._streams[stream]

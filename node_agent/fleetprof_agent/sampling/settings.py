@@ -18,15 +18,20 @@ def config_for(plan: Plan, side: int, seed: int, first_buffers: Mapping[str, int
     rates_hz = plan.rates_hz
     for at, (uid, slot) in enumerate(plan.slots.items()):
         bit, targets = 1 << at, slot.targets
-        timer = config.timers[rates_hz.index(slot.frequency_hz)]
-        timer.period_ns = period_ns(slot.frequency_hz)
-        timer.policies |= bit
+        if slot.frequency_hz:
+            timer = config.timers[rates_hz.index(slot.frequency_hz)]
+            timer.period_ns = period_ns(slot.frequency_hz)
+            timer.policies |= bit
         config.policies[at] = shared.policy_config(
             stack_depth=slot.stack_depth,
             max_stacks=slot.max_stacks,
             first_buffer=first_buffers.get(uid, 0),
             wake_at=math.ceil(FILLING * slot.max_stacks) * slot.auto_grow,
         )
+        if slot.blocks:
+            config.with_off_cpu |= bit
+            config.policies[at].min_block_ns = slot.blocks.min_block_ns
+            config.policies[at].one_in = slot.blocks.one_in
         config.with_stream |= bit * bool(slot.buffer_pages)
         config.with_all |= bit * targets.everything
         by_cgroup = (targets.cgroups, targets.pods, targets.excluded, targets.held, targets.guards)

@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 from fleetprof.profiles.ledger import Ledger
+from fleetprof_agent.sampling.blocks import STATES
 from fleetprof_agent.sampling.buffers import Ring, Stream
 from fleetprof_agent.sampling.layout import shared
 from fleetprof_agent.sampling.maps import Maps
@@ -28,6 +30,8 @@ class Side:
         self.streams: dict[str, Stream] = {}
         self.streamed: dict[str, list[Streamed]] = {}
         """What has been taken from its streams so far, by UID."""
+        self.streamed_blocks: list[Any] = []
+        self.epoch = self.off_cpu_mask = 0
         self.filling: set[str] = set()
         """The policies that have asked to be read early."""
         self._filters: dict[FilterKey, tuple[int, ...]] = {}
@@ -40,7 +44,7 @@ class Side:
             self._maps.rings.set(self.index, ring.map.fd)
             self.ring = ring
 
-    def write(self, plan: Plan, table: StackTable, with_start_times: bool) -> None:
+    def write(self, plan: Plan, table: StackTable, epoch: int, with_start_times: bool) -> None:
         """Its ring and streams must be in place."""
         maps, self.plan, self.table = self._maps, plan, table
         maps.resize_counts(self.index, plan.map_entries)
@@ -52,9 +56,10 @@ class Side:
             maps.filters.set(shared.filter_key(self.index, *key), shared.filter_value(*masks))
             self._filters[key] = masks
         first_buffers = {uid: stream.first_key for uid, stream in self.streams.items()}
-        maps.side_configs[self.index].set(
-            0, config_for(plan, self.index, table.seed, first_buffers)
-        )
+        config = config_for(plan, self.index, table.seed, first_buffers)
+        config.epoch = self.epoch = epoch
+        self.off_cpu_mask = config.with_off_cpu
+        maps.side_configs[self.index].set(0, config)
 
     def take_ledgers(self, swapped_at_s: float) -> Reading:
         plan, first = self.plan, self.index * shared.MAX_POLICIES
@@ -68,8 +73,10 @@ class Side:
             reading.filter_ns += sum(cpu.filter_ns for cpu in timer)
             reading.sample_ns += sum(cpu.sample_ns for cpu in timer)
         for at, (uid, slot) in enumerate(plan.slots.items()):
-            own_rows = self._maps.policy_ledgers.take(first + at)
             policy = reading.policies[uid] = PolicyReading()
+            if not slot.frequency_hz:
+                continue
+            own_rows = self._maps.policy_ledgers.take(first + at)
             for cpu, (timer, own) in enumerate(
                 zip(timers[slot.frequency_hz], own_rows, strict=True)
             ):
@@ -97,9 +104,13 @@ class Side:
                 raise RuntimeError("the kernel counted a stack that it never sent")
             drain()
 
-        by_slot = [policy.counts for policy in reading.policies.values()]
+        policies = list(reading.policies.values())
         for stack_id, slot, count in zip(stack_ids, keys[1::2], counts, strict=True):
-            by_slot[slot][stacks[stack_id]] = count
+            if slot < shared.MAX_POLICIES:
+                policies[slot].counts[stacks[stack_id]] = count
+            elif count and (off_cpu := policies[slot % shared.MAX_POLICIES].off_cpu):
+                state = STATES[slot // shared.MAX_POLICIES]
+                off_cpu.counts[stacks[stack_id].in_state(state)] = count
         to_wall_ns = time.time_ns() - time.monotonic_ns()
         for uid, samples in streamed.items():
             policy = reading.policies[uid]

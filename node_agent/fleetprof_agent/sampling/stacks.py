@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from ctypes import sizeof
 from typing import Any, NamedTuple
 
-from fleetprof.profiles.model import Stack
+from fleetprof.profiles.model import STATES, Stack
 from fleetprof_agent.host import CLOCK_TICK_NS
 from fleetprof_agent.interpreters.table import PythonTable
 from fleetprof_agent.sampling.layout import shared, unpacker
@@ -34,7 +34,7 @@ _ADDRESS = struct.Struct("Q")
 class RawStack:
     """A stack as addresses. Equal only to itself."""
 
-    __slots__ = ("_record", "cgroup_id", "image", "named", "python")
+    __slots__ = ("_by_state", "_record", "cgroup_id", "image", "named", "python", "state")
 
     def __init__(self, record: bytes, image: ProcessImage | None, cgroup_id: int = 0) -> None:
         self._record, self.cgroup_id = record, cgroup_id
@@ -42,6 +42,28 @@ class RawStack:
         self.python: PythonTable | None = None
         self.named: Stack | None = None
         """Filled in by whoever names it first."""
+        self.state = ""
+        """Off-CPU, the thread's."""
+        self._by_state: dict[str, RawStack] | None = None
+
+    def in_state(self, state: str) -> "RawStack":
+        """Its off-CPU twin, which is the same one each time."""
+        if self._by_state is None:
+            self._by_state = {}
+        if state not in self._by_state:
+            twin = self._by_state[state] = RawStack(self._record, self.image, self.cgroup_id)
+            twin.python, twin.state = self.python, state
+        return self._by_state[state]
+
+    def on_its_own(self) -> "RawStack":
+        """Once it has been named off-CPU, a copy that holds no table of Python code."""
+        named = next((each.named for each in (self._by_state or {}).values() if each.named), None)
+        if named is None or self.python is None:
+            return self
+        copy = RawStack(self._record, self.image, self.cgroup_id)
+        for state in STATES:
+            copy.in_state(state).named = named._replace(state=state)
+        return copy
 
     def decode(self) -> "Addresses":
         header = unpack_header(self._record)

@@ -42,6 +42,7 @@ def test_no_default_ever_changes():
             "exclude": {"namespaces": [], "cgroups": []},
         },
         "profiles": ["OnCPU"],
+        "offCPU": {"minBlock": "1ms"},
         "sampling": {"frequencyHz": 19, "stackDepth": 64, "unwind": "Auto", "kernelStacks": True},
         "collection": {
             "mode": "Aggregate",

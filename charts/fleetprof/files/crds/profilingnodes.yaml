@@ -217,6 +217,50 @@ spec:
                       - truncated
                       - incomplete
                       - dropped
+                    offCPU:
+                      description: Likewise for every block, with OffCPU.
+                      type: object
+                      properties:
+                        oneIn:
+                          description: 'One block in this many is looked at: 1, unless throttled.'
+                          type: integer
+                        blocks:
+                          description: 'Times a thread left a CPU: filtered + short + thinned + recorded
+                            + dropped.'
+                          type: integer
+                        filtered:
+                          description: Blocks of something other than the target.
+                          type: integer
+                        short:
+                          description: Blocks that ended before offCPU.minBlock.
+                          type: integer
+                        thinned:
+                          description: Blocks that throttling passed over. Weights make up for them.
+                          type: integer
+                        recorded:
+                          description: Blocks that are in the profile.
+                          type: integer
+                        dropped:
+                          description: Blocks that were lost, by cause.
+                          type: object
+                          properties:
+                            mapFull:
+                              description: maxStacks was reached, or the map was full.
+                              type: integer
+                            bufferFull:
+                              description: A buffer for stacks or samples was full.
+                              type: integer
+                            missed:
+                              description: The kernel withheld the tick. An estimate.
+                              type: integer
+                      required:
+                      - oneIn
+                      - blocks
+                      - filtered
+                      - short
+                      - thinned
+                      - recorded
+                      - dropped
                     quality:
                       description: How whole and well named the stacks of those intervals are.
                       type: object

@@ -5,13 +5,13 @@ from collections import defaultdict
 from typing import Any
 
 from fleetprof import __version__
-from fleetprof.profiles.model import SAMPLES, Frame, Profile, Stack
+from fleetprof.profiles.model import SAMPLES, Frame, Interval, Profile, ProfileKind, Stack
 from fleetprof.profiles.reporters.escaping import printable
 from fleetprof.profiles.reporters.wording import title
-from fleetprof.profiles.totals import Totals
+from fleetprof.profiles.totals import Totals, with_state
 
 Moment = tuple[int, int, Stack]
-"""A sample's time, its period, and its stack."""
+"""A sample's time, its period, and its stack. Off-CPU, a block's end and its length."""
 
 
 class Timelines:
@@ -25,10 +25,17 @@ class Timelines:
             node = interval.parts[0].node if interval.parts else profile.node
             if not (self._skip_lossy and interval.ledger.dropped):
                 for stack, moments in interval.timeline.items():
-                    period_ns = 10**9 // interval.frequency_hz
-                    for time_ns, thread in moments:
-                        key = (node, stack.process, thread)
-                        self.threads[key].append((time_ns, period_ns, stack))
+                    shown = with_state(stack) if stack.state else stack
+                    for entry in moments:
+                        key = (node, stack.process, entry[1])
+                        self.threads[key].append((*_end_and_length_ns(interval, entry), shown))
+
+
+def _end_and_length_ns(interval: Interval, entry: tuple[int, ...]) -> tuple[int, int]:
+    if interval.kind is ProfileKind.ON_CPU:
+        return entry[0], 10**9 // interval.frequency_hz
+    length_ns = entry[2] // interval.one_in
+    return entry[0] + length_ns, length_ns
 
 
 def speedscope_json(totals: Totals, timelines: Timelines) -> str:
@@ -44,6 +51,10 @@ def speedscope_json(totals: Totals, timelines: Timelines) -> str:
         weighed.append((Stack("[dropped]", 0, (Frame(f"[{cause}]"),)), weight))
     rates_hz = totals.frequencies_hz
     scale, unit = (1e9 / rates_hz[-1], "nanoseconds") if rates_hz else (1, "none")
+    if totals.is_off_cpu:
+        scale, unit = 1, "microseconds"
+    # Ticks come a little early or late. A block's ends are exact.
+    slack = 1 if totals.is_off_cpu else 1.5
     lossy = " LOSSY" if totals.kept.ledger.dropped else ""
     lossy += " PARTIAL" if totals.coverage.missing else ""
     profiles = [
@@ -60,8 +71,8 @@ def speedscope_json(totals: Totals, timelines: Timelines) -> str:
         samples: list[tuple[list[int], float]] = []
         reached_ns = origin_ns
         for time_ns, period_ns, stack in sorted(moments, key=lambda moment: moment[0]):
-            # An empty stack is how the format says that the thread was not running.
-            if time_ns - reached_ns > 1.5 * period_ns:
+            # An empty stack is how the format says that there is nothing to show.
+            if time_ns - reached_ns > slack * period_ns:
                 samples.append(([], time_ns - period_ns - reached_ns))
                 reached_ns = time_ns - period_ns
             samples.append((path_of(stack), time_ns - reached_ns))

@@ -25,14 +25,20 @@ class Row(NamedTuple):
 
 
 def rank(totals: Totals) -> list[Row]:
-    """Hottest first. A function that recurses counts once in a sample."""
+    """Hottest first. A function that recurses counts once in a sample.
+
+    Every block ends in the scheduler, so its own time goes to the user's code that led there.
+    """
     function_of = functools.cache(attrgetter("function"))
     own = defaultdict[Frame, float](float)
     total = defaultdict[Frame, float](float)
     for stack, weight in totals.weights().items():
         code = [frame for frame in stack.frames if frame.kind != FrameKind.MARKER]
         frames = list(map(function_of, code or stack.frames)) or [INCOMPLETE]
-        own[frames[0]] += weight
+        leaf = frames[0]
+        if totals.is_off_cpu:
+            leaf = next((frame for frame in frames if frame.kind != FrameKind.KERNEL), leaf)
+        own[leaf] += weight
         for frame in set(frames):
             total[frame] += weight
     rows = (Row(frame, own[frame], weight) for frame, weight in total.items())
@@ -76,20 +82,14 @@ def top_json(totals: Totals, limit: int | None) -> str:
         "end": wording.timestamp(totals.end_ns),
         "sampledSeconds": totals.kept.duration_ns / 1e9,
         "frequenciesHz": totals.frequencies_hz,
+        "kind": totals.kind,
         "unit": totals.unit,
         "lossUnknown": bool(totals.without_ledger),
         "lossy": bool(ledger.dropped),
         "partial": bool(totals.coverage.missing),
         **totals.coverage.to_json(),
         "dropRate": format_percent(ledger.drop_rate),
-        "samples": {
-            "ticks": ledger.ticks,
-            "filtered": ledger.filtered,
-            "recorded": ledger.recorded,
-            "truncated": totals.samples_marked(TRUNCATED),
-            "incomplete": totals.samples_marked(INCOMPLETE),
-            "dropped": drops_by_cause(ledger),
-        },
+        **({"offCPU": _blocks(totals)} if totals.is_off_cpu else {"samples": _samples(totals)}),
         "leftOut": {
             "intervals": left_out.intervals,
             "seconds": left_out.duration_ns / 1e9,
@@ -113,3 +113,31 @@ def top_json(totals: Totals, limit: int | None) -> str:
         ],
     }
     return json.dumps(document, indent=2)
+
+
+def _samples(totals: Totals) -> dict[str, object]:
+    ledger = totals.kept.ledger
+    return {
+        "ticks": ledger.ticks,
+        "filtered": ledger.filtered,
+        "recorded": ledger.recorded,
+        "truncated": totals.samples_marked(TRUNCATED),
+        "incomplete": totals.samples_marked(INCOMPLETE),
+        "dropped": drops_by_cause(ledger),
+    }
+
+
+def _blocks(totals: Totals) -> dict[str, object]:
+    ledger = totals.kept.ledger
+    return {
+        "blocks": ledger.ticks,
+        "filtered": ledger.filtered,
+        "short": ledger.short,
+        "thinned": ledger.thinned,
+        "recorded": ledger.recorded,
+        "dropped": drops_by_cause(ledger),
+        "oneIn": sorted(totals.thinnings),
+        "seconds": {state: ns / 1e9 for state, ns in totals.ns_by_state().items()},
+        "truncatedSeconds": totals.samples_marked(TRUNCATED) / 1e9,
+        "incompleteSeconds": totals.samples_marked(INCOMPLETE) / 1e9,
+    }

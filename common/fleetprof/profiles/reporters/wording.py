@@ -16,19 +16,31 @@ _REMEDIES = {
     "or in Stream mode raise collection.bufferPages",
     "missed": "lower sampling.frequencyHz",
 }
+_BLOCKS = "blocks"
+_REMEDY_FOR_BLOCKS = (
+    "raise offCPU.minBlock, narrow the target, or raise collection.maxStacks "
+    "(in Stream mode, collection.bufferPages)"
+)
 _MAX_LISTED = 4
 
 
-def describe_drops(ledger: Ledger) -> str:
+def describe_drops(ledger: Ledger, things: str = SAMPLES) -> str:
     causes = (f"{cause} {count:,}" for cause, count in drops_by_cause(ledger).items() if count)
     return (
-        f"{ledger.dropped:,} of {ledger.recorded + ledger.dropped:,} samples "
+        f"{ledger.dropped:,} of {ledger.recorded + ledger.dropped:,} {things} "
         f"({format_percent(ledger.drop_rate)}) were dropped: {', '.join(causes)}"
     )
 
 
-def remedy_for_drops(ledger: Ledger) -> str:
+def things_of(totals: Totals) -> str:
+    """What its ledger counts."""
+    return _BLOCKS if totals.is_off_cpu else SAMPLES
+
+
+def remedy_for_drops(ledger: Ledger, things: str = SAMPLES) -> str:
     drops = drops_by_cause(ledger)
+    if things == _BLOCKS:
+        return _REMEDY_FOR_BLOCKS
     return _REMEDIES[max(drops, key=drops.__getitem__)]
 
 
@@ -38,11 +50,13 @@ def describe_left_out(totals: Totals) -> str:
         f"{left_out.intervals:,} of {left_out.intervals + kept.intervals:,} intervals "
         f"({seconds(left_out.duration_ns)} of {seconds(left_out.duration_ns + kept.duration_ns)}), "
         f"with {left_out.ledger.recorded:,} recorded and "
-        f"{left_out.ledger.dropped:,} dropped samples"
+        f"{left_out.ledger.dropped:,} dropped {things_of(totals)}"
     )
 
 
 def describe_rates(totals: Totals) -> str:
+    if totals.is_off_cpu:
+        return _describe_blocks(totals)
     rates = totals.frequencies_hz
     if len(rates) < 2:
         return f"{rates[0]:,} Hz" if rates else "unknown" if totals.without_ledger else "none"
@@ -50,6 +64,26 @@ def describe_rates(totals: Totals) -> str:
         f"{rates[0]:,} to {rates[-1]:,} Hz; counts are weighed by CPU time, "
         f"as samples at {rates[-1]:,} Hz"
     )
+
+
+def _describe_blocks(totals: Totals) -> str:
+    if not totals.thinnings:
+        return "none"
+    shortest = sorted({min(totals.min_blocks_ns), max(totals.min_blocks_ns)})
+    length = f"of {' to '.join(f'{ns / 1e6:g}ms' for ns in shortest)} or more"
+    if (most := max(totals.thinnings)) == 1:
+        return f"every block {length}"
+    at_times = "at times only " if len(totals.thinnings) > 1 else ""
+    return f"{at_times}one in {most:,} blocks {length}, weighted to stand for all"
+
+
+def _time_off_cpu(totals: Totals) -> str:
+    shares = (
+        f"{format_percent(ns / totals.counted)} {state}"
+        for state, ns in totals.ns_by_state().items()
+        if ns
+    )
+    return ", ".join((f"{totals.counted / 1e9:,.3f} s over all threads", *shares))
 
 
 def header(totals: Totals) -> Iterator[tuple[str, str]]:
@@ -70,24 +104,32 @@ def header(totals: Totals) -> Iterator[tuple[str, str]]:
     yield "Rate", describe_rates(totals)
     if totals.worst_tax is not None:
         yield "Tax", f"at most {format_percent(totals.worst_tax)} of a node"
-    if totals.unit == SAMPLES:
+    if totals.is_off_cpu:
+        yield "Off-CPU", f"{_time_off_cpu(totals)}; figures are microseconds"
+        yield (
+            "Blocks",
+            f"{ledger.recorded:,} recorded, {ledger.short:,} short, {ledger.thinned:,} thinned",
+        )
+    elif totals.unit == SAMPLES:
         yield "Samples", f"{ledger.recorded:,}"
     else:
         yield "Total", f"{ledger.recorded:,} {printable(totals.unit)}"
     sound = "unknown" if totals.without_ledger else "0"
-    yield "Dropped", f"LOSSY: {describe_drops(ledger)}" if ledger.dropped else sound
+    drops = describe_drops(ledger, things_of(totals))
+    yield "Dropped", f"LOSSY: {drops}" if ledger.dropped else sound
     if totals.left_out.intervals:
         yield "Left out", describe_left_out(totals)
     for label, marker in (("Truncated", TRUNCATED), ("Incomplete", INCOMPLETE)):
         count = totals.samples_marked(marker)
-        yield label, f"{count:,} ({format_percent(count / ledger.recorded)})" if count else sound
+        amount = f"{count / 1e9:,.3f} s" if totals.is_off_cpu else f"{count:,}"
+        yield label, f"{amount} ({format_percent(count / totals.counted)})" if count else sound
 
 
 def describe_base(totals: Totals, base: Totals) -> Iterator[tuple[str, str]]:
     """What a comparison adds to the header. Shares alone would hide that everything got slower."""
     facts = dict(header(base))
     yield "Base", facts.get("Policy") or facts["File"]
-    for label in ("Only", "Missing", "Time", "Rate", "Samples", "Dropped"):
+    for label in ("Only", "Missing", "Time", "Rate", "Samples", "Off-CPU", "Dropped"):
         if label in facts:
             yield f"  {label}", facts[label]
     if (before := base.cores_per_replica) and (after := totals.cores_per_replica):
@@ -107,7 +149,7 @@ def notices(totals: Totals) -> list[str]:
     if totals.coverage.missing:
         found.append(f"this profile is partial: {describe_missing(totals.coverage.missing)}")
     if ledger.dropped:
-        found.append(f"this profile is lossy: {describe_drops(ledger)}")
+        found.append(f"this profile is lossy: {describe_drops(ledger, things_of(totals))}")
     if totals.without_ledger:
         found.append(
             f"the loss in {listing(totals.without_ledger)} is unknown: only fleetprof's own "
@@ -122,12 +164,12 @@ def notices(totals: Totals) -> list[str]:
             f"adding up the policies {listing(totals.policies)}: "
             "time that several of them sampled counts once for each"
         )
-    if 2 * totals.samples_marked(INCOMPLETE) > ledger.recorded:
+    if 2 * totals.samples_marked(INCOMPLETE) > totals.counted:
         found.append(
             "most stacks are incomplete: their leaves are right, but callers are missing. "
             "`quality` in the policy's status names the binaries and the remedy."
         )
-    if not ledger.recorded:
+    if not totals.counted:
         found.append(why_empty(totals))
     return found
 
@@ -135,10 +177,19 @@ def notices(totals: Totals) -> list[str]:
 def why_empty(totals: Totals) -> str:
     """For totals in which no interval, kept or left out, has a sample."""
     ledger = totals.kept.ledger + totals.left_out.ledger
+    things = things_of(totals)
     if ledger.dropped:
         return (
-            f"there are no samples, because every one was lost ({describe_drops(ledger)}). "
-            f"The targets did run: {remedy_for_drops(ledger)}."
+            f"there are no {things}, because every one was lost "
+            f"({describe_drops(ledger, things)}). "
+            f"The targets did run: {remedy_for_drops(ledger, things)}."
+        )
+    if totals.is_off_cpu and totals.kept.intervals:
+        return (
+            "there are no blocks, because no target left a CPU for long enough in "
+            f"{seconds(totals.kept.duration_ns)} ({ledger.short:,} blocks were shorter than "
+            "offCPU.minBlock). A thread that was already blocked when the policy started shows "
+            "once it has run again."
         )
     if totals.without_ledger or totals.coverage.missing:
         return "there are no samples."
@@ -152,7 +203,7 @@ def why_empty(totals: Totals) -> str:
     return (
         "there are no samples, because the targets weren't on a CPU at any tick in "
         f"{seconds(totals.kept.duration_ns)}. Nothing was lost. Time spent waiting shows only in "
-        "an off-CPU profile (OffCPU), which this release can't take."
+        "an off-CPU profile: add OffCPU to the policy's profiles, or record with --profiles OffCPU."
     )
 
 

@@ -1,0 +1,176 @@
+/* The two ends of a block. Every block that a policy wants adds one to exactly one outcome in its
+ * ledger, here or, if it outlasts a swap, in the agent. */
+#pragma once
+#include "offcpu_shared.h"
+#include "record.h"
+
+static __always_inline struct hook_ledger *hook_ledger_of(u32 side)
+{
+	return array_entry(MAP(HOOK_LEDGERS), side);
+}
+
+static __always_inline struct block_ledger *block_ledger_of(u32 side, u32 policy)
+{
+	return array_entry(MAP(BLOCK_LEDGERS), side * MAX_POLICIES + policy);
+}
+
+/* How long the task has waited on run queues, not counting a wait that is under way. The offsets
+ * are zero where the kernel keeps no such account. */
+static __always_inline u64 earlier_waits_ns(u64 task)
+{
+	return TASK_RUN_DELAY ? read_u64(task + TASK_RUN_DELAY) : 0;
+}
+
+/* The scheduler closes that account only after the tracepoint, and by its own clock. */
+static __always_inline u64 all_waits_ns(u64 task)
+{
+	u64 queued_at_ns, queue, now_ns;
+
+	if (!TASK_RUN_DELAY)
+		return 0;
+	queued_at_ns = read_u64(task + TASK_LAST_QUEUED);
+	queue = read_u64(read_u64(task + TASK_CFS_RQ) + CFS_RQ_RQ);
+	now_ns = read_u64(queue + RQ_CLOCK);
+	return earlier_waits_ns(task) +
+	       (queued_at_ns && now_ns > queued_at_ns ? now_ns - queued_at_ns : 0);
+}
+
+/* The stack has to be sent now, when nobody knows yet whether the block will be long enough. */
+static __always_inline void begin_block(struct sample *sample, struct config *config, u32 policy,
+					struct block_ledger *ledger)
+{
+	struct block_key key = {.task = bpf_get_current_task(), .lane = sample->lanes};
+	struct block block = {
+		.task = key.task,
+		.since_ns = sample->switched_ns,
+		.queued_ns = sample->waits_ns,
+		.epoch = config->epoch,
+		.policy = policy,
+		.one_in = config->policies[policy].one_in,
+		.state = sample->state,
+		.thread = sample->thread,
+		.cpu = bpf_get_smp_processor_id(),
+	};
+
+	block.stack_id = send_stack(sample) ? sample->header.stack_id : 0;
+	if (bpf_map_update_elem(MAP(BLOCKS), &key, &block, BPF_ANY))
+		ledger->map_full++;
+	else
+		sample->lanes++;
+}
+
+static __always_inline u64 *total_of(struct config *config, struct block *block, u32 state)
+{
+	u32 index = block->policy % MAX_POLICIES;
+	struct count_key key = {.stack_id = block->stack_id, .policy = index + state * MAX_POLICIES};
+	struct policy_config *policy = &config->policies[index];
+	void *counts = array_entry(MAP(COUNTS), config->side);
+	u64 *total;
+
+	if (!counts)
+		return NULL;
+	total = bpf_map_lookup_elem(counts, &key);
+	if (total || policy->held >= policy->max_stacks)
+		return total;
+	return add_count(counts, &key, config->side, index, policy);
+}
+
+/* All of the block or none of it. */
+static __always_inline bool count_block(struct config *config, struct block *block)
+{
+	u64 *blocked = total_of(config, block, block->state), *queued;
+
+	if (!blocked)
+		return false;
+	if (block->queued_ns) {
+		if (!(queued = total_of(config, block, STATE_RUNNABLE)))
+			return false;
+		__sync_fetch_and_add(queued, block->queued_ns * block->one_in);
+	}
+	__sync_fetch_and_add(blocked,
+			     (block->until_ns - block->since_ns - block->queued_ns) * block->one_in);
+	return true;
+}
+
+static __always_inline void find_wait_for_cpu(struct block *block)
+{
+	s64 queued_ns = 0, whole_ns = block->until_ns - block->since_ns;
+
+	if (block->state != STATE_RUNNABLE)
+		queued_ns = all_waits_ns(block->task) - block->queued_ns;
+	block->queued_ns = queued_ns < 0 ? 0 : queued_ns < whole_ns ? queued_ns : whole_ns;
+}
+
+/* Only the agent knows how much of it has been shown, and whose it is by now. */
+static __always_inline void hand_over(struct config *config, struct hook_ledger *hook,
+				      struct block *block)
+{
+	void *ring = array_entry(MAP(RINGS), config->side);
+
+	find_wait_for_cpu(block);
+	if (!ring || bpf_ringbuf_output(ring, block, sizeof(*block), waking_for(ring, false)))
+		hook->unsent++;
+}
+
+static __always_inline void judge_block(void *ctx, struct config *config, struct block *block,
+					struct block_ledger *ledger)
+{
+	u32 index = block->policy % MAX_POLICIES;
+	struct policy_config *policy = &config->policies[index];
+	u32 buffer = policy->first_buffer + bpf_get_smp_processor_id();
+
+	if (block->until_ns - block->since_ns < policy->min_block_ns) {
+		ledger->too_short++;
+		return;
+	}
+	if (!block->stack_id) {
+		ledger->buffer_full++;
+		return;
+	}
+	find_wait_for_cpu(block);
+	BARRIER();
+	if (config->with_stream >> index & 1) {
+		if (bpf_perf_event_output(ctx, MAP(BUFFERS), buffer, block, sizeof(*block)))
+			ledger->buffer_full++;
+		else
+			ledger->recorded++;
+	} else if (count_block(config, block)) {
+		ledger->recorded++;
+	} else {
+		ledger->map_full++;
+	}
+}
+
+/* Ends the blocks of the task that is about to run. Returns the time that this took, if any. */
+static __always_inline u64 end_blocks(void *ctx, struct config *config, struct hook_ledger *hook,
+				      struct sample *sample, u64 task)
+{
+	struct block_key key = {.task = task};
+
+	sample->walk_from_ns = sample->switched_ns;
+#pragma nounroll
+	for (u32 lane = 0; lane < MAX_POLICIES; lane++) {
+		struct block *open, block;
+		struct block_ledger *ledger;
+		u64 now_ns;
+
+		key.lane = lane;
+		if (!(open = bpf_map_lookup_elem(MAP(BLOCKS), &key)))
+			break;
+		block = *open;
+		block.until_ns = sample->switched_ns;
+		if (!(ledger = block_ledger_of(config->side, block.policy % MAX_POLICIES)))
+			break;
+		if (block.epoch == config->epoch)
+			judge_block(ctx, config, &block, ledger);
+		else
+			hand_over(config, hook, &block);
+		/* Last, so that the agent finds it here or in the ring, whenever it looks. */
+		bpf_map_delete_elem(MAP(BLOCKS), &key);
+		now_ns = bpf_ktime_get_ns();
+		ledger->sample_ns += now_ns - sample->walk_from_ns;
+		sample->walk_from_ns = now_ns;
+		BARRIER();
+	}
+	return sample->walk_from_ns - sample->switched_ns;
+}

@@ -1,0 +1,143 @@
+/* Off-CPU profiling, on the raw tracepoint sched_switch. It runs in the thread that is leaving the
+ * CPU, so that is the only moment at which its stack can be read. The stages in between are those
+ * of oncpu.c and cpython.c, loaded a second time as programs of this type.
+ *
+ * Interrupts are off here, so no tick can come and use the same per-CPU room. */
+#include "blocks.h"
+#include "filter.h"
+
+#define TASK_UNINTERRUPTIBLE 0x2
+#define TASK_DEAD 0x80
+/* With the first: a kernel thread that has no work, and waits for no device. */
+#define TASK_NOLOAD 0x400
+
+#define SWITCHES_PER_CLOCK_CHECK 64
+#define MAX_READING_NS 10000
+
+struct switch_arguments {
+	u64 was_preempted;
+	u64 previous;
+	u64 next;
+};
+
+/* Zero where it is no block: the CPU was idle, or the thread has ended. */
+static __always_inline u32 state_of(struct switch_arguments *ctx)
+{
+	u32 state;
+
+	if (!(u32)bpf_get_current_pid_tgid())
+		return 0;
+	state = read_u32(ctx->previous + TASK_STATE);
+	if (state & TASK_DEAD)
+		return 0;
+	if ((u8)ctx->was_preempted || !state)
+		return STATE_RUNNABLE;
+	if ((state & (TASK_UNINTERRUPTIBLE | TASK_NOLOAD)) == TASK_UNINTERRUPTIBLE)
+		return STATE_UNINTERRUPTIBLE;
+	return STATE_SLEEPING;
+}
+
+/* Leaves in the sample the policies that take this block. They draw by chance, since every Nth
+ * block of a program that loops could be the same one, and with one number, so as to share walks. */
+static __always_inline void thin(struct config *config, struct sample *sample, u32 wanted,
+				 u64 ran_ns)
+{
+	u64 chance = bpf_get_prandom_u32();
+
+	for (u32 i = 0; i < MAX_POLICIES && wanted; i++, wanted >>= 1) {
+		struct block_ledger *ledger;
+		u64 is_taken;
+
+		if (!(wanted & 1) || !(ledger = block_ledger_of(config->side, i)))
+			continue;
+		is_taken = ((chance * config->policies[i].one_in >> 32) - 1) >> 63;
+		OPAQUE(is_taken);
+		ledger->wanted++;
+		ledger->ran_ns += ran_ns;
+		ledger->thinned += 1 - is_taken;
+		sample->header.policies |= is_taken << i;
+	}
+}
+
+int offcpu_switch(struct switch_arguments *ctx)
+{
+	u64 started_ns = bpf_ktime_get_ns(), ran_ns, ending_ns, now_ns, filter_ns;
+	struct config *config = active_config();
+	struct sample *sample = sample_in_progress();
+	struct hook_clock *clock = array_entry(MAP(HOOK_CLOCK), 0);
+	struct hook_ledger *hook = config ? hook_ledger_of(config->side) : NULL;
+	u32 wanted = 0;
+
+	if (!hook || !sample || !clock)
+		return 0;
+	ran_ns = clock->switched_ns ? started_ns - clock->switched_ns : 0;
+	clock->switched_ns = sample->switched_ns = started_ns;
+	ending_ns = end_blocks(ctx, config, hook, sample, ctx->next);
+	hook->sample_ns += ending_ns;
+
+	sample->header.policies = 0;
+	if ((sample->state = state_of(ctx))) {
+		hook->blocks++;
+		wanted = wanted_by(config, config->with_off_cpu, &sample->header.cgroup_id);
+	}
+	if (wanted)
+		thin(config, sample, wanted, ran_ns);
+	BARRIER();
+	now_ns = bpf_ktime_get_ns();
+	if (!(hook->switches++ % SWITCHES_PER_CLOCK_CHECK)) {
+		u64 reading_ns = bpf_ktime_get_ns() - now_ns;
+
+		if (reading_ns < MAX_READING_NS)
+			clock->reading_ns = reading_ns;
+	}
+	filter_ns = now_ns - started_ns - ending_ns + clock->reading_ns;
+	hook->filter_ns += filter_ns;
+	if (!wanted)
+		return 0;
+	hook->wanted++;
+	hook->wanted_filter_ns += filter_ns;
+	if (!sample->header.policies)
+		return 0;
+
+	sample->header.side = config->side;
+	sample->filtered_at_ns = now_ns;
+	sample->is_in_kernel = 1;
+	sample->kernel_ip = sample->lanes = 0;
+	sample->waits_ns = earlier_waits_ns(ctx->previous);
+	sample->thread = current_thread();
+	go_to_stage(ctx, STAGE_UNWIND);
+	return 0;
+}
+
+int offcpu_record(struct switch_arguments *ctx)
+{
+	u64 mark_ns = bpf_ktime_get_ns();
+	struct sample *sample = sample_in_progress();
+	struct config *config = sample ? config_of_side(sample->header.side) : NULL;
+	struct hook_ledger *hook = config ? hook_ledger_of(config->side) : NULL;
+	u32 served;
+
+	if (!hook)
+		return 0;
+	sample->user_ns = mark_ns - sample->walk_from_ns;
+	served = sample->served;
+	for (u32 i = 0; i < MAX_POLICIES && served; i++, served >>= 1) {
+		struct block_ledger *ledger;
+		u64 now_ns;
+
+		if (!(served & 1) || !(ledger = block_ledger_of(config->side, i)))
+			continue;
+		ledger->sample_ns += cut_for_policy(sample, config->policies[i].stack_depth,
+						    config->with_kernel_stacks >> i & 1,
+						    config->with_tables_only >> i & 1);
+		begin_block(sample, config, i, ledger);
+		now_ns = bpf_ktime_get_ns();
+		ledger->sample_ns += now_ns - mark_ns;
+		mark_ns = now_ns;
+	}
+	sample->walk_from_ns = mark_ns;
+	if (sample->waiting)
+		go_to_stage(ctx, STAGE_USER_STACK);
+	hook->sample_ns += mark_ns - sample->filtered_at_ns;
+	return 0;
+}

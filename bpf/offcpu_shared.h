@@ -1,0 +1,68 @@
+/* What the off-CPU programs and the agent share. The rules of shared.h apply. */
+#pragma once
+#include "shared.h"
+
+/* A count's key has the policy's index, plus MAX_POLICIES times one of these. */
+#define STATE_SLEEPING 1
+#define STATE_UNINTERRUPTIBLE 2
+#define STATE_RUNNABLE 3
+
+/* A thread has one block for each policy that records it, in lanes that count from zero. */
+struct block_key {
+	u64 task;
+	u64 lane;
+};
+
+/* One stay off the CPU, for one policy. It is in a map while it lasts. When it ends it is counted
+ * in the kernel, or sent whole: in Stream mode, and if a swap came in between. */
+struct block {
+	u64 task;
+	u64 since_ns;
+	u64 until_ns;
+	/* Zero if the stack could not be sent. */
+	u64 stack_id;
+	/* While it lasts, the thread's earlier waits for a CPU. At its end, how much of it was one. */
+	u64 queued_ns;
+	/* Of the config that it began under, which is what `policy` is an index into. */
+	u32 epoch;
+	u32 policy;
+	u32 one_in;
+	u32 state;
+	u32 thread;
+	u32 cpu;
+};
+
+/* Per CPU, at the index of the side. */
+struct hook_ledger {
+	u64 switches;
+	/* Switches away from a thread that lives on, and those of them that some policy wanted. */
+	u64 blocks;
+	u64 wanted;
+	/* Ends of blocks that found the ring full. They may have been any policy's. */
+	u64 unsent;
+	/* Time that no thinning saves: on all switches, and on the wanted ones. */
+	u64 filter_ns;
+	u64 wanted_filter_ns;
+	/* All other time, for all policies together. */
+	u64 sample_ns;
+};
+
+/* Per CPU, indexed like struct policy_ledger. */
+struct block_ledger {
+	u64 wanted;
+	u64 thinned;
+	u64 too_short;
+	u64 recorded;
+	u64 map_full;
+	u64 buffer_full;
+	u64 sample_ns;
+	/* The CPU time of its targets, from each switch to them until the next away. */
+	u64 ran_ns;
+};
+
+/* Per CPU, whatever the side. */
+struct hook_clock {
+	u64 switched_ns;
+	/* What reading the clock costs, which the programs cannot see between two readings. */
+	u64 reading_ns;
+};

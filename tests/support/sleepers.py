@@ -1,0 +1,79 @@
+"""tests/workloads/sleepers.c, and the off-CPU policies that watch it."""
+
+import json
+import tempfile
+import time
+from pathlib import Path
+
+from fleetprof.profiles.model import INCOMPLETE, FrameKind
+from tests.support.rig import counts_of, names, spec
+from tests.support.workloads import built
+
+WITHOUT_FRAME_POINTERS = ("-fomit-frame-pointer",)
+
+
+def off_cpu_spec(min_block="1ms", both=False, more=None, **settings):
+    profiles = ["OnCPU", "OffCPU"] if both else ["OffCPU"]
+    more = {"profiles": profiles, "offCPU": {"minBlock": min_block}, **(more or {})}
+    return spec(more=more, **settings)
+
+
+class Sleeper:
+    """It naps in `warm_up` until `go`."""
+
+    def __init__(self, yard, cgroup, *shape, cpu=None, flags=WITHOUT_FRAME_POINTERS):
+        self._folder = tempfile.TemporaryDirectory(prefix="fleetprof-sleeper-")
+        self._output, self._gate = (Path(self._folder.name, name) for name in ("output", "go"))
+        argv = (built("sleepers", *flags), self._output, self._gate, *shape)
+        self.workload = yard.hold(cgroup, *argv, cpu=cpu)
+        self.pid = self.workload.pid
+
+    def warm_up(self, rig, policy):
+        self.workload.go()
+        return self.wait_until_whole(rig, policy)
+
+    def wait_until_whole(self, rig, policy):
+        """Until its unwind tables are in the kernel."""
+
+        def is_whole(stack):
+            return (
+                stack.pid == self.pid and "main" in names(stack) and INCOMPLETE not in stack.frames
+            )
+
+        rig.wait(lambda: any(map(is_whole, counts_of(rig.blocks[policy]))), "a whole stack")
+        return self
+
+    def go(self):
+        self._gate.touch()
+        return self
+
+    def lines(self):
+        return [json.loads(line) for line in self._output.read_text().split("\n")[:-1]]
+
+    def finish(self):
+        """What it measured of itself."""
+        self.workload.finish()
+        return self.lines()[0]
+
+
+def read_out(rig, *policies):
+    """Waits until all that has happened so far is in these policies' profiles."""
+    now_ns = time.time_ns()
+
+    def has_passed(policy):
+        intervals = rig.blocks[policy].intervals
+        return intervals and intervals[-1].start_ns + intervals[-1].duration_ns > now_ns
+
+    rig.wait(lambda: all(map(has_passed, policies)), "the next interval")
+
+
+def blocked_ns(profile, function, state=None, pid=None):
+    return sum(
+        count
+        for stack, count in counts_of(profile).items()
+        if function in names(stack) and state in (None, stack.state) and pid in (None, stack.pid)
+    )
+
+
+def kernel_names(stack):
+    return names(stack, FrameKind.KERNEL)
