@@ -79,18 +79,21 @@ def _profiles_under(folder: str) -> list[str]:
 def refuse_if_lossy(totals: Totals) -> None:
     ledger = totals.kept.ledger
     whole = ledger + totals.left_out.ledger
-    if whole.dropped and not whole.recorded:
+    things = wording.things_of(totals)
+    if whole.dropped and not (whole.recorded or totals.counted):
         raise FlaggedError(wording.why_empty(totals))
     if ledger.dropped:
         raise FlaggedError(
             f"refusing a lossy profile of {wording.title(totals)}: "
-            f"{wording.describe_drops(ledger)}. To lose none, {wording.remedy_for_drops(ledger)}. "
+            f"{wording.describe_drops(ledger, things)}. "
+            f"To lose none, {wording.remedy_for_drops(ledger, things)}. "
             "To read it anyway, pass --allow-lossy, or --skip-lossy for its sound intervals alone."
         )
-    if totals.left_out.intervals and not ledger.recorded:
+    if totals.left_out.intervals and not totals.counted:
         raise FlaggedError(
-            "--skip-lossy leaves no samples: in the lossy intervals, "
-            f"{wording.describe_drops(totals.left_out.ledger)}. Pass --allow-lossy to read them."
+            f"--skip-lossy leaves no {things}: in the lossy intervals, "
+            f"{wording.describe_drops(totals.left_out.ledger, things)}. "
+            "Pass --allow-lossy to read them."
         )
 
 
