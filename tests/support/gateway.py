@@ -15,10 +15,12 @@ from fleetprof.api.profile_request import SECRET_HEADER, Gateway
 from fleetprof.api.reply import read_reply
 from tests.support.chart import render
 from tests.support.site import LEASE, Caller, Replica, Site
+from tests.support.waiting import wait_for
 from tools import host
 from tools.localcluster import gateway
 
 HOME = gateway.NAMESPACE
+POLICY_ROLES = ("view", "admin", "tenant-view", "tenant-edit")
 
 
 class ChartSite(Site):
@@ -29,6 +31,7 @@ class ChartSite(Site):
         gateway.publish(cluster)
         chart = render(namespace=HOME)
         objects = [chart[f"{kind}/fleetprof-ca"] for kind in ("Secret", "ConfigMap")]
+        objects += [chart[f"ClusterRole/fleetprof-{role}"] for role in POLICY_ROLES]
         for kind in ("ClusterRole", "Role"):
             objects.append(chart[f"{kind}/fleetprof-operator"])
             objects.append(self._binding(kind, "fleetprof-operator", "operator"))
@@ -75,6 +78,17 @@ def post(cluster, address, path, headers, tls=None, body=None, method="POST"):
         connection.connect()
     connection.request(method, path, body, headers | {"Connection": "close"})
     return connection.getresponse()
+
+
+def patiently(call):
+    """A client tries again after a 503, which a replica gives while it can't tell who leads."""
+
+    def attempt():
+        if (response := call()).status != 503:
+            return [response]
+        return response.close()
+
+    return wait_for(attempt, what="a leader")[0]
 
 
 def status_of(response):
@@ -125,7 +139,7 @@ class User:
 
     def redeem(self, issued):
         path = self.gateway.redeem_path(issued.namespace, issued.name)
-        return self.open("POST", path, headers=issued.headers)
+        return patiently(lambda: self.open("POST", path, headers=issued.headers))
 
     def fetch(self, where, **spec):
         return events_of(self.redeem(self.create(where, **spec)))

@@ -39,12 +39,15 @@ class Departures:
         self.since = now
         """The record is complete from this time on."""
         self.left: dict[str, Departure] = {}
+        self.changes = 0
         self._present: dict[str, Node | None] = {}
 
     def look(self, fleet: Fleet, now: float) -> None:
         for name in self._present.keys() - fleet.nodes.keys():
             self.left[name] = Departure(now, self._present[name])
+        before = self._present
         self._present = {name: node for name, node in fleet.nodes.items() if node.can_run_agent}
+        self.changes += before.keys() != self._present.keys()
         for name in self.left.keys() & fleet.nodes.keys():
             del self.left[name]  # Its agent will say what it still has.
         while self.left:
@@ -85,12 +88,12 @@ class Recorder:
         return self._departures
 
     async def run(self) -> None:
-        saved_s = time.monotonic()
+        saved_s, saved = time.monotonic(), self._departures.changes
         while True:
             await asyncio.sleep(_LOOK_S)
-            self.current()
-            if time.monotonic() >= saved_s + _SAVE_S:
-                saved_s = time.monotonic()
+            changes = self.current().changes
+            if (changes != saved or self._last_error) and time.monotonic() >= saved_s + _SAVE_S:
+                saved_s, saved = time.monotonic(), changes
                 await self.save()
 
     async def save(self) -> None:

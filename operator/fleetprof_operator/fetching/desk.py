@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 
 from fleetprof.api.profile_request import Denial, RequestSpec
+from fleetprof.daemon.bucket import Bucket
 from fleetprof_operator.fetching.audit import (
     ANSWERED,
     CUT,
@@ -27,6 +28,9 @@ from fleetprof_operator.tls.stored import Stored
 
 MAX_UNCONFINED = 4
 MAX_CONFINED, MAX_PER_TENANT = 6, 2
+_TENANT_PER_S, TENANT_AT_ONCE = 0.2, 30
+"""Each fetch is work for every agent, which a tenant must not be able to order without end."""
+_MAX_ALLOWANCES = 4096
 
 Write = Callable[[bytes], Awaitable[None]]
 
@@ -46,6 +50,7 @@ class Desk:
         )
         self._running: Counter[str] = Counter()
         """By the namespace that each is confined to."""
+        self._allowances: dict[str, Bucket] = {}
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -56,7 +61,7 @@ class Desk:
     async def serve(self, ticket: Ticket, who: Fields, write: Write) -> None:
         """Raises DeniedError or ApiError, and only before the first write."""
         confined_to = "" if ticket.namespace == self._home else ticket.namespace
-        with self._place(confined_to):
+        with self.place(confined_to):
             spec = await self.requests.redeem(ticket)
             query = spec.model_dump(exclude={"requester", "secret_hash"}, exclude_defaults=True)
             who |= {"confined_to": confined_to, "query": query}
@@ -85,8 +90,16 @@ class Desk:
                     f"create it in {asked}, or in {self._home}",
                 )
 
+    def _allows(self, namespace: str) -> bool:
+        now_s = time.monotonic()
+        fresh = Bucket(_TENANT_PER_S, TENANT_AT_ONCE, now_s)
+        allowance = self._allowances[namespace] = self._allowances.pop(namespace, fresh)
+        if len(self._allowances) > _MAX_ALLOWANCES:
+            del self._allowances[next(iter(self._allowances))]
+        return allowance.take(now_s)
+
     @contextlib.contextmanager
-    def _place(self, confined_to: str) -> Iterator[None]:
+    def place(self, confined_to: str) -> Iterator[None]:
         running = self._running
         if confined_to:
             tenants = running.total() - running[""]
@@ -95,6 +108,8 @@ class Desk:
             is_full = running[""] >= MAX_UNCONFINED
         if is_full:
             raise DeniedError(Denial.BUSY, "the operator is busy with other fetches")
+        if confined_to and not self._allows(confined_to):
+            raise DeniedError(Denial.BUSY, f"the namespace {confined_to} has fetched too often")
         running[confined_to] += 1
         try:
             with self._audit.running.track_inprogress():

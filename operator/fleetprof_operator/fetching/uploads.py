@@ -26,7 +26,7 @@ from fleetprof_operator.refusals import Reason, RefusalError, RefusalLog
 START_TIMEOUT_S = 15.0
 _END_TIMEOUT_S = protocol.MAX_FETCH_S + 5
 _MAX_END_BYTES = 64 << 10
-_MAX_CHUNKS = 8192
+_MAX_CHUNKS = 2048
 CALLS_PER_CONNECTION = 5
 """Connect, two uploads, and two more that are being wound up."""
 

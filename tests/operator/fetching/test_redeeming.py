@@ -3,6 +3,8 @@
 The tests share one cluster, and the last one kills the leader.
 """
 
+import asyncio
+import base64
 import contextlib
 import http.client
 import json
@@ -10,25 +12,34 @@ import os
 import socket
 import ssl
 import threading
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import grpc
 import pytest
+from prometheus_client import CollectorRegistry
 
 from fleetprof.api import profile_request, protocol
 from fleetprof.api.agent_pb2 import Gap, Notice, UploadPart, UploadStart
 from fleetprof.api.profile_request import ADMISSION_POLICY
 from fleetprof.api.reply import Answer, ReplyError, read_reply
+from fleetprof_operator.credentials import Credentials
+from fleetprof_operator.fetching.audit import Audit
 from fleetprof_operator.fetching.desk import MAX_PER_TENANT
 from fleetprof_operator.fetching.listener import MAX_STRANGERS
+from fleetprof_operator.fetching.requests import Requests
+from fleetprof_operator.kube import Kube
+from fleetprof_operator.metrics import Metrics
 from tests.support.gateway import (
     HOME,
+    POLICY_ROLES,
     ChartSite,
     Issued,
     ScriptedNode,
     endless,
     events_of,
+    patiently,
     post,
     status_of,
     upload_of,
@@ -71,9 +82,10 @@ def _nodes_answer(world):
     world.b.reset()
 
 
-def direct(world, replica, issued, tls=None):
+def direct(world, replica, issued):
     """As a pod would call it."""
-    return post(world.cluster, (replica.address, gateway.PORT), issued.path, issued.headers, tls)
+    address = (replica.address, gateway.PORT)
+    return patiently(lambda: post(world.cluster, address, issued.path, issued.headers))
 
 
 def logged(replica, message, issued):
@@ -83,6 +95,11 @@ def logged(replica, message, issued):
 
 def outcomes(events):
     return sorted((e.node, e.profile if isinstance(e, Answer) else e.reason) for e in events)
+
+
+def recorded_nodes(site):
+    text = site.get("configmap", "fleetprof-nodes")["data"]["nodes-v1"]
+    return json.loads(zlib.decompress(base64.b64decode(text)))["present"]
 
 
 def held_open(world, release):
@@ -141,6 +158,10 @@ def test_a_tenant_is_refused_another_namespace(world, reach):
 
 
 def test_only_the_readers_role_makes_a_request_and_only_where_it_is_bound(world):
+    for role in POLICY_ROLES:
+        world.site.grant(world.tenant, HOME, f"fleetprof-{role}")
+    policies = f"/apis/fleetprof.dev/v1alpha1/namespaces/{HOME}/podprofilingpolicies"
+    wait_for(lambda: world.tenant.api("GET", policies)[0] == 200)
     assert world.tenant.try_create(HOME)[0] == 403
     assert world.tenant.try_create("default")[0] == 403
     assert world.tenant.api("GET", profile_request.requests_path("shop"))[0] == 403
@@ -208,17 +229,39 @@ def test_of_many_who_redeem_at_once_at_both_replicas_one_succeeds(world):
     assert issued.name not in world.site.kubectl("get", "preq")
 
 
+def test_two_replicas_that_both_believe_they_lead_redeem_a_request_once(world):
+    async def race(issued):
+        kube = Kube(Credentials(str(world.cluster.kubeconfig)), Metrics())
+        rivals = [Requests(kube, Audit(CollectorRegistry()), HOME) for _ in range(8)]
+        try:
+            tickets = await asyncio.gather(
+                *(r.find(HOME, issued.name, issued.secret) for r in rivals)
+            )
+            tries = map(Requests.redeem, rivals, tickets)
+            return await asyncio.gather(*tries, return_exceptions=True)
+        finally:
+            await kube.close()
+
+    issued = world.admin.create(HOME)
+    with world.cluster.entered():
+        results = asyncio.run(race(issued))
+    assert sorted(type(each).__name__ for each in results) == ["DeniedError"] * 7 + ["RequestSpec"]
+
+
 def test_without_the_admission_policy_nothing_is_served(world):
     binding = ["patch", "validatingadmissionpolicybinding", ADMISSION_POLICY, "--type=merge", "-p"]
     world.cluster.kubectl(*binding, '{"spec": {"validationActions": ["Audit"]}}')
     try:
         wait_for(lambda: not gateway.is_pinning(world.cluster))
-        forged = world.tenant.create("shop", requester="grace")
+        lasting = {"finalizers": ["a.example/b"]}
+        forged = world.tenant.create("shop", requester="grace", metadata=lasting)
         status, body = status_of(world.tenant.redeem(forged))
     finally:
         world.cluster.kubectl(*binding, '{"spec": {"validationActions": ["Deny"]}}')
         wait_for(lambda: gateway.is_pinning(world.cluster))
     assert (status, body["reason"]) == (403, "Unpinned")
+    # Its finalizer keeps it until the policy is back, and it must not work then either.
+    assert "grace" in world.cluster.kubectl("-n", "shop", "get", "preq", forged.name).stdout
     assert status_of(world.tenant.redeem(forged))[0] == 404
     assert world.a.orders == []
 
@@ -286,18 +329,17 @@ def test_strangers_who_hold_every_connection_keep_nobody_out(world):
 
 def test_a_failover_cuts_a_reply_redeems_nothing_twice_and_forgets_no_node(world):
     cluster, site, admin = world.cluster, world.site, world.admin
-    for name in ("old", "bare", "gone", "unseen"):
+    for name in ("old", "bare", "gone"):
         cluster.add_node(name)
-    recorded = site.get("configmap", "fleetprof-nodes")["data"]
     with ScriptedNode(site, world.leader, "old", features=()) as old:
-        wait_for(lambda: site.get("configmap", "fleetprof-nodes")["data"] != recorded)
+        wait_for(lambda: "gone" in recorded_nodes(site))
         cluster.kubectl("delete", "node", "gone")
-        wait_for(lambda: world.leader.metric("nodes") == 5)
+        wait_for(lambda: world.leader.metric("nodes") == 4)
         absent = [("bare", "NoAgent"), ("gone", "LeftCluster"), ("old", "AgentTooOld")]
         events = admin.fetch(HOME)[1]
-        assert outcomes(events)[2:] == [*absent, ("unseen", "NoAgent")]
+        assert outcomes(events)[2:] == absent
         named = [event.node for event in world.tenant.fetch("shop")[1]]
-        assert sorted(named) == ["", "", "", "", "a", "b"]
+        assert sorted(named) == ["", "", "", "a", "b"]
         assert old.orders == []
 
     release = threading.Event()

@@ -1,0 +1,153 @@
+"""A fetch over more nodes, and slower ones, than real calls could give. gRPC's calls are faked."""
+
+import asyncio
+import contextlib
+import io
+import time
+from types import SimpleNamespace
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+from fleetprof.api import reply
+from fleetprof.api.agent_pb2 import Host, Report
+from fleetprof.api.profile_request import FORGERY
+from fleetprof_operator.fetching import relay, uploads
+from fleetprof_operator.fetching.audit import Audit, DeniedError
+from fleetprof_operator.fetching.departures import Departures
+from fleetprof_operator.fetching.desk import MAX_CONFINED, TENANT_AT_ONCE, Desk
+from fleetprof_operator.fetching.options import FetchOptions
+from fleetprof_operator.fetching.relay import NODES_AT_ONCE, CutError, Relay
+from fleetprof_operator.gate import Gate, Pass
+from fleetprof_operator.metrics import Metrics
+from fleetprof_operator.refusals import RefusalLog
+from tests.support.gateway import endless, upload_of
+from tests.support.simulated_fleet import SimulatedFleet
+
+
+class Nodes:
+    """Its gate admits nobody, so an upload passes only by the token of its own stream."""
+
+    def __init__(self, count, script):
+        self.fleet = SimulatedFleet(*(f"n{number}" for number in range(count))).fleet
+        self.uploads = uploads.Uploads(Gate(None), RefusalLog(Metrics()))
+        self.script = script
+        self.calls = set()
+        self.most_calls = self.reads = 0
+        for name in self.fleet.nodes:
+            self.fleet.put_report(name, "1", 0, Report(host=Host(features=["Fetch"])), 0)
+            wake = SimpleNamespace(set=lambda name=name: self._obey(name))
+            self.uploads.open(name, Pass(name, f"token-{name}"), wake)
+
+    def _obey(self, name):
+        if (parts := self.script(self.uploads.lines[name].next_order(), name)) is None:
+            return
+
+        async def read():
+            self.reads += 1
+            part = next(parts, None)
+            return part.SerializeToString() if part else await asyncio.Future()
+
+        context = SimpleNamespace(
+            read=read,
+            peer=lambda: name,
+            invocation_metadata=lambda: [("authorization", f"Bearer token-{name}")],
+            set_code=lambda code: None,
+            set_details=lambda details: None,
+        )
+        call = asyncio.create_task(self.uploads.handler.stream_unary(None, context))
+        self.calls.add(call)
+        call.add_done_callback(self.calls.discard)
+        self.most_calls = max(self.most_calls, len(self.calls))
+
+    async def fetch(self, write=None):
+        written = io.BytesIO()
+
+        async def keep(data):
+            written.write(data)
+
+        fetch = Relay(self.fleet, self.uploads, Departures(0), FORGERY, "", time.monotonic())
+        await fetch.run(write or keep)
+        written.seek(0)
+        return list(reply.read_reply(written.read))
+
+
+def test_each_of_5000_nodes_is_asked_once_and_only_a_few_at_a_time():
+    nodes = Nodes(5000, lambda order, name: upload_of(order, name, name.encode(), b"!"))
+    events = asyncio.run(nodes.fetch())
+    profiles = {event.node: event.profile for event in events if isinstance(event, reply.Answer)}
+    assert profiles == {name: f"{name}!".encode() for name in nodes.fleet.nodes}
+    # A call that has been answered takes a turn of the loop to end.
+    assert NODES_AT_ONCE <= nodes.most_calls <= 2 * NODES_AT_ONCE
+
+
+def test_a_reader_that_stalls_holds_the_nodes_back_and_is_then_cut_off(monkeypatch):
+    monkeypatch.setattr(relay, "STALL_S", 0.02)
+    nodes = Nodes(100, endless)
+
+    async def take_only_the_plan(data):
+        if not data.startswith(reply.OPENING):
+            await asyncio.Future()
+
+    async def stall():
+        with pytest.raises(CutError):
+            await nodes.fetch(take_only_the_plan)
+        await asyncio.gather(*nodes.calls)
+
+    asyncio.run(stall())
+    assert 0 < nodes.reads <= 2 * NODES_AT_ONCE  # A start and one chunk each.
+
+
+@pytest.mark.parametrize(
+    ("module", "limit", "script"),
+    [
+        (uploads, "START_TIMEOUT_S", lambda order, name: None),
+        (uploads, "_END_TIMEOUT_S", lambda order, name: iter([next(upload_of(order, name))])),
+        (relay, "FETCH_TIMEOUT_S", lambda order, name: None),
+    ],
+    ids=["never starts", "never ends", "the whole fetch"],
+)
+def test_a_silent_node_times_out_and_the_reader_hears_meanwhile(monkeypatch, module, limit, script):
+    nodes = Nodes(NODES_AT_ONCE + 1, script)
+    monkeypatch.setattr(module, limit, 0.1)
+    monkeypatch.setattr(reply, "WAITING_EVERY_S", 0)
+    events = asyncio.run(nodes.fetch())
+    missing = [event.reason for event in events if isinstance(event, reply.Missing)]
+    assert missing == ["TimedOut"] * (NODES_AT_ONCE + 1)
+    assert reply.Waiting() in events
+
+
+def test_an_agent_that_goes_away_is_not_waited_for():
+    def leave(order, name):
+        asyncio.get_running_loop().call_soon(nodes.uploads.close, nodes.uploads.lines[name])
+
+    nodes = Nodes(1, leave)
+    assert asyncio.run(nodes.fetch())[-1].reason == "Broken"
+
+
+@pytest.fixture
+def desk():
+    return Desk(FetchOptions(None, "home"), None, None, None, Audit(CollectorRegistry()))
+
+
+def test_a_tenant_cannot_fetch_without_end(desk, monkeypatch):
+    def fetch(confined_to, times):
+        for _ in range(times):
+            with desk.place(confined_to):
+                pass
+
+    monkeypatch.setattr("fleetprof_operator.fetching.desk._TENANT_PER_S", 1e-9)
+    fetch("shop", TENANT_AT_ONCE)
+    with pytest.raises(DeniedError, match="shop has fetched too often"):
+        fetch("shop", 1)
+    fetch("other", 1)
+    fetch("", 2 * TENANT_AT_ONCE)
+
+
+def test_all_tenants_together_leave_room_for_an_administrator(desk):
+    with contextlib.ExitStack() as stack:
+        for number in range(MAX_CONFINED):
+            stack.enter_context(desk.place(f"team-{number}"))
+        with pytest.raises(DeniedError, match="busy"):
+            stack.enter_context(desk.place("one-more"))
+        stack.enter_context(desk.place(""))
