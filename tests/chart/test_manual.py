@@ -11,7 +11,7 @@ from tests.support.chart import CHART
 from tools import host
 
 DOCS = host.CHECKOUT / "docs"
-PAGES = ("install.md", "security.md", "gitops.md", "troubleshooting.md")
+PAGES = ("install.md", "security.md", "access.md", "gitops.md", "troubleshooting.md")
 VALUES = yaml.safe_load((CHART / "values.yaml").read_text())
 SOURCES = ("node_agent", "operator", "common/fleetprof/verdict", "common/fleetprof/api/protocol.py")
 # Words that are shaped like a reason, and are something else.
