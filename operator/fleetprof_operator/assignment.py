@@ -1,5 +1,6 @@
 """A node's whole desired state."""
 
+import hashlib
 from datetime import datetime
 
 from fleetprof.api import agent_pb2
@@ -28,7 +29,7 @@ def assignment_for(fleet: Fleet, node: str, now: datetime) -> agent_pb2.Assignme
                 return None
             if policy.uid not in agent.readings or node not in fleet.nodes:
                 continue
-            generation, spec_json = agent.readings[policy.uid].report.generation, ""
+            generation, spec_json = agent.readings[policy.uid].facts.generation, ""
             expires_at = policy.status.expires_at
         selection = fleet.namespaces.selections.get(policy.uid)
         assignment.policies.add(
@@ -43,9 +44,7 @@ def assignment_for(fleet: Fleet, node: str, now: datetime) -> agent_pb2.Assignme
     return assignment
 
 
-def identity(assignment: agent_pb2.Assignment) -> list[tuple[str, int, int]]:
+def identity(assignment: agent_pb2.Assignment) -> bytes:
     """What tells two assignments apart. The time that remains differs between any two."""
-    return [
-        (policy.uid, policy.generation, hash(tuple(policy.selected_namespaces)))
-        for policy in assignment.policies
-    ]
+    parts = [(each.uid, each.generation, *each.selected_namespaces) for each in assignment.policies]
+    return hashlib.sha256(repr(parts).encode()).digest()

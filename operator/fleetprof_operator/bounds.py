@@ -38,7 +38,7 @@ def clip(text: str, length: int) -> str:
 
 
 def bounded(report: agent_pb2.Report) -> agent_pb2.Report:
-    """Return the report within bounds. The argument is used up."""
+    """Cut the report in place, and return it. Its memory is not given back: keep only copies."""
     report.DiscardUnknownFields()
     host = report.host
     host.kernel = clip(host.kernel, MAX_WORD)
@@ -73,8 +73,7 @@ def bounded(report: agent_pb2.Report) -> agent_pb2.Report:
             policy.ClearField("measurement")
         else:
             ledgers_left -= cpus
-    # A message never gives back the memory of what was cut from it; a copy does without.
-    return agent_pb2.Report.FromString(report.SerializeToString())
+    return report
 
 
 def _has_an_age(measurement: agent_pb2.Measurement) -> bool:

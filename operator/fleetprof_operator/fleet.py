@@ -12,7 +12,7 @@ from fleetprof.api.caps import Caps
 from fleetprof_operator.last_breach import Sighting
 from fleetprof_operator.namespaces import Namespaces
 from fleetprof_operator.placement import Fit, Placement
-from fleetprof_operator.reports import NEVER, Agent, readings_of
+from fleetprof_operator.reports import NEVER, Agent, Reading, head_of, readings_of
 from fleetprof_operator.resources import (
     Body,
     Moment,
@@ -50,6 +50,8 @@ class Fleet:
         self.listeners: list[Listener] = []
         self.edit_listeners: list[Callable[[str], None]] = []
         """Told the UID of each policy that is new or has a new generation."""
+        self.verdict_listeners: list[Callable[[str, str, bool], None]] = []
+        """Told a node and a UID when a report changes a verdict, and if trouble began or ended."""
 
     def mark_synced(self, now_s: float) -> None:
         self.synced_s = now_s
@@ -167,16 +169,25 @@ class Fleet:
         previous = self.agents.get(node)
         earlier = previous.readings if previous else {}
         readings = readings_of(report, earlier, self.selected.get(node, ()), now_s)
-        agent = self.agents[node] = Agent(version, connected_s, None, now_s, report, readings)
+        self.agents[node] = Agent(version, connected_s, None, now_s, head_of(report), readings)
+        changed = len(readings) != len(earlier)
         for uid, reading in readings.items():
-            latest_s = self.breaches[uid].at_s if uid in self.breaches else NEVER
-            if reading.breached_s > latest_s and uid in self.policies:
+            old, policy = earlier.get(uid), self.policies.get(uid)
+            is_news = old is None or _state(old) != _state(reading)
+            changed |= is_news
+            if policy is None:
+                continue
+            if reading.breached_s > (self.breaches[uid].at_s if uid in self.breaches else NEVER):
                 breach = reading.report.last_breach
                 self.breaches[uid] = Sighting.of(reading.breached_s, node, breach)
+            is_trouble = _trouble(old, policy) != _trouble(reading, policy)
+            if is_trouble or is_news or (old and old.measured_s == NEVER != reading.measured_s):
+                for listener in self.verdict_listeners:
+                    listener(node, uid, is_trouble)
         if previous is None or previous.connected_s != connected_s:
             self._rematch(node, now_s)
             self._tell([node])
-        elif _states(previous) != _states(agent):
+        elif changed:
             self._tell([])
 
     def mark_disconnected(self, node: str, now_s: float) -> None:
@@ -201,5 +212,9 @@ class Fleet:
             listener(nodes)
 
 
-def _states(agent: Agent) -> list[tuple[str, int, str]]:
-    return [(part.uid, part.generation, part.state) for part in agent.report.policies]
+def _state(reading: Reading) -> tuple[int, str]:
+    return reading.facts.generation, reading.facts.state
+
+
+def _trouble(reading: Reading | None, policy: Policy) -> object:
+    return reading.trouble(policy.revision.limits) if reading and policy.revision else None

@@ -34,7 +34,7 @@ def node_gist(fleet: Fleet, node: str, now_s: float) -> Gist:
     agent = fleet.agents.get(node)
     host: tuple[object, ...] = ()
     if agent is not None:
-        facts = agent.report.host
+        facts = agent.head.host
         host = (
             agent.disconnected_s is None,
             agent.version,
@@ -76,7 +76,7 @@ def node_status(
             agent_connected=False, measured_at=measured_at, policies=policies
         )
 
-    host, connected = agent.report.host, agent.disconnected_s is None
+    host, connected = agent.head.host, agent.disconnected_s is None
     total = _fresh_total(fleet, node, now.s)
     tax = None if total is None else cpu_tax(total)
     return ProfilingNodeStatus(
@@ -113,18 +113,18 @@ def _matters(fleet: Fleet, node: str, policy: Policy) -> bool:
     if reading is None:
         return False
     stopped = (State.FAILED, State.BUDGET_SUSPENDED)
-    return bool(reading.report.targets) or reading.report.state in stopped
+    return bool(reading.targets) or reading.facts.state in stopped
 
 
 def _fresh_total(fleet: Fleet, node: str, now_s: float) -> agent_pb2.Measurement | None:
     """The total is as fresh as it needs to be for the node's slowest policy."""
     agent = fleet.agents.get(node)
-    if agent is None or not agent.report.HasField("total"):
+    if agent is None or not agent.head.HasField("total"):
         return None
-    age_s = now_s - agent.received_s + agent.report.total.age_s
+    age_s = now_s - agent.received_s + agent.head.total.age_s
     revisions = (fleet.policies[uid].revision for uid in fleet.selected[node])
     fresh = any(revision and revision.limits.is_fresh(age_s) for revision in revisions)
-    return agent.report.total if fresh else None
+    return agent.head.total if fresh else None
 
 
 def _policy_entry(

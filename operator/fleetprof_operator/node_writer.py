@@ -19,11 +19,12 @@ from fleetprof_operator.fleet import Fleet
 from fleetprof_operator.kube import MERGE_PATCH, PROFILING_NODES, ApiError, Kube
 from fleetprof_operator.metrics import Metrics
 from fleetprof_operator.node_status import Gist, node_gist, node_status
-from fleetprof_operator.pacing import Backoff, Pace
+from fleetprof_operator.pacing import Agenda, Backoff, Pace
 from fleetprof_operator.resources import Moment, Node
 
 _CONCURRENT_WRITES = 8
 _FIGURE_GAP_S = 10.0
+_METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +41,18 @@ class NodeWriter:
         self._kube = kube
         self._metrics = metrics
         self._heartbeat_s = heartbeat_s
-        self._pace = Pace(fleet)
+        self._agenda = Agenda(lambda: sorted({*fleet.nodes, *self._written}))
+        self._pace = Pace(fleet, self._agenda)
         self._written: dict[str, _Written] = {}
         self._slots = asyncio.Semaphore(_CONCURRENT_WRITES)
         self._refused: dict[str, Backoff] = {}
         self._outage = Backoff()
+        fleet.verdict_listeners.append(self._hear)
+
+    def _hear(self, name: str, _uid: str, is_trouble: bool) -> None:
+        """An edit changes every node's verdicts, and trouble must not queue behind those."""
+        if is_trouble:
+            self._agenda.hurry(name)
 
     async def run(self, list_interval_s: float) -> None:
         list_due_s = 0.0
@@ -53,17 +61,18 @@ class NodeWriter:
                 await self._take_stock()
                 list_due_s = time.monotonic() + list_interval_s
             async with asyncio.TaskGroup() as group:
-                for name in {*self._fleet.nodes, *self._written}:
+                for name in self._agenda.round():
                     if self._outage.waiting:
+                        self._agenda.hurry(name)
                         break
-                    with self._pace.working():
+                    with self._pace.working(looking=True):
                         cause = self._cause(name)
                     if cause is not None:
                         await self._slots.acquire()
                         group.create_task(self._visit(name, cause))
                     await self._pace.rest()
             self._refused = {n: b for n, b in self._refused.items() if self._wanted(n)}
-            await self._pace.next_sweep()
+            await self._pace.next_round()
 
     def _wanted(self, name: str) -> Node | None:
         node = self._fleet.nodes.get(name)
@@ -154,7 +163,8 @@ class NodeWriter:
                 stored = ProfilingNodeStatus()
             gist = node_gist(self._fleet, node.name, now.s)
             body["status"] = node_status(self._fleet, node.name, now, stored).to_api()
-        await self._kube.request("PUT", f"{PROFILING_NODES.path}/{node.name}/status", body)
+        path = f"{PROFILING_NODES.path}/{node.name}/status"
+        await self._kube.request("PUT", path, body, accept=_METADATA_ONLY)
         self._written[node.name] = _Written(gist, now.s)
         self._metrics.writes.labels(NODE_KIND, cause).inc()
 

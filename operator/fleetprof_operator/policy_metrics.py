@@ -90,7 +90,7 @@ def _worst_slowdown(fleet: Fleet, policy: Policy, now_s: float) -> float | None:
         reading.figures.slowdown
         for reading in readings
         if reading
-        and reading.report.generation == revision.generation
+        and reading.facts.generation == revision.generation
         and revision.limits.is_fresh(now_s - reading.measured_s)
     )
     return max((slowdown for slowdown in slowdowns if slowdown is not None), default=None)

@@ -19,7 +19,7 @@ from fleetprof_operator.changes import Cause, heartbeat_after, policy_change
 from fleetprof_operator.fleet import Fleet
 from fleetprof_operator.kube import JSON_PATCH, POLICIES, ApiError, Kube
 from fleetprof_operator.metrics import Metrics
-from fleetprof_operator.pacing import Backoff, Pace
+from fleetprof_operator.pacing import Agenda, Backoff, Pace
 from fleetprof_operator.policy_status import policy_status
 from fleetprof_operator.resources import Body, Moment, Policy
 
@@ -51,18 +51,26 @@ class PolicyWriter:
         self._kube = kube
         self._metrics = metrics
         self._heartbeat_s = heartbeat_s
-        self._pace = Pace(fleet)
+        self._agenda = Agenda(self._by_rank)
+        self._pace = Pace(fleet, self._agenda)
         self._records: dict[str, _Record] = {}
         self._allowances: dict[str, events.Allowance] = {}
         """A tenant's is its namespace's, so that making a policy anew earns no further Events."""
         self._edited: set[str] = set()
-        fleet.edit_listeners.append(self._edited.add)
+        fleet.edit_listeners += [self._edited.add, self._agenda.hurry]
+        fleet.verdict_listeners.append(lambda _node, uid, _is_trouble: self._agenda.hurry(uid))
+
+    def _by_rank(self) -> list[str]:
+        policies = self._fleet.policies
+        return sorted(policies, key=lambda uid: policies[uid].rank)
 
     async def run(self) -> None:
         policies = self._fleet.policies
+        for uid in self._by_rank():
+            self._agenda.hurry(uid)
         while True:
             self._metrics.by_policy.choose(self._fleet)
-            for uid in sorted(policies, key=lambda uid: policies[uid].rank):
+            for uid in self._agenda.round():
                 # A new generation doesn't wait for its turn: its deadline isn't stored yet.
                 edited = self._edited - {uid}
                 self._edited.clear()
@@ -73,7 +81,7 @@ class PolicyWriter:
             now_s = time.monotonic()
             self._allowances = {k: a for k, a in self._allowances.items() if not a.is_full(now_s)}
             self._count_conditions()
-            await self._pace.next_sweep()
+            await self._pace.next_round()
 
     async def _visit(self, uid: str) -> None:
         policy = self._fleet.policies.get(uid)
@@ -83,6 +91,7 @@ class PolicyWriter:
         if record.backoff.waiting or (
             policy.namespace and time.monotonic() < record.written_s + _TENANT_GAP_S
         ):
+            self._agenda.hurry(uid)
             return
         try:
             await self._update(policy, record)
@@ -98,12 +107,15 @@ class PolicyWriter:
 
     async def _update(self, policy: Policy, record: _Record) -> None:
         now = Moment.now()
-        with self._pace.working(), self._metrics.evaluation.time():
+        with self._pace.working(looking=True), self._metrics.evaluation.time():
             status = policy_status(self._fleet, policy.uid, now)
             self._metrics.by_policy.observe(self._fleet, policy, status, now.s)
             heartbeat_s = heartbeat_after(self._heartbeat_s, f"{policy.uid}{record.written_s}")
             cause = policy_change(policy.status, status, heartbeat_s)
-        if cause is None or (cause is Cause.FIGURE and now.s < record.written_s + _FIGURE_GAP_S):
+        if cause is None:
+            return
+        if cause is Cause.FIGURE and now.s < record.written_s + _FIGURE_GAP_S:
+            self._agenda.hurry(policy.uid)
             return
         patch = [
             # The name may have passed to a new policy, of which this status says nothing.

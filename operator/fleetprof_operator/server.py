@@ -96,6 +96,10 @@ class ControlServer:
                 # A whole fleet dials at once after a restart; gRPC turns away all but 1,000.
                 ("grpc.server.max_pending_requests", 20_000),
                 ("grpc.server.max_pending_requests_hard_limit", 30_000),
+                # These buffers are kept for each connection, and by default grow with its reports.
+                ("grpc.experimental.tcp_max_read_buffer_size", 8192),
+                ("grpc.tsi.max_frame_size", 1024),
+                ("grpc.enable_channelz", 0),
             ],
         )
 
@@ -230,39 +234,47 @@ class ControlServer:
         messages = Bucket(MESSAGES_PER_S, MESSAGES_AT_ONCE, time.monotonic())
         volume = Bucket(_BYTES_PER_S, protocol.MAX_MESSAGE_BYTES, time.monotonic())
         while isinstance(data := await context.read(), bytes) and not stream.ousted.done():
-            now_s = time.monotonic()
-            message = _decode(data)
-            if message.HasField("report"):
-                self._metrics.reports.inc()
-                report = bounded(message.report)
-                stream.fleet.put_report(
-                    stream.node, stream.version, stream.connected_s, report, now_s
-                )
-            elif message.HasField("token"):  # Anything else is from a later release.
-                if not re.fullmatch(protocol.TOKEN_PATTERN, message.token):
-                    raise RefusalError(Reason.INVALID_TOKEN, "what was sent is not a token")
-                stream.held.token = message.token
-            if delay_s := max(messages.borrow(1, now_s), volume.borrow(len(data), now_s)):
+            now_s, size = time.monotonic(), len(data)
+            self._take(stream, _decode(data), now_s)
+            del data  # What a stream holds while it waits is held for every node.
+            if delay_s := max(messages.borrow(1, now_s), volume.borrow(size, now_s)):
                 self._metrics.held_back.inc()
                 await asyncio.sleep(delay_s)
+
+    def _take(self, stream: _Stream, message: agent_pb2.AgentMessage, now_s: float) -> None:
+        if message.HasField("report"):
+            self._metrics.reports.inc()
+            report = bounded(message.report)
+            stream.fleet.put_report(stream.node, stream.version, stream.connected_s, report, now_s)
+        elif message.HasField("token"):  # Anything else is from a later release.
+            if not re.fullmatch(protocol.TOKEN_PATTERN, message.token):
+                raise RefusalError(Reason.INVALID_TOKEN, "what was sent is not a token")
+            stream.held.token = message.token
 
     async def _send(self, stream: _Stream, line: Line, context: Context) -> None:
         """Only the newest assignment is ever sent, so a slow agent has no queue to work off."""
         sent = None
         while not stream.ousted.done():
             stream.wake.clear()
-            assignment = assignment_for(stream.fleet, stream.node, datetime.now(UTC))
-            if assignment is not None and identity(assignment) != sent:
-                sent = identity(assignment)
-                message = agent_pb2.OperatorMessage(assignment=assignment)
-                stream.writing = asyncio.ensure_future(context.write(message))
-                await asyncio.shield(stream.writing)
-                self._metrics.assignments.inc()
+            sent = await self._assign(stream, sent, context)
             while order := line.next_order():
-                message = agent_pb2.OperatorMessage(fetch=order)
-                stream.writing = asyncio.ensure_future(context.write(message))
-                await asyncio.shield(stream.writing)
+                await _write(stream, agent_pb2.OperatorMessage(fetch=order), context)
             await stream.wake.wait()
+
+    async def _assign(self, stream: _Stream, sent: bytes | None, context: Context) -> bytes | None:
+        """Return the identity of the last assignment that was sent."""
+        assignment = assignment_for(stream.fleet, stream.node, datetime.now(UTC))
+        if assignment is None or (latest := identity(assignment)) == sent:
+            return sent
+        await _write(stream, agent_pb2.OperatorMessage(assignment=assignment), context)
+        self._metrics.assignments.inc()
+        return latest
+
+
+async def _write(stream: _Stream, message: agent_pb2.OperatorMessage, context: Context) -> None:
+    stream.writing = asyncio.ensure_future(context.write(message))
+    await asyncio.shield(stream.writing)
+    stream.writing = None
 
 
 def _bounds_on_strangers(max_connections: int) -> list[tuple[str, int]]:

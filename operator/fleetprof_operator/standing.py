@@ -8,16 +8,14 @@ from collections.abc import Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
-from fleetprof.api.protocol import REPORT_HEARTBEAT_S, Cause, State, in_force
+from fleetprof.api.protocol import REPORT_HEARTBEAT_S, Cause, State
 from fleetprof.api.status import NodeEntry
-from fleetprof.verdict.breaches import breach_figure
 from fleetprof.verdict.conditions import AGENT_MISSING, Verdict
 from fleetprof.verdict.idle import Idle
 from fleetprof.verdict.node import node_entry
 from fleetprof.verdict.quality import Shares
-from fleetprof.verdict.restraint import is_current, restraint_reason
 from fleetprof_operator.fleet import Fleet
-from fleetprof_operator.reports import NEVER, Agent, Figures, Reading
+from fleetprof_operator.reports import NEVER, UNMEASURED, Agent, Reading
 from fleetprof_operator.resources import Moment, Revision
 
 AGENT_STUCK = "AgentStuck"
@@ -36,6 +34,8 @@ class Phase(Enum):
 
 
 BROKEN = (Phase.FAILED, Phase.STUCK, Phase.MISSING)
+_IN_FORCE, _MISSING = Phase.IN_FORCE, Phase.MISSING
+"""Looking up a member of an enum is slow."""
 
 
 class Standing(NamedTuple):
@@ -74,39 +74,39 @@ def standing_of(fleet: Fleet, node: str, uid: str, revision: Revision, now_s: fl
         matched_s = fleet.nodes[node].since_s
     agent = fleet.agents.get(node)
     reading = agent.readings.get(uid) if agent else None
-    if reading is not None and reading.report.generation != revision.generation:
+    if reading is not None and reading.facts.generation != revision.generation:
         reading = None
     phase = _phase(agent, reading, revision, matched_s, fleet.grace_s, now_s)
     measured_s = reading.measured_s if reading else NEVER
     joining = (
-        max(revision.seen_s, measured_s) < matched_s
+        measured_s < matched_s
+        and revision.seen_s < matched_s
         and now_s <= matched_s + fleet.grace_s + revision.interval_s
         and phase not in BROKEN
     )
     if reading is None:
         return Standing(node, phase, joining)
 
-    limits, report = revision.limits, reading.report
+    limits, facts = revision.limits, reading.facts
     fresh = limits.is_fresh(now_s - measured_s)
-    tax, slowdown, drop_rate, idle, quality = reading.figures if fresh else Figures()
+    tax, slowdown, drop_rate, idle, quality = reading.figures if fresh else UNMEASURED
     breach = limits.cost_breach(tax, slowdown)
-    judged = slowdown if breach == Cause.TARGET_SLOWDOWN else tax
-    restraint = restraint_reason(report)
-    current = is_current(limits, report, now_s - reading.received_s)
-    if current and restraint == State.BUDGET_SUSPENDED:
-        suspended_for = report.restraint.suspended_for
-        breach, judged = suspended_for.reason or restraint, breach_figure(suspended_for)
-    known = phase is not Phase.MISSING
+    judged = slowdown if breach and breach == Cause.TARGET_SLOWDOWN else tax
+    # As verdict.restraint.is_current has it, which needs the report parsed.
+    current = limits.is_fresh(now_s - reading.received_s) if facts.is_in_force else fresh
+    if current and facts.suspension:
+        breach, judged = facts.suspension
+    known = phase is not _MISSING
     return Standing(
         node,
         phase,
         joining,
-        report.state if known else "",
-        report.frequency_hz,
-        report.stack_depth,
-        tuple([notice.message for notice in report.notices]) if report.notices else (),
-        report.targets if known else 0,
-        not fresh and measured_s != NEVER,
+        state=facts.state if known else "",
+        frequency_hz=facts.frequency_hz,
+        stack_depth=facts.stack_depth,
+        notices=facts.notices,
+        targets=reading.targets if known else 0,
+        stale=not fresh and measured_s != NEVER,
         tax=tax,
         slowdown=slowdown,
         drop_rate=drop_rate,
@@ -116,10 +116,10 @@ def standing_of(fleet: Fleet, node: str, uid: str, revision: Revision, now_s: fl
         breach=breach,
         judged=judged,
         dropping=limits.dropping(drop_rate),
-        restraint=restraint,
-        throttled=bool(restraint) if current else None,
-        export=report.export.reason,
-        export_failed=report.export.failed if current else None,
+        restraint=facts.restraint,
+        throttled=bool(facts.restraint) if current else None,
+        export=facts.export,
+        export_failed=facts.export_failed if current else None,
     )
 
 
@@ -133,8 +133,9 @@ def _phase(
 ) -> Phase:
     if agent is None:
         return Phase.IN_GRACE if now_s <= matched_s + grace_s else Phase.MISSING
-    state = reading.report.state if reading else ""
-    running = in_force(state)
+    running = reading is not None and reading.facts.is_in_force
+    if running and now_s <= agent.received_s + grace_s and agent.disconnected_s is None:
+        return _IN_FORCE  # What the rest would find, for nearly every node.
     # A policy in force is reported on every interval; otherwise only the heartbeat is promised.
     silence_s = min(revision.limits.max_age_s, _SILENCE_S) if running else _SILENCE_S
     lost_s = agent.received_s + silence_s
@@ -144,7 +145,7 @@ def _phase(
         return Phase.MISSING
     if running:
         return Phase.IN_FORCE
-    if state == State.FAILED:
+    if reading and reading.facts.state == State.FAILED:
         return Phase.FAILED
     in_force_s = reading.in_force_s if reading else NEVER
     if now_s <= max(matched_s, revision.seen_s, in_force_s) + grace_s:
@@ -173,7 +174,7 @@ def entry_of(
         now.wall,
         previous,
         ready=absence(standing.phase, [standing.node], revision.generation),
-        host=agent.report.host if agent else None,
+        host=agent.head.host if agent else None,
         caps=revision.caps,
     )
 

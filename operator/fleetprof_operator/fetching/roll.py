@@ -71,7 +71,7 @@ def _has_reported(fleet: Fleet, connected: Container[str], name: str) -> bool:
 def can_answer(fleet: Fleet, connected: Container[str], name: str) -> bool:
     return (
         _has_reported(fleet, connected, name)
-        and FETCH_FEATURE in fleet.agents[name].report.host.features
+        and FETCH_FEATURE in fleet.agents[name].head.host.features
     )
 
 
@@ -102,7 +102,7 @@ def hosts(fleet: Fleet, name: str, namespace: str) -> bool:
     """Whether the node last reported targets for one of the namespace's own policies."""
     agent = fleet.agents.get(name)
     return agent is not None and any(
-        reading.report.targets
+        reading.targets
         for uid, reading in agent.readings.items()
         if uid in fleet.policies and fleet.policies[uid].namespace == namespace
     )

@@ -1,0 +1,158 @@
+"""What the operator does per report, per sweep and per round, counted and never timed."""
+
+import asyncio
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fleetprof.api.agent_pb2 import CpuLedger, Measurement
+from fleetprof.api.status import MAX_STATUS_NODES
+from fleetprof.verdict.figures import ledger_of
+from fleetprof.verdict.idle import idleness
+from fleetprof_operator.metrics import Metrics
+from fleetprof_operator.node_status import node_gist
+from fleetprof_operator.node_writer import NodeWriter
+from fleetprof_operator.pacing import ROUND_S, SWEEP_MS_AT_ONCE, SWEEP_MS_PER_S, Agenda
+from fleetprof_operator.reports import Reading
+from tests.support.scripted_agent import measurement, throttled
+from tests.support.simulated_fleet import SimulatedFleet
+
+NODES = [f"node-{number:03}" for number in range(200)]
+COUNTS = [field.name for field in CpuLedger.DESCRIPTOR.fields]
+
+
+def running(*nodes):
+    sim = SimulatedFleet(*nodes)
+    sim.apply()
+    sim.report(*nodes)
+    return sim
+
+
+@given(
+    st.lists(st.dictionaries(st.sampled_from(COUNTS), st.integers(0, 3), max_size=3), max_size=5)
+)
+def test_a_readings_figures_are_those_of_the_sum_over_its_cpus(cpus):
+    sim, measured = running("a"), Measurement(cpus=cpus)
+    sim.report("a", measurement=measured)
+    figures, ledger = sim.fleet.agents["a"].readings["p"].figures, ledger_of(measured)
+    assert (figures.drop_rate, figures.idle) == (ledger.drop_rate, idleness(ledger))
+
+
+def test_only_the_reports_of_nodes_that_a_status_shows_are_parsed_again(monkeypatch):
+    sim, parsed, parse = running(*NODES), [], Reading.report.fget
+    monkeypatch.setattr(Reading, "report", property(lambda r: parsed.append(r) or parse(r)))
+    sim.report(*NODES)
+    for node in NODES:
+        node_gist(sim.fleet, node, sim.now_s)
+    assert not parsed
+    assert sim.status().summary.profiling_nodes == len(NODES)
+    assert len(parsed) == MAX_STATUS_NODES
+
+
+def test_nodes_that_report_alike_share_what_is_kept_of_it():
+    readings = [agent.readings["p"] for agent in running(*NODES).fleet.agents.values()]
+    assert len({id(reading.facts) for reading in readings}) == 1
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        {"tax": 0.02},
+        {"measurement": measurement(map_full=1)},
+        {"state": "Failed"},
+        {"export": {"failed": True, "reason": "Refused"}},
+        throttled(7),
+    ],
+    ids=["tax", "drops", "failure", "export", "throttling"],
+)
+def test_trouble_is_told_once_as_it_begins_and_once_as_it_ends(trouble):
+    sim, told = running("a"), []
+    sim.fleet.verdict_listeners.append(lambda *news: told.append(news))
+    for fields in ({"tax": 0.005}, {"targets": 9}):
+        sim.report("a", **fields)
+    assert not told
+    for fields in (trouble, trouble, {}, {}):
+        sim.report("a", **fields)
+    assert told == [("a", "p", True)] * 2
+
+
+def test_an_edit_and_its_first_measurement_are_news_but_no_trouble():
+    sim, told = running("a"), []
+    sim.fleet.verdict_listeners.append(lambda *news: told.append(news))
+    sim.apply(priority=1)
+    for fields in ({"measurement": None}, {"measurement": None}, {}, {}):
+        sim.report("a", **fields)
+    assert told == [("a", "p", False)] * 2
+
+
+class Rounds:
+    """An agenda over NODES, on a clock that moves only when told to."""
+
+    def __init__(self):
+        self.now_s = 0.0
+        self.agenda = Agenda(lambda: NODES, lambda: self.now_s)
+
+    def next(self, look_ms=0.0, write_s=0.0):
+        visited = []
+        for key in self.agenda.round():
+            visited.append(key)
+            self.agenda.charge(look_ms / 1000)
+            self.now_s += write_s
+        self.now_s += ROUND_S
+        return visited
+
+
+def test_a_cheap_sweep_takes_in_everything_in_every_round():
+    rounds = Rounds()
+    assert [rounds.next(look_ms=0.1) for _ in range(5)] == [NODES] * 5
+
+
+def test_a_dear_sweep_keeps_to_its_share_and_leaves_nothing_out():
+    rounds = Rounds()
+    visits = [rounds.next(look_ms=10) for _ in range(30)]
+    assert len(visits[0]) == SWEEP_MS_AT_ONCE / 10
+    assert {len(visited) for visited in visits[1:20]} == {SWEEP_MS_PER_S * ROUND_S / 10}
+    assert [key for visited in visits for key in visited][: len(NODES) + 1] == [*NODES, NODES[0]]
+
+
+def test_what_is_urgent_goes_ahead_of_a_backlog_and_does_not_starve_it():
+    rounds = Rounds()
+    assert rounds.next(write_s=0.4 * ROUND_S) == NODES[:3]
+    assert rounds.agenda.is_behind
+    for key in (NODES[-1], NODES[4], NODES[-1]):
+        rounds.agenda.hurry(key)
+    assert rounds.next(write_s=0.4 * ROUND_S) == [NODES[-1], NODES[4], NODES[3], *NODES[5:7]]
+
+
+class RecordingKube:
+    """Stands in for the API server, to see the order of writes."""
+
+    def __init__(self):
+        self.written = asyncio.Queue()
+
+    async def items(self, *_, **__):
+        for item in ():
+            yield item
+
+    async def get(self, *_):
+        return None
+
+    async def request(self, method, path, body, **_):
+        if method == "PUT":
+            self.written.put_nowait(body["metadata"]["name"])
+        return body
+
+
+def test_a_node_in_trouble_is_written_first_and_every_node_once():
+    async def write_all():
+        sim, kube = running(*NODES[:30]), RecordingKube()
+        writer = NodeWriter(sim.fleet, kube, Metrics(), heartbeat_s=300)
+        sim.report(NODES[20], tax=0.02)
+        writing = asyncio.create_task(writer.run(list_interval_s=300))
+        try:
+            return [await kube.written.get() for _ in range(30)]
+        finally:
+            writing.cancel()
+
+    assert asyncio.run(write_all()) == [NODES[20], *NODES[:20], *NODES[21:30]]
