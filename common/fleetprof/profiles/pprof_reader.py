@@ -1,7 +1,8 @@
 """Decodes the profiles that fleetprof writes, and refuses anything that it can't vouch for."""
 
 import zlib
-from typing import BinaryIO
+from collections.abc import Callable
+from typing import Any, BinaryIO
 
 from google.protobuf.message import DecodeError
 
@@ -25,22 +26,29 @@ _RATIO_FROM_BYTES = 8 << 20
 _GZIP_MAGIC = b"\x1f\x8b"
 _REWRITTEN = "Another tool may have merged or filtered it; use the original files."
 
+FrameOf = Callable[[tuple[Any, ...]], Frame]
+"""Makes a frame from its fields. A reader of many files can share frames among them."""
 
-def decode(stream: BinaryIO, source: str, timestamps: bool = True) -> Profile:
+
+def decode(
+    stream: BinaryIO, source: str, timestamps: bool = True, frame_of: FrameOf = Frame._make
+) -> Profile:
     """`source` names the stream in errors. Timestamps take about 140 bytes of memory each."""
     try:
         message = pprof_pb2.Profile.FromString(content_of(stream, source))
     except DecodeError:
         raise BadInputError(f"{source} is not a profile: it holds no pprof data.") from None
-    return from_message(message, source, timestamps)
+    return from_message(message, source, timestamps, frame_of)
 
 
-def from_message(message: pprof_pb2.Profile, source: str, timestamps: bool) -> Profile:
+def from_message(
+    message: pprof_pb2.Profile, source: str, timestamps: bool, frame_of: FrameOf = Frame._make
+) -> Profile:
     try:
         header = _header(message, source)
         if not timestamps:
             message.ClearField("timelines")
-        _add_samples(message, header)
+        _add_samples(message, header, frame_of)
     except NewerVersionError as error:
         raise BadInputError(
             f"{source} has format version {error}, and this fleetprof reads up to version "
@@ -114,35 +122,31 @@ def _header(message: pprof_pb2.Profile, source: str) -> Header:
     return parse_header(headers[0].decode("utf-8", "replace"))
 
 
-def _add_samples(message: pprof_pb2.Profile, header: Header) -> None:
+def _add_samples(message: pprof_pb2.Profile, header: Header, frame_of: FrameOf) -> None:
+    """Uses the message up."""
     # Dictionaries, since a list would accept a negative index.
     strings = dict(enumerate(raw.decode("utf-8", "backslashreplace") for raw in message.strings))
     intervals = dict(enumerate(header.profile.intervals, 1))
-    frame_at = _frames(message, strings, header.kinds).__getitem__
+    frame_at = _frames(message, strings, header.kinds, frame_of).__getitem__
     timed: dict[int, list[tuple[Stack, int]]] = {each.interval: [] for each in message.timelines}
     if len(timed) < len(message.timelines):
         raise ValueError("an interval has two sets of timestamps")
-    pods: dict[Pod, Pod] = {}
+    owners: dict[bytes, tuple[str, int, Pod | None, str, int]] = {}
     off_cpu = header.profile.kind is ProfileKind.OFF_CPU
     for sample in message.samples:
-        labels = {strings[label.key]: label for label in sample.labels}
-        count = sample.values[0]
+        count, frames = sample.values[0], tuple(map(frame_at, sample.location_ids[:]))
         if count < 0:
             raise ValueError("it has a negative count")
-        process = strings[labels["process"].text] if "process" in labels else ""
-        pid = labels["pid"].number if "pid" in labels else 0
-        pod = None
-        if "namespace" in labels:
-            pod = Pod(*(strings[labels[key].text] if key in labels else "" for key in POD_LABELS))
-            pod = pods.setdefault(pod, pod)
-        state = strings[labels["state"].text] if off_cpu else ""
-        if off_cpu and state not in STATES:
-            raise ValueError("a thread is in an unknown state")
-        stack = Stack(process, pid, tuple(map(frame_at, sample.location_ids)), pod, state)
-        number = labels["interval"].number
+        # Labels are slow to read, and few samples have a set of their own.
+        sample.ClearField("values")
+        sample.ClearField("location_ids")
+        if (owner := owners.get(key := sample.SerializeToString())) is None:
+            owner = owners[key] = _owner(sample, strings, off_cpu)
+        process, pid, pod, state, number = owner
+        stack = Stack(process, pid, frames, pod, state)
         counts = intervals[number].counts
         if count:
-            counts[stack] += count
+            counts[stack] = counts.get(stack, 0) + count
             if number in timed:
                 timed[number].append((stack, count))
     unpack = timeline.unpack_blocks if off_cpu else timeline.unpack
@@ -150,11 +154,31 @@ def _add_samples(message: pprof_pb2.Profile, header: Header) -> None:
         intervals[each.interval].timeline = unpack(each.columns, timed[each.interval])
 
 
+def _owner(
+    sample: pprof_pb2.Sample, strings: dict[int, str], off_cpu: bool
+) -> tuple[str, int, Pod | None, str, int]:
+    """Its process, PID, pod, state and interval."""
+    labels = {strings[label.key]: label for label in sample.labels}
+    process = strings[labels["process"].text] if "process" in labels else ""
+    pid = labels["pid"].number if "pid" in labels else 0
+    pod = None
+    if "namespace" in labels:
+        pod = Pod(*(strings[labels[key].text] if key in labels else "" for key in POD_LABELS))
+    state = strings[labels["state"].text] if off_cpu else ""
+    if off_cpu and state not in STATES:
+        raise ValueError("a thread is in an unknown state")
+    return process, pid, pod, state, labels["interval"].number
+
+
 def _frames(
-    message: pprof_pb2.Profile, strings: dict[int, str], kinds: dict[int, FrameKind]
+    message: pprof_pb2.Profile,
+    strings: dict[int, str],
+    kinds: dict[int, FrameKind],
+    frame_of: FrameOf,
 ) -> dict[int, Frame]:
-    names = {function.id: strings[function.name] for function in message.functions}
-    files = {function.id: strings[function.filename] for function in message.functions}
+    functions = {
+        each.id: (strings[each.name], strings[each.filename]) for each in message.functions
+    }
     mappings = {
         mapping.id: (
             kinds.get(mapping.id, FrameKind.NATIVE),
@@ -163,13 +187,11 @@ def _frames(
         )
         for mapping in message.mappings
     }
-    return {
-        location.id: Frame(
-            names[location.lines[0].function_id],
-            *mappings[location.mapping_id],
-            location.address,
-            files[location.lines[0].function_id],
-            max(location.lines[0].line, 0),
-        )
-        for location in message.locations
-    }
+    frames = {}
+    for location in message.locations:
+        line = location.lines[0]
+        (name, file), number = functions[line.function_id], line.line
+        kind, binary, build_id = mappings[location.mapping_id]
+        fields = name, kind, binary, build_id, location.address, file, number if number > 0 else 0
+        frames[location.id] = frame_of(fields)
+    return frames

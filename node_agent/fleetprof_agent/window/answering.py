@@ -6,7 +6,7 @@ from fleetprof.profiles.model import Profile
 from fleetprof.profiles.pprof import encode
 from fleetprof_agent.window.jobs import FetchError, Found, QueryJob
 from fleetprof_agent.window.narrowing import narrowed
-from fleetprof_agent.window.pile import RARE, Pile, read, span_of
+from fleetprof_agent.window.pile import RARE, Pile, span_of
 
 MAX_TIMESTAMPS = 500_000
 TOO_LARGE = FetchError(
@@ -29,10 +29,10 @@ def answer(job: QueryJob) -> Found:
     query, (start_ns, end_ns) = job.query, job.query.span
     pile, corrupt, vanished, notices = Pile(), [], [], {}
     timestamps = query.timestamps and not any(each.stored.level for each in job.sources)
-    moments = 0
+    moments, exact_offsets = 0, True
     for source in job.sources:
         try:
-            profile = read(source, job.skew_ns, timestamps)
+            profile = pile.read(source, job.skew_ns, timestamps)
         except FileNotFoundError:
             vanished.append(source.stored)
             continue
@@ -43,7 +43,7 @@ def answer(job: QueryJob) -> Found:
         if profile.policy != query.policy:
             corrupt.append(source.stored)
             continue
-        pile.exact_offsets &= profile.exact_offsets
+        exact_offsets &= profile.exact_offsets
         for interval in profile.intervals:
             from_ns, to_ns = span_of([interval], job.skew_ns)
             if to_ns <= start_ns or from_ns >= end_ns:
@@ -51,8 +51,7 @@ def answer(job: QueryJob) -> Found:
             part = narrowed(interval, query)
             moments += sum(map(len, part.timeline.values()))
             pile.add(part)
-            if pile.is_full:
-                pile.fold_rare()
+            if pile.is_full and pile.make_room():
                 if pile.is_full:
                     raise TOO_LARGE
                 notices.update([_FOLDED])
@@ -65,7 +64,7 @@ def answer(job: QueryJob) -> Found:
         intervals, notices = [], {}  # Where and when a policy runs for others is not its business.
     elif query.timestamps and not timestamps:
         notices.update([_NO_TIMESTAMPS])
-    profile = Profile(query.policy, job.node, intervals, pile.exact_offsets)
+    profile = Profile(query.policy, job.node, intervals, exact_offsets)
     content = encode(profile) if intervals else b""
     if len(content) > MAX_UPLOAD_BYTES:
         raise TOO_LARGE

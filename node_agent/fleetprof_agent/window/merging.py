@@ -12,7 +12,7 @@ from fleetprof.profiles.model import Profile
 from fleetprof.profiles.pprof import encode
 from fleetprof.profiles.stored import Stored
 from fleetprof_agent.window.jobs import Merged, MergeJob, Source
-from fleetprof_agent.window.pile import Pile, read, span_of
+from fleetprof_agent.window.pile import Pile, span_of
 
 
 def merged(job: MergeJob) -> Iterator[Merged]:
@@ -33,7 +33,7 @@ def _next_run(job: MergeJob, sources: list[Source]) -> Merged:
     likeness = None
     while sources and not pile.is_full:
         try:
-            profile = read(sources[-1], job.skew_ns, timestamps=False)
+            profile = pile.read(sources[-1], job.skew_ns, timestamps=False)
         except (FileNotFoundError, BadInputError):
             corrupt.append(sources.pop().stored)
             continue

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import islice
+from typing import Any
 
 from fleetprof.errors import BadInputError
 from fleetprof.profiles import merge
@@ -16,26 +18,23 @@ _STACK_WEIGHT, _FRAME_WEIGHT, _NEW_FRAME_WEIGHT = 500, 16, 900
 _NAMES_PRECISION_NS = 1000
 
 
-def read(source: Source, skew_ns: int, timestamps: bool) -> Profile:
-    """Dated by today's wall clock, whatever that showed then. Raises OSError or BadInputError."""
-    with open(source.path, "rb") as file:
-        profile = decode(file, source.path, timestamps)
-    if not profile.intervals or profile.kind is not source.stored.kind:
-        raise BadInputError(f"{source.path} does not hold what its name says.")
-    shift_ns = source.stored.start_ns + skew_ns - min(each.start_ns for each in profile.intervals)
-    if abs(shift_ns) >= _NAMES_PRECISION_NS:
-        for interval in profile.intervals:
-            interval.start_ns += shift_ns
-            for moments in interval.timeline.values():
-                moments[:] = [(at_ns + shift_ns, *rest) for at_ns, *rest in moments]
-    return profile
+class _SharedFrame(Frame):
+    """There is one for each value, so its address will do as a hash, which is far cheaper."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+
+
+class _Frames(dict[tuple[Any, ...], Frame]):
+    def __missing__(self, fields: tuple[Any, ...]) -> Frame:
+        frame = self[fields] = _SharedFrame._make(fields)
+        return frame
 
 
 class Pile:
     def __init__(self) -> None:
         self.intervals: list[Interval] = []
-        self.exact_offsets = True
-        self._frames: dict[Frame, Frame] = {}
+        self._frames = _Frames()
         self._stacks_weight = 0
 
     @property
@@ -46,42 +45,58 @@ class Pile:
     def _weight(self) -> int:
         return self._stacks_weight + len(self._frames) * _NEW_FRAME_WEIGHT
 
+    def read(self, source: Source, skew_ns: int, timestamps: bool) -> Profile:
+        """Dated by today's wall clock, whatever it showed then. Raises OSError or BadInputError."""
+        with open(source.path, "rb") as file:
+            profile = decode(file, source.path, timestamps, self._frames.__getitem__)
+        if not profile.intervals or profile.kind is not source.stored.kind:
+            raise BadInputError(f"{source.path} does not hold what its name says.")
+        shift_ns = source.stored.start_ns - span_of(profile.intervals, skew_ns)[0]
+        if abs(shift_ns) >= _NAMES_PRECISION_NS:
+            for interval in profile.intervals:
+                interval.start_ns += shift_ns
+                for moments in interval.timeline.values():
+                    moments[:] = [(at_ns + shift_ns, *rest) for at_ns, *rest in moments]
+        return profile
+
     def add(self, interval: Interval) -> None:
-        """Takes the interval over."""
+        """Takes one that `read` gave, or a part of it."""
         joins = bool(self.intervals) and merge.continues(self.intervals[-1], interval)
-        known = self.intervals[-1].counts if joins else {}
-        fresh = {stack: self._shared(stack) for stack in interval.counts if stack not in known}
-        if fresh:
-            counts, timeline = interval.counts, interval.timeline
-            interval.counts = Counter({fresh.get(key, key): n for key, n in counts.items()})
-            interval.timeline = {fresh.get(key, key): each for key, each in timeline.items()}
+        known = len(self.intervals[-1].counts) if joins else 0
         merge.append(self.intervals, interval)
+        counts = self.intervals[-1].counts
+        self._stacks_weight += sum(map(_weight_of, islice(reversed(counts), len(counts) - known)))
 
     def drop_timestamps(self) -> None:
         for interval in self.intervals:
             interval.timeline = {}
 
-    def fold_rare(self) -> None:
-        """Frees half of the room, if it can. Each process and pod keeps its total."""
+    def make_room(self) -> bool:
+        """Frees half, if it can. Returns whether stacks were folded for it.
+
+        Each pod and process name keeps its total.
+        """
+        used = {frame for each in self.intervals for stack in each.counts for frame in stack.frames}
+        self._frames = _Frames({tuple(frame): frame for frame in used})
+        if self._weight < MAX_WEIGHT * 0.75:
+            return False  # It was the frames of what a filter left out.
         self.drop_timestamps()
         ranked = [(n, each, stack) for each in self.intervals for stack, n in each.counts.items()]
         ranked.sort(key=lambda entry: -entry[0])
-        self._frames, self._stacks_weight = {}, 0
+        self._frames, self._stacks_weight = _Frames(), 0
         for interval in self.intervals:
             interval.counts = Counter()
         for count, interval, stack in ranked:
             kept = stack if self._weight < MAX_WEIGHT / 2 else stack._replace(pid=0, frames=(RARE,))
-            if kept in interval.counts:
-                interval.counts[kept] += count
-            else:
-                interval.counts[self._shared(kept)] = count
+            if kept not in interval.counts:
+                self._stacks_weight += _weight_of(kept)
+                self._frames.update(zip(map(tuple, kept.frames), kept.frames, strict=True))
+            interval.counts[kept] += count
+        return True
 
-    def _shared(self, stack: Stack) -> Stack:
-        """Each file brings its own copy of every frame, and one is enough."""
-        self._stacks_weight += _STACK_WEIGHT + _FRAME_WEIGHT * len(stack.frames)
-        return stack._replace(
-            frames=tuple(map(self._frames.setdefault, stack.frames, stack.frames))
-        )
+
+def _weight_of(stack: Stack) -> int:
+    return _STACK_WEIGHT + _FRAME_WEIGHT * len(stack.frames)
 
 
 def span_of(intervals: Iterable[Interval], skew_ns: int) -> tuple[int, int]:

@@ -1,12 +1,12 @@
 """The window on disk, and its index. Any method may wait for the disk, and any thread may call."""
 
 import contextlib
-import errno
+import functools
 import logging
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from fleetprof.profiles.stored import Loss, held_still
 from fleetprof_agent.host import boot_id
 from fleetprof_agent.window import tiers
 from fleetprof_agent.window.clock import Clock
+from fleetprof_agent.window.full_disk import FullDisk
 from fleetprof_agent.window.jobs import Merged, MergeJob, Query, QueryJob, Source
 from fleetprof_agent.window.notes import NotesFile
 from fleetprof_agent.window.shares import next_to_give_way
@@ -28,9 +29,6 @@ MAX_AGE_NS = (24 * 60 + 5) * 60 * 10**9
 """With some minutes over, so that a query for a whole day finds it."""
 _IDLE_NOTE_NS = 600 * 10**9
 _SKIPPED_NS = 5 * 10**9
-_BETWEEN_FUTILE_EVICTIONS_NS = 300 * 10**9
-_SPARE_BYTES = 12 << 10
-"""Enough for the assignment and the notes. Whatever filled the disk may take any more."""
 _MAX_FILES = 32_768
 """Bounds the index, however many bytes are allowed."""
 
@@ -65,8 +63,6 @@ class Window:
         self._lock = threading.Lock()
         self._shelves: dict[str, Shelf] = {}
         self._idle: dict[Series, _Idle] = {}
-        self._may_evict_at_ns = self._floor_bytes = 0
-        self._was_full = False
         self.figures = Figures()
         """As of the last `tidy`."""
         self.discarded: Counter[GapReason] = Counter()
@@ -78,6 +74,7 @@ class Window:
         self._notes = self._notes_file.load()
         ends_ns = [ns for each in self._shelves.values() for ns in each.ends_ns.values()]
         self._clock = Clock(boot_id(), self._notes.clock, max(ends_ns, default=0))
+        self._full_disk = FullDisk(self._clock.now_ns, self._used_bytes, self._evict_any)
         self.origin_ns = self._clock.setting.origin_ns
         """The window's time is this plus the boot clock."""
         now_ns = self._clock.now_ns()
@@ -141,7 +138,7 @@ class Window:
     def plan_merges(self, only_if_pressed: bool) -> list[MergeJob]:
         with self._lock:
             used_bytes = self._used_bytes()
-            is_pressed, self._was_full = self._was_full or used_bytes > 0.75 * self.max_bytes, False
+            is_pressed = self._full_disk.is_recent or used_bytes > 0.75 * self.max_bytes
             if only_if_pressed and not is_pressed:
                 return []
             now_ns, jobs, job_bytes = self._clock.now_ns(), [], 0
@@ -166,7 +163,8 @@ class Window:
                     shelf.discard(each, GapReason.CORRUPT)
                     self.discarded[GapReason.CORRUPT] += 1
                 if stored := merged.stored:
-                    shelf.write(stored, merged.content)
+                    write = functools.partial(shelf.write, stored, merged.content)
+                    self._full_disk.with_room(write, len(merged.content))
             self._shrink_to(self.max_bytes)
             return stored is not None
 
@@ -244,40 +242,17 @@ class Window:
         shelf, start_ns = self._shelf(folder_name(policy)), interval.start_ns - skew_ns
         stored = shelf.numbered(interval.kind, start_ns, start_ns + interval.duration_ns)
         try:
-            # Making room may have done away with the shelf.
-            self._with_room(lambda: self._shelf(shelf.name).write(stored, content), len(content))
-            self._may_evict_at_ns = 0
+            self._full_disk.with_room(lambda: shelf.write(stored, content), len(content))
         except OSError as error:
-            self._shelf(shelf.name).lose(Loss(*stored[:3], GapReason.UNWRITTEN))
+            shelf.lose(Loss(*stored[:3], GapReason.UNWRITTEN))
             raise OSError(error.errno, error.strerror, shelf.path) from None
         finally:
             self._shrink_to(self.max_bytes)
 
-    def _with_room(self, write: Callable[[], None], size: int) -> None:
-        """On a full disk the old gives way to the new, unless that has just failed to help.
-
-        Nor does it help if others take the room, as a runaway log does. They get half at once,
-        and the rest so slowly that it outlasts the incident.
-        """
-        try:
-            write()
-        except OSError as error:
-            now_ns, self._was_full = self._clock.now_ns(), True
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or now_ns < self._may_evict_at_ns:
-                raise
-            self._may_evict_at_ns = now_ns + _BETWEEN_FUTILE_EVICTIONS_NS
-            used_bytes = self._used_bytes()
-            self._floor_bytes = max(self._floor_bytes, used_bytes // 2)
-            if used_bytes < self._floor_bytes:
-                self._floor_bytes = used_bytes - size - _SPARE_BYTES // 2
-                raise
-            self._free(size + _SPARE_BYTES)
-            write()
-            self._may_evict_at_ns = 0
-
-    def _free(self, size: int) -> None:
-        while size > 0 and (shelves := [each for each in self._shelves.values() if each.files]):
-            size -= self._evict_from(next_to_give_way(shelves))
+    def _evict_any(self) -> bool:
+        if shelves := [each for each in self._shelves.values() if each.files]:
+            self._evict_from(next_to_give_way(shelves))
+        return bool(shelves)
 
     def _shrink_to(self, max_bytes: int) -> None:
         while self._used_bytes() > max_bytes:
@@ -291,18 +266,16 @@ class Window:
                 self._save_notes(makes_room=False)
                 self._shelves.pop(shelf.name).delete()
 
-    def _evict_from(self, shelf: Shelf) -> int:
+    def _evict_from(self, shelf: Shelf) -> None:
         oldest = min(shelf.files, key=lambda each: each.first)
-        size = shelf.files[oldest]
         shelf.discard(oldest, GapReason.EVICTED)
         self.discarded[GapReason.EVICTED] += 1
-        return size
 
     def _save_notes(self, makes_room: bool = True) -> None:
         """What fails is tried again at the next `tidy`."""
         self._notes.clock = self._clock.setting
         with contextlib.suppress(OSError):
             if makes_room:
-                self._with_room(lambda: self._notes_file.save(self._notes), 0)
+                self._full_disk.with_room(lambda: self._notes_file.save(self._notes), 0)
             else:
                 self._notes_file.save(self._notes)

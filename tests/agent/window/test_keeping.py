@@ -212,9 +212,10 @@ def fill():
         while True:
             hog.write(bytes(4096))
 
-def sample(name, times=1):
+def sample(name, times, between=lambda: None):
     refused = 0
     for _ in range(times):
+        between()
         try:
             bench.sample({at(name): 1})
         except OSError:
@@ -229,10 +230,7 @@ os.unlink(disk / "hog")
 sample("with room again", 20)
 fill()
 sample("in the place of the old", 30)
-for _ in range(20):
-    fill()
-    sample("beside a runaway log")
-seen["left"] = bench.fetch().counts.total()
+sample("beside a runaway", 30, fill)
 print(json.dumps(seen))
 """
 
@@ -248,5 +246,6 @@ def test_on_a_full_disk_room_is_made_and_the_rest_is_shown_as_lost(tmp_path):
     assert refused == 0
     assert 10 <= kept <= 20
     assert losses == [[530, 500, "Unwritten"], [500, 10 * kept, "Evicted"]]
-    assert seen["beside a runaway log"][0] == 1
-    assert seen["left"] > 0
+    refused, kept, losses = seen["beside a runaway"]
+    assert (refused, losses[-1][1:]) == (0, [10 * kept, "Evicted"])
+    assert kept >= 8, "it may take half of the window, and no more"
