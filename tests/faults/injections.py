@@ -1,0 +1,149 @@
+"""One function for each kind of fault. It returns when the fault has had its effect and is over.
+
+They run side by side, and none may wait for what only another's wait would end.
+"""
+
+import contextlib
+import errno
+import functools
+import os
+import signal
+import time
+
+from fleetprof.errors import FleetprofError
+from tests.faults.client import POLICIES
+from tests.faults.history import Span
+from tests.faults.stage import PATIENCE_S, WITNESS, verdicts_of
+from tests.support.waiting import wait_for
+
+_CLOCK_ERRORS_S = (90, 3600, 3 * 24 * 3600)
+
+
+def _kill(pid):
+    assert pid, "it had exited by itself"
+    os.kill(pid, signal.SIGKILL)
+
+
+def kill_agent(stage, chance, lasts_s):
+    agent, sampling = stage.agent, stage.history.sampling
+    sampling[-1] = sampling[-1]._replace(end_s=time.monotonic())
+    _kill(agent.pid)
+    agent.kill()
+    time.sleep(lasts_s / 2)
+    if chance.random() < 0.5:  # Once more, as it starts.
+        agent.launch()
+        time.sleep(chance.uniform(0.3, 2.5))
+        _kill(agent.pid)
+        agent.kill()
+    agent.launch()
+    stage.wait_until_sampling()
+
+
+def kill_operator(stage, _, lasts_s):
+    _kill(stage.operator.pid)
+    stage.operator.kill()
+    time.sleep(lasts_s / 2)
+
+    def has_started():
+        # It exits if it starts with the API server away, and a kubelet would try again.
+        with contextlib.suppress(FleetprofError):
+            stage.operator.start()
+            return True
+        return False
+
+    wait_for(has_started, PATIENCE_S, "the operator to start")
+
+
+def kill_api_server(stage, _, lasts_s):
+    _kill(stage.cluster.process("api-server").pid)
+    time.sleep(lasts_s / 2)
+    stage.cluster.restart_api_server()
+
+
+def partition(stage, _, lasts_s):
+    """Between the agent and the operator. The status must lose its health before it ends."""
+
+    def is_unknown():
+        return verdicts_of(stage.statuses[WITNESS]).get("OverBudget", "").startswith("Unknown/")
+
+    with stage.tap.cut():
+        time.sleep(lasts_s)
+        wait_for(is_unknown, PATIENCE_S, "a silent agent's figures to turn Unknown")
+
+
+def stall_watches(stage, chance, lasts_s):
+    """The watches that were stalled stay so: the operator has to find out by itself."""
+    stage.api.stall_new_watches = True
+    stage.api.stall_watches()
+    try:
+        policy = stage.policy(name := f"unwatched-{chance.getrandbits(16)}", 19)
+        stage.persist(lambda: stage.client.apply(policy))
+        time.sleep(lasts_s)
+        wait_for(
+            lambda: stage.statuses.get(name, {}).get("measuredAt"),
+            PATIENCE_S,
+            "the operator to find a policy that no watch told it of",
+        )
+        stage.persist(lambda: stage.client.request("DELETE", f"{POLICIES}/{name}"))
+    finally:
+        stage.api.stall_new_watches = False
+
+
+def wrong_clock(stage, chance, lasts_s):
+    """It steps twice, and may stay wrong for the rest of the run."""
+    errors_s = [sign * each for each in _CLOCK_ERRORS_S for sign in (1, -1)]
+    stage.set_agents_clock(chance.choice(errors_s))
+    time.sleep(lasts_s)
+    stage.set_agents_clock(chance.choice((0, chance.choice(errors_s))))
+
+
+def fill_disk(stage, _, lasts_s):
+    """Like a neighbour's log, it also takes whatever room the agent makes."""
+    filler, started_s = stage.disk / "filler", time.monotonic()
+    refusals = len(stage.agent.records("could not write a profile"))
+
+    def has_refused_a_profile():
+        try:
+            while file.write(bytes(1 << 20)):
+                pass
+        except OSError as error:
+            assert error.errno == errno.ENOSPC
+        is_due = time.monotonic() >= started_s + lasts_s
+        return is_due and len(stage.agent.records("could not write a profile")) > refusals
+
+    try:
+        with filler.open("wb", buffering=0) as file:
+            wait_for(has_refused_a_profile, PATIENCE_S, "the agent to find its disk full")
+    finally:
+        filler.unlink()
+        stage.history.disk_full.append(Span(started_s, time.monotonic()))
+
+
+def fork_storm(stage, _, lasts_s):
+    """Hundreds of processes that live for a millisecond, among the witness's policy's targets."""
+    script = f"for _ in $(seq {round(200 * lasts_s)}); do /bin/true; done"
+    storms = [stage.yard.hold("app/storm", "sh", "-ec", script).go() for _ in range(2)]
+    for storm in storms:
+        storm.finish()
+
+
+def edit(stage, chance):
+    """A random change to the policies. It keeps the witness's rate, and room for its stacks."""
+    name, client = f"edited-{chance.randrange(3)}", stage.client
+    collection = {"mode": chance.choice(("Aggregate", "Stream"))}
+    match chance.randrange(5):
+        case 0:
+            return functools.partial(client.request, "DELETE", f"{POLICIES}/{name}")
+        case 1 | 2:
+            hz, suspend = chance.choice((19, 97, 997)), chance.random() < 0.2
+            policy = stage.policy(name, hz, collection=collection, suspend=suspend)
+        case _:
+            collection["maxStacks"] = chance.choice((8192, 16384, 32768))
+            policy = stage.witness_policy(depth=chance.choice((48, 64)), collection=collection)
+    return functools.partial(client.apply, policy)
+
+
+def edit_storm(stage, chance, lasts_s):
+    for _ in range(round(10 + 10 * lasts_s)):
+        stage.persist(edit(stage, chance))
+        time.sleep(chance.uniform(0, 0.1))
