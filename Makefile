@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help setup setup-kubelets setup-kernels require-root demo cluster-up cluster-down \
-	kind-up kind-down lint test test-all test-host test-kernels bench generate lock
+	kind-up kind-down lint test test-all test-host test-kernels test-faults soak bench generate lock
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -60,6 +60,12 @@ test-host: setup ## Run the tests on this machine's kernel (ARGS= goes to pytest
 
 test-kernels: setup-kernels ## Run tests/kernels on Debian's kernel under QEMU (ARGS= goes to pytest)
 	$(BIN)/python -m tools.kernels $(ARGS)
+
+test-faults: require-root setup ## Run the long form of the fault suite (SEEDS="1 2" picks schedules)
+	$(if $(SEEDS),FLEETPROF_FAULT_SEEDS='$(SEEDS)') $(BIN)/python -m pytest tests/faults -m slow $(ARGS)
+
+soak: require-root setup ## See whether memory and descriptors stay flat for 30 minutes (ARGS=--minutes=N)
+	$(BIN)/python -m tests.faults.soak $(ARGS)
 
 bench: require-root setup ## Run the benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)
