@@ -9,8 +9,8 @@ from fleetprof.profiles.stored import Loss
 from fleetprof_agent.window.jobs import Span
 
 MAX_GAPS = 100
-# Intervals meet only as well as two clocks agree.
-_LEAST_LOSS_NS, _LEAST_PAUSE_NS = 2 * 10**6, 10**9
+# Intervals meet only as well as two clocks agree, and a span's ends are known less well still.
+_LEAST_LOSS_NS, _LEAST_PAUSE_NS, _LEAST_PAUSE_AT_AN_END_NS = 2 * 10**6, 2 * 10**7, 10**9
 
 
 class Gap(NamedTuple):
@@ -32,7 +32,8 @@ def gaps_in(span: Span, covered: Iterable[Span], losses: Sequence[Loss]) -> list
         for from_ns, to_ns in pairwise(sorted({start_ns, end_ns, *edges})):
             reasons = (each.reason for each in near if each.start_ns <= from_ns < each.end_ns)
             gap = Gap(from_ns, to_ns, next(reasons, GapReason.NOT_PROFILING))
-            if to_ns - from_ns >= (_LEAST_LOSS_NS if gap.is_loss else _LEAST_PAUSE_NS):
+            least_ns = _LEAST_PAUSE_AT_AN_END_NS if {from_ns, to_ns} & {*span} else _LEAST_PAUSE_NS
+            if to_ns - from_ns >= (_LEAST_LOSS_NS if gap.is_loss else least_ns):
                 gaps.append(gap)
     return _at_most(MAX_GAPS, _joined(gaps))
 

@@ -257,3 +257,9 @@ def test_however_many_gaps_there_are_none_of_the_lost_time_is_left_out():
         lost = [gap for gap in gaps if gap.is_loss]
         for each in losses[:count]:
             assert any(g.start_ns <= each.start_ns and each.end_ns <= g.end_ns for g in lost)
+
+
+def test_a_pause_of_under_a_second_is_shown_unless_it_is_at_an_end_of_the_span():
+    ms = 10**6
+    covered = [(500 * ms, 2000 * ms), (2001 * ms, 4000 * ms), (4900 * ms, 9500 * ms)]
+    assert gaps_in((0, 10_000 * ms), covered, []) == [(4000 * ms, 4900 * ms, "NotProfiling")]
