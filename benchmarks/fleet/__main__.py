@@ -15,7 +15,7 @@ from tools.entry import run_tool
     "--steady",
     type=click.FloatRange(min=1),
     default=fleet.STEADY_S,
-    help="Seconds for which the steady fleet is watched. 300 takes in every node's heartbeat.",
+    help="Seconds for which the steady fleet is watched. With 300 or more, heartbeats are counted.",
 )
 def command(sizes: tuple[int, ...], steady: float) -> None:
     """Simulate fleets of these SIZES. Exits with 3 if a target is missed."""

@@ -46,7 +46,7 @@ class Agent:
         """The policies to report as too dear, by UID."""
         self.timers = reports.CPUS
         self.connected_s: float | None = None
-        self.assigned_s = self.reported_s = 0.0
+        self.reported_s = 0.0
         self.report_bytes = 0
         self._call: Call | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -97,7 +97,7 @@ class Agent:
             self._call.send(agent_pb2.AgentMessage(hello=hello).SerializeToString())
 
     def _obey(self, message: bytes) -> None:
-        now_s = self.assigned_s = time.monotonic()
+        now_s = time.monotonic()
         self.connected_s = self.connected_s or now_s
         self.runs = {
             uid: run

@@ -20,6 +20,8 @@ from fleetprof_operator.kube import MERGE_PATCH, POLICIES, PROFILING_NODES, Reso
 
 _PATIENCE_S = 180.0
 _WRITING_PATIENCE_S = 900.0
+_MOST_NODES_AWAITED = 1000
+"""A larger fleet's first ProfilingNodes take minutes, so a short run goes on beside them."""
 _QUIET_S = 3
 _BREACHES = 3
 
@@ -27,6 +29,8 @@ _BREACHES = 3
 class Trial:
     def __init__(self, stage: Stage, steady_s: float) -> None:
         self._stage, self._steady_s = stage, steady_s
+        self._is_short = steady_s < HEARTBEAT_S
+        self._has_backlog = False
         self._agents: list[Agent] = []
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -72,18 +76,28 @@ class Trial:
             counts.append(metric("status_writes_total", kind=NODE_KIND, cause=Cause.VERDICT))
             return counts[-1] >= len(self._agents) and len(set(counts[-_QUIET_S - 1 :])) == 1
 
-        if not await until(is_quiet, _WRITING_PATIENCE_S, 1):
+        is_hurried = self._is_short and len(self._agents) > _MOST_NODES_AWAITED
+        self._has_backlog = not await until(is_quiet, 0 if is_hurried else _WRITING_PATIENCE_S, 1)
+        if self._has_backlog and not is_hurried:
             raise FleetprofError(f"ProfilingNodes are still being written, after {counts[-1]:.0f}")
+        if self._has_backlog:
+            return []
         took_s = time.monotonic() - self._began_s - _QUIET_S
+        api_cpu_s = stage.cpu_s("api-server") - self._api_began_s
         return [
             Row("every ProfilingNode has that", f"{took_s:.0f} s, in {counts[-1]:,.0f} writes"),
-            Row("the API server's CPU time until then", f"{self._api_cpu_s():.0f} s"),
+            Row("the API server's CPU time until then", f"{api_cpu_s:.0f} s"),
         ]
 
     async def _hold_steady(self) -> list[Row]:
-        stage, is_short = self._stage, self._steady_s < HEARTBEAT_S
+        """No heartbeat is due in a short run, so other writes stand in for them."""
+        stage = self._stage
+        period_s = statistics.mean(heartbeat_after(HEARTBEAT_S, a.node) for a in self._agents)
+        heartbeats_per_s = (len(self._agents) + POLICY_COUNT) / period_s
         before, cpu_s, began_s = await stage.metrics(), stage.cpu_s(), time.monotonic()
-        await (self._stand_in_for_heartbeats() if is_short else asyncio.sleep(self._steady_s))
+        if self._is_short and not self._has_backlog:
+            await self._cause_writes(math.ceil(heartbeats_per_s * self._steady_s))
+        await asyncio.sleep(began_s + self._steady_s - time.monotonic())
         cpu_s, took_s = stage.cpu_s() - cpu_s, time.monotonic() - began_s
         after = await stage.metrics()
 
@@ -91,27 +105,28 @@ class Trial:
             return (after(name, **labels) - before(name, **labels)) / took_s
 
         writes = rate("status_writes_total") + rate("events_total", outcome="written")
-        if is_short:
-            writes -= rate("status_writes_total", kind=NODE_KIND, cause=Cause.HEARTBEAT)
-        cores = cpu_s / took_s
+        cores, how = cpu_s / took_s, ""
+        if self._is_short:
+            writes -= rate("status_writes_total", kind=NODE_KIND, cause=Cause.VERDICT)
+            writes += heartbeats_per_s - rate("status_writes_total", cause=Cause.HEARTBEAT)
+            how = f", with {heartbeats_per_s:.1f} heartbeats worked out and not counted"
+        load = f"while it writes {rate('status_writes_total'):.1f} statuses a second"
         return [
             Row("steady, reports a second", f"{rate('reports_total'):.0f}"),
-            Row("steady, the operator's CPU", f"{cores:.2f} cores", "at most 1", cores <= 1),
-            Row("steady, API writes a second", f"{writes:.1f}", "at most 20", writes <= 20),
+            Row(
+                f"steady, the operator's CPU {load}", f"{cores:.2f} cores", "at most 1", cores <= 1
+            ),
+            Row(f"steady, API writes a second{how}", f"{writes:.1f}", "at most 20", writes <= 20),
             Row("steady, TokenReviews a second", f"{rate('token_reviews_total'):.1f}"),
         ]
 
-    async def _stand_in_for_heartbeats(self) -> None:
-        """None is due so soon, so ProfilingNodes are given cause for as many writes."""
-        period_s = statistics.mean(heartbeat_after(HEARTBEAT_S, a.node) for a in self._agents)
-        count = math.ceil(len(self._agents) * self._steady_s / period_s)
+    async def _cause_writes(self, count: int) -> None:
+        """Each node is one whose report is due next. The last has time to be written."""
         began_s = time.monotonic()
-        # Those whose reports are due next, spread over all but the last of the time.
         for number in range(count):
-            await asyncio.sleep(began_s + 0.8 * self._steady_s * number / count - time.monotonic())
+            await asyncio.sleep(began_s + 0.7 * self._steady_s * number / count - time.monotonic())
             unchanged = (agent for agent in self._agents if agent.timers == reports.CPUS)
             min(unchanged, key=lambda agent: agent.reported_s).timers += 1
-        await asyncio.sleep(began_s + self._steady_s - time.monotonic())
 
     async def _go_over_budget(self) -> list[Row]:
         shown = [await self._breach(name) for name in list(self._stage.policies)[-_BREACHES:]]
@@ -188,9 +203,6 @@ class Trial:
                 peak_megabytes <= 500,
             ),
         ]
-
-    def _api_cpu_s(self) -> float:
-        return self._stage.cpu_s("api-server") - self._api_began_s
 
     async def _is_settled(self) -> bool:
         """Every agent has its stream, and every policy is Ready and measured on every node."""

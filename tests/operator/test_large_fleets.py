@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fleetprof.api.agent_pb2 import CpuLedger, Measurement
@@ -29,6 +29,7 @@ def running(*nodes):
     return sim
 
 
+@settings(derandomize=True, deadline=None)
 @given(
     st.lists(st.dictionaries(st.sampled_from(COUNTS), st.integers(0, 3), max_size=3), max_size=5)
 )

@@ -6,6 +6,7 @@ The patterns are shared with the CRD's CEL rules, so they keep to what RE2 and P
 import math
 import re
 from decimal import Decimal
+from functools import lru_cache
 
 PERCENT_PATTERN = r"[0-9]{1,9}([.][0-9]{1,12})?%"
 DURATION_PATTERN = r"([0-9]{1,9}([.][0-9]{1,3})?(us|ms|s|m|h)){1,4}"
@@ -17,8 +18,11 @@ _UNIT_S = {
     "m": Decimal(60),
     "h": Decimal(3600),
 }
+_REMEMBERED = 256
+"""A spec's budgets and interval are read for every verdict on every node."""
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def parse_percent(text: str) -> float:
     """Return the share that a percentage stands for: 0.01 for "1%"."""
     if not re.fullmatch(PERCENT_PATTERN, text):
@@ -38,6 +42,7 @@ def format_percent(share: float) -> str:
     return f"{percent:f}%"
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def parse_duration(text: str) -> float:
     """Return the seconds in a duration such as "10s" or "1h30m"."""
     if not re.fullmatch(DURATION_PATTERN, text):
