@@ -23,6 +23,7 @@ _BENCHMARKS = (
     "unwind",
     "python",
     "flamegraph",
+    "window",
     "plan",
     "channel",
     "fleet",

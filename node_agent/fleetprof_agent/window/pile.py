@@ -5,16 +5,19 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
+from google.protobuf.message import DecodeError
+
 from fleetprof.errors import BadInputError
-from fleetprof.profiles import merge
+from fleetprof.profiles import merge, pprof_pb2
 from fleetprof.profiles.model import Frame, FrameKind, Interval, Profile, Stack
-from fleetprof.profiles.pprof import decode
+from fleetprof.profiles.pprof_reader import content_of, from_message
 from fleetprof_agent.window.jobs import Source
 
 MAX_WEIGHT = 96 << 20
 RARE = Frame("[rare stacks]", FrameKind.MARKER)
 # Roughly the bytes of memory that each takes, while it is held and then encoded.
 _STACK_WEIGHT, _FRAME_WEIGHT, _NEW_FRAME_WEIGHT = 500, 16, 900
+_PARSED_TIMES_LARGER = 40
 _NAMES_PRECISION_NS = 1000
 
 
@@ -48,7 +51,16 @@ class Pile:
     def read(self, source: Source, skew_ns: int, timestamps: bool) -> Profile:
         """Dated by today's wall clock, whatever it showed then. Raises OSError or BadInputError."""
         with open(source.path, "rb") as file:
-            profile = decode(file, source.path, timestamps, self._frames.__getitem__)
+            content = content_of(file, source.path)
+        try:
+            message = pprof_pb2.Profile.FromString(content)
+        except DecodeError:
+            # The parser says the same when it runs out of memory, and a merge removes what is
+            # corrupt. If that was the cause, this raises MemoryError.
+            bytes(_PARSED_TIMES_LARGER * len(content) + (1 << 20))
+            raise BadInputError(f"{source.path} holds no pprof data.") from None
+        del content
+        profile = from_message(message, source.path, timestamps, self._frames.__getitem__)
         if not profile.intervals or profile.kind is not source.stored.kind:
             raise BadInputError(f"{source.path} does not hold what its name says.")
         shift_ns = source.stored.start_ns - span_of(profile.intervals, skew_ns)[0]

@@ -4,6 +4,7 @@ A loss is an empty file, which needs no block, so that it can be recorded on a f
 """
 
 import contextlib
+import functools
 import os
 import re
 import stat
@@ -22,6 +23,7 @@ _ADJOINING_NS = 10**9
 _LONGEST_INTERVAL_NS = 330 * 10**9
 
 
+@functools.lru_cache(256)
 def folder_name(policy: str) -> str:
     """The name came over the network, and this process is root.
 

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import time
 import urllib.request
 from pathlib import Path
 
@@ -144,3 +145,18 @@ def test_sigterm_loses_nothing_and_sigkill_is_shown_as_a_loss(node):
     later = node.fetch("stopped")
     assert later.counts == answer.counts
     assert [reason for _, _, reason in later.losses] == ["Interrupted"]
+
+
+def test_a_block_that_is_still_going_on_is_there(node):
+    more = {"profiles": ["OnCPU", "OffCPU"]}
+    target = [node.yard.cgroup("both")]
+    node.operator.assign(both=spec(97, cgroups=target, collection={"interval": "5m"}, more=more))
+    node.wait_for_states(both="Profiling")
+    sleeper = node.yard.hold("both", "sleep", 1000).go()
+    wait_for(lambda: Path(f"/proc/{sleeper.pid}/stat").read_text().split()[1:3] == ["(sleep)", "S"])
+    wait_for(lambda: node.fetch("both", kind="OffCPU").counts.total() > 10**7)
+    began_ns = time.monotonic_ns()
+    first, second = (node.fetch("both", kind="OffCPU") for _ in range(2))
+    took_ns = time.monotonic_ns() - began_ns
+    assert 0 < by_pid(second.counts)[sleeper.pid] - by_pid(first.counts)[sleeper.pid] < took_ns
+    assert second.losses == node.fetch("both").losses == []

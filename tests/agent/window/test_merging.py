@@ -1,4 +1,6 @@
 import os
+import pickle
+import random
 import shutil
 import subprocess
 import sys
@@ -7,6 +9,7 @@ from collections import Counter
 import pytest
 
 from fleetprof.profiles.merge import compact
+from fleetprof.profiles.model import Frame, Stack
 from fleetprof.profiles.pprof import read_profile
 from fleetprof.profiles.stored import held_still, parse_name
 from fleetprof_agent.window import keeper, merging, pile
@@ -173,3 +176,29 @@ def test_a_nearly_full_window_merges_its_large_holders_sooner(bench):
     assert bench.merge(since_merging_s=10 * MINUTE)
     assert Counter(parse_name(path.name).level for path in bench.files()) == {1: 3, 0: 30}
     assert len(bench.files("small")) == 3
+
+
+SHORT_OF_MEMORY = """
+import sys
+from fleetprof_agent.window import worker
+worker.MAX_MEMORY_BYTES = int(sys.argv[1]) << 20
+worker.main()
+"""
+
+
+def test_a_file_too_large_for_memory_is_not_taken_for_corrupt(bench):
+    frames = [Frame(f"f{number}") for number in range(100)]
+    chance = random.Random(1)
+    stacks = {Stack("app", pid, tuple(chance.sample(frames, 100)) * 5): 1 for pid in range(4000)}
+    bench.sample(stacks)
+    bench.sample({at("f"): 1})
+    bench.wait(HOUR)
+    work = pickle.dumps(bench.window.plan_merges(only_if_pressed=False))
+
+    def merge_in(megabytes):
+        argv = [sys.executable, "-c", SHORT_OF_MEMORY, str(megabytes)]
+        return subprocess.run(argv, input=work, stdout=subprocess.PIPE, check=True).stdout
+
+    assert merge_in(36) == b""
+    merged = pickle.loads(merge_in(320))
+    assert (len(merged.sources), merged.corrupt) == (2, [])
