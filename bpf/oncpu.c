@@ -4,6 +4,7 @@
  * Those between the filter and the record serve offcpu.c too, and so must not look into `ctx`.
  *
  * Each returns 0, which tells the kernel to write no perf record of its own. */
+#include "coverage.h"
 #include "filter.h"
 #include "record.h"
 #include "tables.h"
@@ -79,7 +80,7 @@ int oncpu_unwind(struct tick *ctx)
 	/* A process is announced afresh when its mappings are first needed in the kernel. */
 	seed = config->seed + !!(sample->waiting & config->with_tables);
 	sample->hashes[0] = mix(note_process(sample, seed, sample->filtered_at_ns),
-				sample->header.cgroup_id);
+				sample->header.cgroup_id ^ note_coverage(config, sample));
 	if (sample->header.policies & config->with_stream)
 		sample->thread = current_thread();
 	mark_ns = bpf_ktime_get_ns();

@@ -66,6 +66,9 @@ struct config {
 	u32 with_off_cpu;
 	/* Differs from each swap to the next. */
 	u32 epoch;
+	/* All policies, where one exports and there are several; and a hash of which has which bit. */
+	u64 contenders;
+	u64 lineup;
 	struct timer_config timers[MAX_POLICIES];
 	struct policy_config policies[MAX_POLICIES];
 };
@@ -170,6 +173,8 @@ struct stack_header {
 	/* The policies that wanted the tick, so that the agent's work on it is charged to them. */
 	u32 side;
 	u32 policies;
+	/* The contenders whose targets include the task, if there are several. */
+	u64 covered_by;
 	char name[16];
 };
 

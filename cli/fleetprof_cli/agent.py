@@ -70,6 +70,12 @@ from fleetprof_cli.symbol_options import symbol_options
     show_default=True,
     help="The most disk that stored profiles may take. The oldest go first.",
 )
+@click.option(
+    "--export-config",
+    metavar="FILE",
+    type=click.Path(path_type=Path),
+    help="JSON that says which OTLP receivers and Pyroscope servers to send profiles to.",
+)
 @daemon_options("127.0.0.1:9441")
 def command(
     *,
@@ -89,6 +95,7 @@ def command(
     debuginfod_urls: tuple[str, ...],
     max_cache_bytes: int,
     max_profile_disk: str,
+    export_config: Path | None,
     metrics_address: str,
     log_level: str,
     log_format: LogFormat,
@@ -116,6 +123,14 @@ def command(
     from fleetprof_agent.symbols.debug_files import DebugSources
     from fleetprof_agent.trust import TlsOptions, Trust
 
+    export = None
+    if export_config:
+        from fleetprof_agent.export.exporter import ExportOptions
+        from fleetprof_agent.export.settings import read_settings
+
+        settings = read_settings(export_config)
+        export = ExportOptions(settings, node_name) if settings.destinations else None
+
     configure_logging(log_level, log_format)
     api = ApiServer.in_cluster(service_account_dir)
     options = Options(
@@ -126,6 +141,7 @@ def command(
         excluded_namespaces=frozenset(excluded_namespaces),
         disk_cache=DiskCache(state_dir / "cache", max_cache_bytes),
         debug_sources=DebugSources(debug_dirs, debuginfod_urls),
+        export=export,
     )
     trust = Trust(TlsOptions(*tls), api) if tls else None
     run(DaemonOptions(node_name, *addresses, state_dir, max_profile_bytes, options, api, trust))

@@ -354,6 +354,27 @@ tests:
       exp_annotations:
         summary: a has stopped measuring web.
 
+- name: Given-up exports fire once for each destination, and only for a while
+  interval: 1m
+  input_series:
+  - series: 'fleetprof_agent_export_given_up_profiles_total{instance="a", destination="otel"}'
+    values: 0x5 9x30
+  - series: 'fleetprof_agent_export_given_up_profiles_total{instance="b", destination="otel"}'
+    values: 0x5 2x30
+  - series: 'fleetprof_agent_export_given_up_profiles_total{instance="a", destination="other"}'
+    values: 4x36
+  alert_rule_test:
+  - {alertname: FleetprofExportGivenUp, eval_time: 5m, exp_alerts: []}
+  - {alertname: FleetprofExportGivenUp, eval_time: 30m, exp_alerts: []}
+  - alertname: FleetprofExportGivenUp
+    eval_time: 7m
+    exp_alerts:
+    - exp_labels: {destination: otel, severity: warning}
+      exp_annotations:
+        summary: >-
+          Agents gave up profiles that were meant for otel.
+          The policies' ExportFailed condition says why.
+
 - name: A newly unwritten profile fires for a while; an old one does not
   interval: 1m
   input_series:

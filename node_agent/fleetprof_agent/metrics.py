@@ -50,6 +50,7 @@ class AgentMetrics(Collector):
         if snapshot := self._latest():
             yield from _node_metrics(snapshot)
             yield from _policy_metrics(snapshot)
+            yield from snapshot.export_metrics
 
 
 def _gauge(name: str, meaning: str, value: float) -> Metric:

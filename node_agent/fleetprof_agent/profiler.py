@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
+from typing import TYPE_CHECKING
 
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State
@@ -35,6 +36,9 @@ from fleetprof_agent.symbols.symbolizer import Symbolizer
 from fleetprof_agent.targets.resolver import Resolver
 from fleetprof_agent.targets.surveyor import Request, Surveyor
 
+if TYPE_CHECKING:
+    from fleetprof_agent.export.exporter import ExportOptions
+
 logger = logging.getLogger(__name__)
 
 
@@ -51,6 +55,7 @@ class Options:
     disk_cache: DiskCache | None = None
     debug_sources: DebugSources | None = None
     preparation_pace: Pace | None = None
+    export: "ExportOptions | None" = None
 
 
 class Profiler:
@@ -73,8 +78,10 @@ class Profiler:
         self.meter = Meter(lambda: (preparer.cpu_ns, preparer.worker_cpu_ns))
         self.resolver = Resolver(options.cgroup_root, options.speaks_for_node)
         self.surveyor = Surveyor(self.resolver, options.pod_feed, options.excluded_namespaces)
-        pod_of = self.surveyor.pods.names.pod_of
-        self.writer = Writer(symbolizer, self.meter, sink, on_written, pod_of)
+        names = self.surveyor.pods.names
+        self.exporter = options.export.start(self.meter, names) if options.export else None
+        export = self.exporter.offer if self.exporter else None
+        self.writer = Writer(symbolizer, self.meter, sink, on_written, names.pod_of, export)
         self.kernel = Kernel(preparer, self.meter, listen, options.max_map_bytes)
         self.node = NodeBooks(self.meter)
         self.ceiling = Ceiling(options.max_node_tax)
@@ -88,6 +95,8 @@ class Profiler:
         uids = dict.fromkeys(order.uid for order in orders)
         self._leaving = [run for uid, run in self.runs.items() if uid not in uids]
         self.meter.track_only(uids)
+        if self.exporter:
+            self.exporter.assign(orders)
         for order in orders:
             if order.uid not in self.runs:
                 books = Books(order.uid, order.full_name, self.meter, self.writer)
@@ -128,6 +137,8 @@ class Profiler:
     def close(self, symbol_patience_s: float) -> None:
         """Stops sampling, and writes and settles what has been counted."""
         with self.meter.preparing(), contextlib.ExitStack() as afterwards:
+            if self.exporter:
+                afterwards.callback(self.exporter.close)
             afterwards.callback(self.writer.close, symbol_patience_s)
             afterwards.callback(self.surveyor.close)
             afterwards.callback(self.kernel.close)
@@ -212,6 +223,8 @@ class Profiler:
             return decisions, Plan()
         ring = self.kernel.ring_bytes, self.kernel.ring_can_grow
         plan = Plan(slots, room.limits.cpus, root_cgroup, admission.map_entries, *ring)
+        if self.exporter:
+            plan = self.exporter.ranked(plan)
         return decisions, replace(plan, pod_parents=pod_parents)
 
     def _swap(self, plan: Plan, decisions: dict[str, Decision], cpus_changed: bool) -> bool:
@@ -240,6 +253,8 @@ class Profiler:
         return wants_more_room
 
     def _enter(self, plan: Plan, reading: Reading) -> bool:
+        if self.exporter:
+            self.exporter.share_out(plan, reading)
         stretch = self.node.enter(plan, reading)
         self._tickless_cpus = reading.tickless_cpus
         self.kernel.note_stretch(reading.ticks, stretch.busy_ns)

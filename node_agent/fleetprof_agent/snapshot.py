@@ -2,7 +2,9 @@
 
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from fleetprof.api import agent_pb2
 from fleetprof.api.protocol import State, in_force
@@ -13,6 +15,9 @@ from fleetprof_agent.problems import Problem
 from fleetprof_agent.profiler import Profiler
 from fleetprof_agent.run import Run
 from fleetprof_agent.targets.resolver import NO_CGROUP_V2
+
+if TYPE_CHECKING:
+    from prometheus_client.core import Metric
 
 _FOR_TENANTS = ("NoBTF", "NoisyCalibration", "UnwindMemoryFull", "FramePointersOnly")
 """The node's other problems can mention a file or a process of anyone's."""
@@ -33,6 +38,7 @@ class Snapshot:
     """By UID."""
     unwritten_profiles: int
     taken_at_s: float = field(default_factory=time.monotonic)
+    export_metrics: Sequence["Metric"] = ()
 
     def report_now(self) -> agent_pb2.Report:
         """The report, with its measurements as old as they are by now."""
@@ -82,12 +88,15 @@ def take_snapshot(profiler: Profiler, whole_run: bool = False) -> Snapshot:
         if account and in_force(run.decision.state):
             policy.measurement.CopyFrom(measurement(account, kernel.tick_cost_ns))
             policy.measurement.age_s = 0 if whole_run else now_s - run.books.measured_at_s
+        if profiler.exporter:
+            policy.export.CopyFrom(profiler.exporter.report(run.order, run.interval_s))
         report.policies.append(policy)
     facts = {
         uid: PolicyFacts(run.order, run.memory, run.books.lifetime.on_one_cpu())
         for uid, run in profiler.runs.items()
     }
-    return Snapshot(report, facts, profiler.writer.unwritten)
+    of_export = profiler.exporter.metrics() if profiler.exporter else ()
+    return Snapshot(report, facts, profiler.writer.unwritten, export_metrics=of_export)
 
 
 def _whole_run(books: Books) -> Account:

@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.agent import Agent
 from tests.support.cli import fleetprof
+from tests.support.exporting import config_file
 from tests.support.operator import Operator
 from tests.support.policies import apply_policy, wait_for_status
 from tests.support.rig import spec
@@ -31,10 +32,12 @@ def daemons(cluster, tmp_path_factory):
     cluster.reset()
     cluster.add_node(NODE)
     state = tmp_path_factory.mktemp("agent")
+    nobody = {"name": "otel", "protocol": "otlp-http", "endpoint": "http://127.0.0.1:4318"}
+    flags = ("--export-config", config_file(state, nobody, flushTimeout="1s"))
     with (
         Yard() as yard,
         Operator(cluster) as operator,
-        Agent(cluster, NODE, yard.root, state) as agent,
+        Agent(cluster, NODE, yard.root, state, flags=flags) as agent,
     ):
         yard.start("app", "deep", 30)
         for name, budget in (("cheap", "50%"), ("held", "0.001%")):
@@ -52,7 +55,12 @@ def daemons(cluster, tmp_path_factory):
 def texts(daemons):
     def with_a_slowdown():
         served = [daemon.probe("/metrics")[1] for daemon in daemons]
-        return all('target_slowdown_ratio{policy="cheap"' in text for text in served) and served
+        has_failed = "export_failures_total{" in served[1]
+        return (
+            has_failed
+            and all('target_slowdown_ratio{policy="cheap"' in text for text in served)
+            and served
+        )
 
     return wait_for(with_a_slowdown, 60)
 

@@ -190,6 +190,14 @@ groups:
         {{ $labels.instance }} has stopped measuring
         {{ with $labels.policy_namespace }}{{ . }}/{{ end }}{{ $labels.policy }}.
 
+  - alert: FleetprofExportGivenUp
+    expr: sum by (destination) (increase(fleetprof_agent_export_given_up_profiles_total[15m])) > 0
+    labels: {severity: warning}
+    annotations:
+      summary: >-
+        Agents gave up profiles that were meant for {{ $labels.destination }}.
+        The policies' ExportFailed condition says why.
+
   - alert: FleetprofProfilesUnwritten
     expr: increase(fleetprof_agent_unwritten_profiles_total[15m]) > 0
     labels: {severity: warning}

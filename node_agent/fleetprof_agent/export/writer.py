@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -37,12 +37,23 @@ class Piece:
     timeline: Timeline = field(default_factory=lambda: defaultdict(list))
     weight: int = 0
     """A measure of the memory that it holds: its stacks, or in Stream mode its samples."""
+    exported: Counter[RawStack] = field(default_factory=Counter)
+    exported_timeline: Timeline = field(default_factory=lambda: defaultdict(list))
+    """The part of the counts and the timeline that is for the destinations."""
 
     def add(self, reading: PolicyReading) -> None:
         self.counts.update(reading.counts)
         for stack, samples in reading.timeline.items():
             self.timeline[stack] += samples
         self.weight += reading.weight
+        for stack in reading.exported:
+            self.exported[stack] = self.exported.get(stack, 0) + reading.counts[stack]
+            if reading.timeline:
+                self.exported_timeline[stack] += reading.timeline[stack]
+
+
+Export = Callable[[Piece, Mapping[RawStack, Stack]], None]
+"""Takes a piece, and the names of its stacks."""
 
 
 class Writer:
@@ -53,8 +64,9 @@ class Writer:
         sink: Sink,
         on_written: Callable[[], None],
         pod_of: Callable[[int], Pod | None] = lambda _cgroup_id: None,
+        export: Export | None = None,
     ) -> None:
-        self._on_written, self._pod_of = on_written, pod_of
+        self._on_written, self._pod_of, self._export = on_written, pod_of, export
         self._symbolizer, self._meter, self._sink = symbolizer, meter, sink
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="writer")
         self._lock = threading.Lock()
@@ -97,7 +109,9 @@ class Writer:
     def _write(self, piece: Piece) -> Quality:
         try:
             with self._meter.working_for([piece.uid]):
-                quality = self._name(piece)
+                quality, named = self._name(piece)
+                if self._export:
+                    self._export(piece, named)
                 problems = [Problem(*each) for each in self._symbolizer.problems()]
                 try:
                     self._sink(piece.policy, piece.interval)
@@ -108,8 +122,9 @@ class Writer:
         finally:
             self._count_waiting(piece, -1)
 
-    def _name(self, piece: Piece) -> Quality:
-        """Fills in the piece's interval."""
+    def _name(self, piece: Piece) -> tuple[Quality, dict[RawStack, Stack]]:
+        """Fills in the piece's interval. The names are returned only if it has some to export."""
+        named: dict[RawStack, Stack] = {}
         fresh = {raw: raw.decode() for raw in piece.counts if raw.named is None}
         # While others are waiting, one slow binary must not hold them all up in turn.
         patience_s = self._patience_s / self._waiting_pieces
@@ -138,6 +153,8 @@ class Writer:
             if (pod := pods[raw.cgroup_id]) and pod != stack.pod:
                 stack = Stack(stack.process, stack.pid, stack.frames, pod, stack.state)
                 raw.named = raw.named and stack
+            if piece.exported:
+                named[raw] = stack
             judge.add(raw, stack, 1 if raw.state else count)  # Off-CPU, a count is nanoseconds.
             # Hashing a stack is dear, and most are new to the interval.
             known = len(counts)
@@ -146,7 +163,7 @@ class Writer:
                 counts[stack] = earlier + count
             if piece.timeline:
                 timeline.setdefault(stack, []).extend(piece.timeline[raw])
-        return judge.quality
+        return judge.quality, named
 
     def _not_written(self, piece: Piece, error: OSError) -> Problem:
         self.unwritten += 1

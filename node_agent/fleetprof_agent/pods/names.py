@@ -2,16 +2,28 @@
 
 import threading
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
+from typing import NamedTuple
 
 from fleetprof.profiles.model import Pod
 from fleetprof_agent.pods.census import Census
+from fleetprof_agent.pods.record import PodRecord
 
 _KEPT_S = 600.0
 """Twice the longest interval."""
 _MAX_GONE = 8192
 STATUS_PATIENCE_S = 3.0
 """A kubelet reports a container a second or so after it has started."""
+
+
+class Identity(NamedTuple):
+    """What an export says of a container, beyond what a stored profile does."""
+
+    pod_uid: str = ""
+    container_id: str = ""
+    labels: Mapping[str, str] = MappingProxyType({})
 
 
 @dataclass(slots=True)
@@ -21,6 +33,7 @@ class _Place:
     awaited_until_s: float
     pod: Pod | None = None
     gone_at_s: float | None = None
+    record: PodRecord | None = None
 
     @property
     def is_named(self) -> bool:
@@ -28,7 +41,7 @@ class _Place:
 
 
 class PodNames:
-    """`update` is for the engine's thread, and `pod_of` for any other."""
+    """`update` is for the engine's thread, and the look-ups for any other."""
 
     def __init__(self) -> None:
         self._places: dict[int, _Place] = {}
@@ -45,6 +58,12 @@ class PodNames:
                 ):
                     self._news.wait(left_s)
         return place.pod if place else None
+
+    def identity_of(self, cgroup_id: int) -> Identity:
+        place = self._places.get(cgroup_id)
+        if place is None or place.record is None:
+            return Identity()
+        return Identity(place.record.uid, place.container_id, place.record.labels or {})
 
     def update(self, census: Census) -> None:
         now_s = time.monotonic()
@@ -65,8 +84,10 @@ class PodNames:
                 self._places[cgroup_id] = _Place(*present[cgroup_id], until_s)
             for cgroup_id, place in self._places.items():
                 place.gone_at_s = None if cgroup_id in present else place.gone_at_s or now_s
+                record = records.get(place.pod_uid)
+                place.record = record or place.record
                 # A name is kept once it is whole: the spec's image may be the next container's.
-                if not place.is_named and (record := records.get(place.pod_uid)):
+                if not place.is_named and record:
                     place.pod = record.describe(place.container_id)
             self._is_new = False
             self._forget(now_s)

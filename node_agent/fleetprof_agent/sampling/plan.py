@@ -2,7 +2,7 @@
 
 import mmap
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from fleetprof.profiles.ledger import Ledger
@@ -59,6 +59,9 @@ class Plan:
     ring_can_grow: bool = False
     pod_parents: frozenset[int] = frozenset()
     """The cgroups whose children are pods."""
+    on_cpu_exporters: tuple[str, ...] = ()
+    off_cpu_exporters: tuple[str, ...] = ()
+    """The policies that export each kind. Of those that cover a process, the first does."""
 
     @property
     def rates_hz(self) -> list[int]:
@@ -83,6 +86,9 @@ class Plan:
             and (other.needs_hook or not slot.blocks)
             and slot.buffer_pages == other.slots[uid].buffer_pages
         }
+        other = replace(
+            other, on_cpu_exporters=self.on_cpu_exporters, off_cpu_exporters=self.off_cpu_exporters
+        )
         return replace(
             other, slots=slots, root_cgroup=self.root_cgroup, pod_parents=self.pod_parents
         )
@@ -100,6 +106,8 @@ class PolicyReading:
     counts: dict[RawStack, int] = field(default_factory=dict)
     timeline: Timeline = field(default_factory=lambda: defaultdict(list))
     stream_fullest: float = 0.0
+    exported: Sequence[RawStack] = ()
+    """The stacks that it is this policy's to export."""
     off_cpu: "PolicyReading | None" = None
     """The same for its blocks, whose counts are nanoseconds. The rest here is on-CPU."""
     ran_ns: int = 0

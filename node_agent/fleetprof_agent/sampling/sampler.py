@@ -188,7 +188,8 @@ class Sampler:
                 wanted_by[self._active.index, self._active.off_cpu_mask] += 1
             else:
                 header = unpack_header(record)
-                self._sides[header.side].table.add(header, record)
+                side, covered_by = self._sides[header.side], header.covered_by
+                side.table.add(header, record, side.uids_in(covered_by) if covered_by else ())
                 wanted_by[header.side, header.policies] += 1
         spent_ns, records = time.thread_time_ns() - started_ns, wanted_by.total()
         for (index, mask), count in wanted_by.items():

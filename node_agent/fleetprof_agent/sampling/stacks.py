@@ -34,10 +34,27 @@ _ADDRESS = struct.Struct("Q")
 class RawStack:
     """A stack as addresses. Equal only to itself."""
 
-    __slots__ = ("_by_state", "_record", "cgroup_id", "image", "named", "python", "state")
+    __slots__ = (
+        "_by_state",
+        "_record",
+        "cgroup_id",
+        "covered_by",
+        "image",
+        "named",
+        "python",
+        "state",
+    )
 
-    def __init__(self, record: bytes, image: ProcessImage | None, cgroup_id: int = 0) -> None:
+    def __init__(
+        self,
+        record: bytes,
+        image: ProcessImage | None,
+        cgroup_id: int = 0,
+        covered_by: Sequence[str] = (),
+    ) -> None:
         self._record, self.cgroup_id = record, cgroup_id
+        self.covered_by = covered_by
+        """The policies whose targets included the process, if several did and any exports."""
         self.image = image
         self.python: PythonTable | None = None
         self.named: Stack | None = None
@@ -51,7 +68,9 @@ class RawStack:
         if self._by_state is None:
             self._by_state = {}
         if state not in self._by_state:
-            twin = self._by_state[state] = RawStack(self._record, self.image, self.cgroup_id)
+            twin = self._by_state[state] = RawStack(
+                self._record, self.image, self.cgroup_id, self.covered_by
+            )
             twin.python, twin.state = self.python, state
         return self._by_state[state]
 
@@ -60,7 +79,7 @@ class RawStack:
         named = next((each.named for each in (self._by_state or {}).values() if each.named), None)
         if named is None or self.python is None:
             return self
-        copy = RawStack(self._record, self.image, self.cgroup_id)
+        copy = RawStack(self._record, self.image, self.cgroup_id, self.covered_by)
         for state in STATES:
             copy.in_state(state).named = named._replace(state=state)
         return copy
@@ -128,7 +147,7 @@ class StackTable:
     def is_old(self) -> bool:
         return time.monotonic() - self._started_s > MAX_AGE_S
 
-    def add(self, header: Any, record: bytes) -> None:
+    def add(self, header: Any, record: bytes, covered_by: Sequence[str] = ()) -> None:
         if self._python and header.flags & shared.STACK_IS_CODE:
             self._bytes += self._python.codes.add(header.stack_id, record)
         elif header.stack_id not in self.stacks:
@@ -139,7 +158,9 @@ class StackTable:
                 if image and self._follow and header.flags & shared.STACK_BY_TABLES:
                     known = self._processes[header.pid, header.start_ns, header.exec_count]
                     self._follow(header, image, known.announced_ns, leaf)
-            stack = self.stacks[header.stack_id] = RawStack(record, image, header.cgroup_id)
+            stack = self.stacks[header.stack_id] = RawStack(
+                record, image, header.cgroup_id, covered_by
+            )
             stack.python = self._python
             self._bytes += 2 * len(record) + _BYTES_PER_STACK
 

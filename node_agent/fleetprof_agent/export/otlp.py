@@ -1,0 +1,211 @@
+"""Encodes series as an OTLP request: a resource for each owner, and one dictionary for all.
+
+Entry 0 of every table is its zero value. No other entry is there twice, or without a use.
+"""
+
+import os
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import asdict
+from typing import TypeVar
+
+from opentelemetry.proto.collector.profiles.v1development.profiles_service_pb2 import (
+    ExportProfilesServiceRequest,
+)
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue
+from opentelemetry.proto.profiles.v1development.profiles_pb2 import (
+    Line,
+    Profile,
+    ProfilesDictionary,
+    ValueType,
+)
+
+from fleetprof import __version__
+from fleetprof.profiles.model import Frame, FrameKind, ProfileKind
+from fleetprof_agent.export.batches import Encoded
+from fleetprof_agent.export.series import Entry, Origin, Owner, Series, text
+
+_Key = TypeVar("_Key", bound=Hashable)
+_Value = TypeVar("_Value")
+_Attribute = tuple[str, str | int | float]
+
+_FRAME_TYPES = {
+    FrameKind.NATIVE: "native",
+    FrameKind.KERNEL: "kernel",
+    FrameKind.PYTHON: "cpython",
+    FrameKind.JIT: "jit",  # A perf map does not say which runtime wrote it.
+}
+_WORKLOAD_KINDS = ("Deployment", "ReplicaSet", "StatefulSet", "DaemonSet", "Job", "CronJob")
+_GNU_BUILD_ID = re.compile("[0-9a-f]+")
+
+
+class _Memo(dict[_Key, _Value]):
+    def __init__(self, make: Callable[[_Key], _Value]) -> None:
+        self._make = make
+
+    def __missing__(self, key: _Key) -> _Value:
+        value = self[key] = self._make(key)
+        return value
+
+
+class _Dictionary:
+    """Looking a thing up gives its index, and enters it if it is new."""
+
+    def __init__(self, tables: ProfilesDictionary) -> None:
+        self._tables = tables
+        tables.string_table.append("")
+        tables.mapping_table.add()
+        tables.location_table.add()
+        tables.function_table.add()
+        tables.link_table.add()
+        tables.attribute_table.add()
+        tables.stack_table.add()
+        self.strings, self.attributes = _Memo(self._string), _Memo(self._attribute)
+        self.locations, self.stacks = _Memo(self._location), _Memo(self._stack)
+        self.processes = _Memo(self._process)
+        self._mappings, self._functions = _Memo(self._mapping), _Memo(self._function)
+        self.strings[""] = self.stacks[()] = self._mappings["", ""] = self._functions["", ""] = 0
+
+    def forget(self) -> None:
+        """The tables refer back to this object, and would wait for the cycle collector."""
+        vars(self).clear()
+
+    def value_type(self, type: str, unit: str) -> ValueType:
+        return ValueType(type_strindex=self.strings[type], unit_strindex=self.strings[unit])
+
+    def _string(self, string: str) -> int:
+        if (clean := text(string)) != string:
+            return self.strings[clean]
+        self._tables.string_table.append(string)
+        return len(self._tables.string_table) - 1
+
+    def _attribute(self, attribute: _Attribute) -> int:
+        key, value = attribute
+        self._tables.attribute_table.add(key_strindex=self.strings[key], value=_any(value))
+        return len(self._tables.attribute_table) - 1
+
+    def _process(self, process: tuple[str, int, str]) -> list[int]:
+        keys = ("process.executable.name", "process.pid", "fleetprof.thread.state")
+        return [self.attributes[each] for each in zip(keys, process, strict=True) if each[1]]
+
+    def _mapping(self, file: tuple[str, str]) -> int:
+        binary, build_id = file
+        # A whole file loaded at 0, so that an address is an offset into that file.
+        mapping = self._tables.mapping_table.add(
+            memory_limit=(1 << 64) - 1, filename_strindex=self.strings[binary]
+        )
+        if build_id:
+            maker = "gnu" if _GNU_BUILD_ID.fullmatch(build_id) else "go"
+            key = f"process.executable.build_id.{maker}"
+            mapping.attribute_indices.append(self.attributes[key, build_id])
+        return len(self._tables.mapping_table) - 1
+
+    def _function(self, function: tuple[str, str]) -> int:
+        self._tables.function_table.add(
+            name_strindex=self.strings[function[0]], filename_strindex=self.strings[function[1]]
+        )
+        return len(self._tables.function_table) - 1
+
+    def _location(self, frame: Frame) -> int:
+        location = self._tables.location_table.add(
+            mapping_index=self._mappings[frame.binary, frame.build_id],
+            address=frame.offset,
+            lines=[Line(function_index=self._functions[frame.name, frame.file], line=frame.line)],
+        )
+        if frame_type := _FRAME_TYPES.get(frame.kind):
+            location.attribute_indices.append(self.attributes["profile.frame.type", frame_type])
+        return len(self._tables.location_table) - 1
+
+    def _stack(self, locations: tuple[int, ...]) -> int:
+        self._tables.stack_table.add(location_indices=locations)
+        return len(self._tables.stack_table) - 1
+
+
+def encode(origin: Origin, series: Sequence[Series]) -> Encoded:
+    request, interval = ExportProfilesServiceRequest(), origin.interval
+    dictionary = _Dictionary(request.dictionary)
+    shared = Profile(
+        time_unix_nano=interval.start_ns,
+        duration_nano=interval.duration_ns,
+        attribute_indices=[dictionary.attributes[each] for each in _of_interval(origin)],
+    )
+    if interval.kind is ProfileKind.ON_CPU:
+        shared.sample_type.CopyFrom(dictionary.value_type("samples", "count"))
+        shared.period_type.CopyFrom(dictionary.value_type("cpu", "nanoseconds"))
+        shared.period = round(1e9 / interval.frequency_hz)
+    else:
+        shared.sample_type.CopyFrom(dictionary.value_type("off_cpu", "nanoseconds"))
+    for owner, entries in series:
+        resource = request.resource_profiles.add()
+        for key, value in _of_resource(origin, owner):
+            if value:
+                resource.resource.attributes.add(key=key, value=_any(value))
+        scope = resource.scope_profiles.add()
+        scope.scope.name, scope.scope.version = "fleetprof", __version__
+        profile = scope.profiles.add()
+        profile.CopyFrom(shared)
+        profile.profile_id = os.urandom(16)
+        _add_samples(profile, entries, dictionary)
+    dictionary.forget()
+    body = request.SerializeToString()
+    return Encoded(body, len(body))
+
+
+def _add_samples(profile: Profile, entries: Sequence[Entry], dictionary: _Dictionary) -> None:
+    first_ns = profile.time_unix_nano
+    last_ns = first_ns + max(profile.duration_nano - 1, 0)
+    location_of = dictionary.locations.__getitem__
+    for stack, value, events in entries:
+        sample = profile.samples.add(
+            stack_index=dictionary.stacks[tuple(map(location_of, stack.frames))],
+            attribute_indices=dictionary.processes[stack.process, stack.pid, stack.state],
+        )
+        if not events:
+            sample.values.append(value)
+            continue
+        # The spec wants each time within the profile's, and a block may have begun before it.
+        sample.timestamps_unix_nano.extend([min(max(e[0], first_ns), last_ns) for e in events])
+        # A time with no value counts as 1. Pyroscope refuses on-CPU samples that have both.
+        if stack.state:
+            sample.values.extend([each[2] for each in events])
+
+
+def _any(value: str | int | float) -> AnyValue:
+    if isinstance(value, str):
+        return AnyValue(string_value=text(value))
+    return AnyValue(int_value=value) if isinstance(value, int) else AnyValue(double_value=value)
+
+
+def _of_interval(origin: Origin) -> Iterator[_Attribute]:
+    interval = origin.interval
+    for name, count in {**asdict(interval.ledger), "dropped": interval.ledger.dropped}.items():
+        yield f"fleetprof.ledger.{name}", count
+    yield "fleetprof.ceded", origin.ceded
+    if interval.kind is ProfileKind.ON_CPU:
+        yield "fleetprof.frequency_hz", interval.frequency_hz
+    else:
+        yield "fleetprof.min_block_ns", interval.min_block_ns
+        yield "fleetprof.one_in", interval.one_in
+    if interval.cpu_tax is not None:
+        yield "fleetprof.cpu_tax", float(interval.cpu_tax)
+
+
+def _of_resource(origin: Origin, owner: Owner) -> Iterator[tuple[str, str]]:
+    yield "service.name", owner.service
+    yield "k8s.cluster.name", origin.cluster
+    yield "k8s.node.name", origin.node
+    yield "fleetprof.policy", origin.policy
+    # Here, and as text, because that is all that some backends let a query select by.
+    yield "fleetprof.lossy", "true" if origin.interval.ledger.dropped else ""
+    if pod := owner.pod:
+        yield "service.namespace", pod.namespace
+        yield "k8s.namespace.name", pod.namespace
+        yield "k8s.pod.name", pod.name
+        yield "k8s.pod.uid", owner.pod_uid
+        yield "k8s.container.name", pod.container
+        yield "container.id", owner.container_id
+        yield "fleetprof.revision", pod.revision
+        if pod.workload_kind in _WORKLOAD_KINDS:
+            yield f"k8s.{pod.workload_kind.lower()}.name", pod.workload
+    for key, value in owner.labels:
+        yield f"k8s.pod.label.{key}", value

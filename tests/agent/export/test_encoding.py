@@ -1,0 +1,192 @@
+"""What arrives, for profiles of known content."""
+
+import io
+import random
+
+import pytest
+
+from fleetprof.profiles.ledger import Ledger
+from fleetprof.profiles.model import TRUNCATED, Frame, FrameKind, Pod, ProfileKind, Stack
+from fleetprof.profiles.pprof import decode
+from fleetprof_agent.export.settings import MAX_POD_LABELS
+from fleetprof_agent.pods.names import Identity
+from tests.support.export_rules import totals
+from tests.support.exporting import DURATION_NS, START_NS, Bench, stack
+from tests.support.receivers import PROTOCOLS, receiver
+
+POD = Pod("shop", "checkout-5d8f-x", "server", "app:1", "Deployment", "checkout", "5d8f")
+LABELS = {"app.kubernetes.io/name": "till", "example.com/team": "payments", "private": "x"}
+IDENTITIES = {POD.name: Identity("uid-1", "c0ffee", LABELS)}
+OFF_CPU = {"kind": ProfileKind.OFF_CPU, "hz": 0, "min_block_ns": 10**6, "one_in": 4}
+LOSSY = Ledger(100, filtered=80, recorded=15, map_full=5)
+
+
+def export(protocol, counts, destination=None, settings=None, **interval):
+    with receiver(protocol) as far:
+        options = {"identities": IDENTITIES, "flushTimeout": "1m", **(settings or {})}
+        with Bench(far.destination(**(destination or {})), **options) as bench:
+            bench.offer(counts, **interval)
+    far.bench = bench
+    return far
+
+
+def by_service(far):
+    return {p.labels.get("service.name") or p.labels["service_name"]: p for p in far.profiles}
+
+
+def of_a_pod_and_the_host(protocol):
+    counts = {stack("a", "main", pod=POD): 12, stack("b", process="kworker/3:1"): 3}
+    settings = {"cluster": "prod", "podLabels": ["example.com/team", "absent"]}
+    far = export(protocol, counts, settings=settings, ledger=LOSSY, cpu_tax=0.01)
+    assert {name: each.total for name, each in by_service(far).items()} == {
+        "till": 12,
+        "kworker": 3,
+    }
+    profile = by_service(far)["till"]
+    assert (profile.start_ns, profile.duration_ns) == (START_NS, DURATION_NS)
+    assert profile.period == 10_309_278
+    return profile
+
+
+@pytest.mark.parametrize("protocol", ["otlp-grpc", "otlp-http"])
+def test_otlp_says_whose_samples_they_are_and_carries_the_ledger(protocol):
+    profile = of_a_pod_and_the_host(protocol)
+
+    assert profile.labels == {
+        "service.name": "till",
+        "service.namespace": "shop",
+        "k8s.cluster.name": "prod",
+        "k8s.node.name": "worker-1",
+        "k8s.namespace.name": "shop",
+        "k8s.pod.uid": "uid-1",
+        "k8s.pod.name": POD.name,
+        "k8s.container.name": "server",
+        "container.id": "c0ffee",
+        "k8s.deployment.name": "checkout",
+        "k8s.pod.label.example.com/team": "payments",
+        "fleetprof.policy": "web",
+        "fleetprof.revision": "5d8f",
+        "fleetprof.lossy": "true",
+    }
+    wanted = {"ledger.ticks": 100, "ledger.filtered": 80, "ledger.recorded": 15, "cpu_tax": 0.01}
+    wanted |= {"ledger.map_full": 5, "ledger.dropped": 5, "frequency_hz": 97}
+    assert {key: profile.attributes[f"fleetprof.{key}"] for key in wanted} == wanted
+    process = {"process.executable.name": "app", "process.pid": 7}
+    assert profile.samples == [(("a", "main"), process, 12, [])]
+
+
+def test_pyroscope_gets_labels_and_a_file_that_has_the_drops():
+    profile = of_a_pod_and_the_host("pyroscope")
+
+    assert profile.labels == {
+        "__name__": "process_cpu",
+        "service_name": "till",
+        "cluster": "prod",
+        "policy": "web",
+        "node": "worker-1",
+        "namespace": "shop",
+        "pod": POD.name,
+        "container": "server",
+        "image": "app:1",
+        "workload_kind": "Deployment",
+        "workload": "checkout",
+        "revision": "5d8f",
+        "label_example_com_team": "payments",
+        "lossy": "true",
+        "frequency_hz": "97",
+    }
+    ledger = decode(io.BytesIO(profile.pprof), "pushed", True).ledger
+    assert ledger == Ledger(100, filtered=83, recorded=12, map_full=5)
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS[1:])
+def test_a_service_with_no_label_is_named_after_its_workload_or_else_its_pod(protocol):
+    pods = POD._replace(name="other"), Pod("shop", "bare")
+    far = export(protocol, {stack("a", pod=pod): 1 for pod in pods})
+    assert by_service(far).keys() == {"checkout", "bare"}
+
+
+def test_the_most_labels_that_can_be_chosen_fit_pyroscope():
+    labels = {f"{'d' * 250}.io/{'k' * 62}{n}": "v" * 63 for n in range(MAX_POD_LABELS)}
+    settings = {"podLabels": list(labels), "cluster": "prod"}
+    settings["identities"] = {POD.name: Identity("uid-1", "c0ffee", labels)}
+    counts = {stack("a", pod=POD, state="sleeping"): 15}
+    [profile] = export("pyroscope", counts, settings=settings, ledger=LOSSY, **OFF_CPU).profiles
+    assert sum(name.startswith("label_") for name in profile.labels) == MAX_POD_LABELS
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_off_cpu_is_nanoseconds_by_state(protocol):
+    counts = {stack("read", state="sleeping"): 3 * 10**9, stack("read", state="runnable"): 10**6}
+    [profile] = export(protocol, counts, ledger=Ledger(2, recorded=2), **OFF_CPU).profiles
+
+    key = "state" if protocol == "pyroscope" else "fleetprof.thread.state"
+    assert profile.type == "off_cpu"
+    assert totals([profile], lambda _, own: own[key]) == {"sleeping": 3 * 10**9, "runnable": 10**6}
+    if protocol != "pyroscope":
+        assert profile.attributes["fleetprof.one_in"] == 4
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_an_interval_that_lost_every_sample_is_sent_and_an_idle_one_is_not(protocol):
+    [profile] = export(protocol, {}, ledger=Ledger(5, buffer_full=5)).profiles
+    assert (profile.samples, "true" in profile.labels.values()) == ([], True)
+    assert not export(protocol, {}, ledger=Ledger(5, filtered=5)).attempts
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_odd_names_and_frames_stay_text_and_break_no_rule(protocol):
+    frames = (
+        Frame("schedule", FrameKind.KERNEL, "[kernel]"),
+        Frame("handle", FrameKind.PYTHON, file="/app/\udcff.py", line=3),
+        Frame("a;b\n\udcff", binary="/bin/\udcfe", build_id="ab12", offset=1 << 63),
+        TRUNCATED,
+    )
+    counts = {Stack("/\udcff", 1, frames): 2, Stack("", 0, ()): 1}
+    far = export(protocol, counts)
+
+    assert totals(far.profiles) == {("schedule", "handle", "a;b\n\\udcff", "[truncated]"): 2, (): 1}
+    assert by_service(far).keys() == {"/\\udcff", "unknown_service"}
+    if protocol != "pyroscope":
+        assert [*far.profiles[0].frame_types.values()] == ["kernel", "cpython", "native", None]
+
+
+@pytest.mark.parametrize("protocol", ["otlp-grpc", "pyroscope"])
+def test_many_stacks_are_cut_to_the_default_limits_and_none_is_lost(protocol):
+    counts = {stack(f"f{n % 200}", f"g{n // 200}"): 1 + n % 3 for n in range(17_000)}
+    counts |= {stack(f"{n}{'long' * 2000}", process="b"): 1 for n in range(600)}
+    far = export(protocol, counts)
+
+    assert len(far.attempts) >= 3
+    assert totals(far.profiles) == {tuple(f.name for f in s.frames): n for s, n in counts.items()}
+    assert len({each.id for each in far.profiles}) == len(far.profiles)
+
+
+@pytest.mark.parametrize("off_cpu", [False, True])
+def test_a_stream_keeps_its_times_even_where_one_stack_fills_several_requests(off_cpu):
+    times = sorted(random.Random(1).sample(range(START_NS, START_NS + DURATION_NS), 9000))
+    busy = stack("spin", state="sleeping" if off_cpu else "")
+    events = [(each, 8, 5)[: 2 + off_cpu] for each in (START_NS - 9, *times)]
+    counts, more = {busy: len(events) * (5 if off_cpu else 1)}, OFF_CPU if off_cpu else {}
+    far = export("otlp-http", counts, {"maxRequestSize": "16Ki"}, timeline={busy: events}, **more)
+
+    assert max(len(attempt.body) for attempt in far.attempts) <= 16 << 10
+    assert [t for each in far.profiles for t in each.samples[0][3]] == [START_NS, *times]
+    assert totals(far.profiles) == {("spin",): counts[busy]}
+
+
+def test_a_stack_that_can_never_fit_is_given_up_alone():
+    counts = {stack("a"): 1, stack("x" * 20_000): 1, stack("b"): 1}
+    far = export("otlp-http", counts, {"maxRequestSize": "16Ki"})
+
+    assert totals(far.profiles) == {("a",): 1, ("b",): 1}
+    assert (far.bench.report().reason, far.bench.metric("given_up_profiles_total")) == (
+        "TooLarge",
+        1,
+    )
+
+
+@pytest.mark.parametrize("compression", ["gzip", "zstd", "none"])
+def test_each_compression_is_announced_and_unpacks(compression):
+    [attempt] = export("otlp-http", None, {"compression": compression}).attempts
+    assert attempt.headers.get("content-encoding", "none") == compression

@@ -1,0 +1,136 @@
+"""The real engine and kernel: however policies overlap, a backend gets each process's time once."""
+
+import contextlib
+import itertools
+import os
+import signal
+from collections import Counter
+
+import pytest
+
+from fleetprof_agent.export.exporter import ExportOptions
+from fleetprof_agent.pods.selection import Scope
+from tests.support.exporting import settings
+from tests.support.pod_node import PodNode
+from tests.support.receivers import receiver
+from tests.support.rig import Rig, by_pid, spec
+from tests.support.workloads import built
+
+pytestmark = [pytest.mark.bpf, pytest.mark.shares]
+
+
+@contextlib.contextmanager
+def exporting(yard, options=None, **more):
+    with receiver("otlp-http") as far:
+        chosen = settings(far.destination(timeout="2m"), flushTimeout="2m", **more)
+        with Rig(yard.root, export=ExportOptions(chosen, "worker-1"), **(options or {})) as rig:
+            yield rig, far
+
+
+def exported(far, pid, type="samples"):
+    """The seconds of a process, by the policy that they came from."""
+    seconds = Counter()
+    for profile in (each for each in list(far.profiles) if each.type == type):
+        for _, labels, value, _ in profile.samples:
+            if labels.get("process.pid") == pid:
+                seconds[profile.labels["fleetprof.policy"]] += value * (profile.period or 1) / 1e9
+    return seconds
+
+
+def test_cpu_time_arrives_once_while_policies_come_and_go(yard):
+    work = yard.hold("app", built("shapes"), "deep", 5)
+    with exporting(yard) as (rig, far):
+        rig.apply(slow=spec(hz=499, all=True, collection={"interval": "5m"}))
+        work.go()
+        for name, target in (
+            ("by-path", {"cgroups": [yard.path("app")]}),
+            ("by-pid", {"pids": [work.pid]}),
+        ):
+            rig.apply(**{name: spec(hz=997, collection={"mode": "Stream"}, **target)})
+            rig.wait_for_samples(name, 500)
+            rig.apply(**{name: None})
+        rig.apply(watcher=spec(hz=1999, all=True, more={"export": False}))
+        rig.wait_for_samples("watcher", 1000)
+        os.kill(work.pid, signal.SIGTERM)
+        cpu_s = work.finish()
+        assert rig.report("watcher").export.reason == "OptedOut"
+
+    seconds = exported(far, work.pid)
+    assert seconds.keys() == {"slow", "by-path", "by-pid"}
+    assert seconds.total() == cpu_s.seconds(rel=0.15)
+    # On the node, the policy that gave way has everything, and it says how much it gave.
+    own = rig.profiles["slow"].ledger.recorded
+    assert own == cpu_s.ticks(499, rel=0.15)
+    sent = [each for each in far.profiles if each.labels["fleetprof.policy"] == "slow"]
+    ceded = {each.start_ns: each.attributes["fleetprof.ceded"] for each in sent}
+    assert sum(each.total for each in sent) + sum(ceded.values()) == own
+
+
+def test_processes_too_brief_for_the_first_policy_are_not_exported_by_the_second(yard):
+    loop = f"while :; do {built('shapes')} deep 3 0.002; done"
+    with exporting(yard) as (rig, far):
+        first = spec(hz=7, cgroups=[yard.path("jobs")], more={"priority": 1})
+        rig.apply(first=first, second=spec(hz=997, all=True))
+        yard.hold("jobs/make", "sh", "-c", loop).go()
+        outsider = yard.start("other", "bursts")
+        rig.wait(lambda: exported(far, outsider.pid) and len(by_pid(rig.counts("second"))) > 50)
+
+    missed = by_pid(rig.counts("second")).keys() - by_pid(rig.counts("first")).keys()
+    assert len(missed - {outsider.pid}) > 5
+    sent = [each for each in far.profiles if each.labels["fleetprof.policy"] == "second"]
+    assert {s[1]["process.pid"] for each in sent for s in each.samples} == {outsider.pid}
+
+
+def test_each_kind_has_its_own_exporter_and_a_long_sleep_passes_to_the_next(yard):
+    sleeper = yard.hold("app", "sleep", "600")
+    with exporting(yard) as (rig, far):
+        rig.apply(
+            ticks=spec(all=True, more={"priority": 9}),
+            fine=spec(all=True, more={"profiles": ["OffCPU"]}),
+            coarse=spec(all=True, more={"profiles": ["OffCPU"], "offCPU": {"minBlock": "5ms"}}),
+        )
+        sleeper.go()
+        rig.wait(lambda: exported(far, sleeper.pid, "off_cpu")["fine"] > 1)
+        rig.apply(fine=None)
+        rig.wait(lambda: exported(far, sleeper.pid, "off_cpu")["coarse"] > 0.5)
+
+    def kept_s(name):
+        counts = itertools.chain(*(each.counts.items() for each in rig.blocks[name].intervals))
+        return sum(ns for stack, ns in counts if stack.pid == sleeper.pid) / 1e9
+
+    seconds = exported(far, sleeper.pid, "off_cpu")
+    assert seconds["fine"] == pytest.approx(kept_s("fine"))
+    # The one that was there throughout knows the whole, but for blocks too short for it.
+    assert seconds.total() == pytest.approx(kept_s("coarse"), abs=0.2)
+
+
+@pytest.mark.parametrize("tenants", [False, True])
+def test_a_tenant_exports_only_if_allowed_and_only_what_nobody_else_does(
+    cluster, yard, tmp_path, tenants
+):
+    with PodNode(cluster, tmp_path) as node:
+        processes = {}
+        for name in ("both", "own"):
+            pod = node.create(
+                "shop", name, labels={"app.kubernetes.io/name": f"{name}-app", "team": name}
+            )
+            processes[name] = yard.start(pod.cgroup_of("main"), "bursts")
+            node.report_running(pod)
+        options = {"pod_feed": node.feed()}
+        with exporting(yard, options, tenants=tenants, podLabels=["team"]) as (rig, far):
+            rig.scopes = {"mine": Scope("shop")}
+            both = {"selector": {"matchLabels": {"team": "both"}}}
+            rig.apply(
+                fleet=spec(hz=499, pods=both, more={"priority": -1000}),
+                mine=spec(hz=997, pods={"all": True}),
+            )
+            rig.wait(lambda: len(by_pid(rig.counts("shop/mine"))) == 2 and rig.counts("fleet"))
+            reason = rig.report("mine").export.reason
+
+    assert reason == ("Exporting" if tenants else "TenantsNotExported")
+    keys = ("fleetprof.policy", "service.name", "k8s.pod.label.team")
+    sent = {tuple(each.labels[key] for key in keys) for each in far.profiles if each.samples}
+    assert sent == {("fleet", "both-app", "both"), *[("shop/mine", "own-app", "own")] * tenants}
+    if tenants:
+        labels = next(each.labels for each in far.profiles if "own-app" in each.labels.values())
+        assert (labels["k8s.pod.uid"], labels["container.id"]) == (pod.uid, pod.ids["main"])
