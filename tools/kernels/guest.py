@@ -28,6 +28,14 @@ _MACHINES = {
     "x86_64": ("q35", "Nehalem", "ttyS0"),
     "aarch64": ("virt", "cortex-a72", "ttyAMA0"),
 }
+_KERNEL_ARGUMENTS = (
+    *("quiet", "panic=-1", "oops=panic"),
+    # These checks fail at random when the host is too busy to deliver ticks on time.
+    *("no_timer_check", "tsc=reliable", "nowatchdog"),
+    # Page table isolation empties the emulator's caches at each system call. The verifier is no
+    # less strict for it: root's programs are spared its checks against speculation anyway.
+    "mitigations=off",
+)
 
 
 def run_in_guest(
@@ -118,6 +126,5 @@ def _qemu_command(kernel: Kernel, initramfs: str) -> list[str]:
         *("-fsdev", "local,id=host,path=/,readonly=on,security_model=none,multidevs=remap"),
         *("-device", "virtio-9p-pci,fsdev=host,mount_tag=host"),
         *("-kernel", str(kernel.image), "-initrd", initramfs),
-        # The timer check fails at random when the host is too busy to deliver ticks on time.
-        *("-append", f"console={console} quiet panic=-1 oops=panic no_timer_check"),
+        *("-append", " ".join([f"console={console}", *_KERNEL_ARGUMENTS])),
     ]

@@ -1,4 +1,4 @@
-"""Fetches the distribution's current kernel into the cache. Nothing is installed on the host."""
+"""Fetches the distribution's current kernels into the cache. Nothing is installed on the host."""
 
 import lzma
 import os
@@ -7,44 +7,79 @@ import shutil
 import sys
 import tempfile
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from fleetprof.errors import FleetprofError
 from tools import host
 
+DEFAULT = "default"
 # What the guest needs to mount its root. A name with no file is built into the kernel.
 _MODULES = ("virtio_pci", "9pnet_virtio", "9p")
 
 
 @dataclass(frozen=True)
 class Kernel:
+    release: str  # as `uname -r` gives it
     image: Path
     modules: tuple[Path, ...]  # in an order in which they load
 
 
-def stock_kernel() -> Kernel:
+def offered_series() -> dict[str, str]:
+    """Each series that apt offers, such as 6.12, with its package. The default one is first."""
+    architecture = host.run(["dpkg", "--print-architecture"]).stdout.strip()
+    pattern = rf"^linux-image-([0-9]+\.[0-9]+-)?{architecture}$"
+    records = host.run(["apt-cache", "show", "--no-all-versions", pattern], check=False).stdout
+    return series_in(records)
+
+
+def series_in(records: str) -> dict[str, str]:
+    """From what `apt-cache show` says of the metapackages."""
+    found = []
+    for record in records.split("\n\n"):
+        name = re.search(r"^Package: linux-image-(\d)?", record, re.MULTILINE)
+        depends = re.search(
+            r"^Depends:.*?(linux-image-(\d+)\.(\d+)\S+) \(= (\S+)\)", record, re.MULTILINE
+        )
+        if name and depends:
+            package, major, minor, version = depends.groups()
+            found.append((bool(name[1]), int(major), int(minor), f"{package}={version}"))
+    return {f"{major}.{minor}": package for _, major, minor, package in sorted(found)}
+
+
+def stock_kernels(wanted: Sequence[str] = ()) -> list[Kernel]:
+    """Of these series, or of all that are offered. `default` is the distribution's own choice."""
     try:
-        folder = _fetch()
+        return _fetch(wanted)
     except FleetprofError:
         if os.geteuid() != 0:
             raise
         # The package lists are missing, or name a version that the mirror has dropped.
         host.run(["apt-get", "update"], check=False, timeout_s=300)
-        folder = _fetch()
-    return Kernel(folder / "vmlinuz", tuple(sorted(folder.glob("*.ko"))))
+        return _fetch(wanted)
 
 
-def _fetch() -> Path:
-    architecture = host.run(["dpkg", "--print-architecture"]).stdout.strip()
-    metapackage = f"linux-image-{architecture}"
-    record = host.run(["apt-cache", "show", "--no-all-versions", metapackage], check=False).stdout
-    found = re.search(r"^Depends:.*?(linux-image-\d\S+) \(= (\S+)\)", record, re.MULTILINE)
-    if not found:
-        raise FleetprofError(f"apt knows no {metapackage}: this needs Debian's package lists")
-    package, version = found.groups()
-    entry = f"{package}_{version}_{zlib.crc32(' '.join(_MODULES).encode()):08x}"
-    return host.cached(entry, lambda folder: _unpack(f"{package}={version}", folder))
+def stock_kernel() -> Kernel:
+    return stock_kernels([DEFAULT])[0]
+
+
+def _fetch(wanted: Sequence[str]) -> list[Kernel]:
+    offered = offered_series()
+    if not offered:
+        raise FleetprofError("apt knows no linux-image package: this needs Debian's package lists")
+    chosen = [next(iter(offered)) if series == DEFAULT else series for series in wanted or offered]
+    if unknown := [series for series in chosen if series not in offered]:
+        raise FleetprofError(f"apt offers no kernel {unknown[0]}, only {' and '.join(offered)}")
+    return [_cached(offered[series]) for series in dict.fromkeys(chosen)]
+
+
+def _cached(package: str) -> Kernel:
+    name, _, version = package.partition("=")
+    entry = f"{name}_{version}_{zlib.crc32(' '.join(_MODULES).encode()):08x}"
+    folder = host.cached(entry, lambda folder: _unpack(package, folder))
+    modules = tuple(sorted(folder.glob("*.ko")))
+    return Kernel(name.removeprefix("linux-image-"), folder / "vmlinuz", modules)
 
 
 def _unpack(package: str, folder: Path) -> None:
