@@ -24,6 +24,7 @@ _BENCHMARKS = (
     "python",
     "flamegraph",
     "window",
+    "export",
     "plan",
     "channel",
     "fleet",

@@ -63,7 +63,12 @@ class Ground(contextlib.ExitStack):
 
 class SoloAgent:
     def __init__(
-        self, ground: Ground, stack: contextlib.ExitStack, max_node_tax: str, cpu: int | None = None
+        self,
+        ground: Ground,
+        stack: contextlib.ExitStack,
+        max_node_tax: str,
+        cpu: int | None = None,
+        flags: Sequence[str] = (),
     ) -> None:
         self._ground = ground
         self._assignments: queue.Queue[agent_pb2.OperatorMessage | None] = queue.Queue()
@@ -84,6 +89,7 @@ class SoloAgent:
             *(*FLEETPROF, "agent", "--node-name=bench", f"--operator=127.0.0.1:{port}"),
             *("--metrics-address=127.0.0.1:0", "--log-level=error", f"--cgroup-root={ground.root}"),
             *(f"--state-dir={tempfile.mkdtemp(dir=ground.folder)}", "--max-node-tax", max_node_tax),
+            *flags,
         ]
         self.pid = stack.enter_context(ground.running(argv, cpu=cpu)).pid
 

@@ -55,10 +55,10 @@ class HttpTransport:
         self._pems: object = None
 
     def send(self, body: bytes, credentials: Credentials, timeout_s: float) -> Failure | None:
-        deadline_s = time.monotonic() + timeout_s
         if self._address.is_secure and credentials.pems != self._pems:
             self.close()
             self._context, self._pems = tls_context(self._tls), credentials.pems
+        deadline_s = time.monotonic() + timeout_s
         try:
             response, answer = self._exchange(body, credentials, deadline_s)
         except (OSError, http.client.HTTPException) as error:
@@ -81,7 +81,7 @@ class HttpTransport:
         connection = self._connection
         if connection.sock is None or _has_news(connection.sock):
             self.close()
-            connection.sock = self._connect(deadline_s - time.monotonic())
+            connection.sock = self._connect(max(deadline_s - time.monotonic(), 0.01))
         # A socket's own timeout is for each read, and would let an answer trickle in for ever.
         connection.sock.settimeout(None)
         alarm = threading.Timer(deadline_s - time.monotonic(), _cut_off, [connection.sock])

@@ -24,6 +24,8 @@ _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S, _BACKOFF_AT_STOP_S = 1.0, 30.0, 0.5
 _LONGEST_ASKED_WAIT_S = 900.0
 _FORGOTTEN_AFTER_S = 600.0
 """A loss is no longer news by then, even if there has been nothing more to send."""
+_RETRYING_SHOWN_AFTER_S = 15.0
+"""Or each restart of a receiver would have the operator rewrite every node's status twice."""
 _BETWEEN_LOGS_S = 60.0
 _MAX_DETAIL_LENGTH = 160
 _TOO_SLOW = Failure(Reason.QUEUE_FULL, "profiles come faster than it takes them")
@@ -46,7 +48,7 @@ class Sender:
         self._losses: dict[str, Loss] = {}
         self._failing: Failure | None = None
         """Why the oldest batch is being tried again."""
-        self._backoff_s = _FIRST_BACKOFF_S
+        self._failing_since_s, self._backoff_s = math.inf, _FIRST_BACKOFF_S
         self._retry_at_s = self._allowed_at_s = self._accepted_at_s = -math.inf
         self._stop_at_s = math.inf
         self._accepted = self._given_up = self._sent_bytes = 0
@@ -85,7 +87,8 @@ class Sender:
 
     def delay_of(self, uid: str) -> Failure | None:
         with self._news:
-            return self._failing if uid in self._backlog.waiting else None
+            has_lasted = time.monotonic() - self._failing_since_s >= _RETRYING_SHOWN_AFTER_S
+            return self._failing if has_lasted and uid in self._backlog.waiting else None
 
     def tally(self) -> Tally:
         with self._news:
@@ -164,6 +167,8 @@ class Sender:
                 self._sent_bytes += len(batch.body)
 
     def _wait_after(self, failure: Failure, now_s: float) -> None:
+        if self._failing is None:
+            self._failing_since_s = now_s
         self._failing = failure
         self._log(logging.WARNING, "export will be retried", failure)
         # Jittered, or a fleet would come back to a restarted receiver all at once.

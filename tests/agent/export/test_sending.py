@@ -34,6 +34,7 @@ REFUSALS = {
 def short_backoff(monkeypatch):
     monkeypatch.setattr(sender, "_FIRST_BACKOFF_S", 0.01)
     monkeypatch.setattr(sender, "_LONGEST_BACKOFF_S", 0.05)
+    monkeypatch.setattr(sender, "_RETRYING_SHOWN_AFTER_S", 0)
 
 
 @pytest.fixture(params=PROTOCOLS)
