@@ -179,9 +179,10 @@ def test_a_nearly_full_window_merges_its_large_holders_sooner(bench):
 
 
 SHORT_OF_MEMORY = """
-import sys
+import resource, sys
 from fleetprof_agent.window import worker
-worker.MAX_MEMORY_BYTES = int(sys.argv[1]) << 20
+in_use = int(open("/proc/self/statm").read().split()[5]) * resource.getpagesize()
+worker.MAX_MEMORY_BYTES = in_use + (int(sys.argv[1]) << 20)
 worker.main()
 """
 
@@ -199,6 +200,6 @@ def test_a_file_too_large_for_memory_is_not_taken_for_corrupt(bench):
         argv = [sys.executable, "-c", SHORT_OF_MEMORY, str(megabytes)]
         return subprocess.run(argv, input=work, stdout=subprocess.PIPE, check=True).stdout
 
-    assert merge_in(36) == b""
+    assert merge_in(10) == b""
     merged = pickle.loads(merge_in(320))
     assert (len(merged.sources), merged.corrupt) == (2, [])
