@@ -28,6 +28,7 @@ _BENCHMARKS = (
     "plan",
     "channel",
     "fleet",
+    "gateway",
 )
 
 
