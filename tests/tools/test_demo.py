@@ -56,7 +56,7 @@ def run_demo(tmp_path):
     assert (cheap["HZ"], cheap["READY"], cheap["OVERBUDGET"]) == ("19", "True", "False")
     assert (costly["HZ"], costly["READY"], costly["OVERBUDGET"]) == ("4999", "True", "True")
     assert "frequencyHz" in output.partition("fast-and-deep: OverBudget=True")[2]
-    hottest = output.partition("$ fleetprof report")[2]
+    hottest = output.partition("$ fleetprof fetch")[2]
     assert hottest.index("price_basket") < hottest.index("sign_payment")
     page = Path(re.search(r"Its flame graph: (.+)", output)[1])
     assert '["price_basket","native"' in page.read_text()
@@ -71,6 +71,7 @@ def test_the_demo_profiles_a_deployment_on_two_kubelets(tmp_path):
     output = run_demo(tmp_path)
     assert re.search(r"(?m)^always-on +19 +2 +2 ", output)
     assert "app=search" in output
+    assert "2 pods on 2 nodes" in output.partition("$ fleetprof profile deploy/checkout")[2]
     assert "rank_results" not in output
 
 

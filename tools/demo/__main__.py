@@ -11,10 +11,9 @@ from fleetprof.api.units import format_percent
 from fleetprof.errors import FleetprofError
 from fleetprof.private_files import give_to_caller
 from tools import host
-from tools.demo.stages import kubectl, on_kubelets, on_this_host, step
+from tools.demo.stages import Stage, fleetprof, kubectl, on_kubelets, on_this_host, step
 from tools.entry import run_tool
 from tools.localcluster.cluster import Cluster
-from tools.localcluster.daemons import FLEETPROF
 from tools.localcluster.kubelets import why_no_kubelets
 from tools.waiting import wait_for
 
@@ -61,11 +60,8 @@ def command() -> None:
 
         step("Waiting for the agents to measure what each costs")
         _wait_for_verdicts(cluster)
-        profiles = [
-            path
-            for each in stage.profile_folders
-            for path in _wait_for_profiles(each / "always-on")
-        ]
+        for folder in stage.profile_folders:
+            _wait_for_profiles(folder / "always-on")
 
         step("The verdicts")
         kubectl(cluster, "get", "profilingpolicies")
@@ -73,11 +69,9 @@ def command() -> None:
             _show_verdict(cluster, name, expected)
 
         step("The workload's hottest functions, as always-on saw them")
-        _show_hottest_functions(profiles)
-        _FLAME_GRAPH.parent.mkdir(exist_ok=True)
-        host.run([*FLEETPROF, "report", "-o", _FLAME_GRAPH, *profiles])
-        give_to_caller(_FLAME_GRAPH.parent, _FLAME_GRAPH)
-        click.echo(f"\nIts flame graph: {_FLAME_GRAPH}")
+        if _HOTTEST_FUNCTION not in fleetprof(cluster, "fetch", "always-on", "--since=5m"):
+            raise FleetprofError(f"the profile should name {_HOTTEST_FUNCTION}")
+        _draw_flame_graph(stage)
     step("Done, and nothing is left running. `make cluster-up` starts a cluster that stays.")
 
 
@@ -93,12 +87,11 @@ def _wait_for_verdicts(cluster: Cluster) -> None:
         ) from None
 
 
-def _wait_for_profiles(folder: Path) -> list[Path]:
-    def enough() -> list[Path]:
-        found = sorted(folder.glob("*.oncpu.pb.gz"))
-        return found if len(found) >= _INTERVALS_TO_REPORT else []
+def _wait_for_profiles(folder: Path) -> None:
+    def enough() -> bool:
+        return len(list(folder.glob("*.oncpu.pb.gz"))) >= _INTERVALS_TO_REPORT
 
-    return wait_for(enough, 60, f"the agent to write profiles for {folder.name}")
+    wait_for(enough, 60, f"the agent to write profiles for {folder.name}")
 
 
 def _show_verdict(cluster: Cluster, name: str, expected: str) -> None:
@@ -110,12 +103,18 @@ def _show_verdict(cluster: Cluster, name: str, expected: str) -> None:
         raise FleetprofError(f"OverBudget should be {expected} on {name}")
 
 
-def _show_hottest_functions(profiles: list[Path]) -> None:
-    click.echo(f"$ fleetprof report --format top {profiles[0].parent.name}/*.oncpu.pb.gz")
-    table = host.run([*FLEETPROF, "report", "--format", "top", *profiles]).stdout
-    click.echo(table, nl=False)
-    if _HOTTEST_FUNCTION not in table:
-        raise FleetprofError(f"the profile should name {_HOTTEST_FUNCTION}")
+def _draw_flame_graph(stage: Stage) -> None:
+    _FLAME_GRAPH.parent.mkdir(exist_ok=True)
+    output = ("-o", str(_FLAME_GRAPH))
+    if stage.workload:
+        step("As in an incident: one command from a Deployment's name to its flame graph")
+        # It would leave the capture no room under the node's ceiling.
+        kubectl(stage.cluster, "delete", "profilingpolicy", "fast-and-deep")
+        fleetprof(stage.cluster, "profile", *stage.workload, "--hz=499", "--duration=6s", *output)
+    else:
+        fleetprof(stage.cluster, "fetch", "always-on", *output)
+    give_to_caller(_FLAME_GRAPH.parent, _FLAME_GRAPH)
+    click.echo(f"\nIts flame graph: {_FLAME_GRAPH}")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from tools import host
 from tools.images.product import build_image
 from tools.localcluster import release
 from tools.localcluster.cluster import Cluster
-from tools.localcluster.daemons import agent_state_folder, node_name, start_fleetprof
+from tools.localcluster.daemons import FLEETPROF, agent_state_folder, node_name, start_fleetprof
 from tools.localcluster.kubelets import KubeletCluster
 
 _SHOP = "examples/shop/deployments.yaml"
@@ -29,6 +29,8 @@ class Stage:
     """The service as a policy's target, in YAML."""
     profile_folders: list[Path]
     """One for each agent."""
+    workload: tuple[str, ...] = ()
+    """The service as `fleetprof profile` takes it. Empty where it runs in no pod."""
 
 
 def step(title: str) -> None:
@@ -38,6 +40,15 @@ def step(title: str) -> None:
 def kubectl(cluster: Cluster, *args: str, input: str | None = None) -> None:
     click.echo(f"$ kubectl {shlex.join(args)}")
     click.echo(cluster.kubectl(*args, input=input).stdout, nl=False)
+
+
+def fleetprof(cluster: Cluster, *args: str) -> str:
+    """With nothing but the kubeconfig. Returns its stdout."""
+    click.echo(f"$ fleetprof {shlex.join(args)}")
+    settings = [f"{name}={value}" for name, value in cluster.environment.items()]
+    result = host.run(cluster.command(["env", *settings, *FLEETPROF, *args]))
+    click.echo(result.stderr + result.stdout, nl=False)
+    return result.stdout
 
 
 @contextlib.contextmanager
@@ -57,7 +68,8 @@ def on_kubelets() -> Iterator[Stage]:
         cluster.kubectl("rollout", "status", "deployment", "--namespace=shop", "--timeout=120s")
         kubectl(cluster, "get", "pods", "--namespace=shop", "--show-labels")
         target = "{pods: {namespaces: [shop], selector: {matchLabels: {app: checkout}}}}"
-        yield Stage(cluster, target, [release.profiles_folder(node) for node in cluster.nodes])
+        folders = [release.profiles_folder(node) for node in cluster.nodes]
+        yield Stage(cluster, target, folders, ("deploy/checkout", "-n", "shop"))
 
 
 @contextlib.contextmanager

@@ -1,13 +1,17 @@
 """Which policy a name means, when it may have been deleted, or be one that the user can't list."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from http import HTTPStatus
 
 from fleetprof.api.names import POD_POLICY_KIND, POD_POLICY_PLURAL, POLICY_KIND, POLICY_PLURAL
+from fleetprof.api.reply import Answer, Event
 from fleetprof.api.spec_model import nearest
 from fleetprof.api.values import show
 from fleetprof.errors import BadInputError
+from fleetprof.profiles.coverage import some_names
 from fleetprof.profiles.model import Profile, ProfileKind
+from fleetprof.profiles.reporters.escaping import printable
 from fleetprof_cli.cluster import Access, Body, Cluster, ClusterError
 from fleetprof_cli.cluster_options import PolicyName
 from fleetprof_cli.fetching.client import Client
@@ -16,6 +20,8 @@ from fleetprof_cli.fetching.query import Query
 from fleetprof_cli.overview.objects import label_of, reference
 from fleetprof_cli.progress import Progress
 
+_MAX_HELD = 1000
+_MAX_LABEL = 317
 _REVISION = "deployment.kubernetes.io/revision"
 _MAX_REVISION_DIGITS = 5
 """A pod-template-hash may be all digits too, but is longer."""
@@ -30,10 +36,10 @@ def fetch_named(cluster: Cluster, name: PolicyName, query: Query, progress: Prog
     stored = {scope: _policies(cluster, scope) for scope in scopes}
     present = [scope for scope in scopes if name.name in (stored[scope] or ())]
 
-    empty = []
+    empty, held = [], set[str]()
     for scope in present[:1] or scopes:
         asked = replace(query, policy=label_of(scope, name.name))
-        profile = gather(client.events(asked), asked, progress)
+        profile = gather(_noting_policies(client.events(asked), held), asked, progress)
         if profile.intervals:
             return profile
         empty.append(profile)
@@ -41,9 +47,10 @@ def fetch_named(cluster: Cluster, name: PolicyName, query: Query, progress: Prog
     if present:
         _check_takes((stored[present[0]] or {})[name.name], query.kind, profile.policy)
         return profile
-    known = {
-        other: label_of(scope, other) for scope in scopes[::-1] for other in stored[scope] or ()
-    }
+    if outside_span := [each for each in empty if each.policy in held]:
+        return outside_span[0]
+    listed = (label_of(scope, other) for scope in scopes for other in stored[scope] or ())
+    known = {label.rpartition("/")[2]: label for label in sorted({*held, *listed}, reverse=True)}
     near = nearest(name.name, known)
     if profile.coverage.missing and not near:
         return profile  # It may be on just the nodes that are missing.
@@ -51,8 +58,16 @@ def fetch_named(cluster: Cluster, name: PolicyName, query: Query, progress: Prog
     words += f" for {', '.join(query.narrowed)}" if query.narrowed else ""
     if None not in stored.values():
         words += ", and there is no such policy"
-    hint = "Check the name; for a policy that is gone, reach further back with --since."
-    raise BadInputError(f"{words}. {f'Did you mean {reference(known[near])}?' if near else hint}")
+    hint = f"The nodes hold: {some_names(map(reference, held))}." if held else "Check the name."
+    hint = f"Did you mean {reference(known[near])}?" if near else hint
+    raise BadInputError(f"{words}. {printable(hint)}")
+
+
+def _noting_policies(events: Iterable[Event], held: set[str]) -> Iterator[Event]:
+    for event in events:
+        if isinstance(event, Answer) and len(held) < _MAX_HELD:
+            held.update(label[:_MAX_LABEL] for label in event.end.policies[:_MAX_HELD])
+        yield event
 
 
 def _policies(cluster: Cluster, namespace: str) -> dict[str, Body] | None:

@@ -169,6 +169,11 @@ class _Gathering:
                 f"nodes keep whole intervals, so the profile starts up to {self._early_s:,.0f} s "
                 f"earlier and ends up to {self._late_s:,.0f} s later than was asked"
             )
+        if not (self._bytes or self._query.filters or self._absent):
+            yield (
+                f"no node has an {self._query.kind} profile of {self._query.policy} {span}. "
+                "If it ran earlier, reach further back with --since"
+            )
         if self._plan.departures_unknown:
             yield (
                 "the operator's record of nodes starts after the time that was asked for: a node "
