@@ -75,9 +75,16 @@ def users(installed, tmp_path_factory):
     installed.kubectl("delete", "serviceaccount", "developer", "--namespace=shop")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", autouse=True)
 def captures(installed, users):
-    """What each printed on stderr. They run at once, since each mostly waits."""
+    """What each printed on stderr. They mostly wait, so they run beside the first tests."""
+    # On a busy host, a node may take longer than a capture to read a binary that is new to it.
+    for node in NODES:
+        wait_for(
+            lambda node=node: "price_basket" in functions(installed.samples("checkout", node)),
+            300,
+            f"{node} to name the shop's functions",
+        )
     first, second = (f"pod/{name_of(each)}" for each in installed.pods("checkout"))
     commands = {
         "responder.html": ("responder", first, "-n", "shop", "--hz=997", "--duration=4s"),
@@ -95,33 +102,6 @@ def captures(installed, users):
 
 def now():
     return datetime.now(UTC).isoformat()
-
-
-@pytest.mark.parametrize(
-    ("output", "node", "rate_hz", "kind"),
-    [("responder.html", NODES[0], 997, "pp"), ("developer.html", NODES[1], 97, "ppp")],
-)
-def test_a_user_with_the_role_gets_a_pod_s_flame_graph_in_one_command(
-    shop, users, captures, output, node, rate_hz, kind
-):
-    said, page = captures[output].result(), (users.folder / output).read_text()
-    assert stat.S_IMODE((users.folder / output).stat().st_mode) == 0o600
-    assert '["price_basket","native"' in page and "rank_results" not in page
-    assert f"<dt>Node</dt><dd>{node}</dd>" in page
-    assert f"{rate_hz} Hz" in page.partition("<dt>Rate</dt>")[2].partition("</dd>")[0]
-    assert f"Removed {kind}/" in said and "Tax: " in said
-    assert ("frequencyHz is 97, not 997" in said) == (kind == "ppp")
-    name = said.partition("Removed ")[2].partition(".\n")[0].rpartition("/")[2]
-    assert name not in shop.kubectl("get", kind, "--all-namespaces").stdout
-
-
-def test_the_chart_s_agent_takes_an_off_cpu_capture(shop, users, captures):
-    captures["waits.pb.gz"].result()
-    asleep = {stack for stack in users.samples("waits.pb.gz") if stack.state == "sleeping"}
-    assert {stack.pod.name for stack in asleep} >= set(map(name_of, shop.pods("search")))
-    assert {stack.pod.workload for stack in asleep} == {"search"}
-    assert "serve" in functions(asleep)
-    assert any("nanosleep" in name for name in functions(asleep))
 
 
 @pytest.mark.parametrize(
@@ -211,3 +191,30 @@ def test_two_revisions_of_a_deployment_are_compared(shop, users):
     assert old["selfShare"] == new["baseSelfShare"] == 0
     assert min(old["baseSelfShare"], new["selfShare"]) > 0
     assert len({stack.pod.name for stack in users.samples("old")}) == 2
+
+
+@pytest.mark.parametrize(
+    ("output", "node", "rate_hz", "kind"),
+    [("responder.html", NODES[0], 997, "pp"), ("developer.html", NODES[1], 97, "ppp")],
+)
+def test_a_user_with_the_role_gets_a_pod_s_flame_graph_in_one_command(
+    shop, users, captures, output, node, rate_hz, kind
+):
+    said, page = captures[output].result(), (users.folder / output).read_text()
+    assert stat.S_IMODE((users.folder / output).stat().st_mode) == 0o600
+    assert '["price_basket","native"' in page and "rank_results" not in page
+    assert f"<dt>Node</dt><dd>{node}</dd>" in page
+    assert f"{rate_hz} Hz" in page.partition("<dt>Rate</dt>")[2].partition("</dd>")[0]
+    assert f"Removed {kind}/" in said and "Tax: " in said
+    assert ("frequencyHz is 97, not 997" in said) == (kind == "ppp")
+    name = said.partition("Removed ")[2].partition(".\n")[0].rpartition("/")[2]
+    assert name not in shop.kubectl("get", kind, "--all-namespaces").stdout
+
+
+def test_the_chart_s_agent_takes_an_off_cpu_capture(shop, users, captures):
+    captures["waits.pb.gz"].result()
+    asleep = {stack for stack in users.samples("waits.pb.gz") if stack.state == "sleeping"}
+    assert {stack.pod.name for stack in asleep} >= set(map(name_of, shop.pods("search")))
+    assert {stack.pod.workload for stack in asleep} == {"search"}
+    assert "serve" in functions(asleep)
+    assert any("nanosleep" in name for name in functions(asleep))

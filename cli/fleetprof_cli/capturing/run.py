@@ -8,7 +8,7 @@ from dataclasses import replace
 from fleetprof.api.profile_request import MAX_NODES
 from fleetprof.api.protocol import State
 from fleetprof.api.status import PolicyStatus, Summary
-from fleetprof.api.units import format_percent
+from fleetprof.api.units import format_percent, parse_percent
 from fleetprof.errors import FleetprofError
 from fleetprof.profiles.model import Profile, ProfileKind
 from fleetprof.profiles.reporters.wording import timestamp
@@ -29,6 +29,9 @@ _POLL_S = 1.0
 _PODS_EVERY_S = 10.0
 _SETTLING_S = 3.0
 """An agent may hear of a pod that has just started a moment after the API server does."""
+_WORTH_TELLING = 0.1
+"""The share of samples that a binary must spoil to be named."""
+_MAX_FLAWS = 3
 _TOLD = (
     conditions.CAPPED,
     conditions.ALIASING_RISK,
@@ -71,6 +74,8 @@ def run_capture(
             profile = gather(client.events(query), query, progress)
         watch.look()
     progress.say(_cost(profile, watch.status))
+    for words in _flaws(watch.status):
+        progress.say(words)
     delivery.deliver(profile, progress.say)
     verdict = condition(watch.status, conditions.OVER_BUDGET)
     if verdict and verdict.status == "True":
@@ -187,6 +192,17 @@ class _Watch:
             if each.type in _TOLD and each.status == "True" and each.type not in self._told:
                 self._told.add(each.type)
                 self._progress.say(f"{each.type}: {each.message}")
+
+
+def _flaws(status: PolicyStatus) -> list[str]:
+    """Why stacks are cut short or unnamed. Only the status tells, and it goes with the policy."""
+    culprits = (each for node in status.nodes if node.quality for each in node.quality.culprits)
+    words = {}
+    for culprit in culprits:
+        with contextlib.suppress(ValueError):
+            if parse_percent(culprit.share) >= _WORTH_TELLING:
+                words[culprit.binary] = f"{culprit.binary}: {culprit.message}"
+    return list(words.values())[:_MAX_FLAWS]
 
 
 def _cost(profile: Profile, status: PolicyStatus) -> str:
