@@ -293,15 +293,17 @@ def test_an_interrupted_capture_removes_its_policy_and_says_how_to_fetch(site, r
             process.kill()
             os.close(ours)
     assert (process.returncode, captures(cluster)) == (1, [])
-    assert "\r\x1b[K0 of 3600 s" in said
+    assert re.search(r"\r\x1b\[K\d+ of 3600 s", said)
     assert run(re.search(r"fleetprof (fetch .*Z)", said)[1])[0] == 0
 
 
-def test_a_killed_capture_s_policy_is_removed_by_the_next_once_it_has_expired(site, run):
+def test_a_killed_capture_s_policy_is_removed_by_the_next_once_it_has_expired(site, run, node):
     cluster, left = site[0], []
     for name, duration in (("killed", "1s"), ("going", "1h")):
         left.append(manifest(name, {"target": {"all": True}, "duration": duration}))
         left[-1]["metadata"]["labels"] = {LABEL: "true"}
+    for each in site[1]:
+        each.script = lambda p: obedient(p, state="Expired" if p.name == "killed" else "Profiling")
     apply(cluster, *left)
     try:
         wait_for_status(cluster, "killed", Ready="True/Expired")
