@@ -1,7 +1,7 @@
 # Something to profile on the cluster of `make cluster-up`, whose nodes have these images:
 #   sudo .cluster/kubectl apply -f examples/shop/
 #   sudo .cluster/kubectl wait --for=condition=Ready pp/checkout
-#   sudo .venv/bin/fleetprof report .cluster/node-*/lib/fleetprof/v1/profiles/checkout
+#   sudo .cluster/run fleetprof fetch checkout
 apiVersion: v1
 kind: Namespace
 metadata:
