@@ -13,6 +13,7 @@ from typing import Any
 from fleetprof import __version__
 from fleetprof.daemon.probes import serve_probes
 from fleetprof_operator.election import Election
+from fleetprof_operator.fetching.audit import Audit
 from fleetprof_operator.fetching.service import FetchService
 from fleetprof_operator.fleet import Fleet
 from fleetprof_operator.kube import ApiError, Kube
@@ -51,6 +52,7 @@ class _Operator:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._metrics = Metrics()
+        self._audit = Audit(self._metrics.registry)
         self._term: Term | None = None
         self._election: Election | None = None
         self._fetching: FetchService | None = None
@@ -106,7 +108,7 @@ class _Operator:
                 "metrics_address": str(probes.address),
             }
             if options.fetch:
-                self._fetching = FetchService(options.fetch, server.uploads, keeper, metrics)
+                self._fetching = FetchService(options.fetch, server.uploads, keeper, self._audit)
                 stack.callback(self._fetching.listener.close)
                 chores.append(self._fetching.listener.run)
                 fields["fetch_listen"] = str(self._fetching.listener.address)

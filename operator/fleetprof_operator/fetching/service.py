@@ -20,7 +20,6 @@ from fleetprof_operator.fetching.requests import unknown
 from fleetprof_operator.fetching.uploads import Uploads
 from fleetprof_operator.fleet import Fleet
 from fleetprof_operator.kube import ApiError, Kube
-from fleetprof_operator.metrics import Metrics
 from fleetprof_operator.refusals import RefusalError
 from fleetprof_operator.tls.keeper import Keeper
 
@@ -30,12 +29,12 @@ _SECRET = re.compile("[!-~]{32,256}")
 
 class FetchService:
     def __init__(
-        self, options: FetchOptions, uploads: Uploads, keeper: Keeper | None, metrics: Metrics
+        self, options: FetchOptions, uploads: Uploads, keeper: Keeper | None, audit: Audit
     ) -> None:
         self._options = options
         self._uploads = uploads
         self._keeper = keeper
-        self._audit = Audit(metrics.registry)
+        self._audit = audit
         self._desk: Desk | None = None
         self.listener = Listener(options.listen, Serving(keeper), self._answer, self._audit)
 
