@@ -187,7 +187,7 @@ class Link:
             if self._trust and ADMITTED_KEY not in await call.initial_metadata():
                 return
             hello = agent_pb2.Hello(node=self._node, agent_version=__version__)
-            await call.write(agent_pb2.AgentMessage(hello=hello))
+            await call.write(agent_pb2.AgentMessage(hello=hello, sent_s=time.monotonic()))
             await answered.wait()
             while True:
                 self._has_news.clear()
@@ -199,7 +199,7 @@ class Link:
                     report = self._latest.report_now()
                     if self._answer:
                         report.host.features.append(FETCH_FEATURE)
-                    await call.write(agent_pb2.AgentMessage(report=report))
+                    await call.write(agent_pb2.AgentMessage(report=report, sent_s=time.monotonic()))
                 await self._has_news.wait()
 
     def _token_now(self) -> str:

@@ -27,6 +27,7 @@ from fleetprof_operator.gate import Gate, Pass
 from fleetprof_operator.metrics import Metrics
 from fleetprof_operator.refusals import Reason, RefusalError, RefusalLog
 from fleetprof_operator.tokens import Tokens
+from fleetprof_operator.transit import Transit
 
 KEEPALIVE_S = 20.0
 """A peer is pinged after this long in silence, and has half as long again to answer."""
@@ -53,6 +54,7 @@ class _Stream:
     connected_s: float
     fleet: Fleet
     held: Pass
+    transit: Transit = field(default_factory=Transit)
     wake: asyncio.Event = field(default_factory=asyncio.Event)
     ousted: asyncio.Future[None] = field(default_factory=asyncio.Future)
     writing: asyncio.Future[None] | None = None
@@ -176,7 +178,9 @@ class ControlServer:
             raise RefusalError(
                 Reason.WRONG_NODE, f"the token is for the node {held.node}, not {node}"
             )
-        return _Stream(node, version, time.monotonic(), self._gate.leading(), held)
+        stream = _Stream(node, version, time.monotonic(), self._gate.leading(), held)
+        stream.transit.date(message.sent_s, stream.connected_s)
+        return stream
 
     async def _serve(self, stream: _Stream, context: Context) -> bool:
         """Return whether a later stream took this one's place."""
@@ -244,8 +248,8 @@ class ControlServer:
     def _take(self, stream: _Stream, message: agent_pb2.AgentMessage, now_s: float) -> None:
         if message.HasField("report"):
             self._metrics.reports.inc()
-            report = bounded(message.report)
-            stream.fleet.put_report(stream.node, stream.version, stream.connected_s, report, now_s)
+            report, at_s = bounded(message.report), stream.transit.date(message.sent_s, now_s)
+            stream.fleet.put_report(stream.node, stream.version, stream.connected_s, report, at_s)
         elif message.HasField("token"):  # Anything else is from a later release.
             if not re.fullmatch(protocol.TOKEN_PATTERN, message.token):
                 raise RefusalError(Reason.INVALID_TOKEN, "what was sent is not a token")

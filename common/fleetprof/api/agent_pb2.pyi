@@ -7,14 +7,16 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class AgentMessage(_message.Message):
-    __slots__ = ("hello", "report", "token")
+    __slots__ = ("hello", "report", "token", "sent_s")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
+    SENT_S_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     report: Report
     token: str
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., token: _Optional[str] = ...) -> None: ...
+    sent_s: float
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., token: _Optional[str] = ..., sent_s: _Optional[float] = ...) -> None: ...
 
 class OperatorMessage(_message.Message):
     __slots__ = ("assignment", "fetch")
