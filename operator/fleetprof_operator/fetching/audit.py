@@ -28,6 +28,7 @@ Fields = dict[str, object]
 """What is known of a caller. It has `requester` only once the secret has been shown."""
 
 logger = logging.getLogger(__name__)
+logger.setLevel(logging.INFO)  # A quieter --log-level must not end the record of who read what.
 
 
 class DeniedError(Exception):

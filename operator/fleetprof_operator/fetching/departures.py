@@ -97,12 +97,11 @@ class Recorder:
                 await self.save()
 
     async def save(self) -> None:
-        """The first call reads the stored record. Only a change is written."""
+        """The first call takes in the stored record. Only a change is written."""
         if (stored := self._stored) is None:
             return
         try:
-            if self._last_error or not self._is_restored:
-                await stored.read()
+            await stored.read()
             if not self._is_restored:
                 self._is_restored = True
                 if _KEY in stored.data:

@@ -38,7 +38,13 @@ class _Connection(web.RequestHandler):
     def __init__(self, server: web.Server) -> None:
         loop = asyncio.get_running_loop()
         super().__init__(
-            server, loop=loop, logger=_silent, access_log=_silent, max_headers=64, lingering_time=0
+            server,
+            loop=loop,
+            logger=_silent,
+            access_log=_silent,
+            max_headers=64,
+            lingering_time=0,
+            auto_decompress=False,
         )
         self.lost = asyncio.Event()
         self.answered = asyncio.Event()

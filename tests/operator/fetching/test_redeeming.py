@@ -6,6 +6,7 @@ The tests share one cluster, and the last one kills the leader.
 import asyncio
 import base64
 import contextlib
+import functools
 import http.client
 import json
 import os
@@ -268,12 +269,13 @@ def test_without_the_admission_policy_nothing_is_served(world):
 
 def test_an_upload_is_taken_only_from_the_node_that_was_asked(world):
     world.a.script = lambda order: None
+    authorities = world.site.bundle()
     with world.admin.redeem(world.admin.create(HOME, nodes=["a"])) as response:
         [order] = wait_for(lambda: world.a.orders)
         for claimed in "ab":
             forged = world.b.upload(upload_of(order, claimed, b"forged"))
             assert forged.code() == grpc.StatusCode.PERMISSION_DENIED
-        with Caller(world.leader, world.site.bundle(), "a", "") as stranger:
+        with Caller(world.leader, authorities, "a", "") as stranger:
             forged = ScriptedNode.upload(stranger, upload_of(order, "a", b"forged"))
             assert forged.code() == grpc.StatusCode.UNAUTHENTICATED
         assert world.a.upload(upload_of(order, "a", b"real")).code() == grpc.StatusCode.OK
@@ -316,6 +318,27 @@ def test_a_tenant_that_hogs_its_places_keeps_no_administrator_out(world):
     assert len(events_of(world.tenant.redeem(waiting))[1]) == 2
 
 
+def test_junk_and_a_flood_from_one_address_leave_no_mark(world):
+    def dial():
+        target = (world.leader.address, gateway.PORT)
+        with world.cluster.entered():
+            return socket.create_connection(target, timeout=60, source_address=("127.0.2.1", 0))
+
+    def is_rationed():
+        for _ in range(50):
+            dial().close()
+        return world.leader.metric("fetch_connections_dropped_total", cause="rate")
+
+    before, tls = len(world.leader.log), ssl.create_default_context(cadata=world.site.bundle())
+    for junk in (b"\0\r\n\r\n", b"POST / HTTP/1.1\r\nA: " + b"a" * 10_000 + b"\r\n\r\n"):
+        with tls.wrap_socket(dial(), server_hostname=TLS_NAME) as connection:
+            connection.sendall(junk)
+            assert b" 400 " in connection.recv(100)
+    wait_for(is_rationed)
+    assert len(world.admin.fetch(HOME)[1]) == 2
+    assert '"level": "error"' not in world.leader.log[before:]
+
+
 def test_strangers_who_hold_every_connection_keep_nobody_out(world):
     with contextlib.ExitStack() as stack:
         with world.cluster.entered():
@@ -324,7 +347,8 @@ def test_strangers_who_hold_every_connection_keep_nobody_out(world):
                 target = (world.leader.address, gateway.PORT)
                 stack.enter_context(socket.create_connection(target, source_address=source))
         assert len(world.admin.fetch(HOME)[1]) == 2
-    assert world.leader.metric("fetch_connections_dropped_total") >= 8
+    dropped = functools.partial(world.leader.metric, "fetch_connections_dropped_total")
+    assert dropped(cause="room") + dropped(cause="slow") >= 8
 
 
 def test_a_failover_cuts_a_reply_redeems_nothing_twice_and_forgets_no_node(world):
