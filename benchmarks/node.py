@@ -37,6 +37,7 @@ class Case(NamedTuple):
 
 
 _IDLE = Case("no policy", policies=0)
+_BUSY = Case("100 pods, 1 policy", policies=1)
 _FULL = Case("100 pods, 20 policies")
 _FEW = Case("2 processes of few stacks, 1 policy", policies=1, processes=2)
 CASES = (
@@ -44,7 +45,7 @@ CASES = (
     _FEW,
     _FEW._replace(what="the same, ten times the samples", hz=191),
     _FEW._replace(what="the same, each sample a new stack", hz=191, shape="many 20"),
-    Case("100 pods, 2 policies", policies=2),
+    _BUSY,
     _FULL,
     Case("the same, ten times the processes", processes=10 * _PODS),
 )
@@ -76,7 +77,7 @@ def _rows(case: Case, found: Footprint) -> Iterator[Row]:
         return
     tax = found.metrics["node_cpu_tax_ratio"] * _CPUS / 2
     cost = f"{format_percent(tax)} of two cores; the agent {cpu}"
-    if case is _FULL:
+    if case in (_BUSY, _FULL):
         yield Row(f"{case.what}: whole tax", cost, "at most 0.10%", tax <= 0.001)
         is_small = found.steady_mb <= 200 and found.peak_mb <= 300
         yield Row(f"{case.what}: memory", memory, "at most 200 MB, and 300", is_small)

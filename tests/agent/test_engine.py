@@ -15,6 +15,11 @@ pytestmark = pytest.mark.bpf
 CPUS = os.sysconf("SC_NPROCESSORS_ONLN")
 
 
+def wait_for_one_timer_on_each_cpu(rig):
+    """Calibration opens another for a moment."""
+    rig.wait(lambda: descriptors(kind="perf_event") == CPUS, "one timer on each CPU")
+
+
 def test_edits_lose_no_sample_and_compile_nothing(rig, yard, monkeypatch):
     rig.apply(edited=spec(all=True), witness=spec(all=True))
     monkeypatch.setattr(sampler, "load_programs", None)
@@ -33,7 +38,7 @@ def test_changes_of_rate_keep_the_cpu_time_whole(rig, yard):
     target = yard.start("app", "split", 0, 2)
     for hz in (1999, 499, 2999, 997) * 4:
         rig.apply(p=spec(hz=hz, all=True))
-        assert descriptors(kind="perf_event") == CPUS
+        wait_for_one_timer_on_each_cpu(rig)
     cpu_s = target.finish()
     rig.stop()
 
@@ -62,7 +67,7 @@ def test_an_edit_starts_the_window_afresh(rig, yard):
 def test_suspension_expiry_and_removal_each_leave_no_timer(rig, yard):
     assert descriptors(kind="bpf") == 0
     rig.apply(p=spec(all=True))
-    assert descriptors(kind="perf_event") == CPUS
+    wait_for_one_timer_on_each_cpu(rig)
 
     rig.apply(p=spec(all=True, more={"suspend": True}))
     assert (rig.report("p").state, descriptors(kind="perf_event")) == ("Suspended", 0)

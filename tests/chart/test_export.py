@@ -16,7 +16,9 @@ VALUES = {
     "agent": {"debuginfod": ["http://symbols.example:8002"], "podAnnotations": {"mine": "kept"}},
     "networkPolicy": {"agentEgress": {"enabled": True}},
     "export": {
-        "cluster": "prod", "podLabels": ["example.com/team"], "tenants": True,
+        "cluster": "prod",
+        "podLabels": ["example.com/team"],
+        "tenants": True,
         "flushTimeout": "45s",
         "destinations": [
             OTEL

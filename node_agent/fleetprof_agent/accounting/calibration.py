@@ -37,7 +37,9 @@ def _standard_error(costs_ns: Collection[float]) -> float:
     cut = len(costs_ns) // 4
     middle = sorted(costs_ns)[cut : len(costs_ns) - cut]
     clipped = [middle[0]] * cut + middle + [middle[-1]] * cut
-    return statistics.stdev(clipped) * math.sqrt(len(costs_ns)) / len(middle)
+    # statistics.stdev works in exact fractions, and this runs for every report.
+    deviation = math.dist(clipped, [statistics.fmean(clipped)] * len(clipped))
+    return deviation * math.sqrt(len(clipped) / (len(clipped) - 1)) / len(middle)
 
 
 def _affordable_hz(costs_ns: Collection[float]) -> int:

@@ -18,6 +18,7 @@ class NodeBooks:
         self._meter = meter
         self._agent_time = meter.read()
         self._accounts: deque[Account] = deque()
+        self.last_minute = Account()
         self._was_sampling = False
         self._busy_ns: dict[int, int] = {}
         self._wall_start_ns = time.time_ns()
@@ -26,10 +27,6 @@ class NodeBooks:
     @property
     def online_cpus(self) -> int:
         return len(self._busy_ns)
-
-    @property
-    def last_minute(self) -> Account:
-        return total(self._accounts)
 
     def enter(self, plan: Plan, reading: Reading) -> Stretch:
         """`plan` was in force until the swap that gave `reading`."""
@@ -65,4 +62,5 @@ class NodeBooks:
         covered_ns = sum(account.duration_ns for account in accounts)
         while covered_ns - accounts[0].duration_ns >= _WINDOW_NS:
             covered_ns -= accounts.popleft().duration_ns
+        self.last_minute = total(accounts)
         return stretch

@@ -26,6 +26,8 @@ class PodDirectory:
     def __init__(self, feed: PodFeed | None, tree: CgroupTree | None, root: str) -> None:
         self._feed, self._tree, self._root = feed, tree, root
         self._census: Census | None = None
+        self._basis: object = None
+        self._folders: frozenset[Folder] = frozenset()
         self._has_seen_a_container = False
         self.names = PodNames()
 
@@ -45,11 +47,17 @@ class PodDirectory:
         return [_not_followed(pods)] if pods.failure else []
 
     def refresh(self, listings: Listings) -> None:
+        """The census stays the same object while no pod and no cgroup of one changes."""
         if self._feed is None or self._tree is None:
             return
         top_id = self._tree.id_of(self._root)
+        pods, basis = self._feed.pods, (top_id, listings.edition)
+        if self._census and self._census.pods is pods and basis == self._basis:
+            listings.keep(self._folders)
+            return
         roots = roots_by_depth(listings, Folder(self._root, top_id)) if top_id else ()
-        self._census = take_census(self._feed.pods, roots, self._census)
+        self._census = take_census(pods, roots, self._census)
+        self._basis, self._folders = basis, listings.used
         self.names.update(self._census)
         self._has_seen_a_container = self._has_seen_a_container or any(
             record.containers.keys() & cgroup.containers

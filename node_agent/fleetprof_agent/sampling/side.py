@@ -35,6 +35,7 @@ class Side:
         self.filling: set[str] = set()
         """The policies that have asked to be read early."""
         self._filters: dict[FilterKey, tuple[int, ...]] = {}
+        self._filtered_for: object = None
 
     def uids_in(self, mask: int) -> list[str]:
         return [uid for at, uid in enumerate(self.plan.slots) if mask >> at & 1]
@@ -48,18 +49,25 @@ class Side:
         """Its ring and streams must be in place."""
         maps, self.plan, self.table = self._maps, plan, table
         maps.resize_counts(self.index, plan.map_entries)
-        filters = filters_for(plan, with_start_times)
-        for key in self._filters.keys() - filters.keys():
-            maps.filters.delete(shared.filter_key(self.index, *key))
-            del self._filters[key]
-        for key, masks in filters.items() - self._filters.items():
-            maps.filters.set(shared.filter_key(self.index, *key), shared.filter_value(*masks))
-            self._filters[key] = masks
+        # A policy's bit is its position, which mappings don't compare.
+        if (basis := (plan, [*plan.slots])) != self._filtered_for:
+            self._filtered_for = None
+            self._write_filters(plan, with_start_times)
+            self._filtered_for = basis
         first_buffers = {uid: stream.first_key for uid, stream in self.streams.items()}
         config = config_for(plan, self.index, table.seed, first_buffers)
         config.epoch = self.epoch = epoch
         self.off_cpu_mask = config.with_off_cpu
         maps.side_configs[self.index].set(0, config)
+
+    def _write_filters(self, plan: Plan, with_start_times: bool) -> None:
+        filters = filters_for(plan, with_start_times)
+        for key in self._filters.keys() - filters.keys():
+            self._maps.filters.delete(shared.filter_key(self.index, *key))
+            del self._filters[key]
+        for key, masks in filters.items() - self._filters.items():
+            self._maps.filters.set(shared.filter_key(self.index, *key), shared.filter_value(*masks))
+            self._filters[key] = masks
 
     def take_ledgers(self, swapped_at_s: float) -> Reading:
         plan, first = self.plan, self.index * shared.MAX_POLICIES

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fleetprof.api.policy import Target
-from fleetprof_agent.pods.census import Resident
+from fleetprof_agent.pods.census import Census, Resident
 from fleetprof_agent.pods.directory import NotYetListedError, PodDirectory
 from fleetprof_agent.pods.feed import PodFeed
 from fleetprof_agent.pods.selection import Scope, cgroups_of, matches
@@ -37,6 +37,18 @@ Finding = Resolved | Problem | None
 """None until the agent's first list of pods has come or failed."""
 
 
+class _Choice(NamedTuple):
+    """A policy's pods. Matching each pod against each policy is most of a turn, so it is kept."""
+
+    request: Request
+    census: Census
+    pods: frozenset[frozenset[int]]
+    held: frozenset[int]
+    released: frozenset[int]
+    barred: list[str]
+    notices: list[Problem]
+
+
 class Surveyor:
     def __init__(
         self, resolver: Resolver, feed: PodFeed | None, excluded_namespaces: Collection[str]
@@ -49,6 +61,7 @@ class Surveyor:
         self.fds = {fd for fd in fds if fd is not None}
         """They become readable when `cgroups_changed` should be called."""
         self._requests: Mapping[str, Request] = {}
+        self._choices: dict[str, _Choice] = {}
         self._gist: object = None
 
     def cgroups_changed(self) -> bool:
@@ -56,6 +69,7 @@ class Surveyor:
 
     def survey(self, requests: Mapping[str, Request]) -> dict[str, Finding]:
         self._requests, tree = requests, self._resolver.tree
+        self._choices = {uid: each for uid, each in self._choices.items() if uid in requests}
         self._resolver.look_afresh()
         paths = {self._resolver.root} if requests else set()
         for target, _, _ in requests.values():
@@ -65,9 +79,9 @@ class Surveyor:
             with self._listings.one_pass():
                 if requests:
                     self.pods.refresh(self._listings)
-                findings = {uid: self._find(request) for uid, request in requests.items()}
+                findings = {uid: self._find(uid, request) for uid, request in requests.items()}
         else:
-            findings = {uid: self._find(request) for uid, request in requests.items()}
+            findings = {uid: self._find(uid, request) for uid, request in requests.items()}
         notices = [each.notices for each in findings.values() if isinstance(each, Resolved)]
         root_id = tree.id_of(self._resolver.root) if tree else None
         self._gist = (findings, notices, root_id, self.pods.parents, self.pods.problems)
@@ -85,13 +99,13 @@ class Surveyor:
         if self._listings:
             self._listings.close()
 
-    def _find(self, request: Request) -> Finding:
+    def _find(self, uid: str, request: Request) -> Finding:
         target = request.target
         namespaces = self._excluded_namespaces.union(target.exclude.namespaces)
         try:
             guards = frozenset(self._guards(target))
             if target.pods or namespaces:
-                resolved = self._with_pods(request, namespaces)
+                resolved = self._with_pods(uid, request, namespaces)
             else:
                 resolved = self._resolver.resolve(target, request.pins)
         except ProblemError as error:
@@ -104,8 +118,8 @@ class Surveyor:
         notices = (*resolved.notices, _BLIND) if is_late else resolved.notices
         return replace(resolved, guards=guards, notices=notices)
 
-    def _with_pods(self, request: Request, namespaces: frozenset[str]) -> Resolved:
-        target, pins, scope = request
+    def _with_pods(self, uid: str, request: Request, namespaces: frozenset[str]) -> Resolved:
+        target, pins, _ = request
         if self._resolver.tree is None:
             raise ProblemError(*NO_CGROUP_V2)
         holds = bool(namespaces and (target.all or target.cgroups or target.pids))
@@ -114,16 +128,16 @@ class Surveyor:
         except ProblemError:
             self._resolver.resolve(target, {})  # A wrong view of the node is the likelier cause.
             raise
-        allowed = [pod for pod in census.residents if pod.record.namespace not in namespaces]
-        barred = [pod.cgroup.path for pod in census.residents if pod.record.namespace in namespaces]
-        resolved = self._resolver.resolve(target, pins, barred)
-        chosen, notices = _choose(target, scope, allowed, namespaces)
+        choice = self._choices.get(uid)
+        if not choice or choice.census is not census or choice.request != request:
+            choice = self._choices[uid] = _choice(request, census, namespaces, holds)
+        resolved = self._resolver.resolve(target, pins, choice.barred)
         return replace(
             resolved,
-            pods=frozenset(chosen),
-            held=frozenset(root.folder.id for root in census.roots if holds),
-            released=frozenset(pod.cgroup.id for pod in allowed if holds),
-            notices=(*self.pods.problems, *resolved.notices, *notices),
+            pods=choice.pods,
+            held=choice.held,
+            released=choice.released,
+            notices=(*self.pods.problems, *resolved.notices, *choice.notices),
         )
 
     def _guards(self, target: Target) -> Iterator[tuple[int, int]]:
@@ -144,6 +158,20 @@ class Surveyor:
 
 def _ancestors(paths: Iterable[str]) -> set[str]:
     return {path[:at] or "/" for path in paths for at, mark in enumerate(path) if mark == "/"}
+
+
+def _choice(request: Request, census: Census, namespaces: frozenset[str], holds: bool) -> _Choice:
+    allowed = [pod for pod in census.residents if pod.record.namespace not in namespaces]
+    chosen, notices = _choose(request.target, request.scope, allowed, namespaces)
+    return _Choice(
+        request,
+        census,
+        frozenset(chosen),
+        held=frozenset(root.folder.id for root in census.roots if holds),
+        released=frozenset(pod.cgroup.id for pod in allowed if holds),
+        barred=[pod.cgroup.path for pod in census.residents if pod.record.namespace in namespaces],
+        notices=notices,
+    )
 
 
 def _choose(

@@ -12,6 +12,7 @@ from fleetprof_agent.pods import names
 from fleetprof_agent.pods.feed import Pods
 from fleetprof_agent.pods.record import record_of
 from fleetprof_agent.pods.selection import CLUSTER
+from fleetprof_agent.targets import surveyor
 from fleetprof_agent.targets.cgroups import CgroupTree
 from fleetprof_agent.targets.resolver import Resolver
 from fleetprof_agent.targets.surveyor import Request, Surveyor
@@ -67,6 +68,9 @@ class Node:
     def cgroup(self, path):
         (self._folder / path).mkdir(parents=True, exist_ok=True)
         return os.stat(self._folder / path).st_ino
+
+    def remove(self, path):
+        (self._folder / path).rmdir()
 
     def has(self, *pods):
         self._feed.pods = Pods({each.uid: each for each in map(record_of, pods)}, were_listed=True)
@@ -224,3 +228,22 @@ def test_pods_without_an_api_server_are_a_clear_failure():
 def test_the_workload_is_told_from_the_pod_alone(kind, owner, labels, workload):
     owners = [{"kind": "Other", "name": "x"}, {"kind": kind, "name": owner, "controller": True}]
     assert record_of(pod(labels=labels, ownerReferences=owners)).workload == workload
+
+
+def test_pods_are_matched_again_only_after_a_change(node, monkeypatch):
+    asked = []
+    monkeypatch.setattr(surveyor, "matches", lambda *each: not asked.append(each))
+    main = {"pods": {"containers": ["main"]}}
+    container = f"kubepods/pod{UID}/{ID}"
+    first = node.cgroup(container)
+    node.has(pod())
+    for _ in range(3):
+        assert node.find(main).pods == {frozenset({first})}
+    assert len(asked) == 1
+
+    second = node.cgroup(f"kubepods/pod{OTHER_UID}/{OTHER_ID}")
+    node.has(pod(), pod(OTHER_UID, OTHER_ID))
+    for _ in range(3):
+        assert node.find(main).pods == {frozenset({first}), frozenset({second})}
+    node.remove(container)
+    assert node.find(main).pods == {frozenset({second})}
