@@ -58,7 +58,7 @@ test-all: setup-kernels ## The same with those tests
 test-host: setup ## Run the tests on this machine's kernel (ARGS= goes to pytest)
 	$(BIN)/python -m pytest $(ARGS)
 
-test-kernels: setup-kernels ## Run tests/kernels on Debian's kernel under QEMU (ARGS= goes to pytest)
+test-kernels: setup-kernels ## Run the BPF tests on Debian's kernels under QEMU (ARGS= goes to pytest)
 	$(BIN)/python -m tools.kernels $(ARGS)
 
 test-faults: require-root setup ## Run the long form of the fault suite (SEEDS="1 2" picks schedules)

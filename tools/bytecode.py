@@ -14,7 +14,8 @@ def environment() -> dict[str, str]:
 def compile_all() -> None:
     disk = DiskCache(host.cache_folder() / "programs")
     full = (*HOST_CONSTANTS, *OFFSET_NAMES)
-    for constants in (full, (*full, *NAMESPACE_CONSTANTS), HOST_CONSTANTS):
-        compiled("oncpu.c", constants, disk)
-    compiled("cpython.c", full, disk)
-    compiled("offcpu.c", (*full, *SWITCH_OFFSET_NAMES), disk)
+    for namespace in ((), NAMESPACE_CONSTANTS):
+        compiled("oncpu.c", (*HOST_CONSTANTS, *namespace), disk)
+        compiled("oncpu.c", (*full, *namespace), disk)
+        compiled("cpython.c", (*full, *namespace), disk)
+        compiled("offcpu.c", (*full, *SWITCH_OFFSET_NAMES, *namespace), disk)

@@ -9,6 +9,9 @@ T = TypeVar("T")
 _FIRST_PAUSE_S = 0.01
 _LONGEST_PAUSE_S = 0.25
 
+patience = 1
+"""Multiplies every timeout. The tests raise it under emulation."""
+
 
 def wait_for(
     condition: Callable[[], T | None], timeout_s: float = 30, what: str = "a condition"
@@ -17,6 +20,7 @@ def wait_for(
 
     The last call starts after the deadline, so a starved machine still gets a fair answer.
     """
+    timeout_s *= patience
     deadline = time.monotonic() + timeout_s
     pause_s = _FIRST_PAUSE_S
     while True:

@@ -7,13 +7,13 @@ import contextlib
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from fleetprof.profiles.model import TRUNCATED, FrameKind
 from fleetprof.profiles.pprof import read_profile
+from tests.support.cli import FLEETPROF
 from tests.support.rig import (
     Rig,
     by_leaf,
@@ -29,17 +29,6 @@ from tests.support.workloads import Yard, built
 
 pytestmark = pytest.mark.bpf
 CPU_1 = "/sys/devices/system/cpu/cpu1/online"
-# `fleetprof`, without the limits on preparation that emulation would use up on the first file.
-UNHURRIED = """
-from fleetprof_agent import recording
-from fleetprof_agent.export import writer
-from fleetprof_agent.preparation.pacing import Pace
-from fleetprof_cli.main import main
-
-Pace.next_start = lambda _: 0.0
-recording._SYMBOL_PATIENCE_S = writer._SYMBOL_PATIENCE_S = 300
-main()
-"""
 
 
 @contextlib.contextmanager
@@ -54,13 +43,8 @@ def changed(path, value):
 
 @pytest.fixture(scope="module")
 def running():
-    """One engine for several tests, since compiling is slow here."""
-    # Emulated interrupts are slow enough for the kernel to lower the rate limit by itself.
-    with (
-        changed("/proc/sys/kernel/perf_cpu_time_max_percent", 99),
-        Yard() as yard,
-        Rig(yard.root) as rig,
-    ):
+    """One engine for several tests, since starting one is slow here."""
+    with Yard() as yard, Rig(yard.root) as rig:
         yield yard, rig
 
 
@@ -210,7 +194,7 @@ def test_ticks_that_the_kernel_withholds_are_counted_as_missed(rig, start):
 
 
 def record(tmp_path, *wrapper):
-    argv = [*wrapper, sys.executable, "-c", UNHURRIED, "record", "--hz", "97"]
+    argv = [*wrapper, *FLEETPROF, "record", "--hz", "97"]
     argv += ["--max-node-tax", "100%", "--unwind", "FramePointer"]
     argv += ["--depth", "200", "--out", tmp_path, "--", built("shapes"), "deep", "150", "2"]
     result = subprocess.run(argv, capture_output=True, text=True, check=False)
@@ -227,10 +211,26 @@ def test_the_programs_for_a_nested_pid_namespace_load_and_sample(tmp_path):
     assert "kptr_restrict" in status["conditions"][0]["message"]
 
 
-def test_under_lockdown_what_can_work_does(tmp_path):
-    """Last, because lockdown cannot be undone."""
+@pytest.fixture(scope="module")
+def lockdown():
     subprocess.run(["mount", "-t", "securityfs", "none", "/sys/kernel/security"], check=True)
     Path("/sys/kernel/security/lockdown").write_text("confidentiality")
+
+
+@pytest.mark.irreversible
+def test_under_lockdown_what_can_work_does(lockdown, yard):
+    with Rig(yard.root) as rig:
+        rig.apply(p=spec(hz=97, depth=200, all=True))
+        os.setpriority(os.PRIO_PROCESS, yard.start("app", "deep", 150).pid, 19)
+        rig.wait(lambda: by_leaf(rig.counts("p"))["leaf"] > 100)
+        rig.wait(lambda: tally(rig.counts("p"), lambda stack: stack.frames[-1])[TRUNCATED] > 100)
+        assert rig.report("p").stack_depth == 126
+        assert "lockdown" in " ".join(rig.notices("p").values())
+
+
+@pytest.mark.slow
+@pytest.mark.irreversible
+def test_under_lockdown_record_says_what_is_missing(lockdown, tmp_path):
     status, counts = record(tmp_path)
 
     assert by_leaf(counts)["leaf"] > 100, status["conditions"][0]["message"]

@@ -1,9 +1,11 @@
 """Runs the fleetprof command as a user does."""
 
+import os
 import subprocess
 import sys
 
-FLEETPROF = (sys.executable, "-m", "fleetprof_cli")
+_IN_GUEST = os.environ.get("FLEETPROF_GUEST") == "1"
+FLEETPROF = (sys.executable, "-m", "tests.support.emulation" if _IN_GUEST else "fleetprof_cli")
 
 
 def fleetprof(*arguments, under=(), **options):

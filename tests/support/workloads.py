@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fleetprof_agent.targets.cgroups import CgroupTree
 from tests.support.cpu_time import CpuTime, stolen_so_far_s
+from tools.kernels import shelf
 
 SOURCES = Path(__file__).parents[1] / "workloads"
 _FLAGS = ("-O1", "-fno-omit-frame-pointer", "-fno-optimize-sibling-calls", "-pthread")
@@ -23,7 +24,14 @@ def _build_folder():
 @functools.cache
 def built(name, *flags):
     output = Path(tempfile.mkdtemp(dir=_build_folder().name), name)
-    subprocess.run(["gcc", *_FLAGS, *flags, "-o", output, SOURCES / f"{name}.c"], check=True)
+    source = SOURCES / f"{name}.c"
+    key = shelf.key_of(name, source.read_bytes(), *_FLAGS, *flags)
+    if program := shelf.take(key):
+        output.write_bytes(program)
+        output.chmod(0o755)
+    else:
+        subprocess.run(["gcc", *_FLAGS, *flags, "-o", output, source], check=True)
+        shelf.put(key, output.read_bytes())
     return str(output)
 
 

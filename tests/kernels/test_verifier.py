@@ -1,0 +1,66 @@
+"""Every program in bpf/, in each form in which an agent loads it, before this kernel's verifier."""
+
+import contextlib
+import os
+import re
+from unittest import mock
+
+import pytest
+
+from fleetprof_agent import host
+from fleetprof_agent.accounting.meter import Meter
+from fleetprof_agent.preparation.preparer import Preparer
+from fleetprof_agent.sampling import linker
+from fleetprof_agent.sampling.hook import Hook
+from fleetprof_agent.sampling.layout import BPF_FOLDER
+from fleetprof_agent.sampling.sampler import Sampler
+from fleetprof_agent.symbols.binaries import BinaryCache
+
+pytestmark = pytest.mark.bpf
+MAP_BYTES = 64 << 20
+
+
+def programs_in(pattern):
+    source = "".join(path.read_text() for path in BPF_FOLDER.glob(pattern))
+    return set(re.findall(r"^int (\w+)\(", source, re.MULTILINE))
+
+
+@pytest.fixture(params=["host", "nested"])
+def accepted(request, monkeypatch):
+    """The names of the programs that have been loaded, as for that PID namespace."""
+    if request.param == "nested":
+        monkeypatch.setattr(host, "nested_pid_namespace", lambda: os.stat("/proc/self/ns/pid"))
+    names, load = set(), linker.load_program
+
+    def noting(name, *arguments, **options):
+        fd = load(name, *arguments, **options)
+        names.add(name)
+        return fd
+
+    monkeypatch.setattr(linker, "load_program", noting)
+    return names
+
+
+def new_sampler(meter):
+    return contextlib.closing(Sampler(Preparer(BinaryCache()), meter, lambda _: None, MAP_BYTES))
+
+
+def test_all_programs_are_accepted_for_ticks_and_for_blocks(accepted):
+    meter = Meter(lambda: (0, 0))
+    with new_sampler(meter) as sampler:
+        assert sampler.without_btf == ""
+        with contextlib.closing(Hook(sampler.maps, meter, None, MAP_BYTES, lambda: None)) as hook:
+            hook.attach()
+            sampler.python_probe.serve(hook)
+            sampler.python_probe.load()
+            sampler.python_probe.close()  # It waits for the load.
+            assert sampler.python_probe.failure == ""
+    assert accepted == programs_in("*.c")
+
+
+def test_the_reduced_programs_are_accepted(accepted, monkeypatch):
+    """Injected fault: the kernel has no BTF."""
+    monkeypatch.setattr(linker, "kernel_offsets", mock.Mock(side_effect=LookupError("no BTF")))
+    with new_sampler(Meter(lambda: (0, 0))) as sampler:
+        assert sampler.without_btf == "no BTF"
+    assert accepted == programs_in("oncpu.c")

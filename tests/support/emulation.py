@@ -1,0 +1,73 @@
+"""What is different for an agent in the guest, where Python runs some thirty times slower.
+
+Its limits on how long preparation may take are lifted, and no table is built twice. What it samples
+and counts is untouched. As a program, this is `fleetprof` with those changes.
+"""
+
+import contextlib
+import importlib
+from pathlib import Path
+
+from fleetprof_agent.preparation import builder
+from fleetprof_agent.preparation.jobs import Answer, Source, Status
+from fleetprof_agent.symbols.kallsyms import KALLSYMS
+from tools.kernels import shelf
+
+PATIENCE_S = 600.0
+_MAX_SHELVED_BYTES = 64 << 20
+
+
+def file_key(function, path):
+    return shelf.key_of(function, Path(path).read_bytes())
+
+
+def kernel_key():
+    """The first lines tell whether this process is shown the real list, and its addresses."""
+    with open(KALLSYMS, "rb") as lines:
+        return shelf.key_of(lines.read(4096))
+
+
+def shelve_table(function, path, key):
+    module, _, name = function.partition(":")
+    with open(path, "rb") as stream:
+        shelf.put(key, getattr(importlib.import_module(module), name)(stream))
+
+
+def _key(job, inputs):
+    with contextlib.suppress(OSError):
+        if job.source == Source.KERNEL:
+            return kernel_key()
+        if job.source == Source.VDSO:
+            return shelf.key_of(job.function, job.source)
+        if job.source == Source.FILE and job.size <= _MAX_SHELVED_BYTES:
+            return file_key(job.function, f"/proc/self/fd/{inputs[0].fd}")
+    return None
+
+
+def accommodate():
+    from fleetprof_agent import recording
+    from fleetprof_agent.export import writer
+    from fleetprof_agent.preparation.pacing import Pace
+
+    recording._SYMBOL_PATIENCE_S = writer._SYMBOL_PATIENCE_S = PATIENCE_S
+    builder.MAX_JOB_S = builder.MAX_STALL_S = PATIENCE_S
+    Pace.next_start = lambda _: 0.0
+    build = builder.Builder.build
+
+    def build_once(self, job, inputs):
+        key = _key(job, inputs)
+        if key and (content := shelf.take(key)) is not None:
+            return Answer(Status.BUILT, content=content)
+        answer = build(self, job, inputs)
+        if key and answer.status == Status.BUILT:
+            shelf.put(key, answer.content)
+        return answer
+
+    builder.Builder.build = build_once
+
+
+if __name__ == "__main__":
+    from fleetprof_cli.main import main
+
+    accommodate()
+    main()

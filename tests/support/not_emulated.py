@@ -1,0 +1,11 @@
+"""Why a BPF test can mean nothing in the guest of `make test-kernels`. Each is a decorator."""
+
+import pytest
+
+TICK_RATE = pytest.mark.not_emulated(
+    "holds samples to a rate: an emulated timer drops ticks, and tells the guest nothing of it"
+)
+TICK_COST = pytest.mark.not_emulated("rests on what a real tick costs")
+TOO_LONG = pytest.mark.not_emulated(
+    "builds or runs a large program, such as the JVM, which would take many minutes"
+)
