@@ -9,6 +9,7 @@ import pytest
 from fleetprof.verdict.figures import cpu_tax
 from fleetprof_agent.sampling import sampler, stacks, timers
 from fleetprof_agent.sampling.stacks import RawStack
+from tests.support import not_emulated
 from tests.support.rig import Rig, by_leaf, descriptors, spec
 
 pytestmark = pytest.mark.bpf
@@ -33,6 +34,7 @@ def test_edits_lose_no_sample_and_compile_nothing(rig, yard, monkeypatch):
     assert rig.profiles["edited"].ledger.recorded > 100
 
 
+@not_emulated.TICK_RATE
 def test_changes_of_rate_keep_the_cpu_time_whole(rig, yard):
     rig.apply(p=spec(all=True))
     target = yard.start("app", "split", 0, 2)
@@ -149,6 +151,7 @@ def test_a_thousand_edits_and_passing_processes_leave_nothing_behind(rig, yard, 
     assert by_leaf(rig.counts("p"))["leaf"] > 500
 
 
+@not_emulated.TICK_COST
 def test_a_tick_has_a_cost_though_busy_neighbours_compete_for_every_cpu(rig, yard):
     for cpu in sorted(os.sched_getaffinity(0)) * 2:
         yard.start("neighbours", "kernel", cpu=cpu)

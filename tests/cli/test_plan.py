@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import not_emulated
 from tests.support.cli import fleetprof
 
 ROOT = Path(__file__).parents[2]
@@ -134,6 +135,7 @@ def test_bad_input_names_its_cause_with_exit_code_2(arguments, complaint, tmp_pa
 
 
 @pytest.mark.bpf
+@not_emulated.TICK_COST
 def test_measure_takes_costs_from_this_host_with_no_compiler(tmp_path):
     result = fleetprof(
         "plan", "--measure", "--mode", "Stream", "--json", env={"PATH": str(tmp_path)}

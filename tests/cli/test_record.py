@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from fleetprof.profiles.pprof import read_profile
+from tests.support import not_emulated
 from tests.support.cli import FLEETPROF, fleetprof
 from tests.support.cpu_time import CpuTime, stolen_so_far_s
 from tests.support.policies import conditions, manifest
@@ -34,6 +35,7 @@ def start(*arguments):
 
 
 @pytest.mark.bpf
+@not_emulated.TICK_RATE
 def test_a_command_is_profiled_with_its_children_and_leaves_no_cgroup(yard, tmp_path):
     script = f"{built('shapes')} split 0 1; echo done"
     flags = ("--hz", 499, "--out", tmp_path, "--cgroup-root", yard.root)
@@ -50,6 +52,7 @@ def test_a_command_is_profiled_with_its_children_and_leaves_no_cgroup(yard, tmp_
 
 
 @pytest.mark.bpf
+@not_emulated.TICK_RATE
 def test_the_status_covers_the_whole_run_and_a_signal_ends_it_well(yard, tmp_path):
     name = "n" * 253
     elsewhere = {"nodeNames": ["another-node"], **GENEROUS}
@@ -158,6 +161,7 @@ def test_a_blink_of_a_recording_is_not_judged_and_says_why_it_is_empty(yard, tmp
 
 
 @pytest.mark.bpf
+@not_emulated.TICK_COST
 def test_budget_actions_hold_in_a_recording_too(yard, tmp_path):
     def acting(hz, action):
         budget = {"maxTargetSlowdown": "0.5%", "maxCPUTax": "100%", "action": action}

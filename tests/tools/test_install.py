@@ -8,6 +8,7 @@ import zipfile
 
 import pytest
 
+from tests.support import not_emulated
 from tools import host
 
 pytestmark = pytest.mark.timeout(600)
@@ -72,6 +73,7 @@ def test_the_wheel_carries_every_file_of(wheel, repository, folder, package):
 
 @pytest.mark.bpf
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@not_emulated.TOO_LONG
 def test_record_works_in_a_clean_environment(
     source, wheel, repository, workload, constraints, tmp_path, monkeypatch
 ):

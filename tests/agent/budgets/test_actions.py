@@ -5,6 +5,7 @@ import pytest
 from fleetprof.api.units import format_percent
 from fleetprof.verdict.figures import cpu_tax, target_slowdown
 from fleetprof_agent.budgets.ladder import LADDER_HZ
+from tests.support import not_emulated
 from tests.support.rig import Rig, descriptors, spec
 
 pytestmark = pytest.mark.bpf
@@ -33,6 +34,7 @@ def cost_at_full_rate(rig, yard):
     return report.measurement
 
 
+@not_emulated.TICK_COST
 def test_throttle_steps_down_within_two_intervals_and_keeps_the_weights(rig, yard):
     third = format_percent(cpu_tax(cost_at_full_rate(rig, yard)) / 3)
     rig.apply(t=budgeted("Throttle", tax=third))
@@ -50,6 +52,7 @@ def test_throttle_steps_down_within_two_intervals_and_keeps_the_weights(rig, yar
     assert sampled_s == cpu_s.seconds(rel=0.05)
 
 
+@not_emulated.TICK_COST
 def test_a_slowdown_budget_throttles_and_the_rate_climbs_back_when_there_is_room(rig, yard):
     slowdown = target_slowdown(cost_at_full_rate(rig, yard))
     target = yard.start("app", "split")
@@ -83,6 +86,7 @@ def test_suspend_closes_the_timer_until_the_spec_changes(rig, yard):
     assert rig.report("p").last_breach.budget == "0.01%"
 
 
+@not_emulated.TICK_COST
 def test_the_nodes_ceiling_throttles_the_lowest_priority_whatever_its_action(yard):
     with Rig(yard.root) as rig:
         full_tax = cpu_tax(cost_at_full_rate(rig, yard))

@@ -7,11 +7,13 @@ import pytest
 
 from fleetprof.verdict.figures import ledger_of
 from fleetprof_agent.export import writer
+from tests.support import not_emulated
 from tests.support.rig import Rig, reader_stopped, spec, tally, user_names
 
 pytestmark = pytest.mark.bpf
 
 
+@not_emulated.TICK_RATE
 def test_a_small_quota_drops_and_a_neighbour_with_room_does_not(rig, yard):
     rig.apply(
         small=spec(all=True, collection={"maxStacks": 10, "autoGrow": False}),
@@ -27,6 +29,7 @@ def test_a_small_quota_drops_and_a_neighbour_with_room_does_not(rig, yard):
     assert all(len(interval.counts) <= 12 for interval in rig.profiles["small"].intervals)
 
 
+@not_emulated.TICK_RATE
 def test_distinct_stacks_stay_distinct(rig, yard):
     rig.apply(p=spec(hz=4999, kernel=False, all=True))
     yard.start("app", "many", 40, 2).finish()
@@ -38,6 +41,7 @@ def test_distinct_stacks_stay_distinct(rig, yard):
     assert len(paths) > 0.99 * paths.total() > 7000
 
 
+@not_emulated.TICK_RATE
 def test_a_full_ring_is_counted_as_buffer_full(rig, yard, monkeypatch):
     rig.apply(p=spec(hz=4999, depth=512, all=True))
     with reader_stopped(monkeypatch):

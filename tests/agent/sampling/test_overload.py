@@ -6,6 +6,7 @@ import time
 import pytest
 
 from fleetprof.verdict.figures import ledger_of
+from tests.support import not_emulated
 from tests.support.cpu_time import CpuTime
 from tests.support.rig import Rig, reader_stopped, spec
 from tests.support.workloads import built
@@ -48,6 +49,7 @@ def test_a_stream_has_each_samples_time_and_thread(rig, yard):
 
 
 @pytest.mark.parametrize("mode", TINY)
+@not_emulated.TICK_RATE
 def test_under_overload_every_sample_is_recorded_or_counted_as_lost(rig, yard, monkeypatch, mode):
     rig.apply(p=spec(hz=1999, all=True, collection={**TINY[mode], "autoGrow": False}))
     cpu_s = on_every_cpu(yard, 1)
@@ -64,6 +66,7 @@ def test_under_overload_every_sample_is_recorded_or_counted_as_lost(rig, yard, m
 
 
 @pytest.mark.parametrize("mode", ["Aggregate", "Stream"])
+@not_emulated.TICK_RATE
 def test_with_default_settings_a_million_stacks_on_every_cpu_lose_nothing(yard, mode):
     with Rig(yard.root, max_node_tax=0.05) as rig:
         rig.apply(p=spec(all=True, collection={"mode": mode, "interval": "10s"}))
@@ -77,6 +80,7 @@ def test_with_default_settings_a_million_stacks_on_every_cpu_lose_nothing(yard, 
     assert len(rig.counts("p")) > 16384
 
 
+@not_emulated.TICK_RATE
 def test_a_filling_map_is_read_early_and_grown_before_anything_is_lost(rig, yard):
     rig.apply(p=spec(all=True, collection={"maxStacks": 2048, "interval": "5m"}))
     on_every_cpu(yard, 3)

@@ -6,12 +6,14 @@ import shutil
 import pytest
 
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, FrameKind
+from tests.support import not_emulated
 from tests.support.rig import by_leaf, by_pid, names, spec, tally, user_names
 from tests.support.workloads import built
 
 pytestmark = pytest.mark.bpf
 
 
+@not_emulated.TICK_RATE
 def test_a_known_split_is_found_with_hz_times_cpu_seconds_samples(rig, yard):
     rig.apply(p=spec(cgroups=[yard.cgroup("app")]))
     neighbour = yard.start("other", "split")
@@ -32,6 +34,7 @@ def test_a_known_split_is_found_with_hz_times_cpu_seconds_samples(rig, yard):
     assert report.measurement.incomplete < 0.01 * counts.total()
 
 
+@not_emulated.TICK_RATE
 def test_every_cpu_is_sampled_though_the_agent_is_confined_to_one(yard, request):
     cpus = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cpus)})
@@ -48,6 +51,7 @@ def test_every_cpu_is_sampled_though_the_agent_is_confined_to_one(yard, request)
     assert measurement.capacity_ns == measurement.window_ns * os.sysconf("SC_NPROCESSORS_ONLN")
 
 
+@not_emulated.TICK_RATE
 def test_short_bursts_on_an_idle_cpu_get_their_full_share(rig, yard):
     rig.apply(p=spec(hz=4999, all=True))
     cpu_s = yard.start("app", "bursts", 0, 0.25).finish()
@@ -57,6 +61,7 @@ def test_short_bursts_on_an_idle_cpu_get_their_full_share(rig, yard):
     assert rig.profiles["p"].ledger.dropped == 0
 
 
+@not_emulated.TICK_RATE
 def test_policies_on_one_process_each_get_their_own_whole_profile(rig, yard):
     rig.apply(
         shallow=spec(hz=997, depth=16, all=True),

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from fleetprof.profiles.model import FrameKind
+from tests.support import not_emulated
 from tests.support.rig import spec
 from tests.support.workloads import SOURCES
 
@@ -61,6 +62,7 @@ def run_late_and_exit(rig, yard, policy, workload):
 @pytest.mark.parametrize(
     ("namespaces", "unwind"), [(CONTAINER, "Auto"), (MOUNTS, "FramePointer")], ids=["pod", "host"]
 )
+@not_emulated.TOO_LONG
 def test_node(namespaces, unwind, rig, yard, tmp_path, monkeypatch):
     need("node")
     monkeypatch.chdir(tmp_path)
@@ -78,6 +80,7 @@ def test_node(namespaces, unwind, rig, yard, tmp_path, monkeypatch):
     assert samples_in(rig, r"^\[anon\]", since) <= 0.01 * samples_in(rig, "", since)
 
 
+@not_emulated.TOO_LONG
 def test_the_jvm(rig, yard, tmp_path, monkeypatch):
     need("java", "javac", "jcmd")
     monkeypatch.chdir(tmp_path)

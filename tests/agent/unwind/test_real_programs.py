@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 
 from benchmarks.programs import PROGRAMS
+from tests.support import not_emulated
 from tests.support.machine import NOT_ON_THIS_ARCHITECTURE
 from tests.support.rig import names, tally, user_names
 from tests.support.unwinding import Field, unwinding
@@ -56,6 +57,7 @@ def sampled_program(field, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ROOTS)
+@not_emulated.TOO_LONG
 def test_stacks_are_complete(sampled_program, name):
     sampled = sampled_program(name)
     assert sampled.complete_share >= 0.99, str(sampled)
@@ -66,6 +68,7 @@ def test_stacks_are_complete(sampled_program, name):
 
 
 @pytest.mark.parametrize("name", ["node", "java"])
+@not_emulated.TOO_LONG
 def test_generated_code_lies_between_native_frames(sampled_program, name):
     paths = {
         "".join("j" if frame.binary in ("[anon]", "[jit]") else "n" for frame in stack.frames)
@@ -94,6 +97,7 @@ def perf_stacks(data):
 
 
 @pytest.mark.alone
+@not_emulated.TOO_LONG
 def test_the_ten_hottest_functions_agree_with_perf(field, tmp_path):
     if not host.find_program("perf") or not host.find_program(NEEDS["redis"]):
         pytest.skip("linux-perf or redis-tools is not installed")
