@@ -63,6 +63,4 @@ def emulated():
 
     accommodate()
     waiting.patience = _PATIENCE
-    # Emulated interrupts are slow enough for the kernel to lower the rate limit by itself.
-    Path("/proc/sys/kernel/perf_cpu_time_max_percent").write_text("99")
     subprocess.run([sys.executable, "-m", "tests.support.stock", "kernel"], check=True)

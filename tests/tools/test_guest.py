@@ -1,13 +1,14 @@
 """The QEMU runner must never pass for a guest that failed, panicked or hung."""
 
 import lzma
+import sys
 
 import pytest
 
 from fleetprof.errors import FleetprofError
 from tools import host
 from tools.kernels.guest import run_in_guest
-from tools.kernels.package import modules_in_load_order, stock_kernel
+from tools.kernels.package import modules_in_load_order, series_in, stock_kernel
 
 # A crash is asked of the kernel only after checking that it is the guest's.
 PANIC = "grep -q '^host / 9p' /proc/mounts && echo c > /proc/sysrq-trigger"
@@ -54,3 +55,45 @@ def test_modules_load_after_what_they_need_and_built_in_ones_are_left_out(tmp_pa
     modules = modules_in_load_order(tmp_path, ("built_in", "fs"))
     assert list(modules) == ["cache", "net_core", "fs"]
     assert modules["fs"] == b"\0depends=net-core,cache\0"
+
+
+def test_each_series_is_offered_once_with_the_default_first():
+    records = """Package: linux-image-6.12-amd64
+Depends: linux-image-6.12.9+deb12-amd64 (= 6.12.9-1~deb12u1)
+
+Package: linux-image-amd64
+Provides: linux-image-generic
+Depends: linux-image-6.1.0-9-amd64 (= 6.1.27-1)
+"""
+    assert list(series_in(records).items()) == [
+        ("6.1", "linux-image-6.1.0-9-amd64=6.1.27-1"),
+        ("6.12", "linux-image-6.12.9+deb12-amd64=6.12.9-1~deb12u1"),
+    ]
+    trixie = "Package: linux-image-amd64\nDepends: linux-image-6.12.38+deb13-amd64 (= 6.12.38-1)\n"
+    assert list(series_in(trixie)) == ["6.12"]
+
+
+def test_the_guest_gets_the_bpf_tests_in_order_and_the_rest_are_counted_by_reason(tmp_path):
+    (tmp_path / "test_it.py").write_text("""from pytest import mark
+@mark.bpf
+@mark.irreversible
+def test_last(): pass
+@mark.bpf
+def test_first(): pass
+def test_not_bpf(): pass
+@mark.bpf
+@mark.not_emulated("needs a real tick")
+def test_cost(): pass
+@mark.bpf
+def test_api(cluster): pass
+""")
+    collect = ["-q", "--collect-only", "-c", "pyproject.toml", f"--rootdir={tmp_path}", tmp_path]
+    plugin = ["-p", "tests.support.guest", f"--list-files-to={tmp_path / 'list'}"]
+    said = host.run([sys.executable, "-m", "pytest", *plugin, *collect], cwd=host.CHECKOUT).stdout
+    assert said.split()[:2] == ["test_it.py::test_first", "test_it.py::test_last"]
+    assert (tmp_path / "list").read_text().splitlines() == [
+        "test_it.py",
+        "2 BPF tests to run, and 2 left out",
+        "    1 needs a real tick",
+        "    1 needs a cluster",
+    ]

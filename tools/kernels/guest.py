@@ -35,6 +35,8 @@ _KERNEL_ARGUMENTS = (
     # Page table isolation empties the emulator's caches at each system call. The verifier is no
     # less strict for it: root's programs are spared its checks against speculation anyway.
     "mitigations=off",
+    # Emulated interrupts are slow enough for the kernel to lower the rate limit by itself.
+    "sysctl.kernel.perf_cpu_time_max_percent=99",
 )
 
 
