@@ -143,13 +143,12 @@ class Trial:
 
         async def time_until_shown(resource: Resource, name: str) -> float:
             async def is_shown() -> bool:
-                status = (await self._stage.kube.request("GET", f"{resource.path}/{name}"))[
-                    "status"
-                ]
+                status = (await self._stage.kube.get(resource, name) or {}).get("status", {})
                 own = [entry for entry in status.get("policies", ()) if entry["name"] == policy]
                 return any(
                     (condition["type"], condition["status"]) == (OVER_BUDGET, "True")
-                    for condition in (own[0] if own else status)["conditions"]
+                    and agent.node in condition["message"]
+                    for condition in (own[0] if own else status).get("conditions", ())
                 )
 
             return await _time_until(is_shown, 0.1)
