@@ -4,6 +4,7 @@ It does no I/O and reads no clock. A report or a node's change costs time in pro
 number of policies; only a policy's change visits every node.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -27,6 +28,8 @@ from fleetprof_operator.resources import (
 Listener = Callable[[Iterable[str]], None]
 """Told of news that shouldn't wait, with the nodes whose assignment may have changed."""
 
+CROWD, CROWD_WITHIN_S = 100, 4.0
+
 
 class Fleet:
     def __init__(self, grace_s: float, caps: Caps | None = None) -> None:
@@ -47,6 +50,7 @@ class Fleet:
         """For each policy, the selected nodes that aren't NotReady, and when their grace began."""
         self.breaches: dict[str, Sighting] = {}
         """For each policy, the latest breach heard of. It outlasts its node and its generation."""
+        self._first_reports_s: deque[float] = deque(maxlen=CROWD)
         self.listeners: list[Listener] = []
         self.edit_listeners: list[Callable[[str], None]] = []
         """Told the UID of each policy that is new or has a new generation."""
@@ -184,11 +188,18 @@ class Fleet:
             if is_trouble or is_news or (old and old.measured_s == NEVER != reading.measured_s):
                 for listener in self.verdict_listeners:
                     listener(node, uid, is_trouble)
+        if previous is None and node in self.nodes:
+            self._first_reports_s.append(now_s)
         if previous is None or previous.connected_s != connected_s:
             self._rematch(node, now_s)
             self._tell([node])
         elif changed:
             self._tell([])
+
+    def is_crowding_in(self, now_s: float) -> bool:
+        """Whether agents are arriving in numbers, as a large fleet's do after a failover."""
+        latest_s = self._first_reports_s
+        return len(latest_s) == CROWD and now_s < latest_s[0] + CROWD_WITHIN_S
 
     def mark_disconnected(self, node: str, now_s: float) -> None:
         agent = self.agents.get(node)

@@ -60,8 +60,10 @@ class NodeWriter:
             if time.monotonic() >= list_due_s:
                 await self._take_stock()
                 list_due_s = time.monotonic() + list_interval_s
+            # Admitting agents takes both this process and the API server, and matters more.
+            only_urgent = self._fleet.is_crowding_in(time.monotonic())
             async with asyncio.TaskGroup() as group:
-                for name in self._agenda.round():
+                for name in self._agenda.round(only_urgent):
                     if self._outage.waiting:
                         self._agenda.hurry(name)
                         break
@@ -82,14 +84,19 @@ class NodeWriter:
         """Find the objects that someone deleted, and those whose node went while we were away."""
         try:
             items = self._kube.items(PROFILING_NODES, metadata_only=True)
-            stored = {item["metadata"]["name"] async for item in items}
+            stored = {
+                item["metadata"]["name"]: item["metadata"].get("ownerReferences")
+                async for item in items
+            }
         except ApiError as error:
             logger.debug("cannot list ProfilingNodes", extra={"error": str(error)})
             return
-        for name in self._written.keys() - stored:
+        for name in self._written.keys() - stored.keys():
             del self._written[name]
-        for name in stored - self._written.keys():
-            if not self._wanted(name):
+        now_s = time.monotonic()
+        for name in stored.keys() - self._written.keys():
+            node = self._wanted(name)
+            if not node or (stored[name] == _owners(node) and self._fleet.is_unheard(name, now_s)):
                 self._written[name] = _Written(None, 0.0)
 
     def _cause(self, name: str) -> Cause | None:
@@ -170,7 +177,7 @@ class NodeWriter:
 
     async def _ensure(self, node: Node) -> dict[str, Any]:
         """The stored object, made if need be, and owned by this Node and not an earlier one."""
-        owners = [{"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}]
+        owners = _owners(node)
         body = await self._kube.get(PROFILING_NODES, node.name)
         if body is None:
             metadata = {"name": node.name, "ownerReferences": owners}
@@ -184,3 +191,7 @@ class NodeWriter:
             {"metadata": {"ownerReferences": owners}},
             content_type=MERGE_PATCH,
         )
+
+
+def _owners(node: Node) -> list[dict[str, str]]:
+    return [{"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}]

@@ -45,12 +45,14 @@ class Agenda:
         if self._is_sweeping:
             self._allowance.borrow(1000 * cpu_s, self._clock())
 
-    def round(self) -> Iterator[str]:
+    def round(self, only_urgent: bool = False) -> Iterator[str]:
         """No object comes twice."""
         urgent, self._is_sweeping, self.is_behind = list(self._urgent), False, False
         for key in urgent:
             del self._urgent[key]
             yield key
+        if only_urgent:
+            return
         self._is_sweeping, seen, end_s = True, set(urgent), self._clock() + ROUND_S
         if not self._sweep:
             self._sweep.extend(self._everything())

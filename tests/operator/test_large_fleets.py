@@ -1,6 +1,7 @@
 """What the operator does per report, per sweep and per round, counted and never timed."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -10,9 +11,10 @@ from fleetprof.api.agent_pb2 import CpuLedger, Measurement
 from fleetprof.api.status import MAX_STATUS_NODES
 from fleetprof.verdict.figures import ledger_of
 from fleetprof.verdict.idle import idleness
+from fleetprof_operator import node_writer
+from fleetprof_operator.fleet import CROWD, CROWD_WITHIN_S
 from fleetprof_operator.metrics import Metrics
 from fleetprof_operator.node_status import node_gist
-from fleetprof_operator.node_writer import NodeWriter
 from fleetprof_operator.pacing import ROUND_S, SWEEP_MS_AT_ONCE, SWEEP_MS_PER_S, Agenda
 from fleetprof_operator.reports import Reading
 from tests.support.scripted_agent import measurement, throttled
@@ -127,17 +129,18 @@ def test_what_is_urgent_goes_ahead_of_a_backlog_and_does_not_starve_it():
 
 
 class RecordingKube:
-    """Stands in for the API server, to see the order of writes."""
+    """Stands in for the API server, to see the order of reads and writes."""
 
-    def __init__(self):
-        self.written = asyncio.Queue()
+    def __init__(self, stored):
+        self.stored, self.read, self.written = stored, [], asyncio.Queue()
 
     async def items(self, *_, **__):
-        for item in ():
-            yield item
+        for name in self.stored:
+            owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": f"uid-{name}"}
+            yield {"metadata": {"name": name, "ownerReferences": [owner]}}
 
-    async def get(self, *_):
-        return None
+    async def get(self, _, name):
+        self.read.append(name)
 
     async def request(self, method, path, body, **_):
         if method == "PUT":
@@ -145,15 +148,51 @@ class RecordingKube:
         return body
 
 
-def test_a_node_in_trouble_is_written_first_and_every_node_once():
-    async def write_all():
-        sim, kube = running(*NODES[:30]), RecordingKube()
-        writer = NodeWriter(sim.fleet, kube, Metrics(), heartbeat_s=300)
-        sim.report(NODES[20], tax=0.02)
-        writing = asyncio.create_task(writer.run(list_interval_s=300))
+@pytest.fixture
+def sim(monkeypatch):
+    """The node writer goes by its clock."""
+    sim = SimulatedFleet(*NODES)
+    sim.apply()
+    monkeypatch.setattr(node_writer, "time", SimpleNamespace(monotonic=lambda: sim.now_s))
+    monkeypatch.setattr(node_writer, "Moment", SimpleNamespace(now=lambda: sim.now))
+    return sim
+
+
+def write(sim, *steps):
+    """Each step is a function to call, and the number of writes to wait for then."""
+
+    async def take_steps():
+        writer = node_writer.NodeWriter(sim.fleet, kube, Metrics(), heartbeat_s=300)
+        writing, written = asyncio.create_task(writer.run(list_interval_s=300)), []
         try:
-            return [await kube.written.get() for _ in range(30)]
+            for act, count in steps:
+                act()
+                written += [await kube.written.get() for _ in range(count)]
+            return written
         finally:
             writing.cancel()
 
-    assert asyncio.run(write_all()) == [NODES[20], *NODES[:20], *NODES[21:30]]
+    kube = RecordingKube(NODES)
+    return asyncio.run(take_steps()), kube.read
+
+
+def test_a_node_in_trouble_is_written_first_and_one_that_is_unheard_is_not_even_read(sim):
+    def report():
+        sim.report(*NODES[-5:])
+        sim.report(NODES[-2], tax=0.02)
+
+    written, read = write(sim, (report, 5))
+    assert written == read == [NODES[-2], *NODES[-5:-2], NODES[-1]]
+
+
+def test_while_a_crowd_of_agents_arrives_only_trouble_is_written(sim):
+    def arrive():
+        sim.report(*NODES[:CROWD])
+        sim.report(NODES[7], tax=0.02)
+
+    def hear_of_more_trouble():
+        sim.report(NODES[8], tax=0.02)
+        sim.report(NODES[CROWD])
+
+    steps = (arrive, 1), (hear_of_more_trouble, 1), (lambda: sim.wait(CROWD_WITHIN_S), 2)
+    assert write(sim, *steps)[0] == [NODES[7], NODES[8], *NODES[:2]]
