@@ -15,6 +15,7 @@ from fleetprof.api import agent_pb2
 from fleetprof_agent import link
 
 INTERVAL_S = 10.0
+_DIALS_A_TURN = 32
 
 
 @dataclass
@@ -25,6 +26,13 @@ class Operator:
     name: str
     tls: ssl.SSLContext
     endings: Counter[str] = field(default_factory=Counter)
+    _turnstile: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_DIALS_A_TURN))
+
+    async def turn_to_dial(self) -> None:
+        """Real agents have a CPU each, and these share one: were all to begin their handshakes in
+        one turn of the loop, none would finish in time. Any number may await the operator."""
+        async with self._turnstile:
+            await asyncio.sleep(0)
 
 
 @dataclass
@@ -56,6 +64,7 @@ class Agent:
         backoff_s, dial_s = link._FIRST_BACKOFF_S, link._FIRST_DIAL_S
         try:
             while True:
+                await self._operator.turn_to_dial()
                 began_s = time.monotonic()
                 in_time = await self._attempt(dial_s)
                 dial_s = link._FIRST_DIAL_S if in_time else min(2 * dial_s, link._LONGEST_DIAL_S)
@@ -93,8 +102,9 @@ class Agent:
 
     def _greet(self) -> None:
         hello = agent_pb2.Hello(node=self.node, agent_version=__version__)
+        message = agent_pb2.AgentMessage(hello=hello, sent_s=time.monotonic())
         if self._call:
-            self._call.send(agent_pb2.AgentMessage(hello=hello).SerializeToString())
+            self._call.send(message.SerializeToString())
 
     def _obey(self, message: bytes) -> None:
         now_s = time.monotonic()
@@ -135,6 +145,7 @@ class Agent:
             for uid, run in self.runs.items()
         ]
         message = reports.report(self._level, self.timers, parts)
+        message += agent_pb2.AgentMessage(sent_s=now_s).SerializeToString()
         self.report_bytes = len(message)
         self._call.send(message)
 
