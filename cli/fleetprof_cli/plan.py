@@ -16,6 +16,10 @@ from fleetprof_cli.exits import ExitCode
 from fleetprof_cli.host_options import percentage, require_linux
 
 _MAX_NODES, _MAX_CORES, _MAX_DISTINCT_STACKS = 1_000_000, 8192, 10**9
+_OFF_CPU_UNKNOWN = (
+    "the cost of OffCPU follows how often a node switches threads, which no plan can foretell. "
+    "Measure it on one node, or set budget.action: Throttle"
+)
 _FIELDS = {
     "--hz": ("sampling", "frequencyHz"),
     "--depth": ("sampling", "stackDepth"),
@@ -146,6 +150,10 @@ def _read(paths: tuple[str, ...]) -> dict[str, PolicySpec]:
     running = {policy.label: policy.spec for policy in policies if not policy.spec.suspend}
     if not running:
         raise BadInputError("nothing to plan: every policy has suspend: true")
+    off_cpu = [label for label, spec in running.items() if spec.takes_off_cpu]
+    running = {label: spec for label, spec in running.items() if spec.takes_on_cpu}
+    if not running:
+        raise BadInputError(f"nothing to plan: no policy takes OnCPU, and {_OFF_CPU_UNKNOWN}")
     if len(running) > MAX_POLICIES:
         raise BadInputError(
             f"a node holds at most {MAX_POLICIES} policies, and these are {len(running)}. "
@@ -160,6 +168,7 @@ def _read(paths: tuple[str, ...]) -> dict[str, PolicySpec]:
         for each in policies
         if each.tenant_spec is not None and not each.spec.suspend
     ]
+    notices += [f"{label}: its OffCPU is left out, since {_OFF_CPU_UNKNOWN}" for label in off_cpu]
     for notice in notices:
         click.echo(f"fleetprof: {notice}", err=True)
     return running

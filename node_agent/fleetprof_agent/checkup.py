@@ -6,8 +6,10 @@ import time
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from fleetprof.api import agent_pb2
 from fleetprof.api.policy import MAX_FREQUENCY_HZ, Target, parse_spec
 from fleetprof.api.protocol import State
+from fleetprof.verdict.figures import block_ledger_of
 from fleetprof_agent import host
 from fleetprof_agent.admission import usable_rate_hz
 from fleetprof_agent.problems import ProblemError
@@ -16,7 +18,7 @@ from fleetprof_agent.recording import Recording
 from fleetprof_agent.symbols.symbolizer import kernel_symbols_problem
 from fleetprof_agent.targets.resolver import NO_CGROUP_V2, Resolver
 
-_TRIAL_HZ, _TRIAL_CPU_S = 499, 0.2
+_TRIAL_HZ, _TRIAL_CPU_S, _TRIAL_NAP_S = 499, 0.2, 0.01
 
 
 class Finding(NamedTuple):
@@ -61,14 +63,17 @@ def _view(cgroup_root: str | None) -> Finding:
 
 def _trial() -> Iterator[Finding]:
     spec = parse_spec({"target": {"pids": [os.getpid()]}, "sampling": {"frequencyHz": _TRIAL_HZ}})
-    recording = Recording({"doctor": spec}, "", Options(speaks_for_node=False))
+    waiting = spec.model_copy(update={"profiles": ("OffCPU",)})
+    recording = Recording({"doctor": spec, "waiting": waiting}, "", Options(speaks_for_node=False))
     recording.start()
     found = recording.report
     if found.policies[0].state == State.PROFILING:
         until_s = time.thread_time() + _TRIAL_CPU_S
         while time.thread_time() < until_s:
             pass
-    profile, report, _ = recording.stop()["doctor"]
+        time.sleep(_TRIAL_NAP_S)
+    results = recording.stop()
+    profile, report, _ = results["doctor"]
     if report.state != State.PROFILING:
         yield Finding("BPF", "failed", report.notices[0].message)
         return
@@ -80,6 +85,16 @@ def _trial() -> Iterator[Finding]:
     yield Finding("sampling", "ok" if ledger.recorded else "failed", counted)
     each = f"{found.host.tick_cost_ns / 1000:.1f} microseconds for each interrupt"
     yield _unless(problems.get("NoisyCalibration"), "tick cost", each)
+    yield _off_cpu(results["waiting"].report)
+
+
+def _off_cpu(report: agent_pb2.PolicyReport) -> Finding:
+    """Only a warning, since a node can do without."""
+    if report.state != State.PROFILING:
+        return Finding("off-CPU", "warning", report.notices[0].message)
+    ledger = block_ledger_of(report.measurement)
+    counted = f"{ledger.recorded} blocks of this process, {ledger.dropped} dropped"
+    return Finding("off-CPU", "ok" if ledger.recorded else "warning", counted)
 
 
 def _unless(warning: str | None, check: str, detail: str) -> Finding:

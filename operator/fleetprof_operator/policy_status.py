@@ -74,7 +74,9 @@ def policy_status(fleet: Fleet, uid: str, now: Moment) -> PolicyStatus:
             budget, revision.spec, standings, previous.get(budget.type), on_node
         )
     verdicts[THROTTLED] = throttling.judge(standings, previous.get(THROTTLED), on_node)
-    verdicts[ALIASING_RISK] = aliasing_risk(revision.spec.sampling.frequency_hz)
+    verdicts[ALIASING_RISK] = aliasing_risk(
+        revision.spec.sampling.frequency_hz if revision.spec.takes_on_cpu else 0
+    )
     if export := exporting.judge(standings, find(stored.conditions, EXPORT_FAILED), on_node):
         verdicts[EXPORT_FAILED] = export
     granted = None

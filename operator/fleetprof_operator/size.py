@@ -68,7 +68,7 @@ def _with_pointers(entry: NodeEntry) -> NodeEntry:
 
 
 def _without_breakdowns(entry: NodeEntry) -> NodeEntry:
-    return entry.model_copy(update={"microcores": None, "samples": None, "quality": None})
+    return entry.model_copy(update=dict.fromkeys(("microcores", "samples", "off_cpu", "quality")))
 
 
 def _without_messages(entry: NodeEntry) -> NodeEntry:

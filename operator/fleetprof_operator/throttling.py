@@ -42,4 +42,6 @@ def _severity(standing: Standing) -> tuple[bool, bool, str, int]:
 def _with_rate(standing: Standing) -> str:
     if standing.restraint == State.BUDGET_SUSPENDED:
         return f"{standing.node} (suspended)"
-    return f"{standing.node} ({standing.frequency_hz} Hz)"
+    return (
+        f"{standing.node} ({standing.frequency_hz} Hz)" if standing.frequency_hz else standing.node
+    )

@@ -67,7 +67,9 @@ def test_without_btf_sampling_goes_on_and_the_depth_in_force_is_reported(tmp_pat
     assert status["samples"]["truncated"] > 400
     assert "perf_event_max_stack (127)" in said
     assert "CONFIG_DEBUG_INFO_BTF" in said
-    assert doctor(NO_BTF)[1]["BTF"]["result"] == "warning"
+    findings = doctor(NO_BTF)[1]
+    assert findings["BTF"]["result"] == findings["off-CPU"]["result"] == "warning"
+    assert "OffCPU needs the kernel's BTF" in findings["off-CPU"]["detail"]
 
 
 def test_without_cgroup_v2_pids_work_and_cgroups_are_refused(yard, tmp_path):

@@ -73,6 +73,7 @@ def placement_json(placement: Placement) -> Json:
         "dropRate": share(figures.drop_rate),
         "microcores": figures.microcores and figures.microcores.to_api(),
         "samples": figures.samples and figures.samples.to_api(),
+        "offCPU": figures.off_cpu and figures.off_cpu.to_api(),
         "quality": figures.quality and figures.quality.to_api(),
         "dropsByCPU": [cpu.to_api() for cpu in placement.drops_by_cpu],
         "messages": _messages(placement.notes),

@@ -31,6 +31,7 @@ class Policy(NamedTuple):
     generation: int
     created: datetime
     frequency_hz: int
+    """Zero for one that takes only OffCPU."""
     budget: Budgets
     status: PolicyStatus
     namespace: str = ""
@@ -67,7 +68,7 @@ def read_policy(body: dict[str, Any]) -> Policy:
         metadata["name"],
         metadata["generation"],
         datetime.fromisoformat(metadata["creationTimestamp"]),
-        _read(_Sampling, sampling).frequency_hz,
+        _read(_Sampling, sampling).frequency_hz if spec.get("profiles") != ["OffCPU"] else 0,
         _read(Budgets, budget),
         status,
         metadata.get("namespace") or "",

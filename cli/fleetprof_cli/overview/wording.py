@@ -60,10 +60,8 @@ def _figures(
     known = {rate for rate in rates if rate is not None}
     in_force = "-".join(map(str, sorted({min(known), max(known)}))) if known else _UNKNOWN
     lowered = any(rate < policy.frequency_hz for rate in known)
-    return [
-        *map(_beside, measured, budgets),
-        Span(f"{in_force}/{policy.frequency_hz}", "yellow" if lowered else ""),
-    ]
+    rate = f"{in_force}/{policy.frequency_hz}" if policy.frequency_hz else "OffCPU"
+    return [*map(_beside, measured, budgets), Span(rate, "yellow" if lowered else "")]
 
 
 def _beside(figure: str | None, budget: str) -> Span:
@@ -93,11 +91,15 @@ def breach_text(breach: LastBreach, now: datetime) -> str:
 
 def drop_lines(placement: Placement, limit: int | None) -> list[str]:
     """The drops by cause, and then by CPU, the worst first."""
-    samples = placement.figures.samples
-    if samples is None or not _total(samples.dropped):
+    lines, dropped = [], 0
+    for kind, noun in ((placement.figures.samples, ""), (placement.figures.off_cpu, " blocks")):
+        if kind and (lost := _total(kind.dropped)):
+            lines.append(
+                f"Dropped {lost:,} of {kind.recorded + lost:,}{noun}: {_causes(kind.dropped)}"
+            )
+            dropped += lost
+    if not dropped:
         return []
-    dropped = _total(samples.dropped)
-    lines = [f"Dropped {dropped:,} of {samples.recorded + dropped:,}: {_causes(samples.dropped)}"]
     cpus = sorted(placement.drops_by_cpu, key=_total, reverse=True)[:limit]
     if cpus:
         parts = [f"CPU {cpu.cpu}: {_causes(cpu)}" for cpu in cpus]

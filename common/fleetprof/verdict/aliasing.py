@@ -5,6 +5,9 @@ from fleetprof.verdict.conditions import Verdict, counted
 
 
 def aliasing_risk(frequency_hz: int) -> Verdict:
+    """Zero stands for a policy that takes only OffCPU."""
+    if not frequency_hz:
+        return Verdict("False", "OutOfStep", "OffCPU uses no timer, so none can keep step with it.")
     beat = worst_beat(frequency_hz)
     if beat is None:
         return Verdict(

@@ -1,0 +1,125 @@
+"""Throttling for OffCPU: against a model of what it costs, and on the real kernel."""
+
+import os
+from datetime import UTC, datetime
+
+import pytest
+
+from fleetprof.api.policy import parse_spec
+from fleetprof.api.units import format_percent
+from fleetprof.profiles.ledger import Ledger
+from fleetprof.verdict.figures import cpu_tax, target_slowdown
+from fleetprof.verdict.node import node_entry
+from fleetprof_agent.accounting.account import Account, BlockAccount, measurement
+from fleetprof_agent.budgets.thinning import one_in
+from fleetprof_agent.budgets.warden import Warden
+from tests.support.rig import Rig
+from tests.support.sleepers import Sleeper, off_cpu_spec
+
+SECOND_NS, TICK_NS = 10**9, 10_000
+
+
+def second_of(warden, spec, hook, stacks):
+    """On one CPU that the target keeps busy. `stacks` is the share that every block would take."""
+    rate_hz = (warden.cap or spec.sampling).frequency_hz * spec.takes_on_cpu
+    thinning, hook_ns = one_in(warden.block_cap), round(hook * SECOND_NS)
+    stacks_ns = round(stacks * SECOND_NS / thinning)
+    return Account(
+        SECOND_NS,
+        SECOND_NS,
+        {0: Ledger(rate_hz, recorded=rate_hz)},
+        interrupts=rate_hz,
+        frequency_hz=rate_hz,
+        target_ticks=rate_hz,
+        blocks=BlockAccount({}, hook_ns, stacks_ns, hook_ns, SECOND_NS, 0, thinning),
+    )
+
+
+def settled(budget, hook, stacks, intervals=3, warden=None, **settings):
+    more = {"budget": {"action": "Throttle", "maxCPUTax": "100%", **budget}}
+    spec = parse_spec(off_cpu_spec(all=True, more=more, **settings))
+    warden = warden or Warden(spec, 1, None, None)
+    for _ in range(intervals):
+        account = second_of(warden, spec, hook, stacks)
+        warden.after_interval(account, account, 0.0, TICK_NS)
+    return warden, measurement(second_of(warden, spec, hook, stacks), TICK_NS)
+
+
+def test_blocks_are_thinned_to_fit_and_no_longer_when_the_load_falls():
+    warden, figures = settled({"maxCPUTax": "2%"}, hook=0.005, stacks=0.3)
+    assert 0.01 < cpu_tax(figures) <= 0.02 and warden.block_cap.cause == "CPUTax"
+    warden, figures = settled({"maxCPUTax": "2%"}, 0.005, 0.001, intervals=8, warden=warden)
+    assert figures.off_cpu.one_in == 1 and warden.block_cap is None
+
+
+def test_a_cheap_kind_keeps_its_rate_and_two_dear_ones_share():
+    warden, figures = settled({}, hook=0.005, stacks=0.3, both=True, hz=97)
+    assert warden.cap is None and 0.025 < target_slowdown(figures) <= 0.05
+    warden, figures = settled({}, hook=0.005, stacks=0.002, both=True, hz=9973)
+    assert warden.block_cap is None and 0.025 < target_slowdown(figures) <= 0.05
+    warden, figures = settled({}, hook=0.005, stacks=0.3, both=True, hz=9973)
+    assert min(figures.cost.interrupt_ns, figures.off_cpu.stacks_ns) > 0.01 * SECOND_NS
+    assert target_slowdown(figures) <= 0.05
+
+
+def test_nothing_fits_where_the_hook_alone_is_over_the_budget():
+    warden, _ = settled({"maxCPUTax": "1%"}, hook=0.02, stacks=0.1)
+    assert warden.block_cap.no_rate_fits
+
+
+def ping_pong(yard, cgroup):
+    sleeper = Sleeper(yard, cgroup, "pingpong", 10**6, cpu=max(os.sched_getaffinity(0)))
+    sleeper.go().workload.go()
+    return sleeper
+
+
+def thinned(rig, name):
+    def ready():
+        report = rig.report(name)
+        return report.measurement.off_cpu.one_in == report.one_in > 1 and report
+
+    return rig.wait(ready, f"{name} to be thinned")
+
+
+@pytest.mark.bpf
+def test_a_ping_pong_is_flagged_then_thinned_with_weights_that_keep_its_time(yard):
+    def policy(action, slowdown="100%"):
+        budget = {"action": action, "maxCPUTax": "100%", "maxTargetSlowdown": slowdown}
+        return off_cpu_spec("1us", all=True, more={"budget": budget})
+
+    with Rig(yard.root) as rig:
+        ping_pong(yard, "app")
+        rig.apply(whole=policy("Flag", "1%"))
+        full = rig.wait(lambda: target_slowdown(rig.report("whole").measurement))
+        spec, now = parse_spec(policy("Flag", format_percent(full / 2))), datetime.now(UTC)
+        report = rig.report("whole")
+        entry = node_entry("n", spec, report.generation, report, 0, now)
+        over = next(each for each in entry.conditions if each.type == "OverBudget")
+        assert (over.status, over.reason, entry.samples) == ("True", "TargetSlowdown", None)
+        assert "would fit: set budget.action to Throttle" in over.message
+
+        rig.apply(thin=policy("Throttle", format_percent(full / 2)))
+        report = thinned(rig, "thin")
+        assert report.restraint.cause == "TargetSlowdown"
+        rig.wait(lambda: rig.blocks["thin"].ledger.thinned > 100_000, "enough blocks")
+        rig.stop()
+
+    parts = [each for each in rig.blocks["thin"].intervals if each.one_in > 1]
+    ledger = sum((each.ledger for each in parts), Ledger())
+    assert ledger.balanced and not ledger.dropped
+    wanted = ledger.ticks - ledger.filtered
+    stood_for = sum((each.ledger.recorded + each.ledger.short) * each.one_in for each in parts)
+    assert stood_for == pytest.approx(wanted, rel=0.05)
+    # Of two threads on one CPU, one is always away, and both while a neighbour runs. The few long
+    # blocks that this makes are hit or missed by chance, so the bounds are wide; without weights
+    # the figure would be a fraction of the lower one.
+    away = sum(each.counts.total() for each in parts) / sum(each.duration_ns for each in parts)
+    assert 0.75 < away < 4
+
+
+@pytest.mark.bpf
+def test_the_nodes_ceiling_thins_a_policy_that_only_flags(yard):
+    with Rig(yard.root, max_node_tax=0.1) as rig:
+        ping_pong(yard, "app")
+        rig.apply(flagged=off_cpu_spec(all=True, depth=512))
+        assert thinned(rig, "flagged").restraint.cause == "NodeCeiling"
