@@ -88,6 +88,7 @@ def _facts(standing: Standing) -> tuple[object, ...]:
         standing.phase,
         standing.state,
         standing.frequency_hz,
+        standing.one_in,
         standing.stack_depth,
         standing.notices,
         standing.over_budget,
@@ -202,6 +203,7 @@ def _entry_moved(old: NodeEntry, new: NodeEntry) -> bool:
     return (
         _verdicts(old.conditions) != _verdicts(new.conditions)
         or (old.frequency_hz, old.stack_depth) != (new.frequency_hz, new.stack_depth)
+        or (old.off_cpu and old.off_cpu.one_in) != (new.off_cpu and new.off_cpu.one_in)
         or (
             _both(old.target_slowdown, new.target_slowdown)
             and _percent_moved(old.target_slowdown, new.target_slowdown, _SLOWDOWN_FLOOR)

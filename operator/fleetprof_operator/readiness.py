@@ -175,4 +175,5 @@ def _why_empty(profiling: Sequence[Standing]) -> list[str]:
     causes = {standing.idle for standing in profiling if standing.drop_rate is not None}
     if not causes or None in causes:
         return []
-    return [(Idle.ALL_LOST if Idle.ALL_LOST in causes else Idle.OFF_CPU).value]
+    worst_first = (Idle.ALL_LOST, Idle.NO_BLOCKS, Idle.OFF_CPU)
+    return [next(cause.value for cause in worst_first if cause in causes)]

@@ -15,7 +15,7 @@ from fleetprof.api.protocol import State, in_force
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.verdict.breaches import breach_figure
 from fleetprof.verdict.figures import Limits, cpu_tax, ledger_of, target_slowdown
-from fleetprof.verdict.idle import Idle, idleness
+from fleetprof.verdict.idle import Idle, idleness_of
 from fleetprof.verdict.quality import STEADY_SAMPLES, Shares, shares_of
 from fleetprof.verdict.restraint import is_budget_suspended, restraint_reason
 from fleetprof_operator.folding import folded_ledger
@@ -56,6 +56,7 @@ class Facts(NamedTuple):
     """The reason and the figure that it was suspended for."""
     export: str
     export_failed: bool
+    one_in: int = 0
 
 
 class Activity(NamedTuple):
@@ -172,7 +173,8 @@ def _read(part: agent_pb2.PolicyReport, old: Reading | None, now_s: float) -> Re
         else:  # Without a drop, no figure depends on how many samples there are.
             ledger = _SOME_RECORDED if seen.recorded else _NONE_RECORDED
         if facts.state == _PROFILING:
-            activity = activity.after(has_dropped or bool(ledger.recorded), now_s)
+            has_blocked = facts.one_in and measurement.off_cpu.blocked_ns
+            activity = activity.after(has_dropped or bool(ledger.recorded or has_blocked), now_s)
         figures = _figures_of(measurement, ledger, activity, now_s)
         measured_s = now_s - measurement.age_s
     breached_s = _breached_s(old, part, now_s)
@@ -197,6 +199,7 @@ def _facts_of(part: agent_pb2.PolicyReport) -> Facts:
         suspension,
         export.reason,
         export.failed,
+        part.one_in,
     )
 
 
@@ -208,8 +211,8 @@ def _shared_facts(generation: int, state: str, *rest: Any) -> Facts:
 def _figures_of(
     measurement: agent_pb2.Measurement, ledger: Ledger, activity: Activity, now_s: float
 ) -> Figures:
-    idle = idleness(ledger)
-    if activity.has_woken and idle is Idle.OFF_CPU and now_s < activity.ran_s + QUIET_S:
+    idle = idleness_of(measurement, ledger)
+    if activity.has_woken and idle is not Idle.ALL_LOST and now_s < activity.ran_s + QUIET_S:
         idle = None
     is_steady = measurement.quality.samples >= STEADY_SAMPLES
     return Figures(
@@ -225,7 +228,7 @@ def _carry_over(old: Reading, part: agent_pb2.PolicyReport, now_s: float) -> Non
     earlier = old.report
     part.measurement.CopyFrom(earlier.measurement)
     part.measurement.age_s = now_s - old.measured_s
-    part.frequency_hz = earlier.frequency_hz
+    part.frequency_hz, part.one_in = earlier.frequency_hz, earlier.one_in
     if part.state == State.STARTING:
         if earlier.HasField("restraint"):
             part.restraint.CopyFrom(earlier.restraint)
@@ -258,6 +261,7 @@ def _may_carry_over(reading: Reading, new: agent_pb2.PolicyReport) -> bool:
     if new.HasField("measurement") or reading.measured_s == NEVER:
         return False
     old = reading.facts
-    same_settings = (new.frequency_hz, new.stack_depth) == (old.frequency_hz, old.stack_depth)
-    resumed = old.state == State.STARTING and new.frequency_hz == old.frequency_hz
+    same_rates = (new.frequency_hz, new.one_in) == (old.frequency_hz, old.one_in)
+    same_settings = same_rates and new.stack_depth == old.stack_depth
+    resumed = same_rates and old.state == State.STARTING
     return new.state == State.STARTING or (in_force(new.state) and (same_settings or resumed))

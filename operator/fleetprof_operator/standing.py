@@ -53,6 +53,7 @@ class Standing(NamedTuple):
     slowdown: float | None = None
     drop_rate: float | None = None
     idle: Idle | None = None
+    one_in: int = 0
     over_budget: bool | None = None
     breach: str = ""
     """The reason of OverBudget, where that is True."""
@@ -111,6 +112,7 @@ def standing_of(fleet: Fleet, node: str, uid: str, revision: Revision, now_s: fl
         slowdown=slowdown,
         drop_rate=drop_rate,
         idle=idle,
+        one_in=facts.one_in,
         quality=quality,
         over_budget=bool(breach) if breach or tax is not None else None,
         breach=breach,

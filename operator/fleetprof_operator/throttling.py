@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from fleetprof.api.protocol import State
 from fleetprof.api.status import Condition
+from fleetprof.verdict.blocks import share_of_blocks
 from fleetprof.verdict.conditions import THROTTLED, Verdict, counted
 from fleetprof.verdict.restraint import NO_RATE_FITS, NOT_THROTTLED
 from fleetprof_operator.budgets import unsettling
@@ -42,6 +43,6 @@ def _severity(standing: Standing) -> tuple[bool, bool, str, int]:
 def _with_rate(standing: Standing) -> str:
     if standing.restraint == State.BUDGET_SUSPENDED:
         return f"{standing.node} (suspended)"
-    return (
-        f"{standing.node} ({standing.frequency_hz} Hz)" if standing.frequency_hz else standing.node
-    )
+    if standing.one_in > 1:
+        return f"{standing.node} ({share_of_blocks(standing.one_in)})"
+    return f"{standing.node} ({standing.frequency_hz} Hz)"

@@ -22,9 +22,10 @@ class Sleeper:
     """It naps in `warm_up` until `go`."""
 
     def __init__(self, yard, cgroup, *shape, cpu=None, flags=WITHOUT_FRAME_POINTERS):
-        self._folder = tempfile.TemporaryDirectory(prefix="fleetprof-sleeper-")
-        self._output, self._gate = (Path(self._folder.name, name) for name in ("output", "go"))
-        argv = (built("sleepers", *flags), self._output, self._gate, *shape)
+        program = built("sleepers", *flags)
+        folder = tempfile.mkdtemp(dir=Path(program).parent)  # It goes with the program.
+        self._output, self._gate = (Path(folder, name) for name in ("output", "go"))
+        argv = (program, self._output, self._gate, *shape)
         self.workload = yard.hold(cgroup, *argv, cpu=cpu)
         self.pid = self.workload.pid
 

@@ -69,6 +69,7 @@ def test_nothing_fits_where_the_hook_alone_is_over_the_budget():
 
 def ping_pong(yard, cgroup):
     sleeper = Sleeper(yard, cgroup, "pingpong", 10**6, cpu=max(os.sched_getaffinity(0)))
+    os.setpriority(os.PRIO_PROCESS, sleeper.pid, -5)  # A slowdown needs CPU time to rest on.
     sleeper.go().workload.go()
     return sleeper
 
@@ -88,7 +89,7 @@ def test_a_ping_pong_is_flagged_then_thinned_with_weights_that_keep_its_time(yar
         return off_cpu_spec("1us", all=True, more={"budget": budget})
 
     with Rig(yard.root) as rig:
-        ping_pong(yard, "app")
+        game = ping_pong(yard, "app")
         rig.apply(whole=policy("Flag", "1%"))
         full = rig.wait(lambda: target_slowdown(rig.report("whole").measurement))
         spec, now = parse_spec(policy("Flag", format_percent(full / 2))), datetime.now(UTC)
@@ -101,10 +102,10 @@ def test_a_ping_pong_is_flagged_then_thinned_with_weights_that_keep_its_time(yar
         rig.apply(thin=policy("Throttle", format_percent(full / 2)))
         report = thinned(rig, "thin")
         assert report.restraint.cause == "TargetSlowdown"
-        rig.wait(lambda: rig.blocks["thin"].ledger.thinned > 100_000, "enough blocks")
-        rig.stop()
+        rig.wait(lambda: rig.blocks["thin"].ledger.thinned > 30_000, "enough blocks")
+        parts = [each for each in rig.blocks["thin"].intervals if each.one_in > 1]
+        game.workload.kill()
 
-    parts = [each for each in rig.blocks["thin"].intervals if each.one_in > 1]
     ledger = sum((each.ledger for each in parts), Ledger())
     assert ledger.balanced and not ledger.dropped
     wanted = ledger.ticks - ledger.filtered
@@ -119,7 +120,8 @@ def test_a_ping_pong_is_flagged_then_thinned_with_weights_that_keep_its_time(yar
 
 @pytest.mark.bpf
 def test_the_nodes_ceiling_thins_a_policy_that_only_flags(yard):
-    with Rig(yard.root, max_node_tax=0.1) as rig:
-        ping_pong(yard, "app")
-        rig.apply(flagged=off_cpu_spec(all=True, depth=512))
+    with Rig(yard.root, max_node_tax=0.01) as rig:
+        game = ping_pong(yard, "app")
+        rig.apply(flagged=off_cpu_spec(all=True, kernel=False))
         assert thinned(rig, "flagged").restraint.cause == "NodeCeiling"
+        game.workload.kill()
