@@ -7,6 +7,7 @@ import contextlib
 import errno
 import functools
 import os
+import shutil
 import signal
 import time
 
@@ -98,24 +99,28 @@ def wrong_clock(stage, chance, lasts_s):
 
 
 def fill_disk(stage, _, lasts_s):
-    """Like a neighbour's log, it also takes whatever room the agent makes."""
-    filler, started_s = stage.disk / "filler", time.monotonic()
+    """A runaway log takes whatever room the agent makes. Then a backup keeps it from making any."""
+    hog, started_s = stage.disk / "hog", time.monotonic()
     refusals = len(stage.agent.records("could not write a profile"))
 
     def has_refused_a_profile():
+        if is_due := time.monotonic() >= started_s + lasts_s:
+            for path in stage.disk.glob("v1/profiles/*/*.pb.gz"):
+                with contextlib.suppress(FileExistsError, FileNotFoundError):
+                    os.link(path, hog / str(path.stat().st_ino))
         try:
-            while file.write(bytes(1 << 20)):
+            while log.write(bytes(1 << 20)):
                 pass
         except OSError as error:
             assert error.errno == errno.ENOSPC
-        is_due = time.monotonic() >= started_s + lasts_s
         return is_due and len(stage.agent.records("could not write a profile")) > refusals
 
+    hog.mkdir()
     try:
-        with filler.open("wb", buffering=0) as file:
+        with (hog / "log").open("wb", buffering=0) as log:
             wait_for(has_refused_a_profile, PATIENCE_S, "the agent to find its disk full")
     finally:
-        filler.unlink()
+        shutil.rmtree(hog)
         stage.history.disk_full.append(Span(started_s, time.monotonic()))
 
 
