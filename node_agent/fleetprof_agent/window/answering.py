@@ -27,7 +27,8 @@ _NO_TIMESTAMPS = (
 
 def answer(job: QueryJob) -> Found:
     query, (start_ns, end_ns) = job.query, job.query.span
-    pile, corrupt, vanished, notices = Pile(), [], [], {}
+    pile, corrupt, vanished = Pile(), [], []
+    notices: dict[str, str] = {}
     timestamps = query.timestamps and not any(each.stored.level for each in job.sources)
     moments, exact_offsets = 0, True
     for source in job.sources:

@@ -2,7 +2,7 @@
 
 Merging is work that a policy causes, so it is in that policy's tax. It comes in lumps, though, and
 a lump in one interval could suspend a policy that is well within its budget. So each is charged
-evenly over the time that the next takes to build up.
+evenly, over as long as it took to build up. That holds for a day's backlog after an upgrade too.
 """
 
 import asyncio
@@ -112,18 +112,21 @@ class Keeper:
 
     async def _merge(self, jobs: list[MergeJob], term_s: float) -> None:
         shares = Counter(dict.fromkeys((job.folder for job in jobs), 1))
+        sampled_ns: Counter[str] = Counter()
         being_read: set[str] = set()
 
         def owe(cpu_ns: int) -> None:
             self.merge_cpu_ns += cpu_ns
             for folder, share in shares.items():
                 owed_ns = cpu_ns * share // shares.total()
-                self._debts.append(_Debt(folder, owed_ns, owed_ns / term_s, time.monotonic()))
+                ns_per_s = owed_ns / max(term_s, sampled_ns[folder] / 1e9)
+                self._debts.append(_Debt(folder, owed_ns, ns_per_s, time.monotonic()))
 
         try:
             async with asyncio.timeout(_LONGEST_ROUND_S), working_on(jobs, owe) as child:
                 while merged := await child.next_result():
                     shares[merged.folder] += merged.cpu_ns
+                    sampled_ns[merged.folder] += sum(s.end_ns - s.start_ns for s in merged.sources)
                     if merged.folder not in being_read and not await self._commit(merged):
                         being_read.add(merged.folder)
         except OSError as error:

@@ -17,7 +17,6 @@ MAX_WEIGHT = 96 << 20
 RARE = Frame("[rare stacks]", FrameKind.MARKER)
 # Roughly the bytes of memory that each takes, while it is held and then encoded.
 _STACK_WEIGHT, _FRAME_WEIGHT, _NEW_FRAME_WEIGHT = 500, 16, 900
-_PARSED_TIMES_LARGER = 40
 _NAMES_PRECISION_NS = 1000
 
 
@@ -55,9 +54,6 @@ class Pile:
         try:
             message = pprof_pb2.Profile.FromString(content)
         except DecodeError:
-            # The parser says the same when it runs out of memory, and a merge removes what is
-            # corrupt. If that was the cause, this raises MemoryError.
-            bytes(_PARSED_TIMES_LARGER * len(content) + (1 << 20))
             raise BadInputError(f"{source.path} holds no pprof data.") from None
         del content
         profile = from_message(message, source.path, timestamps, self._frames.__getitem__)

@@ -33,16 +33,17 @@ def test_a_query_is_booked_whole_as_work_done_once(bench):
     assert bench.charges == [([], pytest.approx(children_ns() - before_ns, rel=0.01))]
 
 
-def test_a_merge_is_charged_to_its_policy_evenly_over_the_next_hour(bench, monkeypatch):
+@pytest.mark.parametrize(("intervals", "seconds", "term_s"), [(3, 10, HOUR), (60, 300, 5 * HOUR)])
+def test_a_merge_is_charged_to_its_policy_evenly(bench, monkeypatch, intervals, seconds, term_s):
     monkeypatch.setattr(keeper, "time", SimpleNamespace(monotonic=lambda: bench.boot_ns / 1e9))
-    for _ in range(3):
-        bench.sample({at("f"): 1})
-    bench.wait(HOUR)
+    for _ in range(intervals):
+        bench.sample({at("f"): 1}, seconds=seconds)
+    bench.wait(3 * HOUR)
     before_ns = children_ns()
     bench.merge()
     spent_ns = children_ns() - before_ns
     for names in (("p", "bystander"), ("p", "bystander"), ("bystander",), ("bystander",)):
-        bench.wait(HOUR // 10)
+        bench.wait(term_s // 10)
         bench.keeper.follow(profiling(*names))
     tenth, rest = (pytest.approx(spent_ns * share, rel=0.01) for share in (0.1, 0.8))
     assert bench.charges == [(["u-p"], tenth), (["u-p"], tenth), ([], rest)]

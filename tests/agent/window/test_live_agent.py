@@ -7,17 +7,21 @@ import signal
 import subprocess
 import time
 import urllib.request
+from collections import Counter
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
 from fleetprof.api.protocol import FETCH_FEATURE
-from fleetprof.profiles.pprof import read_profile
+from fleetprof.profiles.ledger import Ledger
+from fleetprof.profiles.model import Interval, Profile
+from fleetprof.profiles.pprof import read_profile, write_profile
 from tests.support.cli import FLEETPROF
 from tests.support.rig import by_leaf, by_pid, counts_of, spec
 from tests.support.scripted_operator import ScriptedOperator
 from tests.support.waiting import wait_for
-from tests.support.window import fetch_order
+from tests.support.window import HOUR, at, fetch_order
 from tests.support.workloads import Yard
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
@@ -160,3 +164,22 @@ def test_a_block_that_is_still_going_on_is_there(node):
     took_ns = time.monotonic_ns() - began_ns
     assert 0 < by_pid(second.counts)[sleeper.pid] - by_pid(first.counts)[sleeper.pid] < took_ns
     assert second.losses == node.fetch("both").losses == []
+
+
+@pytest.mark.slow
+def test_a_running_agent_merges_and_ages_out_what_an_earlier_release_left(node):
+    node.stop(signal.SIGTERM)
+    folder, second_ns = node.folder / "state/v1/profiles/left", 10**9
+    folder.mkdir(parents=True)
+    hour_ns = time.time_ns() // (HOUR * second_ns) * HOUR * second_ns
+    for number in (-30 * 360, *range(-6 * 360, -5 * 360)):
+        start_ns = hour_ns + number * 10 * second_ns
+        left = Interval(start_ns, 10 * second_ns, 19, Ledger(3, 0, 3), Counter({at("f"): 3}))
+        started = datetime.fromtimestamp(start_ns // second_ns, UTC)
+        path = folder / f"{started:%Y%m%dT%H%M%S.%f}Z.oncpu.pb.gz"
+        write_profile(Profile("left", "node", [left]), path)
+    node.start()
+    before = node.fetch("left", since_s=31 * HOUR)
+    wait_for(lambda: "window_merges_total 1.0" in node.get("/metrics"), 150)
+    assert len(list(folder.iterdir())) == 1
+    assert node.fetch("left", since_s=31 * HOUR).counts == before.counts == {at("f"): 3 * 360}

@@ -141,6 +141,7 @@ def test_off_cpu_is_kept_merged_and_narrowed_apart(bench):
     assert len(bench.files()) == 2
     answer = bench.fetch(since_s=2 * HOUR, kind="OffCPU", confined_to="shop")
     assert (answer.counts, answer.profile.ledger.recorded) == ({asleep: 3 * 10**9}, 2)
+    assert b"vault" not in gzip.decompress(answer.content)
     assert "only the on-CPU" in fleetprof("report", bench.folder / "p").stderr
 
 
