@@ -22,6 +22,7 @@ _BENCHMARKS = (
     "preparation",
     "unwind",
     "python",
+    "offcpu",
     "flamegraph",
     "window",
     "export",

@@ -26,7 +26,7 @@ NOT_REASONS = {
         "TokenReview",
     ),
     *("SelfSubjectAccessReview", "DoesNotExist", "NotIn", "NoExecute", "NoSchedule"),
-    *("CgroupV2", "FramePointer", "CPython", "NotOlderThan"),
+    *("CgroupV2", "FramePointer", "CPython", "NotOlderThan", "OffCPU"),
 }
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from fleetprof.profiles.model import FrameKind
 from fleetprof.verdict.figures import block_ledger_of
+from fleetprof_agent.metrics import AgentMetrics
 from tests.support.rig import Rig, by_pid, counts_of, descriptors, names, spec
 from tests.support.sleepers import Sleeper, blocked_ns, kernel_names, off_cpu_spec, read_out
 from tests.support.workloads import Yard
@@ -34,14 +35,20 @@ def rig(running):
     rig = running[1]
     yield rig
     rig.apply(**dict.fromkeys(report.uid for report in rig.snapshot.report.policies))
-    for interval in (each for profile in rig.blocks.values() for each in profile.intervals):
-        assert interval.ledger.balanced and not interval.ledger.dropped
+    for name, profile in rig.blocks.items():
+        assert all(interval.ledger.balanced for interval in profile.intervals)
+        assert name == "cramped" or not profile.ledger.dropped
+
+
+def switches_of(pid):
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return sum(int(line.split()[1]) for line in lines if "ctxt_switches" in line)
 
 
 def test_naps_of_three_to_one_get_that_ratio_and_their_whole_time(yard, rig):
     app, left_out = yard.cgroup("naps"), yard.cgroup("naps/secret")
     target = {"cgroups": [app], "exclude": {"cgroups": [left_out]}}
-    napper = Sleeper(yard, "naps", "naps", 100, 5000)
+    napper = Sleeper(yard, "naps", "naps", 50, 10_000)
     pointers = off_cpu_spec(kernel=False, **target)
     pointers["sampling"]["unwind"] = "FramePointer"
     rig.apply(
@@ -49,14 +56,16 @@ def test_naps_of_three_to_one_get_that_ratio_and_their_whole_time(yard, rig):
         streamed=off_cpu_spec(collection=STREAM, pids=[napper.pid]),
         pointers=pointers,
         strict=off_cpu_spec("1m", **target),
+        cramped=off_cpu_spec(collection={"maxStacks": 2, "autoGrow": False}, **target),
     )
+    earlier_switches = switches_of(napper.pid)
     others = [Sleeper(yard, place, "naps", 0, 0) for place in ("naps/secret", "elsewhere")]
     for other in others:
         other.workload.go()
     truth = napper.warm_up(rig, "counted").go().finish()
     for other in others:
         other.workload.kill()
-    read_out(rig, "counted", "streamed", "pointers", "strict")
+    read_out(rig, "counted", "streamed", "pointers", "strict", "cramped")
 
     for profile in (rig.blocks["counted"], rig.blocks["streamed"]):
         long_ns, short_ns = (blocked_ns(profile, name) for name in ("long_nap", "short_nap"))
@@ -76,10 +85,12 @@ def test_naps_of_three_to_one_get_that_ratio_and_their_whole_time(yard, rig):
     assert counts_of(rig.blocks["pointers"]).total() == pytest.approx(everything_ns, rel=0.001)
     assert not any(map(kernel_names, counts_of(rig.blocks["pointers"])))
     assert not counts_of(rig.blocks["strict"])
-    # The kernel's own count includes the few switches from before the policies, and not the last.
-    for name in ("counted", "streamed", "pointers", "strict"):
+    assert rig.blocks["cramped"].ledger.map_full > 0
+    # It read the kernel's own count a few switches before its end.
+    for name in ("counted", "streamed", "pointers", "strict", "cramped"):
         ledger = rig.blocks[name].ledger
-        assert ledger.recorded + ledger.short == pytest.approx(truth["switches"], abs=40)
+        switches = truth["switches"] - earlier_switches
+        assert ledger.ticks - ledger.filtered == pytest.approx(switches, abs=30)
 
     entries = sorted(
         entry
@@ -92,6 +103,7 @@ def test_naps_of_three_to_one_get_that_ratio_and_their_whole_time(yard, rig):
     assert entries[-1][0] + entries[-1][2] - entries[0][0] >= sum(ns for *_, ns in entries)
 
 
+@pytest.mark.not_emulated("needs a disk to write to, and the guest has none")
 def test_a_mutex_an_fsync_and_a_crowded_cpu_are_told_apart(yard, rig):
     rig.apply(kinds=off_cpu_spec("10us", cgroups=[yard.cgroup("kinds")]))
     # /tmp may be in memory, where an fsync waits for nothing.
@@ -154,7 +166,7 @@ def test_a_long_block_shows_while_it_lasts_and_is_counted_once(yard, rig, tmp_pa
     truth_ns = sleeper.finish()["wait_for_writer"]
     read_out(rig, "kept", "edited", "long_only", "late")
 
-    assert shown_ns("kept") == shown_ns("long_only") == pytest.approx(truth_ns, rel=0.05)
+    assert [shown_ns("kept"), shown_ns("long_only")] == pytest.approx([truth_ns] * 2, rel=0.05)
     assert rig.blocks["long_only"].ledger.recorded == 1
     assert shown_ns("removed") == shown_ns("edited") == until_the_edit_ns < shown_ns("kept")
     assert shown_ns("late") < truth_ns / 10
@@ -178,6 +190,14 @@ def test_python_frames_are_read_and_the_hook_leaves_with_the_last_policy(yard, r
     assert measurement.cost.interrupt_ns == 0 < measurement.off_cpu.hook_on_targets_ns
     assert measurement.off_cpu.hook_on_targets_ns < measurement.off_cpu.hook_ns
     assert measurement.cost.bpf_ns == measurement.off_cpu.hook_ns + measurement.off_cpu.stacks_ns
+    metrics = AgentMetrics(lambda: rig.snapshot, lambda: True).collect()
+    blocks = {
+        sample.labels["outcome"]: sample.value
+        for metric in metrics
+        for sample in metric.samples
+        if sample.name == "fleetprof_agent_blocks_total"
+    }
+    assert blocks["recorded"] > 0 == blocks["thinned"]
     rig.apply(python=None)
     workload.kill()
     assert not rig.snapshot.report.host.switch_hook and descriptors(kind="bpf_link") == links
