@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from benchmarks.bench import Row, build_workload, print_table, process_cpu_ns
+from benchmarks.bench import Row, build_workload, family, print_table, process_cpu_ns
 from benchmarks.solo import Ground, SoloAgent
 from fleetprof.api import agent_pb2
 from fleetprof_agent.accounting.account import WINDOW_INTERVALS
 
-_HZ = 997
+_HZ, _WARM_UP_INTERVALS = 997, 4
 _SERVICE = "opentelemetry.proto.collector.profiles.v1development.ProfilesService"
 _CASES: dict[str, dict[str, str]] = {
     "no destination": {},
@@ -63,12 +63,21 @@ def _serve(stack: contextlib.ExitStack, protocol: str) -> int:
     return web.server_port
 
 
-def _next_interval(agent: SoloAgent) -> agent_pb2.PolicyReport:
-    while not (report := agent.next_report()).HasField("measurement"):
-        pass
-    if report.export.failed:
-        raise RuntimeError(report.export.message)
-    return report
+def _measurements(agent: SoloAgent) -> Iterator[agent_pb2.Measurement]:
+    """One for each interval: a report in between repeats the last."""
+    last = agent_pb2.Cost()
+    while True:
+        report = agent.next_report()
+        if report.export.failed:
+            raise RuntimeError(report.export.message)
+        if report.measurement.cost != last:
+            last = report.measurement.cost
+            yield report.measurement
+
+
+def _cpu_ns(agent: SoloAgent) -> int:
+    """With that of its worker, whose time is reported as preparation."""
+    return sum(map(process_cpu_ns, family(agent.pid)))
 
 
 def _measure(ground: Ground, destination: dict[str, str]) -> _Figures:
@@ -81,12 +90,13 @@ def _measure(ground: Ground, destination: dict[str, str]) -> _Figures:
             flags.append(f"--export-config={config}")
         agent = SoloAgent(ground, stack, "100%", flags=flags)
         agent.assign(sampling={"frequencyHz": _HZ})
-        for _ in range(3):
-            _next_interval(agent)
-        began_s, began_ns = time.monotonic(), process_cpu_ns(agent.pid)
+        measurements = _measurements(agent)
+        for _ in range(_WARM_UP_INTERVALS):
+            next(measurements)
+        began_s, began_ns = time.monotonic(), _cpu_ns(agent)
         for _ in range(WINDOW_INTERVALS):
-            measured = _next_interval(agent).measurement
-        true_per_s = (process_cpu_ns(agent.pid) - began_ns) / 1e9 / (time.monotonic() - began_s)
+            measured = next(measurements)
+        true_per_s = (_cpu_ns(agent) - began_ns) / 1e9 / (time.monotonic() - began_s)
         status = Path(f"/proc/{agent.pid}/status").read_text()
     agent_ns = measured.cost.agent_work_ns + measured.cost.agent_fixed_ns
     return _Figures(

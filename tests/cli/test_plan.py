@@ -71,14 +71,14 @@ def test_json_gives_the_figures_unrounded_and_busy_time_scales_them():
     assert interrupts[0] == pytest.approx(2 * interrupts[1])
 
 
-def test_what_this_release_lacks_is_called_an_estimate():
+def test_what_was_not_measured_is_called_an_estimate():
     now, later = (
         rows(fleetprof("plan", *arguments).stdout)
         for arguments in ((), ("--unwinder", "dwarf", "--export", "OTLP"))
     )
     for label in ("Compressed", "CPU tax", "bpf", "Slowdown", "Highest prime"):
-        assert ("not in this release" in later[label]) == (label == "Compressed")
-        assert "not in this release" not in now[label]
+        assert ("scaled from pprof" in later[label]) == (label == "Compressed")
+        assert "scaled from pprof" not in now[label]
         assert later[label].split()[0] != now[label].split()[0]
 
 

@@ -32,7 +32,7 @@ def bases(plan: Forecast) -> dict[str, str]:
             found[figure] = mixed
         found["memory"] = "without unwind tables"
     if fleet.export == "otlp":
-        found["compressed"] = f"estimate, OTLP is not in this release; {found['compressed']}"
+        found["compressed"] = f"estimate, scaled from pprof; {found['compressed']}"
     return found
 
 
@@ -73,8 +73,8 @@ def assumptions(plan: Forecast) -> Iterator[str]:
     if fleet.export == "otlp":
         source = sources[plan.costs.origins["otlp_size_ratio"]]
         yield (
-            f"This release writes only pprof. The size of OTLP is {source}. Its CPU time is taken "
-            "to be that of pprof, with nothing for sending it."
+            f"The size of OTLP is {source}. The tax leaves out the CPU time of encoding and "
+            "sending it, which an agent measures and reports."
         )
 
 

@@ -85,8 +85,12 @@ class _Dictionary:
         return len(self._tables.attribute_table) - 1
 
     def _process(self, process: tuple[str, int, str]) -> list[int]:
-        keys = ("process.executable.name", "process.pid", "fleetprof.thread.state")
-        return [self.attributes[each] for each in zip(keys, process, strict=True) if each[1]]
+        attributes: list[_Attribute] = [
+            ("process.executable.name", process[0]),
+            ("process.pid", process[1]),
+            ("fleetprof.thread.state", process[2]),
+        ]
+        return [self.attributes[each] for each in attributes if each[1]]
 
     def _mapping(self, file: tuple[str, str]) -> int:
         binary, build_id = file

@@ -11,7 +11,7 @@ def field(number: int, content: bytes) -> bytes:
     while length > 127:
         head.append(length & 127 | 128)
         length >>= 7
-    return b"%b%c%b" % (head, length, content)
+    return b"%b%c%b" % (bytes(head), length, content)
 
 
 def contents(message: bytes, number: int) -> list[bytes]:
@@ -28,4 +28,5 @@ def _values(message: bytes, number: int) -> list[object]:
         fields = UnknownFieldSet(Empty.FromString(message))
     except DecodeError:
         return []
-    return [each.data for each in fields if each.field_number == number]
+    found = (fields[at] for at in range(len(fields)))
+    return [each.data for each in found if each.field_number == number]

@@ -58,7 +58,7 @@ def test_the_senders_time_is_its_policys_and_grpcs_threads_are_everyones():
         wait_for(lambda: len(far.profiles) == 5 and not bench.metric("queue_bytes"), 60)
         spent = {id: ns - before.get(id, 0) for id, ns in cpu_ns_by_thread().items()}
         pythons = {each.native_id: each.name for each in threading.enumerate()}
-    [sending_ns] = [spent[id] for id, name in pythons.items() if name == "export-otlp-grpc"]
+    sending_ns = max(ns for id, ns in spent.items() if pythons.get(id) == "export-otlp-grpc")
     grpcs_ns = sum(ns for id, ns in spent.items() if id not in pythons)
     web, idle = bench.meter.read("web"), bench.meter.read("idle")
 

@@ -69,7 +69,7 @@ def test_cpu_time_arrives_once_while_policies_come_and_go(yard):
 def test_processes_too_brief_for_the_first_policy_are_not_exported_by_the_second(yard):
     loop = f"while :; do {built('shapes')} deep 3 0.002; done"
     with exporting(yard) as (rig, far):
-        first = spec(hz=7, cgroups=[yard.path("jobs")], more={"priority": 1})
+        first = spec(hz=7, cgroups=[yard.cgroup("jobs")], more={"priority": 1})
         rig.apply(first=first, second=spec(hz=997, all=True))
         yard.hold("jobs/make", "sh", "-c", loop).go()
         outsider = yard.start("other", "bursts")
