@@ -68,7 +68,7 @@ class _Name(click.Choice[str]):
     "--export",
     type=_Name(Export),
     default=Fleet.export,
-    help="otlp is an estimate: this release doesn't have it.",
+    help="The size of otlp is an estimate, and its CPU time is left out.",
 )
 @click.option(
     "--busy", metavar="PERCENT", default="100%", callback=percentage, help="How busy the CPUs are."
