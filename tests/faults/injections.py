@@ -17,6 +17,7 @@ from tests.faults.history import Span
 from tests.faults.stage import PATIENCE_S, WITNESS, verdicts_of
 from tests.support.waiting import wait_for
 
+EDITED = ("edited-0", "edited-1", "edited-2")
 _CLOCK_ERRORS_S = (90, 3600, 3 * 24 * 3600)
 
 
@@ -134,7 +135,7 @@ def fork_storm(stage, _, lasts_s):
 
 def edit(stage, chance):
     """A random change to the policies. It keeps the witness's rate, and room for its stacks."""
-    name, client = f"edited-{chance.randrange(3)}", stage.client
+    name, client = chance.choice(EDITED), stage.client
     collection = {"mode": chance.choice(("Aggregate", "Stream"))}
     match chance.randrange(5):
         case 0:

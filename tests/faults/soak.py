@@ -10,8 +10,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.faults.client import POLICIES
 from tests.faults.convergence import verdict
-from tests.faults.injections import edit
+from tests.faults.injections import EDITED, edit
 from tests.faults.stage import KINDS, Stage
 from tests.support.rig import descriptors
 
@@ -38,10 +39,11 @@ def use_of(pid):
 
 
 def thirds(readings):
-    """The median of each third."""
+    """Of each third, the median of memory and the least of the rest, which follow the policies."""
     size = len(readings) // 3
     parts = (readings[:size], readings[size:-size], readings[-size:])
-    return [Use(*map(statistics.median, zip(*part, strict=True))) for part in parts]
+    columns = (zip(*part, strict=True) for part in parts)
+    return [Use(statistics.median(mb), min(fds), min(threads)) for mb, fds, threads in columns]
 
 
 def growing(readings):
@@ -55,7 +57,11 @@ def _churn(stage, chance, step):
     cgroup = f"app/job-{step}"
     stage.yard.hold(cgroup, "sh", "-ec", script).go().finish()
     os.rmdir(stage.yard.tree.folder(stage.yard.path(cgroup)))
-    if step % 5 == 0:
+    if step % 60 == 0:  # So that every third has times with the same policies.
+        stage.client.apply(stage.witness_policy())
+        for name in EDITED:
+            stage.client.request("DELETE", f"{POLICIES}/{name}")
+    elif step % 5 == 0:
         stage.persist(edit(stage, chance))
     if step % 20 == 3:
         stage.persist(lambda: stage.fetch(chance.choice(KINDS), age_s=30))
@@ -86,7 +92,7 @@ def soak(duration_s, seed):
         wrong = []
         for name, each in readings.items():
             for third, use in zip(("first", "middle", "last"), thirds(each), strict=True):
-                print(f"{name}, median of the {third} third: {_words(use)}", flush=True)
+                print(f"{name}, {third} third: {_words(use)}", flush=True)
             wrong += [f"the {name}'s {figure} grew" for figure in growing(each)]
         return wrong + verdict(stage)
 
