@@ -128,8 +128,10 @@ def _probing(pid: int) -> Iterator[tuple[list[float], list[int]]]:
 
 async def _simulate(nodes: int) -> None:
     profile, waiting = os.urandom(_PROFILE_BYTES), set(range(nodes))
+    dialling = asyncio.Semaphore(100)  # All at once, this process would be late with its Hellos.
 
     async def agent(channel: Any, number: int) -> None:
+        await dialling.acquire()
         name = f"node-{number}"
         call = channel.stream_stream(
             protocol.CONNECT_METHOD,
@@ -147,6 +149,7 @@ async def _simulate(nodes: int) -> None:
                 await upload(iter([start, UploadPart(chunk=profile), end]))
             elif number in waiting:
                 waiting.remove(number)
+                dialling.release()
                 if not waiting:
                     click.echo("all are assigned")
 
