@@ -11,6 +11,7 @@ import pytest
 from fleetprof_agent.export.exporter import ExportOptions
 from fleetprof_agent.pods.selection import Scope
 from tests.support.exporting import settings
+from tests.support.not_emulated import TICK_RATE
 from tests.support.pod_node import PodNode
 from tests.support.receivers import receiver
 from tests.support.rig import Rig, by_pid, spec
@@ -37,6 +38,7 @@ def exported(far, pid, type="samples"):
     return seconds
 
 
+@TICK_RATE
 def test_cpu_time_arrives_once_while_policies_come_and_go(yard):
     work = yard.hold("app", built("shapes"), "deep", 5)
     with exporting(yard) as (rig, far):
