@@ -59,7 +59,7 @@ class Answer(NamedTuple):
     kind: str
     span: Span
     by_round: dict[int, int]
-    """Samples, or off-CPU nanoseconds."""
+    """Samples, or nanoseconds asleep."""
     dropped: int
     gaps: list[Gap]
     received_s: float

@@ -134,7 +134,7 @@ def fork_storm(stage, _, lasts_s):
 
 
 def edit(stage, chance):
-    """A random change to the policies. It keeps the witness's rate, and room for its stacks."""
+    """A random change. The witness gets only those that end no open block and keep its rate."""
     name, client = chance.choice(EDITED), stage.client
     collection = {"mode": chance.choice(("Aggregate", "Stream"))}
     match chance.randrange(5):
@@ -145,7 +145,7 @@ def edit(stage, chance):
             policy = stage.policy(name, hz, collection=collection, suspend=suspend)
         case _:
             collection["maxStacks"] = chance.choice((8192, 16384, 32768))
-            policy = stage.witness_policy(depth=chance.choice((48, 64)), collection=collection)
+            policy = stage.witness_policy(collection=collection)
     return functools.partial(client.apply, policy)
 
 

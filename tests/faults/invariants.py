@@ -11,6 +11,9 @@ _TRANSIT_S = 2.0
 """How long a report may wait for a busy operator to read it."""
 _EDGE_S = 0.1
 """How well the edge of a gap is known."""
+_SLEEP_S = 0.335
+_SLEEPS_IN_A_GAP = 3
+"""An interval's worth. Some kernels hide a switch from the hook now and then, and so one sleep."""
 _GOOD_NEWS = ("OverBudget", "SamplesDropped")
 
 
@@ -39,10 +42,8 @@ def unfounded_health(history):
 def _due(kind, round):
     """The least and the most that a round can have, and when it earns that."""
     if kind == "OffCPU":
-        least_ns = (round.end_s - round.worked_until_s) * 1e9
-        most_ns = (round.end_s - round.start_s) * 1e9
-        # A wait for a CPU can also fall just outside of the clock's readings.
-        return 0.5 * least_ns, 1.5 * most_ns, Span(round.start_s, round.end_s)
+        away = Span(round.worked_until_s, round.end_s)
+        return 0.5 * _SLEEP_S * 1e9, 1.2 * (away.end_s - away.start_s) * 1e9, away
     # A stretch holds a tick more or less by its phase, and one more that a theft had put off.
     ticks, work = round.ran_s * HZ, Span(round.start_s, round.worked_until_s)
     return 0.5 * (ticks - round.stretches), ticks + 2 * round.stretches + 1, work
@@ -67,11 +68,18 @@ def hidden_gaps(history):
                 continue
             gaps = [gap for gap in answer.gaps if gap.span.meets(span, _EDGE_S)]
             if not gaps:
-                lacking[round] = 1 if answer.kind == "OffCPU" else least - count
+                lacking[round] = least - count
             elif not any(gap.lost for gap in gaps) and any(
                 _is_within(span, each) for each in history.sampling
             ):
                 yield f"{_name(answer)} lacks {round}, which was sampled, and tells no loss: {gaps}"
+        if answer.kind == "OffCPU":
+            numbers = {round.number for round in lacking}
+            lacking = {
+                round: 1
+                for round in lacking
+                if numbers.issuperset(range(round.number, round.number + _SLEEPS_IN_A_GAP))
+            }
         if sum(lacking.values()) > answer.dropped:
             drops = f"{answer.dropped} drops and the gaps {answer.gaps}"
             yield f"{_name(answer)} has {drops}, yet lacks {list(lacking)}"

@@ -57,6 +57,7 @@ FLAWS = {
 EXCUSES = {
     "as it is": {},
     "off-CPU": answer("OffCPU"),
+    "one unseen sleep": answer("OffCPU", {3: 0}),
     "counted drops": answer(times={3: 0}, dropped=15),
     "unwritten": {**UNWRITTEN, "disk_full": [Span(14.5, 16.5)]},
     "evicted": {**EVICTED, "disk_full": [Span(14.5, 16.5)]},

@@ -5,6 +5,7 @@ from collections import Counter
 
 from elftools.elf.elffile import ELFFile
 
+from fleetprof.profiles.model import RUNNABLE
 from tests.faults.history import Round
 from tests.support.workloads import built
 
@@ -42,6 +43,6 @@ class Witness:
                     for digit, offsets in enumerate(self._digits)
                     if frame.binary == self._program and frame.offset in offsets
                 )
-                if stack.pid == self._pid and len(bits) == _BITS:
+                if stack.pid == self._pid and len(bits) == _BITS and stack.state != RUNNABLE:
                     totals[int(bits, 2)] += count
         return totals
