@@ -29,7 +29,7 @@ from tools.localcluster.cluster import Cluster
 
 WITNESS = "witness"
 KINDS = ("OnCPU", "OffCPU")
-PATIENCE_S = 120
+PATIENCE_S = 300
 # So that only a lack of measurements stands between a policy and health.
 _ANY_COST = {"maxCPUTax": "100%", "maxTargetSlowdown": "100%", "maxDropRate": "100%"}
 

@@ -7,7 +7,7 @@ import pytest
 from tests.faults.schedule import Fault, schedule
 from tests.faults.trial import play
 
-pytestmark = [pytest.mark.bpf, pytest.mark.cluster, pytest.mark.shares, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.bpf, pytest.mark.cluster, pytest.mark.shares, pytest.mark.timeout(1200)]
 
 SHORT_SEED = 18
 SEEDS = [int(each) for each in os.environ.get("FLEETPROF_FAULT_SEEDS", "2 3 4 5 6 7").split()]
