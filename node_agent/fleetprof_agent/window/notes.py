@@ -1,7 +1,10 @@
 """What the window must remember beyond its files' names."""
 
+import contextlib
+import errno
 import json
 import logging
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +13,7 @@ from fleetprof.profiles.model import ProfileKind
 from fleetprof_agent.window.clock import Setting
 
 VERSION = 1
+_BLOCK_BYTES = 4096
 
 logger = logging.getLogger(__name__)
 
@@ -57,8 +61,22 @@ class NotesFile:
     def save(self, notes: Notes) -> None:
         """If they have changed. Raises OSError."""
         if (content := notes.encoded()) != self._saved:
-            write_privately(self._path, content)
+            try:
+                write_privately(self._path, content)
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self._overwrite(content):
+                    raise
             self._saved = content
+
+    def _overwrite(self, content: bytes) -> bool:
+        """The file's own block needs no room. Or a kill on a full disk would pass for a pause."""
+        with contextlib.suppress(OSError):
+            fd = os.open(self._path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            with open(fd, "wb", buffering=0) as file:
+                # One write within one block is never left half done.
+                padded = content.ljust(os.fstat(fd).st_size)
+                return len(padded) <= _BLOCK_BYTES and file.write(padded) == len(padded)
+        return False
 
 
 def _time(value: object) -> int:

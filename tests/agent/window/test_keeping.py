@@ -202,6 +202,7 @@ ON_A_FULL_DISK = """
 import contextlib, json, os, sys
 from pathlib import Path
 import pytest
+from fleetprof.profiles.model import ProfileKind
 from tests.support.window import Bench, at
 
 disk = Path(sys.argv[1])
@@ -231,6 +232,14 @@ sample("with room again", 20)
 fill()
 sample("in the place of the old", 30)
 sample("beside a runaway", 30, fill)
+for path in bench.files():
+    os.link(path, disk / path.name)  # Evicting it then frees nothing.
+fill()
+bench.restart()
+bench.window.follow([("p", ProfileKind.ON_CPU)])
+bench.wait(7)
+bench.restart()
+seen["killed"] = bench.fetch().losses[-1]
 print(json.dumps(seen))
 """
 
@@ -249,3 +258,4 @@ def test_on_a_full_disk_room_is_made_and_the_rest_is_shown_as_lost(tmp_path):
     refused, kept, losses = seen["beside a runaway"]
     assert (refused, losses[-1][1:]) == (0, [10 * kept, "Evicted"])
     assert kept >= 8, "it may take half of the window, and no more"
+    assert seen["killed"] == [7, 0, "Interrupted"]
