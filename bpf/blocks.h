@@ -21,16 +21,32 @@ static __always_inline u64 earlier_waits_ns(u64 task)
 	return TASK_RUN_DELAY ? read_u64(task + TASK_RUN_DELAY) : 0;
 }
 
-/* The scheduler closes that account only after the tracepoint, and by its own clock. */
+static __always_inline u64 scheduler_clock_ns(u64 task)
+{
+	return read_u64(read_u64(read_u64(task + TASK_CFS_RQ) + CFS_RQ_RQ) + RQ_CLOCK);
+}
+
+/* How long the running task has had the CPU. */
+static __always_inline u64 since_arrival_ns(u64 task)
+{
+	s64 ran_ns;
+
+	if (!TASK_RUN_DELAY)
+		return 0;
+	ran_ns = scheduler_clock_ns(task) - read_u64(task + TASK_LAST_ARRIVAL);
+	return ran_ns > 0 ? ran_ns : 0;
+}
+
+/* With the wait that is just ending. The scheduler adds that only after the tracepoint, and by its
+ * own clock. */
 static __always_inline u64 all_waits_ns(u64 task)
 {
-	u64 queued_at_ns, queue, now_ns;
+	u64 queued_at_ns, now_ns;
 
 	if (!TASK_RUN_DELAY)
 		return 0;
 	queued_at_ns = read_u64(task + TASK_LAST_QUEUED);
-	queue = read_u64(read_u64(task + TASK_CFS_RQ) + CFS_RQ_RQ);
-	now_ns = read_u64(queue + RQ_CLOCK);
+	now_ns = scheduler_clock_ns(task);
 	return earlier_waits_ns(task) +
 	       (queued_at_ns && now_ns > queued_at_ns ? now_ns - queued_at_ns : 0);
 }
@@ -141,13 +157,12 @@ static __always_inline void judge_block(void *ctx, struct config *config, struct
 	}
 }
 
-/* Ends the blocks of the task that is about to run. Returns the time that this took, if any. */
-static __always_inline u64 end_blocks(void *ctx, struct config *config, struct hook_ledger *hook,
-				      struct sample *sample, u64 task)
+/* Ends a task's blocks at `ended_ns`, and moves `walk_from_ns` on by the time that this takes. */
+static __always_inline void end_blocks(void *ctx, struct config *config, struct hook_ledger *hook,
+				       struct sample *sample, u64 task)
 {
 	struct block_key key = {.task = task};
 
-	sample->walk_from_ns = sample->switched_ns;
 #pragma nounroll
 	for (u32 lane = 0; lane < MAX_POLICIES; lane++) {
 		struct block *open, block;
@@ -158,7 +173,7 @@ static __always_inline u64 end_blocks(void *ctx, struct config *config, struct h
 		if (!(open = bpf_map_lookup_elem(MAP(BLOCKS), &key)))
 			break;
 		block = *open;
-		block.until_ns = sample->switched_ns;
+		block.until_ns = sample->ended_ns > block.since_ns ? sample->ended_ns : block.since_ns;
 		if (!(ledger = block_ledger_of(config->side, block.policy % MAX_POLICIES)))
 			break;
 		if (block.epoch == config->epoch)
@@ -172,5 +187,4 @@ static __always_inline u64 end_blocks(void *ctx, struct config *config, struct h
 		sample->walk_from_ns = now_ns;
 		BARRIER();
 	}
-	return sample->walk_from_ns - sample->switched_ns;
 }

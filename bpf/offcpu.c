@@ -70,9 +70,20 @@ int offcpu_switch(struct switch_arguments *ctx)
 
 	if (!hook || !sample || !clock)
 		return 0;
+	sample->switched_ns = sample->walk_from_ns = started_ns;
+	/* Some kernels skip the hook at a few switches to a task. Its block is then ended here. */
+	if (clock->switched_ns && clock->running != ctx->previous) {
+		clock->switched_ns = sample->ended_ns = started_ns - since_arrival_ns(ctx->previous);
+		end_blocks(ctx, config, hook, sample, ctx->previous);
+	}
+	BARRIER();
+	sample->ended_ns = started_ns;
+	end_blocks(ctx, config, hook, sample, ctx->next);
+	BARRIER();
 	ran_ns = clock->switched_ns ? started_ns - clock->switched_ns : 0;
-	clock->switched_ns = sample->switched_ns = started_ns;
-	ending_ns = end_blocks(ctx, config, hook, sample, ctx->next);
+	clock->switched_ns = started_ns;
+	clock->running = ctx->next;
+	ending_ns = sample->walk_from_ns - started_ns;
 	hook->sample_ns += ending_ns;
 
 	sample->header.policies = 0;

@@ -63,6 +63,8 @@ struct block_ledger {
 /* Per CPU, whatever the side. */
 struct hook_clock {
 	u64 switched_ns;
+	/* The task that the last switch was to. */
+	u64 running;
 	/* What reading the clock costs, which the programs cannot see between two readings. */
 	u64 reading_ns;
 };

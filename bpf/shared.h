@@ -219,6 +219,7 @@ struct sample {
 	u32 state;
 	u32 lanes;
 	u64 switched_ns;
+	u64 ended_ns;
 	u64 waits_ns;
 	/* So that the stages need not know what kind of event they run for. */
 	u64 is_in_kernel;

@@ -119,7 +119,8 @@ class OpenBlocks:
             block, reading, slot = each.block, readings[each.uid], plan.slots[each.uid]
             assert slot.blocks is not None
             has_ended = 0 < block.until_ns <= shower.cut_ns
-            to_ns = block.until_ns if has_ended else shower.cut_ns
+            # An end that the kernel noticed late may lie before what has been shown.
+            to_ns = max(block.until_ns if has_ended else shower.cut_ns, each.shown_until_ns)
             if to_ns - block.since_ns >= slot.blocks.min_block_ns:
                 _enter(reading, each, _RECORDED if each.stack else _LOST)
                 if each.stack:

@@ -33,6 +33,7 @@ OFFSET_NAMES = (*_MEMBERS, "UPID_SIZE", "HAVE_BTF")
 _WAITING_FOR_CPU = {
     "TASK_RUN_DELAY": "task_struct.sched_info.run_delay",
     "TASK_LAST_QUEUED": "task_struct.sched_info.last_queued",
+    "TASK_LAST_ARRIVAL": "task_struct.sched_info.last_arrival",
     "TASK_CFS_RQ": "task_struct.se.cfs_rq",
     "CFS_RQ_RQ": "cfs_rq.rq",
     "RQ_CLOCK": "rq.clock",
