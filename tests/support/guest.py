@@ -17,11 +17,20 @@ _PATIENCE = 5
 """How many times longer a test may wait for a condition."""
 _NEEDS_A_CLUSTER = ("cluster", "kubelets")
 _FIRST = "tests/kernels/test_verifier.py"
+_STOCKING = pytest.StashKey[subprocess.Popen]()
 _left_out = Counter()
 
 
 def pytest_addoption(parser):
     parser.addoption("--list-files-to", type=Path)
+
+
+def pytest_configure(config):
+    """The kernel's table takes as long as the imports, and there is a second CPU for it."""
+    if not config.option.collectonly:
+        argv = [sys.executable, "-m", "tests.support.stock", "kernel"]
+        config.stash[_STOCKING] = subprocess.Popen(argv)
+        config.add_cleanup(config.stash[_STOCKING].wait)
 
 
 def _why_left_out(item):
@@ -63,4 +72,9 @@ def emulated():
 
     accommodate()
     waiting.patience = _PATIENCE
-    subprocess.run([sys.executable, "-m", "tests.support.stock", "kernel"], check=True)
+
+
+@pytest.fixture(autouse=True)
+def kernel_table(request):
+    if not request.node.nodeid.startswith(_FIRST):
+        assert request.config.stash[_STOCKING].wait() == 0
