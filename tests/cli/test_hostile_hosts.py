@@ -6,6 +6,7 @@ import pytest
 
 from fleetprof.profiles.model import FrameKind
 from fleetprof.profiles.pprof import read_profile
+from tests.support import not_emulated
 from tests.support.cli import after, fleetprof
 from tests.support.cpu_time import CpuTime, stolen_so_far_s
 from tests.support.rig import by_leaf, counts_of, names
@@ -84,6 +85,7 @@ def test_without_cgroup_v2_pids_work_and_cgroups_are_refused(yard, tmp_path):
 
 
 @pytest.mark.alone
+@not_emulated.TICK_RATE
 def test_a_rate_above_the_kernels_limit_is_lowered_with_the_reason(tmp_path):
     limited = pretending(tmp_path, "/proc/sys/kernel/perf_event_max_sample_rate", "800\n")
     stolen_before_s = stolen_so_far_s()

@@ -13,6 +13,7 @@ from fleetprof.verdict.node import node_entry
 from fleetprof_agent.accounting.account import Account, BlockAccount, measurement
 from fleetprof_agent.budgets.thinning import one_in
 from fleetprof_agent.budgets.warden import Warden
+from tests.support import not_emulated
 from tests.support.not_emulated import TICK_COST
 from tests.support.rig import Rig
 from tests.support.sleepers import Sleeper, off_cpu_spec
@@ -85,6 +86,7 @@ def thinned(rig, name):
 
 @pytest.mark.bpf
 @TICK_COST
+@not_emulated.TICK_COST
 def test_a_ping_pong_is_flagged_then_thinned_with_weights_that_keep_its_time(yard):
     def policy(action, slowdown="100%"):
         budget = {"action": action, "maxCPUTax": "100%", "maxTargetSlowdown": slowdown}

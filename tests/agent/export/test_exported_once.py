@@ -10,6 +10,7 @@ import pytest
 
 from fleetprof_agent.export.exporter import ExportOptions
 from fleetprof_agent.pods.selection import Scope
+from tests.support import not_emulated
 from tests.support.exporting import settings
 from tests.support.not_emulated import TICK_RATE
 from tests.support.pod_node import PodNode
@@ -39,6 +40,7 @@ def exported(far, pid, type="samples"):
 
 
 @TICK_RATE
+@not_emulated.TICK_RATE
 def test_cpu_time_arrives_once_while_policies_come_and_go(yard):
     work = yard.hold("app", built("shapes"), "deep", 5)
     with exporting(yard) as (rig, far):

@@ -10,12 +10,14 @@ from fleetprof.api.policy import Target
 from fleetprof_agent.problems import ProblemError
 from fleetprof_agent.targets.processes import read_stat
 from fleetprof_agent.targets.resolver import Resolver, pin_processes
+from tests.support import not_emulated
 from tests.support.rig import Rig, by_pid, descriptors, reader_stopped, spec
 from tests.support.workloads import built
 
 pytestmark = pytest.mark.bpf
 
 
+@not_emulated.TICK_RATE
 def test_a_child_cgroup_made_later_is_included_and_so_is_a_move_into_one(rig, yard):
     rig.apply(p=spec(cgroups=[yard.cgroup("app")]))
     late = yard.start("app/made/later", "split", 0, 0.5)
