@@ -31,6 +31,7 @@ class Trial:
         self._stage, self._steady_s = stage, steady_s
         self._is_short = steady_s < HEARTBEAT_S
         self._has_backlog = False
+        self._longest_stall_s = 0.0
         self._agents: list[Agent] = []
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -54,11 +55,13 @@ class Trial:
             for number, (node, token) in enumerate(stage.tokens.items())
         ]
         self._tasks = [asyncio.create_task(agent.run()) for agent in self._agents]
+        self._tasks.append(asyncio.create_task(self._time_stalls()))
         if not await until(self._is_settled, _PATIENCE_S, 1):
             connected = sum(agent.connected_s is not None for agent in self._agents)
             raise FleetprofError(
                 f"the fleet did not settle: {connected} agents are connected, "
-                f"after {dict(self._operator.endings)}"
+                f"after {dict(self._operator.endings)}. "
+                f"The simulator itself stalled for up to {self._longest_stall_s:.1f} s"
             )
         took_s = time.monotonic() - self._began_s
         size = max(agent.report_bytes for agent in self._agents)
@@ -66,6 +69,13 @@ class Trial:
             Row("all join and are measured, 10 s of it the first interval", f"{took_s:.1f} s"),
             Row("a report", f"{size / 1000:.1f} KB"),
         ]
+
+    async def _time_stalls(self) -> None:
+        """A simulator that is short of CPU misses the operator's deadlines, as no agent would."""
+        while True:
+            due_s = time.monotonic() + 0.1
+            await asyncio.sleep(0.1)
+            self._longest_stall_s = max(self._longest_stall_s, time.monotonic() - due_s)
 
     async def _write_nodes(self) -> list[Row]:
         """Wait until the operator has gone a while without news for any ProfilingNode."""
@@ -109,7 +119,7 @@ class Trial:
         if self._is_short:
             writes -= rate("status_writes_total", kind=NODE_KIND, cause=Cause.VERDICT)
             writes += heartbeats_per_s - rate("status_writes_total", cause=Cause.HEARTBEAT)
-            how = f", with {heartbeats_per_s:.1f} heartbeats worked out and not counted"
+            how = f" ({heartbeats_per_s:.1f} of them heartbeats, by calculation)"
         load = f"while it writes {rate('status_writes_total'):.1f} statuses a second"
         return [
             Row("steady, reports a second", f"{rate('reports_total'):.0f}"),
@@ -195,6 +205,7 @@ class Trial:
             _timed("after kill -9 of the operator, all reconnect and are measured", took_s, 60),
             Row("the operator's CPU time for that", f"{stage.cpu_s():.1f} s"),
             Row("dials that timed out", f"{timeouts:,}"),
+            Row("the simulator's own longest stall", f"{self._longest_stall_s:.1f} s"),
             Row(
                 "the operator's peak memory",
                 f"{peak_megabytes:.0f} MB",
