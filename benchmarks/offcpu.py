@@ -19,6 +19,7 @@ from fleetprof.verdict.figures import block_ledger_of, target_slowdown
 
 _TRIPS_PER_LINE, _LEAST_LINES = 1000, 5
 _TURNS = 4
+_FULL_WINDOW_NS = 5 * 10**9
 _TOLERANCE = 0.30
 _THROTTLED_TO = 0.25
 
@@ -59,12 +60,21 @@ class _Game:
     def _trip_ns(self, intervals: int) -> tuple[float, agent_pb2.PolicyReport]:
         first = len(self._cpu_times_ns())
         report = [self._agent.next_report() for _ in range(intervals)][-1]
-        while len(times_ns := self._cpu_times_ns()[first:]) < _LEAST_LINES:
+        # On a busy host it takes longer to have the CPU time that a slowdown needs.
+        while len(times_ns := self._cpu_times_ns()[first:]) < _LEAST_LINES or _lacks_slowdown(
+            report
+        ):
             report = self._agent.next_report()
         return (times_ns[-1] - times_ns[0]) / (len(times_ns) - 1) / _TRIPS_PER_LINE, report
 
     def _cpu_times_ns(self) -> list[int]:
         return [json.loads(line)[1] for line in self._output.read_text().split("\n")[:-1]]
+
+
+def _lacks_slowdown(report: agent_pb2.PolicyReport) -> bool:
+    measurement = report.measurement
+    is_young = measurement.window_ns < _FULL_WINDOW_NS
+    return is_young and measurement.target_cpu_ns > 0 and target_slowdown(measurement) is None
 
 
 def run() -> Iterator[Row]:
