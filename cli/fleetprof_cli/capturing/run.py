@@ -76,6 +76,9 @@ def run_capture(
     progress.say(_cost(profile, watch.status))
     for words in _flaws(watch.status):
         progress.say(words)
+    ledger, is_whole = profile.ledger, not profile.coverage.missing
+    if settings.kind is ProfileKind.ON_CPU and is_whole and not ledger.recorded + ledger.dropped:
+        progress.say("No tick found the pods on a CPU. --off-cpu shows what they wait for.")
     delivery.deliver(profile, progress.say)
     verdict = condition(watch.status, conditions.OVER_BUDGET)
     if verdict and verdict.status == "True":

@@ -26,19 +26,22 @@ from tests.support.kubeconfigs import binding, with_certificate, with_token
 from tests.support.operator import Operator
 from tests.support.policies import apply_policy, manifest, wait_for_status
 from tests.support.replies import one_pod
-from tests.support.scripted_agent import obedient, open_stream
+from tests.support.scripted_agent import measurement, obedient, open_stream
 from tools import host
 from tools.helm import find_helm
 from tools.localcluster import gateway
 from tools.localcluster.cluster import Cluster
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
+"""The first test's time includes the start of the cluster and the operator."""
 TENANT = "system:serviceaccount:shop:tenant"
 NODES = ("node-a", "node-b")
 
 
 class Node:
     """It runs any policy as `script` says, and holds profiles of captures and deleted policies."""
+
+    samples = 100
 
     def __init__(self, target, name):
         self.name, self.orders, self.specs, self.script = name, [], {}, obedient
@@ -65,7 +68,7 @@ class Node:
                     continue
                 self.orders.append(order := message.fetch)
                 holds = order.policy in ("deleted", "shop/former") or "profile-" in order.policy
-                chunks = [one_pod(f"on-{self.name}")] if holds else []
+                chunks = [one_pod(f"on-{self.name}", self.samples)] if holds else []
                 upload(upload_of(order, self.name, *chunks, policies=["deleted", "older"]))
         except grpc.RpcError:
             pass
@@ -269,6 +272,16 @@ def test_a_capture_over_its_budget_is_written_and_flagged(run, node, tmp_path):
     code, _, said = run("profile deploy/web -n shop --hz 997 --budget 1% --duration 1s -o f.html")
     assert (code, "went over its budget" in said) == (3, True), said
     assert "price" in (tmp_path / "f.html").read_text()
+
+
+def test_a_capture_says_why_its_profile_is_empty_or_unnamed(run, node, monkeypatch):
+    figures = measurement()
+    figures.quality.samples = figures.quality.frames = 190
+    figures.quality.culprits.add(binary="/app", reason="NoSymbols", samples=95, message="Stripped.")
+    node.script = lambda policy: obedient(policy, measurement=figures)
+    monkeypatch.setattr(node, "samples", 0)
+    code, _, said = run("profile pod/web-1 -n shop --duration 1s")
+    assert (code, "/app: Stripped." in said, "--off-cpu shows" in said) == (0, True, True), said
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
