@@ -39,7 +39,7 @@ class NodeBooks:
             {cpu: ns - self._busy_ns[cpu] for cpu, ns in busy_ns.items() if cpu in self._busy_ns},
         )
         self.swapped_at_s, self._busy_ns = reading.swapped_at_s, busy_ns
-        self._wall_start_ns = time.time_ns() - round((time.monotonic() - self.swapped_at_s) * 1e9)
+        self._wall_start_ns = _wall_ns_at(self.swapped_at_s)
 
         agent_time, accounts = self._meter.read(), self._accounts
         if bool(plan.slots) != self._was_sampling:
@@ -64,3 +64,10 @@ class NodeBooks:
             covered_ns -= accounts.popleft().duration_ns
         self.last_minute = total(accounts)
         return stretch
+
+
+def _wall_ns_at(monotonic_s: float) -> int:
+    """A thread that is held up between the two clocks would leave a gap between intervals."""
+    readings = [(time.monotonic(), time.time_ns(), time.monotonic()) for _ in range(3)]
+    before_s, wall_ns, _ = min(readings, key=lambda each: each[2] - each[0])
+    return wall_ns - round((before_s - monotonic_s) * 1e9)
