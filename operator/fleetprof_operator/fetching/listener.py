@@ -6,6 +6,7 @@ So holding connections open keeps nobody out.
 """
 
 import asyncio
+import contextlib
 import logging
 import socket
 import ssl
@@ -136,7 +137,9 @@ class Listener:
         finally:
             self._strangers.pop(connection, None)
             if transport is not None:
-                transport.abort()
+                # Early releases of Python 3.11 raise this for a TLS transport that was closed twice.
+                with contextlib.suppress(AttributeError):
+                    transport.abort()
 
     async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
         try:
