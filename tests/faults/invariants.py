@@ -12,8 +12,6 @@ _TRANSIT_S = 2.0
 _EDGE_S = 0.1
 """How well the edge of a gap is known."""
 _SLEEP_S = 0.335
-_SLEEPS_IN_A_GAP = 3
-"""An interval's worth. Some kernels hide a switch from the hook now and then, and so one sleep."""
 _GOOD_NEWS = ("OverBudget", "SamplesDropped")
 
 
@@ -68,18 +66,11 @@ def hidden_gaps(history):
                 continue
             gaps = [gap for gap in answer.gaps if gap.span.meets(span, _EDGE_S)]
             if not gaps:
-                lacking[round] = least - count
+                lacking[round] = 1 if answer.kind == "OffCPU" else least - count
             elif not any(gap.lost for gap in gaps) and any(
                 _is_within(span, each) for each in history.sampling
             ):
                 yield f"{_name(answer)} lacks {round}, which was sampled, and tells no loss: {gaps}"
-        if answer.kind == "OffCPU":
-            numbers = {round.number for round in lacking}
-            lacking = {
-                round: 1
-                for round in lacking
-                if numbers.issuperset(range(round.number, round.number + _SLEEPS_IN_A_GAP))
-            }
         if sum(lacking.values()) > answer.dropped:
             drops = f"{answer.dropped} drops and the gaps {answer.gaps}"
             yield f"{_name(answer)} has {drops}, yet lacks {list(lacking)}"

@@ -46,6 +46,7 @@ FLAWS = {
     "a block twice": ("double_counts", answer("OffCPU", {3: 2})),
     "no gap": ("hidden_gaps", answer(gaps=[])),
     "no gap off-CPU": ("hidden_gaps", answer("OffCPU", gaps=[])),
+    "one unseen sleep": ("hidden_gaps", answer("OffCPU", {3: 0})),
     "a short gap": ("hidden_gaps", answer(gaps=[CRASH._replace(span=Span(9, 11))])),
     "a loss as a pause": ("hidden_gaps", answer(gaps=[Gap(CRASH.span, "NotProfiling", False)])),
     "too few drops": ("hidden_gaps", answer(times={3: 0}, dropped=1)),
@@ -57,7 +58,6 @@ FLAWS = {
 EXCUSES = {
     "as it is": {},
     "off-CPU": answer("OffCPU"),
-    "one unseen sleep": answer("OffCPU", {3: 0}),
     "counted drops": answer(times={3: 0}, dropped=15),
     "unwritten": {**UNWRITTEN, "disk_full": [Span(14.5, 16.5)]},
     "evicted": {**EVICTED, "disk_full": [Span(14.5, 16.5)]},
