@@ -137,7 +137,7 @@ class Listener:
         finally:
             self._strangers.pop(connection, None)
             if transport is not None:
-                # Early releases of Python 3.11 raise this for a TLS transport that was closed twice.
+                # Early releases of Python 3.11 raise this for a TLS transport closed twice.
                 with contextlib.suppress(AttributeError):
                     transport.abort()
 
