@@ -23,7 +23,12 @@ def test_samples_and_blocks_have_a_ledger_each():
     entry, conditions = judge(report(**both), profiles=["OnCPU", "OffCPU"])
     assert (entry.samples.ticks, entry.samples.dropped.map_full) == (190, 0)
     assert entry.to_api()["offCPU"] == {
-        "oneIn": 1, "blocks": 600, "filtered": 500, "short": 80, "thinned": 15, "recorded": 4,
+        "oneIn": 1,
+        "blocks": 600,
+        "filtered": 500,
+        "short": 80,
+        "thinned": 15,
+        "recorded": 4,
         "dropped": {"mapFull": 1, "bufferFull": 0, "missed": 0},
     }
     dropped = conditions["SamplesDropped"]
