@@ -5,7 +5,7 @@ from dataclasses import replace
 from http import HTTPStatus
 
 from fleetprof.api.names import POD_POLICY_KIND, POD_POLICY_PLURAL, POLICY_KIND, POLICY_PLURAL
-from fleetprof.api.reply import Answer, Event
+from fleetprof.api.reply import Absence, Answer, Event
 from fleetprof.api.spec_model import nearest
 from fleetprof.api.values import show
 from fleetprof.errors import BadInputError
@@ -42,6 +42,7 @@ def fetch_named(cluster: Cluster, name: PolicyName, query: Query, progress: Prog
         profile = gather(_noting_policies(client.events(asked), held), asked, progress)
         if profile.intervals:
             return profile
+        _check_some_node_exists(profile, query)
         empty.append(profile)
     profile = empty[0]
     if present:
@@ -59,8 +60,22 @@ def fetch_named(cluster: Cluster, name: PolicyName, query: Query, progress: Prog
     if None not in stored.values():
         words += ", and there is no such policy"
     hint = f"The nodes hold: {some_names(map(reference, held))}." if held else "Check the name."
+    if client.confined_to:
+        hint += (
+            f" A ProfilingPolicy shows to you only where it has samples of {client.confined_to}."
+        )
     hint = f"Did you mean {reference(known[near])}?" if near else hint
     raise BadInputError(f"{words}. {printable(hint)}")
+
+
+def _check_some_node_exists(profile: Profile, query: Query) -> None:
+    absent = profile.coverage.missing
+    unknown = {each.node for each in absent if each.reason == Absence.UNKNOWN_NODE}
+    if query.nodes and unknown.issuperset(query.nodes):
+        raise BadInputError(
+            f"--node: the cluster has no node {some_names(query.nodes)}, and remembers none that "
+            "has left. `kubectl get nodes` lists them."
+        )
 
 
 def _noting_policies(events: Iterable[Event], held: set[str]) -> Iterator[Event]:

@@ -110,7 +110,8 @@ class Exporter:
             if delay := sender.delay_of(order.uid):
                 return _trouble(False, exports.RETRYING, "is retrying", sender, delay, order)
         names = ", ".join(sender.destination.name for sender in self._senders)
-        return agent_pb2.Export(reason=exports.EXPORTING, message=f"exports to {names}.")
+        message = f"has given nothing up lately for {names}."
+        return agent_pb2.Export(reason=exports.EXPORTING, message=message)
 
     def metrics(self) -> list[Metric]:
         return list(metrics_of([sender.tally() for sender in self._senders]))

@@ -63,6 +63,7 @@ def test_the_server_fills_in_the_defaults(web):
         },
         "priority": 0,
         "export": True,
+        "offCPU": {"minBlock": "1ms"},
         "suspend": False,
     }
     assert web["status"] == {"observedGeneration": -1}

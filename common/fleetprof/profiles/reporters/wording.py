@@ -100,7 +100,8 @@ def header(totals: Totals) -> Iterator[tuple[str, str]]:
         yield "File", listing(totals.without_ledger)
     if totals.start_ns is not None:
         span = f"{timestamp(totals.start_ns)} to {timestamp(totals.end_ns)}"
-        yield "Time", f"{span}, {seconds(totals.kept.duration_ns)} sampled"
+        summed = " on all nodes together" if len(totals.nodes) > 1 else ""
+        yield "Time", f"{span}, {seconds(totals.kept.duration_ns)} sampled{summed}"
     yield "Rate", describe_rates(totals)
     if totals.worst_tax is not None:
         yield "Tax", f"at most {format_percent(totals.worst_tax)} of a node"
@@ -167,7 +168,8 @@ def notices(totals: Totals) -> list[str]:
     if 2 * totals.samples_marked(INCOMPLETE) > totals.counted:
         found.append(
             "most stacks are incomplete: their leaves are right, but callers are missing. "
-            "`quality` in the policy's status names the binaries and the remedy."
+            "`quality` in the policy's status, or in the status file that `record` wrote, names "
+            "the binaries and the remedy."
         )
     if not totals.counted:
         found.append(why_empty(totals))
@@ -195,6 +197,8 @@ def why_empty(totals: Totals) -> str:
         return "there are no samples."
     if totals.coverage.narrowed:
         return f"there are no samples of {', '.join(totals.coverage.narrowed)} in that time."
+    if totals.coverage.notes and not totals.kept.intervals:
+        return "there are no samples in that time."
     if not totals.kept.intervals:
         return (
             "there are no samples, because there were no targets, and so no timer ran. "
