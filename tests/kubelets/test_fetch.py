@@ -131,7 +131,7 @@ def test_a_tenant_gets_only_its_namespace_from_a_policy_that_covers_all(shop, us
 
 def test_a_pod_that_was_killed_and_deleted_is_fetched_up_to_its_last_second(shop, users):
     doomed = pod(
-        "doomed", "doomed", container("vault", args=["vault", "40"]), restartPolicy="Never"
+        "doomed", "doomed", container("proxy", args=["proxy", "40"]), restartPolicy="Never"
     )
     watching = policy("last-words", {"pods": {"selector": {"matchLabels": {"app": "doomed"}}}})
     watching["spec"]["collection"] = {"mode": "Stream", "interval": "5m"}
@@ -165,7 +165,7 @@ def test_a_pod_that_was_killed_and_deleted_is_fetched_up_to_its_last_second(shop
         if time_ns > last_ns
     ]
     assert len(last) > 0.7 * ran_s * watching["spec"]["sampling"]["frequencyHz"]
-    assert "unseal_secret" in functions(last)
+    assert "forward_request" in functions(last)
 
 
 def test_two_revisions_of_a_deployment_are_compared(shop, users):

@@ -216,12 +216,11 @@ class Sampler:
         side.write(plan, table, epoch, with_start_times=not self.without_btf)
 
     def _room_for_tables(self, side: Side) -> int:
-        """What its plan leaves of the node's ceiling, and at most half."""
+        """What its plan leaves of the node's ceiling."""
         plan = side.plan
         streams = sum(stream_bytes(each.pages, len(each.cpus)) for each in side.streams.values())
         taken = self.maps.fixed_bytes + plan.ring_bytes + plan.map_entries * BYTES_PER_COUNT
-        taken += self.hook.map_bytes if self.hook else 0
-        return max(min(self._max_map_bytes - taken - streams, self._max_map_bytes // 2), 1)
+        return max(self._max_map_bytes - taken - streams - self.later_map_bytes, 1)
 
     def _new_table(self) -> StackTable:
         return StackTable(self._binaries, self.unwinder.follow, PythonTable(self.interpreters))

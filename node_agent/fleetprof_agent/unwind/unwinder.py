@@ -106,7 +106,7 @@ class Unwinder:
             while self._processes:
                 self._remove(self._processes.popitem()[1])
         # The rest is kept for the mappings of processes to come.
-        self._tables.max_bytes = max_bytes - max(self._pages * BYTES_PER_PAGE, max_bytes // 8)
+        self._tables.max_bytes = max_bytes - max(self._pages * BYTES_PER_PAGE, max_bytes // 16)
         self._tables.review()
 
     def close(self) -> None:
