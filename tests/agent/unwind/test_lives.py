@@ -89,15 +89,18 @@ def test_copies_share_a_table_and_a_forged_build_id_does_not(field, program, fol
     forged = compile_c("frameless.c", folder / "forged", "-O0", SAME_BUILD_ID)
     copy = shutil.copy(program, folder / "copy")
     field.rig.apply(forgery=unwinding(all=True))
-    table_bytes = []
+    tables = []
     for path in (forged, program, copy):
         field.start("app", path, "sort")
         sampled = field.wait("forgery", 300, process=Path(path).name)
         assert sampled.complete_share >= 0.99, str(sampled)
         assert sampled.chains.most_common(1)[0][0] == SORTING
-        table_bytes.append(field.unwinder._tables.bytes)
+        files, inode = dict(field.unwinder._tables._identities), Path(path).stat().st_ino
+        tables += [file.table for identity, file in files.items() if identity.inode == inode]
         field.end("app")
-    assert table_bytes[0] < table_bytes[1] == table_bytes[2]
+    of_forged, of_program, of_copy = tables
+    assert of_program is of_copy
+    assert of_forged.digest != of_program.digest
 
 
 def test_a_library_in_anothers_place_is_never_unwound_by_its_table(field, program, folder):
