@@ -24,7 +24,7 @@ metadata: {{name: always-on}}
 spec:
   target: {target}
   sampling: {{frequencyHz: 19}}
-  collection: {{interval: 2s}}
+  collection: {{interval: 5s}}
   budget: {{maxCPUTax: 1%}}
 ---
 apiVersion: fleetprof.dev/v1alpha1
@@ -40,7 +40,7 @@ _EXPECTED_OVER_BUDGET = {"always-on": "False", "fast-and-deep": "True"}
 
 # A budget is a share of the node, and the workload fills one CPU however many there are.
 _TIGHT_BUDGET_CORES = 0.01
-_INTERVALS_TO_REPORT = 4
+_INTERVALS_TO_REPORT = 2
 _HOTTEST_FUNCTION = "price_basket"
 _FLAME_GRAPH = host.CHECKOUT / "build" / "demo.html"
 
