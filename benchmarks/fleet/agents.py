@@ -56,6 +56,9 @@ class Agent:
         self.connected_s: float | None = None
         self.reported_s = 0.0
         self.report_bytes = 0
+        self._fewer_reports = False
+        self._last_sent: object = None
+        """The gist of the last report, unless that was left out."""
         self._call: Call | None = None
         self._timer: asyncio.TimerHandle | None = None
 
@@ -96,7 +99,7 @@ class Agent:
         except OSError:
             operator.endings["a dial failed"] += 1
         finally:
-            self._call = None
+            self._call = self._last_sent = None
             call.close()
         return True
 
@@ -109,11 +112,12 @@ class Agent:
     def _obey(self, message: bytes) -> None:
         now_s = time.monotonic()
         self.connected_s = self.connected_s or now_s
+        self._fewer_reports, assigned = _assigned(message)
         self.runs = {
             uid: run
             if (run := self.runs.get(uid)) and run.generation == generation
             else _Run(generation, now_s + INTERVAL_S)
-            for uid, generation in _assigned(message)
+            for uid, generation in assigned
         }
         self._turn()
 
@@ -133,6 +137,12 @@ class Agent:
     def report(self) -> None:
         if self._call is None or self.connected_s is None or self._call.is_writing:
             return
+        states = [(uid, run.generation, run.measured_s is None) for uid, run in self.runs.items()]
+        gist = states, set(self.over_budget), self.timers
+        if self._fewer_reports and gist == self._last_sent:
+            self._last_sent = None
+            return
+        self._last_sent = gist
         now_s = self.reported_s = time.monotonic()
         parts = [
             reports.part(
@@ -151,6 +161,6 @@ class Agent:
 
 
 @lru_cache
-def _assigned(message: bytes) -> list[tuple[str, int]]:
-    policies = agent_pb2.OperatorMessage.FromString(message).assignment.policies
-    return [(policy.uid, policy.generation) for policy in policies]
+def _assigned(message: bytes) -> tuple[bool, list[tuple[str, int]]]:
+    assignment = agent_pb2.OperatorMessage.FromString(message).assignment
+    return assignment.fewer_reports, [(each.uid, each.generation) for each in assignment.policies]

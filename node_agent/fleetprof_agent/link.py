@@ -28,6 +28,8 @@ from fleetprof.api.protocol import (
 )
 from fleetprof.daemon.address import Address, parse_address
 from fleetprof.errors import BadInputError, FleetprofError
+from fleetprof_agent.engine import MAX_SLEEP_S
+from fleetprof_agent.news import gist
 from fleetprof_agent.snapshot import Snapshot
 from fleetprof_agent.trust import Trust
 from fleetprof_agent.uploads import Answer, Uploads
@@ -73,6 +75,7 @@ class Link:
         """The one that the operator was last sent, and so need not review again."""
         self._latest: Snapshot | None = None
         self._has_news = asyncio.Event()
+        self._fewer_reports = False
         self._dial_s: dict[bool, float] = {}
         """Apart for the Service and a named leader, which may be far busier than a standby."""
         self._connected_s = 0.0
@@ -163,6 +166,7 @@ class Link:
                         logger.info("connected", extra={"operator": str(address)})
                         self.connected, self._connected_s = True, time.monotonic()
                     if message.HasField("assignment"):
+                        self._fewer_reports = message.assignment.fewer_reports
                         self._on_assignment(message.assignment)
                     elif uploads and message.HasField("fetch"):
                         uploads.start(message.fetch, self._token)
@@ -195,12 +199,21 @@ class Link:
                 if (renewed := self._token_now()) not in ("", self._token):
                     await call.write(agent_pb2.AgentMessage(token=renewed))
                     self._token = renewed
-                if self._latest:
-                    report = self._latest.report_now()
+                if sent := self._latest:
+                    report = sent.report_now()
                     if self._answer:
                         report.host.features.append(FETCH_FEATURE)
                     await call.write(agent_pb2.AgentMessage(report=report, sent_s=time.monotonic()))
-                await self._has_news.wait()
+                await self._next_is_due(sent)
+
+    async def _next_is_due(self, sent: Snapshot | None) -> None:
+        """With every other report left out, a measurement is still renewed before it is stale."""
+        await self._has_news.wait()
+        if self._fewer_reports and sent and self._latest and gist(self._latest) == gist(sent):
+            self._has_news.clear()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(sent.taken_at_s + MAX_SLEEP_S - time.monotonic()):
+                    await self._has_news.wait()
 
     def _token_now(self) -> str:
         with contextlib.suppress(FleetprofError):  # The next attempt to connect reports it.

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import logging
 import resource
 import signal
@@ -28,6 +29,8 @@ __all__ = ["Options", "run"]
 
 _BLOCKED_S = 60.0
 _PULSE_S = 5.0
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+"""Reports make no cycles, and at Python's default all that is kept of them is walked often."""
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +42,7 @@ def run(options: Options) -> None:
     # It logs two lines for every event, each with all of kopf's settings attached.
     logging.getLogger("kopf.objects").setLevel(logging.WARNING)
     _allow_a_socket_per_node()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     asyncio.run(_Operator(options).run())
 
 

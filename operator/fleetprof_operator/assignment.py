@@ -13,7 +13,7 @@ def assignment_for(fleet: Fleet, node: str, now: datetime) -> agent_pb2.Assignme
         return None
     selected = fleet.selected.get(node, set())
     agent = fleet.agents.get(node)
-    assignment = agent_pb2.Assignment()
+    assignment = agent_pb2.Assignment(fewer_reports=fleet.is_large)
     for policy in sorted(fleet.policies.values(), key=lambda policy: policy.rank):
         if policy.revision is not None:
             if policy.uid not in selected:
@@ -47,4 +47,4 @@ def assignment_for(fleet: Fleet, node: str, now: datetime) -> agent_pb2.Assignme
 def identity(assignment: agent_pb2.Assignment) -> bytes:
     """What tells two assignments apart. The time that remains differs between any two."""
     parts = [(each.uid, each.generation, *each.selected_namespaces) for each in assignment.policies]
-    return hashlib.sha256(repr(parts).encode()).digest()
+    return hashlib.sha256(repr((parts, assignment.fewer_reports)).encode()).digest()

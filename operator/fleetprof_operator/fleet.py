@@ -28,7 +28,9 @@ from fleetprof_operator.resources import (
 Listener = Callable[[Iterable[str]], None]
 """Told of news that shouldn't wait, with the nodes whose assignment may have changed."""
 
-CROWD, CROWD_WITHIN_S = 100, 4.0
+CROWD, CROWD_WITHIN_S, AWAITED_CROWD = 100, 4.0, 500
+LARGE, SMALL_AGAIN = 1500, 1200
+"""In nodes. Apart, since each crossing sends every agent an assignment."""
 
 
 class Fleet:
@@ -43,6 +45,7 @@ class Fleet:
         self.policies: dict[str, Policy] = {}
         """By UID."""
         self.nodes: dict[str, Node] = {}
+        self.is_large = False
         self.agents: dict[str, Agent] = {}
         self.selected: dict[str, set[str]] = {}
         """For each node, the policies that it is to run. A NotReady node keeps its own."""
@@ -139,6 +142,13 @@ class Fleet:
         if node != previous:
             self.nodes[node.name] = node
             self._match(node, now_s, is_new=previous is not None and previous.uid != node.uid)
+            self._note_size()
+
+    def _note_size(self) -> None:
+        is_large = len(self.nodes) > (SMALL_AGAIN if self.is_large else LARGE)
+        if is_large != self.is_large:
+            self.is_large = is_large
+            self._tell(self.nodes)
 
     def _rematch(self, name: str, now_s: float) -> None:
         """After its agent has come or gone."""
@@ -166,6 +176,7 @@ class Fleet:
         if name in self.agents and self.agents[name].disconnected_s is not None:
             del self.agents[name]
         self._tell([name])
+        self._note_size()
 
     def put_report(
         self, node: str, version: str, connected_s: float, report: agent_pb2.Report, now_s: float
@@ -197,9 +208,19 @@ class Fleet:
             self._tell([])
 
     def is_crowding_in(self, now_s: float) -> bool:
-        """Whether agents are arriving in numbers, as a large fleet's do after a failover."""
+        """Whether agents are arriving in numbers, as a large fleet's do after a failover.
+
+        While many are awaited, a trickle counts too: it may be other work that holds them up.
+        """
         latest_s = self._first_reports_s
-        return len(latest_s) == CROWD and now_s < latest_s[0] + CROWD_WITHIN_S
+        if len(latest_s) == CROWD and now_s < latest_s[0] + CROWD_WITHIN_S:
+            return True
+        return (
+            self.synced_s is not None
+            and len(self.nodes) - len(self.agents) >= AWAITED_CROWD
+            and now_s < self.synced_s + self.grace_s
+            and now_s < (latest_s[-1] if latest_s else self.synced_s) + CROWD_WITHIN_S
+        )
 
     def mark_disconnected(self, node: str, now_s: float) -> None:
         agent = self.agents.get(node)

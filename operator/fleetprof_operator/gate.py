@@ -78,7 +78,7 @@ class Gate:
         token = header.removeprefix("Bearer ")
         return Pass(await self._tokens.node_of(token, unquote(peer).rpartition(":")[0]), token)
 
-    async def recheck(self, held: Pass, streams: Callable[[], int]) -> None:
+    async def recheck(self, held: Pass, nodes: Callable[[], int]) -> None:
         """Raises RefusalError once the latest token has expired, or its pod has gone."""
         if self._tokens is None:
             await asyncio.Event().wait()
@@ -87,7 +87,7 @@ class Gate:
         # The first wait is spread over the whole period, since a fleet connects all at once.
         share = random.uniform(0.1, 1.0)
         while True:
-            await asyncio.sleep(self._tokens.recheck_after_s(streams()) * share)
+            await asyncio.sleep(self._tokens.recheck_after_s(nodes()) * share)
             share = random.uniform(0.9, 1.0)
             try:
                 node = await self._tokens.node_of(held.token, None)

@@ -18,7 +18,7 @@ from fleetprof_operator.fleet import Fleet
 ROUND_S = 1.0
 _GATHER_S = 0.05
 _SLICE_S = 0.01
-_REST_PER_WORK = 3
+_REST_PER_WORK, _REST_IN_A_CROWD = 3, 12
 SWEEP_MS_PER_S, SWEEP_MS_AT_ONCE = 80, 250
 
 
@@ -40,10 +40,10 @@ class Agenda:
     def hurry(self, key: str) -> None:
         self._urgent[key] = None
 
-    def charge(self, cpu_s: float) -> None:
+    def charge(self, took_s: float) -> None:
         """What it cost to look at the latest object."""
         if self._is_sweeping:
-            self._allowance.borrow(1000 * cpu_s, self._clock())
+            self._allowance.borrow(1000 * took_s, self._clock())
 
     def round(self, only_urgent: bool = False) -> Iterator[str]:
         """No object comes twice."""
@@ -66,7 +66,7 @@ class Agenda:
 
 class Pace:
     def __init__(self, fleet: Fleet, agenda: Agenda) -> None:
-        self._agenda = agenda
+        self._fleet, self._agenda = fleet, agenda
         self._news = asyncio.Event()
         self._worked_s = 0.0
         fleet.listeners.append(lambda _nodes: self._news.set())
@@ -82,19 +82,21 @@ class Pace:
     @contextlib.contextmanager
     def working(self, looking: bool = False) -> Iterator[None]:
         """`looking` is the work of finding out whether to write."""
-        began_s = time.thread_time()
+        # Not CPU time: on a starved machine, that would let the writers take up the whole loop.
+        began_s = time.monotonic()
         try:
             yield
         finally:
-            cpu_s = time.thread_time() - began_s
-            self._worked_s += cpu_s
+            took_s = time.monotonic() - began_s
+            self._worked_s += took_s
             if looking:
-                self._agenda.charge(cpu_s)
+                self._agenda.charge(took_s)
 
     async def rest(self) -> None:
         if self._worked_s >= _SLICE_S:
             worked_s, self._worked_s = self._worked_s, 0.0
-            await asyncio.sleep(_REST_PER_WORK * worked_s)
+            is_crowded = self._fleet.is_crowding_in(time.monotonic())
+            await asyncio.sleep((_REST_IN_A_CROWD if is_crowded else _REST_PER_WORK) * worked_s)
 
 
 class Backoff:

@@ -56,9 +56,15 @@ class PolicyWriter:
         self._records: dict[str, _Record] = {}
         self._allowances: dict[str, events.Allowance] = {}
         """A tenant's is its namespace's, so that making a policy anew earns no further Events."""
-        self._edited: set[str] = set()
-        fleet.edit_listeners += [self._edited.add, self._agenda.hurry]
-        fleet.verdict_listeners.append(lambda _node, uid, _is_trouble: self._agenda.hurry(uid))
+        self._pressing: set[str] = set()
+        """These don't wait for their turn: an edit's deadline isn't stored yet, nor is trouble."""
+        fleet.edit_listeners += [self._pressing.add, self._agenda.hurry]
+        fleet.verdict_listeners.append(self._hear)
+
+    def _hear(self, _node: str, uid: str, is_trouble: bool) -> None:
+        self._agenda.hurry(uid)
+        if is_trouble:
+            self._pressing.add(uid)
 
     def _by_rank(self) -> list[str]:
         policies = self._fleet.policies
@@ -71,10 +77,9 @@ class PolicyWriter:
         while True:
             self._metrics.by_policy.choose(self._fleet)
             for uid in self._agenda.round():
-                # A new generation doesn't wait for its turn: its deadline isn't stored yet.
-                edited = self._edited - {uid}
-                self._edited.clear()
-                for chosen in (*edited, uid):
+                pressing = self._pressing - {uid}
+                self._pressing.clear()
+                for chosen in (*pressing, uid):
                     await self._visit(chosen)
                     await self._pace.rest()
             self._records = {uid: kept for uid, kept in self._records.items() if uid in policies}

@@ -35,6 +35,8 @@ _HELLO_TIMEOUT_S = 10.0
 _SHORTEST_PING_GAP_MS = 4_000
 MESSAGES_PER_S, MESSAGES_AT_ONCE = 50, 100
 _BYTES_PER_S = 1 << 20
+_MESSAGES_A_TURN = 8
+"""gRPC hands over one new call in a turn of the loop, so long turns would keep agents out."""
 
 Context = grpc.aio.ServicerContext[bytes, agent_pb2.OperatorMessage]
 
@@ -75,6 +77,7 @@ class ControlServer:
         self._refusals = RefusalLog(metrics)
         self.uploads = Uploads(self._gate, self._refusals)
         self._streams: dict[str, _Stream] = {}
+        self._turnstile = asyncio.Semaphore(_MESSAGES_A_TURN)
         metrics.agents.set_function(lambda: len(self._streams))
         if fleet is not None:
             self.lead(fleet)
@@ -95,7 +98,9 @@ class ControlServer:
                 ("grpc.keepalive_permit_without_calls", 1),
                 ("grpc.http2.max_pings_without_data", 0),
                 ("grpc.http2.min_ping_interval_without_data_ms", _SHORTEST_PING_GAP_MS),
-                # A whole fleet dials at once after a restart; gRPC turns away all but 1,000.
+                # A whole fleet dials at once after a restart. gRPC would turn away all but 1,000,
+                # and those after 30 s, to come back with another handshake.
+                ("grpc.server_max_unrequested_time_in_server", 120),
                 ("grpc.server.max_pending_requests", 20_000),
                 ("grpc.server.max_pending_requests_hard_limit", 30_000),
                 # These buffers are kept for each connection, and by default grow with its reports.
@@ -196,7 +201,7 @@ class ControlServer:
         tasks = [
             asyncio.create_task(self._receive(stream, context)),
             asyncio.create_task(self._send(stream, line, context)),
-            asyncio.create_task(self._gate.recheck(stream.held, lambda: len(self._streams))),
+            asyncio.create_task(self._gate.recheck(stream.held, lambda: len(fleet.nodes))),
         ]
         refusal = None
         try:
@@ -237,9 +242,13 @@ class ControlServer:
         """A stream past its rate is read more slowly. An agent then skips to its latest report."""
         messages = Bucket(MESSAGES_PER_S, MESSAGES_AT_ONCE, time.monotonic())
         volume = Bucket(_BYTES_PER_S, protocol.MAX_MESSAGE_BYTES, time.monotonic())
-        while isinstance(data := await context.read(), bytes) and not stream.ousted.done():
+        while isinstance(data := await context.read(), bytes):
             now_s, size = time.monotonic(), len(data)
-            self._take(stream, _decode(data), now_s)
+            async with self._turnstile:
+                await asyncio.sleep(0)
+                if stream.ousted.done():
+                    return
+                self._take(stream, _decode(data), now_s)
             del data  # What a stream holds while it waits is held for every node.
             if delay_s := max(messages.borrow(1, now_s), volume.borrow(size, now_s)):
                 self._metrics.held_back.inc()

@@ -78,9 +78,9 @@ class Tokens:
         self._verdicts: OrderedDict[bytes, tuple[float, Verdict]] = OrderedDict()
         self._failures: OrderedDict[str, Bucket] = OrderedDict()
 
-    def recheck_after_s(self, streams: int) -> float:
+    def recheck_after_s(self, nodes: int) -> float:
         """A large fleet is checked less often, which keeps the API server's load level."""
-        return max(self._recheck_s, streams / _RECHECKS_PER_S)
+        return max(self._recheck_s, nodes / _RECHECKS_PER_S)
 
     async def node_of(self, token: str, source: str | None) -> str:
         """Raises RefusalError. `source` is the peer's host, or None for one already admitted."""

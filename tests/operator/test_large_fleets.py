@@ -12,7 +12,8 @@ from fleetprof.api.status import MAX_STATUS_NODES
 from fleetprof.verdict.figures import ledger_of
 from fleetprof.verdict.idle import idleness
 from fleetprof_operator import node_writer
-from fleetprof_operator.fleet import CROWD, CROWD_WITHIN_S
+from fleetprof_operator.assignment import assignment_for, identity
+from fleetprof_operator.fleet import AWAITED_CROWD, CROWD, CROWD_WITHIN_S, LARGE, SMALL_AGAIN
 from fleetprof_operator.metrics import Metrics
 from fleetprof_operator.node_status import node_gist
 from fleetprof_operator.pacing import ROUND_S, SWEEP_MS_AT_ONCE, SWEEP_MS_PER_S, Agenda
@@ -87,6 +88,43 @@ def test_an_edit_and_its_first_measurement_are_news_but_no_trouble():
     for fields in ({"measurement": None}, {"measurement": None}, {}, {}):
         sim.report("a", **fields)
     assert told == [("a", "p", False)] * 2
+
+
+def test_a_fleet_that_grows_large_is_asked_for_fewer_reports_until_it_is_well_below_that():
+    names = [f"node-{number}" for number in range(LARGE + 1)]
+    sim, woken = SimulatedFleet(*names[:-1]), set()
+    sim.fleet.listeners.append(woken.update)
+
+    def assignment():
+        return assignment_for(sim.fleet, names[0], sim.now.wall)
+
+    small = assignment()
+    sim.node(names[-1])
+    assert (small.fewer_reports, assignment().fewer_reports) == (False, True)
+    assert identity(small) != identity(assignment())
+    assert woken == set(names)
+
+    woken.clear()
+    for name in names[SMALL_AGAIN + 1 :]:
+        sim.remove_node(name)
+    assert assignment().fewer_reports
+    assert names[0] not in woken
+    sim.remove_node(names[SMALL_AGAIN])
+    assert not assignment().fewer_reports
+    assert names[0] in woken
+
+
+def test_while_many_agents_are_awaited_a_trickle_is_a_crowd_but_only_for_the_grace():
+    names = [f"node-{number}" for number in range(AWAITED_CROWD + CROWD)]
+    sim = SimulatedFleet(*names)
+    assert sim.fleet.is_crowding_in(sim.now_s)
+    sim.wait(CROWD_WITHIN_S)
+    assert not sim.fleet.is_crowding_in(sim.now_s)
+    sim.report(names[0])
+    assert sim.fleet.is_crowding_in(sim.now_s)
+    sim.wait(sim.fleet.grace_s)
+    sim.report(names[1])
+    assert not sim.fleet.is_crowding_in(sim.now_s)
 
 
 class Rounds:

@@ -26,7 +26,7 @@ class Upload:
 
 class ScriptedOperator(contextlib.AbstractContextManager):
     def __init__(self):
-        self.report = None
+        self.reports = []
         self._assignment = agent_pb2.Assignment()
         self._outbox, self._uploads = queue.SimpleQueue(), {}
         self._server = grpc.server(ThreadPoolExecutor(16))
@@ -51,12 +51,16 @@ class ScriptedOperator(contextlib.AbstractContextManager):
     def __exit__(self, *_):
         self._server.stop(0).wait()
 
-    def assign(self, **specs):
+    @property
+    def report(self):
+        return next(iter(self.reports[-1:]), None)
+
+    def assign(self, fewer_reports=False, **specs):
         policies = [
             {"uid": name, "name": name, "generation": 1, "spec_json": json.dumps(spec)}
             for name, spec in specs.items()
         ]
-        self._assignment = agent_pb2.Assignment(policies=policies)
+        self._assignment = agent_pb2.Assignment(policies=policies, fewer_reports=fewer_reports)
         self._outbox.put(agent_pb2.OperatorMessage(assignment=self._assignment))
 
     def states(self):
@@ -82,7 +86,7 @@ class ScriptedOperator(contextlib.AbstractContextManager):
             with contextlib.suppress(grpc.RpcError):
                 for message in messages:
                     if message.HasField("report"):
-                        self.report = message.report
+                        self.reports.append(message.report)
 
         threading.Thread(target=listen, daemon=True).start()
         yield agent_pb2.OperatorMessage(assignment=self._assignment)

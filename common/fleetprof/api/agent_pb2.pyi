@@ -35,10 +35,12 @@ class Hello(_message.Message):
     def __init__(self, node: _Optional[str] = ..., agent_version: _Optional[str] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("policies",)
+    __slots__ = ("policies", "fewer_reports")
     POLICIES_FIELD_NUMBER: _ClassVar[int]
+    FEWER_REPORTS_FIELD_NUMBER: _ClassVar[int]
     policies: _containers.RepeatedCompositeFieldContainer[AssignedPolicy]
-    def __init__(self, policies: _Optional[_Iterable[_Union[AssignedPolicy, _Mapping]]] = ...) -> None: ...
+    fewer_reports: bool
+    def __init__(self, policies: _Optional[_Iterable[_Union[AssignedPolicy, _Mapping]]] = ..., fewer_reports: _Optional[bool] = ...) -> None: ...
 
 class AssignedPolicy(_message.Message):
     __slots__ = ("uid", "name", "generation", "spec_json", "remaining_s", "namespace", "selected_namespaces")

@@ -33,7 +33,7 @@ class Node:
         self.start()
 
     def start(self):
-        self.operator.report = None
+        self.operator.reports.clear()
         argv = [
             *("setpriv", "--pdeathsig", "KILL", *FLEETPROF, "agent", "--node-name", "node"),
             *("--operator", f"127.0.0.1:{self.operator.port}", "--cgroup-root", self.yard.root),
