@@ -45,6 +45,7 @@ class Case(NamedTuple):
     """Otherwise the workload has a million distinct stacks."""
     busy_cpus: int = _CPUS
     target_cpus: int = _CPUS
+    unwind: str = "FramePointer"
 
     @property
     def seconds(self) -> int:
@@ -63,6 +64,8 @@ _CASES = (
     Case(997, 22, repeats=False),
     Case(997, 64, target_cpus=1),
     Case(997, 64, busy_cpus=1, target_cpus=1),
+    Case(19, 64, unwind="Auto"),
+    Case(997, 32, unwind="Auto"),
 )
 
 
@@ -187,7 +190,7 @@ def _compare(case: Case, program: Path, folder: Path) -> Row:
             "sampling": {
                 "frequencyHz": case.hz,
                 "stackDepth": case.frames,
-                "unwind": "FramePointer",
+                "unwind": case.unwind,
             },
             "collection": {"mode": case.mode},
         }
@@ -208,7 +211,7 @@ def _compare(case: Case, program: Path, folder: Path) -> Row:
     predicted = json.loads(plan.stdout)["total"]["cpuTax"]["total"]
     error = predicted / real - 1
     what = (
-        f"{case.hz:,} Hz, {case.frames} frames, {case.mode}, "
+        f"{case.hz:,} Hz, {case.frames} frames, {case.unwind}, {case.mode}, "
         f"{'few' if case.repeats else 'a million'} stacks, "
         f"targets on {case.target_cpus} of {case.busy_cpus} busy CPUs"
     )

@@ -61,8 +61,7 @@ class _Name(click.Choice[str]):
 @click.option(
     "--unwinder",
     type=_Name(Unwinder),
-    default=Fleet.unwinder,
-    help="Dwarf is unwinding by table, which a policy's default, Auto, does too.",
+    help="Default: Dwarf, by table as Auto is, unless every policy asks for FramePointer.",
 )
 @click.option(
     "--export",
@@ -104,7 +103,7 @@ def command(
     depth: int | None,
     mode: str | None,
     budget: str | None,
-    unwinder: Unwinder,
+    unwinder: Unwinder | None,
     export: Export,
     busy: float,
     target_share: float,
@@ -133,6 +132,9 @@ def command(
         click.echo("fleetprof: measuring this host for a few seconds", err=True)
         costs = measured(costs)
 
+    if unwinder is None:
+        by_pointers = all(spec.sampling.unwind == "FramePointer" for spec in specs.values())
+        unwinder = "FramePointer" if by_pointers else "Dwarf"
     fleet = Fleet(nodes, cores, busy, target_share, stacks, frames, unwinder, export)
     plan = forecast(specs, fleet, costs)
     click.echo(output.as_json(plan) if as_json else "\n".join(output.text_lines(plan)))

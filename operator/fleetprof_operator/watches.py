@@ -24,6 +24,7 @@ from fleetprof_operator.mirror import Mirror
 FATAL_FAILURES = 3
 _FAILURE_MEMORY_S = 900.0
 _RETRY_S = 2.0
+_LULL_S = 1.0
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class _Watch:
     failures_s: list[float] = field(default_factory=list)
     changes: int = 0
     relisted: bool = False
+    listed_s: float = 0.0
 
     @property
     def selector(self) -> tuple[str, str, str]:
@@ -130,7 +132,9 @@ class Watches:
             due_s = time.monotonic() + (min(interval_s, _RETRY_S) if unreachable else interval_s)
             while True:
                 await asyncio.sleep(min(interval_s, 1.0))
-                if watch.is_wanted and (watch.relisted or time.monotonic() >= due_s):
+                # kopf takes many seconds over a long list, and one check at its end will do.
+                has_listed = watch.relisted and time.monotonic() >= watch.listed_s + _LULL_S
+                if watch.is_wanted and (has_listed or time.monotonic() >= due_s):
                     break
             changes, excused = watch.changes, watch.relisted or unreachable
             watch.relisted = False
@@ -175,7 +179,7 @@ class Watches:
 async def _on_event(*, event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
     watch: _Watch = param
     if event["type"] is None:
-        watch.relisted = True
+        watch.relisted, watch.listed_s = True, time.monotonic()
     else:
         watch.changes += 1
         watch.failures_s = []

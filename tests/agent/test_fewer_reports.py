@@ -1,4 +1,4 @@
-"""The real link to a scripted operator that asks for fewer reports. The snapshots are the test's."""
+"""The real link to a scripted operator that asks for fewer reports. Snapshots are made up."""
 
 import asyncio
 import time

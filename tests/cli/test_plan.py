@@ -74,12 +74,21 @@ def test_json_gives_the_figures_unrounded_and_busy_time_scales_them():
 def test_what_was_not_measured_is_called_an_estimate():
     now, later = (
         rows(fleetprof("plan", *arguments).stdout)
-        for arguments in ((), ("--unwinder", "dwarf", "--export", "OTLP"))
+        for arguments in (("--unwinder", "framepointer"), ("--export", "OTLP"))
     )
     for label in ("Compressed", "CPU tax", "bpf", "Slowdown", "Highest prime"):
         assert ("scaled from pprof" in later[label]) == (label == "Compressed")
         assert "scaled from pprof" not in now[label]
         assert later[label].split()[0] != now[label].split()[0]
+
+
+def test_the_unwinder_follows_the_policies(tmp_path):
+    def heading(**specs):
+        return fleetprof("plan", "-f", policies(tmp_path / "p.yaml", **specs)).stdout.split("\n")[0]
+
+    by_pointers = {"sampling": {"unwind": "FramePointer"}}
+    assert "FramePointer unwinding" in heading(a=by_pointers)
+    assert "Dwarf unwinding" in heading(a=by_pointers, b={})
 
 
 def test_a_budget_that_was_given_and_is_passed_is_flagged_with_the_rate_that_fits():

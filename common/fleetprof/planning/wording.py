@@ -69,7 +69,7 @@ def assumptions(plan: Forecast) -> Iterator[str]:
         source = sources[plan.costs.origins["table_frame_ns"]]
         yield f"Every frame is unwound by table, whose further cost is from {source}."
     else:
-        yield "Stacks follow frame pointers. For the default, unwind: Auto, add --unwinder Dwarf."
+        yield "Stacks follow frame pointers, as under unwind: FramePointer."
     if fleet.export == "otlp":
         source = sources[plan.costs.origins["otlp_size_ratio"]]
         yield (
