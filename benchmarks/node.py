@@ -112,8 +112,13 @@ class Node:
                 cluster.kubectl("wait", "--for=condition=Ready", "pp", "--all", "--timeout=100s")
             # The lowest weight, so that a thousand of them leave the benchmark its turn.
             argv = ["chrt", "--idle", "0", str(self._program), *case.shape.split()]
+            workloads = []
             for at in range(case.processes):
-                stack.enter_context(self._ground.running(argv, self._containers[at % _PODS]))
+                running = self._ground.running(argv, self._containers[at % _PODS])
+                workloads.append(stack.enter_context(running))
+            # All at once: one at a time, each would wait behind the rest for its turn to die.
+            for workload in workloads:
+                stack.callback(workload.kill)
             agent = cluster.process("agent")
             assert agent is not None
             yield agent.pid

@@ -49,7 +49,6 @@ class Case(NamedTuple):
 
     @property
     def seconds(self) -> int:
-        """The fast ones end within an interval, before the node's ceiling can throttle them."""
         return 15 if self.hz == COLD_HZ else 3
 
 
@@ -164,7 +163,8 @@ def _write_policy(spec: dict[str, Any], seconds: int, folder: Path) -> Path:
 
 def _record(policy: Path, hz: int) -> Observed:
     # Or compiling and reading symbols would wait behind workloads that fill every CPU.
-    host.run(["nice", "-n", "-15", *_FLEETPROF, "record", "-f", policy, "--out", policy.parent])
+    record = ["nice", "-n", "-15", *_FLEETPROF, "record", "--max-node-tax=100%"]
+    host.run([*record, "-f", policy, "--out", policy.parent])
     status = json.loads(policy.with_suffix(".status.json").read_text())
     intervals = read_profile(policy.with_suffix(".oncpu.pb.gz"), timestamps=False).intervals
     if {interval.frequency_hz for interval in intervals} != {hz} or "microcores" not in status:

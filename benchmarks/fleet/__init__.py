@@ -4,12 +4,12 @@
 """
 
 import asyncio
-import resource
 from collections.abc import Iterator, Sequence
 
 from benchmarks.bench import Row
 from benchmarks.fleet.stage import Stage
 from benchmarks.fleet.trial import Trial
+from fleetprof.daemon.descriptors import allow_many_descriptors
 from fleetprof_operator.credentials import Credentials
 from fleetprof_operator.kube import Kube
 from fleetprof_operator.metrics import Metrics
@@ -21,8 +21,7 @@ STEADY_S = 10.0
 
 def run(sizes: Sequence[int] = SIZES, steady_s: float = STEADY_S) -> Iterator[Row]:
     """One cluster grows from size to size, and each gets a new operator and new agents."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    allow_many_descriptors()
 
     async def connect(cluster: Cluster) -> Kube:
         return Kube(Credentials(str(cluster.kubeconfig)), Metrics())

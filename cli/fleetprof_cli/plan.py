@@ -61,7 +61,7 @@ class _Name(click.Choice[str]):
 @click.option(
     "--unwinder",
     type=_Name(Unwinder),
-    help="Default: Dwarf, by table as Auto is, unless every policy asks for FramePointer.",
+    help="In place of each policy's sampling.unwind. Auto is planned as Dwarf.",
 )
 @click.option(
     "--export",
@@ -132,9 +132,6 @@ def command(
         click.echo("fleetprof: measuring this host for a few seconds", err=True)
         costs = measured(costs)
 
-    if unwinder is None:
-        by_pointers = all(spec.sampling.unwind == "FramePointer" for spec in specs.values())
-        unwinder = "FramePointer" if by_pointers else "Dwarf"
     fleet = Fleet(nodes, cores, busy, target_share, stacks, frames, unwinder, export)
     plan = forecast(specs, fleet, costs)
     click.echo(output.as_json(plan) if as_json else "\n".join(output.text_lines(plan)))

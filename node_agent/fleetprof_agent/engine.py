@@ -3,13 +3,13 @@
 import contextlib
 import gc
 import os
-import resource
 import select
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 
+from fleetprof.daemon.descriptors import allow_many_descriptors
 from fleetprof_agent.export.writer import Sink
 from fleetprof_agent.orders import Order
 from fleetprof_agent.profiler import Options, Profiler
@@ -29,7 +29,7 @@ class Engine:
     """Its methods may be called from any thread. `publish` is called from the engine's own."""
 
     def __init__(self, options: Options, sink: Sink, publish: Callable[[Snapshot], None]) -> None:
-        _allow_many_descriptors()
+        allow_many_descriptors()
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         self._publish = publish
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -198,10 +198,3 @@ class Engine:
         """The policies with an interval to settle, and by when."""
         runs = self._profiler.runs
         return {uid: by_s for uid, run in runs.items() if (by_s := run.books.settle_by_s)}
-
-
-def _allow_many_descriptors() -> None:
-    """There is a timer for each rate and CPU."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -29,7 +29,7 @@ from fleetprof.api.protocol import (
 from fleetprof.daemon.address import Address, parse_address
 from fleetprof.errors import BadInputError, FleetprofError
 from fleetprof_agent.engine import MAX_SLEEP_S
-from fleetprof_agent.news import gist
+from fleetprof_agent.news import may_leave_out
 from fleetprof_agent.snapshot import Snapshot
 from fleetprof_agent.trust import Trust
 from fleetprof_agent.uploads import Answer, Uploads
@@ -209,7 +209,7 @@ class Link:
     async def _next_is_due(self, sent: Snapshot | None) -> None:
         """With every other report left out, a measurement is still renewed before it is stale."""
         await self._has_news.wait()
-        if self._fewer_reports and sent and self._latest and gist(self._latest) == gist(sent):
+        if self._fewer_reports and sent and self._latest and may_leave_out(self._latest, sent):
             self._has_news.clear()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(sent.taken_at_s + MAX_SLEEP_S - time.monotonic()):

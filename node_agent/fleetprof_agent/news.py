@@ -5,9 +5,17 @@ from fleetprof.api.policy import PolicySpec
 from fleetprof.verdict.figures import Limits, cpu_tax, ledger_of, target_slowdown
 from fleetprof_agent.snapshot import Snapshot
 
+_SHORTEST_INTERVAL_S = 5
+"""With a report left out, the next has one interval to arrive before a measurement is stale."""
 
-def gist(snapshot: Snapshot) -> list[object]:
-    """Of two snapshots, the second has no news if this is equal."""
+
+def may_leave_out(snapshot: Snapshot, sent: Snapshot) -> bool:
+    specs = (facts.order.spec for facts in snapshot.policies.values())
+    intervals_s = [spec.collection.interval_s for spec in specs if isinstance(spec, PolicySpec)]
+    return min(intervals_s, default=0) >= _SHORTEST_INTERVAL_S and _gist(snapshot) == _gist(sent)
+
+
+def _gist(snapshot: Snapshot) -> list[object]:
     report, facts = snapshot.report, snapshot.policies
     problems = [problem.reason for problem in report.host.problems]
     return [problems, *(_of_policy(each, facts[each.uid].order.spec) for each in report.policies)]

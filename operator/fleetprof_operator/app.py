@@ -5,13 +5,13 @@ import contextlib
 import functools
 import gc
 import logging
-import resource
 import signal
 import time
 from collections.abc import Coroutine
 from typing import Any
 
 from fleetprof import __version__
+from fleetprof.daemon.descriptors import allow_many_descriptors
 from fleetprof.daemon.probes import serve_probes
 from fleetprof_operator.election import Election
 from fleetprof_operator.fetching.audit import Audit
@@ -41,15 +41,9 @@ def run(options: Options) -> None:
         logging.getLogger("kopf").setLevel(logging.WARNING)
     # It logs two lines for every event, each with all of kopf's settings attached.
     logging.getLogger("kopf.objects").setLevel(logging.WARNING)
-    _allow_a_socket_per_node()
+    allow_many_descriptors()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     asyncio.run(_Operator(options).run())
-
-
-def _allow_a_socket_per_node() -> None:
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 class _Operator:

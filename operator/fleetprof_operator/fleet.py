@@ -45,6 +45,8 @@ class Fleet:
         self.policies: dict[str, Policy] = {}
         """By UID."""
         self.nodes: dict[str, Node] = {}
+        self.agent_nodes: set[str] = set()
+        """The nodes on which an agent is expected."""
         self.is_large = False
         self.agents: dict[str, Agent] = {}
         self.selected: dict[str, set[str]] = {}
@@ -142,10 +144,10 @@ class Fleet:
         if node != previous:
             self.nodes[node.name] = node
             self._match(node, now_s, is_new=previous is not None and previous.uid != node.uid)
-            self._note_size()
 
-    def _note_size(self) -> None:
-        is_large = len(self.nodes) > (SMALL_AGAIN if self.is_large else LARGE)
+    def _note_size(self, name: str, has_agent: bool) -> None:
+        (self.agent_nodes.add if has_agent else self.agent_nodes.discard)(name)
+        is_large = len(self.agent_nodes) > (SMALL_AGAIN if self.is_large else LARGE)
         if is_large != self.is_large:
             self.is_large = is_large
             self._tell(self.nodes)
@@ -165,6 +167,7 @@ class Fleet:
                 self.matched[uid].pop(name, None)
             elif name not in self.matched[uid] or is_new:
                 self.matched[uid][name] = now_s
+        self._note_size(name, self.expects_agent(node))
         self._tell([name])
 
     def remove_node(self, name: str, uid: str) -> None:
@@ -175,8 +178,8 @@ class Fleet:
             matched.pop(name, None)
         if name in self.agents and self.agents[name].disconnected_s is not None:
             del self.agents[name]
+        self._note_size(name, has_agent=False)
         self._tell([name])
-        self._note_size()
 
     def put_report(
         self, node: str, version: str, connected_s: float, report: agent_pb2.Report, now_s: float
@@ -217,7 +220,7 @@ class Fleet:
             return True
         return (
             self.synced_s is not None
-            and len(self.nodes) - len(self.agents) >= AWAITED_CROWD
+            and len(self.agent_nodes) - len(self.agents) >= AWAITED_CROWD
             and now_s < self.synced_s + self.grace_s
             and now_s < (latest_s[-1] if latest_s else self.synced_s) + CROWD_WITHIN_S
         )

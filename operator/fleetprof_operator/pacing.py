@@ -18,6 +18,8 @@ from fleetprof_operator.fleet import Fleet
 ROUND_S = 1.0
 _GATHER_S = 0.05
 _SLICE_S = 0.01
+_LONGEST_WORK_S = 0.25
+"""Anything longer was a pause of the whole process, which earns no rest."""
 _REST_PER_WORK, _REST_IN_A_CROWD = 3, 12
 SWEEP_MS_PER_S, SWEEP_MS_AT_ONCE = 80, 250
 
@@ -87,7 +89,7 @@ class Pace:
         try:
             yield
         finally:
-            took_s = time.monotonic() - began_s
+            took_s = min(time.monotonic() - began_s, _LONGEST_WORK_S)
             self._worked_s += took_s
             if looking:
                 self._agenda.charge(took_s)

@@ -8,7 +8,7 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from fleetprof.api.names import API_VERSION, POD_POLICY_PLURAL
@@ -56,15 +56,29 @@ class PolicyWriter:
         self._records: dict[str, _Record] = {}
         self._allowances: dict[str, events.Allowance] = {}
         """A tenant's is its namespace's, so that making a policy anew earns no further Events."""
-        self._pressing: set[str] = set()
-        """These don't wait for their turn: an edit's deadline isn't stored yet, nor is trouble."""
-        fleet.edit_listeners += [self._pressing.add, self._agenda.hurry]
+        self._edited: set[str] = set()
+        self._troubled: set[str] = set()
+        fleet.edit_listeners += [self._edited.add, self._agenda.hurry]
         fleet.verdict_listeners.append(self._hear)
 
     def _hear(self, _node: str, uid: str, is_trouble: bool) -> None:
         self._agenda.hurry(uid)
         if is_trouble:
-            self._pressing.add(uid)
+            self._troubled.add(uid)
+
+    def _round(self) -> Iterator[str]:
+        """A new generation doesn't wait for its turn: its deadline isn't stored yet.
+
+        Nor does trouble, but only once in a round, since nodes near a budget keep crossing it.
+        """
+        jumped: set[str] = set()
+        for due in self._agenda.round():
+            served = {due}
+            while ahead := self._edited - served or self._troubled - jumped - served:
+                served.add(uid := min(ahead))
+                jumped.add(uid)
+                yield uid
+            yield due
 
     def _by_rank(self) -> list[str]:
         policies = self._fleet.policies
@@ -76,12 +90,11 @@ class PolicyWriter:
             self._agenda.hurry(uid)
         while True:
             self._metrics.by_policy.choose(self._fleet)
-            for uid in self._agenda.round():
-                pressing = self._pressing - {uid}
-                self._pressing.clear()
-                for chosen in (*pressing, uid):
-                    await self._visit(chosen)
-                    await self._pace.rest()
+            for uid in self._round():
+                self._edited.discard(uid)
+                self._troubled.discard(uid)
+                await self._visit(uid)
+                await self._pace.rest()
             self._records = {uid: kept for uid, kept in self._records.items() if uid in policies}
             now_s = time.monotonic()
             self._allowances = {k: a for k, a in self._allowances.items() if not a.is_full(now_s)}

@@ -201,7 +201,7 @@ class ControlServer:
         tasks = [
             asyncio.create_task(self._receive(stream, context)),
             asyncio.create_task(self._send(stream, line, context)),
-            asyncio.create_task(self._gate.recheck(stream.held, lambda: len(fleet.nodes))),
+            asyncio.create_task(self._gate.recheck(stream.held, lambda: len(fleet.agent_nodes))),
         ]
         refusal = None
         try:

@@ -138,7 +138,8 @@ def _phase(
     running = reading is not None and reading.facts.is_in_force
     if running and now_s <= agent.received_s + grace_s and agent.disconnected_s is None:
         return _IN_FORCE  # What the rest would find, for nearly every node.
-    # A policy in force is reported on every interval; otherwise only the heartbeat is promised.
+    # A policy in force is reported on at least every other interval;
+    # otherwise only the heartbeat is promised.
     silence_s = min(revision.limits.max_age_s, _SILENCE_S) if running else _SILENCE_S
     lost_s = agent.received_s + silence_s
     if agent.disconnected_s is not None:

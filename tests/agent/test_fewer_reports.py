@@ -17,9 +17,9 @@ from tests.support.scripted_operator import ScriptedOperator
 POLICY = agent_pb2.AssignedPolicy(uid="p", generation=1, spec_json='{"target": {"all": true}}')
 
 
-def snapshot(number, age_s=0, **fields):
-    report = agent_pb2.Report(host={"timers": number}, policies=[obedient(POLICY, **fields)])
-    facts = {"p": PolicyFacts(order_from(POLICY), Memory(), None)}
+def snapshot(number, age_s=0, policy=POLICY, **fields):
+    report = agent_pb2.Report(host={"timers": number}, policies=[obedient(policy, **fields)])
+    facts = {"p": PolicyFacts(order_from(policy), Memory(), None)}
     return Snapshot(report, facts, 0, time.monotonic() - age_s)
 
 
@@ -74,6 +74,12 @@ def test_a_large_one_hears_every_other_of_those_that_only_have_newer_figures():
 def test_news_is_never_left_out_as_it_begins_or_as_it_ends(news):
     steps = snapshot(1), snapshot(2, **news), snapshot(3)
     assert heard(True, *((each, True) for each in steps)) == [1, 2, 3]
+
+
+def test_a_short_interval_leaves_no_room_to_leave_one_out():
+    spec = '{"target": {"all": true}, "collection": {"interval": "1s"}}'
+    brief = agent_pb2.AssignedPolicy(uid="p", generation=1, spec_json=spec)
+    assert heard(True, *((snapshot(n, policy=brief), True) for n in (1, 2))) == [1, 2]
 
 
 def test_a_report_is_not_held_past_the_heartbeat():

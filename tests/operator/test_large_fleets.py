@@ -11,7 +11,7 @@ from fleetprof.api.agent_pb2 import CpuLedger, Measurement
 from fleetprof.api.status import MAX_STATUS_NODES
 from fleetprof.verdict.figures import ledger_of
 from fleetprof.verdict.idle import idleness
-from fleetprof_operator import node_writer
+from fleetprof_operator import node_writer, policy_writer
 from fleetprof_operator.assignment import assignment_for, identity
 from fleetprof_operator.fleet import AWAITED_CROWD, CROWD, CROWD_WITHIN_S, LARGE, SMALL_AGAIN
 from fleetprof_operator.metrics import Metrics
@@ -98,11 +98,12 @@ def test_a_fleet_that_grows_large_is_asked_for_fewer_reports_until_it_is_well_be
     def assignment():
         return assignment_for(sim.fleet, names[0], sim.now.wall)
 
+    sim.node("no-agent", labels={"kubernetes.io/os": "windows"})
     small = assignment()
     sim.node(names[-1])
     assert (small.fewer_reports, assignment().fewer_reports) == (False, True)
     assert identity(small) != identity(assignment())
-    assert woken == set(names)
+    assert woken >= set(names)
 
     woken.clear()
     for name in names[SMALL_AGAIN + 1 :]:
@@ -164,6 +165,29 @@ def test_what_is_urgent_goes_ahead_of_a_backlog_and_does_not_starve_it():
     for key in (NODES[-1], NODES[4], NODES[-1]):
         rounds.agenda.hurry(key)
     assert rounds.next(write_s=0.4 * ROUND_S) == [NODES[-1], NODES[4], NODES[3], *NODES[5:7]]
+
+
+def test_an_edit_and_then_trouble_go_ahead_of_other_policies_but_trouble_once_in_a_round():
+    sim = SimulatedFleet("a")
+    writer = policy_writer.PolicyWriter(sim.fleet, None, None, Metrics(), heartbeat_s=300)
+    visited = []
+
+    async def visit(uid):
+        visited.append(uid)
+        if uid in "abc":
+            writer._hear("a", "y", is_trouble=True)
+        if uid == "a":
+            sim.apply("z", priority=1)
+        if uid == "d":
+            raise asyncio.CancelledError
+
+    for name in "abcdyz":
+        sim.apply(name)
+    writer._edited.clear()
+    writer._visit = visit
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(writer.run())
+    assert "".join(visited) == "azybcd"
 
 
 class RecordingKube:

@@ -52,6 +52,11 @@ class Forecast:
         return min(self.wanted_map_bytes, memory.CEILING_BYTES)
 
     @property
+    def unwinder(self) -> model.Unwinder:
+        """The dearest that any policy uses."""
+        return "Dwarf" if any(each.load.by_table for each in self.policies) else "FramePointer"
+
+    @property
     def timers(self) -> int:
         """On each CPU."""
         return len({policy.load.hz for policy in self.policies})
@@ -83,7 +88,7 @@ def _policy(name: str, spec: PolicySpec, fleet: Fleet, costs: Costs) -> PolicyFo
         at_rate = load._replace(hz=hz)
         return (
             model.tax([at_rate], fleet, costs).total <= max_tax
-            and model.slowdown(at_rate, fleet, costs) <= spec.budget.max_target_slowdown_share
+            and model.slowdown(at_rate, costs) <= spec.budget.max_target_slowdown_share
         )
 
     stacks = model.stacks_per_interval(load, fleet)
@@ -94,7 +99,7 @@ def _policy(name: str, spec: PolicySpec, fleet: Fleet, costs: Costs) -> PolicyFo
         model.traffic([load], fleet, costs),
         model.tax([load], fleet, costs),
         model.worst_tax(load, fleet, costs),
-        model.slowdown(load, fleet, costs),
+        model.slowdown(load, costs),
         model.highest_prime(fits),
         stacks,
         memory.held_stacks(spec, stacks),

@@ -39,7 +39,8 @@ class Fleet:
     """Distinct stacks among a policy's targets on one host. May be infinite."""
     frames: int | None = None
     """How deep stacks are. None: as deep as each policy keeps."""
-    unwinder: Unwinder = "FramePointer"
+    unwinder: Unwinder | None = None
+    """None: as each policy asks."""
     export: Export = "pprof"
 
 
@@ -52,11 +53,13 @@ class Load(NamedTuple):
     streams: bool
     interval_s: float
     lasts_s: float
+    by_table: bool
 
     @classmethod
     def of(cls, spec: PolicySpec, fleet: Fleet) -> "Load":
         depth, lasts_s = spec.sampling.stack_depth, spec.duration_s or math.inf
-        everything = spec.target.all and not spec.target.exclude.cgroups
+        exclude = spec.target.exclude
+        everything = spec.target.all and not (exclude.cgroups or exclude.namespaces)
         return cls(
             spec.sampling.frequency_hz,
             min(depth, fleet.frames or depth),
@@ -64,6 +67,7 @@ class Load(NamedTuple):
             spec.collection.mode == "Stream",
             min(spec.collection.interval_s, lasts_s),
             lasts_s,
+            (fleet.unwinder or spec.sampling.unwind) != "FramePointer",
         )
 
 
@@ -126,17 +130,17 @@ def tax(loads: Sequence[Load], fleet: Fleet, costs: Costs) -> Tax:
     for hz, sharing in by_rate.items():
         ticks = hz * fleet.cores * fleet.busy
         interrupt_ns += ticks * costs.tick_ns
-        bpf_ns += ticks * _bpf_ns_per_tick(sharing, fleet, costs)
+        bpf_ns += ticks * _bpf_ns_per_tick(sharing, costs)
     agent_ns = sum(_agent_ns_per_s(load, fleet, costs) for load in loads)
     fixed_ns = costs.idle_ns_per_s + costs.interval_ns / min(load.interval_s for load in loads)
     fixed_ns += costs.start_ns / min(load.lasts_s for load in loads)
     return Tax(*(ns / (fleet.cores * 1e9) for ns in (interrupt_ns, bpf_ns, agent_ns, fixed_ns)))
 
 
-def slowdown(load: Load, fleet: Fleet, costs: Costs) -> float:
+def slowdown(load: Load, costs: Costs) -> float:
     """The kernel's time on the targets' threads, over their own CPU time."""
     on_target = load._replace(share=1.0)
-    return load.hz * (costs.tick_ns + _bpf_ns_per_tick([on_target], fleet, costs)) / 1e9
+    return load.hz * (costs.tick_ns + _bpf_ns_per_tick([on_target], costs)) / 1e9
 
 
 def worst_tax(load: Load, fleet: Fleet, costs: Costs) -> float:
@@ -151,14 +155,13 @@ def highest_prime(fits: Callable[[int], bool]) -> int | None:
     return highest_rate_up_to(highest) if highest >= 2 else None
 
 
-def _bpf_ns_per_tick(sharing: Sequence[Load], fleet: Fleet, costs: Costs) -> float:
-    """A stack is walked once for a timer's policies, whose targets overlap only if they must."""
-    frame_ns = costs.frame_ns + (costs.table_frame_ns if fleet.unwinder == "Dwarf" else 0)
-    spent_ns, unwalked = costs.filter_ns, 1.0
+def _bpf_ns_per_tick(sharing: Sequence[Load], costs: Costs) -> float:
+    """A stack is walked once each way for a timer's policies, whose targets overlap least."""
+    spent_ns, unwalked = costs.filter_ns, {False: 1.0, True: 1.0}
     for load in sorted(sharing, key=lambda load: -load.frames):
-        walked = min(load.share, unwalked)
-        unwalked -= walked
-        spent_ns += walked * load.frames * frame_ns
+        walked = min(load.share, unwalked[load.by_table])
+        unwalked[load.by_table] -= walked
+        spent_ns += walked * load.frames * (costs.frame_ns + load.by_table * costs.table_frame_ns)
         spent_ns += load.share * (costs.sample_ns + load.streams * costs.stream_bpf_ns)
     coldness = math.log(WARM_HZ / sharing[0].hz) / math.log(WARM_HZ / COLD_HZ)
     return spent_ns * (1 + (costs.cold_factor - 1) * min(max(coldness, 0), 1))

@@ -22,7 +22,7 @@ def text_lines(plan: Forecast) -> Iterator[str]:
     fleet, bases = plan.fleet, wording.bases(plan)
     yield (
         f"Predicted for {counted(fleet.nodes, 'node')} of {counted(fleet.cores, 'core')}, "
-        f"with {fleet.unwinder} unwinding and {fleet.export} export"
+        f"with {plan.unwinder} unwinding and {fleet.export} export"
     )
     sections = [(_title(each), [*_policy_rows(each, fleet.nodes)]) for each in plan.policies]
     if len(sections) > 1:
@@ -56,7 +56,7 @@ def as_json(plan: Forecast) -> str:
         "cores": fleet.cores,
         "busy": fleet.busy,
         "stacks": fleet.stacks,
-        "unwinder": fleet.unwinder,
+        "unwinder": plan.unwinder,
         "export": fleet.export,
         "policies": [_policy_json(policy, fleet.nodes) for policy in plan.policies],
         "total": {

@@ -27,7 +27,7 @@ def bases(plan: Forecast) -> dict[str, str]:
         "compressed": "from a synthetic profile",
         "memory": "",
     }
-    if fleet.unwinder == "Dwarf":
+    if plan.unwinder == "Dwarf":
         for figure in ("bpf", "tax", "slowdown"):
             found[figure] = mixed
         found["memory"] = "without unwind tables"
@@ -65,9 +65,9 @@ def assumptions(plan: Forecast) -> Iterator[str]:
             f"Costs are from {sources[BENCHMARK]}. The cost of a tick differs threefold between "
             "like machines: for yours, add --measure on one of the nodes."
         )
-    if fleet.unwinder == "Dwarf":
+    if plan.unwinder == "Dwarf":
         source = sources[plan.costs.origins["table_frame_ns"]]
-        yield f"Every frame is unwound by table, whose further cost is from {source}."
+        yield f"With Auto or Dwarf, every frame is unwound by table, at a cost from {source}."
     else:
         yield "Stacks follow frame pointers, as under unwind: FramePointer."
     if fleet.export == "otlp":

@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 from fleetprof.api import agent_pb2
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Frame, FrameKind, Stack
 from fleetprof.verdict.quality import MAX_CULPRITS
 from fleetprof_agent.problems import Problem
-from fleetprof_agent.sampling.stacks import RawStack
+from fleetprof_agent.sampling.stacks import Nameless, RawStack
 from fleetprof_agent.symbols.jit_maps import MapReport, MapState
 from fleetprof_agent.symbols.mappings import ProcessImage
 from fleetprof_agent.unwind.stops import Stop
@@ -146,10 +147,9 @@ class Judge:
                 quality.stops[stop or _UNKNOWN_STOP] += count
                 problem = _STOPS[stop or (Stop.BROKEN_CHAIN if raw.image else Stop.UNKNOWN_CODE)]
                 blames.append(Blame(_last_binary(code) or stack.process, problem))
-        # The test of the name spares nearly every frame the exact one.
-        suspects = [each for each in code if "+0x" in each.name or each.name == each.binary]
-        nameless = [each for each in suspects if not each.is_named]
-        for binary, kind in {(each.binary, each.kind) for each in nameless}:
+        nameless = raw.nameless or _nameless(code)
+        raw.nameless = raw.named and nameless
+        for binary, kind in nameless.places:
             if kind is FrameKind.KERNEL:
                 blames.append(Blame(binary, _NO_KERNEL_SYMBOLS))
             elif raw.image and (kind is FrameKind.JIT or binary == _ANONYMOUS):
@@ -162,7 +162,7 @@ class Judge:
             quality.blames[blame] += count
         quality.samples += count
         quality.frames += len(code) * count
-        quality.named_frames += (len(code) - len(nameless)) * count
+        quality.named_frames += (len(code) - nameless.frames) * count
 
     def _python_problem(self, raw: RawStack) -> Problem | None:
         if raw.image is None or raw.python is None:
@@ -178,6 +178,16 @@ class Judge:
             message = f"Its generated code has no names. {report.message}"
             self._of_jit[image] = Problem(reason, message)
         return self._of_jit[image]
+
+
+def _nameless(code: tuple[Frame, ...]) -> Nameless:
+    # The test of the name spares nearly every frame the exact one.
+    suspects = [each for each in code if "+0x" in each.name or each.name == each.binary]
+    places = [(each.binary, each.kind) for each in suspects if not each.is_named]
+    return _shared_nameless(len(places), frozenset(places))
+
+
+_shared_nameless = lru_cache(maxsize=1024)(Nameless)
 
 
 def _last_binary(code: tuple[Frame, ...]) -> str:

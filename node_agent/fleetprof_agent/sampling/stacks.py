@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from ctypes import sizeof
 from typing import Any, NamedTuple
 
-from fleetprof.profiles.model import STATES, Stack
+from fleetprof.profiles.model import STATES, FrameKind, Stack
 from fleetprof_agent.host import CLOCK_TICK_NS
 from fleetprof_agent.interpreters.table import PythonTable
 from fleetprof_agent.sampling.layout import shared, unpacker
@@ -31,6 +31,14 @@ unpack_header = unpacker(shared.stack_header)
 _ADDRESS = struct.Struct("Q")
 
 
+class Nameless(NamedTuple):
+    """The frames of a stack that have no name."""
+
+    frames: int
+    places: frozenset[tuple[str, FrameKind]]
+    """Their binaries and kinds."""
+
+
 class RawStack:
     """A stack as addresses. Equal only to itself."""
 
@@ -41,6 +49,7 @@ class RawStack:
         "covered_by",
         "image",
         "named",
+        "nameless",
         "python",
         "state",
     )
@@ -59,6 +68,8 @@ class RawStack:
         self.python: PythonTable | None = None
         self.named: Stack | None = None
         """Filled in by whoever names it first."""
+        self.nameless: Nameless | None = None
+        """Of `named`, once that has been judged."""
         self.state = ""
         """Off-CPU, the thread's."""
         self._by_state: dict[str, RawStack] | None = None

@@ -105,8 +105,8 @@ class Unwinder:
         else:
             while self._processes:
                 self._remove(self._processes.popitem()[1])
-        # The rest is kept for the mappings of processes to come.
-        self._tables.max_bytes = max_bytes - max(self._pages * BYTES_PER_PAGE, max_bytes // 16)
+        # A sixteenth is kept for the mappings of processes to come.
+        self._tables.max_bytes = max(max_bytes * 15 // 16 - self._pages * BYTES_PER_PAGE, 0)
         self._tables.review()
 
     def close(self) -> None:

@@ -16,8 +16,8 @@ FREE = Costs(**dict.fromkeys(NAMES, 0) | {"cold_factor": 1})
 TEN_CORES = Fleet(cores=10)
 
 
-def spec(hz=1000, depth=50, **rest):
-    sampling = {"frequencyHz": hz, "stackDepth": depth}
+def spec(hz=1000, depth=50, unwind="FramePointer", **rest):
+    sampling = {"frequencyHz": hz, "stackDepth": depth, "unwind": unwind}
     return parse_spec({"target": {"pids": [1]}, "sampling": sampling, **rest})
 
 
@@ -34,6 +34,19 @@ def test_filtered_ticks_cost_an_interrupt_and_idle_cpus_cost_nothing():
     assert policy.tax == pytest.approx((0.005, 0.0004, 0, 0))
     # The target feels every one of its own 1,000 ticks a second, however small it is.
     assert policy.slowdown == pytest.approx(0.0162)
+
+
+def test_each_policy_pays_for_its_own_unwinder_and_the_node_for_both_walks():
+    found = plan(spec(), spec(unwind="Auto"), frame_ns=100, table_frame_ns=60)
+    assert [each.tax.bpf for each in found.policies] == pytest.approx([0.005, 0.008])
+    assert found.tax.bpf == pytest.approx(0.013)
+
+
+@pytest.mark.parametrize("exclude", [{"cgroups": ["/a"]}, {"namespaces": ["a"]}])
+def test_with_any_exclusion_a_policy_on_everything_has_only_the_targets_share(exclude):
+    fleet = replace(TEN_CORES, target_share=0.1)
+    found = plan(spec(target={"all": True, "exclude": exclude}), fleet=fleet)
+    assert found.traffic.samples == pytest.approx(1000)
 
 
 def test_a_policy_on_everything_takes_all_of_the_busy_time():
