@@ -74,7 +74,7 @@ operator:
   replicas: 2
   # docs/install.md says how these are sized.
   resources:
-    requests: {cpu: 50m, memory: 192Mi}
+    requests: {cpu: 150m, memory: 192Mi}
     limits: {memory: 1Gi}
   # Let a drain evict only one replica at a time. A single replica gets no budget.
   podDisruptionBudget: true
