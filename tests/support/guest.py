@@ -66,6 +66,12 @@ def pytest_collection_finish(session):
         listing.write_text("\n".join([" ".join(files), summary, *reasons]))
 
 
+def pytest_runtest_logreport(report):
+    """A whole run is too long to wait for its summary."""
+    if report.failed:
+        print(f"\n{report.nodeid}:", report.longreprtext, sep="\n", flush=True)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def emulated():
     from tests.support.emulation import accommodate

@@ -169,7 +169,9 @@ def test_a_table_that_does_not_fit_says_so_and_gets_an_idle_ones_room(
 ):
     """A static program's table is about 70 KB, and the room is made to hold one."""
     builds = [compile_c("frameless.c", folder / f"O{n}", "-static", f"-O{n}") for n in (1, 2)]
-    field.start("one", builds[0], "sort")
+    first = field.start("one", builds[0], "sort")
+    # Or the tables of what it is before its exec would count towards the room.
+    field.rig.wait(lambda: Path(f"/proc/{first.pid}/comm").read_text() == "O1\n")
     field.rig.apply(tight=unwinding(all=True))
     field.wait("tight", 10, process="O1")
     room, sampler = field.unwinder.bytes * 3 // 2, field.rig._engine._profiler.kernel.sampler
