@@ -15,6 +15,7 @@ from tools import waiting
 
 _PATIENCE = 5
 """How many times longer a test may wait for a condition."""
+_UNWINDING_HZ = 199
 _NEEDS_A_CLUSTER = ("cluster", "kubelets")
 _FIRST = "tests/kernels/test_verifier.py"
 _STOCKING = pytest.StashKey[subprocess.Popen]()
@@ -74,9 +75,11 @@ def pytest_runtest_logreport(report):
 
 @pytest.fixture(scope="session", autouse=True)
 def emulated():
+    from tests.support import unwinding
     from tests.support.emulation import accommodate
 
     accommodate()
+    unwinding.most_hz = _UNWINDING_HZ
     waiting.patience = _PATIENCE
 
 

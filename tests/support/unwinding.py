@@ -13,6 +13,9 @@ from fleetprof_agent.unwind.stops import Stop
 from tests.support.rig import Rig, spec, tally
 from tests.support.workloads import Yard
 
+most_hz = 10_000
+"""Lowered in the guest, where a deep unwind can take as long as a fast timer's whole period."""
+
 
 @dataclass
 class Sampled:
@@ -56,7 +59,7 @@ def _chain(stack):
 
 
 def unwinding(mode="Auto", depth=512, hz=997, **target):
-    made = spec(hz=hz, depth=depth, kernel=False, **target)
+    made = spec(hz=min(hz, most_hz), depth=depth, kernel=False, **target)
     made["sampling"]["unwind"] = mode
     return made
 
