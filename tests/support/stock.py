@@ -5,6 +5,8 @@ import os
 import re
 import shutil
 import sys
+import tempfile
+from pathlib import Path
 
 from fleetprof_agent.preparation.products import UnusableError
 from fleetprof_agent.symbols.kallsyms import KALLSYMS
@@ -15,7 +17,21 @@ _WORKLOADS = [("shapes",), ("frameless", "-O2", "-fomit-frame-pointer")]
 _PROGRAMS = ("sh", "setpriv", "/usr/bin/python3")
 
 
-def stock_on_the_host():
+def _for_a_full_run(folder):
+    """The largest programs that the other tests run, made here just as they make them."""
+    from benchmarks.programs import compile_c
+    from tests.support import pythons
+    from tools.pythons import SUPPORTED
+
+    yield from (pythons.python(version) for version in SUPPORTED)
+    yield pythons.stripped(pythons.python("3.12"), "app")
+    yield pythons.embedding("3.13")[-1]
+    builds = [("gcc", "-static", f"-O{n}") for n in (1, 2)]
+    for n, (compiler, *flags) in enumerate([*builds, ("musl-gcc",), ("musl-gcc", "-static")]):
+        yield compile_c("frameless.c", folder / str(n), *flags, compiler=compiler)
+
+
+def stock_on_the_host(more=()):
     from fleetprof_agent.interpreters.builds import INSPECTION
     from fleetprof_agent.symbols.loader import SYMBOLS
     from fleetprof_agent.unwind.product import UNWIND_TABLE
@@ -23,7 +39,8 @@ def stock_on_the_host():
     from tools import host
 
     programs = [*(built(*each) for each in _WORKLOADS), *filter(None, map(shutil.which, _PROGRAMS))]
-    libraries = re.findall(r"(/\S+) \(0x", host.run(["ldd", *programs]).stdout)
+    programs += more
+    libraries = re.findall(r"(/\S+) \(0x", host.run(["ldd", *programs], check=False).stdout)
     for path in set(map(os.path.realpath, programs + libraries)):
         for product in (SYMBOLS, UNWIND_TABLE, INSPECTION):
             key = file_key(product.function, path)
@@ -35,5 +52,8 @@ def stock_on_the_host():
 if __name__ == "__main__":
     if sys.argv[1:] == ["kernel"]:
         shelve_table("fleetprof_agent.symbols.kallsyms:kernel_table", KALLSYMS, kernel_key())
+    elif sys.argv[1:] == ["full"]:
+        with tempfile.TemporaryDirectory() as scratch:
+            stock_on_the_host(_for_a_full_run(Path(scratch)))
     else:
         stock_on_the_host()

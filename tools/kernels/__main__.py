@@ -53,7 +53,7 @@ def command(
     python = guest_python()
     files, left_out = _collect(python, _QUICK_PATHS if quick else "tests", pytest_args)
     print(left_out, flush=True)
-    environment = _ENVIRONMENT | _prepare(python) | {"CI": os.environ.get("CI", "")}
+    environment = _ENVIRONMENT | _prepare(python, quick) | {"CI": os.environ.get("CI", "")}
     pytest = [
         *(str(python), *_PYTEST, *_PLUGIN, "--verbose", "-o", f"testpaths={files}"),
         *("-o", f"timeout={min(deadline_s // 2, _MAX_TEST_S)}"),
@@ -99,7 +99,7 @@ def _collect(python: Path, paths: str, pytest_args: tuple[str, ...]) -> tuple[st
     return files, left_out
 
 
-def _prepare(python: Path) -> dict[str, str]:
+def _prepare(python: Path, quick: bool) -> dict[str, str]:
     """Does here what would take the guest thirty times as long, and gives it the way there."""
     folders = [*SOURCE_ROOTS, "tools", "tests/support", sysconfig.get_path("purelib")]
     compile_all = [sys.executable, "-m", "compileall", "-qq", *folders]
@@ -109,7 +109,7 @@ def _prepare(python: Path) -> dict[str, str]:
     stocked = host.cache_folder() / "shelves" / entry_prefix("shelf", 1)
     stocked.mkdir(parents=True, exist_ok=True)
     stock = ["env", f"{shelf.VARIABLE}={stocked}", str(python), "-m", "tests.support.stock"]
-    host.run(stock, cwd=host.CHECKOUT, timeout_s=600)
+    host.run([*stock, "quick" if quick else "full"], cwd=host.CHECKOUT, timeout_s=600)
     return bytecode.environment() | {shelf.VARIABLE: f"/var/tmp:{stocked}"}
 
 
