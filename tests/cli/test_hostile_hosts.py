@@ -60,6 +60,7 @@ def test_without_bcc_the_package_is_named():
     assert "python3-bpfcc" in findings["BPF"]["detail"]
 
 
+@not_emulated.TICK_RATE
 def test_without_btf_sampling_goes_on_and_the_depth_in_force_is_reported(tmp_path):
     status, counts, said = record(tmp_path, NO_BTF, "--depth", 300, shape=("deep", 200, 0.5))
 

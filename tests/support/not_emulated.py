@@ -9,3 +9,6 @@ TICK_COST = pytest.mark.not_emulated("rests on what a real tick costs")
 TOO_LONG = pytest.mark.not_emulated(
     "builds or runs a large program, such as the JVM, which would take many minutes"
 )
+TOO_BRIEF = pytest.mark.not_emulated(
+    "has a process that ends before an emulated agent can read its mappings"
+)

@@ -9,6 +9,7 @@ import pytest
 from fleetprof.api.policy import parse_spec
 from fleetprof.api.units import parse_percent
 from fleetprof.verdict.node import node_entry
+from tests.support import not_emulated
 from tests.support.rig import spec
 from tests.support.workloads import built
 
@@ -20,6 +21,7 @@ def quality_in_status(data, report):
     return entry.quality
 
 
+@not_emulated.TOO_BRIEF
 def test_each_flaw_is_laid_at_its_own_binary_with_its_share(rig, yard, tmp_path):
     stripped = shutil.copy(built("shapes"), tmp_path / "stripped")
     subprocess.run(["strip", stripped], check=True)

@@ -111,6 +111,7 @@ def test_a_loss_is_shown_then_mended_and_cleared_by_a_whole_clean_interval(
     assert rig.profiles["p"].intervals[0].ledger.dropped
 
 
+@not_emulated.TICK_RATE
 def test_a_ring_that_overflowed_is_grown(rig, yard, monkeypatch):
     rig.apply(p=spec(hz=4999, depth=512, all=True))
     rig.wait(lambda: rig.report("p").HasField("measurement"))
