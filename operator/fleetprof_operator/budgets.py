@@ -8,6 +8,7 @@ from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import Cause
 from fleetprof.api.status import Condition
 from fleetprof.api.units import format_percent
+from fleetprof.listing import some
 from fleetprof.verdict.conditions import (
     OVER_BUDGET,
     SAMPLES_DROPPED,
@@ -16,7 +17,7 @@ from fleetprof.verdict.conditions import (
 )
 from fleetprof_operator.readiness import NO_NODES, OnNode
 from fleetprof_operator.resources import INVALID_SPEC
-from fleetprof_operator.standing import Standing, some
+from fleetprof_operator.standing import Standing
 
 
 class Budget(NamedTuple):
@@ -88,9 +89,7 @@ def judge(
         worst = on_node(breached[0], budget.type)
         words = [worst.message]
         if len(breached) > 1:
-            shown = ", ".join(map(with_figure, breached[1:3]))
-            more = f" and {len(breached) - 3} more" if len(breached) > 3 else ""
-            words.append(f"Also over: {shown}{more}.")
+            words.append(f"Also over: {some(map(with_figure, breached[1:]), 2)}.")
         if len(standings) > 1:
             words.insert(0, f"Over budget on {len(breached)} of {nodes}.")
         return worst._replace(message=" ".join(words))

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from fleetprof.api.protocol import in_force
 from fleetprof.api.status import Condition
+from fleetprof.listing import some
 from fleetprof.verdict.conditions import EXPORT_FAILED, NOT_MEASURED, Verdict, counted
 from fleetprof.verdict.exports import RETRYING
 from fleetprof_operator.readiness import OnNode
-from fleetprof_operator.standing import Standing, some
+from fleetprof_operator.standing import Standing
 
 
 def judge(

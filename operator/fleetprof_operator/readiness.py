@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from fleetprof.api.describe import describe_nodes, describe_target
 from fleetprof.api.protocol import State
 from fleetprof.api.status import Condition
+from fleetprof.listing import some
 from fleetprof.verdict.conditions import (
     PROGRESSING,
     READY,
@@ -20,7 +21,7 @@ from fleetprof.verdict.idle import Idle
 from fleetprof.verdict.node import activity
 from fleetprof_operator.namespaces import MAX_SELECTED, Selection
 from fleetprof_operator.resources import INVALID_SPEC, Policy, Revision
-from fleetprof_operator.standing import BROKEN, Phase, Standing, absence, some
+from fleetprof_operator.standing import BROKEN, Phase, Standing, absence
 
 NO_NODES = "NoNodes"
 NODES_JOINING = "NodesJoining"

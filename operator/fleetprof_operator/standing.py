@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from fleetprof.api.protocol import REPORT_HEARTBEAT_S, Cause, State
 from fleetprof.api.status import NodeEntry
+from fleetprof.listing import some
 from fleetprof.verdict.conditions import AGENT_MISSING, Verdict
 from fleetprof.verdict.idle import Idle
 from fleetprof.verdict.node import node_entry
@@ -199,10 +200,3 @@ def absence(phase: Phase, nodes: Iterable[str], generation: int) -> Verdict | No
             "in force. See its log.",
         )
     return None
-
-
-def some(names: Iterable[str], limit: int = 3) -> str:
-    """The first few, and how many more there are."""
-    names = list(names)
-    shown = ", ".join(names[:limit])
-    return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown

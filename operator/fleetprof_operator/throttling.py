@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from fleetprof.api.protocol import State
 from fleetprof.api.status import Condition
+from fleetprof.listing import some
 from fleetprof.verdict.blocks import share_of_blocks
 from fleetprof.verdict.conditions import THROTTLED, Verdict, counted
 from fleetprof.verdict.restraint import NO_RATE_FITS, NOT_THROTTLED
 from fleetprof_operator.budgets import unsettling
 from fleetprof_operator.readiness import NO_NODES, OnNode
-from fleetprof_operator.standing import Standing, some
+from fleetprof_operator.standing import Standing
 
 
 def judge(standings: Sequence[Standing], previous: Condition | None, on_node: OnNode) -> Verdict:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 from fleetprof.api.status import Dropped, LastBreach, Summary, format_time
+from fleetprof.listing import some
 from fleetprof.verdict.conditions import counted
 from fleetprof_cli.exits import ExitCode
 from fleetprof_cli.overview.layout import Span
@@ -28,7 +29,6 @@ _STYLES = (
     | dict.fromkeys((*UNJUDGED, Verdict.THROTTLED), "yellow")
     | {Verdict.OK: "green", Verdict.IDLE: "dim"}
 )
-_MAX_NAMES = 3
 
 
 def verdict_cell(verdict: Verdict) -> Span:
@@ -133,7 +133,7 @@ def _verdicts(overview: Overview) -> str:
         there = f"is no policy {overview.only}" if overview.only else "are no policies"
         return f"No verdict: there {there}, so nothing is measured."
     parts = [
-        f"{label}: {_some(names)}."
+        f"{label}: {some(names)}."
         for label, verdicts in (
             ("Flagged", FLAGGED),
             ("No verdict", UNJUDGED),
@@ -144,8 +144,3 @@ def _verdicts(overview: Overview) -> str:
     if overview.exit_code is ExitCode.FINE:
         parts.insert(0, "Nothing is over a budget.")
     return " ".join(parts) or "No verdict: no policy is running, so nothing is measured."
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MAX_NAMES:,} more" if len(names) > _MAX_NAMES else ""
-    return ", ".join(names[:_MAX_NAMES]) + more

@@ -6,6 +6,7 @@ from fleetprof.api.pod_target import PodTarget
 from fleetprof.api.policy import OffCpu, PolicySpec
 from fleetprof.api.rates import nearest_safe_prime, worst_beat
 from fleetprof.api.selector import LabelSelector, Requirement
+from fleetprof.listing import some
 
 # These words go into conditions, whose size is bounded.
 _MAX_NAMED = 3
@@ -47,9 +48,7 @@ def _pods(pods: PodTarget) -> str:
 
 
 def _labels(selector: LabelSelector) -> str:
-    terms = _terms(selector)
-    words = " and ".join(map(_shorten, terms[:_MAX_NAMED]))
-    return f"{words} and {len(terms) - _MAX_NAMED} more" if len(terms) > _MAX_NAMED else words
+    return some(map(_shorten, _terms(selector)), _MAX_NAMED, " and ")
 
 
 def _terms(selector: LabelSelector) -> list[str]:
@@ -119,9 +118,7 @@ def _named(noun: str, items: Sequence[object]) -> str:
 
 
 def _some(items: Sequence[object]) -> str:
-    names = list(dict.fromkeys(map(str, items)))
-    words = ", ".join(map(_shorten, names[:_MAX_NAMED]))
-    return f"{words} and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else words
+    return some(map(_shorten, dict.fromkeys(map(str, items))), _MAX_NAMED)
 
 
 def _shorten(name: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from fleetprof.listing import some
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.reporters.escaping import printable
 
@@ -84,9 +85,7 @@ def by_cause(pairs: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def some_names(names: Iterable[str]) -> str:
-    every = sorted(set(names))
-    more = len(every) - _MAX_NAMED
-    return ", ".join(every[:_MAX_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+    return some(sorted(set(names)), _MAX_NAMED)
 
 
 def describe_missing(missing: Iterable[Missing]) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fleetprof.api.policy import Target
+from fleetprof.listing import some
 from fleetprof_agent.host import nested_pid_namespace
 from fleetprof_agent.problems import Problem, ProblemError
 from fleetprof_agent.targets.cgroups import CgroupTree, is_within
@@ -159,6 +160,4 @@ class Resolver:
 
 
 def missing(why: str, names: Sequence[str]) -> Problem:
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    listed = ", ".join(name[:120] for name in names[:3])
-    return Problem("TargetMissing", f"{why}: {listed}{more}.")
+    return Problem("TargetMissing", f"{why}: {some(name[:120] for name in names)}.")

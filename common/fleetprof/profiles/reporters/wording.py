@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from fleetprof.api.units import format_percent
+from fleetprof.listing import some
 from fleetprof.profiles.coverage import describe_missing
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import INCOMPLETE, SAMPLES, TRUNCATED
@@ -216,9 +217,7 @@ def title(totals: Totals) -> str:
 
 
 def listing(names: set[str]) -> str:
-    shown = [printable(name) for name in sorted(names)[:_MAX_LISTED]]
-    more = len(names) - len(shown)
-    return ", ".join(shown) + (f" and {more:,} more" if more else "")
+    return some(map(printable, sorted(names)), _MAX_LISTED)
 
 
 def seconds(duration_ns: int) -> str:
