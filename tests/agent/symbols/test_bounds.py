@@ -1,5 +1,6 @@
 """Descriptors, memory, CPU time and privileges."""
 
+import gc
 import os
 import resource
 import shutil
@@ -77,6 +78,7 @@ def test_a_command_that_runs_again_is_read_once(app, start, binaries, frame_at, 
 
 
 def test_descriptors_and_tables_stay_flat_as_binaries_come_and_go(app, start, binaries, frame_at):
+    gc.collect()  # Earlier tests' garbage holds files, and their threads open and close sockets.
     usage = set()
     for number in range(40):
         path = shutil.copy(app, app.with_name(f"copy{number}"))
@@ -85,7 +87,7 @@ def test_descriptors_and_tables_stay_flat_as_binaries_come_and_go(app, start, bi
         assert frame.name == "subject"
         puppet.end()
         path.unlink()
-        usage.add((len(os.listdir("/proc/self/fd")), binaries.descriptors, binaries.table_bytes))
+        usage.add((len(descriptors_under("/")), binaries.descriptors, binaries.table_bytes))
     assert len(usage) == 1
 
 
