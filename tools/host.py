@@ -85,6 +85,8 @@ def cached(name: str, fill: Callable[[Path], None]) -> Path:
     it is marked complete. `fill` gets a path that doesn't exist yet.
     """
     entry = cache_folder() / name
+    if is_cached(name):  # With no lock, since the QEMU guest can't write here.
+        return entry
     entry.parent.mkdir(parents=True, exist_ok=True)
     with (entry.parent / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -104,7 +104,7 @@ def test_a_recording_of_a_pid_ends_when_it_exits(yard, tmp_path):
 
 
 @pytest.mark.bpf
-@not_emulated.TICK_RATE
+@not_emulated.TICK_COST
 def test_a_policy_ends_with_its_duration_and_a_missing_target_is_said(yard, tmp_path):
     brief = {"duration": "1s", **GENEROUS}
     policies = write_policies(

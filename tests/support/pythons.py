@@ -16,6 +16,8 @@ from tools.pythons import find_python
 
 SNAKE = SOURCES / "snake.py"
 DEBIANS = Path("/usr/bin/python3")
+UNSUPPORTED = {"3.9": "CPython 3.9.", "3.15": "CPython 3.15.", "3.13t": "a free-threaded build"}
+"""With what the status says that each is."""
 
 
 def python(version):

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -15,6 +16,7 @@ from tools.kernels import shelf
 
 _WORKLOADS = [("shapes",), ("frameless", "-O2", "-fomit-frame-pointer")]
 _PROGRAMS = ("sh", "setpriv", "/usr/bin/python3")
+_MAPS_OF_THE_SNAKE = "import asyncio, ctypes, hashlib; print(open('/proc/self/maps').read())"
 
 
 def _for_a_full_run(folder):
@@ -23,7 +25,9 @@ def _for_a_full_run(folder):
     from tests.support import pythons
     from tools.pythons import SUPPORTED
 
-    yield from (pythons.python(version) for version in SUPPORTED)
+    for python in (pythons.DEBIANS, *map(pythons.python, (*SUPPORTED, *pythons.UNSUPPORTED))):
+        maps = subprocess.check_output([python, "-c", _MAPS_OF_THE_SNAKE], text=True)
+        yield from re.findall(r" r-xp .* (/.*)", maps)
     yield pythons.stripped(pythons.python("3.12"), "app")
     yield pythons.embedding("3.13")[-1]
     builds = [("gcc", "-static", f"-O{n}") for n in (1, 2)]

@@ -58,8 +58,12 @@ def _chain(stack):
     return " ".join(words)
 
 
+def bearable(hz=997):
+    return min(hz, most_hz)
+
+
 def unwinding(mode="Auto", depth=512, hz=997, **target):
-    made = spec(hz=min(hz, most_hz), depth=depth, kernel=False, **target)
+    made = spec(hz=bearable(hz), depth=depth, kernel=False, **target)
     made["sampling"]["unwind"] = mode
     return made
 

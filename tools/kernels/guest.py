@@ -80,6 +80,7 @@ def _job(argv: Sequence[str], environment: Mapping[str, str]) -> str:
     variables = {
         "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
         "HOME": "/tmp",
+        "XDG_CACHE_HOME": str(host.cache_folder().parent),
         "LANG": "C.UTF-8",
         "FLEETPROF_GUEST": "1",
         **environment,

@@ -14,6 +14,7 @@ from fleetprof_agent.interpreters import probe
 from tests.support import pythons
 from tests.support.pythons import SNAKE, functions, gather, python, python_frames, share, where
 from tests.support.rig import Rig, by_pid, names, spec, tally
+from tests.support.unwinding import bearable
 from tests.support.workloads import Yard, built
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
@@ -49,7 +50,8 @@ class Scene:
 @pytest.fixture(scope="module")
 def running():
     with Yard() as yard, Rig(yard.root) as rig:
-        rig.apply(all=spec(all=True))
+        yard.cgroup("app")
+        rig.apply(all=spec(bearable(), all=True))
         yield yard, rig
 
 
@@ -135,10 +137,7 @@ def test_corrupt_frames_end_a_stack_and_invent_nothing(scene):
     assert functions(stacks["lengths"]) == ["[python]", "damaged", "<module>"]
 
 
-@pytest.mark.parametrize(
-    ("version", "what"),
-    [("3.9", "CPython 3.9."), ("3.15", "CPython 3.15."), ("3.13t", "a free-threaded build")],
-)
+@pytest.mark.parametrize(("version", "what"), pythons.UNSUPPORTED.items())
 def test_other_versions_and_builds_have_native_frames_and_say_why(scene, version, what):
     workload = scene.start(python(version), SNAKE, "forever")
     words = f"{python(version)} has only native frames: it is {what}"

@@ -11,12 +11,13 @@ from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, FrameKind
 from tests.support import pythons
 from tests.support.pythons import SNAKE, functions, line_of, python_frames, share, where
 from tests.support.rig import Rig, names, spec
+from tests.support.unwinding import bearable
 from tests.support.workloads import Yard
 from tools.pythons import SUPPORTED
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 
-CPU_S = 1.2
+SAMPLES, TO_WARM_UP = 1200, 200
 LOOP = "_PyEval_EvalFrameDefault"
 CONTAINER = ["unshare", "--pid", "--mount-proc", "--kill-child"]
 BUILDS = {
@@ -37,13 +38,13 @@ def _interpreter_in(yard, cgroup):
     return next((int(pid) for pid in pids if len(os.listdir(f"/proc/{pid}/task")) > 43), None)
 
 
-def _run(rig, pid, cpu_s):
-    """Lets a process have that much more CPU time. One at a time, or the worker would starve."""
+def _run(rig, pid, ticks):
+    """Lets a process run for that many more ticks. One at a time, or the worker would starve."""
 
     def used_s():
         return time.clock_gettime(~pid << 3 | 2)
 
-    goal_s = used_s() + cpu_s
+    goal_s = used_s() + ticks / bearable()
     os.kill(pid, signal.SIGCONT)
     rig.wait(lambda: used_s() >= goal_s, "the workload")
     os.kill(pid, signal.SIGSTOP)
@@ -53,7 +54,7 @@ def _run(rig, pid, cpu_s):
 def profiles():
     """By policy and build, from when all tables were loaded."""
     commands = {build: command() for build, command in BUILDS.items()}
-    specs = {name: spec(depth=depth, all=True) for name, depth in DEPTHS.items()}
+    specs = {name: spec(bearable(), depth, all=True) for name, depth in DEPTHS.items()}
     specs["by-frame-pointer"]["sampling"]["unwind"] = "FramePointer"
     with Yard() as yard, Rig(yard.root) as rig:
         rig.apply(**specs)
@@ -62,15 +63,15 @@ def profiles():
             yard.hold(build, *command, SNAKE, "shapes").go()
             pid = rig.wait(lambda build=build: _interpreter_in(yard, build), build)
             pids[pid] = build
-            _run(rig, pid, 0.2)
+            _run(rig, pid, TO_WARM_UP)
         rig.wait(lambda: pythons.probe_of(rig).pids >= pids.keys(), "the programs for CPython")
         for pid in pids:
-            _run(rig, pid, 0.2)
+            _run(rig, pid, TO_WARM_UP)
         pythons.wait_for_preparation(rig)
         since_ns = time.time_ns()
         rig.apply(**specs)  # An edit ends the intervals under way.
         for pid in pids:
-            _run(rig, pid, CPU_S)
+            _run(rig, pid, SAMPLES)
     found = defaultdict(Counter)
     for policy in DEPTHS:
         for stack, count in pythons.counts_since(rig, policy, since_ns).items():

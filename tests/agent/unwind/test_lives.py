@@ -94,8 +94,9 @@ def test_copies_share_a_table_and_a_forged_build_id_does_not(field, program, fol
         field.start("app", path, "sort")
         sampled = field.wait("forgery", 300, process=Path(path).name)
         assert sampled.complete_share >= 0.99, str(sampled)
-        # Which of the two innermost functions is hotter differs under emulation.
-        assert sampled.chains.most_common(1)[0][0] in (SORTING, SORTING.removeprefix("leaf "))
+        # Which function of the sort is the hottest differs under emulation.
+        assert SORTING.endswith(hottest := sampled.chains.most_common(1)[0][0])
+        assert hottest.endswith("* sort_numbers main *")
         assert sampled.chains[SORTING]
         files, inode = dict(field.unwinder._tables._identities), Path(path).stat().st_ino
         tables += [file.table for identity, file in files.items() if identity.inode == inode]
