@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from fleetprof.api.units import parse_percent
 from tests.support.cli import fleetprof
 from tests.support.workloads import built
 
@@ -34,6 +35,23 @@ def test_record_writes_both_kinds_and_report_finds_the_time_asleep(yard, tmp_pat
     outcomes = [blocks[name] for name in ("filtered", "short", "thinned", "recorded")]
     assert blocks["blocks"] == sum(outcomes) and blocks["recorded"] >= 40
     assert samples["ticks"] == samples["filtered"] + samples["recorded"]
+
+
+@pytest.mark.bpf
+@pytest.mark.shares
+def test_quality_weighs_stacks_by_their_time_as_the_profile_does(yard, tmp_path):
+    flags = ("--profiles", "OffCPU", "--budget", "100%", "--max-node-tax", "100%")
+    # Its first waits come before its tables, and the later ones share a few stacks.
+    command = ("/usr/bin/python3", "-Sc", "import time\nfor _ in range(300): time.sleep(0.01)")
+    result = fleetprof("record", *flags, "--cgroup-root", yard.root, "-o", tmp_path, "--", *command)
+    assert result.returncode == 0, result.stderr
+
+    folded = fleetprof("report", tmp_path / "profile.offcpu.pb.gz", "--format", "folded").stdout
+    times = [(line, int(line.rpartition(" ")[2])) for line in folded.splitlines()]
+    whole_us = sum(us for stack, us in times if "[incomplete]" not in stack)
+    status = json.loads((tmp_path / "profile.status.json").read_text())
+    complete = parse_percent(status["quality"]["complete"])
+    assert complete == pytest.approx(whole_us / sum(us for _, us in times), abs=0.03)
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,8 @@ class Writer:
                 raw.named = raw.named and stack
             if piece.exported:
                 named[raw] = stack
-            judge.add(raw, stack, 1 if raw.state else count)  # Off-CPU, a count is nanoseconds.
+            # Off-CPU, a count is nanoseconds, and a millisecond weighs as a sample.
+            judge.add(raw, stack, max(round(count / 1e6), 1) if raw.state else count)
             # Hashing a stack is dear, and most are new to the interval.
             known = len(counts)
             earlier = counts.setdefault(stack, count)
