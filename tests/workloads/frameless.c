@@ -26,9 +26,11 @@ FUNCTION void leaf(long turns)
 		asm volatile("mov $1, %%ebp" ::: "rbp");
 }
 
+static long turns_to_compare = 20;
+
 FUNCTION int compare(const void *a, const void *b)
 {
-	leaf(20);
+	leaf(turns_to_compare);
 	return *(const int *)a - *(const int *)b;
 }
 
@@ -188,6 +190,8 @@ int main(int argc, char **argv)
 		FOREVER call
 	sigaltstack(&alternate, NULL);
 	sigaction(SIGTRAP, &action, NULL);
+	if (argument)
+		turns_to_compare = argument;
 	SHAPE("sort", sort_numbers());
 	SHAPE("deep", descend(argument));
 	SHAPE("signal", take_signal());

@@ -3,9 +3,7 @@
 import contextlib
 import signal
 import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
@@ -16,6 +14,7 @@ from tests.support.pythons import SNAKE, functions, gather, python, python_frame
 from tests.support.rig import Rig, by_pid, names, spec, tally
 from tests.support.unwinding import bearable
 from tests.support.workloads import Yard, built
+from tools import host
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 
@@ -164,7 +163,7 @@ def test_the_ten_hottest_functions_agree_with_py_spy(scene, tmp_path):
     workload = scene.read("3.12", "weights")
     scene.rig.wait(lambda: any("weight_0" in functions(stack) for stack in scene.gather(10)))
     options = ["--nonblocking", "--rate=997", "--format=raw", "--nolineno"]
-    spy = [Path(sys.executable).with_name("py-spy"), "record", *options, "-o", tmp_path / "spy"]
+    spy = [host.CHECKOUT / ".venv/bin/py-spy", "record", *options, "-o", tmp_path / "spy"]
     with subprocess.Popen([*spy, "--pid", str(workload.pid)], stdout=subprocess.DEVNULL) as process:
         try:
             ours = tally(scene.gather(7000), lambda stack: next(iter(functions(stack)), None))

@@ -91,13 +91,10 @@ def test_copies_share_a_table_and_a_forged_build_id_does_not(field, program, fol
     field.rig.apply(forgery=unwinding(all=True))
     tables = []
     for path in (forged, program, copy):
-        field.start("app", path, "sort")
+        field.start("app", path, "sort", 300)  # A leaf that is the hottest under emulation too.
         sampled = field.wait("forgery", 300, process=Path(path).name)
         assert sampled.complete_share >= 0.99, str(sampled)
-        # Which function of the sort is the hottest differs under emulation.
-        assert SORTING.endswith(hottest := sampled.chains.most_common(1)[0][0])
-        assert hottest.endswith("* sort_numbers main *")
-        assert sampled.chains[SORTING]
+        assert sampled.chains.most_common(1)[0][0] == SORTING
         files, inode = dict(field.unwinder._tables._identities), Path(path).stat().st_ino
         tables += [file.table for identity, file in files.items() if identity.inode == inode]
         field.end("app")

@@ -19,7 +19,7 @@ pytestmark = [
 
 # A shape's arguments, its commonest chain, and any others that its source allows beside the ends
 # of that one. Patterns, in which `*` is some frames of a library.
-SORT = ("sort", "leaf compare * sort_numbers main *")
+SORT = ("sort 100", "leaf compare * sort_numbers main *")
 SIGNAL = (
     "signal",
     "leaf on_signal * interrupted take_signal main *",
