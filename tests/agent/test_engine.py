@@ -123,6 +123,7 @@ def test_a_timer_that_cannot_be_opened_fails_only_its_policy(rig, yard, monkeypa
     rig.wait_for_samples("new", 100)
 
 
+@not_emulated.TOO_BRIEF
 def test_a_thousand_edits_and_passing_processes_leave_nothing_behind(rig, yard, monkeypatch):
     """Stack tables are made to age fast, so that seconds stand for hours."""
     monkeypatch.setattr(stacks, "MAX_AGE_S", 0.3)
