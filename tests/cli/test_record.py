@@ -10,6 +10,7 @@ from tests.support.cli import FLEETPROF, fleetprof
 from tests.support.cpu_time import CpuTime, stolen_so_far_s
 from tests.support.policies import conditions, manifest
 from tests.support.rig import by_leaf, by_pid, counts_of, spec
+from tests.support.unwinding import bearable
 from tests.support.workloads import built
 
 GENEROUS = {"budget": {"maxCPUTax": "100%"}}
@@ -76,8 +77,8 @@ def test_drops_are_flagged_and_report_refuses_that_profile(yard, tmp_path):
     target = {"cgroups": [yard.cgroup("app")], "more": GENEROUS}
     policies = write_policies(
         tmp_path,
-        small=spec(collection={"maxStacks": 8, "autoGrow": False}, **target),
-        roomy=spec(**target),
+        small=spec(bearable(), collection={"maxStacks": 8, "autoGrow": False}, **target),
+        roomy=spec(bearable(), **target),
     )
     yard.start("app", "many", 20)
     result = fleetprof("record", "-f", policies, "--duration", "1500ms", "--out", tmp_path)
@@ -153,6 +154,7 @@ def test_bad_input_gets_one_message_and_exit_code_2(arguments, words, tmp_path):
 
 
 @pytest.mark.bpf
+@not_emulated.TICK_COST
 def test_a_blink_of_a_recording_is_not_judged_and_says_why_it_is_empty(yard, tmp_path):
     result = fleetprof("record", "--cgroup", yard.root, "--duration", "100ms", "--out", tmp_path)
     assert result.returncode == 0

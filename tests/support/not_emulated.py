@@ -5,7 +5,7 @@ import pytest
 TICK_RATE = pytest.mark.not_emulated(
     "holds samples to a rate: an emulated timer drops ticks, and tells the guest nothing of it"
 )
-TICK_COST = pytest.mark.not_emulated("rests on what a real tick costs")
+TICK_COST = pytest.mark.not_emulated("rests on what a tick or the agent costs on a real CPU")
 TOO_LONG = pytest.mark.not_emulated(
     "builds or runs a large program, such as the JVM, which would take many minutes"
 )
