@@ -4,8 +4,10 @@ import json
 import signal
 import socket
 import tempfile
+import threading
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -37,6 +39,7 @@ from fleetprof_cli.exits import FlaggedError
 _MAX_STEM = 240
 _SHORTEST_JUDGED_NS = 1_000_000_000
 _LOOK_EVERY_S = 0.5
+_WORKER_PATIENCE_S = 3.0
 _ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 _AWAITED_SIGNALS = {*_ENDING_SIGNALS, signal.SIGCHLD}
 
@@ -69,6 +72,10 @@ def record(
     # Blocked before any thread starts, so they wait for sigtimedwait and cut nothing short.
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED_SIGNALS)
     node = socket.gethostname()
+    # On a busy host the worker takes a second to start, in which a short command would be over.
+    worker_ready = threading.Event()
+    if held:
+        options = replace(options, on_worker_ready=worker_ready.set)
     recording = Recording(specs, node, options)
     try:
         recording.start()
@@ -82,6 +89,7 @@ def record(
         if held and not held.cgroup:
             click.echo("fleetprof: without a cgroup, children are not followed", err=True)
         if held:
+            worker_ready.wait(_WORKER_PATIENCE_S)
             held.release()
         _wait(recording, specs, duration_s, held)
     finally:

@@ -31,10 +31,11 @@ from fleetprof_agent.problems import Problem, ProblemError
 from fleetprof_agent.run import Run
 from fleetprof_agent.sampling.plan import FILLING, Plan, Reading
 from fleetprof_agent.symbols.debug_files import DebugSources
-from fleetprof_agent.symbols.mappings import BinaryCache
+from fleetprof_agent.symbols.mappings import VDSO, BinaryCache
 from fleetprof_agent.symbols.symbolizer import Symbolizer
 from fleetprof_agent.targets.resolver import Resolver
 from fleetprof_agent.targets.surveyor import Request, Surveyor
+from fleetprof_agent.unwind.product import UNWIND_TABLE
 
 if TYPE_CHECKING:
     from fleetprof_agent.export.exporter import ExportOptions
@@ -56,6 +57,8 @@ class Options:
     debug_sources: DebugSources | None = None
     preparation_pace: Pace | None = None
     export: "ExportOptions | None" = None
+    on_worker_ready: Callable[[], None] | None = None
+    """If given, the worker that builds tables starts at once, and not when one is first needed."""
 
 
 class Profiler:
@@ -83,6 +86,9 @@ class Profiler:
         export = self.exporter.offer if self.exporter else None
         self.writer = Writer(symbolizer, self.meter, sink, on_written, names.pod_of, export)
         self.kernel = Kernel(preparer, self.meter, listen, options.max_map_bytes)
+        if ready := options.on_worker_ready:
+            # The smallest job that has it import all that a real one needs.
+            preparer.request(binaries.binary(b"[vdso]", VDSO), UNWIND_TABLE, lambda _: ready())
         self.node = NodeBooks(self.meter)
         self.ceiling = Ceiling(options.max_node_tax)
         self.runs: dict[str, Run] = {}

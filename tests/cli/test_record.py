@@ -154,6 +154,15 @@ def test_bad_input_gets_one_message_and_exit_code_2(arguments, words, tmp_path):
 
 
 @pytest.mark.bpf
+@pytest.mark.shares
+def test_the_worker_that_builds_tables_starts_before_the_command(yard, tmp_path):
+    """At 1 Hz, no sample has asked for a table yet."""
+    siblings = "for pid in $(cat /proc/$PPID/task/*/children); do cat /proc/$pid/cmdline; done"
+    flags = ("--hz", 1, "--cgroup-root", yard.root, "--out", tmp_path)
+    assert "preparation.worker" in fleetprof("record", *flags, "--", "sh", "-c", siblings).stdout
+
+
+@pytest.mark.bpf
 @not_emulated.TICK_COST
 def test_a_blink_of_a_recording_is_not_judged_and_says_why_it_is_empty(yard, tmp_path):
     result = fleetprof("record", "--cgroup", yard.root, "--duration", "100ms", "--out", tmp_path)
