@@ -76,11 +76,14 @@ def pytest_runtest_logreport(report):
 @pytest.fixture(scope="session", autouse=True)
 def emulated():
     from tests.support import unwinding
-    from tests.support.emulation import accommodate
+    from tests.support.emulation import accommodate, keep_the_scheduler_unpatched
 
     accommodate()
     unwinding.most_hz = _UNWINDING_HZ
     waiting.patience = _PATIENCE
+    with keep_the_scheduler_unpatched() as holder:
+        yield
+        holder.kill()
 
 
 @pytest.fixture(autouse=True)
