@@ -15,7 +15,7 @@ from tools import waiting
 
 _PATIENCE = 5
 """How many times longer a test may wait for a condition."""
-_UNWINDING_HZ = 199
+_UNWINDING_HZ, _UNWINDING_AT_ONCE = 199, 2
 _NEEDS_A_CLUSTER = ("cluster", "kubelets")
 _FIRST = "tests/kernels/test_verifier.py"
 _STOCKING = pytest.StashKey[subprocess.Popen]()
@@ -79,7 +79,7 @@ def emulated():
     from tests.support.emulation import accommodate, keep_the_scheduler_unpatched
 
     accommodate()
-    unwinding.most_hz = _UNWINDING_HZ
+    unwinding.most_hz, unwinding.most_at_once = _UNWINDING_HZ, _UNWINDING_AT_ONCE
     waiting.patience = _PATIENCE
     with keep_the_scheduler_unpatched() as holder:
         yield

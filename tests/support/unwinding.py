@@ -15,6 +15,8 @@ from tests.support.workloads import Yard
 
 most_hz = 10_000
 """Lowered in the guest, where a deep unwind can take as long as a fast timer's whole period."""
+most_at_once = 32
+"""Lowered in the guest, where the agent's writer falls ever further behind a dozen policies."""
 
 
 @dataclass
@@ -137,7 +139,7 @@ class Field(contextlib.ExitStack):
 
     def sample(self, commands, count, process=None, at_once=6, **settings):
         """Runs each command under a policy of its own, until it has `count` samples."""
-        names, results = list(commands), {}
+        names, results, at_once = list(commands), {}, min(at_once, most_at_once)
         for first in range(0, len(names), at_once):
             batch = names[first : first + at_once]
             for name in batch:
