@@ -129,7 +129,10 @@ def reader_stopped(monkeypatch):
 
 
 def counts_of(profile):
-    return sum((interval.counts for interval in profile.intervals), Counter())
+    counts = Counter()
+    for interval in profile.intervals:
+        counts.update(interval.counts)
+    return counts
 
 
 def names(stack, kind=None):
