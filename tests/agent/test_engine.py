@@ -21,6 +21,7 @@ def wait_for_one_timer_on_each_cpu(rig):
     rig.wait(lambda: descriptors(kind="perf_event") == CPUS, "one timer on each CPU")
 
 
+@not_emulated.TICK_RATE
 def test_edits_lose_no_sample_and_compile_nothing(rig, yard, monkeypatch):
     rig.apply(edited=spec(all=True), witness=spec(all=True))
     monkeypatch.setattr(sampler, "load_programs", None)

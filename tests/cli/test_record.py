@@ -155,6 +155,7 @@ def test_bad_input_gets_one_message_and_exit_code_2(arguments, words, tmp_path):
 
 @pytest.mark.bpf
 @pytest.mark.shares
+@pytest.mark.not_emulated("needs the worker, and the guest is given its tables ready made")
 def test_the_worker_that_builds_tables_starts_before_the_command(yard, tmp_path):
     """At 1 Hz, no sample has asked for a table yet."""
     siblings = "for pid in $(cat /proc/$PPID/task/*/children); do cat /proc/$pid/cmdline; done"

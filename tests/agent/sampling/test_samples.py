@@ -9,8 +9,14 @@ from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, FrameKind
 from tests.support import not_emulated
 from tests.support.rig import by_leaf, by_pid, names, spec, tally, user_names
 from tests.support.workloads import built
+from tools import waiting
 
 pytestmark = pytest.mark.bpf
+
+
+def dwarfing_its_start_s():
+    """An exec takes far longer under emulation."""
+    return 0.5 * waiting.patience
 
 
 @not_emulated.TICK_RATE
@@ -91,7 +97,7 @@ def test_policies_on_one_process_each_get_their_own_whole_profile(rig, yard):
 
 def test_kernel_frames_are_named_and_only_there_when_asked_for(rig, yard):
     rig.apply(both=spec(all=True), user=spec(kernel=False, all=True))
-    yard.start("app", "kernel", 0, 0.5).finish()
+    yard.start("app", "kernel", 0, dwarfing_its_start_s()).finish()
     rig.stop()
 
     both = rig.counts("both")
@@ -140,7 +146,7 @@ def test_a_stack_without_frame_pointers_is_marked_and_counted(rig, yard):
     policy["sampling"]["unwind"] = "FramePointer"
     rig.apply(p=policy)
     program = built("shapes", "-O2", "-fomit-frame-pointer")
-    yard.hold("app", program, "deep", 30, 0.5).go().finish()
+    yard.hold("app", program, "deep", 30, dwarfing_its_start_s()).go().finish()
     report = rig.stop()["p"]
 
     counts = rig.counts("p")
