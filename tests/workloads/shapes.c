@@ -103,8 +103,10 @@ FUNCTION void read_zeroes(void)
 
 	if (!fd)
 		fd = open("/dev/zero", O_RDONLY);
-	if (read(fd, buffer, sizeof(buffer)) < 0)
-		exit(1);
+	/* Several, so that they outweigh the caller's look at the clock under emulation too. */
+	for (int i = 0; i < 8; i++)
+		if (read(fd, buffer, sizeof(buffer)) < 0)
+			exit(1);
 }
 
 FUNCTION void spend(void (*function)(long), double seconds)
