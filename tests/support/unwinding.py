@@ -124,7 +124,8 @@ class Field(contextlib.ExitStack):
             if is_loaded:
                 found.counts.update(counts)
                 found.stops += own
-            elif own[Stop.TABLE_NOT_READY]:
+            # Unknown code has the mappings read again and again, and some stacks always wait.
+            elif own[Stop.TABLE_NOT_READY] > own[Stop.UNKNOWN_CODE]:
                 without_waiting = 0
             else:
                 without_waiting += sum(n for s, n in counts.items() if s.process not in _STARTERS)
