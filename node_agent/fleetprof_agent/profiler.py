@@ -30,8 +30,8 @@ from fleetprof_agent.preparation.preparer import Preparer
 from fleetprof_agent.problems import Problem, ProblemError
 from fleetprof_agent.run import Run
 from fleetprof_agent.sampling.plan import FILLING, Plan, Reading
+from fleetprof_agent.symbols.binaries import VDSO, BinaryCache
 from fleetprof_agent.symbols.debug_files import DebugSources
-from fleetprof_agent.symbols.mappings import VDSO, BinaryCache
 from fleetprof_agent.symbols.symbolizer import Symbolizer
 from fleetprof_agent.targets.resolver import Resolver
 from fleetprof_agent.targets.surveyor import Request, Surveyor
