@@ -89,7 +89,7 @@ def judge(
         worst = on_node(breached[0], budget.type)
         words = [worst.message]
         if len(breached) > 1:
-            words.append(f"Also over: {some(map(with_figure, breached[1:]), 2)}.")
+            words.append(f"Also over: {some(breached[1:], 2, show=with_figure)}.")
         if len(standings) > 1:
             words.insert(0, f"Over budget on {len(breached)} of {nodes}.")
         return worst._replace(message=" ".join(words))

@@ -21,7 +21,7 @@ def judge(standings: Sequence[Standing], previous: Condition | None, on_node: On
         worst = on_node(held[0], THROTTLED)
         words = [worst.message]
         if held[1:]:
-            words.append(f"Also on {some(map(_with_rate, held[1:]), 2)}.")
+            words.append(f"Also on {some(held[1:], 2, show=_with_rate)}.")
         if len(standings) > 1:
             words.insert(0, f"Throttled on {len(held)} of {counted(len(standings), 'node')}.")
         return worst._replace(message=" ".join(words))

@@ -48,7 +48,7 @@ def _pods(pods: PodTarget) -> str:
 
 
 def _labels(selector: LabelSelector) -> str:
-    return some(map(_shorten, _terms(selector)), _MAX_NAMED, " and ")
+    return some(_terms(selector), _MAX_NAMED, " and ", show=_shorten)
 
 
 def _terms(selector: LabelSelector) -> list[str]:
@@ -118,7 +118,7 @@ def _named(noun: str, items: Sequence[object]) -> str:
 
 
 def _some(items: Sequence[object]) -> str:
-    return some(map(_shorten, dict.fromkeys(map(str, items))), _MAX_NAMED)
+    return some(dict.fromkeys(map(str, items)), _MAX_NAMED, show=_shorten)
 
 
 def _shorten(name: str) -> str:

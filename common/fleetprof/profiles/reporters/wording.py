@@ -217,7 +217,7 @@ def title(totals: Totals) -> str:
 
 
 def listing(names: set[str]) -> str:
-    return some(map(printable, sorted(names)), _MAX_LISTED)
+    return some(sorted(names), _MAX_LISTED, show=printable)
 
 
 def seconds(duration_ns: int) -> str:
