@@ -16,7 +16,7 @@ from tests.support.workloads import Yard
 most_hz = 10_000
 """Lowered in the guest, where a deep unwind can take as long as a fast timer's whole period."""
 most_at_once = 32
-"""Lowered in the guest, where the agent's writer falls ever further behind a dozen policies."""
+"""Lowered in the guest, to one workload for each of its CPUs."""
 
 
 @dataclass
