@@ -21,6 +21,7 @@ class Round(NamedTuple):
     end_s: float
     ran_s: float
     stretches: int
+    preemptions: int
 
 
 class Heard(NamedTuple):

@@ -44,7 +44,9 @@ def _due(kind, round):
         return 0.5 * _SLEEP_S * 1e9, 1.2 * (away.end_s - away.start_s) * 1e9, away
     # A stretch holds a tick more or less by its phase, and one more that a theft had put off.
     ticks, work = round.ran_s * HZ, Span(round.start_s, round.worked_until_s)
-    return 0.5 * (ticks - round.stretches), ticks + 2 * round.stretches + 1, work
+    # Tasks that wake each other can cut a round into dozens of slices, which all miss the ticks.
+    slices = max(round.stretches, round.preemptions + 1)
+    return 0.5 * (ticks - slices), ticks + 2 * round.stretches + 1, work
 
 
 def double_counts(history):

@@ -15,7 +15,7 @@ HEALTHY = {
     "OverBudget": "False/WithinBudget",
     "SamplesDropped": "False/WithinBudget",
 }
-ROUNDS = [Round(n, n + 0.3, n + 0.315, n + 0.65, 0.015, 1) for n in range(20)]
+ROUNDS = [Round(n, n + 0.3, n + 0.315, n + 0.65, 0.015, 1, 0) for n in range(20)]
 CRASH = Gap(Span(8, 11), "Interrupted", lost=True)
 HEARD = Heard(delivered_s=5, uid="u", generation=2, state="Profiling", measured_s=4.9)
 CLAIM = Claim("pp/p", seen_s=7.5, judged_s=7, uid="u", generation=2, verdicts=HEALTHY)
@@ -27,6 +27,12 @@ def answer(kind="OnCPU", times=None, dropped=0, gaps=(CRASH,)):
     times = {8: 0, 9: 0, 10: 0} | (times or {})
     counts = {number: each * times.get(number, 1) for number in range(20)}
     return {"answers": [Answer(kind, Span(0, 20), counts, dropped, list(gaps), received_s=21)]}
+
+
+def preempted(times):
+    """Round 3 has a third of its samples."""
+    rounds = [*ROUNDS[:3], ROUNDS[3]._replace(preemptions=times), *ROUNDS[4:]]
+    return {"rounds": rounds, **answer(times={3: 1 / 3})}
 
 
 SOUND = History(
@@ -50,6 +56,7 @@ FLAWS = {
     "a short gap": ("hidden_gaps", answer(gaps=[CRASH._replace(span=Span(9, 11))])),
     "a loss as a pause": ("hidden_gaps", answer(gaps=[Gap(CRASH.span, "NotProfiling", False)])),
     "too few drops": ("hidden_gaps", answer(times={3: 0}, dropped=1)),
+    "too few preemptions": ("hidden_gaps", preempted(2)),
     "a pause": ("needless_gaps", answer(gaps=[CRASH, Gap(Span(14, 16), "NotProfiling", False)])),
     "unwritten with room": ("needless_gaps", UNWRITTEN),
     "evicted with room": ("needless_gaps", EVICTED),
@@ -59,6 +66,7 @@ EXCUSES = {
     "as it is": {},
     "off-CPU": answer("OffCPU"),
     "counted drops": answer(times={3: 0}, dropped=15),
+    "a round in slices": preempted(70),
     "unwritten": {**UNWRITTEN, "disk_full": [Span(14.5, 16.5)]},
     "evicted": {**EVICTED, "disk_full": [Span(14.5, 16.5)]},
     "unknown": {"claims": [CLAIM._replace(judged_s=60, verdicts={"OverBudget": "Unknown/Stale"})]},

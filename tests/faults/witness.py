@@ -28,8 +28,8 @@ class Witness:
     def rounds(self):
         lines = (map(int, line.split()) for line in self._log.read_text().split("\n")[:-1])
         return [
-            Round(number, *(ns / 1e9 for ns in times_ns), stretches)
-            for number, *times_ns, stretches in lines
+            Round(number, *(ns / 1e9 for ns in times_ns), stretches, preemptions)
+            for number, *times_ns, stretches, preemptions in lines
         ]
 
     def by_round(self, profile):

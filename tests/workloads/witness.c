@@ -3,10 +3,12 @@
  * Each round works briefly and then sleeps, below a chain of calls that spells the round's number
  * in binary. So a sample can be dated without any clock of the profiler's. A line of LOG has a
  * round's number; its start, the end of its work and its end, by the monotonic clock; for how long
- * it worked on a CPU; and in how many stretches. Times are in nanoseconds.
+ * it worked on a CPU; in how many stretches; and how often the scheduler took the CPU from it, which
+ * may be too briefly to end a stretch. Times are in nanoseconds.
  *
  * Build with -O1 -fno-omit-frame-pointer -fno-optimize-sibling-calls. */
 #include <stdio.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -25,6 +27,14 @@ static long now_ns(void)
 
 	clock_gettime(CLOCK_MONOTONIC, &now);
 	return now.tv_sec * 1000000000L + now.tv_nsec;
+}
+
+static long preemptions(void)
+{
+	struct rusage usage;
+
+	getrusage(RUSAGE_SELF, &usage);
+	return usage.ru_nivcsw;
 }
 
 FUNCTION void work_and_sleep(void)
@@ -78,9 +88,11 @@ int main(int argc, char **argv)
 	if (!log)
 		return 2;
 	for (long number = 0; number < 1 << BITS; number++) {
+		long before = preemptions();
+
 		spell(BITS, number);
-		fprintf(log, "%ld %ld %ld %ld %ld %ld\n", number, started_ns, worked_until_ns, ended_ns,
-			ran_ns, stretches);
+		fprintf(log, "%ld %ld %ld %ld %ld %ld %ld\n", number, started_ns, worked_until_ns,
+			ended_ns, ran_ns, stretches, preemptions() - before);
 		fflush(log);
 	}
 	return 0;
