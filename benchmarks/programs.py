@@ -73,13 +73,14 @@ def qsort(folder: Path) -> Program:
     return Program([compile_c("frameless.c", folder / "qsort"), "sort"], "qsort")
 
 
-def redis(folder: Path) -> Program:
+def redis(folder: Path, pipelined: int = 64) -> Program:
     """Debian's redis-server is a link to this program, in a package that starts no service."""
     if not (program := host.find_program("redis-check-rdb")):
         raise FleetprofError("redis-tools is not installed")
     (folder / "redis-server").symlink_to(program)
     server = [f"{folder}/redis-server", "--bind", "127.0.0.1", "--save", "", "--dir", str(folder)]
-    load = "redis-benchmark -q -l -P 64 -c 4 -n 20000 -r 1000 -t set,get,incr,sadd,zadd,hset"
+    commands = "set,get,incr,sadd,zadd,hset"
+    load = f"redis-benchmark -q -l -P {pipelined} -c 4 -n 20000 -r 1000 -t {commands}"
     return Program(
         _served(server, ["sh", "-c", f"until redis-cli ping; do sleep 0.1; done; exec {load}"]),
         "redis-server",

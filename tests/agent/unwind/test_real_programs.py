@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from benchmarks.programs import PROGRAMS
+from benchmarks.programs import PROGRAMS, redis
 from tests.support import not_emulated
 from tests.support.machine import NOT_ON_THIS_ARCHITECTURE
 from tests.support.rig import names, tally, user_names
@@ -101,7 +101,9 @@ def perf_stacks(data):
 def test_the_ten_hottest_functions_agree_with_perf(field, tmp_path):
     if not host.find_program("perf") or not host.find_program(NEEDS["redis"]):
         pytest.skip("linux-perf or redis-tools is not installed")
-    program = PROGRAMS["redis"](tmp_path)
+    # perf stops and starts its timer at each context switch of the target, and finds more time
+    # there than our timers do: up to 3 points with short batches. Long ones need few switches.
+    program = redis(tmp_path, pipelined=1000)
     field.start("both", *program.argv)
     field.rig.apply(both=unwinding(hz=1999, cgroups=[field.yard.path("both")]))
     (pid,) = {s.pid for s in field.wait("both", 10, process=program.process).counts}
@@ -110,7 +112,7 @@ def test_the_ten_hottest_functions_agree_with_perf(field, tmp_path):
         try:
             field.rig.wait(lambda: any(each.stat().st_size > 1e5 for each in tmp_path.glob("data")))
             before = field.sampled("both", program.process).counts
-            sampled = field.wait("both", before.total() + 8000, process=program.process)
+            sampled = field.wait("both", before.total() + 16000, process=program.process)
         finally:
             perf.terminate()
     field.end("both")
@@ -118,7 +120,7 @@ def test_the_ten_hottest_functions_agree_with_perf(field, tmp_path):
     meanwhile = (sampled.counts - before).items()
     ours = [(own, n) for s, n in meanwhile if (own := user_names(s)) and s.frames[0].binary != VDSO]
     theirs = list(perf_stacks(tmp_path / "data"))
-    assert len(theirs) > 4000
+    assert len(theirs) > 8000
     for found, expected in zip(shares(ours), shares(theirs), strict=True):
         # The two choose differently among the C library's aliases, all of which start so.
         hottest = [name for name, _ in expected.most_common() if not name.startswith(("[", "_"))]
