@@ -30,6 +30,8 @@ def _for_a_full_run(folder):
         yield from re.findall(r" r-xp .* (/.*)", maps)
     yield pythons.stripped(pythons.python("3.12"), "app")
     yield pythons.embedding("3.13")[-1]
+    # ldd does not list it, and under emulation its table takes more CPU time than a job may have.
+    yield from Path("/lib").glob("ld-musl-*")
     builds = [("gcc", "-static", f"-O{n}") for n in (1, 2)]
     for n, (compiler, *flags) in enumerate([*builds, ("musl-gcc",), ("musl-gcc", "-static")]):
         yield compile_c("frameless.c", folder / str(n), *flags, compiler=compiler)
