@@ -24,7 +24,7 @@ _STOPS = {
     Stop.TABLE_NOT_READY: Problem(
         "TableNotReady",
         "Its stacks stop early while its unwind table is on its way. That passes, unless its "
-        "processes end first.",
+        "processes end first or a notice says that the table failed.",
     ),
     Stop.NO_UNWIND_INFO: Problem(
         "NoUnwindInfo",

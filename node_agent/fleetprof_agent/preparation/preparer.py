@@ -27,7 +27,7 @@ DEVICE_RETRY_S = 60.0
 MAX_WAITING = 8192
 _CLOSE_PATIENCE_S = 10.0
 
-_NOT_AT_HAND = Outcome(None, "its file is no longer at hand", is_final=False)
+NOT_AT_HAND = Outcome(None, "its file is no longer at hand", is_final=False)
 _RESTING = Outcome(None, "its filesystem did not answer lately", is_final=False)
 
 logger = logging.getLogger(__name__)
@@ -190,7 +190,7 @@ class Preparer:
         try:
             prepared = task.job()
             if prepared is None:
-                return _NOT_AT_HAND
+                return NOT_AT_HAND
             outcome = self._build(task.product, *prepared)
         except StalledError as error:
             remember(self._stalled, task.device, (time.monotonic() + DEVICE_RETRY_S, error.child))

@@ -7,8 +7,11 @@ from pathlib import Path
 import pytest
 
 from benchmarks.programs import compile_c
+from fleetprof_agent.preparation.builder import Builder
+from fleetprof_agent.preparation.jobs import Answer, Status
 from fleetprof_agent.unwind import store
 from fleetprof_agent.unwind.maps import BYTES_PER_PAGE
+from fleetprof_agent.unwind.product import UNWIND_TABLE
 from fleetprof_agent.unwind.stops import Stop
 from tests.support.machine import NOT_ON_THIS_ARCHITECTURE
 from tests.support.rig import descriptors, names
@@ -190,3 +193,25 @@ def test_a_table_that_does_not_fit_says_so_and_gets_an_idle_ones_room(
     monkeypatch.setattr(store, "IN_USE_S", 1.5)
     field.rig.wait(lambda: field.sampled("tight", "O2").chains[SORTING])
     assert field.unwinder.bytes <= room
+
+
+def test_a_table_whose_build_fails_says_why_and_is_tried_again(field, program, folder, monkeypatch):
+    doomed, build = shutil.copy(program, folder / "doomed"), Builder.build
+    failing = {(UNWIND_TABLE.function, doomed.stat().st_size)}
+
+    def build_or_fail(builder, job, inputs):
+        if (job.function, job.size) in failing:
+            return Answer(Status.TRY_LATER, "the worker was killed")
+        return build(builder, job, inputs)
+
+    monkeypatch.setattr(Builder, "build", build_or_fail)
+    monkeypatch.setattr(store, "RETRY_S", 0.5)
+    field.start("doomed", doomed, "sort")
+    field.rig.apply(failing=unwinding(all=True))
+    message = field.rig.wait(lambda: field.rig.notices("failing").get("UnwindTableFailed"))
+    assert f"{doomed}', whose unwind table could not be built: the worker was killed" in message
+    assert not field.sampled("failing", "doomed", after_loading=False).chains[SORTING]
+
+    failing.clear()
+    field.rig._engine._profiler.kernel.sampler.preparer._retry_at.clear()
+    field.rig.wait(lambda: field.sampled("failing", "doomed").chains[SORTING])
