@@ -9,7 +9,6 @@ import platform
 import re
 import shutil
 import signal
-import struct
 import subprocess
 import time
 from abc import ABC, abstractmethod
@@ -21,15 +20,14 @@ from benchmarks.bench import process_cpu_ns
 from benchmarks.solo import Ground, SoloAgent
 from benchmarks.truth import CPUS, borrowed_timers
 from fleetprof.verdict.figures import ledger_of
-from fleetprof_agent.sampling.libbpf import load_program
-from fleetprof_agent.sampling.timers import Timer, period_ns
+from fleetprof_agent.sampling.timers import period_ns
 from tools import host
 from tools.debian import unpack, unpacked_package
+from tools.idle_timer import idle_timer
 from tools.waiting import wait_for
 
 HZ = 4999
 _SHORT_S, _LONG_S = 0.3, 5.3
-_RETURN_ZERO = struct.pack("<QQ", 0xB7, 0x95)
 
 
 class Work(NamedTuple):
@@ -54,10 +52,8 @@ class BareTimer:
 
     @contextlib.contextmanager
     def timers(self) -> Iterator[list[int]]:
-        with contextlib.ExitStack() as stack:
-            stack.callback(os.close, program := load_program("floor", _RETURN_ZERO))
-            stack.callback(Timer(program, HZ, CPUS[-1]).close)
-            yield stack.enter_context(borrowed_timers(os.getpid()))
+        with idle_timer(HZ, CPUS[-1]), borrowed_timers(os.getpid()) as timers:
+            yield timers
 
     def steady_work(self) -> Work:
         return Work(0, 0, 0, 0)

@@ -6,20 +6,17 @@ and counts is untouched. As a program, this is `fleetprof` with those changes.
 
 import contextlib
 import importlib
-import os
 import subprocess
 from pathlib import Path
 
 from fleetprof_agent.preparation import builder
 from fleetprof_agent.preparation.jobs import Answer, Source, Status
-from fleetprof_agent.sampling.libbpf import load_program
-from fleetprof_agent.sampling.timers import Timer
 from fleetprof_agent.symbols.kallsyms import KALLSYMS
+from tools.idle_timer import idle_timer
 from tools.kernels import shelf
 
 PATIENCE_S = 600.0
 _MAX_SHELVED_BYTES = 64 << 20
-_RETURN_ZERO = bytes.fromhex("b700000000000000 9500000000000000")
 
 
 def file_key(function, path):
@@ -55,12 +52,8 @@ def keep_the_scheduler_unpatched():
     Linux rewrites its scheduler at the first such event and after the last, so at each of the
     agent's calibrations. Now and then QEMU runs on in the half-rewritten code: "Oops: int3".
     """
-    program_fd = load_program("idle", _RETURN_ZERO)
-    timer = Timer(program_fd, 1, cpu=None)
-    holder = subprocess.Popen(["sleep", "infinity"], pass_fds=[timer._fd])
-    timer.close()
-    os.close(program_fd)
-    return holder
+    with idle_timer(1, cpu=None) as timer:
+        return subprocess.Popen(["sleep", "infinity"], pass_fds=[timer._fd])
 
 
 def accommodate():

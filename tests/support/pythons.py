@@ -11,6 +11,7 @@ import pytest
 
 from fleetprof.errors import FleetprofError
 from fleetprof.profiles.model import FrameKind
+from tests.support.rig import counts_of
 from tests.support.workloads import SOURCES
 from tools.pythons import find_python
 
@@ -85,20 +86,15 @@ def probe_of(rig):
     return rig._engine._profiler.kernel.sampler.python_probe
 
 
-def counts_since(rig, policy, since_ns):
-    """Of the intervals that began later."""
-    counts = Counter()
-    for interval in rig.profiles[policy].intervals[:]:
-        if interval.start_ns > since_ns:
-            counts.update(interval.counts)
-    return counts
-
-
 def gather(rig, policy, samples):
     """That many samples at least, all taken after this call."""
     since_ns = time.time_ns()
-    rig.wait(lambda: counts_since(rig, policy, since_ns).total() >= samples, f"{samples} samples")
-    return counts_since(rig, policy, since_ns)
+
+    def counts():
+        return counts_of(rig.profiles[policy], since_ns)
+
+    rig.wait(lambda: counts().total() >= samples, f"{samples} samples")
+    return counts()
 
 
 def wait_for_preparation(rig):

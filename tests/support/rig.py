@@ -128,10 +128,12 @@ def reader_stopped(monkeypatch):
         resume.set()
 
 
-def counts_of(profile):
+def counts_of(profile, since_ns=None):
+    """Of all intervals, or of those that began later."""
     counts = Counter()
-    for interval in profile.intervals:
-        counts.update(interval.counts)
+    for interval in profile.intervals[:]:
+        if since_ns is None or interval.start_ns > since_ns:
+            counts.update(interval.counts)
     return counts
 
 

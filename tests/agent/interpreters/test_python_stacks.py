@@ -10,7 +10,7 @@ import pytest
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, FrameKind
 from tests.support import pythons
 from tests.support.pythons import SNAKE, functions, line_of, python_frames, share, where
-from tests.support.rig import Rig, names, spec
+from tests.support.rig import Rig, counts_of, names, spec
 from tests.support.unwinding import bearable
 from tests.support.workloads import Yard
 from tools.pythons import SUPPORTED
@@ -74,7 +74,7 @@ def profiles():
             _run(rig, pid, SAMPLES)
     found = defaultdict(Counter)
     for policy in DEPTHS:
-        for stack, count in pythons.counts_since(rig, policy, since_ns).items():
+        for stack, count in counts_of(rig.profiles[policy], since_ns).items():
             found[policy, pids.get(stack.pid)][stack] = count
     return found
 
