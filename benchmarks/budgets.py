@@ -25,13 +25,13 @@ def run() -> Iterator[Row]:
 
 def _throttled(ground: Ground, cpus: Sequence[int]) -> Row:
     with contextlib.ExitStack() as stack:
-        books = stack.enter_context(spinners(ground, "target", cpus, 32))
+        accounts = stack.enter_context(spinners(ground, "target", cpus, 32))
         agent = SoloAgent(ground, stack, max_node_tax="5%")
         budget = {"maxCPUTax": f"{_BUDGET:.0%}", "action": "Throttle"}
         rates_hz = [agent.assign(sampling={"frequencyHz": 9973}, budget=budget).frequency_hz]
         rates_hz += [agent.next_report().frequency_hz for _ in range(15)]
         report, agent_cores = steady_report(agent, 6)
-        found = against_truth(agent, report, agent_cores, felt_in_pairs(agent.pid, books))
+        found = against_truth(agent, report, agent_cores, felt_in_pairs(agent.pid, accounts))
     steps = [rate_hz for rate_hz, _ in itertools.groupby([*rates_hz, report.frequency_hz])]
     return Row(
         f"Throttle from 9973 Hz to a budget of {_BUDGET:.0%}, {len(cpus)} busy",

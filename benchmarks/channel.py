@@ -19,10 +19,10 @@ from pathlib import Path
 from benchmarks.bench import Row
 from fleetprof.api.protocol import DEFAULT_AUDIENCE
 from fleetprof.daemon.address import Address
-from fleetprof_agent import link
-from fleetprof_agent.trust import TlsOptions, Trust
-from fleetprof_operator.credentials import Credentials
-from fleetprof_operator.kube import Kube
+from fleetprof_agent.control import link
+from fleetprof_agent.control.trust import TlsOptions, Trust
+from fleetprof_operator.kube.credentials import Credentials
+from fleetprof_operator.kube.client import Kube
 from fleetprof_operator.metrics import Metrics
 from tools.localcluster.cluster import Cluster
 from tools.waiting import wait_for

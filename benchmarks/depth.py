@@ -10,7 +10,7 @@ from benchmarks.bench import Row, build_workload
 from benchmarks.sampler import bare_sampler, plan_for
 from benchmarks.solo import Ground, SoloAgent
 from fleetprof.api.policy import DEFAULT_STACK_DEPTH
-from fleetprof_agent.sampling.plan import Plan
+from fleetprof_agent.collectors.plan import Plan
 
 _DEPTHS = (64, DEFAULT_STACK_DEPTH)
 _HZ, _MOST = 997, 1.10

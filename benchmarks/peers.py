@@ -63,11 +63,11 @@ def run() -> Iterator[Row]:
 def _measure(ground: Ground, program: Path, others: Mapping[str, Profiler]) -> dict[str, _Runs]:
     profilers = {_FLOOR: BareTimer(), **others}
     runs = {name: _Runs() for name in profilers}
-    with spinners(ground, "target", CPUS[-1:], _LEVELS, program) as books:
+    with spinners(ground, "target", CPUS[-1:], _LEVELS, program) as accounts:
         for _ in range(_RUNS):
             with contextlib.ExitStack() as stack:
                 timers = [stack.enter_context(each.timers()) for each in profilers.values()]
-                repeats = [felt_in_turns(timers, books) for _ in range(_REPEATS)]
+                repeats = [felt_in_turns(timers, accounts) for _ in range(_REPEATS)]
             for at, (name, profiler) in enumerate(profilers.items()):
                 shares = [share for repeat in repeats for share in repeat[at][0]]
                 runs[name].felt_us.append(statistics.median(shares) / HZ * 1e6)

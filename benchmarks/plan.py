@@ -23,16 +23,16 @@ from benchmarks.solo import Ground, SoloAgent
 from fleetprof.api import names
 from fleetprof.api.policy import parse_spec
 from fleetprof.errors import FleetprofError
-from fleetprof.planning.costs import BENCHMARK, FILE_NAME, parse_costs, rewritten
-from fleetprof.planning.trials import TRIALS, Observed, Trial, line, sampling_costs, staged
+from fleetprof_client.planning.costs import BENCHMARK, FILE_NAME, parse_costs, rewritten
+from fleetprof_client.planning.trials import TRIALS, Observed, Trial, line, sampling_costs, staged
 from fleetprof.profiles.pprof import read_profile
 from fleetprof.verdict.figures import ledger_of
 from fleetprof.verdict.fitting import COLD_HZ, WARM_HZ, fixed_ns
-from fleetprof_agent.profiler import Options
-from fleetprof_agent.recording import Recording
+from fleetprof_agent.engine.profiler import Options
+from fleetprof_agent.control.recording import Recording
 from tools import host
 
-COSTS = host.CHECKOUT / "common/fleetprof/planning" / FILE_NAME
+COSTS = host.CHECKOUT / "client/fleetprof_client/planning" / FILE_NAME
 _FLEETPROF = (sys.executable, "-m", "fleetprof_cli")
 _TOLERANCE = 0.3
 _CPUS = os.cpu_count() or 1

@@ -5,8 +5,8 @@ import string
 import time
 from collections import Counter
 
-from fleetprof.planning.model import FUNCTIONS
-from fleetprof.planning.trials import line
+from fleetprof_client.planning.model import FUNCTIONS
+from fleetprof_client.planning.trials import line
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Frame, FrameKind, Interval, Profile, Stack
 from fleetprof.profiles.pprof import encode

@@ -14,12 +14,12 @@ from pathlib import Path
 from benchmarks.bare_pods import account_that_lists_pods, create_pods
 from benchmarks.bench import Row, require_cgroup_mount
 from fleetprof.api.policy import parse_spec
-from fleetprof_agent.api_server import ApiServer
-from fleetprof_agent.engine import Engine
-from fleetprof_agent.orders import Order
-from fleetprof_agent.pods.feed import PodFeed
-from fleetprof_agent.profiler import Options
-from fleetprof_agent.targets.cgroups import CgroupTree
+from fleetprof_agent.system.api_server import ApiServer
+from fleetprof_agent.engine.loop import Engine
+from fleetprof_agent.engine.assigned import AssignedPolicy
+from fleetprof_agent.targets.pods.feed import PodFeed
+from fleetprof_agent.engine.profiler import Options
+from fleetprof_agent.system.cgroups import CgroupTree
 from tools.localcluster.cluster import Cluster
 
 _PODS, _ROUNDS, _WITHIN_S = 110, 10, 2.0
@@ -87,7 +87,7 @@ def _engine(cluster: Cluster, root: str) -> Iterator[queue.Queue[int]]:
             lambda snapshot: counts.put(snapshot.report.policies[0].targets),
         )
         with cluster.entered():  # The threads that it starts stay in the cluster's network.
-            engine.start([Order("p", "p", 1, parse_spec(_SPEC))])
+            engine.start([AssignedPolicy("p", "p", 1, parse_spec(_SPEC))])
         try:
             yield counts
         finally:

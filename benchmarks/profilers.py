@@ -20,7 +20,7 @@ from benchmarks.bench import process_cpu_ns
 from benchmarks.solo import Ground, SoloAgent
 from benchmarks.truth import CPUS, borrowed_timers
 from fleetprof.verdict.figures import ledger_of
-from fleetprof_agent.sampling.timers import period_ns
+from fleetprof_agent.collectors.oncpu.timers import period_ns
 from tools import host
 from tools.debian import unpack, unpacked_package
 from tools.idle_timer import idle_timer

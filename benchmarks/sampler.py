@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from benchmarks.bench import require_cgroup_mount
 from benchmarks.solo import Ground
-from fleetprof_agent import host
-from fleetprof_agent.accounting.meter import Meter
-from fleetprof_agent.preparation.preparer import Preparer
-from fleetprof_agent.sampling.plan import BlockSettings, Plan, Slot
-from fleetprof_agent.sampling.sampler import Sampler
-from fleetprof_agent.symbols.binaries import BinaryCache
+from fleetprof_agent.system import host
+from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.worker.scheduler import JobScheduler
+from fleetprof_agent.collectors.plan import BlockSettings, Plan, Slot
+from fleetprof_agent.collectors.sampler import Sampler
+from fleetprof_agent.process.binaries import BinaryCache
 from fleetprof_agent.targets.resolver import Resolved
 
 _STACKS = 16384
@@ -19,8 +19,8 @@ _STACKS = 16384
 
 @contextlib.contextmanager
 def bare_sampler() -> Iterator[Sampler]:
-    with contextlib.closing(Preparer(BinaryCache())) as preparer:
-        sampler = Sampler(preparer, Meter(lambda: (0, 0)), lambda _fd: None, 64 << 20)
+    with contextlib.closing(JobScheduler(BinaryCache())) as scheduler:
+        sampler = Sampler(scheduler, Meter(lambda: (0, 0)), lambda _fd: None, 64 << 20)
         with contextlib.closing(sampler):
             yield sampler
 

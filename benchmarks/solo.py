@@ -19,7 +19,7 @@ from fleetprof.api.policy import parse_spec, spec_to_json
 from fleetprof.api.protocol import SERVICE
 from fleetprof.verdict.figures import cpu_tax
 from fleetprof.verdict.fitting import fixed_ns
-from fleetprof_agent.targets.cgroups import CgroupTree
+from fleetprof_agent.system.cgroups import CgroupTree
 from tools.localcluster.daemons import FLEETPROF
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from benchmarks.bench import build_workload
 from benchmarks.sampler import bare_sampler, plan_for
 from benchmarks.solo import Ground
-from fleetprof_agent.sampling.plan import BlockSettings, Plan
+from fleetprof_agent.collectors.plan import BlockSettings, Plan
 
 TOLERANCE = 0.20
 

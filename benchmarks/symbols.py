@@ -13,7 +13,7 @@ from benchmarks.bench import Row
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Interval, Profile, Stack
 from fleetprof.profiles.pprof import encode
-from fleetprof_agent.symbols.mappings import BinaryCache, read_process
+from fleetprof_agent.process.mappings import BinaryCache, read_process
 from fleetprof_agent.symbols.symbolizer import Symbolizer
 
 STACKS, DEPTH, ADDRESSES = 190, 24, 500

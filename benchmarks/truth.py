@@ -45,25 +45,25 @@ def spinners(
     if not program.exists():
         build_workload(SPINNER, ground.folder)
     with contextlib.ExitStack() as stack:
-        books = []
+        accounts = []
         for cpu in cpus:
             path = ground.folder / f"books-{cpu}"
             path.write_bytes(bytes(16 * (_WINDOWS + 1)))
             with path.open("r+b") as file:
-                books.append(memoryview(mmap.mmap(file.fileno(), 0)).cast("q"))
+                accounts.append(memoryview(mmap.mmap(file.fileno(), 0)).cast("q"))
             stack.enter_context(ground.running([program, path, depth], cgroup, cpu))
-        while not all(each[2] for each in books):
+        while not all(each[2] for each in accounts):
             time.sleep(0.01)
-        yield books
+        yield accounts
 
 
-def compare(agent: SoloAgent, books: Sequence[memoryview], **spec: object) -> Comparison:
+def compare(agent: SoloAgent, accounts: Sequence[memoryview], **spec: object) -> Comparison:
     """The truth is felt before and after the time that the agent measures, since it drifts."""
     agent.assign(**spec)
-    before = felt_in_pairs(agent.pid, books)
+    before = felt_in_pairs(agent.pid, accounts)
     agent.assign(**spec)
     report, agent_cores = steady_report(agent, _STEADY_INTERVALS)
-    after = felt_in_pairs(agent.pid, books)
+    after = felt_in_pairs(agent.pid, accounts)
     pairs = [a + b for a, b in zip(before, after, strict=True)]
     return against_truth(agent, report, agent_cores, pairs)
 
@@ -91,31 +91,31 @@ def against_truth(
     )
 
 
-def felt_in_pairs(agent_pid: int, books: Sequence[memoryview]) -> list[list[float]]:
+def felt_in_pairs(agent_pid: int, accounts: Sequence[memoryview]) -> list[list[float]]:
     """For each spinner, the share of its time that sampling took in each pair of windows."""
     with borrowed_timers(agent_pid) as timers:
-        return felt_in_turns([timers], books)[0]
+        return felt_in_turns([timers], accounts)[0]
 
 
 def felt_in_turns(
-    profilers: Sequence[Sequence[int]], books: Sequence[memoryview]
+    profilers: Sequence[Sequence[int]], accounts: Sequence[memoryview]
 ) -> list[list[list[float]]]:
     """For each profiler's timers and each spinner, the share of time taken in each round.
 
     A round has one window for each profiler and one for none, in a shuffled order.
     """
     turns, rounds = len(profilers) + 1, []
-    for book in books:
+    for book in accounts:
         book[4:] = memoryview(bytes(8 * (len(book) - 4))).cast("q")
     for first in range(1, turns * _ROUNDS, turns):
         rounds.append(random.sample(range(first, first + turns), turns))
         for window in range(first, first + turns):
-            _enter(books, 0)
+            _enter(accounts, 0)
             for timers, own in zip(profilers, rounds[-1][1:], strict=True):
                 _switch(timers, window == own)
-            _enter(books, window)
+            _enter(accounts, window)
             time.sleep(_WINDOW_S)
-    _enter(books, 0)
+    _enter(accounts, 0)
     for timers in profilers:
         _switch(timers, True)
 
@@ -123,7 +123,7 @@ def felt_in_turns(
         return book[2 * window + 3] / max(book[2 * window + 2], 1)
 
     return [
-        [[lost(book, each[turn]) - lost(book, each[0]) for each in rounds] for book in books]
+        [[lost(book, each[turn]) - lost(book, each[0]) for each in rounds] for book in accounts]
         for turn in range(1, turns)
     ]
 
@@ -133,8 +133,8 @@ def _switch(timers: Sequence[int], on: bool) -> None:
         fcntl.ioctl(timer, _IOC_ENABLE if on else _IOC_DISABLE)
 
 
-def _enter(books: Sequence[memoryview], window: int) -> None:
-    for book in books:
+def _enter(accounts: Sequence[memoryview], window: int) -> None:
+    for book in accounts:
         book[0] = window
 
 

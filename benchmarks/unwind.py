@@ -20,10 +20,10 @@ from fleetprof.api import agent_pb2
 from fleetprof.api.policy import parse_spec
 from fleetprof.errors import FleetprofError
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Interval, Stack
-from fleetprof_agent.engine import Engine
-from fleetprof_agent.orders import Order
-from fleetprof_agent.profiler import Options
-from fleetprof_agent.snapshot import Snapshot
+from fleetprof_agent.engine.loop import Engine
+from fleetprof_agent.engine.assigned import AssignedPolicy
+from fleetprof_agent.engine.profiler import Options
+from fleetprof_agent.engine.snapshot import Snapshot
 from fleetprof_agent.unwind.stops import Stop
 from tools import host
 
@@ -103,7 +103,7 @@ class _Sampling(contextlib.ExitStack):
             "sampling": {"frequencyHz": _HZ, "stackDepth": 512, "kernelStacks": False},
             "collection": {"interval": "1s", "mode": "Stream"},
         }
-        self._order = Order("bench", "bench", 1, parse_spec(spec))
+        self._order = AssignedPolicy("bench", "bench", 1, parse_spec(spec))
         options = Options(ground.root, max_node_tax=1.0)
         self._engine = Engine(options, self._keep, self._snapshots.put)
         self._engine.start([self._order])
@@ -172,14 +172,14 @@ def _felt_cost(ground: Ground) -> Iterator[Row]:
     shares: dict[str, list[float]] = {"FramePointer": [], "Dwarf": []}
     with contextlib.ExitStack() as stack:
         agent = SoloAgent(ground, stack, max_node_tax="100%")
-        books = stack.enter_context(spinners(ground, "target", CPUS[-1:], 130))
+        accounts = stack.enter_context(spinners(ground, "target", CPUS[-1:], 130))
         for mode in [*shares] * 3:
             sampling = {"frequencyHz": _FELT_HZ, "stackDepth": _FRAMES, "unwind": mode}
             agent.assign(sampling=sampling, budget=_FLAG_NOTHING)
             # Under Dwarf, only a walk with all of its tables gets as far as the depth.
             while not agent.next_report().measurement.truncated:
                 pass
-            shares[mode] += felt_in_pairs(agent.pid, books)[0]
+            shares[mode] += felt_in_pairs(agent.pid, accounts)[0]
     pointers_us, tables_us = (statistics.median(each) / _FELT_HZ * 1e6 for each in shares.values())
     yield Row(
         f"felt cost of a sample of {_FRAMES} frames, by table",

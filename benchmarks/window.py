@@ -25,12 +25,12 @@ from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Interval, Profile, ProfileKind
 from fleetprof.profiles.packed.writer import encode
 from fleetprof.profiles.stored import Stored
-from fleetprof_agent.window.child import working_on
-from fleetprof_agent.window.jobs import MergeJob, Source
-from fleetprof_agent.window.keeper import Keeper
-from fleetprof_agent.window.queries import Queries
-from fleetprof_agent.window.store import Window
-from fleetprof_cli.profile_disk import default_bytes
+from fleetprof_agent.store.child import working_on
+from fleetprof_agent.store.jobs import MergeJob, Source
+from fleetprof_agent.store.maintenance import Maintenance
+from fleetprof_agent.store.queries import Queries
+from fleetprof_agent.store.profile_store import ProfileStore
+from fleetprof_cli.options.profile_disk import default_bytes
 
 _HZ, _INTERVAL_S, _HOUR_S, _DAY_S = 19, 10, 3600, 86_400
 _LENGTHS_S = (_INTERVAL_S, 300, _HOUR_S)
@@ -64,8 +64,8 @@ async def _measure(root: Path, cores: int) -> list[Row]:
 
     _link_a_day(root / "profiles" / "p", levels)
     allowed = default_bytes(cores, _DISK_BYTES)
-    window = Window(root / "profiles", "node", allowed)
-    keeper, (used, _, oldest_s) = Keeper(window, lambda *_: None), window.figures[:3]
+    window = ProfileStore(root / "profiles", "node", allowed)
+    keeper, (used, _, oldest_s) = Maintenance(window, lambda *_: None), window.figures[:3]
     held = f"{oldest_s / _HOUR_S:.1f} hours in {used >> 20} MiB"
     rows.append(Row("the disk", held, f"a day in {allowed >> 20} MiB", oldest_s >= _DAY_S))
     for what, since_s, pod in (
@@ -141,7 +141,7 @@ def _link_a_day(folder: Path, levels: list[list[Source]]) -> None:
             at_ns, number = end_ns, number + 1
 
 
-async def _query(keeper: Keeper, what: str, since_s: int, pod: str) -> Row:
+async def _query(keeper: Maintenance, what: str, since_s: int, pod: str) -> Row:
     flushed: Future[None] = Future()
     flushed.set_result(None)
     queries, sent = Queries(keeper, lambda _: flushed, lambda *_: None), []

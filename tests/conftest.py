@@ -12,7 +12,7 @@ from tools.localcluster.cluster import Cluster
 IN_GUEST = os.environ.get("FLEETPROF_GUEST") == "1"
 collect_ignore = [] if IN_GUEST else ["kernels"]
 # So that parallel runs end together.
-LONGEST_FIRST = ("tests/agent/unwind/", "tests/agent/interpreters/", "tests/operator/")
+LONGEST_FIRST = ("tests/agent/unwind/", "tests/agent/runtimes/", "tests/operator/")
 pytest_plugins = ["tests.support.fixtures"]
 # Or each agent that a test starts would compile the same programs again.
 if not IN_GUEST:

@@ -1,9 +1,9 @@
 """Compiles the BPF programs once, for all the agents that the tests start, and for the guest."""
 
-from fleetprof_agent.preparation.disk import DiskCache
-from fleetprof_agent.sampling.btf import OFFSET_NAMES, SWITCH_OFFSET_NAMES
-from fleetprof_agent.sampling.compiler import CACHE_VARIABLE, compiled
-from fleetprof_agent.sampling.linker import HOST_CONSTANTS, NAMESPACE_CONSTANTS
+from fleetprof_agent.worker.disk import DiskCache
+from fleetprof_agent.bpfload.btf import OFFSET_NAMES, SWITCH_OFFSET_NAMES
+from fleetprof_agent.bpfload.compiler import CACHE_VARIABLE, compiled
+from fleetprof_agent.bpfload.linker import HOST_CONSTANTS, NAMESPACE_CONSTANTS
 from tools import host
 
 

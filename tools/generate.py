@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from fleetprof.api.crd import definitions
+from fleetprof_client.manifests.crd import definitions
 
 ROOT = Path(__file__).resolve().parent.parent
 

@@ -4,8 +4,8 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from fleetprof_agent.sampling.libbpf import load_program
-from fleetprof_agent.sampling.timers import Timer
+from fleetprof_agent.bpfload.libbpf import load_program
+from fleetprof_agent.collectors.oncpu.timers import Timer
 
 _RETURN_ZERO = bytes.fromhex("b700000000000000 9500000000000000")
 

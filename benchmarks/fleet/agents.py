@@ -12,7 +12,7 @@ from benchmarks.fleet import reports
 from benchmarks.fleet.wire import Call
 from fleetprof import __version__
 from fleetprof.api import agent_pb2
-from fleetprof_agent import link
+from fleetprof_agent.control import link
 
 INTERVAL_S = 10.0
 _DIALS_A_TURN = 32

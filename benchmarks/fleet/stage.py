@@ -15,7 +15,7 @@ from benchmarks.fleet.agents import Operator
 from fleetprof.api.names import API_VERSION, POLICY_KIND
 from fleetprof.api.protocol import DEFAULT_AUDIENCE
 from fleetprof.errors import FleetprofError
-from fleetprof_operator.kube import NODES, POLICIES, Kube
+from fleetprof_operator.kube.client import NODES, POLICIES, Kube
 from tools.localcluster.cluster import Cluster
 
 POLICY_COUNT = 20

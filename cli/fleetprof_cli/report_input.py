@@ -14,15 +14,15 @@ from fleetprof.api.protocol import GapReason
 from fleetprof.errors import BadInputError
 from fleetprof.profiles import merge
 from fleetprof.profiles.coverage import Coverage, Missing, describe_missing
-from fleetprof.profiles.foreign import decode_any
+from fleetprof_client.formats.foreign import decode_any
 from fleetprof.profiles.header import NewerVersionError
 from fleetprof.profiles.model import Profile
 from fleetprof.profiles.packed import SUFFIX as PACKED
 from fleetprof.profiles.packed.reader import MAX_STACKS_BYTES
 from fleetprof.profiles.pprof import SUFFIX, read_profile
-from fleetprof.profiles.reporters import wording
-from fleetprof.profiles.reporters.escaping import printable
-from fleetprof.profiles.totals import Totals
+from fleetprof_client.reporters import wording
+from fleetprof.escaping import printable
+from fleetprof_client.reporters.totals import Totals
 from fleetprof_cli.exits import FlaggedError
 from fleetprof_cli.window_folders import LOST_BY_AGENT, each_sample_once
 
@@ -35,10 +35,10 @@ def resolved(
     profiles: Iterable[Profile], places: Sequence[str], servers: Sequence[str]
 ) -> Iterator[Profile]:
     # The ELF and DWARF readers are slow to import, and most reports need neither.
-    from fleetprof_cli.resolving.files import Shelf
-    from fleetprof_cli.resolving.resolver import Resolver
+    from fleetprof_client.symbolize.files import DebugFileFinder
+    from fleetprof_client.symbolize.resolver import Resolver
 
-    with Resolver(Shelf(places, servers), warn) as resolver:
+    with Resolver(DebugFileFinder(places, servers), warn) as resolver:
         yield from map(resolver.resolve, profiles)
         resolver.warn_of_unused()
 

@@ -12,14 +12,14 @@ import click
 from fleetprof.errors import BadInputError
 from fleetprof.private_files import write_privately
 from fleetprof.profiles.model import Profile
-from fleetprof.profiles.reporters import wording
-from fleetprof.profiles.reporters.diff import diff_folded_lines, diff_json, diff_lines
-from fleetprof.profiles.reporters.flamegraph import flamegraph_html
-from fleetprof.profiles.reporters.folded import folded_lines
-from fleetprof.profiles.reporters.speedscope import Timelines, speedscope_json
-from fleetprof.profiles.reporters.svg import flamegraph_svg
-from fleetprof.profiles.reporters.top import top_json, top_lines
-from fleetprof.profiles.totals import Totals
+from fleetprof_client.reporters import wording
+from fleetprof_client.reporters.diff import diff_folded_lines, diff_json, diff_lines
+from fleetprof_client.reporters.flamegraph import flamegraph_html
+from fleetprof_client.reporters.folded import folded_lines
+from fleetprof_client.reporters.speedscope import Timelines, speedscope_json
+from fleetprof_client.reporters.svg import flamegraph_svg
+from fleetprof_client.reporters.top import top_json, top_lines
+from fleetprof_client.reporters.totals import Totals
 from fleetprof_cli.report_input import refuse_if_lossy, refuse_if_partial, warn
 
 Command = TypeVar("Command", bound=Callable[..., Any])

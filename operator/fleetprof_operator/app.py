@@ -13,18 +13,18 @@ from typing import Any
 from fleetprof import __version__
 from fleetprof.daemon.descriptors import allow_many_descriptors
 from fleetprof.daemon.probes import serve_probes
-from fleetprof_operator.election import Election
-from fleetprof_operator.fetching.audit import Audit
-from fleetprof_operator.fetching.service import FetchService
-from fleetprof_operator.fleet import Fleet
-from fleetprof_operator.kube import ApiError, Kube
+from fleetprof_operator.kube.election import Election
+from fleetprof_operator.fetch.audit import Audit
+from fleetprof_operator.fetch.service import FetchService
+from fleetprof_operator.state.fleet import Fleet
+from fleetprof_operator.kube.client import ApiError, Kube
 from fleetprof_operator.metrics import Metrics
 from fleetprof_operator.options import Options
-from fleetprof_operator.readers import Readers
-from fleetprof_operator.server import ControlServer, Security
+from fleetprof_operator.fetch.readers import Readers
+from fleetprof_operator.channel.server import ControlServer, Security
 from fleetprof_operator.term import Term, check_access
-from fleetprof_operator.tls.keeper import Keeper
-from fleetprof_operator.tokens import Tokens
+from fleetprof_operator.channel.tls.renewal import CertificateRenewer
+from fleetprof_operator.channel.tokens import Tokens
 
 __all__ = ["Options", "run"]
 
@@ -94,7 +94,7 @@ class _Operator:
             stack.callback(probes.close)
             chores, security, keeper = [self._beat], None, None
             if channel := options.channel:
-                keeper = Keeper(kube, metrics, channel)
+                keeper = CertificateRenewer(kube, metrics, channel)
                 tokens = Tokens(kube, metrics, channel)
                 security = Security(await keeper.start(), tokens, channel.max_connections)
                 chores.append(functools.partial(keeper.run, self._leads))

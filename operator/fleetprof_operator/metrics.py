@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from fleetprof import __version__
-from fleetprof_operator.policy_metrics import PolicyMetrics
+from fleetprof_operator.status.policy_metrics import PolicyMetrics
 
 _PREFIX = "fleetprof_operator"
 

@@ -9,11 +9,11 @@ from fleetprof.api import agent_pb2
 from fleetprof.errors import FleetprofError
 from fleetprof.private_files import write_privately
 from fleetprof_agent.accounting.account import Account
-from fleetprof_agent.budgets.warden import Breach
-from fleetprof_agent.host import boot_id
-from fleetprof_agent.orders import Memory, order_from, orders_from
-from fleetprof_agent.snapshot import PolicyFacts
-from fleetprof_agent.state import StateFolder
+from fleetprof_agent.budgets.enforcer import Breach
+from fleetprof_agent.system.host import boot_id
+from fleetprof_agent.engine.assigned import PolicyState, order_from, orders_from
+from fleetprof_agent.engine.snapshot import PolicyFacts
+from fleetprof_agent.control.state import StateFolder
 
 
 def assigned(spec_json='{"target":{"pids":[7]}}', **fields):
@@ -55,7 +55,7 @@ def test_what_is_saved_comes_back(tmp_path):
     state, order = StateFolder(tmp_path), order_from(assigned(remaining_s=50))
     details = agent_pb2.Breach(reason="CPUTax", generation=2, measurement={"window_ns": 10**9})
     breach = Breach(details, time.monotonic() - 3600)
-    state.save({"u": PolicyFacts(order, Memory({7: 99}, breach, breach), Account())})
+    state.save({"u": PolicyFacts(order, PolicyState({7: 99}, breach, breach), Account())})
     [loaded] = state.load()
     assert (loaded.spec, loaded.memory.pins) == (order.spec, {7: 99})
     for kept in (loaded.memory.suspension, loaded.memory.last_breach):
@@ -78,7 +78,7 @@ def test_on_a_full_disk_the_assignment_takes_the_room_of_the_last(tmp_path, monk
             raise OSError(errno.ENOSPC, "No space left on device")
         write_privately(path, content)
 
-    monkeypatch.setattr("fleetprof_agent.state.write_privately", with_room_for_one)
+    monkeypatch.setattr("fleetprof_agent.control.state.write_privately", with_room_for_one)
     state = StateFolder(tmp_path)
     for order in (order_from(assigned()), order_from(assigned('{"target":{"pids":[8]}}'))):
         state.save({"u": PolicyFacts(order, order.memory, Account())})
@@ -135,6 +135,6 @@ def test_an_emptied_folder_gets_its_assignment_and_its_lock_again(tmp_path):
 
 
 def test_a_stored_policy_that_waited_for_the_operator_keeps_what_was_known_of_it():
-    stored = order_from(assigned(), Memory({7: 99}))
+    stored = order_from(assigned(), PolicyState({7: 99}))
     [order] = orders_from(agent_pb2.Assignment(policies=[assigned()]), [stored])
     assert order.memory.pins == {7: 99}

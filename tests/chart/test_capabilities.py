@@ -28,7 +28,7 @@ USER_FUNCTION, KERNEL_FUNCTION = "main", "vfs_read"
 
 PARSER = """
 import os, signal
-from fleetprof_agent.preparation.confinement import confine
+from fleetprof_agent.system.confinement import confine
 
 (told, tell), (released, release) = os.pipe(), os.pipe()
 if not (child := os.fork()):
@@ -49,7 +49,7 @@ except PermissionError:
 
 DROP_AND_EXEC = """
 import os, pathlib, sys
-from fleetprof_agent.capabilities import drop_unneeded
+from fleetprof_agent.control.capabilities import drop_unneeded
 
 drop_unneeded(pathlib.Path(sys.argv[1]), int(sys.argv[2]))
 os.execvp("cat", ["cat", "/proc/self/status"])

@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 import pytest
 
-from fleetprof_agent import daemon
+from fleetprof_agent.control import daemon
 from fleetprof_cli.main import cli
 from tests.support.chart import container, pod, render, template
 
@@ -57,7 +57,7 @@ def settings(objects, tmp_path, monkeypatch):
     config_map = objects[f"ConfigMap/{volume_with(objects, path)['configMap']['name']}"]
     (tmp_path / "config").write_text(config_map["data"][PurePath(path).name])
     monkeypatch.setattr(daemon, "run", started.append)
-    monkeypatch.setattr("fleetprof_cli.agent.configure_logging", lambda *_: None)
+    monkeypatch.setattr("fleetprof_cli.commands.agent.configure_logging", lambda *_: None)
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     cli.main([a.replace(path, str(tmp_path / "config")) for a in arguments], standalone_mode=False)
     return started[0].profiler.export.settings

@@ -1,4 +1,4 @@
-"""What the chart's values make of fetching. tests/operator/fetching runs the result."""
+"""What the chart's values make of fetching. tests/operator/fetch runs the result."""
 
 import pytest
 

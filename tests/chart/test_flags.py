@@ -7,7 +7,7 @@ import pytest
 from fleetprof_cli.main import cli
 from tests.support.chart import container, pod, render
 
-DAEMONS = {"operator": "fleetprof_operator.app", "agent": "fleetprof_agent.daemon"}
+DAEMONS = {"operator": "fleetprof_operator.app", "agent": "fleetprof_agent.control.daemon"}
 FIELDS = {
     "metadata.namespace": "profiling",
     "metadata.name": "pod-1",

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fleetprof_operator.placement import Fit, Placement
+from fleetprof_operator.state.placement import Fit, Placement
 from tests.support.chart import pod, render
 
 ARCH = "kubernetes.io/arch"

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from fleetprof import __version__
-from fleetprof.api.crd import definitions
+from fleetprof_client.manifests.crd import definitions
 from tests.support.chart import CHART, EVERYTHING, container, documents, helm, pod, render, template
 from tests.support.crio import seccomp_profile
 from tools import host

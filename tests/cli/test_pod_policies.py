@@ -7,8 +7,11 @@ import pytest
 from click.testing import CliRunner
 
 from fleetprof.errors import BadInputError
-from fleetprof_cli import operator, plan, record, validate
-from fleetprof_cli.cluster_options import policy_name
+from fleetprof_cli.commands import operator
+from fleetprof_cli.commands import plan
+from fleetprof_cli.commands import record
+from fleetprof_cli.commands import validate
+from fleetprof_cli.options.cluster import policy_name
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TEAM = (EXAMPLES / "team.yaml").read_text()

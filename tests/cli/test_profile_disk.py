@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from fleetprof_cli import agent
-from fleetprof_cli.profile_disk import default_bytes, profile_disk_bytes
+from fleetprof_cli.commands import agent
+from fleetprof_cli.options.profile_disk import default_bytes, profile_disk_bytes
 
 MI, GI = 1 << 20, 1 << 30
 

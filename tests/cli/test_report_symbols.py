@@ -13,8 +13,8 @@ import pytest
 
 from fleetprof.profiles.model import Frame, Profile, unnamed
 from fleetprof.profiles.pprof import write_profile
-from fleetprof_cli.resolving.files import Shelf, build_id_of
-from fleetprof_cli.resolving.resolver import Resolver
+from fleetprof_client.symbolize.files import DebugFileFinder, build_id_of
+from fleetprof_client.symbolize.resolver import Resolver
 from tests.support.cli import fleetprof
 from tests.support.profiles import interval, stack
 
@@ -69,7 +69,7 @@ def own_cache(tmp_path, monkeypatch):
 
 
 def resolved(profile, *places):
-    with Resolver(Shelf(places, ()), pytest.fail) as resolver:
+    with Resolver(DebugFileFinder(places, ()), pytest.fail) as resolver:
         return [each.frames for each in resolver.resolve(profile).intervals[0].counts]
 
 

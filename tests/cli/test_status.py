@@ -12,7 +12,7 @@ import threading
 import pytest
 
 from fleetprof.api.agent_pb2 import Export
-from fleetprof_cli import cluster as client
+from fleetprof_client.kube import cluster as client
 from tests.support.cli import FLEETPROF, fleetprof
 from tests.support.operator import Operator
 from tests.support.overviews import stepped_down

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetprof_cli import cluster as client
+from fleetprof_client.kube import cluster as client
 from fleetprof_cli.main import main
 from tests.support.faulty_api import write_kubeconfig
 from tests.support.policies import apply_policy

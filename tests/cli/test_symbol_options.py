@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from fleetprof.profiles.pprof import read_profile
-from fleetprof_cli.symbol_options import user_cache_dir
+from fleetprof_cli.options.symbols import user_cache_dir
 from tests.support.cli import fleetprof
 from tests.support.debug_files import bucket, place, split
 from tests.support.puppet import build_id_of

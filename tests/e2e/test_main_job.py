@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from fleetprof.profiles.pprof import read_profile
-from fleetprof_agent.sampling.libbpf import library
+from fleetprof_agent.bpfload.libbpf import library
 from tests.support.agent import NODE, Agent
 from tests.support.cli import fleetprof
 from tests.support.policies import (

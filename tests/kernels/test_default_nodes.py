@@ -29,7 +29,7 @@ JIT_HARDEN, KPTR_RESTRICT = "/proc/sys/net/core/bpf_jit_harden", "/proc/sys/kern
 NESTED = ("unshare", "--pid", "--fork", "--mount-proc")
 DROP = """
 import sys
-from fleetprof_agent.capabilities import drop_unneeded
+from fleetprof_agent.control.capabilities import drop_unneeded
 
 kept = drop_unneeded()
 print(kept, flush=True)

@@ -11,7 +11,7 @@ from collections import Counter
 import pytest
 
 from benchmarks.sampler import bare_sampler
-from fleetprof_agent.sampling.plan import Plan
+from fleetprof_agent.collectors.plan import Plan
 from tests.support.sampling import BLOCKS, plan_of, slot_for
 
 pytestmark = pytest.mark.bpf

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from fleetprof_operator.assignment import assignment_for
-from fleetprof_operator.fleet import Fleet
+from fleetprof_operator.channel.assignment import assignment_for
+from fleetprof_operator.state.fleet import Fleet
 from tests.support.simulated_fleet import EPOCH, SimulatedFleet
 
 

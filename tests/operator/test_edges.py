@@ -5,11 +5,11 @@ import asyncio
 import pytest
 
 from fleetprof.errors import BadInputError
-from fleetprof_operator import mirror
-from fleetprof_operator.changes import heartbeat_after
-from fleetprof_operator.credentials import Credentials
-from fleetprof_operator.events import Allowance
-from fleetprof_operator.kube import NODES
+from fleetprof_operator.kube import cache as mirror
+from fleetprof_operator.status.changes import heartbeat_after
+from fleetprof_operator.kube.credentials import Credentials
+from fleetprof_operator.status.events import Allowance
+from fleetprof_operator.kube.client import NODES
 from tests.support.faulty_api import write_kubeconfig
 
 
@@ -37,7 +37,7 @@ def mirrored(monkeypatch):
     def put(found):
         copy[found["metadata"]["uid"]] = int(found["metadata"]["resourceVersion"])
 
-    return mirror.Mirror(NODES, put, lambda _name, uid: copy.pop(uid)), copy
+    return mirror.ObjectCache(NODES, put, lambda _name, uid: copy.pop(uid)), copy
 
 
 def test_a_list_does_not_undo_what_the_watch_delivered_meanwhile(mirrored):

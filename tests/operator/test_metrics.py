@@ -8,8 +8,8 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from fleetprof_operator.metrics import Metrics
-from fleetprof_operator.policy_metrics import MAX_POLICIES
-from fleetprof_operator.policy_status import policy_status
+from fleetprof_operator.status.policy_metrics import MAX_POLICIES
+from fleetprof_operator.status.policy_status import policy_status
 from tests.support.overviews import slowed, stepped_down
 from tests.support.scripted_agent import breach, measurement
 from tests.support.simulated_fleet import SimulatedFleet

@@ -1,4 +1,4 @@
-from fleetprof_operator.namespaces import MAX_SELECTED
+from fleetprof_operator.state.namespaces import MAX_SELECTED
 from tests.support.simulated_fleet import SimulatedFleet
 
 PAYMENTS = {"team": "payments"}

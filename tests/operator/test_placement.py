@@ -2,7 +2,7 @@
 
 import pytest
 
-from fleetprof_operator.placement import Fit, Placement, Taint
+from fleetprof_operator.state.placement import Fit, Placement, Taint
 from tests.support.simulated_fleet import GRACE_S, SimulatedFleet
 
 GPU = {"key": "gpu", "value": "yes", "effect": "NoSchedule"}

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from fleetprof.api import agent_pb2
 from fleetprof.verdict.conditions import find
-from fleetprof_operator.policy_status import policy_status
+from fleetprof_operator.status.policy_status import policy_status
 from tests.support.scripted_agent import breach, budget_suspended, measurement, throttled
 from tests.support.simulated_fleet import EPOCH, SimulatedFleet
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from fleetprof.api import profile_request
-from fleetprof_operator.readers import MAX_BYTES, Subject, within_room
+from fleetprof_operator.fetch.readers import MAX_BYTES, Subject, within_room
 from tests.support.gateway import HOME, ChartSite, User
 from tests.support.waiting import wait_for
 from tools.localcluster import gateway

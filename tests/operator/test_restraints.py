@@ -6,11 +6,11 @@ from datetime import timedelta
 import pytest
 
 from fleetprof.api import agent_pb2
-from fleetprof_operator.bounds import bounded
-from fleetprof_operator.changes import node_change
-from fleetprof_operator.last_breach import last_breach
-from fleetprof_operator.node_status import node_gist
-from fleetprof_operator.resources import Moment
+from fleetprof_operator.channel.bounds import bounded
+from fleetprof_operator.status.changes import node_change
+from fleetprof_operator.state.last_breach import last_breach
+from fleetprof_operator.status.node_status import node_gist
+from fleetprof_operator.state.resources import Moment
 from tests.support.scripted_agent import breach, budget_suspended, measurement, throttled
 from tests.support.simulated_fleet import EPOCH, SimulatedFleet
 

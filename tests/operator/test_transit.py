@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from fleetprof_operator.transit import Transit
+from fleetprof_operator.channel.transit import Transit
 
 
 def test_reports_that_a_partition_held_back_are_dated_by_their_sending():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetprof_agent.targets.cgroups import CgroupTree
+from fleetprof_agent.system.cgroups import CgroupTree
 from tools import host
 from tools.localcluster.cgroups import hierarchies
 

@@ -10,8 +10,8 @@ import importlib
 import subprocess
 from pathlib import Path
 
-from fleetprof_agent.preparation import builder
-from fleetprof_agent.preparation.jobs import Answer, Source, Status
+from fleetprof_agent.worker import builder
+from fleetprof_agent.worker.jobs import Answer, Source, Status
 from fleetprof_agent.symbols.kallsyms import KALLSYMS
 from tools.idle_timer import idle_timer
 from tools.kernels import shelf
@@ -58,10 +58,10 @@ def keep_the_scheduler_unpatched():
 
 
 def accommodate():
-    from fleetprof_agent import recording
+    from fleetprof_agent.control import recording
     from fleetprof_agent.budgets.preparation import PreparationPace
-    from fleetprof_agent.export import writer
-    from fleetprof_agent.preparation.pacing import Pace
+    from fleetprof_agent.pipeline import writer
+    from fleetprof_agent.system.pacing import Pace
 
     recording._SYMBOL_PATIENCE_S = writer._SYMBOL_PATIENCE_S = PATIENCE_S
     builder.MAX_BLOCKED_S = builder.MAX_STALL_S = PATIENCE_S

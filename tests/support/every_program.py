@@ -4,7 +4,7 @@ import os
 import subprocess
 
 from fleetprof.profiles.model import FrameKind
-from fleetprof_agent.capabilities import drop_unneeded
+from fleetprof_agent.control.capabilities import drop_unneeded
 from tests.support.emulation import accommodate
 from tests.support.rig import Rig, counts_of, names, spec
 from tools import waiting

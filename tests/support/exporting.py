@@ -10,16 +10,16 @@ from fleetprof.api.policy import parse_spec
 from fleetprof.api.spec_model import validate
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Frame, Interval, Stack
-from fleetprof_agent.accounting.meter import Meter
+from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.export.exporter import Exporter
 from fleetprof_agent.export.settings import Settings
-from fleetprof_agent.export.writer import Piece
-from fleetprof_agent.orders import Order
-from fleetprof_agent.pods.names import Identity
-from fleetprof_agent.pods.selection import Scope
-from fleetprof_agent.sampling.stacks import RawStack
-from fleetprof_agent.window.merging import merged
-from fleetprof_agent.window.store import Window
+from fleetprof_agent.pipeline.writer import IntervalPart
+from fleetprof_agent.engine.assigned import AssignedPolicy
+from fleetprof_agent.targets.pods.names import Identity
+from fleetprof_agent.targets.pods.selection import Scope
+from fleetprof_agent.collectors.stacks import RawStack
+from fleetprof_agent.store.merging import merged
+from fleetprof_agent.store.profile_store import ProfileStore
 from tests.support.waiting import wait_for
 
 START_NS, DURATION_NS = (int(time.time()) - 1200) * 10**9, 10**10
@@ -50,7 +50,7 @@ class Bench(contextlib.AbstractContextManager):
         self.folder.mkdir(exist_ok=True)
         self.meter = Meter(lambda: (0, 0))
         self.meter.track_only(["web", "shop/own"])
-        self.window = Window(self.folder / "profiles", "worker-1", max_bytes)
+        self.window = ProfileStore(self.folder / "profiles", "worker-1", max_bytes)
         self.next_ns = {}
         """By policy and kind, where the next interval starts."""
         chosen = settings(*destinations, **{"flushTimeout": "1s", **more})
@@ -60,8 +60,8 @@ class Bench(contextlib.AbstractContextManager):
         self._closing.callback(self.exporter.close)
         spec = parse_spec({"target": {"pods": {"all": True}}})
         self.orders = {
-            "web": Order("web", "web", 1, spec),
-            "shop/own": Order("shop/own", "own", 1, spec, scope=Scope("shop")),
+            "web": AssignedPolicy("web", "web", 1, spec),
+            "shop/own": AssignedPolicy("shop/own", "own", 1, spec, scope=Scope("shop")),
         }
         self.exporter.assign(list(self.orders.values()))
 
@@ -81,7 +81,7 @@ class Bench(contextlib.AbstractContextManager):
         series = policy, more.get("kind")
         start_ns = more.pop("start_ns", None) or self.next_ns.get(series, START_NS)
         self.next_ns[series] = start_ns + DURATION_NS
-        piece = Piece(policy, policy, Interval(start_ns, DURATION_NS, hz, ledger, **more))
+        piece = IntervalPart(policy, policy, Interval(start_ns, DURATION_NS, hz, ledger, **more))
         named = {}
         for each, count in counts.items():
             if (each.pod, each.pid) not in self._cgroups:

@@ -3,9 +3,9 @@
 from datetime import timedelta
 
 from fleetprof.api.status import ProfilingNodeStatus
-from fleetprof_cli.overview.judge import overview_of
-from fleetprof_cli.overview.objects import read_node, read_policy
-from fleetprof_operator.node_status import node_status
+from fleetprof_client.overview.judge import overview_of
+from fleetprof_client.overview.objects import read_node, read_policy
+from fleetprof_operator.status.node_status import node_status
 from tests.support.scripted_agent import breach, measurement, obedient, throttled
 from tests.support.simulated_fleet import SimulatedFleet
 

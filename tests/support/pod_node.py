@@ -9,8 +9,8 @@ import ssl
 import threading
 from dataclasses import dataclass, field
 
-from fleetprof_agent.api_server import ApiServer
-from fleetprof_agent.pods.feed import PodFeed
+from fleetprof_agent.system.api_server import ApiServer
+from fleetprof_agent.targets.pods.feed import PodFeed
 from tests.support.relay import Relay
 
 _RBAC = "/apis/rbac.authorization.k8s.io/v1"

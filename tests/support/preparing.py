@@ -6,8 +6,8 @@ import os
 import queue
 from dataclasses import replace
 
-from fleetprof_agent.preparation.preparer import Preparer
-from fleetprof_agent.symbols.mappings import BinaryCache, Owner, read_process
+from fleetprof_agent.worker.scheduler import JobScheduler
+from fleetprof_agent.process.mappings import BinaryCache, Owner, read_process
 from tests.support.products import product
 
 LARGE = 8 << 20
@@ -16,13 +16,13 @@ NAMESPACES = ("", "hog", "victim", "third")
 
 class Asker(contextlib.AbstractContextManager):
     def __init__(self, folder, pace=None):
-        self.preparer = Preparer(BinaryCache(), pace)
-        self.preparer.namespace_of = NAMESPACES.__getitem__
+        self.scheduler = JobScheduler(BinaryCache(), pace)
+        self.scheduler.namespace_of = NAMESPACES.__getitem__
         self._folder, self._maps, self._kept = folder, [], []
         self._done = queue.SimpleQueue()
 
     def __exit__(self, *_):
-        self.preparer.close()
+        self.scheduler.close()
         for each in self._maps:
             each.close()
 
@@ -35,14 +35,14 @@ class Asker(contextlib.AbstractContextManager):
             self._maps.append(mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_EXEC))
         image = self.image_in(namespace)
         binary = next(each.binary for each in image.mappings if each.binary.path == str(path))
-        assert self.preparer.request(
+        assert self.scheduler.request(
             binary, product(function), lambda outcome: self._done.put((name, outcome)), image
         )
         return binary
 
     def image_in(self, namespace):
         owner = Owner(NAMESPACES.index(namespace), frozenset({namespace}))
-        self._kept.append(replace(read_process(os.getpid(), self.preparer.binaries), owner=owner))
+        self._kept.append(replace(read_process(os.getpid(), self.scheduler.binaries), owner=owner))
         return self._kept[-1]
 
     def next_done(self):

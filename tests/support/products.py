@@ -4,11 +4,11 @@ import os
 import signal
 import time
 
-from fleetprof_agent.preparation.products import Product, UnusableError
+from fleetprof_agent.worker.products import JobKind, UnusableError
 
 
 def product(function, **settings):
-    return Product(function, 1, f"{__name__}:{function}")._replace(**settings)
+    return JobKind(function, 1, f"{__name__}:{function}")._replace(**settings)
 
 
 def tail(stream):

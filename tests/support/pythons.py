@@ -98,5 +98,5 @@ def gather(rig, policy, samples):
 
 
 def wait_for_preparation(rig):
-    preparer = rig._engine._profiler.kernel.sampler.preparer
-    rig.wait(lambda: preparer.is_idle, "the worker")
+    scheduler = rig._engine._profiler.kernel.sampler.scheduler
+    rig.wait(lambda: scheduler.is_idle, "the worker")

@@ -6,8 +6,8 @@ from fleetprof.api import reply
 from fleetprof.api.agent_pb2 import UploadEnd
 from fleetprof.profiles.model import Pod, Profile, ProfileKind, Stack
 from fleetprof.profiles.pprof import encode
-from fleetprof_cli.fetching.gathering import gather
-from fleetprof_cli.fetching.query import Query, Span
+from fleetprof_client.fetch.gathering import gather
+from fleetprof_client.fetch.query import Query, Span
 from fleetprof_cli.progress import Progress
 from tests.support.profiles import MAIN, PRICE, START_NS, interval
 

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from fleetprof.api.policy import parse_spec
 from fleetprof.profiles.model import FrameKind, Profile, ProfileKind
-from fleetprof_agent.engine import Engine
-from fleetprof_agent.orders import Order
-from fleetprof_agent.preparation.pacing import Pace
-from fleetprof_agent.profiler import Options
-from fleetprof_agent.sampling.sampler import Sampler
+from fleetprof_agent.engine.loop import Engine
+from fleetprof_agent.engine.assigned import AssignedPolicy
+from fleetprof_agent.system.pacing import Pace
+from fleetprof_agent.engine.profiler import Options
+from fleetprof_agent.collectors.sampler import Sampler
 from tests.support.waiting import wait_for
 
 TIMEOUT_S = 120
@@ -70,7 +70,7 @@ class Rig(contextlib.AbstractContextManager):
             else:
                 deadline_s = lasting_s and time.monotonic() + lasting_s
                 generation = next(self._generations)
-                order = Order(name, name, generation, parse_spec(data), deadline_s)
+                order = AssignedPolicy(name, name, generation, parse_spec(data), deadline_s)
                 self._orders[name] = replace(order, scope=self.scopes.get(name, order.scope))
         self._engine.assign(list(self._orders.values()))
         wanted = {name: order.generation for name, order in self._orders.items()}

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from fleetprof_agent.preparation.products import UnusableError
+from fleetprof_agent.worker.products import UnusableError
 from fleetprof_agent.symbols.kallsyms import KALLSYMS
 from tests.support.emulation import file_key, kernel_key, shelve_table
 from tools.kernels import shelf
@@ -38,7 +38,7 @@ def _for_a_full_run(folder):
 
 
 def stock_on_the_host(more=()):
-    from fleetprof_agent.interpreters.builds import INSPECTION
+    from fleetprof_agent.runtimes.cpython.builds import INSPECTION
     from fleetprof_agent.symbols.loader import SYMBOLS
     from fleetprof_agent.unwind.product import UNWIND_TABLE
     from tests.support.workloads import built

@@ -11,11 +11,13 @@ from fleetprof.coverage.record import SAMPLED, SOMETHING
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Frame, Interval, Pod, Profile, Stack
 from fleetprof.profiles.pprof import decode
-from fleetprof_agent.window import clock, queries, store
-from fleetprof_agent.window.keeper import Keeper
-from fleetprof_agent.window.recorder import Assigned, Seen
-from fleetprof_agent.window.shelf import folder_name
-from fleetprof_agent.window.store import Window
+from fleetprof_agent.store import clock
+from fleetprof_agent.store import queries
+from fleetprof_agent.store import profile_store as store
+from fleetprof_agent.store.maintenance import Maintenance
+from fleetprof_agent.store.recorder import Assigned, Seen
+from fleetprof_agent.store.policy_folder import folder_name
+from fleetprof_agent.store.profile_store import ProfileStore
 from tests.support.profiles import START_NS
 
 SECOND_NS, MINUTE, HOUR = 10**9, 60, 3600
@@ -86,8 +88,8 @@ class Bench:
 
     def restart(self):
         """As after SIGKILL, unless the window was closed. The policies go on as they were."""
-        self.window = Window(self.folder, "node", self.max_bytes)
-        self.keeper = Keeper(self.window, self._charge)
+        self.window = ProfileStore(self.folder, "node", self.max_bytes)
+        self.keeper = Maintenance(self.window, self._charge)
         self._tell()
 
     def run(self, policy="p", outcome=SAMPLED, targets=("shop",), uid="u", age_s=0, **more):

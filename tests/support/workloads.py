@@ -8,7 +8,7 @@ import tempfile
 import uuid
 from pathlib import Path
 
-from fleetprof_agent.targets.cgroups import CgroupTree
+from fleetprof_agent.system.cgroups import CgroupTree
 from tests.support.cpu_time import CpuTime, stolen_so_far_s
 from tools.kernels import shelf
 

@@ -1,6 +1,6 @@
 from concurrent.futures import Future
 
-from fleetprof_agent.export.writer import Quality
+from fleetprof_agent.pipeline.writer import Quality
 
 
 class InstantWriter:

@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 
 from fleetprof.errors import FleetprofError
-from fleetprof_agent.preparation.disk import entry_prefix
+from fleetprof_agent.worker.disk import entry_prefix
 from tools import bytecode, host
 from tools.entry import run_tool
 from tools.kernels import shelf

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tools import host
 
-SOURCE_ROOTS = ("common", "operator", "node_agent", "cli")
+SOURCE_ROOTS = ("common", "operator", "node_agent", "client", "cli")
 
 
 def guest_python() -> Path:

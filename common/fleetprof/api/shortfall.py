@@ -14,7 +14,7 @@ from fleetprof.api.agent_pb2 import Gap
 from fleetprof.api.protocol import GapReason
 from fleetprof.api.units import format_percent
 from fleetprof.profiles.coverage import Missing
-from fleetprof.profiles.reporters.escaping import printable
+from fleetprof.escaping import printable
 
 UNNAMED_NODE = "[another node]"
 _MAX_WORDS = 400

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from fleetprof.listing import some
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.reporters.escaping import printable
+from fleetprof.escaping import printable
 
 _MAX_NAMED = 8
 _MAX_CAUSES = 6

@@ -7,18 +7,18 @@ import time
 from collections import deque
 from dataclasses import replace
 
-from fleetprof_agent import host
+from fleetprof_agent.system import host
 from fleetprof_agent.accounting.account import Account, total
-from fleetprof_agent.accounting.meter import Meter
-from fleetprof_agent.accounting.open_interval import Stretch
-from fleetprof_agent.sampling.plan import Plan, Reading
+from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.accounting.open_interval import SwapPeriod
+from fleetprof_agent.collectors.plan import Plan, Reading
 
 WINDOW_S = 60
 _WINDOW_NS = WINDOW_S * 1_000_000_000
 _SHORTEST_ENTRY_NS = 1_000_000_000
 
 
-class NodeBooks:
+class NodeAccounts:
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
         self._agent_time = meter.read()._replace(preparation_ns=0)
@@ -36,11 +36,11 @@ class NodeBooks:
     def online_cpus(self) -> int:
         return len(self._busy_ns)
 
-    def enter(self, plan: Plan, reading: Reading, tick_cost_ns: int | None) -> Stretch:
+    def enter(self, plan: Plan, reading: Reading, tick_cost_ns: int | None) -> SwapPeriod:
         """`plan` was in force until the swap that gave `reading`."""
         duration_ns = round((reading.swapped_at_s - self.swapped_at_s) * 1e9)
         busy_ns = host.read_busy_ns()
-        stretch = Stretch(
+        stretch = SwapPeriod(
             self._wall_start_ns,
             duration_ns,
             len(plan.cpus or busy_ns),

@@ -17,18 +17,18 @@ from fleetprof_agent.accounting.account import (
     BlockAccount,
     total,
 )
-from fleetprof_agent.accounting.meter import Meter
+from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.accounting.missed import estimate_missed
-from fleetprof_agent.export.quality import Quality
-from fleetprof_agent.export.writer import Piece, Writer
-from fleetprof_agent.sampling.plan import BlockSettings, PolicyReading
-from fleetprof_agent.sampling.timers import period_ns
+from fleetprof_agent.pipeline.quality import Quality
+from fleetprof_agent.pipeline.writer import IntervalPart, Writer
+from fleetprof_agent.collectors.plan import BlockSettings, PolicyReading
+from fleetprof_agent.collectors.oncpu.timers import period_ns
 
 _MAX_PIECE_WEIGHT = 50_000
 
 
 @dataclass(frozen=True)
-class Stretch:
+class SwapPeriod:
     """The time between two swaps."""
 
     wall_start_ns: int
@@ -66,9 +66,9 @@ class OpenInterval:
         self._estimated: Counter[int] = Counter()
         """By CPU: the missed ticks that it has been given already."""
         self._sampled_ns = 0
-        self._piece: Piece | None = None
+        self._piece: IntervalPart | None = None
         self._piece_ledgers = Account()
-        self._block_piece: Piece | None = None
+        self._block_piece: IntervalPart | None = None
         self._piece_blocks = BlockAccount()
         self._node_tax: float | None = None
         self.cpu_tax: float | None = None
@@ -76,7 +76,7 @@ class OpenInterval:
 
     def enter(
         self,
-        stretch: Stretch,
+        stretch: SwapPeriod,
         reading: PolicyReading | None,
         frequency_hz: int,
         blocks: BlockSettings | None = None,
@@ -108,14 +108,14 @@ class OpenInterval:
         return total([self.account, replace(self._piece_ledgers, blocks=self._piece_blocks)])
 
     def _enter_blocks(
-        self, stretch: Stretch, reading: PolicyReading, settings: BlockSettings
+        self, stretch: SwapPeriod, reading: PolicyReading, settings: BlockSettings
     ) -> BlockAccount:
         if self._block_piece and self._block_piece.weight > _MAX_PIECE_WEIGHT:
             self.write_piece()
         if self._block_piece is None:
             interval = Interval(stretch.wall_start_ns, 0, 0, Ledger(), kind=ProfileKind.OFF_CPU)
             interval.min_block_ns, interval.one_in = settings.min_block_ns, settings.one_in
-            self._block_piece = Piece(self._uid, self._name, interval)
+            self._block_piece = IntervalPart(self._uid, self._name, interval)
         self._block_piece.interval.duration_ns += stretch.duration_ns
         with self._meter.working_for([self._uid]):
             self._block_piece.add(reading)
@@ -132,7 +132,7 @@ class OpenInterval:
         return counted
 
     def _enter_ticks(
-        self, account: Account, stretch: Stretch, reading: PolicyReading, frequency_hz: int
+        self, account: Account, stretch: SwapPeriod, reading: PolicyReading, frequency_hz: int
     ) -> None:
         ledger = sum(reading.ledgers.values(), Ledger())
         account.frequency_hz = frequency_hz
@@ -150,7 +150,7 @@ class OpenInterval:
             self.write_piece()
         if self._piece is None:
             interval = Interval(stretch.wall_start_ns, 0, frequency_hz, Ledger())
-            self._piece = Piece(self._uid, self._name, interval)
+            self._piece = IntervalPart(self._uid, self._name, interval)
         self._piece.interval.duration_ns += stretch.duration_ns
         self._piece_ledgers.add_ledgers(reading.ledgers)
         with self._meter.working_for([self._uid]):
@@ -171,7 +171,7 @@ class OpenInterval:
         self._block_piece, self._piece_blocks = None, BlockAccount()
 
     def _submit(
-        self, piece: Piece, ledgers: Mapping[int, Ledger], is_judged: bool
+        self, piece: IntervalPart, ledgers: Mapping[int, Ledger], is_judged: bool
     ) -> Mapping[int, Ledger]:
         """Returns the ledgers as they are after that."""
         if not self._writer.has_room:
@@ -179,7 +179,7 @@ class OpenInterval:
             if any(piece.counts.values()) and not any(each.dropped for each in ledgers.values()):
                 # It held only more of blocks that were recorded before.
                 ledgers[0] = ledgers.get(0, Ledger()) + Ledger(1, buffer_full=1)
-            piece = Piece(piece.uid, piece.policy, piece.interval)
+            piece = IntervalPart(piece.uid, piece.policy, piece.interval)
         piece.interval.ledger = sum(ledgers.values(), Ledger())
         piece.interval.cpu_tax, piece.interval.node_tax = self.cpu_tax, self._node_tax
         if self._writer.takes_empty_pieces:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from fleetprof.api.protocol import Cause
 from fleetprof_agent.budgets.ladder import LOWEST_HZ, rung_at_most
 from fleetprof_agent.budgets.load import Load
-from fleetprof_agent.budgets.patience import HEADROOM_DOWN, HEADROOM_UP, Patience
+from fleetprof_agent.budgets.raising import HEADROOM_DOWN, HEADROOM_UP, RaiseDelay
 from fleetprof_agent.budgets.throttle import Cap
 
 
@@ -67,7 +67,7 @@ def rates_within(demands: Mapping[str, Demand], room: float) -> dict[str, int]:
 class Ceiling:
     max_tax: float
     caps: dict[str, Cap] = field(default_factory=dict)
-    _patience: Patience = field(default_factory=Patience)
+    _patience: RaiseDelay = field(default_factory=RaiseDelay)
     _peaks: dict[str, Load] = field(default_factory=dict)
 
     def review(self, demands: Mapping[str, Demand], fixed: float, intervals: float) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 
 from fleetprof_agent.accounting.debt import Debt
 from fleetprof_agent.accounting.node import WINDOW_S
-from fleetprof_agent.preparation.pacing import Pace
+from fleetprof_agent.system.pacing import Pace
 
 RESERVED_SHARE = 0.5
 """Of the ceiling. Neither sampling nor the rest of the agent's work can take it from the other."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from fleetprof.api.protocol import Cause
 from fleetprof_agent.budgets.ladder import LOWEST_HZ, rung_at_most
 from fleetprof_agent.budgets.load import Load
-from fleetprof_agent.budgets.patience import HEADROOM_DOWN, HEADROOM_UP, Patience
+from fleetprof_agent.budgets.raising import HEADROOM_DOWN, HEADROOM_UP, RaiseDelay
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Throttle:
     max_tax: float
     max_slowdown: float
     cap: Cap | None = None
-    _patience: Patience = field(default_factory=Patience)
+    _patience: RaiseDelay = field(default_factory=RaiseDelay)
     _peak: Load = field(default_factory=Load)
 
     def after_interval(self, load: Load, was_over: bool, intervals: float = 1) -> None:

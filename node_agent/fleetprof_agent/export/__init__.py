@@ -1,1 +1,1 @@
-"""From counted stacks to stored profiles."""
+"""Sends stored profiles to OTLP receivers and to Pyroscope."""

@@ -10,8 +10,8 @@ from fleetprof.api.protocol import GapReason
 from fleetprof.coverage.gaps import Gap, Question, Span
 from fleetprof.profiles.stored import Stored
 from fleetprof_agent.export.cursor import Key
-from fleetprof_agent.window.shelf import folder_name
-from fleetprof_agent.window.store import Window
+from fleetprof_agent.store.policy_folder import folder_name
+from fleetprof_agent.store.profile_store import ProfileStore
 
 _ADJOINING_NS = 10**7
 _UNSAMPLED = (
@@ -21,7 +21,7 @@ _UNSAMPLED = (
 """What only the store has lost may well have been sent, and otherwise is counted as given up."""
 
 
-def losses_before(window: Window, key: Key, stored: Stored, files: Iterable[Stored]) -> list[int]:
+def losses_before(window: ProfileStore, key: Key, stored: Stored, files: Iterable[Stored]) -> list[int]:
     """By the wall clock, the start of each loss since the file before, up to this one's end."""
     earlier_ns = [each.end_ns for each in files if each.start_ns < stored.start_ns]
     since_ns = max(earlier_ns, default=stored.start_ns)
@@ -36,12 +36,12 @@ def adjoin(end_ns: int, start_ns: int) -> bool:
     return start_ns - end_ns < _ADJOINING_NS
 
 
-def removed(window: Window, key: Key, span: Span) -> list[Gap]:
+def removed(window: ProfileStore, key: Key, span: Span) -> list[Gap]:
     corrupt = [each for each in _recorded(window, key, span) if each.reason == GapReason.CORRUPT]
     deleted = [each for each in window.gaps_of(*key, span) if each.reason == GapReason.REMOVED]
     return corrupt + deleted
 
 
-def _recorded(window: Window, key: Key, span: Span) -> list[Gap]:
+def _recorded(window: ProfileStore, key: Key, span: Span) -> list[Gap]:
     """As if there were no files, since a merged one spans the gaps within it."""
     return window.gaps(Question(folder_name(key[0]), key[1], span), (), ())

@@ -22,7 +22,7 @@ from fleetprof.api.policy import PolicySpec
 from fleetprof.profiles.model import Stack
 from fleetprof.profiles.stored import Stored
 from fleetprof.verdict import exports
-from fleetprof_agent.accounting.meter import Meter
+from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.export import coverage, marks, ranking
 from fleetprof_agent.export.answers import Failure, Reason, Transport
 from fleetprof_agent.export.backlog import Batch
@@ -34,13 +34,13 @@ from fleetprof_agent.export.sender import Sender
 from fleetprof_agent.export.settings import Destination, Settings
 from fleetprof_agent.export.tally import Tally, metrics_of
 from fleetprof_agent.export.troubles import trouble_of
-from fleetprof_agent.export.writer import Piece
-from fleetprof_agent.orders import Order
-from fleetprof_agent.pods.names import Identity, PodNames
-from fleetprof_agent.sampling.plan import Plan, Reading
-from fleetprof_agent.sampling.stacks import RawStack
-from fleetprof_agent.window.shelf import folder_name
-from fleetprof_agent.window.store import Window
+from fleetprof_agent.pipeline.writer import IntervalPart
+from fleetprof_agent.engine.assigned import AssignedPolicy
+from fleetprof_agent.targets.pods.names import Identity, PodNames
+from fleetprof_agent.collectors.plan import Plan, Reading
+from fleetprof_agent.collectors.stacks import RawStack
+from fleetprof_agent.store.policy_folder import folder_name
+from fleetprof_agent.store.profile_store import ProfileStore
 
 _LOST_CURSOR = Failure(Reason.NO_LONGER_STORED, "the record of what is unsent is unreadable")
 
@@ -50,7 +50,7 @@ logger = logging.getLogger(__name__)
 class ExportOptions(NamedTuple):
     settings: Settings
     node: str
-    window: Window | None = None
+    window: ProfileStore | None = None
     folder: Path | None = None
     """For the cursors. The daemon adds these two, once it has its state folder."""
 
@@ -66,13 +66,13 @@ class Exporter:
         self,
         settings: Settings,
         node: str,
-        window: Window,
+        window: ProfileStore,
         folder: Path,
         meter: Meter,
         identity_of: Callable[[int], Identity],
     ) -> None:
         self._settings, self._window, self._identity_of = settings, window, identity_of
-        self._orders: dict[str, Order] = {}
+        self._orders: dict[str, AssignedPolicy] = {}
         """Of the policies that export."""
         self._have_samples: set[str] = set()
         """The UIDs of those that have had something to export."""
@@ -95,7 +95,7 @@ class Exporter:
         window.split_for_merge = self._split_for_merge
         self._catch_up.start([(each, key) for key, own in self._formats.items() for each in own])
 
-    def assign(self, orders: Sequence[Order]) -> None:
+    def assign(self, orders: Sequence[AssignedPolicy]) -> None:
         self._orders = {order.uid: order for order in orders if not self._why_not(order)}
         self._ends_ns = {}
         self._have_samples.intersection_update(self._orders)
@@ -112,7 +112,7 @@ class Exporter:
                 self._have_samples.add(uid)
 
     def offer(
-        self, piece: Piece, named: Mapping[RawStack, Stack], store: Callable[[], Stored | None]
+        self, piece: IntervalPart, named: Mapping[RawStack, Stack], store: Callable[[], Stored | None]
     ) -> None:
         """For the writer's thread. It waits for no destination, and raises what `store` does."""
         interval, stored = piece.interval, None
@@ -133,7 +133,7 @@ class Exporter:
             for format, senders in self._formats.items():
                 _queue(piece, stored, losses_ns, format, senders)
 
-    def report(self, order: Order, interval_s: float) -> agent_pb2.Export:
+    def report(self, order: AssignedPolicy, interval_s: float) -> agent_pb2.Export:
         if why_not := self._why_not(order):
             return why_not
         policy, has_samples = order.full_name, order.uid in self._have_samples
@@ -196,7 +196,7 @@ class Exporter:
         queue = sender.queue_bytes, destination.max_queue_bytes
         return Tally(destination.name, *counts, *queue, self._behind_s(sender))
 
-    def _why_not(self, order: Order) -> agent_pb2.Export | None:
+    def _why_not(self, order: AssignedPolicy) -> agent_pb2.Export | None:
         if isinstance(order.spec, PolicySpec) and not order.spec.export:
             message = "keeps its profiles to itself, since spec.export is false."
             return agent_pb2.Export(reason=exports.OPTED_OUT, message=message)
@@ -207,7 +207,7 @@ class Exporter:
 
 
 def _queue(
-    piece: Piece,
+    piece: IntervalPart,
     stored: Stored | None,
     losses_ns: list[int],
     format: Format,

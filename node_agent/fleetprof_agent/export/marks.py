@@ -14,9 +14,9 @@ from fleetprof.profiles.model import Pod, Stack
 
 if TYPE_CHECKING:
     from fleetprof_agent.export.settings import Settings
-    from fleetprof_agent.export.writer import Piece
-    from fleetprof_agent.pods.names import Identity
-    from fleetprof_agent.sampling.stacks import RawStack
+    from fleetprof_agent.pipeline.writer import IntervalPart
+    from fleetprof_agent.targets.pods.names import Identity
+    from fleetprof_agent.collectors.stacks import RawStack
 
 VERSION = 1
 _MAX_NAME_LENGTH = 253
@@ -39,7 +39,7 @@ def text(name: str) -> str:
 
 
 def mark(
-    piece: "Piece",
+    piece: "IntervalPart",
     named: Mapping["RawStack", Stack],
     identity_of: Callable[[int], "Identity"],
     settings: "Settings",

@@ -11,11 +11,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from fleetprof.api.policy import PolicySpec
-from fleetprof_agent.orders import Order
-from fleetprof_agent.sampling.plan import Plan, PolicyReading, Reading
+from fleetprof_agent.engine.assigned import AssignedPolicy
+from fleetprof_agent.collectors.plan import Plan, PolicyReading, Reading
 
 
-def ranked(plan: Plan, orders: Mapping[str, Order]) -> Plan:
+def ranked(plan: Plan, orders: Mapping[str, AssignedPolicy]) -> Plan:
     """`orders` are those of the policies that export."""
 
     def rank(uid: str, detail: int) -> tuple[bool, int, int, str]:

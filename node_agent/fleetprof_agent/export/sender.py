@@ -14,7 +14,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from fleetprof_agent.accounting.meter import Meter
+from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.export.answers import MISCONFIGURED, Failure, Reason, Transport
 from fleetprof_agent.export.backlog import Backlog, Batch, Source
 from fleetprof_agent.export.credentials import Credentials, CredentialsError, read_credentials

@@ -8,14 +8,14 @@ from fleetprof.verdict.conditions import counted
 from fleetprof_agent.accounting.account import WINDOW_INTERVALS
 from fleetprof_agent.export.answers import MISCONFIGURED, REMEDIES, Failure
 from fleetprof_agent.export.sender import Sender
-from fleetprof_agent.orders import Order
+from fleetprof_agent.engine.assigned import AssignedPolicy
 
 _RETRYING_SHOWN_AFTER_S = 15.0
 """Or each restart of a receiver would have the operator rewrite every node's status twice."""
 
 
 def trouble_of(
-    sender: Sender, order: Order, interval_s: float, behind_s: float, has_samples: bool
+    sender: Sender, order: AssignedPolicy, interval_s: float, behind_s: float, has_samples: bool
 ) -> agent_pb2.Export | None:
     policy, name = order.full_name, sender.destination.name
     life_s = sender.destination.retry_for_s
@@ -41,7 +41,7 @@ def trouble_of(
 
 
 def _trouble(
-    failed: bool, reason: str, what: str, failure: Failure, order: Order
+    failed: bool, reason: str, what: str, failure: Failure, order: AssignedPolicy
 ) -> agent_pb2.Export:
     if order.is_tenant:
         # A receiver's words can quote its address, or the labels of anyone's profile.

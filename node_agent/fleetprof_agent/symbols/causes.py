@@ -4,10 +4,10 @@ The file is the one that the policy's own process maps. Nothing here is remember
 file that others map too brings nothing of theirs along.
 """
 
-from fleetprof_agent.preparation.preparer import Holdup, Preparer
-from fleetprof_agent.preparation.products import Outcome, Product
-from fleetprof_agent.problems import Problem
-from fleetprof_agent.symbols.files import Identity
+from fleetprof_agent.worker.scheduler import Holdup, JobScheduler
+from fleetprof_agent.worker.products import Outcome, JobKind
+from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.process.files import Identity
 
 LATER = "`fleetprof report --symbols` can name them from a copy of the file."
 UNOPENED = Problem(
@@ -31,12 +31,12 @@ NOT_READY = Problem("SymbolsNotReady", "Its symbols were still being read. That 
 
 
 def lack_of(
-    preparer: Preparer, identity: Identity, product: Product, policy: str, passing: Problem
+    scheduler: JobScheduler, identity: Identity, product: JobKind, policy: str, passing: Problem
 ) -> Problem | Outcome | None:
     """What keeps a product away, or the file's own failure. None if nothing is known to."""
-    if preparer.is_waiting(identity, product):
-        return waiting(preparer, policy, passing)
-    failure = preparer.failure_of(identity, product)
+    if scheduler.is_waiting(identity, product):
+        return waiting(scheduler, policy, passing)
+    failure = scheduler.failure_of(identity, product)
     if failure and failure.lacks_memory:
         return Problem(
             "AgentMemoryLow",
@@ -46,8 +46,8 @@ def lack_of(
     return failure
 
 
-def waiting(preparer: Preparer, policy: str, passing: Problem = NOT_READY) -> Problem:
-    return _WAITING.get(preparer.holdup_of(policy), passing)
+def waiting(scheduler: JobScheduler, policy: str, passing: Problem = NOT_READY) -> Problem:
+    return _WAITING.get(scheduler.holdup_of(policy), passing)
 
 
 def unreadable(why: str, is_final: bool) -> Problem:

@@ -13,22 +13,22 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from fleetprof_agent.preparation.preparer import Preparer
-from fleetprof_agent.preparation.products import Outcome, Product
-from fleetprof_agent.preparation.recent import remember
-from fleetprof_agent.preparation.tasks import Search
-from fleetprof_agent.problems import Problem
+from fleetprof_agent.worker.scheduler import JobScheduler
+from fleetprof_agent.worker.products import Outcome, JobKind
+from fleetprof_agent.system.recent import remember
+from fleetprof_agent.worker.tasks import Search
+from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.symbols import causes
-from fleetprof_agent.symbols.anchors import Anchor
+from fleetprof_agent.process.anchors import Anchor
 from fleetprof_agent.symbols.awaited import Awaited
-from fleetprof_agent.symbols.binaries import Binary, TableKey
+from fleetprof_agent.process.binaries import Binary, TableKey
 from fleetprof_agent.symbols.clues import Clues, unpack_clues
 from fleetprof_agent.symbols.downloads import Downloads
-from fleetprof_agent.symbols.files import Descriptor, path_of
-from fleetprof_agent.symbols.mappings import Owner
-from fleetprof_agent.symbols.table import SymbolTable
+from fleetprof_agent.process.files import Descriptor, path_of
+from fleetprof_agent.process.mappings import Owner
+from fleetprof_agent.process.symbol_table import SymbolTable
 
-DEBUG_SYMBOLS = Product("debug", 1, "fleetprof_agent.symbols.elf:debug_table")
+DEBUG_SYMBOLS = JobKind("debug", 1, "fleetprof_agent.symbols.elf:debug_table")
 MISS_RETRY_S = 600.0
 FAILURE_RETRY_S = 120.0
 
@@ -68,15 +68,15 @@ class DebugFiles:
 
     def __init__(
         self,
-        preparer: Preparer,
+        scheduler: JobScheduler,
         sources: DebugSources,
         awaited: Awaited,
         keep: Callable[[TableKey, str, SymbolTable], None],
     ) -> None:
-        self._preparer, self._awaited, self._keep = preparer, awaited, keep
+        self._scheduler, self._awaited, self._keep = scheduler, awaited, keep
         self._folders = sources.folders
         urls = sources.debuginfod_urls
-        self._downloads = Downloads(urls, preparer, DEBUG_SYMBOLS) if urls else None
+        self._downloads = Downloads(urls, scheduler, DEBUG_SYMBOLS) if urls else None
         self._lock = threading.Lock()
         self._retry_at: dict[TableKey, float] = {}
         self._problems: dict[TableKey, Problem | None] = {}
@@ -90,7 +90,7 @@ class DebugFiles:
     def problem_of(self, binary: Binary, policy: str) -> Problem | None:
         """None if its debug file was read, or there is none."""
         if binary.debug_key in self._awaited:
-            return causes.waiting(self._preparer, policy)
+            return causes.waiting(self._scheduler, policy)
         return self._problems.get(binary.debug_key)
 
     def request(self, binary: Binary, table: SymbolTable, owner: Owner) -> None:
@@ -98,7 +98,7 @@ class DebugFiles:
         key = binary.debug_key
         if (hunt := self._hunts.get(key)) and hunt.current:
             hunt.owners = hunt.owners | {owner.cgroup_id: owner}
-            self._preparer.want_search(hunt.current, DEBUG_SYMBOLS, owner)
+            self._scheduler.want_search(hunt.current, DEBUG_SYMBOLS, owner)
         if time.monotonic() < self._retry_at.get(key, 0) or not self._awaited.add(key):
             return
         clues = unpack_clues(table.clues)
@@ -134,7 +134,7 @@ class DebugFiles:
             try:
                 folder = Descriptor(os.open(path, os.O_PATH | os.O_DIRECTORY))
             except OSError as error:
-                self._preparer.report(
+                self._scheduler.report(
                     "DebugFileUnusable",
                     f"Some frames may have no names: --debug-dir {path} cannot be opened "
                     f"({error.strerror}). Mount it, or correct that flag.",
@@ -155,9 +155,9 @@ class DebugFiles:
         while hunt.searches:
             search = hunt.current = hunt.searches.pop(0)
             done = partial(self._searched, hunt, search)
-            if self._preparer.search(search, DEBUG_SYMBOLS, done, hunt.owner):
+            if self._scheduler.search(search, DEBUG_SYMBOLS, done, hunt.owner):
                 for owner in hunt.owners.values():
-                    self._preparer.want_search(search, DEBUG_SYMBOLS, owner)
+                    self._scheduler.want_search(search, DEBUG_SYMBOLS, owner)
                 return
         if self._downloads and hunt.arguments[0]:
             self._downloads.request(hunt.arguments, hunt.owner, partial(self._downloaded, hunt))
@@ -187,7 +187,7 @@ class DebugFiles:
 
     def _end(self, hunt: _Hunt, content: bytes | None) -> None:
         try:
-            namespace = self._preparer.namespace_of(hunt.owner.cgroup_id)
+            namespace = self._scheduler.namespace_of(hunt.owner.cgroup_id)
             self._keep(hunt.key, namespace, SymbolTable(content or b""))
             with self._lock:
                 self._problems.pop(hunt.key, None)

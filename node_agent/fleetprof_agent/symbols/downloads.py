@@ -16,13 +16,13 @@ from collections.abc import Sequence
 from queue import SimpleQueue
 from typing import IO
 
-from fleetprof_agent.preparation.disk import entry_name, entry_prefix
-from fleetprof_agent.preparation.preparer import Preparer
-from fleetprof_agent.preparation.products import Outcome, Product
-from fleetprof_agent.preparation.tasks import Callback, Search
-from fleetprof_agent.symbols.anchors import serials
-from fleetprof_agent.symbols.files import Descriptor
-from fleetprof_agent.symbols.mappings import Owner
+from fleetprof_agent.worker.disk import entry_name, entry_prefix
+from fleetprof_agent.worker.scheduler import JobScheduler
+from fleetprof_agent.worker.products import Outcome, JobKind
+from fleetprof_agent.worker.tasks import Callback, Search
+from fleetprof_agent.process.anchors import serials
+from fleetprof_agent.process.files import Descriptor
+from fleetprof_agent.process.mappings import Owner
 
 MAX_WAITING = 256
 """In each namespace."""
@@ -34,13 +34,13 @@ logger = logging.getLogger(__name__)
 
 
 class Downloads:
-    def __init__(self, urls: Sequence[str], preparer: Preparer, product: Product) -> None:
+    def __init__(self, urls: Sequence[str], scheduler: JobScheduler, product: JobKind) -> None:
         # An agent with no debuginfod doesn't pay for urllib.
         from fleetprof import debuginfod
 
         self._client = debuginfod.Debuginfod(urls)
         self._failures = (debuginfod.DebuginfodError, OSError)
-        self._preparer, self._product = preparer, product
+        self._scheduler, self._product = scheduler, product
         self._lock = threading.Lock()
         self._waiting: dict[str, dict[_Arguments, tuple[Owner, list[Callback]]]] = {}
         self._is_running = self._closed = False
@@ -48,7 +48,7 @@ class Downloads:
 
     def request(self, arguments: _Arguments, owner: Owner, done: Callback) -> None:
         """`arguments` are the product's, and start with the build ID."""
-        namespace = self._preparer.namespace_of(owner.cgroup_id)
+        namespace = self._scheduler.namespace_of(owner.cgroup_id)
         with self._lock:
             if has_room := not self._closed and len(self._waiting.get(namespace, ())) < MAX_WAITING:
                 own = self._waiting.setdefault(namespace, {})
@@ -79,13 +79,13 @@ class Downloads:
             except Exception as error:
                 if not isinstance(error, self._failures):
                     logger.exception("could not ask debuginfod")
-                self._preparer.report(
+                self._scheduler.report(
                     "DebuginfodFailed",
                     f"Some frames have no names, since debuginfod failed: {error}. It is asked "
                     "again later; `fleetprof report` can also name them, by their build IDs.",
                 )
                 outcome = _NOT_NOW
-            self._preparer.charge(time.thread_time_ns() - started_ns)
+            self._scheduler.charge(time.thread_time_ns() - started_ns)
             with self._lock:
                 del own[arguments], self._waiting[namespace]
                 if own:
@@ -94,7 +94,7 @@ class Downloads:
                 done(outcome)
 
     def _table(self, arguments: _Arguments, owner: Owner) -> Outcome:
-        disk, product = self._preparer.disk, self._product
+        disk, product = self._scheduler.disk, self._product
         folder = disk.open() if disk else None
         label = hashlib.sha256(repr(arguments).encode()).digest()
         name = entry_name(entry_prefix("debuginfod", product.version), label)
@@ -116,6 +116,6 @@ class Downloads:
     def _read(self, file: IO[bytes], arguments: _Arguments, owner: Owner) -> Outcome:
         search = Search(Descriptor(os.dup(file.fileno())), -next(serials), (), arguments=arguments)
         product = self._product._replace(is_cached=False)
-        if self._closed or not self._preparer.search(search, product, self._outcomes.put, owner):
+        if self._closed or not self._scheduler.search(search, product, self._outcomes.put, owner):
             return _NOT_NOW
         return self._outcomes.get()

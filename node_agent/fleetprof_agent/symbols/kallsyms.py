@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from itertools import islice, pairwise
 
-from fleetprof_agent.symbols.notes import build_id_in
-from fleetprof_agent.symbols.table import MAX_FUNCTION_BYTES, Function, pack
+from fleetprof_agent.process.notes import build_id_in
+from fleetprof_agent.process.symbol_table import MAX_FUNCTION_BYTES, Function, pack
 
 KALLSYMS = "/proc/kallsyms"
 NOTES = "/sys/kernel/notes"

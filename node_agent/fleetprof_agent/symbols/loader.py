@@ -4,28 +4,28 @@ import threading
 import time
 from functools import partial
 
-from fleetprof_agent.preparation.fair_queue import KERNEL_TURN
-from fleetprof_agent.preparation.preparer import RETRY_S, Preparer
-from fleetprof_agent.preparation.products import Outcome, Product
-from fleetprof_agent.preparation.recent import remember
-from fleetprof_agent.preparation.runner import NOT_AT_HAND
-from fleetprof_agent.problems import Problem
+from fleetprof_agent.worker.fair_queue import KERNEL_TURN
+from fleetprof_agent.worker.scheduler import RETRY_S, JobScheduler
+from fleetprof_agent.worker.products import Outcome, JobKind
+from fleetprof_agent.system.recent import remember
+from fleetprof_agent.worker.runner import NOT_AT_HAND
+from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.symbols import causes
 from fleetprof_agent.symbols.awaited import Awaited
-from fleetprof_agent.symbols.binaries import KERNEL, Binary, TableKey
+from fleetprof_agent.process.binaries import KERNEL, Binary, TableKey
 from fleetprof_agent.symbols.clues import Clues, unpack_clues
-from fleetprof_agent.symbols.files import Identity
-from fleetprof_agent.symbols.mappings import ProcessImage
-from fleetprof_agent.symbols.table import SymbolTable, pack
+from fleetprof_agent.process.files import Identity
+from fleetprof_agent.process.mappings import ProcessImage
+from fleetprof_agent.process.symbol_table import SymbolTable, pack
 
-SYMBOLS = Product("symbols", 2, "fleetprof_agent.symbols.elf:symbol_table")
-KERNEL_SYMBOLS = Product("kallsyms", 1, "fleetprof_agent.symbols.kallsyms:kernel_table")
+SYMBOLS = JobKind("symbols", 2, "fleetprof_agent.symbols.elf:symbol_table")
+KERNEL_SYMBOLS = JobKind("kallsyms", 1, "fleetprof_agent.symbols.kallsyms:kernel_table")
 CACHE_FULL = "SymbolCacheFull"
 
 
 class Loader:
-    def __init__(self, preparer: Preparer, awaited: Awaited) -> None:
-        self._preparer, self._binaries, self._awaited = preparer, preparer.binaries, awaited
+    def __init__(self, scheduler: JobScheduler, awaited: Awaited) -> None:
+        self._scheduler, self._binaries, self._awaited = scheduler, scheduler.binaries, awaited
         self._lock = threading.Lock()
         self._built_at: dict[TableKey, float] = {}
 
@@ -34,9 +34,9 @@ class Loader:
         identity = binary.identity
         if identity is None or not self._awaited.add(identity):
             return
-        namespace = self._preparer.namespace_of(image.owner.cgroup_id) if image else KERNEL_TURN
+        namespace = self._scheduler.namespace_of(image.owner.cgroup_id) if image else KERNEL_TURN
         done = partial(self._built, identity, namespace)
-        if not self._preparer.request(binary, _product_of(identity), done, image):
+        if not self._scheduler.request(binary, _product_of(identity), done, image):
             self._awaited.discard(identity)
             self._binaries.release(identity)
 
@@ -46,13 +46,13 @@ class Loader:
             is_again = key != KERNEL and now < self._built_at.get(key, -RETRY_S) + RETRY_S
             remember(self._built_at, key, now)
         if is_again:
-            self._preparer.report(*self._cache_is_full())
+            self._scheduler.report(*self._cache_is_full())
         self._binaries.store(key, table, namespace)
 
     def problem_of(self, identity: Identity, policy: str) -> Problem | None:
         """Why a file's own symbols are missing. None if all that it has were read."""
         lack = causes.lack_of(
-            self._preparer, identity, _product_of(identity), policy, causes.NOT_READY
+            self._scheduler, identity, _product_of(identity), policy, causes.NOT_READY
         )
         if isinstance(lack, Outcome):
             is_gone = lack is NOT_AT_HAND
@@ -83,5 +83,5 @@ class Loader:
             self._awaited.discard(identity)
 
 
-def _product_of(identity: Identity) -> Product:
+def _product_of(identity: Identity) -> JobKind:
     return KERNEL_SYMBOLS if identity == KERNEL else SYMBOLS

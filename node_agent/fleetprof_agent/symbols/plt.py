@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 
 from fleetprof.demangling import MAX_MANGLED_LENGTH
-from fleetprof_agent.elf_file import ElfFile
+from fleetprof_agent.worker.elf_file import ElfFile
 
 _MAX_BYTES = 16 << 20
 # An optional endbr64 and bnd, then a jump through the GOT, relative to the next instruction.

@@ -8,20 +8,20 @@ from functools import partial
 from weakref import WeakKeyDictionary
 
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Frame, FrameKind, unnamed
-from fleetprof_agent.preparation.pacing import Pace
-from fleetprof_agent.preparation.preparer import Preparer
-from fleetprof_agent.problems import Problem
+from fleetprof_agent.system.pacing import Pace
+from fleetprof_agent.worker.scheduler import JobScheduler
+from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.symbols import causes
 from fleetprof_agent.symbols.awaited import Awaited, Pending
-from fleetprof_agent.symbols.binaries import ANONYMOUS, KERNEL, VDSO, Binary, BinaryCache
+from fleetprof_agent.process.binaries import ANONYMOUS, KERNEL, VDSO, Binary, BinaryCache
 from fleetprof_agent.symbols.debug_files import DebugFiles, DebugSources
 from fleetprof_agent.symbols.frame_cache import FrameCache
-from fleetprof_agent.symbols.jit_maps import JitMaps, MapReport, MapState
+from fleetprof_agent.runtimes.perfmap.maps import JitMaps, MapReport, MapState
 from fleetprof_agent.symbols.kallsyms import kernel_build_id, kernel_symbols_problem, loaded_modules
 from fleetprof_agent.symbols.loader import CACHE_FULL, Loader
-from fleetprof_agent.symbols.mappings import Mapping, ProcessImage, reopen
+from fleetprof_agent.process.mappings import Mapping, ProcessImage, reopen
 from fleetprof_agent.symbols.roots import ends_at_entry
-from fleetprof_agent.symbols.table import SymbolTable
+from fleetprof_agent.process.symbol_table import SymbolTable
 
 __all__ = ["Symbolizer", "kernel_symbols_problem"]
 
@@ -44,18 +44,18 @@ class Symbolizer:
         self,
         binaries: BinaryCache,
         pace: Pace | None = None,
-        preparer: Preparer | None = None,
+        scheduler: JobScheduler | None = None,
         debug_sources: DebugSources | None = None,
     ) -> None:
         self._binaries = binaries
-        self.preparer = preparer or Preparer(binaries, pace)
+        self.scheduler = scheduler or JobScheduler(binaries, pace)
         self._awaited = Awaited()
-        self._loader = Loader(self.preparer, self._awaited)
+        self._loader = Loader(self.scheduler, self._awaited)
         self._debug_files = DebugFiles(
-            self.preparer, debug_sources or DebugSources(), self._awaited, self._loader.keep
+            self.scheduler, debug_sources or DebugSources(), self._awaited, self._loader.keep
         )
         self._late_finds = 0
-        self._jit_maps = JitMaps(self.preparer, self._awaited)
+        self._jit_maps = JitMaps(self.scheduler, self._awaited)
         self._kernel_build_id = kernel_build_id()
         self._frames = FrameCache()
         self._by_address = WeakKeyDictionary[ProcessImage, dict[int, Frame]]()
@@ -68,12 +68,12 @@ class Symbolizer:
     @property
     def preparation_ns(self) -> int:
         """CPU time spent building tables so far, in workers and in this process."""
-        return self.preparer.cpu_ns
+        return self.scheduler.cpu_ns
 
     @property
     def worker_cpu_ns(self) -> int:
         """CPU time of child processes so far, finished and running."""
-        return self.preparer.worker_cpu_ns
+        return self.scheduler.worker_cpu_ns
 
     def call_on_arrival(self, callback: Callable[[], None]) -> None:
         """It is called from another thread whenever something that was pending has come."""
@@ -102,14 +102,14 @@ class Symbolizer:
 
     def note_waiting(self, stacks: Iterable[tuple[ProcessImage, Sequence[int], int]]) -> None:
         """Takes user stacks with their samples, so that the files most in need are read first."""
-        if self.preparer.is_idle:
+        if self.scheduler.is_idle:
             return
         samples = Counter[tuple[Binary, ProcessImage]]()
         for image, addresses, count in stacks:
             for binary in {mapping.binary for mapping, _ in _places(image, addresses)}:
                 samples[binary, image] += count
         for (binary, image), count in samples.items():
-            self.preparer.want(binary, image, count)
+            self.scheduler.want(binary, image, count)
 
     def name(
         self,
@@ -163,11 +163,11 @@ class Symbolizer:
 
     def problems(self) -> list[tuple[str, str]]:
         """Those of the whole node: each a reason, and a message with the remedy."""
-        return ([self._kernel_problem] if self._kernel_problem else []) + self.preparer.problems()
+        return ([self._kernel_problem] if self._kernel_problem else []) + self.scheduler.problems()
 
     def close(self) -> None:
         self._debug_files.close()
-        self.preparer.close()
+        self.scheduler.close()
 
     def _needs_of(
         self,
@@ -222,7 +222,7 @@ class Symbolizer:
         if binary.identity == VDSO or binary.descriptor or any(reopened):
             self._loader.request(binary, next(iter(mappers)))
             for image in mappers:
-                self.preparer.want(binary, image)
+                self.scheduler.want(binary, image)
 
     def _request_kernel(self) -> None:
         now = time.monotonic()

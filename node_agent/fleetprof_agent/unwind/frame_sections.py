@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fleetprof_agent.elf_file import MAX_SECTION_BYTES, ElfFile
+from fleetprof_agent.worker.elf_file import MAX_SECTION_BYTES, ElfFile
 from fleetprof_agent.unwind import cfi
 from fleetprof_agent.unwind.leb128 import signed, unsigned
 from fleetprof_agent.unwind.rows import Span

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Callable
 from ctypes import c_char, c_uint64, sizeof
 
-from fleetprof_agent.sampling.layout import shared
-from fleetprof_agent.sampling.libbpf import NO_PREALLOC, VARIABLE_SIZE, Map, MapType
+from fleetprof_agent.bpfload.layout import shared
+from fleetprof_agent.bpfload.libbpf import NO_PREALLOC, VARIABLE_SIZE, Map, MapType
 
 MAX_FILES = 4096
 MAX_TABLES = 2048

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from ctypes import sizeof
 from typing import NamedTuple
 
-from fleetprof_agent.sampling.layout import layout_of, shared
+from fleetprof_agent.bpfload.layout import layout_of, shared
 
 _ADDRESS_BITS = 64
 _PROCESS_BITS = 8 * (shared.page_key.address.offset - shared.page_key.pid.offset)

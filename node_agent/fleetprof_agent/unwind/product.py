@@ -3,14 +3,14 @@
 import struct
 from typing import NamedTuple
 
-from fleetprof_agent.preparation.products import Product
-from fleetprof_agent.sampling.layout import shared
+from fleetprof_agent.worker.products import JobKind
+from fleetprof_agent.bpfload.layout import shared
 
 HEADER = struct.Struct("=QQ")
 """The mark and its distance. The rows follow."""
 ROW_BYTES = 8
 
-UNWIND_TABLE = Product(
+UNWIND_TABLE = JobKind(
     "unwind",
     version=1,
     function="fleetprof_agent.unwind.prepare:build",

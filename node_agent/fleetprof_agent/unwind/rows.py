@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from fleetprof_agent.sampling.layout import shared
+from fleetprof_agent.bpfload.layout import shared
 
 ROW = struct.Struct("<II")
 FP_UNCHANGED: int = shared.FP_UNCHANGED

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from fleetprof_agent.sampling.layout import shared
+from fleetprof_agent.bpfload.layout import shared
 
 
 class Stop(StrEnum):

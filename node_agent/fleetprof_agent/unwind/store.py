@@ -23,13 +23,13 @@ from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_uint64
 from dataclasses import dataclass, field
 
-from fleetprof_agent.accounting.meter import Meter
-from fleetprof_agent.preparation.preparer import Preparer
-from fleetprof_agent.preparation.products import Outcome
-from fleetprof_agent.sampling.layout import shared
-from fleetprof_agent.symbols.binaries import Binary
-from fleetprof_agent.symbols.files import Identity
-from fleetprof_agent.symbols.mappings import ProcessImage
+from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.worker.scheduler import JobScheduler
+from fleetprof_agent.worker.products import Outcome
+from fleetprof_agent.bpfload.layout import shared
+from fleetprof_agent.process.binaries import Binary
+from fleetprof_agent.process.files import Identity
+from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.unwind.maps import MAX_FILES, MAX_TABLES, UnwindMaps, new_table, table_bytes
 from fleetprof_agent.unwind.product import UNWIND_TABLE, Prepared, unpack
 from fleetprof_agent.unwind.stops import Stop
@@ -71,8 +71,8 @@ class _File:
 class TableStore:
     """For the engine's thread, which none of its methods keeps waiting but `close`."""
 
-    def __init__(self, maps: UnwindMaps, preparer: Preparer, meter: Meter) -> None:
-        self._maps, self._preparer, self._meter = maps, preparer, meter
+    def __init__(self, maps: UnwindMaps, scheduler: JobScheduler, meter: Meter) -> None:
+        self._maps, self._scheduler, self._meter = maps, scheduler, meter
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="tables")
         self._lock = threading.Lock()
         self._keys = itertools.count(max(_STAND_INS) + 1)
@@ -116,15 +116,15 @@ class TableStore:
             file = self._file(key)
             if file is None:
                 return
-            file.namespaces.add(self._preparer.namespace_of(image.owner.cgroup_id))
+            file.namespaces.add(self._scheduler.namespace_of(image.owner.cgroup_id))
             if file.table:
                 return
             is_first, file.is_unasked = file.is_unasked, False
         if not is_first:
-            self._preparer.want(binary, image)  # It may be waiting on another namespace's turn.
+            self._scheduler.want(binary, image)  # It may be waiting on another namespace's turn.
             return
         done = functools.partial(self._later, self._load, file)
-        if not self._preparer.request(binary, UNWIND_TABLE, done, image):
+        if not self._scheduler.request(binary, UNWIND_TABLE, done, image):
             self._leave_without(file, Stop.TABLE_NOT_READY, RETRY_S)
 
     def ask_again(self, key: int) -> None:

@@ -14,12 +14,12 @@ from ctypes import create_string_buffer
 from dataclasses import dataclass
 from typing import Any
 
-from fleetprof_agent.accounting.meter import Meter
-from fleetprof_agent.host import CLOCK_TICK_NS
-from fleetprof_agent.preparation.preparer import Preparer
-from fleetprof_agent.problems import Problem
-from fleetprof_agent.symbols.mappings import ProcessImage
-from fleetprof_agent.targets.processes import read_stat
+from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.system.host import CLOCK_TICK_NS
+from fleetprof_agent.worker.scheduler import JobScheduler
+from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.process.mappings import ProcessImage
+from fleetprof_agent.process.stat import read_stat
 from fleetprof_agent.unwind.maps import BYTES_PER_PAGE, MAX_PAGES, UnwindMaps
 from fleetprof_agent.unwind.pages import ProcessKey, Span, pages_of
 from fleetprof_agent.unwind.store import RETRY_S, TableStore
@@ -43,9 +43,9 @@ class _Process:
 class Unwinder:
     """For the engine's thread."""
 
-    def __init__(self, maps: UnwindMaps, preparer: Preparer, meter: Meter) -> None:
+    def __init__(self, maps: UnwindMaps, scheduler: JobScheduler, meter: Meter) -> None:
         self._maps = maps
-        self._tables = TableStore(maps, preparer, meter)
+        self._tables = TableStore(maps, scheduler, meter)
         self._processes: dict[int, _Process] = {}
         """By PID. The one that was longest ago seen to be alive comes first."""
         self._pages = 0

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fleetprof.profiles.ledger import Ledger
-from fleetprof_agent.accounting.books import Books
-from fleetprof_agent.accounting.meter import Meter
-from fleetprof_agent.accounting.open_interval import Stretch
-from fleetprof_agent.export.writer import Quality
-from fleetprof_agent.sampling.plan import PolicyReading
+from fleetprof_agent.accounting.policy import PolicyAccounts
+from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.accounting.open_interval import SwapPeriod
+from fleetprof_agent.pipeline.writer import Quality
+from fleetprof_agent.collectors.plan import PolicyReading
 from tests.support.writers import InstantWriter
 
 SECOND_NS = 1_000_000_000
@@ -30,29 +30,29 @@ STEPS = st.tuples(
 @given(st.lists(STEPS, max_size=30))
 def test_every_tick_is_in_the_books_and_in_one_profile_exactly_once(steps):
     writer, counted, rate_hz = InstantWriter(), Ledger(), 1000
-    books, whole_since_edit = Books("u", "p", Meter(lambda: (0, 0)), writer), 0
+    accounts, whole_since_edit = PolicyAccounts("u", "p", Meter(lambda: (0, 0)), writer), 0
     for ledgers, event, has_room, busy_ns in [*steps, ({}, "end", True, 0)]:
         writer.has_room = has_room
         recorded = sum(ledgers.values(), Ledger()).recorded
         reading = PolicyReading(ledgers, counts={object(): recorded})
-        books.open.enter(
-            Stretch(0, SECOND_NS, 4, dict.fromkeys(range(4), busy_ns)), reading, rate_hz
+        accounts.open.enter(
+            SwapPeriod(0, SECOND_NS, 4, dict.fromkeys(range(4), busy_ns)), reading, rate_hz
         )
         counted = sum(ledgers.values(), counted)
         if event != "read early":
-            books.close_interval(0.0, whole=event == "end")
+            accounts.close_interval(0.0, whole=event == "end")
         if event in ("throttle", "edit"):
-            books.start_new_window(forget_the_old=event == "edit")
+            accounts.start_new_window(forget_the_old=event == "edit")
             rate_hz -= 1
         whole_since_edit = 0 if event == "edit" else whole_since_edit + (event == "end")
 
-        assert len(list(books.settle(5000))) == (event == "end")
-        assert (books.window_total is not None) == (whole_since_edit > 0)
-        if books.window_total:
-            assert all(ledger.balanced for ledger in books.window_total.ledgers.values())
+        assert len(list(accounts.settle(5000))) == (event == "end")
+        assert (accounts.window_total is not None) == (whole_since_edit > 0)
+        if accounts.window_total:
+            assert all(ledger.balanced for ledger in accounts.window_total.ledgers.values())
 
-    life = books.lifetime.ledger
-    assert all(ledger.balanced for ledger in books.lifetime.ledgers.values())
+    life = accounts.lifetime.ledger
+    assert all(ledger.balanced for ledger in accounts.lifetime.ledgers.values())
     assert (life.ticks - life.missed, life.filtered) == (counted.ticks, counted.filtered)
     assert life.recorded + life.buffer_full == counted.recorded + counted.buffer_full
     assert sum((piece.interval.ledger for piece in writer.pieces), Ledger()) == life
@@ -60,44 +60,44 @@ def test_every_tick_is_in_the_books_and_in_one_profile_exactly_once(steps):
 
 
 def test_the_window_is_the_last_six_intervals():
-    books = Books("u", "p", Meter(lambda: (0, 0)), InstantWriter())
+    accounts = PolicyAccounts("u", "p", Meter(lambda: (0, 0)), InstantWriter())
     for ticks in range(1, 10):
-        books.open.enter(Stretch(0, SECOND_NS, 1, {}), PolicyReading({0: Ledger(ticks, ticks)}), 19)
-        books.close_interval(0.0, whole=True)
-        list(books.settle(5000))
-    assert books.window_total.ledger.ticks == 4 + 5 + 6 + 7 + 8 + 9
+        accounts.open.enter(SwapPeriod(0, SECOND_NS, 1, {}), PolicyReading({0: Ledger(ticks, ticks)}), 19)
+        accounts.close_interval(0.0, whole=True)
+        list(accounts.settle(5000))
+    assert accounts.window_total.ledger.ticks == 4 + 5 + 6 + 7 + 8 + 9
 
 
 def test_work_that_the_writer_does_late_is_not_charged_to_the_settings_that_came_next():
     meter, writer, slow = Meter(lambda: (0, 0)), InstantWriter(), Future()
     meter.track_only(["u"])
-    books = Books("u", "p", meter, writer)
+    accounts = PolicyAccounts("u", "p", meter, writer)
 
     def interval(stacks):
         reading = PolicyReading(
             {0: Ledger(stacks, 0, stacks)}, counts=dict.fromkeys(range(stacks), 1)
         )
-        books.open.enter(Stretch(0, SECOND_NS, 1, {}), reading, 19)
-        books.close_interval(0.0, whole=True)
-        list(books.settle(5000))
+        accounts.open.enter(SwapPeriod(0, SECOND_NS, 1, {}), reading, 19)
+        accounts.close_interval(0.0, whole=True)
+        list(accounts.settle(5000))
 
     writer.submit = lambda _: slow
     interval(stacks=990)
     del writer.submit
-    books.start_new_window(forget_the_old=True)
+    accounts.start_new_window(forget_the_old=True)
     meter.charge(["u"], 10 * SECOND_NS)
     slow.set_result(Quality())
     interval(stacks=10)
-    assert books.window_total.agent.work_ns == pytest.approx(0.1 * SECOND_NS, rel=0.01)
-    assert books.lifetime.agent.work_ns == pytest.approx(10 * SECOND_NS, rel=0.01)
+    assert accounts.window_total.agent.work_ns == pytest.approx(0.1 * SECOND_NS, rel=0.01)
+    assert accounts.lifetime.agent.work_ns == pytest.approx(10 * SECOND_NS, rel=0.01)
 
 
 def test_a_flushed_interval_has_its_missed_ticks_so_far_and_none_is_counted_twice():
     writer = InstantWriter()
-    books = Books("u", "p", Meter(lambda: (0, 0)), writer)
-    for end in (books.open.flush, lambda: books.close_interval(0.0, whole=True)):
+    accounts = PolicyAccounts("u", "p", Meter(lambda: (0, 0)), writer)
+    for end in (accounts.open.flush, lambda: accounts.close_interval(0.0, whole=True)):
         reading = PolicyReading({0: Ledger(400, 0, 400)}, counts={object(): 400})
-        books.open.enter(Stretch(0, SECOND_NS, 1, {0: SECOND_NS}), reading, 1000)
+        accounts.open.enter(SwapPeriod(0, SECOND_NS, 1, {0: SECOND_NS}), reading, 1000)
         end()
     assert [each.interval.ledger for each in writer.pieces] == [
         Ledger(1000, 0, 400, missed=600)

@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from fleetprof_agent.accounting import calibration as module
-from fleetprof_agent.accounting.calibration import Calibration
+from fleetprof_agent.collectors.oncpu import calibration as module
+from fleetprof_agent.collectors.oncpu.calibration import Calibration
 
 NO_LIMIT = 75_000
 

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from fleetprof_agent.accounting.account import Account, measurement
-from fleetprof_agent.accounting.meter import Meter
+from fleetprof_agent.system.meter import Meter
 
 
 def burn(seconds):

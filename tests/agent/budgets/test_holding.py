@@ -12,7 +12,7 @@ from fleetprof.api.policy import parse_spec
 from fleetprof.api.units import format_percent
 from fleetprof.verdict.cost import over_budget
 from fleetprof.verdict.figures import cpu_tax
-from fleetprof_agent import kernel
+from fleetprof_agent.engine import kernel
 from tests.support import not_emulated
 from tests.support.rig import Rig, spec
 

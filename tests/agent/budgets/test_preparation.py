@@ -5,12 +5,12 @@ import pytest
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.verdict.figures import cpu_tax
 from fleetprof_agent.accounting.account import measurement
-from fleetprof_agent.accounting.books import Books
+from fleetprof_agent.accounting.policy import PolicyAccounts
 from fleetprof_agent.accounting.debt import Debt
-from fleetprof_agent.accounting.meter import Meter
-from fleetprof_agent.accounting.open_interval import Stretch
+from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.accounting.open_interval import SwapPeriod
 from fleetprof_agent.budgets.preparation import PreparationPace
-from fleetprof_agent.sampling.plan import PolicyReading
+from fleetprof_agent.collectors.plan import PolicyReading
 from tests.support.writers import InstantWriter
 
 CPUS, CEILING, JOB_S, TICK_NS = 2, 0.05, 0.05, 10_000
@@ -19,10 +19,10 @@ SAMPLING_TAX = 0.002
 
 def simulate(budget, minutes, work_s=float("inf")):
     """The CPU seconds spent in each second, and the tax that each interval reports."""
-    books = Books("u", "p", Meter(lambda: (0, 0)), InstantWriter(), Debt(CEILING, CPUS))
-    books.debt.budget = budget
+    accounts = PolicyAccounts("u", "p", Meter(lambda: (0, 0)), InstantWriter(), Debt(CEILING, CPUS))
+    accounts.debt.budget = budget
     pace = PreparationPace(CEILING, CPUS)
-    pace.debts = {"u": books.debt}
+    pace.debts = {"u": accounts.debt}
     pace.follow(SAMPLING_TAX, 0, CPUS, 0)
     spent_s, taxes = [0.0] * (60 * minutes), []
     for step in range(round(60 * minutes / JOB_S)):
@@ -34,10 +34,10 @@ def simulate(budget, minutes, work_s=float("inf")):
         if step % 200 == 199:
             ticks = round(SAMPLING_TAX * CPUS * 1e10 / TICK_NS)
             reading = PolicyReading({0: Ledger(ticks, ticks)})
-            books.open.enter(Stretch(0, 10**10, CPUS, {}), reading, 199)
-            books.close_interval(now_s, whole=True)
-            list(books.settle(TICK_NS))
-            taxes.append(cpu_tax(measurement(books.window_total, TICK_NS)))
+            accounts.open.enter(SwapPeriod(0, 10**10, CPUS, {}), reading, 199)
+            accounts.close_interval(now_s, whole=True)
+            list(accounts.settle(TICK_NS))
+            taxes.append(cpu_tax(measurement(accounts.window_total, TICK_NS)))
     return spent_s, taxes
 
 

@@ -12,7 +12,7 @@ from fleetprof.verdict.figures import cpu_tax, target_slowdown
 from fleetprof.verdict.node import node_entry
 from fleetprof_agent.accounting.account import Account, BlockAccount, measurement
 from fleetprof_agent.budgets.thinning import one_in
-from fleetprof_agent.budgets.warden import Warden
+from fleetprof_agent.budgets.enforcer import BudgetEnforcer
 from tests.support import not_emulated
 from tests.support.not_emulated import TICK_COST
 from tests.support.rig import Rig
@@ -21,10 +21,10 @@ from tests.support.sleepers import Sleeper, off_cpu_spec
 SECOND_NS, TICK_NS = 10**9, 10_000
 
 
-def second_of(warden, spec, hook, stacks):
+def second_of(enforcer, spec, hook, stacks):
     """On one CPU that the target keeps busy. `stacks` is the share that every block would take."""
-    rate_hz = (warden.cap or spec.sampling).frequency_hz * spec.takes_on_cpu
-    thinning, hook_ns = one_in(warden.block_cap), round(hook * SECOND_NS)
+    rate_hz = (enforcer.cap or spec.sampling).frequency_hz * spec.takes_on_cpu
+    thinning, hook_ns = one_in(enforcer.block_cap), round(hook * SECOND_NS)
     stacks_ns = round(stacks * SECOND_NS / thinning)
     return Account(
         SECOND_NS,
@@ -37,36 +37,36 @@ def second_of(warden, spec, hook, stacks):
     )
 
 
-def settled(budget, hook, stacks, intervals=3, warden=None, **settings):
+def settled(budget, hook, stacks, intervals=3, enforcer=None, **settings):
     more = {"budget": {"action": "Throttle", "maxCPUTax": "100%", **budget}}
     spec = parse_spec(off_cpu_spec(all=True, more=more, **settings))
-    warden = warden or Warden(spec, 1, None, None)
+    enforcer = enforcer or BudgetEnforcer(spec, 1, None, None)
     for _ in range(intervals):
-        account = second_of(warden, spec, hook, stacks)
-        warden.after_interval(account, account, 0.0, TICK_NS)
-    return warden, measurement(second_of(warden, spec, hook, stacks), TICK_NS)
+        account = second_of(enforcer, spec, hook, stacks)
+        enforcer.after_interval(account, account, 0.0, TICK_NS)
+    return enforcer, measurement(second_of(enforcer, spec, hook, stacks), TICK_NS)
 
 
 def test_blocks_are_thinned_to_fit_and_no_longer_when_the_load_falls():
-    warden, figures = settled({"maxCPUTax": "2%"}, hook=0.005, stacks=0.3)
-    assert 0.01 < cpu_tax(figures) <= 0.02 and warden.block_cap.cause == "CPUTax"
-    warden, figures = settled({"maxCPUTax": "2%"}, 0.005, 0.001, intervals=8, warden=warden)
-    assert figures.off_cpu.one_in == 1 and warden.block_cap is None
+    enforcer, figures = settled({"maxCPUTax": "2%"}, hook=0.005, stacks=0.3)
+    assert 0.01 < cpu_tax(figures) <= 0.02 and enforcer.block_cap.cause == "CPUTax"
+    enforcer, figures = settled({"maxCPUTax": "2%"}, 0.005, 0.001, intervals=8, enforcer=enforcer)
+    assert figures.off_cpu.one_in == 1 and enforcer.block_cap is None
 
 
 def test_a_cheap_kind_keeps_its_rate_and_two_dear_ones_share():
-    warden, figures = settled({}, hook=0.005, stacks=0.3, both=True, hz=97)
-    assert warden.cap is None and 0.025 < target_slowdown(figures) <= 0.05
-    warden, figures = settled({}, hook=0.005, stacks=0.002, both=True, hz=9973)
-    assert warden.block_cap is None and 0.025 < target_slowdown(figures) <= 0.05
-    warden, figures = settled({}, hook=0.005, stacks=0.3, both=True, hz=9973)
+    enforcer, figures = settled({}, hook=0.005, stacks=0.3, both=True, hz=97)
+    assert enforcer.cap is None and 0.025 < target_slowdown(figures) <= 0.05
+    enforcer, figures = settled({}, hook=0.005, stacks=0.002, both=True, hz=9973)
+    assert enforcer.block_cap is None and 0.025 < target_slowdown(figures) <= 0.05
+    enforcer, figures = settled({}, hook=0.005, stacks=0.3, both=True, hz=9973)
     assert min(figures.cost.interrupt_ns, figures.off_cpu.stacks_ns) > 0.01 * SECOND_NS
     assert target_slowdown(figures) <= 0.05
 
 
 def test_nothing_fits_where_the_hook_alone_is_over_the_budget():
-    warden, _ = settled({"maxCPUTax": "1%"}, hook=0.02, stacks=0.1)
-    assert warden.block_cap.no_rate_fits
+    enforcer, _ = settled({"maxCPUTax": "1%"}, hook=0.02, stacks=0.1)
+    assert enforcer.block_cap.no_rate_fits
 
 
 def ping_pong(yard, cgroup):

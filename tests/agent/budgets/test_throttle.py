@@ -12,7 +12,7 @@ from fleetprof_agent.budgets.ceiling import Ceiling, Demand, rates_within
 from fleetprof_agent.budgets.ladder import LADDER_HZ
 from fleetprof_agent.budgets.load import Load
 from fleetprof_agent.budgets.throttle import Throttle
-from fleetprof_agent.budgets.warden import Warden
+from fleetprof_agent.budgets.enforcer import BudgetEnforcer
 
 seeded = settings(derandomize=True, deadline=None)
 RATES = st.integers(1, 10_000)
@@ -133,10 +133,10 @@ def test_the_ceiling_holds_after_one_review_stays_put_and_lets_go(policies):
 def test_a_check_steps_down_when_dearer_ticks_have_put_the_reported_figure_over():
     budget = {"maxCPUTax": "1%", "action": "Throttle"}
     spec = parse_spec({"target": {"all": True}, "sampling": {"frequencyHz": 997}, "budget": budget})
-    warden = Warden(spec, 1, None, None)
+    enforcer = BudgetEnforcer(spec, 1, None, None)
     closed = Account(10**10, 10**10, interrupts=9970, frequency_hz=997)
     quiet = Account(10**10, 10**10, interrupts=100, frequency_hz=997)
-    warden.after_check(quiet, closed, total([closed, quiet]), 0, tick_cost_ns=10_000)
-    assert warden.cap is None
-    warden.after_check(quiet, closed, total([closed, quiet]), 0, tick_cost_ns=11_000)
-    assert warden.cap.frequency_hz == 757
+    enforcer.after_check(quiet, closed, total([closed, quiet]), 0, tick_cost_ns=10_000)
+    assert enforcer.cap is None
+    enforcer.after_check(quiet, closed, total([closed, quiet]), 0, tick_cost_ns=11_000)
+    assert enforcer.cap.frequency_hz == 757

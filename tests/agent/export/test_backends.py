@@ -9,7 +9,7 @@ from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Pod, ProfileKind
 from fleetprof_agent.export import sender
 from fleetprof_agent.export.settings import MAX_POD_LABELS
-from fleetprof_agent.pods.names import Identity
+from fleetprof_agent.targets.pods.names import Identity
 from tests.support.backends import Parca, Pyroscope
 from tests.support.export_rules import totals
 from tests.support.exporting import Bench, stack

@@ -12,7 +12,7 @@ from tests.support.waiting import wait_for
 
 LIST_MODULES = """
 import sys
-from fleetprof_agent import daemon
+from fleetprof_agent.control import daemon
 from fleetprof_cli.main import cli
 daemon.run = lambda options: daemon._Daemon(options, None)
 cli.main(["agent", *sys.argv[1:]], standalone_mode=False)

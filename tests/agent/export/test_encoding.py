@@ -8,7 +8,7 @@ import pytest
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import TRUNCATED, Frame, FrameKind, Pod, ProfileKind, Stack
 from fleetprof.profiles.pprof import decode
-from fleetprof_agent.pods.names import Identity
+from fleetprof_agent.targets.pods.names import Identity
 from tests.support.export_rules import totals
 from tests.support.exporting import DURATION_NS, START_NS, Bench, stack
 from tests.support.receivers import PROTOCOLS, receiver

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from fleetprof_agent.export.exporter import ExportOptions
-from fleetprof_agent.pods.selection import Scope
-from fleetprof_agent.window.store import Window
+from fleetprof_agent.targets.pods.selection import Scope
+from fleetprof_agent.store.profile_store import ProfileStore
 from tests.support import not_emulated
 from tests.support.exporting import settings
 from tests.support.not_emulated import TICK_RATE
@@ -29,7 +29,7 @@ def exporting(yard, options=None, **more):
     """The rig keeps the intervals for itself, so the window stays empty."""
     with receiver("otlp-http") as far, tempfile.TemporaryDirectory() as state:
         chosen = settings(far.destination(timeout="2m"), flushTimeout="2m", **more)
-        window = Window(Path(state, "profiles"), "worker-1", 1 << 30)
+        window = ProfileStore(Path(state, "profiles"), "worker-1", 1 << 30)
         export = ExportOptions(chosen, "worker-1", window, Path(state, "export"))
         with Rig(yard.root, export=export, **(options or {})) as rig:
             yield rig, far

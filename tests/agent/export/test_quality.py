@@ -12,9 +12,9 @@ from fleetprof.api.policy import parse_spec
 from fleetprof.api.units import parse_percent
 from fleetprof.profiles.model import INCOMPLETE, Frame, Stack
 from fleetprof.verdict.node import node_entry
-from fleetprof_agent.export import writer
-from fleetprof_agent.export.quality import Judge
-from fleetprof_agent.preparation.pacing import Pace
+from fleetprof_agent.pipeline import writer
+from fleetprof_agent.pipeline.quality import Judge
+from fleetprof_agent.system.pacing import Pace
 from fleetprof_agent.unwind.stops import Stop
 from tests.support import not_emulated
 from tests.support.rig import Rig, by_leaf, spec

@@ -8,7 +8,7 @@ import pytest
 
 from fleetprof.profiles.model import FrameKind
 from fleetprof.verdict.quality import shares_of
-from fleetprof_agent.pods.selection import Scope
+from fleetprof_agent.targets.pods.selection import Scope
 from tests.support import not_emulated
 from tests.support.rig import Rig, by_leaf, spec
 from tests.support.workloads import built
@@ -48,12 +48,12 @@ def test_a_neighbours_large_binaries_leave_a_small_program_and_the_kernel_named(
     with Rig(yard.root, pod_feed=node.feed(), **defaults) as rig:
         rig.scopes = {"hog": Scope("hog"), "victim": Scope("victim")}
         rig.apply(hog=spec(hz=49, **PODS))
-        rig.wait(lambda: rig.sampler.preparer.worker_cpu_ns > 1.5e9, "the hog's turn")
+        rig.wait(lambda: rig.sampler.scheduler.worker_cpu_ns > 1.5e9, "the hog's turn")
         small = built("shapes", "-fomit-frame-pointer")
         own_root = ("unshare", "--mount")  # As a container has.
         run_in(node, yard, "victim", (*own_root, small, "deep", 3), (*own_root, small, "kernel"))
         rig.apply(victim=spec(hz=97, **PODS), all=spec(hz=49, pods={"namespaces": ["victim"]}))
-        spent_ns = rig.sampler.preparer.worker_cpu_ns
+        spent_ns = rig.sampler.scheduler.worker_cpu_ns
 
         def is_served():
             measurement = rig.report("victim").measurement
@@ -67,8 +67,8 @@ def test_a_neighbours_large_binaries_leave_a_small_program_and_the_kernel_named(
             return shares and shares.complete > 0.95 and leaves["leaf"] and True in kernel
 
         rig.wait(is_served, "the victim's names")
-        assert rig.sampler.preparer.worker_cpu_ns - spent_ns < 10e9, "all sixty take a minute"
-        assert {"hog", "victim"} <= rig.sampler.preparer._queue._used_s.keys()
+        assert rig.sampler.scheduler.worker_cpu_ns - spent_ns < 10e9, "all sixty take a minute"
+        assert {"hog", "victim"} <= rig.sampler.scheduler._queue._used_s.keys()
         reports = rig.stop(symbol_patience_s=0)
     culprits = reports["hog"].measurement.quality.culprits
     waiting = {"SymbolsDelayed", "SymbolsOverBudget", "SymbolsNotReady", "TableNotReady"}

@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from fleetprof_agent.window.keeper import Keeper
-from fleetprof_agent.window.queries import Queries
-from fleetprof_agent.window.store import Window
+from fleetprof_agent.store.maintenance import Maintenance
+from fleetprof_agent.store.queries import Queries
+from fleetprof_agent.store.profile_store import ProfileStore
 from tests.support.rig import Rig, spec
 from tests.support.waiting import wait_for
 from tests.support.window import ask, fetch_order
@@ -26,8 +26,8 @@ class Agent:
     """The daemon's parts, joined as it joins them."""
 
     def __init__(self, node, yard, folder):
-        window = Window(folder / "profiles", "node", 64 << 20)
-        self.keeper = Keeper(window, lambda *_: None)
+        window = ProfileStore(folder / "profiles", "node", 64 << 20)
+        self.keeper = Maintenance(window, lambda *_: None)
         self.rig = Rig(yard.root, window.add, pod_feed=node.feed(), on_turn=self.keeper.on_turn)
         engine, assign = self.rig._engine, self.rig._engine.assign
         engine.assign = lambda orders: (self.keeper.assign(orders, None, False), assign(orders))

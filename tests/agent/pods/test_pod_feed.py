@@ -2,9 +2,9 @@
 
 import pytest
 
-from fleetprof_agent import api_server
-from fleetprof_agent.api_server import ApiError
-from fleetprof_agent.pods import feed as feed_module
+from fleetprof_agent.system import api_server
+from fleetprof_agent.system.api_server import ApiError
+from fleetprof_agent.targets.pods import feed as feed_module
 from tests.support.waiting import wait_for
 
 

@@ -8,15 +8,15 @@ import pytest
 
 from fleetprof.api.policy import parse_spec
 from fleetprof.profiles.model import Pod
-from fleetprof_agent.pods import names
-from fleetprof_agent.pods.feed import Pods
-from fleetprof_agent.pods.recent import RecentPods
-from fleetprof_agent.pods.record import record_of
-from fleetprof_agent.pods.selection import CLUSTER
-from fleetprof_agent.targets import surveyor
-from fleetprof_agent.targets.cgroups import CgroupTree
+from fleetprof_agent.targets.pods import names
+from fleetprof_agent.targets.pods.feed import Pods
+from fleetprof_agent.targets.pods.recent import RecentPods
+from fleetprof_agent.targets.pods.record import record_of
+from fleetprof_agent.targets.pods.selection import CLUSTER
+from fleetprof_agent.targets import tracker
+from fleetprof_agent.system.cgroups import CgroupTree
 from fleetprof_agent.targets.resolver import Resolver
-from fleetprof_agent.targets.surveyor import Request, Surveyor
+from fleetprof_agent.targets.tracker import Request, TargetTracker
 from fleetprof_agent.targets.watch import Inotify
 
 UID, OTHER_UID = "0b6c1f0e-52a7-4c0d-9d5e-7f3a1c2b4d6e", "99999999-52a7-4c0d-9d5e-7f3a1c2b4d6e"
@@ -63,8 +63,8 @@ class Node:
         self._folder, self._feed = folder, SimpleNamespace(pods=Pods(), recent=RecentPods())
         resolver = Resolver("/", speaks_for_node=True)
         resolver.tree = CgroupTree(folder)
-        self.surveyor = Surveyor(resolver, self._feed, ())
-        self.pod_of = self.surveyor.pods.names.pod_of
+        self.tracker = TargetTracker(resolver, self._feed, ())
+        self.pod_of = self.tracker.pods.names.pod_of
 
     def cgroup(self, path):
         (self._folder / path).mkdir(parents=True, exist_ok=True)
@@ -77,7 +77,7 @@ class Node:
         self._feed.pods = Pods({each.uid: each for each in map(record_of, pods)}, were_listed=True)
 
     def find(self, target):
-        return self.surveyor.survey(
+        return self.tracker.survey(
             {"p": Request(parse_spec({"target": target}).target, {}, CLUSTER)}
         )["p"]
 
@@ -86,7 +86,7 @@ class Node:
 def node(tmp_path, monkeypatch):
     monkeypatch.setattr(names, "STATUS_PATIENCE_S", 0)
     made = Node(tmp_path)
-    with contextlib.closing(made.surveyor):
+    with contextlib.closing(made.tracker):
         yield made
 
 
@@ -160,7 +160,7 @@ def test_exclusions_fail_closed_until_the_kubelets_root_appears(node):
     assert node.find(ALL_BUT_VAULT).reason == "PodCgroupsNotFound"
 
     root = node.cgroup("kubelet.slice/kubelet-kubepods.slice")
-    assert node.surveyor.cgroups_changed()
+    assert node.tracker.cgroups_changed()
     assert node.find(ALL_BUT_VAULT).held == {root}
 
 
@@ -180,9 +180,9 @@ def test_a_pod_that_no_policy_selects_causes_no_turn(node):
 
     node.cgroup(f"kubepods/pod{OTHER_UID}/{OTHER_ID}")
     node.has(pod(labels={"noise": "1"}), pod(OTHER_UID, OTHER_ID, "bank"))
-    assert not node.surveyor.finds_a_change()
+    assert not node.tracker.finds_a_change()
     node.has(pod(OTHER_UID, OTHER_ID, "bank"))
-    assert node.surveyor.finds_a_change()
+    assert node.tracker.finds_a_change()
 
 
 def test_without_inotify_cgroups_are_read_afresh_and_a_notice_says_so(node, monkeypatch):
@@ -208,10 +208,10 @@ def test_the_names_of_pods_that_have_gone_are_bounded(node, tmp_path, monkeypatc
 
 
 def test_pods_without_an_api_server_are_a_clear_failure():
-    with contextlib.closing(Surveyor(Resolver("/", False), None, ())) as surveyor:
+    with contextlib.closing(TargetTracker(Resolver("/", False), None, ())) as tracker:
         for target in (EVERY_POD, ALL_BUT_VAULT):
             request = Request(parse_spec({"target": target}).target, {}, CLUSTER)
-            assert surveyor.survey({"p": request})["p"].reason == "NoKubernetesAPI"
+            assert tracker.survey({"p": request})["p"].reason == "NoKubernetesAPI"
 
 
 @pytest.mark.parametrize(
@@ -233,7 +233,7 @@ def test_the_workload_is_told_from_the_pod_alone(kind, owner, labels, workload):
 
 def test_pods_are_matched_again_only_after_a_change(node, monkeypatch):
     asked = []
-    monkeypatch.setattr(surveyor, "matches", lambda *each: not asked.append(each))
+    monkeypatch.setattr(tracker, "matches", lambda *each: not asked.append(each))
     main = {"pods": {"containers": ["main"]}}
     container = f"kubepods/pod{UID}/{ID}"
     first = node.cgroup(container)

@@ -5,8 +5,9 @@ import secrets
 import pytest
 
 from fleetprof.profiles.model import FrameKind, Pod
-from fleetprof_agent.pods import feed, names
-from fleetprof_agent.pods.selection import Scope
+from fleetprof_agent.targets.pods import feed
+from fleetprof_agent.targets.pods import names
+from fleetprof_agent.targets.pods.selection import Scope
 from tests.support.rig import Rig, by_pid, spec, tally
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]

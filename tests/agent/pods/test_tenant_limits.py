@@ -12,19 +12,19 @@ from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Interval
 from fleetprof.profiles.pprof import read_profile
 from fleetprof_agent.accounting.account import Account
-from fleetprof_agent.admission import Room, Wish, admit
+from fleetprof_agent.engine.admission import NodeCapacity, DesiredSampling, admit
 from fleetprof_agent.budgets.ceiling import Demand, rates_within
 from fleetprof_agent.budgets.ladder import LOWEST_HZ
 from fleetprof_agent.budgets.load import Load
-from fleetprof_agent.growth import Size
-from fleetprof_agent.host import Limits
-from fleetprof_agent.metrics import AgentMetrics
-from fleetprof_agent.orders import Memory, order_from
-from fleetprof_agent.sampling.maps import BYTES_PER_COUNT
-from fleetprof_agent.snapshot import PolicyFacts, Snapshot
-from fleetprof_agent.state import StateFolder
+from fleetprof_agent.engine.growth import Size
+from fleetprof_agent.system.host import Limits
+from fleetprof_agent.control.metrics import AgentMetrics
+from fleetprof_agent.engine.assigned import PolicyState, order_from
+from fleetprof_agent.collectors.maps import BYTES_PER_COUNT
+from fleetprof_agent.engine.snapshot import PolicyFacts, Snapshot
+from fleetprof_agent.control.state import StateFolder
 from fleetprof_agent.targets.resolver import Resolved
-from fleetprof_agent.window.store import Window
+from fleetprof_agent.store.profile_store import ProfileStore
 from tests.support.rig import spec
 
 LIMITS = Limits(cpus=(0, 1), max_sample_rate_hz=100_000, max_stack=127)
@@ -32,7 +32,7 @@ LIMITS = Limits(cpus=(0, 1), max_sample_rate_hz=100_000, max_stack=127)
 
 def wish(namespace):
     targets = Resolved(pods=frozenset(frozenset({pod}) for pod in range(500)))
-    return Wish(parse_spec(spec(pods={"all": True})), targets, Size(8192, 1), None, namespace)
+    return DesiredSampling(parse_spec(spec(pods={"all": True})), targets, Size(8192, 1), None, namespace)
 
 
 def facts(*namespaces):
@@ -46,19 +46,19 @@ def facts(*namespaces):
         )
         for namespace in namespaces
     ]
-    return {each.uid: PolicyFacts(order_from(each), Memory(), Account()) for each in policies}
+    return {each.uid: PolicyFacts(order_from(each), PolicyState(), Account()) for each in policies}
 
 
 def test_a_cluster_policy_takes_a_slot_from_a_tenant_that_came_first():
     wishes = {f"t{n}": wish("shop") for n in range(32)} | {"cluster": wish("")}
-    decisions = admit(wishes, Room(LIMITS, True, 64 << 20)).decisions
+    decisions = admit(wishes, NodeCapacity(LIMITS, True, 64 << 20)).decisions
     assert [uid for uid, each in decisions.items() if each.state != "Profiling"] == ["t31"]
 
 
 @settings(derandomize=True, deadline=None)
 @given(st.integers(0, 4 << 20), st.integers(1, 20))
 def test_tenants_get_only_the_map_memory_that_cluster_policies_leave(free_bytes, count):
-    room, cluster = Room(LIMITS, True, free_bytes), {"a": wish(""), "b": wish("")}
+    room, cluster = NodeCapacity(LIMITS, True, free_bytes), {"a": wish(""), "b": wish("")}
     shared = admit({f"t{n}": wish("shop") for n in range(count)} | cluster, room)
     assert admit(cluster, room).decisions.items() <= shared.decisions.items()
     assert shared.map_entries * BYTES_PER_COUNT <= free_bytes
@@ -85,7 +85,7 @@ def test_confined_policies_are_stored_out_of_an_older_agents_sight(
 
 
 def test_policies_of_one_name_keep_their_own_folders_and_metrics(tmp_path):
-    policies, folder = facts("", "a", "b"), Window(tmp_path / "profiles", "node", 1 << 20)
+    policies, folder = facts("", "a", "b"), ProfileStore(tmp_path / "profiles", "node", 1 << 20)
     long_names = [f"a/{'x' * 252}{end}" for end in "12"]
     for name in [*(each.order.full_name for each in policies.values()), *long_names]:
         folder.add(name, Interval(0, 1, 19, Ledger()))

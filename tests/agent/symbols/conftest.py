@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from fleetprof_agent.symbols.mappings import BinaryCache
+from fleetprof_agent.process.mappings import BinaryCache
 from fleetprof_agent.symbols.symbolizer import Symbolizer
 from tests.support.puppet import Puppet, compile_puppet
 from tools import host

@@ -14,12 +14,12 @@ from pathlib import Path
 import pytest
 
 from fleetprof.profiles.model import Frame
-from fleetprof_agent.preparation import preparer
-from fleetprof_agent.preparation.builder import Builder
-from fleetprof_agent.preparation.pacing import Pace
-from fleetprof_agent.symbols.binaries import BinaryCache
+from fleetprof_agent.worker import scheduler
+from fleetprof_agent.worker.builder import Builder
+from fleetprof_agent.system.pacing import Pace
+from fleetprof_agent.process.binaries import BinaryCache
 from fleetprof_agent.symbols.frame_cache import FrameCache
-from fleetprof_agent.symbols.mappings import read_process
+from fleetprof_agent.process.mappings import read_process
 from fleetprof_agent.symbols.symbolizer import Symbolizer
 from tests.support.puppet import compile_library, descriptors_under
 from tests.support.waiting import wait_for
@@ -155,7 +155,7 @@ def test_at_the_cap_tables_wait_and_the_status_says_so(subject_of, binaries, tmp
 
 
 def test_the_worker_leaves_when_idle_and_comes_back(subject_of, frame_at, monkeypatch):
-    monkeypatch.setattr(preparer, "IDLE_S", 0.05)
+    monkeypatch.setattr(scheduler, "IDLE_S", 0.05)
     for name in ("first", "second"):
         assert frame_at(*subject_of(name)).name == "subject"
         wait_for(lambda: not workers())
@@ -195,7 +195,7 @@ def test_worker_time_is_what_the_kernel_charged(subject_of, symbolizer, frame_at
 def test_a_confined_parser_has_no_privileges_and_bounded_memory(root):
     script = """
 import os, socket
-from fleetprof_agent.preparation.confinement import confine, limit_memory
+from fleetprof_agent.system.confinement import confine, limit_memory
 status = open("/proc/self/status")
 limit_memory(512 << 20)
 confine()
@@ -218,5 +218,5 @@ for name, attempt in attempts.items():
 def test_the_agent_does_not_import_the_elf_parser():
     script = "import sys, fleetprof_agent.symbols.symbolizer; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert "fleetprof_agent.preparation.builder" in modules
+    assert "fleetprof_agent.worker.builder" in modules
     assert "elftools" not in modules

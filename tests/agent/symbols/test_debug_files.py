@@ -8,11 +8,11 @@ import threading
 import pytest
 
 from fleetprof import debuginfod
-from fleetprof_agent.preparation.disk import DiskCache
-from fleetprof_agent.preparation.preparer import Preparer
+from fleetprof_agent.worker.disk import DiskCache
+from fleetprof_agent.worker.scheduler import JobScheduler
 from fleetprof_agent.symbols import debug_files
 from fleetprof_agent.symbols.debug_files import DebugSources
-from fleetprof_agent.symbols.mappings import BinaryCache, read_process
+from fleetprof_agent.process.mappings import BinaryCache, read_process
 from fleetprof_agent.symbols.symbolizer import Symbolizer
 from tests.support.debug_files import bucket, by_build_id, place, split
 from tests.support.puppet import build_id_of, compile_puppet
@@ -22,8 +22,8 @@ from tests.support.waiting import wait_for
 class Namer:
     def __init__(self, cache=None, folders=(), urls=()):
         self.binaries = BinaryCache()
-        preparer = Preparer(self.binaries, disk=cache and DiskCache(cache))
-        self.symbolizer = Symbolizer(self.binaries, None, preparer, DebugSources(folders, urls))
+        scheduler = JobScheduler(self.binaries, disk=cache and DiskCache(cache))
+        self.symbolizer = Symbolizer(self.binaries, None, scheduler, DebugSources(folders, urls))
 
     def meet(self, puppet):
         return read_process(puppet.pid, self.binaries), [], [puppet.address("subject")]

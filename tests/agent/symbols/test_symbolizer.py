@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, FrameKind
-from fleetprof_agent.symbols.mappings import read_process
+from fleetprof_agent.process.mappings import read_process
 from tests.support.puppet import build_id_of, compile_library, compile_puppet
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from fleetprof_agent.elf_file import ElfFile
-from fleetprof_agent.golang import pclntab
-from fleetprof_agent.preparation.products import UnusableError
+from fleetprof_agent.worker.elf_file import ElfFile
+from fleetprof_agent.runtimes.go import pclntab
+from fleetprof_agent.worker.products import UnusableError
 from fleetprof_agent.unwind.rows import FP_AT_FP, FP_LOST, FP_UNCHANGED, ROW, Kind, read_rows
 from tests.support.machine import NOT_ON_THIS_ARCHITECTURE
 from tools import host

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.programs import compile_c
-from fleetprof_agent.preparation.builder import Builder
-from fleetprof_agent.preparation.jobs import Answer, Status
+from fleetprof_agent.worker.builder import Builder
+from fleetprof_agent.worker.jobs import Answer, Status
 from fleetprof_agent.unwind import store
 from fleetprof_agent.unwind.maps import BYTES_PER_PAGE
 from fleetprof_agent.unwind.product import UNWIND_TABLE
@@ -202,9 +202,9 @@ def test_a_namespace_whose_tables_fill_the_room_gives_up_some_for_another(
     levels = {"S1": "-O0", "S2": "-O1", "S3": "-O2"}
     builds = [compile_c("frameless.c", folder / n, "-static", level) for n, level in levels.items()]
     victim = field.yard.tree.id_of(field.yard.cgroup("victim"))
-    preparer = field.rig._engine._profiler.kernel._preparer
+    scheduler = field.rig._engine._profiler.kernel._scheduler
     monkeypatch.setattr(
-        preparer, "namespace_of", lambda each: "victim" if each == victim else "hog"
+        scheduler, "namespace_of", lambda each: "victim" if each == victim else "hog"
     )
     for cgroup, build in zip(("hog", "hog", "victim"), builds, strict=True):
         comm = Path(f"/proc/{field.start(cgroup, build, 'sort').pid}/comm")
@@ -246,5 +246,5 @@ def test_a_table_whose_build_fails_says_why_and_is_tried_again(field, program, f
     assert not field.sampled("failing", "doomed", after_loading=False).chains[SORTING]
 
     failing.clear()
-    field.rig._engine._profiler.kernel.sampler.preparer._retry_at.clear()
+    field.rig._engine._profiler.kernel.sampler.scheduler._retry_at.clear()
     field.rig.wait(lambda: field.sampled("failing", "doomed").chains[SORTING])

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from fleetprof.api.crd import policy_definition
-from fleetprof.api.policy_file import read_policy_file
+from fleetprof_client.manifests.crd import policy_definition
+from fleetprof_client.manifests.policy_file import read_policy_file
 
 ROOT = Path(__file__).parents[3]
 REFERENCE = (ROOT / "docs/policy.md").read_text()

@@ -5,7 +5,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fleetprof.api.policy_file import read_policy_file
+from fleetprof_client.manifests.policy_file import read_policy_file
 from fleetprof.errors import BadInputError
 from tests.support.policy_cases import HEAD
 

@@ -10,7 +10,7 @@ from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.merge import compact
 from fleetprof.profiles.model import Profile
 from fleetprof.profiles.pprof import decode, encode
-from fleetprof.profiles.totals import Totals
+from fleetprof_client.reporters.totals import Totals
 from tests.support.profiles import MAIN, PRICE, START_NS, TEN_SECONDS_NS, interval, stack, streamed
 
 ONE = {stack(MAIN): 1}

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from benchmarks.varied_stacks import Node
 from fleetprof.errors import BadInputError
 from fleetprof.profiles import pprof
-from fleetprof.profiles.foreign import decode_any
+from fleetprof_client.formats.foreign import decode_any
 from fleetprof.profiles.header import NewerVersionError
 from fleetprof.profiles.merge import compact
 from fleetprof.profiles.model import Frame, Pod, Profile

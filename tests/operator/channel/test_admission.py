@@ -9,10 +9,10 @@ import pytest
 
 from fleetprof.api.agent_pb2 import AgentMessage, Report
 from fleetprof.api.protocol import MAX_MESSAGE_BYTES
-from fleetprof_agent.link import Link
-from fleetprof_agent.trust import TlsOptions, Trust
-from fleetprof_operator.server import MESSAGES_AT_ONCE
-from fleetprof_operator.tokens import FAILURES_AT_ONCE
+from fleetprof_agent.control.link import Link
+from fleetprof_agent.control.trust import TlsOptions, Trust
+from fleetprof_operator.channel.server import MESSAGES_AT_ONCE
+from fleetprof_operator.channel.tokens import FAILURES_AT_ONCE
 from tests.support.policies import apply_policy, wait_for_status
 from tests.support.scripted_agent import open_stream
 from tests.support.site import TLS_NAME, Caller, Replica, Site, replace_file

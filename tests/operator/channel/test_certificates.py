@@ -12,13 +12,13 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from fleetprof.errors import BadInputError, FleetprofError
-from fleetprof_operator.channel_options import ChannelOptions
+from fleetprof_operator.channel.options import ChannelOptions
 from fleetprof_operator.metrics import Metrics
-from fleetprof_operator.tls.authority import Authorities, OwnAuthority, advance
-from fleetprof_operator.tls.certificates import make_authority, make_serving, to_pem
-from fleetprof_operator.tls.keeper import Keeper
-from fleetprof_operator.tls.mounted import Mounted, read_folder
-from fleetprof_operator.tls.stored import Ages, Bundle, Stored
+from fleetprof_operator.channel.tls.authority import Authorities, OwnAuthority, advance
+from fleetprof_operator.channel.tls.certificates import make_authority, make_serving, to_pem
+from fleetprof_operator.channel.tls.renewal import CertificateRenewer
+from fleetprof_operator.channel.tls.mounted import Mounted, read_folder
+from fleetprof_operator.channel.tls.stored import Ages, Bundle, Stored
 from tests.support.faulty_api import write_kubeconfig
 from tests.support.site import CA, TLS_NAME, Caller, Replica
 from tests.support.waiting import wait_for
@@ -73,7 +73,7 @@ def test_replicas_that_race_agree_on_one_ca_that_suits_wrong_clocks(
     site, options, with_kube, tmp_path
 ):
     async def race(kube):
-        keepers = [Keeper(kube, Metrics(), options) for _ in range(6)]
+        keepers = [CertificateRenewer(kube, Metrics(), options) for _ in range(6)]
         await asyncio.gather(*(keeper.start() for keeper in keepers))
         return [keeper._serving for keeper in keepers]
 
@@ -122,7 +122,7 @@ def test_a_secret_that_cannot_be_made_again_is_named(site, options, with_kube, t
     token, authority = site.token(None, None, "operator"), site.cluster.folder / "pki" / "ca.crt"
     kubeconfig = write_kubeconfig(tmp_path / "config", API_SERVER_URL, token, authority)
     with pytest.raises(FleetprofError, match=f"Secret {site.namespace}/{CA} does not exist"):
-        with_kube(lambda kube: Keeper(kube, Metrics(), options).start(), kubeconfig)
+        with_kube(lambda kube: CertificateRenewer(kube, Metrics(), options).start(), kubeconfig)
 
 
 def test_a_successor_signs_only_once_it_is_published_or_the_ca_has_expired():

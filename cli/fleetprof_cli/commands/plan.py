@@ -1,0 +1,193 @@
+"""`fleetprof plan`: checks its input, and prints what the policies would cost a fleet."""
+
+from typing import get_args
+
+import click
+
+from fleetprof.api.policy import DEFAULT_STACK_DEPTH, MAX_STACK_DEPTH, Mode, PolicySpec, parse_spec
+from fleetprof_client.manifests.policy_file import check_names_differ, read_policy_file
+from fleetprof.api.spec_model import FieldError
+from fleetprof.errors import BadInputError
+from fleetprof_client.planning import output
+from fleetprof_client.planning import wording
+from fleetprof_client.planning.costs import stored_costs
+from fleetprof_client.planning.forecast import forecast
+from fleetprof_client.planning.model import MAX_POLICIES, Export, Fleet, Unwinder
+from fleetprof_cli.exits import ExitCode
+from fleetprof_cli.options.host import percentage, require_linux
+
+_MAX_NODES, _MAX_CORES, _MAX_DISTINCT_STACKS = 1_000_000, 8192, 10**9
+_OFF_CPU_UNKNOWN = (
+    "the cost of OffCPU follows how often a node switches threads, which no plan can foretell. "
+    "Measure it on one node, or set budget.action: Throttle"
+)
+_FIELDS = {
+    "--hz": ("sampling", "frequencyHz"),
+    "--depth": ("sampling", "stackDepth"),
+    "--mode": ("collection", "mode"),
+    "--budget": ("budget", "maxCPUTax"),
+}
+
+
+class _Name(click.Choice[str]):
+    """Takes any case, but shows the names as a policy spells them."""
+
+    def __init__(self, literal: object) -> None:
+        super().__init__(get_args(literal), case_sensitive=False)
+
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return "|".join(self.choices)
+
+
+@click.command("plan", context_settings={"show_default": True})
+@click.option(
+    "--nodes",
+    type=click.IntRange(1, _MAX_NODES),
+    default=Fleet.nodes,
+    metavar="N",
+    help="Nodes in the fleet.",
+)
+@click.option(
+    "--cores",
+    type=click.IntRange(1, _MAX_CORES),
+    default=Fleet.cores,
+    metavar="N",
+    help="Logical CPUs in each.",
+)
+@click.option("-f", "--file", "files", metavar="POLICY", multiple=True, help="A policy file.")
+@click.option("--hz", type=int, metavar="N", help="Without a file: the rate. Default: 19.")
+@click.option(
+    "--depth",
+    type=int,
+    metavar="N",
+    help=f"Without a file: frames to keep. Default: {DEFAULT_STACK_DEPTH}.",
+)
+@click.option("--mode", type=_Name(Mode), help="Without a file. Default: Aggregate.")
+@click.option("--budget", metavar="PERCENT", help="Without a file: maxCPUTax. Default: 1%.")
+@click.option(
+    "--unwinder",
+    type=_Name(Unwinder),
+    help="In place of each policy's sampling.unwind. Auto is planned as Dwarf.",
+)
+@click.option(
+    "--export",
+    type=_Name(Export),
+    default=Fleet.export,
+    help="The size of otlp is an estimate, and its CPU time is left out.",
+)
+@click.option(
+    "--busy", metavar="PERCENT", default="100%", callback=percentage, help="How busy the CPUs are."
+)
+@click.option(
+    "--target-share",
+    metavar="PERCENT",
+    default="100%",
+    callback=percentage,
+    help="The targets' share of the busy time.",
+)
+@click.option(
+    "--stacks",
+    type=click.IntRange(1, _MAX_DISTINCT_STACKS),
+    default=Fleet.stacks,
+    metavar="N",
+    help="Distinct stacks among the targets on one host.",
+)
+@click.option(
+    "--frames",
+    type=click.IntRange(1, MAX_STACK_DEPTH),
+    metavar="N",
+    help="How deep those stacks are. Default: as deep as is kept, or 64 where that "
+    "is left at its default.",
+)
+@click.option("--measure", is_flag=True, help="Take the costs from this host. Needs root on Linux.")
+@click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON.")
+def command(
+    *,
+    nodes: int,
+    cores: int,
+    files: tuple[str, ...],
+    hz: int | None,
+    depth: int | None,
+    mode: str | None,
+    budget: str | None,
+    unwinder: Unwinder | None,
+    export: Export,
+    busy: float,
+    target_share: float,
+    stacks: int,
+    frames: int | None,
+    measure: bool,
+    as_json: bool,
+) -> None:
+    """Predict samples, bandwidth, map memory and CPU tax, and the highest rate within a budget.
+
+    Needs no cluster, and without --measure runs anywhere. Given -f or --budget, it exits with 3 if
+    a policy would be over its budget or drop samples, or the node over its ceiling.
+    """
+    flags = {"--hz": hz, "--depth": depth, "--mode": mode, "--budget": budget}
+    given = {flag: value for flag, value in flags.items() if value is not None}
+    if files and given:
+        raise BadInputError(
+            f"a policy file has its own settings, so it can't be combined with {', '.join(given)}"
+        )
+    specs = _read(files) if files else {"The policy": _spec(given)}
+    costs = stored_costs()
+    if measure:
+        require_linux("plan --measure")
+        from fleetprof_cli.plan_measure import measured
+
+        click.echo("fleetprof: measuring this host for a few seconds", err=True)
+        costs = measured(costs)
+
+    fleet = Fleet(nodes, cores, busy, target_share, stacks, frames or depth, unwinder, export)
+    plan = forecast(specs, fleet, costs)
+    click.echo(output.as_json(plan) if as_json else "\n".join(output.text_lines(plan)))
+    for warning in wording.warnings(plan):
+        click.echo(f"fleetprof: {warning}", err=True)
+    flagged = plan.over_ceiling or any(each.over_budget or each.drops for each in plan.policies)
+    if flagged and (files or budget):
+        raise click.exceptions.Exit(ExitCode.FLAGGED)
+
+
+def _read(paths: tuple[str, ...]) -> dict[str, PolicySpec]:
+    files = [read_policy_file(path) for path in dict.fromkeys(paths)]
+    policies = [policy for file in files for policy in file.policies]
+    check_names_differ(policies)
+    running = {policy.label: policy.spec for policy in policies if not policy.spec.suspend}
+    if not running:
+        raise BadInputError("nothing to plan: every policy has suspend: true")
+    off_cpu = [label for label, spec in running.items() if spec.takes_off_cpu]
+    running = {label: spec for label, spec in running.items() if spec.takes_on_cpu}
+    if not running:
+        raise BadInputError(f"nothing to plan: no policy takes OnCPU, and {_OFF_CPU_UNKNOWN}")
+    if len(running) > MAX_POLICIES:
+        raise BadInputError(
+            f"a node holds at most {MAX_POLICIES} policies, and these are {len(running)}. "
+            "Plan those of each group of nodes apart."
+        )
+    notices = [notice for file in files for notice in file.notices]
+    notices += [
+        f"{each.where}: left out, as it has suspend: true" for each in policies if each.spec.suspend
+    ]
+    notices += [
+        f"{each.where}: planned as written; the cluster's caps for tenants may change it"
+        for each in policies
+        if each.tenant_spec is not None and not each.spec.suspend
+    ]
+    notices += [f"{label}: its OffCPU is left out, since {_OFF_CPU_UNKNOWN}" for label in off_cpu]
+    for notice in notices:
+        click.echo(f"fleetprof: {notice}", err=True)
+    return running
+
+
+def _spec(given: dict[str, int | str]) -> PolicySpec:
+    # Not `all: true`, so that --target-share applies.
+    data: dict[str, dict[str, object]] = {"target": {"pids": [1]}}
+    for flag, value in given.items():
+        section, name = _FIELDS[flag]
+        data.setdefault(section, {})[name] = value
+    try:
+        return parse_spec(data)
+    except FieldError as error:
+        flag = next(flag for flag in given if _FIELDS[flag][1] in error.path)
+        raise BadInputError(f"{flag}: {error.problem}") from None

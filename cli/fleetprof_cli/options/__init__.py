@@ -1,0 +1,1 @@
+"""Flags that belong together, or that several commands share."""

@@ -1,0 +1,70 @@
+"""Where the commands that sample look for debug files, and keep the tables that they build."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from fleetprof_cli.options.host import size_in_bytes
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+
+def _urls(_context: click.Context, _option: click.Parameter, urls: tuple[str, ...]) -> object:
+    if not urls:
+        return ()
+    from fleetprof.debuginfod import checked_url
+
+    return tuple(map(checked_url, urls))
+
+
+def _size(_context: click.Context, _option: click.Parameter, text: str) -> int:
+    return 0 if text == "0" else size_in_bytes("--max-cache-disk", text, 0)
+
+
+def symbol_options(command: _Command) -> _Command:
+    debug_dirs = click.option(
+        "--debug-dir",
+        "debug_dirs",
+        metavar="DIR",
+        multiple=True,
+        type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+        help="A folder of debug files, laid out like /usr/lib/debug. Each process's own "
+        "/usr/lib/debug is always tried first.",
+    )
+    debuginfod = click.option(
+        "--debuginfod",
+        "debuginfod_urls",
+        metavar="URL",
+        multiple=True,
+        callback=_urls,
+        help="A debuginfod server, or a bucket with its paths, to ask for debug files. It learns "
+        "the build IDs of what is profiled. Default: none.",
+    )
+    max_cache_disk = click.option(
+        "--max-cache-disk",
+        "max_cache_bytes",
+        metavar="SIZE",
+        default="512Mi",
+        show_default=True,
+        callback=_size,
+        help="The most disk that cached symbol and unwind tables may take; 0 for none.",
+    )
+    return debug_dirs(debuginfod(max_cache_disk(command)))
+
+
+def user_cache_dir() -> Path | None:
+    """`sudo -E` leaves another user's folders in the environment, and root stays out of those."""
+    import pwd
+
+    bases = [os.environ.get("XDG_CACHE_HOME", ""), os.environ.get("HOME", "-") + "/.cache"]
+    with contextlib.suppress(KeyError):
+        bases.append(pwd.getpwuid(os.geteuid()).pw_dir + "/.cache")
+    for base in filter(Path.is_absolute, map(Path, bases)):
+        nearest = next(each for each in (base, *base.parents) if os.path.exists(each))
+        if nearest.stat().st_uid == os.geteuid():
+            return base / "fleetprof" / "tables"
+    return None

@@ -1,0 +1,1 @@
+"""The user's cluster, found and spoken to as kubectl does."""

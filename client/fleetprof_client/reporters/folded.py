@@ -1,0 +1,48 @@
+"""Folded stacks, as flame graph tools read them: `process;root;...;leaf count`."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from fleetprof.profiles.coverage import describe_missing
+from fleetprof.escaping import printable
+from fleetprof_client.reporters.totals import Totals
+
+PARTIAL = "[PARTIAL];["
+"""Starts the line that says what a profile lacks."""
+
+_LAST_NUMBER = re.compile(r" (?=[0-9.]+$)")
+
+
+def folded_lines(totals: Totals) -> Iterator[str]:
+    yield from (f"{mark} 0" for mark in partial_marks(totals))
+    field = functools.cache(folded_name)
+    weights = defaultdict[str, float](float)
+    for stack, weight in totals.weights().items():
+        names = [field(frame.name) for frame in reversed(stack.frames)]
+        if stack.process or stack.pid or not names:
+            names.insert(0, field(stack.process))
+        weights[folded_stack(names)] += weight
+    for line in sorted(weights):
+        yield f"{line} {totals.figure(weights[line], '')}"
+    # The format has no comments. As stacks, losses show in a flame graph at their true width.
+    for cause, weight in totals.dropped_weights().items():
+        yield f"[dropped];[{cause}] {totals.figure(weight, '')}"
+
+
+def partial_marks(totals: Totals, role: str = "") -> list[str]:
+    """A stack, for a count of 0: every reader takes that, and it is in no total."""
+    causes = describe_missing(totals.coverage.missing).replace("; ", ". ")
+    return [f"{PARTIAL}{folded_name(role + causes)}]"] if totals.coverage.missing else []
+
+
+def folded_stack(names: Iterable[str]) -> str:
+    """One that ended in a number would make a line with two counts, which is a comparison."""
+    return _LAST_NUMBER.sub(r"\\x20", ";".join(names))
+
+
+def folded_name(name: str) -> str:
+    text = printable(name).replace(";", r"\x3b") or "[unnamed]"
+    # Some readers trim a line, or skip one that starts with "#".
+    return rf"\x{ord(text[0]):02x}{text[1:]}" if text[0] in "# " else text

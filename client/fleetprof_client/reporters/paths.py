@@ -1,0 +1,88 @@
+"""Stacks as paths from the root, for the reports that draw or compare them.
+
+A function is known by its name, its kind and its file's name, so that it is the same one in another
+build. Two profiles are compared by shares, which no rate, length or number of replicas changes.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fleetprof.profiles.model import Frame, FrameKind
+from fleetprof.escaping import printable
+from fleetprof_client.reporters.totals import Totals
+
+PROCESS, DROPPED, UNNAMED = "process", "dropped", "unnamed"
+
+
+class Function(NamedTuple):
+    name: str
+    kind: str
+    """A FrameKind, or one of the three above."""
+    file: str = ""
+
+    @property
+    def is_code(self) -> bool:
+        return self.kind not in (PROCESS, DROPPED, FrameKind.MARKER)
+
+
+Path = tuple[int, ...]
+
+
+class _Numbers(dict[Frame, int]):
+    def __init__(self) -> None:
+        self.functions: dict[Function, int] = {}
+
+    def __missing__(self, frame: Frame) -> int:
+        kind = frame.kind.value if frame.is_named else UNNAMED
+        file = (frame.function.file or frame.binary).rpartition("/")[2]
+        number = self[frame] = self.of(Function(printable(frame.name), kind, printable(file)))
+        return number
+
+    def of(self, function: Function) -> int:
+        return self.functions.setdefault(function, len(self.functions))
+
+
+class Paths:
+    """`functions` is sorted by name, and so sorted paths are in a flame graph's order."""
+
+    def __init__(self, totals: Totals, base: Totals | None = None) -> None:
+        numbers = _Numbers()
+        sides = [list(_paths(each, numbers)) if each else [] for each in (totals, base)]
+        self.functions = sorted(numbers.functions)
+        rank = {function: number for number, function in enumerate(self.functions)}
+        renumber = [rank[function] for function in numbers.functions].__getitem__
+        self.whole, base_whole = (sum(weight for _, weight in side) for side in sides)
+        self.has_base = base is not None
+        self.weights: dict[Path, list[float]] = {}
+        """Its own, and the base's, scaled to the same whole."""
+        scales = (1, self.whole / base_whole if base_whole else 0)
+        for column, side in enumerate(sides):
+            for path, weight in side:
+                pair = self.weights.setdefault(tuple(map(renumber, path)), [0, 0])
+                pair[column] += weight * scales[column]
+
+    def in_order(self) -> Iterator[tuple[int, Path, list[float]]]:
+        """Each path and its weights, after the length that it shares with the one before."""
+        last: Path = ()
+        for path in sorted(self.weights):
+            shared = 0
+            for ours, theirs in zip(path, last, strict=False):
+                if ours != theirs:
+                    break
+                shared += 1
+            yield shared, path, self.weights[path]
+            last = path
+
+
+def _paths(totals: Totals, numbers: _Numbers) -> Iterator[tuple[Path, float]]:
+    roots: dict[str, int] = {}
+    for (process, pid, frames, *_), weight in totals.weights().items():
+        path = tuple(map(numbers.__getitem__, reversed(frames)))
+        if process or pid or not path:
+            if process not in roots:
+                roots[process] = numbers.of(Function(printable(process) or "[unnamed]", PROCESS))
+            path = (roots[process], *path)
+        yield path, weight
+    for cause, weight in totals.dropped_weights().items():
+        names = ("[dropped]", f"[{cause}]")
+        yield tuple(numbers.of(Function(name, DROPPED)) for name in names), weight

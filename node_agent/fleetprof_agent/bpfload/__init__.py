@@ -1,0 +1,1 @@
+"""Compiles the programs in bpf/, and loads them and their maps into the kernel."""

@@ -1,0 +1,86 @@
+"""The maps that the programs in bpf/ use, and what they cost in memory."""
+
+import contextlib
+import mmap
+from ctypes import c_uint64, sizeof
+
+from fleetprof_agent.bpfload.layout import shared
+from fleetprof_agent.bpfload.libbpf import Map, MapType, map_bytes, possible_cpus
+from fleetprof_agent.unwind.maps import UnwindMaps
+
+SIDES = (0, 1)
+MAX_FILTER_ENTRIES = 8192
+"""Cgroups and PIDs, of all policies together."""
+
+_SENT_STACKS = 32768
+_PROCESSES = 8192
+BYTES_PER_COUNT = len(SIDES) * (map_bytes(MapType.HASH, sizeof(shared.count_key), 8, 1) + 16)
+"""At most: the kernel rounds the number of buckets up to a power of two."""
+
+
+class Maps:
+    def __init__(self) -> None:
+        self._fixed: list[Map] = []
+        self.side_counts: list[Map] = []
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(self.close)
+            self._create()
+            on_error.pop_all()
+
+    def _create(self) -> None:
+        add, both = self._add, len(SIDES) * shared.MAX_POLICIES
+        with contextlib.closing(Map("ring", MapType.RINGBUF, mmap.PAGESIZE)) as template:
+            self.rings = add(Map("rings", MapType.ARRAY_OF_MAPS, 2, inner=template))
+        self.buffers = add(Map("buffers", MapType.PERF_EVENT_ARRAY, both * possible_cpus()))
+        self.stages = add(Map("stages", MapType.PROG_ARRAY, 16))
+        self.side_configs = [add(Map(f"config{n}", MapType.ARRAY, 1, shared.config)) for n in SIDES]
+        self.active = add(Map("active", MapType.ARRAY_OF_MAPS, 1, inner=self.side_configs[0]))
+        configs = add(Map("configs", MapType.ARRAY_OF_MAPS, 2, inner=self.side_configs[0]))
+        for side in SIDES:
+            configs.set(side, self.side_configs[side].fd)
+            self.side_counts.append(_new_counts(0))
+        self._counts = add(Map("counts", MapType.ARRAY_OF_MAPS, 2, inner=self.side_counts[0]))
+        entries = len(SIDES) * (MAX_FILTER_ENTRIES + shared.MAX_POLICIES)
+        filters = (entries, shared.filter_value, shared.filter_key)
+        self.filters = add(Map("filters", MapType.HASH, *filters))
+        per_cpu = MapType.PERCPU_ARRAY
+        self.timer_ledgers = add(Map("timer_ledgers", per_cpu, both, shared.timer_ledger))
+        self.policy_ledgers = add(Map("policy_ledgers", per_cpu, both, shared.policy_ledger))
+        self.calibration = add(Map("calibration", MapType.ARRAY, 1, shared.calibration_ledger))
+        add(Map("sample", per_cpu, 1, shared.sample))
+        # Both only spare the agent work: what falls out of them is sent again.
+        add(Map("sent", MapType.LRU_HASH, _SENT_STACKS, key=c_uint64))
+        add(Map("processes", MapType.LRU_HASH, _PROCESSES, shared.process_state, c_uint64))
+        self.unwind = UnwindMaps(add)
+
+    def _add(self, created: Map) -> Map:
+        self._fixed.append(created)
+        return created
+
+    @property
+    def named_in_programs(self) -> list[Map]:
+        return self._fixed
+
+    @property
+    def fixed_bytes(self) -> int:
+        return sum(each.bytes for each in self._fixed)
+
+    @property
+    def bytes(self) -> int:
+        return self.fixed_bytes + sum(each.bytes for each in self.side_counts)
+
+    def resize_counts(self, side: int, entries: int) -> None:
+        """The side must be idle and read."""
+        if self.side_counts[side].entries != max(entries, 1):
+            resized = _new_counts(entries)
+            self._counts.set(side, resized.fd)
+            self.side_counts[side].close()
+            self.side_counts[side] = resized
+
+    def close(self) -> None:
+        for each in self._fixed + self.side_counts:
+            each.close()
+
+
+def _new_counts(entries: int) -> Map:
+    return Map("side_counts", MapType.HASH, max(entries, 1), c_uint64, shared.count_key)

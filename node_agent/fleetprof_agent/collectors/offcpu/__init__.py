@@ -1,0 +1,1 @@
+"""Times the threads that block, from a hook on sched_switch."""

@@ -1,0 +1,146 @@
+"""The programs of bpf/offcpu.c, their maps, and their link to sched_switch.
+
+None of it exists until a policy first asks for OffCPU, and the link only while one does.
+"""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
+
+from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.worker.disk import DiskCache
+from fleetprof_agent.system.problems import ProblemError, explaining_refusals
+from fleetprof_agent.bpfload.btf import switch_offsets
+from fleetprof_agent.collectors.offcpu.call_cost import CallCost
+from fleetprof_agent.bpfload.layout import shared
+from fleetprof_agent.bpfload.libbpf import Map, MapType, ProgramType, attach_to_tracepoint
+from fleetprof_agent.bpfload.linker import load_programs
+from fleetprof_agent.collectors.maps import SIDES, Maps
+
+MAX_OPEN_BLOCKS = 32768
+"""Threads that are off the CPU at one moment, once for each policy that records them."""
+_MAP_BYTES_PER_OPEN_BLOCK = 2048
+"""Of the node's ceiling, so that their map takes a fourteenth of it."""
+_DRAIN_EVERY_S = 0.02
+
+WALKING_STAGES = {
+    "oncpu_unwind": shared.STAGE_UNWIND,
+    "oncpu_user_stack": shared.STAGE_USER_STACK,
+    "oncpu_frame_pointers": shared.STAGE_FRAME_POINTERS,
+    "oncpu_tables": shared.STAGE_TABLES,
+}
+"""Those that read a stack, which is done alike for a tick and for a block."""
+
+logger = logging.getLogger(__name__)
+
+
+class Hook:
+    """Raises ProblemError where this kernel cannot have it.
+
+    Compiling takes a second or two. `meanwhile` is called often during it, on the caller's thread.
+    """
+
+    def __init__(
+        self,
+        maps: Maps,
+        meter: Meter,
+        disk: DiskCache | None,
+        max_map_bytes: int,
+        meanwhile: Callable[[], None],
+    ) -> None:
+        self._link: int | None = None
+        self._meter, self._disk, self._shared = meter, disk, maps
+        self._own: list[Map] = []
+        with explaining_refusals(), contextlib.ExitStack() as self._resources:
+            per_cpu, both = MapType.PERCPU_ARRAY, len(SIDES) * shared.MAX_POLICIES
+            room = max(min(MAX_OPEN_BLOCKS, max_map_bytes // _MAP_BYTES_PER_OPEN_BLOCK), 1)
+            self.blocks = self._add(
+                Map("blocks", MapType.HASH, room, shared.block, shared.block_key)
+            )
+            self.ledgers = self._add(Map("hook_ledgers", per_cpu, len(SIDES), shared.hook_ledger))
+            self.block_ledgers = self._add(Map("block_ledgers", per_cpu, both, shared.block_ledger))
+            self._clock = self._add(Map("hook_clock", per_cpu, 1, shared.hook_clock))
+            gaps = self._add(Map("call_gaps", per_cpu, 1, shared.call_gaps))
+            # A tail call reaches only programs of the caller's type.
+            self.stages = self._add(Map("stages", MapType.PROG_ARRAY, maps.stages.entries))
+            with ThreadPoolExecutor(1, thread_name_prefix="offcpu") as thread:
+                loading = thread.submit(self._load)
+                while not wait([loading], _DRAIN_EVERY_S).done:
+                    meanwhile()
+            fds = loading.result()
+            self._program_fd = fds["offcpu_switch"]
+            self.call_cost = CallCost(fds["offcpu_calibrate"], gaps)
+            kept = self._resources.pop_all()
+        self._resources = kept
+        logger.info("loaded the BPF programs for OffCPU")
+
+    @property
+    def map_bytes(self) -> int:
+        return sum(each.bytes for each in self._own)
+
+    @property
+    def named_in_programs(self) -> list[Map]:
+        others = [each for each in self._shared.named_in_programs if each.name != self.stages.name]
+        return [*others, *self._own]
+
+    @property
+    def is_attached(self) -> bool:
+        return self._link is not None
+
+    def attach(self) -> None:
+        if self._link is None:
+            # A block that was open when the hook last left has ended unseen.
+            self.blocks.take_all()
+            self._clock.take(0)
+            for side in SIDES:
+                self.ledgers.take(side)
+            for index in range(self.block_ledgers.entries):
+                self.block_ledgers.take(index)
+            self._link = attach_to_tracepoint("sched_switch", self._program_fd)
+
+    def detach(self) -> None:
+        if self._link is not None:
+            os.close(self._link)
+            self._link = None
+
+    def close(self) -> None:
+        self.detach()
+        self._resources.close()
+
+    def _add(self, created: Map) -> Map:
+        self._own.append(created)
+        self._resources.callback(created.close)
+        return created
+
+    def _load(self) -> dict[str, int]:
+        with self._meter.preparing():
+            try:
+                offsets = switch_offsets()
+            except LookupError as error:
+                raise needs_btf(str(error)) from None
+            functions = ["offcpu_switch", "offcpu_record", "offcpu_calibrate"]
+            fds = self._load_from("offcpu.c", functions, offsets)
+            fds |= self._load_from("oncpu.c", list(WALKING_STAGES), {})
+            for name, stage in {**WALKING_STAGES, "offcpu_record": shared.STAGE_RECORD}.items():
+                self.stages.set(stage, fds[name])
+            return fds
+
+    def _load_from(
+        self, source: str, functions: list[str], constants: Mapping[str, int]
+    ) -> dict[str, int]:
+        maps, kind = self.named_in_programs, ProgramType.RAW_TRACEPOINT
+        programs = load_programs(source, functions, maps, self._disk, kind, constants)
+        self._meter.add_child_preparation(programs.cpu_ns)
+        for fd in programs.fds.values():
+            self._resources.callback(os.close, fd)
+        return programs.fds
+
+
+def needs_btf(why: str) -> ProblemError:
+    return ProblemError(
+        "OffCPUNeedsBTF",
+        f"OffCPU needs the kernel's BTF ({why}). Use a kernel from 5.15 on with "
+        "CONFIG_DEBUG_INFO_BTF and no lockdown=confidentiality, or take OffCPU out of profiles.",
+    )

@@ -1,0 +1,1 @@
+"""Samples running threads, on cpu-clock timers."""

@@ -1,0 +1,81 @@
+"""A plan in the form that the programs read. A policy's bit is its position in the plan."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from fleetprof_agent.bpfload.layout import shared
+from fleetprof_agent.collectors.plan import FILLING, Plan
+from fleetprof_agent.collectors.oncpu.timers import period_ns
+
+FilterKey = tuple[int, int, int]
+"""The fields of struct filter_key after the side."""
+
+
+def config_for(plan: Plan, side: int, seed: int, first_buffers: Mapping[str, int]) -> Any:
+    config = shared.config(side=side, seed=seed, root_cgroup=plan.root_cgroup)
+    if len(plan.slots) > 1 and (plan.on_cpu_exporters or plan.off_cpu_exporters):
+        config.contenders, config.lineup = (1 << len(plan.slots)) - 1, hash(tuple(plan.slots))
+    rates_hz = plan.rates_hz
+    for at, (uid, slot) in enumerate(plan.slots.items()):
+        bit, targets = 1 << at, slot.targets
+        if slot.frequency_hz:
+            timer = config.timers[rates_hz.index(slot.frequency_hz)]
+            timer.period_ns = period_ns(slot.frequency_hz)
+            timer.policies |= bit
+        config.policies[at] = shared.policy_config(
+            stack_depth=slot.stack_depth,
+            max_stacks=slot.max_stacks,
+            first_buffer=first_buffers.get(uid, 0),
+            wake_at=math.ceil(FILLING * slot.max_stacks) * slot.auto_grow,
+        )
+        if slot.blocks:
+            config.with_off_cpu |= bit
+            config.policies[at].min_block_ns = slot.blocks.min_block_ns
+            config.policies[at].one_in = slot.blocks.one_in
+            config.policies[at].id = _id_of(uid)
+        config.with_stream |= bit * bool(slot.buffer_pages)
+        config.with_all |= bit * targets.everything
+        by_cgroup = (targets.cgroups, targets.pods, targets.excluded, targets.held, targets.guards)
+        config.with_cgroups |= bit * any((*by_cgroup, plan.pod_parents))
+        config.with_pids |= bit * bool(targets.processes)
+        config.with_kernel_stacks |= bit * slot.kernel_stacks
+        config.with_tables |= bit * (slot.unwind != "FramePointer")
+        config.with_tables_only |= bit * (slot.unwind == "Dwarf")
+    return config
+
+
+def filters_for(plan: Plan, with_start_times: bool) -> dict[FilterKey, tuple[int, ...]]:
+    """For each cgroup, process and off-CPU policy, the fields of its struct filter_value."""
+    filters: defaultdict[FilterKey, Counter[str]] = defaultdict(Counter)
+
+    def of_cgroup(cgroup_id: int) -> Counter[str]:
+        return filters[shared.FILTER_CGROUP, cgroup_id, 0]
+
+    for cgroup_id in plan.pod_parents:
+        of_cgroup(cgroup_id)["has_pods"] = 1
+    for at, (uid, slot) in enumerate(plan.slots.items()):
+        targets = slot.targets
+        if slot.blocks:
+            filters[shared.FILTER_POLICY, _id_of(uid), 0]["include"] = at
+        for mask, cgroup_ids in (
+            ("include", targets.cgroups.union(*targets.pods)),
+            ("exclude", targets.excluded),
+            ("hold", targets.held),
+            ("release", targets.released),
+        ):
+            for cgroup_id in cgroup_ids:
+                of_cgroup(cgroup_id)[mask] |= 1 << at
+        for cgroup_id, newest_child in targets.guards:
+            entry = of_cgroup(cgroup_id)
+            entry["guard"] |= 1 << at
+            entry["newest_child"] = min(newest_child, entry.get("newest_child", newest_child))
+        for pid, start_ticks in targets.processes:
+            filters[shared.FILTER_PID, pid, start_ticks * with_start_times]["include"] |= 1 << at
+    names = [name for name, _ in shared.filter_value._fields_]
+    return {key: tuple(entry[name] for name in names) for key, entry in filters.items()}
+
+
+def _id_of(uid: str) -> int:
+    return hash(uid) % (1 << 64)

@@ -1,0 +1,221 @@
+"""The stacks that the kernel has sent, by id, each with the process image that it belongs to.
+
+The kernel sends a stack once and then only counts its id, so the agent must remember it. To keep
+that memory bounded, ids are salted with a seed. From time to time the agent starts a new table with
+a new seed, the kernel sends afresh whatever is still running, and the old table is dropped whole.
+"""
+
+import os
+import struct
+import time
+from collections.abc import Callable, Sequence
+from ctypes import sizeof
+from typing import Any, NamedTuple
+
+from fleetprof.profiles.model import STATES, FrameKind, Stack
+from fleetprof_agent.system.host import CLOCK_TICK_NS
+from fleetprof_agent.runtimes.cpython.table import PythonTable
+from fleetprof_agent.bpfload.layout import shared, unpacker
+from fleetprof_agent.process.mappings import BinaryCache, ProcessImage, read_process
+from fleetprof_agent.process.stat import read_stat
+from fleetprof_agent.unwind.stops import Stop, stop_in
+
+MAX_AGE_S = 300.0
+MAX_BYTES = 24 << 20
+MAX_PROCESSES = 4096
+_BYTES_PER_STACK = 400
+_MAX_FUTILE_READS = 3
+
+_HEADER_BYTES = sizeof(shared.stack_header)
+unpack_header = unpacker(shared.stack_header)
+_ADDRESS = struct.Struct("Q")
+
+
+class Nameless(NamedTuple):
+    """The frames of a stack that have no name."""
+
+    frames: int
+    places: frozenset[tuple[str, FrameKind]]
+    """Their binaries and kinds."""
+
+
+class RawStack:
+    """A stack as addresses. Equal only to itself."""
+
+    __slots__ = (
+        "_by_state",
+        "_record",
+        "cgroup_id",
+        "covered_by",
+        "image",
+        "named",
+        "nameless",
+        "python",
+        "state",
+    )
+
+    def __init__(
+        self,
+        record: bytes,
+        image: ProcessImage | None,
+        cgroup_id: int = 0,
+        covered_by: Sequence[str] = (),
+    ) -> None:
+        self._record, self.cgroup_id = record, cgroup_id
+        self.covered_by = covered_by
+        """The policies whose targets included the process, if several did and any exports."""
+        self.image = image
+        self.python: PythonTable | None = None
+        self.named: Stack | None = None
+        """Filled in by whoever names it first."""
+        self.nameless: Nameless | None = None
+        """Of `named`, once that has been judged."""
+        self.state = ""
+        """Off-CPU, the thread's."""
+        self._by_state: dict[str, RawStack] | None = None
+
+    def in_state(self, state: str) -> "RawStack":
+        """Its off-CPU twin, which is the same one each time."""
+        if self._by_state is None:
+            self._by_state = {}
+        if state not in self._by_state:
+            twin = self._by_state[state] = RawStack(
+                self._record, self.image, self.cgroup_id, self.covered_by
+            )
+            twin.python, twin.state = self.python, state
+        return self._by_state[state]
+
+    def on_its_own(self) -> "RawStack":
+        """Once it has been named off-CPU, a copy that holds no table of Python code."""
+        named = next((each.named for each in (self._by_state or {}).values() if each.named), None)
+        if named is None or self.python is None:
+            return self
+        copy = RawStack(self._record, self.image, self.cgroup_id, self.covered_by)
+        for state in STATES:
+            copy.in_state(state).named = named._replace(state=state)
+        return copy
+
+    def decode(self) -> "Addresses":
+        header = unpack_header(self._record)
+        frames = memoryview(self._record)[_HEADER_BYTES:].cast("Q").tolist()
+        name = header.name.partition(b"\0")[0].decode(errors="backslashreplace")
+        without_kernel = header.flags & shared.STACK_WITHOUT_KERNEL
+        interpreted_words = header.interpreted_frames * shared.WORDS_PER_INTERPRETED_FRAME
+        return Addresses(
+            self.image.name if self.image else name,
+            header.pid,
+            [] if without_kernel else frames[: header.kernel_frames],
+            frames[header.kernel_frames + header.interpreted_words :],
+            bool(header.flags & shared.STACK_TRUNCATED),
+            bool(header.flags & shared.STACK_REACHED_NULL),
+            stop_in(header.flags),
+            frames[header.kernel_frames : header.kernel_frames + interpreted_words],
+        )
+
+
+class Addresses(NamedTuple):
+    process: str
+    pid: int
+    kernel: list[int]
+    user: list[int]
+    truncated: bool
+    reached_null: bool
+    """Whether the unwind came to where the thread began: a null frame, or one marked outermost."""
+    stop: Stop | None = None
+    """Why it ended early, where that is known. Its last frame may be an entry function even so."""
+    interpreted: Sequence[int] = ()
+
+
+Follow = Callable[[Any, ProcessImage, int, int], None]
+"""Takes a stack's header, its process's image, when that was announced, and the stack's leaf."""
+
+
+class _Process(NamedTuple):
+    image: ProcessImage | None
+    announced_ns: int
+    futile_reads: int
+
+
+class StackTable:
+    """`follow` hears of each new stack that was unwound by table."""
+
+    def __init__(
+        self, binaries: BinaryCache, follow: Follow | None = None, python: PythonTable | None = None
+    ) -> None:
+        self._follow, self._python = follow, python
+        self.seed = int.from_bytes(os.urandom(8))
+        self.stacks: dict[int, RawStack] = {}
+        self._binaries = binaries
+        self._processes: dict[tuple[int, int, int], _Process] = {}
+        self._bytes = 0
+        self._started_s = time.monotonic()
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes > MAX_BYTES or len(self._processes) > MAX_PROCESSES
+
+    @property
+    def is_old(self) -> bool:
+        return time.monotonic() - self._started_s > MAX_AGE_S
+
+    def add(
+        self,
+        header: Any,
+        record: bytes,
+        covered_by: Sequence[str] = (),
+        uids_in: Callable[[int], Sequence[str]] = lambda _mask: (),
+    ) -> None:
+        if self._python and header.flags & shared.STACK_IS_CODE:
+            self._bytes += self._python.codes.add(header.stack_id, record)
+        elif header.stack_id not in self.stacks:
+            image = None
+            if header.user_frames and header.pid:
+                (leaf,) = _ADDRESS.unpack_from(record, len(record) - 8 * header.user_frames)
+                image = self._image(header, leaf, uids_in)
+                if image and self._follow and header.flags & shared.STACK_BY_TABLES:
+                    known = self._processes[header.pid, header.start_ns, header.exec_count]
+                    self._follow(header, image, known.announced_ns, leaf)
+            stack = self.stacks[header.stack_id] = RawStack(
+                record, image, header.cgroup_id, covered_by
+            )
+            stack.python = self._python
+            self._bytes += 2 * len(record) + _BYTES_PER_STACK
+
+    def _image(
+        self, header: Any, leaf: int, uids_in: Callable[[int], Sequence[str]]
+    ) -> ProcessImage | None:
+        key = (header.pid, header.start_ns, header.exec_count)
+        known = self._processes.get(key)
+        previous, futile_reads = known.image if known else None, 0
+        if known and header.announced_ns <= known.announced_ns:
+            # The kernel is slow to announce a process that keeps mapping code, so an address
+            # that must be code and isn't in the image is a reason to look again too.
+            futile_reads = known.futile_reads
+            if (previous and previous.covers(leaf)) or futile_reads >= _MAX_FUTILE_READS:
+                return previous
+        image = read_process(header.pid, self._binaries, previous)
+        if image is None or not _is_still_the_same(header):
+            image = previous
+        else:
+            self._bytes += image.size_bytes
+            image.owner.cgroup_id = header.cgroup_id
+            image.owner.add(uids_in(header.policies))
+            if self._python:
+                self._python.note_process(header, image)
+        futile_reads += not (image and image.covers(leaf))
+        announced_ns = max(header.announced_ns, known.announced_ns if known else 0)
+        self._processes[key] = _Process(image, announced_ns, futile_reads)
+        return image
+
+
+def _is_still_the_same(header: Any) -> bool:
+    """Whether the PID has been neither reused nor through an exec since the sample."""
+    if not header.start_ns:
+        return True
+    stat = read_stat(header.pid)
+    # The stack's address reads as zero once the first thread has exited.
+    return (
+        stat is not None
+        and stat.start_ticks == header.start_ns // CLOCK_TICK_NS
+        and stat.start_stack in (header.start_stack, 0)
+    )

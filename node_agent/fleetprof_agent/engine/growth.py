@@ -1,0 +1,42 @@
+"""How much more room autoGrow asks for. Pure; admission decides how much of it there is."""
+
+from typing import NamedTuple
+
+from fleetprof.api.policy import MAX_BUFFER_PAGES, MAX_STACKS
+from fleetprof.profiles.ledger import Ledger
+from fleetprof_agent.collectors.plan import FILLING, PolicyReading, Slot
+
+_MAX_LEAP = 64
+
+
+class Size(NamedTuple):
+    max_stacks: int
+    buffer_pages: int
+
+
+def grown(size: Size, slot: Slot, reading: PolicyReading, share_of_interval: float) -> Size:
+    """`size` is what was asked for, and `slot` what was granted for the time of `reading`."""
+    if not slot.auto_grow:
+        return size
+    parts = reading.of_each_kind
+    ledger = sum((each for part in parts for each in part.ledgers.values()), Ledger())
+    if slot.buffer_pages:
+        if reading.stream_fullest < FILLING:
+            return size
+        # What was lost shows how much had to wait at once.
+        factor = 2 + 2 * ledger.buffer_full / max(ledger.recorded, 1) + 2 * bool(ledger.buffer_full)
+        pages = _leap(slot.buffer_pages, factor, MAX_BUFFER_PAGES)
+        return size._replace(buffer_pages=max(size.buffer_pages, pages))
+    wanted = sum(len(part.counts) for part in parts) + ledger.map_full
+    if wanted < FILLING * slot.max_stacks:
+        return size
+    # Enough for a whole interval at this pace to leave the quota short of filling.
+    factor = wanted / max(min(share_of_interval, 1), 1e-6) / FILLING / slot.max_stacks
+    return size._replace(
+        max_stacks=max(size.max_stacks, _leap(slot.max_stacks, factor, MAX_STACKS))
+    )
+
+
+def _leap(size: int, factor: float, most: int) -> int:
+    """A power of two."""
+    return min(1 << (round(size * min(max(factor, 2), _MAX_LEAP)) - 1).bit_length(), most)

@@ -1,0 +1,182 @@
+"""One policy's life on this node, across its generations.
+
+However long its interval, its cost is checked soon after it starts to sample or changes its rate,
+and then every ten seconds. The first interval at any settings lasts no longer than that either.
+"""
+
+import math
+
+from fleetprof.api.policy import PolicySpec
+from fleetprof.api.protocol import State, in_force
+from fleetprof_agent.accounting.policy import PolicyAccounts
+from fleetprof_agent.accounting.open_interval import SwapPeriod
+from fleetprof_agent.engine.admission import Decision, failed
+from fleetprof_agent.budgets.ceiling import Demand
+from fleetprof_agent.budgets.raising import CHECK_EVERY_S
+from fleetprof_agent.budgets.thinning import EVERY_BLOCK_HZ
+from fleetprof_agent.budgets.enforcer import BudgetEnforcer
+from fleetprof_agent.engine.growth import Size, grown
+from fleetprof_agent.engine.assigned import PolicyState, AssignedPolicy
+from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.collectors.plan import PolicyReading, Slot
+from fleetprof_agent.targets.resolver import pin_processes
+
+_IDLE_INTERVAL_S = 30.0
+_FIRST_CHECKS_S = (1.0, 3.0)
+_SHORTEST_CHECK_S = 0.5
+_GRID_S = 0.25
+"""Policies that start at nearly the same time share their turns."""
+
+
+class Run:
+    def __init__(self, order: AssignedPolicy, accounts: PolicyAccounts) -> None:
+        self.order, self.accounts = order, accounts
+        self.decision = Decision(State.STARTING)
+        self.generation: int | None = None
+        """The one that `decision` is about."""
+        self.due_s = float("inf")
+        self._checks_s: list[float] = []
+        self.enforcer: BudgetEnforcer | None = None
+        self.size = Size(0, 0)
+        self._has_grown = False
+        self._memory = order.memory
+        self._begin_generation()
+
+    @property
+    def memory(self) -> PolicyState:
+        if self.enforcer is None:
+            return self._memory
+        return PolicyState(self._memory.pins, self.enforcer.suspension, self.enforcer.last_breach)
+
+    @property
+    def interval_s(self) -> float:
+        spec = self.order.spec
+        return spec.collection.interval_s if isinstance(spec, PolicySpec) else _IDLE_INTERVAL_S
+
+    def take(self, order: AssignedPolicy) -> bool:
+        """Returns whether it is an edit."""
+        is_edit = (order.generation, order.spec) != (self.order.generation, self.order.spec)
+        self.order = order
+        if is_edit:
+            self._begin_generation()
+        return is_edit
+
+    @property
+    def blocks_key(self) -> str:
+        """What the node's ceiling knows its blocks by. Its ticks go by its UID."""
+        return f"{self.order.uid} OffCPU"
+
+    def demands(self) -> dict[str, Demand]:
+        """What it asks of the node's ceiling, if it is sampling and has been measured."""
+        spec, enforcer = self.order.spec, self.enforcer
+        if isinstance(spec, Problem) or enforcer is None:
+            return {}
+        if enforcer.suspension or not self.is_sampling:
+            return {}
+        found, is_tenant = {}, self.order.is_tenant
+        if enforcer.load:
+            rate_hz = enforcer.cap.frequency_hz if enforcer.cap else spec.sampling.frequency_hz
+            found[self.order.uid] = Demand(rate_hz, spec.priority, enforcer.load, is_tenant)
+        if load := enforcer.block_load:
+            rate_hz = enforcer.block_cap.frequency_hz if enforcer.block_cap else EVERY_BLOCK_HZ
+            found[self.blocks_key] = Demand(rate_hz, spec.priority, load, is_tenant, False)
+        return found
+
+    def _begin_generation(self) -> None:
+        spec, (pins, suspension, last_breach) = self.order.spec, self.memory
+        self.enforcer = None
+        if isinstance(spec, PolicySpec):
+            pins = pin_processes(spec.target.pids, pins)
+            self.enforcer = BudgetEnforcer(spec, self.order.generation, suspension, last_breach)
+            self.size = Size(spec.collection.max_stacks, spec.collection.buffer_pages)
+            self.accounts.debt.budget = spec.budget.max_cpu_tax_share
+        self._memory = PolicyState(pins, suspension, last_breach)
+
+    def spec_or_decision(self, now_s: float) -> PolicySpec | Decision:
+        """The spec, if the policy wants to sample."""
+        spec, deadline_s = self.order.spec, self.order.deadline_s
+        if isinstance(spec, Problem):
+            return failed(spec)
+        if deadline_s is not None and now_s >= deadline_s:
+            return Decision(State.EXPIRED)
+        if self.memory.suspension:
+            return Decision(State.BUDGET_SUSPENDED)
+        return Decision(State.SUSPENDED) if spec.suspend else spec
+
+    @property
+    def check_due_s(self) -> float:
+        """No check is made where the interval's end will do."""
+        is_near = self._checks_s and self._checks_s[0] < self.due_s - _SHORTEST_CHECK_S
+        return self._checks_s[0] if is_near and self.is_sampling else float("inf")
+
+    @property
+    def is_sampling(self) -> bool:
+        return self.decision.state is State.PROFILING
+
+    def check(self, now_s: float, tick_cost_ns: int) -> None:
+        """Call after a swap, once a check is due."""
+        self._plan_checks(now_s)
+        if self.enforcer:
+            latest = self.accounts.check()
+            self.enforcer.after_check(latest, *self.accounts.windows(), now_s, tick_cost_ns)
+
+    def _plan_checks(self, now_s: float) -> None:
+        soonest_s = now_s + _SHORTEST_CHECK_S
+        later_s = [each for each in self._checks_s if each > soonest_s]
+        self._checks_s = later_s or [_on_grid(soonest_s, CHECK_EVERY_S)]
+
+    def next_event_s(self) -> float:
+        deadline_s = self.order.deadline_s
+        if deadline_s is None or self.enforcer is None or self.decision.state is State.EXPIRED:
+            return self.due_s
+        return min(self.due_s, deadline_s)
+
+    def enter(self, stretch: SwapPeriod, slot: Slot | None, reading: PolicyReading | None) -> bool:
+        """Books the time up to a swap. Returns whether the policy now wants more room."""
+        if self.generation is None:
+            return False
+        rate_hz, blocks = (slot.frequency_hz, slot.blocks) if slot else (0, None)
+        self.accounts.open.enter(stretch, reading, rate_hz, blocks)
+        if slot is None or reading is None or self.generation != self.order.generation:
+            return False
+        size = grown(self.size, slot, reading, stretch.duration_ns / 1e9 / self.interval_s)
+        wants_more, self.size = size != self.size, size
+        self._has_grown |= wants_more
+        return wants_more
+
+    def follow(self, decision: Decision, now_s: float) -> None:
+        """Call after each swap, once its reading is in the books."""
+        old, new = self.decision, decision
+        is_fresh_start = self.generation != self.order.generation or (
+            (old.state is State.FAILED) != (new.state is State.FAILED)
+        )
+        first_due_s = _on_grid(now_s + min(self.interval_s, CHECK_EVERY_S), _GRID_S)
+        is_new_rate = new.slot and _rate_and_depth(old.slot) != _rate_and_depth(new.slot)
+        if is_fresh_start or is_new_rate or not self.is_sampling:
+            self._checks_s = [_on_grid(now_s + after_s, _GRID_S) for after_s in _FIRST_CHECKS_S]
+        if is_fresh_start or is_new_rate:
+            if self.generation is not None:
+                self.accounts.close_interval(now_s, whole=False)
+            self.accounts.start_new_window(forget_the_old=is_fresh_start)
+            self.due_s, self._has_grown = first_due_s, False
+        elif now_s >= self.due_s:
+            self.accounts.close_interval(now_s, whole=in_force(new.state))
+            if self._has_grown:
+                self.accounts.start_new_window(forget_the_old=False)
+            # Ending on multiples of the interval lets policies share their reads. The first
+            # interval of a window has to be whole, though.
+            aligned_s = round(now_s / self.interval_s + 1) * self.interval_s
+            self.due_s = first_due_s if self._has_grown else aligned_s
+            self._has_grown = False
+            self._plan_checks(now_s)
+        self.decision, self.generation = decision, self.order.generation
+
+
+def _on_grid(at_s: float, step_s: float) -> float:
+    return math.ceil(at_s / step_s) * step_s
+
+
+def _rate_and_depth(slot: Slot | None) -> tuple[int, int, int] | None:
+    if slot is None:
+        return None
+    return slot.frequency_hz, slot.blocks.one_in if slot.blocks else 0, slot.stack_depth

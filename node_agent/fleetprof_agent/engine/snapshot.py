@@ -1,0 +1,154 @@
+"""The profiler's state at one moment, as plain data that other threads may keep."""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from fleetprof.api import agent_pb2
+from fleetprof.api.protocol import State, in_force
+from fleetprof_agent.accounting.account import Account, measurement
+from fleetprof_agent.accounting.policy import PolicyAccounts
+from fleetprof_agent.engine.assigned import PolicyState, AssignedPolicy
+from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.engine.profiler import Profiler
+from fleetprof_agent.engine.run import Run
+from fleetprof_agent.targets.resolver import NO_CGROUP_V2
+
+if TYPE_CHECKING:
+    from prometheus_client.core import Metric
+
+_FOR_TENANTS = (
+    "LedgerImbalance",
+    "NoBTF",
+    "NoisyCalibration",
+    "UnwindMemoryFull",
+    "FramePointersOnly",
+)
+"""The node's other problems can mention a file or a process of anyone's."""
+
+
+@dataclass(frozen=True)
+class PolicyFacts:
+    order: AssignedPolicy
+    memory: PolicyState
+    lifetime: Account
+    """Since the agent first had it, with all CPUs in one ledger."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    report: agent_pb2.Report
+    policies: dict[str, PolicyFacts]
+    """By UID."""
+    unwritten_profiles: int
+    taken_at_s: float = field(default_factory=time.monotonic)
+    export_metrics: Sequence["Metric"] = ()
+
+    def report_now(self) -> agent_pb2.Report:
+        """The report, with its measurements as old as they are by now."""
+        report = agent_pb2.Report()
+        report.CopyFrom(self.report)
+        elapsed_s = time.monotonic() - self.taken_at_s
+        report.total.age_s += elapsed_s
+        for policy in report.policies:
+            for holder in (policy, policy.last_breach, policy.restraint.suspended_for):
+                if holder.HasField("measurement"):
+                    holder.measurement.age_s += elapsed_s
+        return report
+
+
+def take_snapshot(profiler: Profiler, whole_run: bool = False) -> Snapshot:
+    """With `whole_run`, sample counts cover each policy's whole life rather than its window."""
+    kernel, sampler, now_s = profiler.kernel, profiler.kernel.sampler, time.monotonic()
+    lacking = [*kernel.problems, *profiler.writer.problems]
+    features = {
+        "BPF": sampler,
+        "BTF": sampler and not sampler.without_btf,
+        "CgroupV2": profiler.resolver.tree,
+        "Pods": profiler.tracker.pods.were_listed,
+    }
+    of_targets = profiler.tracker.pods.problems if profiler.resolver.tree else [NO_CGROUP_V2]
+    refusals = {
+        uid: problem for uid in profiler.runs if (problem := profiler.writer.refusals.get(uid))
+    }
+    uname = os.uname()
+    report = agent_pb2.Report(
+        host=agent_pb2.Host(
+            kernel=uname.release,
+            architecture=uname.machine,
+            online_cpus=profiler.node.online_cpus,
+            features=[name for name, present in features.items() if present],
+            problems=map(_notice, [*lacking, *dict.fromkeys(refusals.values()), *of_targets]),
+            tick_cost_ns=kernel.tick_cost_ns,
+            timers=len(sampler.timers) if sampler else 0,
+            switch_hook=bool(sampler and sampler.hook and sampler.hook.is_attached),
+            map_bytes=sampler.map_bytes if sampler else 0,
+            max_tax=profiler.ceiling.max_tax,
+        ),
+        total=measurement(profiler.node.last_minute, kernel.tick_cost_ns),
+    )
+    if (pods := profiler.tracker.pods.digest) is not None:
+        report.pods = pods
+    report.total.age_s = now_s - profiler.node.swapped_at_s
+    for run in profiler.runs.values():
+        told = [each for each in lacking if each.reason in _FOR_TENANTS or not run.order.is_tenant]
+        if refusal := refusals.get(run.order.uid):
+            told.append(refusal)
+        policy = _policy_report(run, told)
+        account = _whole_run(run.accounts) if whole_run else run.accounts.window_total
+        if account and in_force(run.decision.state):
+            policy.measurement.CopyFrom(measurement(account, kernel.tick_cost_ns))
+            policy.measurement.age_s = 0 if whole_run else now_s - run.accounts.measured_at_s
+        if profiler.exporter:
+            policy.export.CopyFrom(profiler.exporter.report(run.order, run.interval_s))
+        report.policies.append(policy)
+    facts = {
+        uid: PolicyFacts(run.order, run.memory, run.accounts.lifetime.on_one_cpu())
+        for uid, run in profiler.runs.items()
+    }
+    of_export = profiler.exporter.metrics() if profiler.exporter else ()
+    return Snapshot(report, facts, profiler.writer.unwritten, export_metrics=of_export)
+
+
+def _whole_run(accounts: PolicyAccounts) -> Account:
+    """The counts of the policy's whole life, and the cost at the rate that it ended on."""
+    life = accounts.lifetime
+    at_rate = accounts.at_last_rate if accounts.at_last_rate.duration_ns else life
+    blocks = replace(at_rate.blocks, ledgers=life.blocks.ledgers, blocked_ns=life.blocks.blocked_ns)
+    return replace(at_rate, ledgers=life.ledgers, quality=life.quality, blocks=blocks)
+
+
+def _policy_report(run: Run, node_problems: list[Problem]) -> agent_pb2.PolicyReport:
+    decision, slot = run.decision, run.decision.slot
+    notices = [*decision.notices, *(node_problems if decision.state is State.PROFILING else ())]
+    report = agent_pb2.PolicyReport(
+        uid=run.order.uid,
+        generation=run.generation,
+        state=decision.state.value,
+        notices=map(_notice, notices),
+    )
+    if slot:
+        report.frequency_hz, report.stack_depth = slot.frequency_hz, slot.stack_depth
+        report.one_in = slot.blocks.one_in if slot.blocks else 0
+        report.max_stacks, report.targets = slot.max_stacks, slot.targets.count
+        report.buffer_pages, report.cannot_grow = (
+            slot.buffer_pages,
+            slot.auto_grow and not slot.can_grow,
+        )
+    if decision.cap and decision.state is State.PROFILING:
+        report.restraint.cause = decision.cap.cause.value
+        report.restraint.no_rate_fits = decision.cap.no_rate_fits
+    _, suspension, last_breach = run.memory
+    if suspension and decision.state is State.BUDGET_SUSPENDED:
+        report.restraint.cause = suspension.details.reason
+        report.restraint.suspended_for.CopyFrom(suspension.as_of_now())
+    if last_breach:
+        report.last_breach.CopyFrom(last_breach.as_of_now())
+    return report
+
+
+def _notice(problem: Problem) -> agent_pb2.Notice:
+    message = problem.message.encode(errors="backslashreplace").decode()
+    return agent_pb2.Notice(reason=problem.reason, message=message)

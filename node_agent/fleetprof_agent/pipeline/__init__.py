@@ -1,0 +1,1 @@
+"""From counted stacks to profiles: names them, labels them, and judges their quality."""

@@ -1,0 +1,40 @@
+"""Folders and files of a process that are held so that they can be read after it has gone."""
+
+import itertools
+import threading
+from weakref import WeakValueDictionary
+
+from fleetprof_agent.process.files import Descriptor, describe
+
+serials = itertools.count(1)
+"""For all that is cached by number, so that no two things ever have the same one."""
+
+
+class Anchor:
+    """An O_PATH descriptor, shared by the processes that have the same folder or file."""
+
+    __slots__ = ("__weakref__", "descriptor", "latest_starts", "serial")
+
+    def __init__(self, descriptor: Descriptor) -> None:
+        self.descriptor, self.serial = descriptor, next(serials)
+        self.latest_starts: dict[int, tuple[int, int]] = {}
+        """For a /tmp: by own PID, the start and the node's PID of the latest with a map there."""
+
+
+class Anchors:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._lock = threading.Lock()
+        self._held = WeakValueDictionary[tuple[int, int, int], Anchor]()
+
+    def share(self, descriptor: Descriptor, by_mount: bool = False) -> Anchor | None:
+        """None past the limit. One folder has other things under it in each mount of it."""
+        facts = describe(descriptor)
+        if facts is None:
+            return None
+        key = (facts.identity.device, facts.identity.inode, facts.mount_id if by_mount else -1)
+        with self._lock:
+            anchor = self._held.get(key)
+            if anchor is None and len(self._held) < self._limit:
+                anchor = self._held[key] = Anchor(descriptor)
+            return anchor

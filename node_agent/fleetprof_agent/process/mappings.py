@@ -1,0 +1,244 @@
+"""A snapshot of a process's executable mappings, taken on the sampling thread.
+
+It parses no file and waits for no filesystem. It only takes hold of what is mapped, so that the
+process can be named after it has gone.
+"""
+
+import contextlib
+import os
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
+
+from fleetprof_agent.process.anchors import Anchor
+from fleetprof_agent.process.binaries import ANONYMOUS, VDSO, Binary, BinaryCache
+from fleetprof_agent.process.files import Descriptor, MappedFile, hold
+from fleetprof_agent.process.jit_process import JitProcess, note_jit_process, runtime_among
+from fleetprof_agent.process.symbol_table import text
+
+__all__ = ["BinaryCache", "Mapping", "Owner", "ProcessImage", "read_process", "reopen"]
+
+MAX_MAPPINGS = 2048
+MAX_MAPS_BYTES = 8 << 20
+_MAX_PATH_BYTES = 4096
+_MAX_THREADS_TRIED = 8
+_MAPPING_BYTES = 200
+_MAX_STATUS_BYTES = 1 << 20
+_VSYSCALL = 0xFFFFFFFFFF600000
+# Shared memory, which a runtime maps twice so that no page is both writable and executable.
+_SHARED_MEMORY = (b"/memfd:", b"/dev/zero", b"/dev/shm/")
+
+# Starts at the permissions, since a search for "xp" skips other lines far faster than one that
+# has to try each line. The kernel escapes newlines in paths, but a path can look like these fields.
+_EXECUTABLE = re.compile(rb"x([ps]) ([0-9a-f]+) ([0-9a-f]+):([0-9a-f]+) (\d+) *(.*)\n")
+_RANGE = re.compile(rb"([0-9a-f]+)-([0-9a-f]+) [r-][w-]")
+
+
+class Mapping(NamedTuple):
+    start: int
+    end: int
+    offset: int
+    """Of `start` in the file. Anonymous code has no file, and is known by its address."""
+    binary: Binary
+
+
+@dataclass(slots=True, eq=False)
+class Owner:
+    """On whose turn, and at whose cost, a process's files are prepared."""
+
+    cgroup_id: int = 0
+    policies: frozenset[str] = frozenset()
+    """The UIDs of those that have sampled it."""
+
+    def add(self, policies: Iterable[str]) -> None:
+        self.policies = self.policies.union(policies)
+
+
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
+class ProcessImage:
+    pid: int
+    name: str
+    mappings: tuple[Mapping, ...]
+    starts: tuple[int, ...]
+    jit: JitProcess | None = None
+    """Where it has generated code, or a runtime that will."""
+    owner: Owner = field(default_factory=Owner)
+
+    @property
+    def size_bytes(self) -> int:
+        """About the memory that it keeps alive, for whoever bounds a collection of images."""
+        return sum(_MAPPING_BYTES + 2 * len(mapping.binary.path) for mapping in self.mappings)
+
+    def mapping_at(self, address: int) -> Mapping | None:
+        index = bisect_right(self.starts, address) - 1
+        if index >= 0 and address < self.mappings[index].end:
+            return self.mappings[index]
+        return None
+
+    def covers(self, address: int) -> bool:
+        return self.mapping_at(address) is not None
+
+
+def read_process(
+    pid: int, binaries: BinaryCache, previous: ProcessImage | None = None
+) -> ProcessImage | None:
+    """None when the process is gone. `previous` is an earlier image from the same exec."""
+    try:
+        leader = _open_proc(pid)
+        name = text(_read(leader, "comm", 256).removesuffix(b"\n"))
+        task, maps = _task_with_memory(leader)
+        if not maps and not _is_kernel_thread(leader):
+            return None
+    except PermissionError:
+        return _name_only(pid)
+    except OSError:
+        return None
+    root = _root_of(task, binaries)
+    mappings = [
+        _mapping(task, root, mapped, offset, binaries, previous)
+        for mapped, offset in islice(_executable(maps), MAX_MAPPINGS)
+    ]
+    mappings.sort(key=_start)
+    if previous is not None:
+        mappings += islice(_unmapped_since(previous, mappings), MAX_MAPPINGS - len(mappings))
+        mappings.sort(key=_start)
+    jit = previous.jit if previous else None
+    runtime = runtime_among(each.binary.path for each in mappings)
+    if runtime or any(map(_is_generated, mappings)):
+        with contextlib.suppress(OSError):
+            stat, status = _read(leader, "stat", 4096), _read(leader, "status", _MAX_STATUS_BYTES)
+            now = note_jit_process(pid, stat, status, runtime, root, binaries.anchors)
+            # A process that is exiting has lost its root and its stack before the rest.
+            jit = now if now and (not jit or (now.root and now.start_stack)) else jit
+    owner = previous.owner if previous else Owner()
+    return ProcessImage(pid, name, tuple(mappings), tuple(map(_start, mappings)), jit, owner)
+
+
+def reopen(image: ProcessImage, mapping: Mapping, binaries: BinaryCache) -> Descriptor | None:
+    """Gets back a descriptor that was let go, if the process still maps that file."""
+    binary = mapping.binary
+    if binary.identity is None:
+        return None
+    device, inode = binary.identity[:2]
+    mapped = MappedFile(mapping.start, mapping.end, device, inode, binary.raw_path)
+    try:
+        leader = _open_proc(image.pid)
+        held = hold(leader.fd, mapped) or hold(_task_with_memory(leader)[0].fd, mapped)
+    except OSError:
+        return None
+    if not held or not held[1].same_content(binary.identity):
+        return None
+    binaries.offer(binary, held[0])
+    return held[0]
+
+
+def _start(mapping: Mapping) -> int:
+    return mapping.start
+
+
+def _is_generated(mapping: Mapping) -> bool:
+    return mapping.binary.raw_path == ANONYMOUS and mapping.start != _VSYSCALL
+
+
+def _open_proc(pid: int | str) -> Descriptor:
+    """All reads go through this one folder, so they can't reach a later owner of the PID."""
+    return Descriptor(os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY))
+
+
+def _read(folder: Descriptor, name: str, limit: int) -> bytes:
+    file = Descriptor(os.open(name, os.O_RDONLY, dir_fd=folder.fd))
+    content = bytearray()
+    while len(content) < limit and (chunk := os.read(file.fd, min(limit, 1 << 16))):
+        content += chunk
+    return bytes(content)
+
+
+def _root_of(task: Descriptor, binaries: BinaryCache) -> Anchor | None:
+    try:
+        root = Descriptor(os.open("root", os.O_PATH, dir_fd=task.fd))
+    except OSError:
+        return None
+    return binaries.anchors.share(root, by_mount=True)
+
+
+def _name_only(pid: int) -> ProcessImage | None:
+    try:
+        name = text(_read(_open_proc(pid), "comm", 256).removesuffix(b"\n"))
+    except OSError:
+        return None
+    return ProcessImage(pid, name, (), ())
+
+
+def _task_with_memory(leader: Descriptor) -> tuple[Descriptor, bytes]:
+    """A leader that has exited lists no mappings, though its other threads run on."""
+    if maps := _read(leader, "maps", MAX_MAPS_BYTES):
+        return leader, maps
+    tasks = Descriptor(os.open("task", os.O_RDONLY | os.O_DIRECTORY, dir_fd=leader.fd))
+    with os.scandir(tasks.fd) as entries:
+        for entry in islice(entries, _MAX_THREADS_TRIED):
+            try:
+                # Unlike /proc/PID/task/TID, /proc/TID has map_files.
+                task = _open_proc(entry.name)
+                if maps := _read(task, "maps", MAX_MAPS_BYTES):
+                    return task, maps
+            except OSError:
+                continue
+    return leader, b""
+
+
+def _is_kernel_thread(leader: Descriptor) -> bool:
+    pf_kthread = 0x00200000
+    fields = _read(leader, "stat", 4096).rpartition(b")")[2].split()
+    return len(fields) > 6 and bool(int(fields[6]) & pf_kthread)
+
+
+def _executable(maps: bytes) -> Iterator[tuple[MappedFile, int]]:
+    for line in _EXECUTABLE.finditer(maps):
+        span = _RANGE.fullmatch(maps, maps.rfind(b"\n", 0, line.start()) + 1, line.start())
+        if span is None:
+            continue
+        sharing, offset, major, minor, inode, path = line.groups()
+        if sharing == b"s" and path.startswith(_SHARED_MEMORY):
+            inode = b"0"
+        device = os.makedev(int(major, 16), int(minor, 16))
+        start, end = int(span[1], 16), int(span[2], 16)
+        yield MappedFile(start, end, device, int(inode), path[-_MAX_PATH_BYTES:]), int(offset, 16)
+
+
+def _mapping(
+    task: Descriptor,
+    root: Anchor | None,
+    mapped: MappedFile,
+    offset: int,
+    binaries: BinaryCache,
+    previous: ProcessImage | None,
+) -> Mapping:
+    start, end = mapped.start, mapped.end
+    if mapped.path == b"[vdso]":
+        # Names come from the worker's own vDSO. A 32-bit process has a different one.
+        return Mapping(start, end, 0, binaries.binary(mapped.path, VDSO if start >> 32 else None))
+    if not mapped.inode:
+        return Mapping(start, end, start, binaries.binary(ANONYMOUS, None))
+    if held := hold(task.fd, mapped):
+        descriptor, identity = held
+        binary = binaries.binary(mapped.path, identity, root)
+        binaries.offer(binary, descriptor)
+        return Mapping(start, end, offset, binary)
+    # The process may have exited since its mappings were listed.
+    known = previous.mapping_at(start) if previous else None
+    if known and known[:3] == (start, end, offset) and known.binary.raw_path == mapped.path:
+        return known
+    return Mapping(start, end, offset, binaries.binary(mapped.path, None))
+
+
+def _unmapped_since(previous: ProcessImage, current: list[Mapping]) -> list[Mapping]:
+    """Samples that are not yet read may point into a library that has been unloaded."""
+    ends = [mapping.end for mapping in current]
+    return [
+        old
+        for old in previous.mappings
+        if (index := bisect_right(ends, old.start)) == len(ends) or current[index].start >= old.end
+    ]

@@ -1,0 +1,156 @@
+"""Tells which CPython a binary holds, if any. Runs only in the worker.
+
+Stripping leaves the symbols that are needed, since extension modules link against them.
+"""
+
+import struct
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+from fleetprof_agent.worker.elf_file import ElfFile, is_elf
+from fleetprof_agent.runtimes.cpython import layouts
+from fleetprof_agent.runtimes.cpython.builds import MAX_LOOP_PARTS, Build
+from fleetprof_agent.runtimes.cpython.cold_code import MAX_PART_BYTES, Range, cold_parts
+from fleetprof_agent.worker.products import UnusableError
+
+_LOOP = b"_PyEval_EvalFrameDefault"
+_LOOP_PARTS = (b".cold", b".cold.0", b".warm")
+_SYMBOL = struct.Struct("<IBxHQQ")
+_MAX_MATCHES = 16
+_MAX_UNWIND_ENTRIES = 1 << 20
+# How every linker begins .eh_frame_hdr: version 1, with a table of 32-bit distances.
+_UNWIND_INDEX = b"\x01\x1b\x03\x3b"
+_RELEASE_CANDIDATE = 0xC
+# Before 3.11 there is no Py_Version. Each of these first came with its version.
+_FIRST_IN = {b"PyIter_Send": 10, b"PyFrame_GetCode": 9, b"Py_RunMain": 8}
+
+
+class _Symbol(NamedTuple):
+    address: int
+    size: int
+
+
+class _Symbols:
+    """Looks up a few names, with no pass over the whole table in Python."""
+
+    def __init__(self, elf: ElfFile) -> None:
+        self._elf = elf
+        self._tables: list[tuple[bytes, bytes]] = []
+
+    def load(self, kind: str) -> None:
+        sections = self._elf.sections
+        section = next((each for each in sections if each.sh_type == kind), None)
+        if section and section.sh_link < len(sections):
+            names = self._elf.content(sections[section.sh_link])
+            if b"Py_GetVersion\0" in names or _LOOP in names:
+                self._tables.append((self._elf.content(section), names))
+
+    def find(self, name: bytes) -> _Symbol | None:
+        """Only what is defined here."""
+        for table, names in self._tables:
+            for name_at in _occurrences(names, name + b"\0", 1):
+                for at in _occurrences(table, name_at.to_bytes(4, "little"), _SYMBOL.size):
+                    if at + _SYMBOL.size <= len(table):
+                        _, _, section, address, size = _SYMBOL.unpack_from(table, at)
+                        if section:
+                            return _Symbol(address, size)
+        return None
+
+
+def inspect(stream: BinaryIO) -> bytes:
+    if not is_elf(stream):
+        return b""
+    elf = ElfFile(stream)
+    has_runtime = bool(elf.section(".PyRuntime"))
+    if not elf.is_64_bit or elf.byte_order != "<":
+        return Build("a 32-bit build of CPython").pack() if has_runtime else b""
+    symbols = _Symbols(elf)
+    symbols.load("SHT_DYNSYM")
+    if not (has_runtime or symbols.find(b"Py_GetVersion")):
+        return b""
+    symbols.load("SHT_SYMTAB")
+    return _build(elf, symbols).pack()
+
+
+def _build(elf: ElfFile, symbols: _Symbols) -> Build:
+    section = elf.section(".PyRuntime")
+    runtime = symbols.find(b"_PyRuntime") or (section and _Symbol(section.sh_addr, 0))
+    stated = elf.read_at(runtime.address, 1024) if runtime else b""
+    stated = stated if stated.startswith(layouts.DEBUG_COOKIE) else b""
+    version = _version(elf, symbols, stated)
+    if version is None:
+        is_old = symbols.find(b"Py_GetVersion")
+        return Build("CPython 3.7 or older" if is_old else "CPython of a version that is not known")
+    major, minor, level = version >> 24, version >> 16 & 0xFF, version >> 4 & 0xF
+    name = f"CPython {major}.{minor}"
+    if major != 3 or minor not in layouts.LAYOUTS:
+        return Build(name)
+    if level < _RELEASE_CANDIDATE:
+        return Build(f"an alpha or beta of {name}")
+    if _word(stated, layouts.DEBUG_FREE_THREADED):
+        return Build(f"a free-threaded build of {name}")
+    if symbols.find(b"_Py_NegativeRefcount"):
+        return Build(f"a debug build of {name}")
+    places = layouts.DEBUG_OFFSETS.get(minor, {})
+    if not runtime or not elf.code or (places and not stated):
+        return Build(f"a build of {name} with an unknown layout")
+    address, _, anchor = elf.code[0]
+    offsets = tuple((member, _word(stated, at)) for member, at in places.items())
+    return Build("", minor, anchor, runtime.address - address, _loop(elf, symbols), offsets)
+
+
+def _version(elf: ElfFile, symbols: _Symbols, stated: bytes) -> int | None:
+    """As PY_VERSION_HEX has it."""
+    if stated:
+        return _word(stated, layouts.DEBUG_VERSION) & 0xFFFFFFFF
+    if symbol := symbols.find(b"Py_Version"):
+        return _word(elf.read_at(symbol.address, 4), 0)
+    minor = next((minor for name, minor in _FIRST_IN.items() if symbols.find(name)), None)
+    return minor and 0x030000F0 | minor << 16
+
+
+def _loop(elf: ElfFile, symbols: _Symbols) -> tuple[Range, ...]:
+    """Empty in a static program with no symbols at all, whose frames then follow the native."""
+    named = [symbols.find(_LOOP + suffix) for suffix in (b"", *_LOOP_PARTS)]
+    parts = [(each.address, each.address + each.size) for each in named if each]
+    if len(parts) == 1 and elf.header.e_machine == "EM_X86_64":
+
+        def read(part: Range) -> bytes:
+            return elf.read_at(part[0], min(part[1] - part[0], MAX_PART_BYTES))
+
+        try:
+            parts += cold_parts(parts[0], _function_starts(elf), read)
+        except UnusableError:
+            parts = parts[:1]
+    return tuple(
+        (start - first + offset, end - first + offset)
+        for start, end in parts[:MAX_LOOP_PARTS]
+        for first, past, offset in elf.code
+        if first <= start < past
+    )[:MAX_LOOP_PARTS]
+
+
+def _function_starts(elf: ElfFile) -> list[int]:
+    index = next((each for each in elf.segments if each.p_type == "PT_GNU_EH_FRAME"), None)
+    data = (
+        elf.read_at(index.p_vaddr, min(index.p_filesz, 8 * _MAX_UNWIND_ENTRIES)) if index else b""
+    )
+    if not index or not data.startswith(_UNWIND_INDEX):
+        return []
+    pairs = data[12:]
+    pairs = pairs[: len(pairs) // 8 * 8]
+    return [index.p_vaddr + start for start, _ in struct.iter_unpack("<ii", pairs)]
+
+
+def _word(data: bytes, at: int) -> int:
+    return int.from_bytes(data[at : at + 8], "little")
+
+
+def _occurrences(data: bytes, wanted: bytes, alignment: int) -> Iterator[int]:
+    at = data.find(wanted)
+    for _ in range(_MAX_MATCHES * alignment):
+        if at < 0:
+            return
+        if not at % alignment:
+            yield at
+        at = data.find(wanted, at + 1)

@@ -1,0 +1,1 @@
+"""Names for generated code, from the perf maps that JIT compilers write."""

@@ -1,0 +1,254 @@
+"""The perf maps of processes with generated code, kept up to date and within a bound on memory.
+
+Each reading of a map gives a table of what was added since the last. A lookup goes through them
+from the latest, and once there are many the map is read whole again.
+"""
+
+import struct
+import threading
+import time
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import partial
+from typing import NamedTuple
+
+from fleetprof_agent.system.host import CLOCK_TICK_NS
+from fleetprof_agent.system.pacing import Pace
+from fleetprof_agent.worker.scheduler import JobScheduler
+from fleetprof_agent.worker.products import Outcome, JobKind
+from fleetprof_agent.worker.tasks import Search
+from fleetprof_agent.process.anchors import serials
+from fleetprof_agent.symbols.awaited import Awaited
+from fleetprof_agent.process.files import describe, open_inside
+from fleetprof_agent.process.jit_process import JVM, NODE, JitProcess
+from fleetprof_agent.process.mappings import Owner
+from fleetprof_agent.runtimes.perfmap.parser import PROGRESS
+from fleetprof_agent.process.symbol_table import SymbolTable
+from fleetprof_agent.process.stat import read_stat
+
+PERF_MAP = JobKind(
+    "perf-map", 1, "fleetprof_agent.runtimes.perfmap.parser:read_map", max_bytes=16 << 20, is_cached=False
+)
+MAX_BYTES = 32 << 20
+MAX_MAPS = 1024
+MAX_READINGS = 32
+KEPT_FOR_S = 900.0
+# A map is read again and again, so each has a pace of its own within the node's.
+SHARE, BURST_S = 0.01, 3.0
+# File times come from a clock that moves only at each tick of the kernel.
+_CLOCK_SLACK_NS = 20_000_000
+
+_HOW_TO_WRITE = {
+    NODE: "Start Node.js with --perf-basic-prof --interpreted-frames-native-stack.",
+    JVM: "Start the JVM with -XX:+PreserveFramePointer, and run `jcmd PID Compiler.perfmap` in its "
+    "container every minute or so.",
+    ".NET": "Start it with DOTNET_PerfMapEnabled=1.",
+    "Erlang": "Start it with +JPperf true.",
+    "": "Have its runtime write one.",
+}
+
+
+class MapState(StrEnum):
+    UNREAD = "unread"
+    MISSING = "missing"
+    UNUSABLE = "unusable"
+    POSTPONED = "postponed"
+    """The agent could not read it this time, through no fault of the map's."""
+    STALE = "stale"
+    """It is that of another process with the same PID."""
+    READ = "read"
+
+
+class MapReport(NamedTuple):
+    """Why a process's generated code may have no names."""
+
+    state: MapState
+    runtime: str = ""
+    """Such as "JVM" or "Node.js". Empty for one that isn't known."""
+    message: str = ""
+    """Whole sentences about "it", the process, with the remedy."""
+
+
+@dataclass
+class JitMap:
+    serial: int = field(default_factory=lambda: next(serials))
+    """Changes with its content."""
+    state: MapState = MapState.UNREAD
+    problem: str = ""
+    readings: tuple[SymbolTable, ...] = ()
+    """The latest first."""
+    position: int = 0
+    fingerprint: int = 0
+    seen_as: object = None
+    used_at_s: float = 0.0
+    owner: Owner | None = None
+    pace: Pace = field(default_factory=lambda: Pace(SHARE, BURST_S))
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(len(each.packed) for each in self.readings)
+
+    def find(self, address: int) -> str | None:
+        readings = self.readings
+        for age, table in enumerate(readings):
+            if span := table.span(address):
+                found = table.find(address)
+                is_gone = any(later.overlaps(*span) for later in readings[:age])
+                return None if is_gone or not found else found[0]
+        return None
+
+
+class JitMaps:
+    def __init__(self, scheduler: JobScheduler, awaited: Awaited) -> None:
+        self._scheduler, self._awaited = scheduler, awaited
+        self._lock = threading.Lock()
+        self._maps = OrderedDict[tuple[int, int, int], JitMap]()
+
+    @property
+    def size_bytes(self) -> int:
+        with self._lock:
+            return sum(each.size_bytes for each in self._maps.values())
+
+    def get(self, process: JitProcess) -> JitMap | None:
+        return self._maps.get(process.key)
+
+    def refresh(self, process: JitProcess, owner: Owner) -> None:
+        """Its key is awaited until what the map holds by now has been read."""
+        with self._lock:
+            known = self._maps.setdefault(process.key, JitMap())
+            self._maps.move_to_end(process.key)
+            known.used_at_s, known.owner = time.monotonic(), owner
+        if process.key in self._awaited or known.used_at_s < known.pace.next_start():
+            return
+        if _has_successor(process):
+            known.state = MapState.READ if known.readings else MapState.STALE
+            return
+        seen_as = _glance(process, known)
+        if seen_as is None or seen_as != known.seen_as:
+            self._awaited.add(process.key)
+            self._read(process, known, seen_as, _searches(process, known))
+
+    def evict(self) -> None:
+        """For between intervals, so that no map goes after it is read and before it is used."""
+        size_bytes, oldest_s = self.size_bytes, time.monotonic() - KEPT_FOR_S
+        with self._lock:
+            for key, each in list(self._maps.items()):
+                fits = len(self._maps) <= MAX_MAPS and size_bytes <= MAX_BYTES
+                if fits and each.used_at_s > oldest_s:
+                    break
+                size_bytes -= self._maps.pop(key).size_bytes
+
+    def report(self, process: JitProcess) -> MapReport:
+        known = self.get(process) or JitMap()
+        path, how = f"/tmp/{process.map_name.decode()}", _HOW_TO_WRITE[process.runtime]
+        state = MapState.UNREAD if process.key in self._awaited else known.state
+        message = {
+            MapState.UNREAD: f"Its {path} has not been read yet.",
+            MapState.MISSING: f"It has no {path}. {how}",
+            MapState.UNUSABLE: f"Its {path} is not used, since {known.problem}. {how}",
+            MapState.POSTPONED: f"Its {path} was not read, since {known.problem}. It is tried "
+            "again.",
+            MapState.STALE: f"Its {path} is that of another process with the same PID. {how}",
+            MapState.READ: f"Its {path} leaves some code out. {how}",
+        }[state]
+        return MapReport(state, process.runtime, message)
+
+    def _read(
+        self, process: JitProcess, known: JitMap, seen_as: object, searches: list[Search]
+    ) -> None:
+        done = partial(self._was_read, process, known, seen_as, searches[1:])
+        if not (searches and self._scheduler.search(searches[0], PERF_MAP, done, known.owner)):
+            if not known.problem:
+                known.state, known.problem = MapState.POSTPONED, "its /tmp could not be reached"
+            self._awaited.discard(process.key)
+
+    def _was_read(
+        self,
+        process: JitProcess,
+        known: JitMap,
+        seen_as: object,
+        other_searches: list[Search],
+        outcome: Outcome,
+    ) -> None:
+        known.pace.charge(outcome.cpu_ns / 1e9, time.monotonic())
+        if outcome.content is None and not outcome.problem and other_searches:
+            self._read(process, known, seen_as, other_searches)
+            return
+        try:
+            known.seen_as = seen_as if outcome.is_final else None
+            known.state, known.problem = self._take(process, known, outcome)
+        finally:
+            self._awaited.discard(process.key)
+
+    def _take(self, process: JitProcess, known: JitMap, outcome: Outcome) -> tuple[MapState, str]:
+        if not outcome.is_final:
+            return MapState.POSTPONED, outcome.problem
+        if outcome.content is None:
+            return (MapState.UNUSABLE if outcome.problem else MapState.MISSING), outcome.problem
+        if outcome.modified_ns < _started_ns(process) - _CLOCK_SLACK_NS or _has_successor(process):
+            return MapState.STALE, ""
+        try:
+            table = SymbolTable(outcome.content)
+            continues, position, fingerprint = PROGRESS.unpack(table.clues)
+        except (ValueError, struct.error):
+            return MapState.UNUSABLE, "reading it failed"
+        added = (table,) if len(table) else ()
+        readings = (*added, *known.readings) if continues else added
+        # One interval's maps can't be evicted, so they have a bound of their own.
+        growth_bytes = sum(len(each.packed) for each in readings) - known.size_bytes
+        if self.size_bytes + growth_bytes > 2 * MAX_BYTES:
+            known.seen_as = None
+            return MapState.POSTPONED, f"the maps in use don't fit in {2 * MAX_BYTES >> 20} MB"
+        known.readings, known.position, known.fingerprint = readings, position, fingerprint
+        if added or not continues:
+            known.serial = next(serials)
+        return (MapState.READ, "") if readings else (MapState.UNUSABLE, "it has no sound entry")
+
+
+def _searches(process: JitProcess, known: JitMap) -> list[Search]:
+    # The JVM writes its whole map each time.
+    starts_over = (
+        process.runtime == JVM
+        or len(known.readings) >= MAX_READINGS
+        or (len(known.readings) > 1 and known.size_bytes > PERF_MAP.max_bytes)
+    )
+    arguments = (0, 0) if starts_over else (known.position, known.fingerprint)
+    path = process.map_name if process.tmp else b"tmp/" + process.map_name
+    return [
+        Search(anchor.descriptor, -anchor.serial, paths, False, process.owners, arguments)
+        for anchor, paths in ((process.tmp or process.root, (path,)), (process.map_file, ()))
+        if anchor
+    ]
+
+
+def _glance(process: JitProcess, known: JitMap) -> object:
+    """Something that changes when the map does, if the kernel's caches can tell."""
+    if process.tmp is None:
+        return None
+    try:
+        return describe(open_inside(process.tmp.descriptor, process.map_name, only_cached=True))
+    except OSError as error:
+        if isinstance(error, FileNotFoundError):
+            return describe(process.map_file.descriptor) if process.map_file else MapState.MISSING
+    if process.map_file or known.state not in (MapState.UNREAD, MapState.MISSING):
+        return None
+    # A tmpfs remembers no failed lookup, but no file appears in it without changing the folder.
+    folder = describe(process.tmp.descriptor)
+    is_settled = folder and folder.identity.changed_ns < time.time_ns() - _CLOCK_SLACK_NS
+    return folder if is_settled else None
+
+
+def _has_successor(process: JitProcess) -> bool:
+    """Whether a later process has its PID and its /tmp, and so may have written the map."""
+    # Two can start within one clock tick, and PIDs then give their order.
+    latest = process.tmp.latest_starts.get(process.own_pid) if process.tmp else None
+    if latest and latest > (process.start_ticks, process.pid):
+        return True
+    now = read_stat(process.pid) if process.pid == process.own_pid else None
+    return now is not None and now.start_ticks != process.start_ticks
+
+
+def _started_ns(process: JitProcess) -> int:
+    booted_ns = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
+    return booted_ns + process.start_ticks * CLOCK_TICK_NS

@@ -1,1 +1,0 @@
-"""The kernel's side of the agent: programs, maps and timers."""

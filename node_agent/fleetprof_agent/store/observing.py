@@ -1,0 +1,182 @@
+"""Tells the coverage record, in its own terms, what the engine's policies are and do.
+
+The engine resolves the targets only of a policy that runs. For one that is kept from running, whose
+targets ran is found here from the pods alone, and a cgroup or a process is taken to be there.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fleetprof.api.policy import PolicySpec, Target
+from fleetprof.api.protocol import GapReason, State
+from fleetprof.coverage.record import ANYONE, SAMPLED, SOMETHING
+from fleetprof.coverage.timeline import Value
+from fleetprof.profiles.model import ProfileKind
+from fleetprof_agent.engine.admission import Decision
+from fleetprof_agent.engine.assigned import AssignedPolicy
+from fleetprof_agent.targets.pods.directory import PodDirectory
+from fleetprof_agent.targets.pods.record import PodRecord
+from fleetprof_agent.targets.pods.selection import matches
+from fleetprof_agent.system.cgroups import is_within
+from fleetprof_agent.process.stat import read_cgroup
+from fleetprof_agent.store.recorder import Assigned, Seen
+from fleetprof_agent.store.policy_folder import folder_name
+
+if TYPE_CHECKING:
+    from fleetprof_agent.engine.profiler import Profiler
+
+_OUTCOMES: dict[State, Value] = {
+    State.PROFILING: SAMPLED,
+    State.STARTING: (GapReason.STARTING,),
+    State.NO_TARGETS: (GapReason.NO_TARGETS,),
+    State.SUSPENDED: (GapReason.SUSPENDED,),
+    State.EXPIRED: (GapReason.ENDED,),
+    State.BUDGET_SUSPENDED: (GapReason.BUDGET_SUSPENDED,),
+}
+_API_CLOCK_SLACK_S = 2.0
+"""A container's end is given in whole seconds."""
+
+
+class Observer:
+    """`window_ns` turns a time on the monotonic clock into the window's."""
+
+    def __init__(self, window_ns: Callable[[float], int], excluded: Iterable[str] = ()) -> None:
+        self._window_ns, self._excluded = window_ns, frozenset(excluded)
+        self._gist: object = None
+        self._pods: object = None
+        self._by_namespace: dict[str, list[PodRecord]] = {}
+        self._seen: dict[str, tuple[object, Seen]] = {}
+
+    def assigned(self, orders: Sequence[AssignedPolicy]) -> dict[str, Assigned]:
+        return {folder_name(order.full_name): self._assigned(order) for order in orders}
+
+    def seen(self, profiler: "Profiler") -> Mapping[str, Seen] | None:
+        """For the engine's thread. None if nothing differs from the last time."""
+        pods, runs = profiler.tracker.pods, profiler.runs.values()
+        basis = (pods.known, pods.last_census)
+        gist = [(run.order, _outcome(run.decision)) for run in runs]
+        if basis == self._pods and gist == self._gist:
+            return None
+        running = {name for name, (_, seen) in self._seen.items() if seen.outcome == SAMPLED}
+        if basis != self._pods:
+            self._by_namespace, self._seen = {}, {}
+            for pod in pods.known.by_uid.values():
+                self._by_namespace.setdefault(pod.namespace, []).append(pod)
+        earlier, self._seen, self._pods, self._gist = self._seen, {}, basis, gist
+        for run, key in zip(runs, gist, strict=True):
+            folder = folder_name(run.order.full_name)
+            known = earlier.get(folder)
+            is_same = known is not None and known[0] == key
+            seen = known[1] if known and is_same else self._see(run.order, run.decision, pods)
+            if not is_same and folder not in running:
+                seen = seen._replace(idle=_idle(run.order, profiler))
+            self._seen[folder] = key, seen
+        return {folder: seen for folder, (_, seen) in self._seen.items()}
+
+    def _assigned(self, order: AssignedPolicy) -> Assigned:
+        spec, times_s = order.spec, (order.created_s, order.deadline_s)
+        kinds = map(ProfileKind, spec.profiles) if isinstance(spec, PolicySpec) else ProfileKind
+        created_ns, deadline_ns = (None if s is None else self._window_ns(s) for s in times_s)
+        reach = self._reach(order)
+        return Assigned(order.uid, order.generation, tuple(kinds), reach, created_ns, deadline_ns)
+
+    def _reach(self, order: AssignedPolicy) -> Value:
+        if order.is_tenant:
+            return SOMETHING, order.scope.namespace
+        if not isinstance(order.spec, PolicySpec):
+            return SOMETHING, ANYONE
+        target, pods = order.spec.target, order.spec.target.pods
+        if target.all or target.pids or any(map(_may_hold_pods, target.cgroups)):
+            return SOMETHING, ANYONE
+        if pods is None:
+            return (SOMETHING,)
+        if pods.namespace_selector:
+            return SOMETHING, *order.scope.selected_namespaces
+        return SOMETHING, *(pods.namespaces or [ANYONE])
+
+    def _see(self, order: AssignedPolicy, decision: Decision, pods: PodDirectory) -> Seen:
+        spec, outcome, state = order.spec, _outcome(decision), decision.state
+        if not isinstance(spec, PolicySpec):
+            return Seen(order.uid, order.generation, outcome, self._reach(order))
+        target, is_resolved = spec.target, state in (State.PROFILING, State.NO_TARGETS)
+        living, ended = set(), dict[str, float]()
+        for pod in self._chosen(order, target):
+            if pod.ended_at_s is None:
+                living.add(pod.namespace)
+            else:
+                ended[pod.namespace] = max(ended.get(pod.namespace, 0), pod.ended_at_s)
+        living.update(self._namespaces_within(target, pods))
+        if living or state is State.PROFILING or target.all or target.cgroups or target.pids:
+            living.add(SOMETHING)
+        if state is State.NO_TARGETS:
+            living.clear()
+        elif not is_resolved and pods.problems:
+            living.update(self._reach(order))
+        needs_pods = bool(target.pods or (decision.slot and decision.slot.targets.held))
+        misses_pods = is_resolved and needs_pods and _has_unknown_pods(pods)
+        offset_s = time.monotonic() - time.time() + _API_CLOCK_SLACK_S
+        ends = tuple((name, self._window_ns(at_s + offset_s)) for name, at_s in ended.items())
+        return Seen(order.uid, order.generation, outcome, tuple(sorted(living)), ends, misses_pods)
+
+    def _chosen(self, order: AssignedPolicy, target: Target) -> Iterator[PodRecord]:
+        namespaces = {order.scope.namespace} if order.is_tenant else self._by_namespace.keys()
+        for namespace in namespaces - self._excluded - {*target.exclude.namespaces}:
+            for pod in self._by_namespace.get(namespace, ()):
+                if target.all or (target.pods and matches(target.pods, order.scope, pod)):
+                    yield pod
+
+    def _namespaces_within(self, target: Target, pods: PodDirectory) -> set[str]:
+        """Of the pods that a target reaches by cgroup or by PID."""
+        residents = pods.last_census.residents if pods.last_census else ()
+        paths = [*target.cgroups, *filter(None, map(read_cgroup, target.pids if residents else ()))]
+        found = {
+            record.namespace
+            for record, cgroup in (residents if paths else ())
+            for n, path in enumerate(paths)
+            if is_within(path, cgroup.path)
+            or (n < len(target.cgroups) and is_within(cgroup.path, path))
+        }
+        return found - self._excluded - {*target.exclude.namespaces}
+
+
+def idle_policies(profiler: "Profiler") -> dict[str, Value]:
+    orders = [run.order for run in list(profiler.runs.values())]
+    return {folder_name(each.full_name): idle for each in orders if (idle := _idle(each, profiler))}
+
+
+def _idle(order: AssignedPolicy, profiler: "Profiler") -> Value:
+    """As `Seen.idle`."""
+    tree, target = profiler.resolver.tree, getattr(order.spec, "target", None)
+    if tree is None or target is None or target.all or target.pids or target.pods:
+        return ()
+    usage = []
+    for path in target.cgroups:
+        try:
+            cpu_time = Path(f"{tree.mount}/{path}/cpu.stat").read_text().split()[1]
+        except (OSError, IndexError):
+            return ()
+        if tree.is_populated(path):
+            return ()
+        usage.append(f"{tree.id_of(path)}:{cpu_time}")
+    return tuple(usage)
+
+
+def _outcome(decision: Decision) -> Value:
+    if decision.state is not State.FAILED:
+        return _OUTCOMES[decision.state]
+    why = decision.notices[0].reason
+    return (GapReason.NODE_FULL,) if why == GapReason.NODE_FULL else (GapReason.FAILED, why)
+
+
+def _may_hold_pods(cgroup: str) -> bool:
+    """A kubelet may keep its pods below any cgroup but the services' and the users'."""
+    return "kubepods" in cgroup or not cgroup.startswith(("/system.slice/", "/user.slice/"))
+
+
+def _has_unknown_pods(pods: PodDirectory) -> bool:
+    census = pods.last_census
+    if census is None or not census.pods.failure:
+        return False
+    return sum(len(root.pods) for root in census.roots) > len(census.residents)

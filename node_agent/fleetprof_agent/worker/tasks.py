@@ -1,0 +1,126 @@
+"""What waits in the preparer's queue: a product of a mapped file, or of one to be searched for."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+from weakref import WeakKeyDictionary, ref
+
+from fleetprof_agent.worker.jobs import Job, Source
+from fleetprof_agent.worker.products import Outcome, JobKind
+from fleetprof_agent.process.binaries import KERNEL, VDSO, Binary, BinaryCache
+from fleetprof_agent.process.files import Descriptor, Identity
+from fleetprof_agent.process.mappings import ProcessImage, reopen
+
+Callback = Callable[[Outcome], object]
+
+LARGE_BYTES = 4 << 20
+_LEAST_BYTES = 256 << 10
+"""A job costs about as much to start as it does to read this much."""
+_SOURCES = {KERNEL: Source.KERNEL, VDSO: Source.VDSO}
+
+
+class Search(NamedTuple):
+    """The first regular file among `paths`. Neither a link nor `..` leads out of `folder`.
+
+    With no paths, `folder` is itself the file.
+    """
+
+    folder: Descriptor
+    device: int
+    """What rests for a while if the search hangs: a device, or a negative number for less."""
+    paths: tuple[bytes, ...]
+    follows_links: bool = False
+    owners: tuple[int, ...] = ()
+    arguments: tuple[int | str, ...] = ()
+    """Given to the product's function, after the stream."""
+
+
+class Task(ABC):
+    def __init__(self, key: Hashable, device: int, product: JobKind, size: int = 0) -> None:
+        self.key, self.device, self.product = (key, product), device, product
+        self.size = max(size, _LEAST_BYTES)
+        self.is_large = size > LARGE_BYTES
+        self.callbacks: list[Callback] = []
+        self.policies: frozenset[str] = frozenset()
+        """The UIDs of those that need it, and pay for it."""
+        self.is_started = False
+        self.cpu_ns, self.blocked_s = 0, 0.0
+
+    def add_callback(self, done: Callback) -> None:
+        if done not in self.callbacks:
+            self.callbacks.append(done)
+
+    @abstractmethod
+    def job(self) -> tuple[Job, Descriptor | None] | None:
+        """The job and its input, if that can still be had."""
+
+    def begin(self) -> None:  # noqa: B027
+        """It has entered the queue."""
+
+    def end(self) -> None:  # noqa: B027
+        """It has left the queue."""
+
+
+class BinaryTask(Task):
+    def __init__(self, binaries: BinaryCache, identity: Identity, product: JobKind) -> None:
+        super().__init__(identity, identity.device, product, identity.size)
+        self._binaries, self._identity = binaries, identity
+        # Weak, so that waiting here doesn't keep a descriptor open after its last process image.
+        self._askers = WeakKeyDictionary[Binary, ref[ProcessImage] | None]()
+        self._candidates: tuple[ref[Binary], ...] = ()
+
+    def join(
+        self, binary: Binary, image: ProcessImage | None, done: Callback | None = None
+    ) -> None:
+        if binary not in self._askers:
+            # Replaced whole, since the preparer's thread may be going through it.
+            self._candidates = (*(each for each in self._candidates if each()), ref(binary))
+        self._askers[binary] = ref(image) if image else self._askers.get(binary)
+        if done:
+            self.add_callback(done)
+
+    def hold(self, binary: Binary, image: ProcessImage | None) -> Descriptor | None:
+        if binary.descriptor is None and image and self._identity not in _SOURCES:
+            mapping = next((each for each in image.mappings if each.binary is binary), None)
+            return reopen(image, mapping, self._binaries) if mapping else None
+        return binary.descriptor
+
+    def begin(self) -> None:
+        self._binaries.pin(self._identity)
+
+    def end(self) -> None:
+        self._binaries.unpin(self._identity)
+
+    def job(self) -> tuple[Job, Descriptor | None] | None:
+        source = _SOURCES.get(self._identity, Source.FILE)
+        job = Job(source, self.product.function, self.product.max_bytes)
+        if source != Source.FILE:
+            return job, None
+        job = job._replace(size=self._identity.size, modified_ns=self._identity.modified_ns)
+        for candidate in reversed(self._candidates):
+            if binary := candidate():
+                image = self._askers.get(binary)
+                if descriptor := self.hold(binary, image() if image else None):
+                    return job, descriptor
+        return None
+
+
+class SearchTask(Task):
+    def __init__(self, search: Search, product: JobKind) -> None:
+        # By number, so that remembering a failure doesn't keep the folder open.
+        super().__init__((search.folder.fd, *search[1:]), search.device, product)
+        self._search = search
+
+    def job(self) -> tuple[Job, Descriptor | None]:
+        search = self._search
+        job = Job(
+            Source.SEARCH,
+            self.product.function,
+            self.product.max_bytes,
+            search.arguments,
+            paths=[os.fsdecode(path) for path in search.paths],
+            follows_links=search.follows_links,
+            owners=search.owners,
+        )
+        return job, search.folder

@@ -1,0 +1,154 @@
+"""The HTTPS port that the API server's proxy calls. Any pod may be able to reach it too.
+
+A connection carries one request. Until it has shown a secret it is a stranger's: each address may
+open only so many a second, each has a few seconds, and when there is no room the oldest gives way.
+So holding connections open keeps nobody out.
+"""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import ssl
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+
+from fleetprof.daemon.address import Address, peer_host
+from fleetprof.daemon.bucket import Bucket
+from fleetprof.daemon.probes import listen
+from fleetprof_operator.fetch.audit import Audit
+
+MAX_STRANGERS = 128
+PER_ADDRESS_PER_S, PER_ADDRESS_AT_ONCE = 20, 60
+STRANGER_S = 10.0
+_HANDSHAKES_PER_S = 100
+"""Of all addresses together. They run on the control loop."""
+_MAX_ADDRESSES = 4096
+_FLUSH_S = 30.0
+
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+# aiohttp logs each malformed request, with its headers, at any stranger's pace.
+_silent = logging.Logger("silent", logging.CRITICAL)
+
+
+class _Connection(web.RequestHandler):
+    def __init__(self, server: web.Server) -> None:
+        loop = asyncio.get_running_loop()
+        super().__init__(
+            server,
+            loop=loop,
+            logger=_silent,
+            access_log=_silent,
+            max_headers=64,
+            lingering_time=0,
+            auto_decompress=False,
+        )
+        self.lost = asyncio.Event()
+        self.answered = asyncio.Event()
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        super().connection_lost(exc)
+        self.lost.set()
+        self.answered.set()
+
+
+class Listener:
+    def __init__(
+        self, address: Address, tls: Callable[[], ssl.SSLContext], handle: Handler, audit: Audit
+    ) -> None:
+        self._socket = listen(address, "fetches")
+        self._socket.setblocking(False)
+        self.address = Address(address.host, self._socket.getsockname()[1])
+        self._tls = tls
+        self._handle = handle
+        self._audit = audit
+        self._server = web.Server(self._answer, handler_cancellation=True)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._strangers: dict[web.RequestHandler, asyncio.Task[None]] = {}
+        self._allowances: OrderedDict[str, Bucket] = OrderedDict()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def trust(self, request: web.BaseRequest) -> None:
+        """The caller has shown a secret, so the connection lasts as long as its answer."""
+        self._strangers.pop(request.protocol, None)
+
+    async def run(self) -> None:
+        pace = Bucket(_HANDSHAKES_PER_S, _HANDSHAKES_PER_S, time.monotonic())
+        try:
+            while True:
+                try:
+                    accepted, peer = await asyncio.get_running_loop().sock_accept(self._socket)
+                except OSError:
+                    await asyncio.sleep(0.1)  # Out of descriptors, perhaps: don't spin.
+                    continue
+                if self._allows(peer[0]):
+                    self._admit(accepted)
+                    await asyncio.sleep(pace.borrow(1, time.monotonic()))
+                else:
+                    accepted.close()
+                    self._audit.dropped.labels("rate").inc()
+                    await asyncio.sleep(0)
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _allows(self, host: str) -> bool:
+        now_s = time.monotonic()
+        fresh = Bucket(PER_ADDRESS_PER_S, PER_ADDRESS_AT_ONCE, now_s)
+        allowance = self._allowances[host] = self._allowances.pop(host, fresh)
+        if len(self._allowances) > _MAX_ADDRESSES:
+            self._allowances.popitem(last=False)
+        return allowance.take(now_s)
+
+    def _admit(self, accepted: socket.socket) -> None:
+        if len(self._strangers) >= MAX_STRANGERS:
+            self._strangers.pop(next(iter(self._strangers))).cancel()
+            self._audit.dropped.labels("room").inc()
+        connection = _Connection(self._server)
+        task = self._strangers[connection] = asyncio.create_task(self._hold(accepted, connection))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _hold(self, accepted: socket.socket, connection: _Connection) -> None:
+        transport = None
+        try:
+            try:
+                async with asyncio.timeout(STRANGER_S):
+                    transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
+                        lambda: connection, accepted, ssl=self._tls()
+                    )
+                    await connection.lost.wait()
+            except TimeoutError:
+                if connection in self._strangers:
+                    self._audit.dropped.labels("slow").inc()
+                    return
+            await connection.answered.wait()
+            async with asyncio.timeout(_FLUSH_S):
+                await connection.lost.wait()
+        except OSError:  # A failed handshake, or a reader that never took the last bytes.
+            pass
+        finally:
+            self._strangers.pop(connection, None)
+            if transport is not None:
+                # Early releases of Python 3.11 raise this for a TLS transport closed twice.
+                with contextlib.suppress(AttributeError):
+                    transport.abort()
+
+    async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
+        try:
+            response = await self._handle(request.clone(remote=peer_host(request.remote or "")))
+            response.force_close()
+            return response
+        except Exception:
+            logging.getLogger(__name__).exception("could not answer a fetch")
+            raise
+        finally:
+            if isinstance(request.protocol, _Connection):
+                request.protocol.answered.set()

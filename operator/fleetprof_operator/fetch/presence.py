@@ -1,0 +1,198 @@
+"""Which pods each node has had, so that a node counts against a fetch only if it had one of its.
+
+An agent's reports carry a digest of its pods. While a node has no agent that does, the operator
+watches that node's pods itself; watching all of a large cluster's would cost more than the rest of
+its work. Each node has the latest digest, and a log of the rows that came or went. Where the record
+has a hole, or does not reach, the answer is "not known".
+"""
+
+import asyncio
+import logging
+import struct
+import time
+from collections.abc import Container
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from urllib.parse import urlencode
+
+from fleetprof.api import pod_digest
+from fleetprof.api.pod_digest import LINGER_S, Sought
+from fleetprof.api.workloads import has_ended, workload_of
+from fleetprof_operator.state.fleet import Fleet
+from fleetprof_operator.kube.client import ApiError, Kube
+from fleetprof_operator.state.resources import Body
+
+MAX_WATCHES = 32
+MAX_CHANGES = 256
+"""For each node. Its record starts at the oldest that is kept."""
+_CHANGE = struct.Struct(f"=d{pod_digest.ROW_BYTES}s")
+_PODS = "/api/v1/pods"
+_WATCH_S = 300
+_RETRY_S, _REFUSED_S = 2.0, 60.0
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _History:
+    since_s: float
+    seen_s: float
+    digest: bytes = b""
+    changes: bytes = b""
+    """A pod is taken to have come as early, and gone as late, as it may have."""
+
+    def see(self, digest: bytes, now_s: float) -> None:
+        if digest != self.digest:
+            before, after = pod_digest.rows_in(self.digest), pod_digest.rows_in(digest)
+            come = (_CHANGE.pack(self.seen_s, row) for row in after - before)
+            gone = (_CHANGE.pack(now_s, row) for row in before - after)
+            self.digest, self.changes = digest, b"".join([self.changes, *come, *gone])
+            if (excess := len(self.changes) - MAX_CHANGES * _CHANGE.size) > 0:
+                self.since_s = _CHANGE.unpack_from(self.changes, excess - _CHANGE.size)[0]
+                self.changes = self.changes[excess:]
+        self.seen_s = now_s
+
+    def shows(self, sought: Sought, from_s: float, to_s: float) -> bool:
+        present = set(filter(sought.matches, pod_digest.rows_in(self.digest)))
+        for at_s, row in _CHANGE.iter_unpack(self.changes):
+            if at_s >= from_s and sought.matches(row):
+                if at_s <= to_s:
+                    return True
+                present ^= {row}
+        return bool(present)
+
+
+class Presence:
+    """Times are on the monotonic clock."""
+
+    def __init__(self) -> None:
+        self._histories: dict[str, _History] = {}
+        self._nodes: set[str] | None = None
+
+    def look(self, fleet: Fleet, departed: Container[str], now_s: float) -> None:
+        if self._nodes is not None:  # Nothing has run yet on a node that has just joined.
+            for name in fleet.nodes.keys() - self._nodes - self._histories.keys():
+                if name not in departed:
+                    self._histories[name] = _History(float("-inf"), now_s)
+        self._nodes = set(fleet.nodes)
+        for name in self._histories.keys() - self._nodes:
+            if name not in departed:
+                del self._histories[name]
+        for name, agent in fleet.agents.items():
+            history = self._histories.get(name)
+            is_news = history is None or agent.received_s > history.seen_s
+            if is_news and agent.pods is not None:
+                self.see(name, agent.pods, agent.received_s)
+
+    def see(self, node: str, digest: bytes, now_s: float) -> None:
+        history = self._histories.get(node)
+        if history is None or now_s > history.seen_s + LINGER_S:
+            self._histories[node] = _History(now_s, now_s, digest)
+        else:
+            history.see(digest, now_s)
+
+    def has_had(
+        self, node: str, sought: Sought, from_s: float, to_s: float, slack_s: float = 0.0
+    ) -> bool | None:
+        """None where that is not known. The last sighting holds for `slack_s` longer."""
+        if (history := self._histories.get(node)) is None:
+            return None
+        if history.shows(sought, from_s, to_s):
+            return True
+        return False if history.since_s < from_s and to_s <= history.seen_s + slack_s else None
+
+
+@dataclass(slots=True)
+class _Watch:
+    task: "asyncio.Task[None]" = field(init=False)
+    rows: dict[str, bytes] | None = None
+    """By the pod's UID, while the watch is live."""
+
+
+class PodWatches:
+    """Of the nodes whose agents don't tell."""
+
+    def __init__(self, presence: Presence, kube: Kube) -> None:
+        self._presence, self._kube = presence, kube
+        self._watches: dict[str, _Watch] = {}
+        self._was_refused = False
+
+    def follow(self, fleet: Fleet, now_s: float) -> None:
+        away, silent = [], []
+        for name in fleet.agent_nodes:
+            if (agent := fleet.agents.get(name)) is None or agent.disconnected_s is not None:
+                away.append(name)
+            elif agent.pods is None:
+                silent.append(name)
+        # Just after a change of leader, a large fleet's agents are about to be back.
+        if len(away) > MAX_WATCHES and now_s < (fleet.synced_s or 0) + fleet.grace_s:
+            away = silent = []
+        away.sort(key=lambda name: name not in self._watches)
+        wanted = (away + sorted(silent))[:MAX_WATCHES]
+        for name in self._watches.keys() - wanted:
+            self._watches.pop(name).task.cancel()
+        for name in wanted:
+            if name not in self._watches:
+                watch = self._watches[name] = _Watch()
+                watch.task = asyncio.create_task(self._keep_watching(name, watch))
+
+    def vouch(self) -> None:
+        """A live watch that has told of no change has seen none."""
+        for name, watch in self._watches.items():
+            self._tell(name, watch)
+
+    def lacks_pods(self, node: str, namespace: str) -> bool:
+        if (watch := self._watches.get(node)) is None or watch.rows is None:
+            return False
+        return not any(map(Sought.of([namespace], None, None).matches, watch.rows.values()))
+
+    def close(self) -> None:
+        while self._watches:
+            self._watches.popitem()[1].task.cancel()
+
+    def _tell(self, node: str, watch: _Watch) -> None:
+        if watch.rows is not None:
+            digest = pod_digest.digest_of(watch.rows.values())
+            if digest is not None:
+                self._presence.see(node, digest, time.monotonic())
+
+    async def _keep_watching(self, node: str, watch: _Watch) -> None:
+        while True:
+            pause_s = _RETRY_S
+            try:
+                await self._watch(node, watch)
+            except ApiError as error:
+                if error.status == HTTPStatus.FORBIDDEN:
+                    pause_s = _REFUSED_S
+                    if not self._was_refused:
+                        effect = "a node without an agent makes every fetch partial"
+                        logger.warning("may not list and watch pods", extra={"effect": effect})
+                    self._was_refused = True
+            watch.rows = None
+            await asyncio.sleep(pause_s)
+
+    async def _watch(self, node: str, watch: _Watch) -> None:
+        selector = {"fieldSelector": f"spec.nodeName={node}"}
+        query = selector | {"resourceVersion": "0"}
+        page = await self._kube.request("GET", _PODS, query=query, expected=HTTPStatus.FORBIDDEN)
+        pods = (pod for pod in page["items"] or () if not has_ended(pod))
+        rows = watch.rows = {pod["metadata"]["uid"]: _row_of(pod) for pod in pods}
+        path, version = f"{_PODS}?{urlencode(selector)}", page["metadata"]["resourceVersion"]
+        del page
+        while True:
+            self._tell(node, watch)
+            began_s = time.monotonic()
+            async for kind, pod in self._kube.watch(path, version, _WATCH_S):
+                uid, version = pod["metadata"]["uid"], pod["metadata"]["resourceVersion"]
+                if kind == "DELETED" or has_ended(pod):
+                    rows.pop(uid, None)
+                else:
+                    rows[uid] = _row_of(pod)
+                self._tell(node, watch)
+            if time.monotonic() < began_s + _RETRY_S:
+                return
+
+
+def _row_of(pod: Body) -> bytes:
+    metadata = pod["metadata"]
+    return pod_digest.row_of(metadata["namespace"], metadata["name"], workload_of(metadata).name)

@@ -1,0 +1,131 @@
+"""Where the leader redeems requests, for one term: who may read what, and how many at once."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+
+from fleetprof.api.profile_request import Denial, RequestSpec
+from fleetprof.daemon.bucket import Bucket
+from fleetprof_operator.fetch.audit import (
+    CUT,
+    PARTIAL,
+    WHOLE,
+    Audit,
+    DeniedError,
+    Fields,
+)
+from fleetprof_operator.fetch.departures import Recorder
+from fleetprof_operator.fetch.options import FetchOptions
+from fleetprof_operator.fetch.presence import PodWatches
+from fleetprof_operator.fetch.records import Records, keep_up
+from fleetprof_operator.fetch.relay import CutError, Relay
+from fleetprof_operator.fetch.requests import Requests, Ticket
+from fleetprof_operator.fetch.scope import Scope
+from fleetprof_operator.fetch.tenancy import tenancy_of
+from fleetprof_operator.fetch.uploads import Uploads
+from fleetprof_operator.state.fleet import Fleet
+from fleetprof_operator.kube.client import Kube
+from fleetprof_operator.state.resources import Moment
+from fleetprof_operator.channel.tls.stored import Stored
+
+MAX_UNCONFINED = 4
+MAX_CONFINED, MAX_PER_TENANT = 6, 2
+_TENANT_PER_S, TENANT_AT_ONCE = 0.2, 30
+"""Each fetch is work for every agent, which a tenant must not be able to order without end."""
+_MAX_ALLOWANCES = 4096
+
+Write = Callable[[bytes], Awaitable[None]]
+
+
+class Redeemer:
+    def __init__(
+        self, options: FetchOptions, kube: Kube, fleet: Fleet, uploads: Uploads, audit: Audit
+    ) -> None:
+        self.fleet = fleet
+        self._home = options.namespace
+        self._uploads = uploads
+        self._audit = audit
+        self.requests = Requests(kube, audit, self._home)
+        name = options.nodes_configmap
+        self._kube, self._records = kube, Records.starting(fleet, Moment.now())
+        self._watches = PodWatches(self._records.presence, kube)
+        stored = Stored(kube, "ConfigMap", self._home, name) if name else None
+        self.recorder = Recorder(fleet, self._records.departures, stored)
+        self._running: Counter[str] = Counter()
+        """By the namespace that each is confined to."""
+        self._allowances: dict[str, Bucket] = {}
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self.requests.watch())
+            group.create_task(self.requests.sweep())
+            group.create_task(self.recorder.run())
+            group.create_task(keep_up(self._records, self._watches))
+
+    async def serve(self, ticket: Ticket, who: Fields, write: Write) -> None:
+        """Raises DeniedError or ApiError, and only before the first write."""
+        confined_to = "" if ticket.namespace == self._home else ticket.namespace
+        with self.place(confined_to):
+            tenancy = await tenancy_of(self._kube, ticket) if confined_to else None
+            spec = await self.requests.redeem(ticket)
+            query = spec.model_dump(exclude={"requester", "secret_hash"}, exclude_defaults=True)
+            who |= {"confined_to": confined_to, "query": query}
+            self._check_reach(spec, confined_to)
+            if tenancy:
+                who["confined_uid"] = tenancy.uid
+            self._records.look(Moment.now())
+            self._watches.vouch()
+            scope = Scope(self._records, spec, tenancy, ticket.created)
+            relay = Relay(scope, self._uploads)
+            self._audit.started(who)
+            outcome, began_s = CUT, time.monotonic()
+            try:
+                with contextlib.suppress(CutError):
+                    await relay.run(write)
+                    outcome = PARTIAL if relay.causes else WHOLE
+            finally:
+                took_s = time.monotonic() - began_s
+                if relay.causes:
+                    who["causes"] = sorted(relay.causes)
+                self._audit.ended(who, outcome, relay.outcomes, relay.bytes, took_s)
+
+    def _check_reach(self, spec: RequestSpec, confined_to: str) -> None:
+        """The agents confine the answer whatever it asks. This says why it would be empty."""
+        for asked in (spec.namespace, spec.policy.rpartition("/")[0]):
+            if confined_to and asked and asked != confined_to:
+                raise DeniedError(
+                    Denial.FORBIDDEN,
+                    f"a request in the namespace {confined_to} cannot read {asked}: "
+                    f"create it in {asked}, or in {self._home}",
+                )
+
+    def _allows(self, namespace: str) -> bool:
+        now_s = time.monotonic()
+        fresh = Bucket(_TENANT_PER_S, TENANT_AT_ONCE, now_s)
+        allowance = self._allowances[namespace] = self._allowances.pop(namespace, fresh)
+        if len(self._allowances) > _MAX_ALLOWANCES:
+            del self._allowances[next(iter(self._allowances))]
+        return allowance.take(now_s)
+
+    @contextlib.contextmanager
+    def place(self, confined_to: str) -> Iterator[None]:
+        running = self._running
+        if confined_to:
+            tenants = running.total() - running[""]
+            is_full = running[confined_to] >= MAX_PER_TENANT or tenants >= MAX_CONFINED
+        else:
+            is_full = running[""] >= MAX_UNCONFINED
+        if is_full:
+            raise DeniedError(Denial.BUSY, "the operator is busy with other fetches")
+        if confined_to and not self._allows(confined_to):
+            raise DeniedError(Denial.BUSY, f"the namespace {confined_to} has fetched too often")
+        running[confined_to] += 1
+        try:
+            with self._audit.running.track_inprogress():
+                yield
+        finally:
+            running[confined_to] -= 1
+            if not running[confined_to]:
+                del running[confined_to]

@@ -1,0 +1,226 @@
+"""Knows the ProfileRequests that stand, redeems each once, and removes the rest.
+
+A watch keeps every request's hash in memory, so a caller without a secret costs the API server
+nothing. Redeeming is deleting, on condition that the object is unchanged: etcd lets one deletion
+succeed, whichever replicas believe that they lead.
+"""
+
+import asyncio
+import contextlib
+import hmac
+import logging
+import time
+from collections import deque
+from datetime import UTC, datetime, timedelta
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+from fleetprof.api import profile_request
+from fleetprof.api.names import API_VERSION
+from fleetprof.api.profile_request import ADMISSION_POLICY, FORGERY, LIFETIME_S, Denial, RequestSpec
+from fleetprof.daemon.bucket import Bucket
+from fleetprof.errors import BadInputError
+from fleetprof_operator.fetch.audit import Audit, DeniedError, Fields
+from fleetprof_operator.kube.client import ApiError, Kube
+from fleetprof_operator.state.resources import Moment
+
+MAX_PER_NAMESPACE = 100
+_MAX_NAMESPACES = 200
+_MAX_SURPLUS = 1000
+_ALL = f"/apis/{API_VERSION}/{profile_request.PLURAL}"
+_PAGE = 50
+_WATCH_S = 300
+_WATCH_LAG_S = 0.5
+_LOOKUPS_PER_S, _LOOKUPS_AT_ONCE = 2, 20
+_REMOVALS_PER_S = 20
+_RETRY_S = 5.0
+_GONE = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
+
+logger = logging.getLogger(__name__)
+
+
+class Ticket(NamedTuple):
+    namespace: str
+    name: str
+    uid: str
+    requester: str
+    secret_hash: str
+    created_s: float
+    stamp: datetime
+    """Its creationTimestamp, which is rounded down."""
+
+    @classmethod
+    def of(cls, body: dict[str, Any], *, is_new: bool) -> "Ticket":
+        """Clocks are compared only for a request whose creation the watch did not see."""
+        metadata, spec, created_s = body["metadata"], body.get("spec") or {}, time.monotonic()
+        stamp = datetime.fromisoformat(metadata["creationTimestamp"])
+        if not is_new:
+            age = datetime.now(UTC) - stamp
+            created_s -= max(0.0, age.total_seconds() - 1)  # The stamp is rounded down.
+        who, secret_hash = str(spec.get("requester")), str(spec.get("secretHash"))
+        names = metadata["namespace"], metadata["name"], metadata["uid"]
+        return cls(*names, who, secret_hash, created_s, stamp)
+
+    @property
+    def created(self) -> Moment:
+        """With the wall clock's time by the API server, which ours only refines."""
+        ours = datetime.now(UTC) - timedelta(seconds=time.monotonic() - self.created_s)
+        return Moment(self.created_s, min(max(ours, self.stamp), self.stamp + timedelta(seconds=1)))
+
+    @property
+    def path(self) -> str:
+        return f"{profile_request.requests_path(self.namespace)}/{self.name}"
+
+    @property
+    def fields(self) -> Fields:
+        return {"request": f"{self.namespace}/{self.name}", "requester": self.requester}
+
+    def has_expired(self) -> bool:
+        return time.monotonic() >= self.created_s + LIFETIME_S
+
+
+def unknown(detail: str) -> DeniedError:
+    """One message for every cause, since the caller has proved nothing."""
+    message = "no ProfileRequest of that name and secret stands: each works once, for a minute"
+    return DeniedError(Denial.UNKNOWN, message, detail)
+
+
+class Requests:
+    def __init__(self, kube: Kube, audit: Audit, home: str) -> None:
+        self._kube = kube
+        self._audit = audit
+        self._home = home
+        self._tickets: dict[str, dict[str, Ticket]] = {}
+        self._surplus: deque[Ticket] = deque(maxlen=_MAX_SURPLUS)
+        """What falls out of it is found by the next list."""
+        self._lookups = Bucket(_LOOKUPS_PER_S, _LOOKUPS_AT_ONCE, time.monotonic())
+
+    async def find(self, namespace: str, name: str, secret: str) -> Ticket:
+        """Raises DeniedError or ApiError."""
+        deadline_s = time.monotonic() + _WATCH_LAG_S
+        while not (ticket := self._held(namespace, name)) and time.monotonic() < deadline_s:
+            await asyncio.sleep(_WATCH_LAG_S / 20)
+        ticket = ticket or await self._look_up(namespace, name)
+        shown = profile_request.hash_of(secret).encode()
+        if not hmac.compare_digest(shown, ticket.secret_hash.encode()):
+            raise unknown("the secret is wrong")
+        return ticket
+
+    async def redeem(self, ticket: Ticket) -> RequestSpec:
+        """Use it up. Raises DeniedError or ApiError."""
+        if ticket.has_expired():
+            raise unknown("it has expired")
+        is_pinned = await self._is_pinned(ticket.namespace)
+        try:
+            body = await self._kube.request("GET", ticket.path)
+            # With a finalizer it would outlast its deletion, and could be deleted again.
+            if body["metadata"].get("deletionTimestamp"):
+                raise unknown("it is being deleted")
+            await self._delete(ticket, resourceVersion=body["metadata"]["resourceVersion"])
+        except ApiError as error:
+            if error.status in _GONE:
+                raise unknown("it has been redeemed or deleted") from error
+            raise
+        self._forget(ticket)
+        if not is_pinned:
+            raise DeniedError(
+                Denial.UNPINNED,
+                f"the ValidatingAdmissionPolicy {ADMISSION_POLICY} is not in force, so a request "
+                "could name anyone as its requester. Ask an administrator to run helm upgrade",
+            )
+        try:
+            return profile_request.parse_request_spec(body.get("spec"))
+        except BadInputError as error:
+            message = f"the operator cannot read the request, and may be too old for it: {error}"
+            raise DeniedError(Denial.INVALID, message) from error
+
+    async def _is_pinned(self, namespace: str) -> bool:
+        """Tries a forgery, as a dry run. That the policy's objects exist would prove less."""
+        path, forgery = profile_request.requests_path(namespace), profile_request.manifest(FORGERY)
+        try:
+            await self._kube.request(
+                "POST", path, forgery, query={"dryRun": "All"}, expected=HTTPStatus.FORBIDDEN
+            )
+        except ApiError as error:
+            if f"ValidatingAdmissionPolicy '{ADMISSION_POLICY}'" in str(error):
+                return True
+            raise
+        return False
+
+    async def _look_up(self, namespace: str, name: str) -> Ticket:
+        """For when the watch is behind. All callers together get only a few of these."""
+        if not self._lookups.take(time.monotonic()):
+            raise DeniedError(Denial.BUSY, "too many callers name requests that are not known")
+        path = f"{profile_request.requests_path(namespace)}/{name}"
+        try:
+            return Ticket.of(await self._kube.request("GET", path), is_new=False)
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                raise unknown("there is no such request") from error
+            raise
+
+    async def watch(self) -> None:
+        last_error = None
+        while True:
+            try:
+                version = await self._list()
+                last_error = None
+                async for kind, body in self._kube.watch(_ALL, version, _WATCH_S):
+                    if kind == "ADDED":
+                        self._keep(Ticket.of(body, is_new=True))
+                    elif kind == "DELETED":
+                        self._forget(Ticket.of(body, is_new=True))
+                await asyncio.sleep(_WATCH_LAG_S)
+            except ApiError as error:
+                if str(error) != last_error and error.status != HTTPStatus.GONE:
+                    logger.warning("cannot watch requests; will retry", extra={"error": str(error)})
+                last_error = str(error)
+                await asyncio.sleep(_RETRY_S)
+
+    async def _list(self) -> str:
+        """A ticket whose object has gone stays until it expires, but can't be redeemed."""
+        query = {"limit": str(_PAGE)}
+        while True:
+            page = await self._kube.request("GET", _ALL, query=query)
+            for body in page.get("items") or ():
+                self._keep(Ticket.of(body, is_new=False))
+            if not page["metadata"].get("continue"):
+                return str(page["metadata"]["resourceVersion"])
+            query["continue"] = page["metadata"]["continue"]
+
+    async def sweep(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            held = [ticket for named in self._tickets.values() for ticket in named.values()]
+            due = [(ticket, "expired") for ticket in held if ticket.has_expired()]
+            while self._surplus and len(due) < _REMOVALS_PER_S:
+                due.append((self._surplus.popleft(), "too_many"))
+            for ticket, cause in due[:_REMOVALS_PER_S]:
+                self._forget(ticket)
+                with contextlib.suppress(ApiError):  # If it is still there, the next list has it.
+                    await self._delete(ticket)
+                    self._audit.removed(ticket.fields, cause)
+
+    async def _delete(self, ticket: Ticket, **conditions: str) -> None:
+        options = {"preconditions": {"uid": ticket.uid, **conditions}}
+        await self._kube.request("DELETE", ticket.path, options, expected=HTTPStatus.CONFLICT)
+
+    def _held(self, namespace: str, name: str) -> Ticket | None:
+        return self._tickets.get(namespace, {}).get(name)
+
+    def _keep(self, ticket: Ticket) -> None:
+        namespace = ticket.namespace
+        if (held := self._held(namespace, ticket.name)) and held.uid == ticket.uid:
+            return
+        named = self._tickets.get(namespace, {})
+        crowded = not named and namespace != self._home and len(self._tickets) >= _MAX_NAMESPACES
+        if crowded or len(named) >= MAX_PER_NAMESPACE:
+            self._surplus.append(ticket)
+        else:
+            self._tickets.setdefault(namespace, {})[ticket.name] = ticket
+
+    def _forget(self, ticket: Ticket) -> None:
+        if (held := self._held(ticket.namespace, ticket.name)) and held.uid == ticket.uid:
+            del self._tickets[ticket.namespace][ticket.name]
+            if not self._tickets[ticket.namespace]:
+                del self._tickets[ticket.namespace]

@@ -1,0 +1,115 @@
+"""OverBudget and SamplesDropped for a policy. Across nodes, True beats Unknown beats False."""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+from fleetprof.api.policy import PolicySpec
+from fleetprof.api.protocol import Cause
+from fleetprof.api.status import Condition
+from fleetprof.api.units import format_percent
+from fleetprof.listing import some
+from fleetprof.verdict.conditions import (
+    OVER_BUDGET,
+    SAMPLES_DROPPED,
+    Verdict,
+    counted,
+)
+from fleetprof_operator.status.readiness import NO_NODES, OnNode
+from fleetprof_operator.state.resources import INVALID_SPEC
+from fleetprof_operator.status.node_state import NodeState
+
+
+class Budget(NamedTuple):
+    type: str
+    noun: str
+    limit: Callable[[PolicySpec], str]
+    figure: Callable[[NodeState], float | None]
+    breached: Callable[[NodeState], bool | None]
+
+
+BUDGETS = (
+    Budget(
+        OVER_BUDGET,
+        "CPU tax",
+        attrgetter("budget.max_cpu_tax"),
+        attrgetter("judged"),
+        attrgetter("over_budget"),
+    ),
+    Budget(
+        SAMPLES_DROPPED,
+        "drop rate",
+        attrgetter("budget.max_drop_rate"),
+        attrgetter("drop_rate"),
+        attrgetter("dropping"),
+    ),
+)
+
+
+def unreadable(budget: Budget) -> Verdict:
+    return Verdict("Unknown", INVALID_SPEC, f"The {budget.noun} is unknown without a valid spec.")
+
+
+def unsettling(
+    unknown: Sequence[NodeState], any_known: bool, previous: Condition | None
+) -> list[NodeState]:
+    """A node that has just joined doesn't unsettle a verdict that the others support."""
+    settled = any_known and previous is not None and previous.status != "Unknown"
+    return [standing for standing in unknown if not (settled and standing.joining)]
+
+
+def judge(
+    budget: Budget,
+    spec: PolicySpec,
+    standings: Sequence[NodeState],
+    previous: Condition | None,
+    on_node: OnNode,
+) -> Verdict:
+    """`previous` is this generation's stored condition of the same type."""
+    limit, nodes = budget.limit(spec), counted(len(standings), "node")
+    if not standings:
+        return Verdict(
+            "Unknown", NO_NODES, f"No node matches, so there is no {budget.noun} (budget {limit})."
+        )
+    unknown = [standing for standing in standings if budget.breached(standing) is None]
+    known = [standing for standing in standings if budget.breached(standing) is not None]
+    known.sort(key=lambda standing: -(budget.figure(standing) or 0))
+
+    def with_figure(standing: NodeState) -> str:
+        figure = budget.figure(standing)
+        if figure is None:
+            return standing.node
+        slowed = budget.type == OVER_BUDGET and standing.breach == Cause.TARGET_SLOWDOWN
+        return f"{standing.node} ({'slowdown ' if slowed else ''}{format_percent(figure)})"
+
+    if breached := [standing for standing in known if budget.breached(standing)]:
+        if budget.type == OVER_BUDGET:
+            # A tax and a slowdown don't compare. The tax comes first, as it does on one node.
+            breached.sort(key=lambda standing: (standing.breach != Cause.CPU_TAX, standing.breach))
+        worst = on_node(breached[0], budget.type)
+        words = [worst.message]
+        if len(breached) > 1:
+            words.append(f"Also over: {some(breached[1:], 2, show=with_figure)}.")
+        if len(standings) > 1:
+            words.insert(0, f"Over budget on {len(breached)} of {nodes}.")
+        return worst._replace(message=" ".join(words))
+
+    if lacking := unsettling(unknown, bool(known), previous):
+        # A measurement that has gone stale is news. One that is yet to come isn't.
+        first = max(lacking, key=lambda standing: (standing.stale, standing.drop_rate is not None))
+        verdict = on_node(first, budget.type)
+        words = [verdict.message]
+        if others := [standing.node for standing in unknown if standing is not first]:
+            words.append(f"It is also unknown on {some(others, 2)}.")
+        if known:
+            words.append(f"The highest that is known is on {with_figure(known[0])}.")
+        return Verdict("Unknown", verdict.reason, " ".join(words))
+
+    worst = on_node(known[0], budget.type)
+    words = [worst.message]
+    if len(known) > 1:
+        words.append(f"That is the highest of {counted(len(known), 'node')}.")
+    if unknown:
+        joined = some(standing.node for standing in unknown)
+        words.append(f"Just joined, and not measured yet: {joined}.")
+    return worst._replace(message=" ".join(words))

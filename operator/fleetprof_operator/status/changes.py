@@ -1,0 +1,216 @@
+"""When a status is worth writing: a verdict changed, a figure moved, or the heartbeat is due.
+
+The comparison is always with what was last written, so a slow drift adds up to a write.
+"""
+
+import zlib
+from collections.abc import Iterable
+from enum import StrEnum
+
+from fleetprof.api import protocol
+from fleetprof.api.status import MAX_STATUS_NODES, Condition, NodeEntry, PolicyStatus, Summary
+from fleetprof.verdict.conditions import CAPPED, OVER_BUDGET, READY, SAMPLES_DROPPED, is_true
+from fleetprof.verdict.quality import STEADY_SAMPLES, Shares
+from fleetprof_operator.status.node_status import Gist
+from fleetprof_operator.status.node_state import NodeState
+
+HEARTBEAT_S = 300.0
+_JITTER = 0.2
+_MOVE = 0.25
+"""A figure has moved once it differs by this share of its written value, and by a floor."""
+_TAX_FLOOR = 0.0002
+_SLOWDOWN_FLOOR = 0.005
+_DROP_RATE_FLOOR = 0.001
+_QUALITY_MOVE = 0.2
+
+
+class Cause(StrEnum):
+    VERDICT = "verdict"
+    FIGURE = "figure"
+    HEARTBEAT = "heartbeat"
+
+
+def heartbeat_after(heartbeat_s: float, seed: str) -> float:
+    """Up to a fifth early, so that objects written together drift apart."""
+    return heartbeat_s * (1 - _JITTER * zlib.crc32(seed.encode()) / 2**32)
+
+
+def policy_change(old: PolicyStatus, new: PolicyStatus, heartbeat_s: float) -> Cause | None:
+    if (old.observed_generation, old.expires_at, old.granted, _verdicts(old.conditions)) != (
+        new.observed_generation,
+        new.expires_at,
+        new.granted,
+        _verdicts(new.conditions),
+    ):
+        return Cause.VERDICT
+    if (
+        _messages(old.conditions) != _messages(new.conditions)
+        or _summary_moved(old.summary or Summary(), new.summary or Summary())
+        or _entries_moved(old, new)
+        or _breach_is_news(old, new, heartbeat_s)
+    ):
+        return Cause.FIGURE
+    if old.measured_at is None or new.measured_at is None:
+        return None if old.measured_at == new.measured_at else Cause.HEARTBEAT
+    # Either way round, since the clock may have been set back.
+    elapsed_s = abs(new.measured_at.timestamp() - old.measured_at.timestamp())
+    return Cause.HEARTBEAT if elapsed_s >= heartbeat_s else None
+
+
+def node_change(old: Gist, new: Gist) -> Cause | None:
+    if (old.node_uid, old.host, old.standings.keys()) != (
+        new.node_uid,
+        new.host,
+        new.standings.keys(),
+    ):
+        return Cause.VERDICT
+    pairs = [(standing, new.standings[key]) for key, standing in old.standings.items()]
+    if any(_facts(before) != _facts(after) for before, after in pairs):
+        return Cause.VERDICT
+    if _moved(old.total_tax, new.total_tax, _TAX_FLOOR) or any(
+        _moved(before.tax, after.tax, _TAX_FLOOR)
+        or _moved(before.drop_rate, after.drop_rate, _DROP_RATE_FLOOR)
+        or _moved(before.targets, after.targets)
+        or (
+            _both(before.slowdown, after.slowdown)
+            and _moved(before.slowdown, after.slowdown, _SLOWDOWN_FLOOR)
+        )
+        or before.idle != after.idle
+        or _quality_moved(before.quality, after.quality)
+        for before, after in pairs
+    ):
+        return Cause.FIGURE
+    return None
+
+
+def _facts(standing: NodeState) -> tuple[object, ...]:
+    return (
+        standing.phase,
+        standing.state,
+        standing.frequency_hz,
+        standing.one_in,
+        standing.stack_depth,
+        standing.notices,
+        standing.over_budget,
+        standing.breach,
+        standing.dropping,
+        standing.restraint,
+        standing.throttled,
+        standing.export,
+    )
+
+
+def _breach_is_news(old: PolicyStatus, new: PolicyStatus, heartbeat_s: float) -> bool:
+    """A breach that goes on, or keeps coming back, has a later time with every interval.
+
+    That waits for the next write. Only one that no condition shows, after a lull, is worth its own.
+    """
+    before, after = old.last_breach, new.last_breach
+    if before is None or after is None:
+        return before != after
+    shown_by = SAMPLES_DROPPED if after.reason == protocol.Cause.DROP_RATE else OVER_BUDGET
+    lull_s = (after.time - before.time).total_seconds()
+    return lull_s >= heartbeat_s and not is_true(new.conditions, shown_by)
+
+
+def _both(old: object, new: object) -> bool:
+    """A slowdown comes and goes as the targets run and rest, which is no news."""
+    return bool(old and new)
+
+
+def _moved(old: float | None, new: float | None, floor: float = 0) -> bool:
+    if not old or not new:
+        return old != new
+    return abs(new - old) > max(_MOVE * old, floor)
+
+
+def _quality_moved(old: Shares | None, new: Shares | None) -> bool:
+    """Like a slowdown, it comes and goes as the targets run and rest."""
+    return any(abs(a - b) > _QUALITY_MOVE for a, b in zip(old or (), new or (), strict=False))
+
+
+def _shares(entry: NodeEntry) -> Shares | None:
+    quality, samples = entry.quality, entry.samples
+    if not (quality and samples and samples.recorded >= STEADY_SAMPLES):
+        return None
+    try:
+        return Shares(_share(quality.complete) or 0, _share(quality.named) or 0)
+    except ValueError:
+        return None
+
+
+def _percent_moved(old: str | None, new: str | None, floor: float) -> bool:
+    try:
+        return _moved(_share(old), _share(new), floor)
+    except ValueError:
+        return True  # Someone else wrote it.
+
+
+def _share(percent: str | None) -> float | None:
+    return None if percent is None else float(percent.removesuffix("%")) / 100
+
+
+def _verdicts(conditions: Iterable[Condition]) -> set[tuple[str, str, str]]:
+    return {(condition.type, condition.status, condition.reason) for condition in conditions}
+
+
+def _messages(conditions: Iterable[Condition]) -> dict[str, str]:
+    """Those that hold no figures, so that any change in them is news."""
+    return {each.type: each.message for each in conditions if each.type in (READY, CAPPED)}
+
+
+def _summary_moved(old: Summary, new: Summary) -> bool:
+    return (
+        old.matched_nodes != new.matched_nodes
+        or old.profiling_nodes != new.profiling_nodes
+        or old.frequency_hz != new.frequency_hz
+        or old.unmeasured_nodes != new.unmeasured_nodes
+        or _count_moved(old.over_budget_nodes, new.over_budget_nodes)
+        or _count_moved(old.throttled_nodes, new.throttled_nodes)
+        or _count_moved(old.dropping_nodes, new.dropping_nodes)
+        or _moved(old.targets, new.targets)
+        or _percent_moved(old.worst_cpu_tax, new.worst_cpu_tax, _TAX_FLOOR)
+        or _percent_moved(old.worst_drop_rate, new.worst_drop_rate, _DROP_RATE_FLOOR)
+    )
+
+
+def _count_moved(old: int, new: int) -> bool:
+    """Where hundreds of nodes are near a budget, some cross it with every interval."""
+    return old != new if min(old, new) <= MAX_STATUS_NODES else _moved(old, new)
+
+
+def _entries_moved(old: PolicyStatus, new: PolicyStatus) -> bool:
+    before = {entry.name: entry for entry in old.nodes}
+    # In a larger fleet, noise decides which healthy nodes are the worst twenty.
+    everyone_listed = new.summary is not None and new.summary.matched_nodes == len(new.nodes)
+    all_trouble_listed = bool(new.nodes) and not _in_trouble(new.nodes[-1])
+    for entry in new.nodes:
+        if entry.name in before:
+            if _entry_moved(before[entry.name], entry):
+                return True
+        elif everyone_listed or (all_trouble_listed and _in_trouble(entry)):
+            return True
+    return False
+
+
+def _in_trouble(entry: NodeEntry) -> bool:
+    return any(
+        condition.status != ("True" if condition.type == READY else "False")
+        for condition in entry.conditions
+    )
+
+
+def _entry_moved(old: NodeEntry, new: NodeEntry) -> bool:
+    return (
+        _verdicts(old.conditions) != _verdicts(new.conditions)
+        or (old.frequency_hz, old.stack_depth) != (new.frequency_hz, new.stack_depth)
+        or (old.off_cpu and old.off_cpu.one_in) != (new.off_cpu and new.off_cpu.one_in)
+        or (
+            _both(old.target_slowdown, new.target_slowdown)
+            and _percent_moved(old.target_slowdown, new.target_slowdown, _SLOWDOWN_FLOOR)
+        )
+        or _moved(old.targets, new.targets)
+        or _percent_moved(old.cpu_tax, new.cpu_tax, _TAX_FLOOR)
+        or _percent_moved(old.drop_rate, new.drop_rate, _DROP_RATE_FLOOR)
+        or _quality_moved(_shares(old), _shares(new))
+    )

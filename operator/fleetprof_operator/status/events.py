@@ -1,0 +1,134 @@
+"""The Events that tell of a changed verdict."""
+
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from fleetprof.api.names import API_VERSION
+from fleetprof.api.protocol import State
+from fleetprof.api.status import Condition, PolicyStatus, format_time
+from fleetprof.verdict.capped import ABOVE_CAP
+from fleetprof.verdict.conditions import (
+    ALIASING_RISK,
+    BUDGET_CONDITIONS,
+    CAPPED,
+    EXPORT_FAILED,
+    NOT_MEASURED,
+    OVER_BUDGET,
+    PROGRESSING,
+    READY,
+    SAMPLES_DROPPED,
+    THROTTLED,
+    find,
+)
+from fleetprof_operator.status.readiness import NO_NODES
+from fleetprof_operator.state.resources import NEVER_RAN, Policy
+
+NAMESPACE = "default"
+"""Where Kubernetes keeps the Events of cluster-scoped objects."""
+COMPONENT = "fleetprof-operator"
+
+_CLEARED = {OVER_BUDGET: "TaxWithinBudget", SAMPLES_DROPPED: "DropsWithinBudget"}
+_LOST = {OVER_BUDGET: "TaxUnknown", SAMPLES_DROPPED: "DropsUnknown"}
+_RESTRAINED = (THROTTLED, State.BUDGET_SUSPENDED)
+_MAX_MESSAGE_BYTES = 1024
+_MAX_NAME_PREFIX = 200
+_BURST = 25
+_REFILL_S = 60.0
+
+
+class Event(NamedTuple):
+    type: str
+    reason: str
+    message: str
+
+
+def events_between(old: PolicyStatus, new: PolicyStatus) -> list[Event]:
+    """The steps that follow every edit, Progressing and NotMeasured, are not news."""
+    events = []
+    for condition in new.conditions:
+        before = find(old.conditions, condition.type)
+        if not _is_news(before, condition):
+            continue
+        if condition.type == THROTTLED:
+            if condition.status == "True":
+                suspended = condition.reason == State.BUDGET_SUSPENDED
+                reason = condition.reason if suspended else THROTTLED
+                events.append(Event("Warning", reason, condition.message))
+            elif condition.status == "False" and before and before.status == "True":
+                events.append(Event("Normal", "ThrottleLifted", condition.message))
+        elif condition.type == EXPORT_FAILED:
+            if condition.status == "True":
+                events.append(Event("Warning", EXPORT_FAILED, condition.message))
+            elif condition.status == "False" and before and before.status == "True":
+                events.append(Event("Normal", "ExportRecovered", condition.message))
+        elif condition.type == ALIASING_RISK and condition.status == "True":
+            events.append(Event("Warning", ALIASING_RISK, condition.message))
+        elif condition.type == CAPPED and condition.reason == ABOVE_CAP:
+            events.append(Event("Warning", CAPPED, condition.message))
+        elif condition.type == READY and not _goes_without_saying(before, condition):
+            type = "Normal" if condition.status == "True" else "Warning"
+            events.append(Event(type, condition.reason, condition.message))
+        elif condition.type in BUDGET_CONDITIONS:
+            if condition.status == "True":
+                events.append(Event("Warning", condition.type, condition.message))
+            elif condition.status == "False":
+                events.append(Event("Normal", _CLEARED[condition.type], condition.message))
+            elif condition.reason not in (NOT_MEASURED, NO_NODES, *NEVER_RAN):
+                events.append(Event("Warning", _LOST[condition.type], condition.message))
+    return events
+
+
+def _is_news(old: Condition | None, new: Condition) -> bool:
+    return old is None or (old.status, old.reason) != (new.status, new.reason)
+
+
+def _goes_without_saying(old: Condition | None, ready: Condition) -> bool:
+    """Throttled has Events of its own, which Ready's would repeat."""
+    lifted = old is not None and old.reason == THROTTLED and ready.reason == State.PROFILING
+    return lifted or ready.reason in (PROGRESSING, *_RESTRAINED)
+
+
+def event_body(policy: Policy, event: Event, now: datetime, suffix: str) -> dict[str, Any]:
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"name": f"{policy.name[:_MAX_NAME_PREFIX].rstrip('.-')}.{suffix}"},
+        "involvedObject": {
+            "apiVersion": API_VERSION,
+            "kind": policy.kind,
+            **({"namespace": policy.namespace} if policy.namespace else {}),
+            "name": policy.name,
+            "uid": policy.uid,
+        },
+        "type": event.type,
+        "reason": event.reason,
+        "message": event.message.encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore"),
+        "source": {"component": COMPONENT},
+        "reportingComponent": COMPONENT,
+        "firstTimestamp": format_time(now),
+        "lastTimestamp": format_time(now),
+        "count": 1,
+    }
+
+
+class Allowance:
+    """A token bucket, so that a tax that hovers at its budget doesn't fill etcd with Events."""
+
+    def __init__(self, now_s: float, burst: int = _BURST, refill_s: float = _REFILL_S) -> None:
+        self._burst, self._refill_s = burst, refill_s
+        self._tokens = float(burst)
+        self._counted_s = now_s
+
+    def take(self, now_s: float) -> bool:
+        self._tokens, self._counted_s = self._tokens_at(now_s), now_s
+        if self._tokens < 1:
+            return False
+        self._tokens -= 1
+        return True
+
+    def is_full(self, now_s: float) -> bool:
+        """It is then as good as a new one, and need not be kept."""
+        return self._tokens_at(now_s) >= self._burst
+
+    def _tokens_at(self, now_s: float) -> float:
+        return min(self._burst, self._tokens + (now_s - self._counted_s) / self._refill_s)

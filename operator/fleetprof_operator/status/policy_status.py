@@ -1,0 +1,208 @@
+"""The one function from the fleet's state to a policy's status."""
+
+import heapq
+from collections.abc import Sequence
+from functools import cache
+
+from fleetprof.api.policy import PolicySpec
+from fleetprof.api.protocol import State
+from fleetprof.api.status import (
+    MAX_STATUS_NODES,
+    Condition,
+    Granted,
+    LastBreach,
+    NodeEntry,
+    PolicyStatus,
+    Summary,
+)
+from fleetprof.api.units import format_percent
+from fleetprof.verdict.aliasing import aliasing_risk
+from fleetprof.verdict.capped import capped
+from fleetprof.verdict.conditions import (
+    ALIASING_RISK,
+    BUDGET_CONDITIONS,
+    CAPPED,
+    EXPORT_FAILED,
+    READY,
+    RECONCILING,
+    STALLED,
+    THROTTLED,
+    Verdict,
+    find,
+    is_true,
+    stamp,
+)
+from fleetprof_operator.status import budgets
+from fleetprof_operator.status import exporting
+from fleetprof_operator.status import readiness
+from fleetprof_operator.status import throttling
+from fleetprof_operator.state.fleet import Fleet
+from fleetprof_operator.state.last_breach import last_breach
+from fleetprof_operator.state.resources import INVALID_SPEC, Moment, Policy
+from fleetprof_operator.status.size import fit
+from fleetprof_operator.status.node_state import BROKEN, Phase, NodeState, entry_of, standing_of
+
+_BAD_NEWS = (STALLED, *BUDGET_CONDITIONS, THROTTLED, EXPORT_FAILED)
+
+
+def policy_status(fleet: Fleet, uid: str, now: Moment) -> PolicyStatus:
+    """What the status should be. It is the stored one while there is nothing sound to add."""
+    policy = fleet.policies[uid]
+    stored, revision = policy.status, policy.revision
+    breach = last_breach(stored, fleet.breaches.get(uid), now)
+    if revision is None:
+        return _never_read(policy, breach, now)
+
+    matched = sorted(fleet.matched[uid])
+    standings = [standing_of(fleet, node, uid, revision, now.s) for node in matched]
+    if policy.namespace:  # A missing agent is no concern of a tenant that has no pod there.
+        standings = [
+            each
+            for each in standings
+            if not (each.phase is Phase.MISSING and fleet.lacks_pods(each.node, policy.namespace))
+        ] or standings
+    stored_entries = {entry.name: entry for entry in stored.nodes}
+    current = stored.observed_generation == policy.generation
+    previous = {condition.type: condition for condition in stored.conditions if current}
+
+    @cache
+    def entry(standing: NodeState) -> NodeEntry:
+        return entry_of(fleet, standing, uid, revision, now, stored_entries.get(standing.node))
+
+    def on_node(standing: NodeState, type: str) -> Verdict:
+        return next(_verdict(found) for found in entry(standing).conditions if found.type == type)
+
+    if policy.error is not None:
+        verdicts = readiness.invalid(policy)
+    else:
+        verdicts = readiness.readiness(revision, standings, previous.get(READY), on_node)
+        if selection := fleet.namespaces.selections.get(uid):
+            verdicts = readiness.with_namespaces(verdicts, selection, fleet.namespaces.problem)
+    for budget in budgets.BUDGETS:
+        verdicts[budget.type] = budgets.judge(
+            budget, revision.spec, standings, previous.get(budget.type), on_node
+        )
+    verdicts[THROTTLED] = throttling.judge(standings, previous.get(THROTTLED), on_node)
+    verdicts[ALIASING_RISK] = aliasing_risk(
+        revision.spec.sampling.frequency_hz if revision.spec.takes_on_cpu else 0
+    )
+    if export := exporting.judge(standings, find(stored.conditions, EXPORT_FAILED), on_node):
+        verdicts[EXPORT_FAILED] = export
+    granted = None
+    if revision.caps is not None:
+        verdicts[CAPPED], granted = capped(revision.capped, revision.caps), _granted(revision.spec)
+
+    # After a restart, the stored status knows more than this operator until the agents are back.
+    # It is left alone, with its old measuredAt, unless there is something worse to tell.
+    awaited = any(fleet.is_unheard(node, now.s) for node in matched) or any(
+        fleet.may_have_kept_agent(node, now.s) for node in stored_entries
+    )
+    if revision.inherited and current and awaited and granted == stored.granted:
+        if not _has_bad_news(verdicts, stored):
+            return stored
+        verdicts |= _bad_news_to_keep(verdicts, previous)
+
+    return fit(
+        PolicyStatus(
+            observed_generation=policy.generation,
+            conditions=stamp(verdicts, policy.generation, now.wall, stored.conditions),
+            measured_at=now.wall.replace(microsecond=0),
+            expires_at=revision.expires_at,
+            last_breach=breach,
+            granted=granted,
+            summary=_summary(standings, revision.spec),
+            nodes=tuple(map(entry, heapq.nlargest(MAX_STATUS_NODES, standings, key=_badness))),
+        )
+    )
+
+
+def _never_read(policy: Policy, breach: LastBreach | None, now: Moment) -> PolicyStatus:
+    verdicts = readiness.invalid(policy)
+    verdicts |= {budget.type: budgets.unreadable(budget) for budget in budgets.BUDGETS}
+    unknown = Verdict("Unknown", INVALID_SPEC, "This is unknown without a valid spec.")
+    verdicts |= {THROTTLED: unknown, ALIASING_RISK: unknown}
+    if policy.refusal:
+        unknown = Verdict("Unknown", policy.refusal.reason, "The policy does not run.")
+        verdicts |= dict.fromkeys((*BUDGET_CONDITIONS, THROTTLED, ALIASING_RISK), unknown)
+    if policy.namespace:
+        verdicts[CAPPED] = Verdict("True", *policy.refusal) if policy.refusal else unknown
+    return fit(
+        PolicyStatus(
+            observed_generation=policy.generation,
+            conditions=stamp(verdicts, policy.generation, now.wall, policy.status.conditions),
+            measured_at=now.wall.replace(microsecond=0),
+            expires_at=policy.status.expires_at,
+            last_breach=breach,
+        )
+    )
+
+
+def _granted(spec: PolicySpec) -> Granted:
+    return Granted.model_validate(dict(spec.sampling) | dict(spec.collection) | dict(spec.budget))
+
+
+def _verdict(condition: Condition) -> Verdict:
+    return Verdict(condition.status, condition.reason, condition.message)
+
+
+def _has_bad_news(verdicts: dict[str, Verdict], stored: PolicyStatus) -> bool:
+    return any(
+        verdicts[type].status == "True" and not is_true(stored.conditions, type)
+        for type in _BAD_NEWS
+        if type in verdicts
+    )
+
+
+def _bad_news_to_keep(
+    verdicts: dict[str, Verdict], previous: dict[str, Condition]
+) -> dict[str, Verdict]:
+    """What a node that hasn't been heard from may be the cause of."""
+    kept = [
+        type
+        for type in _BAD_NEWS
+        if is_true(previous.values(), type)
+        and (type not in verdicts or verdicts[type].status != "True")
+    ]
+    if STALLED in kept or (THROTTLED in kept and verdicts[READY].status == "True"):
+        kept += [READY, RECONCILING, STALLED]  # The three share one reason.
+    return {type: _verdict(previous[type]) for type in kept if type in previous}
+
+
+def _badness(standing: NodeState) -> tuple[bool, bool, bool, bool, float, float]:
+    return (
+        bool(standing.over_budget or standing.dropping),
+        standing.phase in BROKEN,
+        bool(standing.throttled or standing.export_failed),
+        standing.tax is None,
+        (standing.drop_rate or 0) if standing.dropping else 0,
+        standing.judged or 0,
+    )
+
+
+def _rate_in_force_hz(standings: Sequence[NodeState], spec: PolicySpec) -> int | None:
+    """While no node samples, the rate that one would start at."""
+    if not spec.takes_on_cpu:
+        return None
+    rates_hz = (
+        0 if standing.restraint == State.BUDGET_SUSPENDED else standing.frequency_hz
+        for standing in standings
+        if standing.frequency_hz or standing.restraint == State.BUDGET_SUSPENDED
+    )
+    return min(rates_hz, default=spec.sampling.frequency_hz)
+
+
+def _summary(standings: Sequence[NodeState], spec: PolicySpec) -> Summary:
+    taxes = [standing.tax for standing in standings if standing.tax is not None]
+    drop_rates = [standing.drop_rate for standing in standings if standing.drop_rate is not None]
+    return Summary(
+        matched_nodes=len(standings),
+        profiling_nodes=sum(standing.state == State.PROFILING for standing in standings),
+        frequency_hz=_rate_in_force_hz(standings, spec),
+        unmeasured_nodes=len(standings) - len(taxes),
+        over_budget_nodes=sum(bool(standing.over_budget) for standing in standings),
+        throttled_nodes=sum(bool(standing.throttled) for standing in standings),
+        dropping_nodes=sum(bool(standing.dropping) for standing in standings),
+        targets=sum(standing.targets for standing in standings),
+        worst_cpu_tax=format_percent(max(taxes)) if taxes else None,
+        worst_drop_rate=format_percent(max(drop_rates)) if drop_rates else None,
+    )

@@ -1,0 +1,95 @@
+"""A tick that goes astray in the kernel is a drop, for the policies that wanted it and no other.
+
+Injected fault: a stage is taken out of the program array, so that the kernel refuses the tail call.
+"""
+
+import time
+from pathlib import Path
+
+import pytest
+
+from benchmarks.sampler import bare_sampler
+from fleetprof.profiles.ledger import Ledger
+from fleetprof.verdict.figures import block_ledger_of, ledger_of
+from fleetprof_agent.bpfload.layout import shared
+from fleetprof_agent.collectors.plan import Plan
+from tests.support.rig import spec
+from tests.support.sampling import BLOCKS, plan_of, slot_for
+from tests.support.sleepers import Sleeper, off_cpu_spec
+from tests.support.waiting import wait_for
+
+pytestmark = [pytest.mark.bpf, pytest.mark.shares]
+
+
+def test_it_shows_in_the_report_and_the_profile_with_its_cause(rig, yard):
+    busy, idle = [yard.cgroup("busy")], [yard.cgroup("idle")]
+    rig.apply(
+        on=spec(97, cgroups=busy), off=off_cpu_spec(cgroups=busy), other=spec(97, cgroups=idle)
+    )
+    yard.start("busy", "split")
+    Sleeper(yard, "busy", "pingpong", 1000).workload.go()
+    rig.wait_for_samples("on", 5)
+    assert "LedgerImbalance" not in rig.notices("on")
+
+    rig.sampler.maps.stages.delete(shared.STAGE_RECORD)
+    rig.sampler.hook.stages.delete(shared.STAGE_UNWIND)
+    rig.wait(lambda: ledger_of(rig.report("on").measurement).missed, "missed ticks")
+    rig.wait(lambda: block_ledger_of(rig.report("off").measurement).missed, "missed blocks")
+    assert "tail call" in rig.notices("on")["LedgerImbalance"]
+    rig.expects_imbalance = True
+    other = ledger_of(rig.stop()["other"].measurement)
+    assert other.filtered == other.ticks > 0
+    assert rig.profiles["on"].ledger.missed and rig.blocks["off"].ledger.missed
+
+
+@pytest.mark.parametrize("stage", ["UNWIND", "USER_STACK", "FRAME_POINTERS", "RECORD"])
+def test_each_such_tick_is_counted(yard, stage):
+    target, asleep = yard.start("app", "split"), yard.hold("app", "true")
+    with bare_sampler() as sampler:
+        sampler.maps.stages.delete(getattr(shared, f"STAGE_{stage}"))
+        plan = plan_of(p=slot_for(target.pid, 499), witness=slot_for(asleep.pid, 499))
+        sampler.swap(plan)
+        ledgers = {"p": Ledger(), "witness": Ledger()}
+        while ledgers["p"].ticks - ledgers["p"].filtered < 10:
+            time.sleep(0.05)
+            for name, reading in sampler.swap(plan).policies.items():
+                ledgers[name] = sum(reading.ledgers.values(), ledgers[name])
+    ticks, filtered = ledgers["p"].ticks, ledgers["p"].filtered
+    assert ledgers == {
+        "p": Ledger(ticks, filtered, missed=ticks - filtered),
+        "witness": Ledger(ticks, filtered=ticks),
+    }
+
+
+def test_so_is_a_sample_that_a_stream_buffer_loses(yard, monkeypatch):
+    """Injected fault: the buffer gives nothing back."""
+    target = yard.start("app", "split")
+    with bare_sampler() as sampler:
+        sampler.swap(plan_of(p=slot_for(target.pid, 499, pages=64)))
+        monkeypatch.setattr("fleetprof_agent.collectors.buffers.Stream.read", lambda _: ([], []))
+        until_s = time.clock_gettime(~target.pid << 3 | 2) + 0.1
+        while time.clock_gettime(~target.pid << 3 | 2) < until_s:
+            time.sleep(0.05)
+        ledger = sum(sampler.swap(Plan()).policies["p"].ledgers.values(), Ledger())
+    assert (ledger.recorded, ledger.balanced) == (0, True) and ledger.missed > 0
+
+
+def test_the_lost_end_of_a_long_block_is_a_drop_of_its_own_policy_alone(yard):
+    """Injected fault: the ring is gone. The policies have changed places since the block began."""
+    gated, asleep = yard.hold("app", "sleep", "infinity"), yard.hold("app", "true")
+    with bare_sampler() as sampler:
+        sampler.load_hook()
+        own, other = slot_for(gated.pid, blocks=BLOCKS), slot_for(asleep.pid, blocks=BLOCKS)
+        sampler.swap(plan_of(own=own, other=other))
+        gated.go()
+        status = Path(f"/proc/{gated.pid}/stat")
+        wait_for(lambda: "(sleep) S" in status.read_text() and sampler.hook.blocks.read_all()[0])
+        sampler.swap(plan := plan_of(other=other, own=own))
+        sampler.maps.rings.delete(sampler._active.index)
+        gated.kill()
+        readings = sampler.swap(plan).policies
+    lost = {
+        name: sum(ledger.buffer_full for ledger in reading.off_cpu.ledgers.values())
+        for name, reading in readings.items()
+    }
+    assert lost["own"] > 0 == lost["other"]
