@@ -23,8 +23,8 @@ from benchmarks.bench import Row, print_table, process_cpu_ns, resident_bytes
 from fleetprof.api import agent_pb2, profile_request, protocol, reply
 from fleetprof.api.agent_pb2 import AgentMessage, UploadPart
 from fleetprof.errors import FleetprofError
-from fleetprof_operator.kube.credentials import Credentials
 from fleetprof_operator.kube.client import NODES, Kube
+from fleetprof_operator.kube.credentials import Credentials
 from fleetprof_operator.metrics import Metrics
 from tools.localcluster import gateway
 from tools.localcluster.cluster import API_SERVER_URL, Cluster

@@ -23,13 +23,13 @@ from benchmarks.solo import Ground, SoloAgent
 from fleetprof.api import names
 from fleetprof.api.policy import parse_spec
 from fleetprof.errors import FleetprofError
-from fleetprof_client.planning.costs import BENCHMARK, FILE_NAME, parse_costs, rewritten
-from fleetprof_client.planning.trials import TRIALS, Observed, Trial, line, sampling_costs, staged
 from fleetprof.profiles.pprof import read_profile
 from fleetprof.verdict.figures import ledger_of
 from fleetprof.verdict.fitting import COLD_HZ, WARM_HZ, fixed_ns
-from fleetprof_agent.engine.profiler import Options
 from fleetprof_agent.control.recording import Recording
+from fleetprof_agent.engine.profiler import Options
+from fleetprof_client.planning.costs import BENCHMARK, FILE_NAME, parse_costs, rewritten
+from fleetprof_client.planning.trials import TRIALS, Observed, Trial, line, sampling_costs, staged
 from tools import host
 
 COSTS = host.CHECKOUT / "client/fleetprof_client/planning" / FILE_NAME

@@ -5,11 +5,11 @@ import string
 import time
 from collections import Counter
 
-from fleetprof_client.planning.model import FUNCTIONS
-from fleetprof_client.planning.trials import line
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Frame, FrameKind, Interval, Profile, Stack
 from fleetprof.profiles.pprof import encode
+from fleetprof_client.planning.model import FUNCTIONS
+from fleetprof_client.planning.trials import line
 
 _STACKS, _SHALLOW, _DEEP, _TIMESTAMPS = 3000, 16, 64, 40
 _CALLEES, _PROCESSES, _THREADS = 4, 20, 8

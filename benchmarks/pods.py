@@ -14,12 +14,12 @@ from pathlib import Path
 from benchmarks.bare_pods import account_that_lists_pods, create_pods
 from benchmarks.bench import Row, require_cgroup_mount
 from fleetprof.api.policy import parse_spec
-from fleetprof_agent.system.api_server import ApiServer
-from fleetprof_agent.engine.loop import Engine
 from fleetprof_agent.engine.assigned import AssignedPolicy
-from fleetprof_agent.targets.pods.feed import PodFeed
+from fleetprof_agent.engine.loop import Engine
 from fleetprof_agent.engine.profiler import Options
+from fleetprof_agent.system.api_server import ApiServer
 from fleetprof_agent.system.cgroups import CgroupTree
+from fleetprof_agent.targets.pods.feed import PodFeed
 from tools.localcluster.cluster import Cluster
 
 _PODS, _ROUNDS, _WITHIN_S = 110, 10, 2.0

@@ -10,15 +10,15 @@ from pathlib import Path
 
 from benchmarks.bench import Row
 from fleetprof.errors import FleetprofError
-from fleetprof_agent.worker.disk import DiskCache
-from fleetprof_agent.worker.scheduler import JobScheduler
-from fleetprof_agent.worker.products import Outcome
-from fleetprof_agent.worker.tasks import Callback, Search
 from fleetprof_agent.process.files import Descriptor
-from fleetprof_agent.runtimes.perfmap.maps import PERF_MAP
-from fleetprof_agent.symbols.loader import SYMBOLS
 from fleetprof_agent.process.mappings import BinaryCache, read_process
 from fleetprof_agent.process.symbol_table import SymbolTable
+from fleetprof_agent.runtimes.perfmap.maps import PERF_MAP
+from fleetprof_agent.symbols.loader import SYMBOLS
+from fleetprof_agent.worker.disk import DiskCache
+from fleetprof_agent.worker.products import Outcome
+from fleetprof_agent.worker.scheduler import JobScheduler
+from fleetprof_agent.worker.tasks import Callback, Search
 
 MAP_ENTRIES = 100_000
 
@@ -39,10 +39,13 @@ def _node(scheduler: JobScheduler, path: str) -> Iterator[Row]:
         image = read_process(os.getpid(), scheduler.binaries)
     assert image is not None
     binaries = {each.binary.path: each.binary for each in image.mappings}
-    yield _row("start the worker", lambda done: scheduler.request(binaries["[vdso]"], SYMBOLS, done))
+    yield _row(
+        "start the worker", lambda done: scheduler.request(binaries["[vdso]"], SYMBOLS, done)
+    )
     for _ in range(2):
         yield _row(
-            "read and demangle `node`", lambda done: scheduler.request(binaries[path], SYMBOLS, done)
+            "read and demangle `node`",
+            lambda done: scheduler.request(binaries[path], SYMBOLS, done),
         )
 
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 from benchmarks.bench import require_cgroup_mount
 from benchmarks.solo import Ground
-from fleetprof_agent.system import host
-from fleetprof_agent.system.meter import Meter
-from fleetprof_agent.worker.scheduler import JobScheduler
 from fleetprof_agent.collectors.plan import BlockSettings, Plan, Slot
 from fleetprof_agent.collectors.sampler import Sampler
 from fleetprof_agent.process.binaries import BinaryCache
+from fleetprof_agent.system import host
+from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.targets.resolver import Resolved
+from fleetprof_agent.worker.scheduler import JobScheduler
 
 _STACKS = 16384
 

@@ -27,7 +27,9 @@ def run() -> Iterator[Row]:
                 agent = SoloAgent(ground, stack, max_node_tax="100%")
                 _warm_up(ground, agent, cpus)
                 for depth, rate_hz in itertools.product(_DEPTHS, _RATES_HZ):
-                    with spinners(ground, "target" if depth else "bystander", cpus, 130) as accounts:
+                    with spinners(
+                        ground, "target" if depth else "bystander", cpus, 130
+                    ) as accounts:
                         sampling = {"frequencyHz": rate_hz, "stackDepth": depth or 64}
                         found = compare(agent, accounts, sampling=sampling, budget=_FLAG_NOTHING)
                         results[len(cpus), rate_hz, depth].append(found)

@@ -28,8 +28,8 @@ from fleetprof.profiles.stored import Stored
 from fleetprof_agent.store.child import working_on
 from fleetprof_agent.store.jobs import MergeJob, Source
 from fleetprof_agent.store.maintenance import Maintenance
-from fleetprof_agent.store.queries import Queries
 from fleetprof_agent.store.profile_store import ProfileStore
+from fleetprof_agent.store.queries import Queries
 from fleetprof_cli.options.profile_disk import default_bytes
 
 _HZ, _INTERVAL_S, _HOUR_S, _DAY_S = 19, 10, 3600, 86_400

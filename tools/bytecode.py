@@ -1,9 +1,9 @@
 """Compiles the BPF programs once, for all the agents that the tests start, and for the guest."""
 
-from fleetprof_agent.worker.disk import DiskCache
 from fleetprof_agent.bpfload.btf import OFFSET_NAMES, SWITCH_OFFSET_NAMES
 from fleetprof_agent.bpfload.compiler import CACHE_VARIABLE, compiled
 from fleetprof_agent.bpfload.linker import HOST_CONSTANTS, NAMESPACE_CONSTANTS
+from fleetprof_agent.worker.disk import DiskCache
 from tools import host
 
 

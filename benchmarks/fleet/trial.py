@@ -15,8 +15,8 @@ from benchmarks.fleet.stage import POLICY_COUNT, Stage, until
 from fleetprof.api.names import NODE_KIND
 from fleetprof.errors import FleetprofError
 from fleetprof.verdict.conditions import OVER_BUDGET, READY
-from fleetprof_operator.status.changes import HEARTBEAT_S, Cause, heartbeat_after
 from fleetprof_operator.kube.client import MERGE_PATCH, POLICIES, PROFILING_NODES, Resource
+from fleetprof_operator.status.changes import HEARTBEAT_S, Cause, heartbeat_after
 
 _PATIENCE_S = 180.0
 _WRITING_PATIENCE_S = 900.0

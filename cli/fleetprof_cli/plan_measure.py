@@ -10,12 +10,12 @@ from fleetprof.api import agent_pb2
 from fleetprof.api.policy import parse_spec
 from fleetprof.api.protocol import State
 from fleetprof.errors import FleetprofError
-from fleetprof_client.planning.costs import THIS_HOST, Costs
-from fleetprof_client.planning.trials import TRIALS, Observed, Trial, sampling_costs, staged
 from fleetprof.verdict.figures import ledger_of
 from fleetprof.verdict.fitting import fixed_ns
-from fleetprof_agent.engine.profiler import Options
 from fleetprof_agent.control.recording import Recording
+from fleetprof_agent.engine.profiler import Options
+from fleetprof_client.planning.costs import THIS_HOST, Costs
+from fleetprof_client.planning.trials import TRIALS, Observed, Trial, sampling_costs, staged
 
 _RUN_S = 3.0
 

@@ -20,20 +20,20 @@ from fleetprof.api.protocol import State
 from fleetprof.api.status import Condition, NodeEntry
 from fleetprof.api.units import parse_percent
 from fleetprof.errors import BadInputError, FleetprofError
+from fleetprof.escaping import printable
 from fleetprof.private_files import give_to_caller, write_privately
 from fleetprof.profiles.model import Profile, ProfileKind
 from fleetprof.profiles.pprof import SUFFIX, write_profile
-from fleetprof.escaping import printable
 from fleetprof.short_names import short_name
 from fleetprof.verdict.aliasing import aliasing_risk
 from fleetprof.verdict.conditions import BUDGET_CONDITIONS, NOT_MEASURED, OVER_BUDGET, THROTTLED
 from fleetprof.verdict.idle import why_empty
 from fleetprof.verdict.node import manner, node_entry, notices_of
 from fleetprof.verdict.quality import quality_lines
-from fleetprof_agent.engine.profiler import Options
 from fleetprof_agent.control.recording import Recorded, Recording
-from fleetprof_agent.targets.command import HeldCommand
+from fleetprof_agent.engine.profiler import Options
 from fleetprof_agent.process.stat import read_stat
+from fleetprof_agent.targets.command import HeldCommand
 from fleetprof_cli.earlier_recordings import set_aside
 from fleetprof_cli.exits import FlaggedError
 

@@ -12,19 +12,19 @@ import click
 
 from fleetprof.api.protocol import GapReason
 from fleetprof.errors import BadInputError
+from fleetprof.escaping import printable
 from fleetprof.profiles import merge
 from fleetprof.profiles.coverage import Coverage, Missing, describe_missing
-from fleetprof_client.formats.foreign import decode_any
 from fleetprof.profiles.header import NewerVersionError
 from fleetprof.profiles.model import Profile
 from fleetprof.profiles.packed import SUFFIX as PACKED
 from fleetprof.profiles.packed.reader import MAX_STACKS_BYTES
 from fleetprof.profiles.pprof import SUFFIX, read_profile
-from fleetprof_client.reporters import wording
-from fleetprof.escaping import printable
-from fleetprof_client.reporters.totals import Totals
 from fleetprof_cli.exits import FlaggedError
 from fleetprof_cli.window_folders import LOST_BY_AGENT, each_sample_once
+from fleetprof_client.formats.foreign import decode_any
+from fleetprof_client.reporters import wording
+from fleetprof_client.reporters.totals import Totals
 
 
 def warn(notice: str) -> None:

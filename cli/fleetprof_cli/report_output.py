@@ -12,6 +12,7 @@ import click
 from fleetprof.errors import BadInputError
 from fleetprof.private_files import write_privately
 from fleetprof.profiles.model import Profile
+from fleetprof_cli.report_input import refuse_if_lossy, refuse_if_partial, warn
 from fleetprof_client.reporters import wording
 from fleetprof_client.reporters.diff import diff_folded_lines, diff_json, diff_lines
 from fleetprof_client.reporters.flamegraph import flamegraph_html
@@ -20,7 +21,6 @@ from fleetprof_client.reporters.speedscope import Timelines, speedscope_json
 from fleetprof_client.reporters.svg import flamegraph_svg
 from fleetprof_client.reporters.top import top_json, top_lines
 from fleetprof_client.reporters.totals import Totals
-from fleetprof_cli.report_input import refuse_if_lossy, refuse_if_partial, warn
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

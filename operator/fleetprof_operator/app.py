@@ -13,18 +13,18 @@ from typing import Any
 from fleetprof import __version__
 from fleetprof.daemon.descriptors import allow_many_descriptors
 from fleetprof.daemon.probes import serve_probes
-from fleetprof_operator.kube.election import Election
-from fleetprof_operator.fetch.audit import Audit
-from fleetprof_operator.fetch.service import FetchService
-from fleetprof_operator.state.fleet import Fleet
-from fleetprof_operator.kube.client import ApiError, Kube
-from fleetprof_operator.metrics import Metrics
-from fleetprof_operator.options import Options
-from fleetprof_operator.fetch.readers import Readers
 from fleetprof_operator.channel.server import ControlServer, Security
-from fleetprof_operator.term import Term, check_access
 from fleetprof_operator.channel.tls.renewal import CertificateRenewer
 from fleetprof_operator.channel.tokens import Tokens
+from fleetprof_operator.fetch.audit import Audit
+from fleetprof_operator.fetch.readers import Readers
+from fleetprof_operator.fetch.service import FetchService
+from fleetprof_operator.kube.client import ApiError, Kube
+from fleetprof_operator.kube.election import Election
+from fleetprof_operator.metrics import Metrics
+from fleetprof_operator.options import Options
+from fleetprof_operator.state.fleet import Fleet
+from fleetprof_operator.term import Term, check_access
 
 __all__ = ["Options", "run"]
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
 from fleetprof.errors import FleetprofError
-from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.kube.client import PROFILING_NODES, ApiError, Kube
 from fleetprof_operator.metrics import Metrics
-from fleetprof_operator.status.node_writer import NodeWriter
 from fleetprof_operator.options import Options
-from fleetprof_operator.status.policy_writer import PolicyWriter
+from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.sources import Sources
+from fleetprof_operator.status.node_writer import NodeWriter
+from fleetprof_operator.status.policy_writer import PolicyWriter
 
 
 class Term:

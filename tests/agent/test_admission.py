@@ -4,11 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fleetprof.api.policy import parse_spec
-from fleetprof_agent.engine.admission import NodeCapacity, DesiredSampling, admit
-from fleetprof_agent.engine.growth import Size
-from fleetprof_agent.system.host import Limits, parse_cpu_list
 from fleetprof_agent.collectors.buffers import stream_bytes
 from fleetprof_agent.collectors.maps import BYTES_PER_COUNT
+from fleetprof_agent.engine.admission import DesiredSampling, NodeCapacity, admit
+from fleetprof_agent.engine.growth import Size
+from fleetprof_agent.system.host import Limits, parse_cpu_list
 from fleetprof_agent.targets.resolver import Resolved
 from tests.support.rig import spec
 
@@ -18,7 +18,9 @@ EVERYTHING = Resolved(everything=True)
 
 def wish(targets=EVERYTHING, **settings):
     parsed = parse_spec(spec(all=True, **settings))
-    return DesiredSampling(parsed, targets, Size(parsed.collection.max_stacks, parsed.collection.buffer_pages))
+    return DesiredSampling(
+        parsed, targets, Size(parsed.collection.max_stacks, parsed.collection.buffer_pages)
+    )
 
 
 def test_cpu_lists_may_have_gaps():
@@ -35,22 +37,27 @@ def test_a_large_quota_at_a_low_rate_allocates_little():
 
 def test_a_policy_without_targets_takes_no_place():
     wishes = {f"idle{n}": wish(Resolved()) for n in range(40)} | {"last": wish()}
-    states = [each.state for each in admit(wishes, NodeCapacity(LIMITS, True, 64 << 20)).decisions.values()]
+    states = [
+        each.state
+        for each in admit(wishes, NodeCapacity(LIMITS, True, 64 << 20)).decisions.values()
+    ]
     assert states == ["NoTargets"] * 40 + ["Profiling"]
 
 
 def test_too_many_targets_refuse_the_later_policy():
     many = Resolved(cgroups=frozenset(range(1000)))
-    decisions = admit({n: wish(many) for n in range(9)}, NodeCapacity(LIMITS, True, 64 << 20)).decisions
+    decisions = admit(
+        {n: wish(many) for n in range(9)}, NodeCapacity(LIMITS, True, 64 << 20)
+    ).decisions
     assert [decisions[n].state for n in range(9)] == ["Profiling"] * 8 + ["Failed"]
     assert decisions[8].notices[0].reason == "NodeFull"
 
 
 def test_depth_is_limited_only_where_the_kernel_walks_the_stack():
     for walks_itself, depth in ((True, 512), (False, 126)):
-        decision = admit({"p": wish(depth=512)}, NodeCapacity(LIMITS, walks_itself, 64 << 20)).decisions[
-            "p"
-        ]
+        decision = admit(
+            {"p": wish(depth=512)}, NodeCapacity(LIMITS, walks_itself, 64 << 20)
+        ).decisions["p"]
         assert decision.slot.stack_depth == depth
         assert bool(decision.notices) is not walks_itself
 

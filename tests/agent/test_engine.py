@@ -7,8 +7,7 @@ import os
 import pytest
 
 from fleetprof.verdict.figures import cpu_tax
-from fleetprof_agent.collectors import sampler
-from fleetprof_agent.collectors import stacks
+from fleetprof_agent.collectors import sampler, stacks
 from fleetprof_agent.collectors.oncpu import timers
 from fleetprof_agent.collectors.stacks import RawStack
 from tests.support import not_emulated

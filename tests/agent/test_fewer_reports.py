@@ -7,9 +7,9 @@ import pytest
 
 from fleetprof.api import agent_pb2
 from fleetprof.daemon.address import Address
-from fleetprof_agent.engine.loop import MAX_SLEEP_S
 from fleetprof_agent.control.link import Link
 from fleetprof_agent.engine.assigned import PolicyState, order_from
+from fleetprof_agent.engine.loop import MAX_SLEEP_S
 from fleetprof_agent.engine.snapshot import PolicyFacts, Snapshot
 from tests.support.scripted_agent import breach, measurement, obedient, throttled
 from tests.support.scripted_operator import ScriptedOperator

@@ -10,10 +10,10 @@ from fleetprof.errors import FleetprofError
 from fleetprof.private_files import write_privately
 from fleetprof_agent.accounting.account import Account
 from fleetprof_agent.budgets.enforcer import Breach
-from fleetprof_agent.system.host import boot_id
+from fleetprof_agent.control.state import StateFolder
 from fleetprof_agent.engine.assigned import PolicyState, order_from, orders_from
 from fleetprof_agent.engine.snapshot import PolicyFacts
-from fleetprof_agent.control.state import StateFolder
+from fleetprof_agent.system.host import boot_id
 
 
 def assigned(spec_json='{"target":{"pids":[7]}}', **fields):

@@ -7,10 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from fleetprof.errors import BadInputError
-from fleetprof_cli.commands import operator
-from fleetprof_cli.commands import plan
-from fleetprof_cli.commands import record
-from fleetprof_cli.commands import validate
+from fleetprof_cli.commands import operator, plan, record, validate
 from fleetprof_cli.options.cluster import policy_name
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from fleetprof_client.kube import cluster as client
 from fleetprof_cli.main import main
+from fleetprof_client.kube import cluster as client
 from tests.support.faulty_api import write_kubeconfig
 from tests.support.policies import apply_policy
 from tools.localcluster.cluster import API_SERVER_URL

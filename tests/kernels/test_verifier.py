@@ -7,14 +7,14 @@ from unittest import mock
 
 import pytest
 
+from fleetprof_agent.bpfload import linker
+from fleetprof_agent.bpfload.layout import BPF_FOLDER
+from fleetprof_agent.collectors.offcpu.hook import Hook
+from fleetprof_agent.collectors.sampler import Sampler
+from fleetprof_agent.process.binaries import BinaryCache
 from fleetprof_agent.system import host
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.worker.scheduler import JobScheduler
-from fleetprof_agent.bpfload import linker
-from fleetprof_agent.collectors.offcpu.hook import Hook
-from fleetprof_agent.bpfload.layout import BPF_FOLDER
-from fleetprof_agent.collectors.sampler import Sampler
-from fleetprof_agent.process.binaries import BinaryCache
 from tests.support.settings import changed
 
 pytestmark = pytest.mark.bpf
@@ -50,7 +50,9 @@ def accepted(request, monkeypatch):
 
 
 def new_sampler(meter):
-    return contextlib.closing(Sampler(JobScheduler(BinaryCache()), meter, lambda _: None, MAP_BYTES))
+    return contextlib.closing(
+        Sampler(JobScheduler(BinaryCache()), meter, lambda _: None, MAP_BYTES)
+    )
 
 
 def test_all_programs_are_accepted_for_ticks_and_for_blocks(accepted):

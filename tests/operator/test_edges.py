@@ -6,10 +6,10 @@ import pytest
 
 from fleetprof.errors import BadInputError
 from fleetprof_operator.kube import cache as mirror
-from fleetprof_operator.status.changes import heartbeat_after
-from fleetprof_operator.kube.credentials import Credentials
-from fleetprof_operator.status.events import Allowance
 from fleetprof_operator.kube.client import NODES
+from fleetprof_operator.kube.credentials import Credentials
+from fleetprof_operator.status.changes import heartbeat_after
+from fleetprof_operator.status.events import Allowance
 from tests.support.faulty_api import write_kubeconfig
 
 

@@ -11,14 +11,13 @@ from fleetprof.api.agent_pb2 import CpuLedger, Measurement
 from fleetprof.api.status import MAX_STATUS_NODES
 from fleetprof.verdict.figures import ledger_of
 from fleetprof.verdict.idle import idleness
-from fleetprof_operator.status import node_writer
-from fleetprof_operator.status import policy_writer
 from fleetprof_operator.channel.assignment import assignment_for, identity
-from fleetprof_operator.state.fleet import AWAITED_CROWD, CROWD, CROWD_WITHIN_S, LARGE, SMALL_AGAIN
 from fleetprof_operator.metrics import Metrics
+from fleetprof_operator.state.fleet import AWAITED_CROWD, CROWD, CROWD_WITHIN_S, LARGE, SMALL_AGAIN
+from fleetprof_operator.state.reports import Reading
+from fleetprof_operator.status import node_writer, policy_writer
 from fleetprof_operator.status.node_status import node_gist
 from fleetprof_operator.status.pacing import ROUND_S, SWEEP_MS_AT_ONCE, SWEEP_MS_PER_S, Agenda
-from fleetprof_operator.state.reports import Reading
 from tests.support.scripted_agent import measurement, throttled
 from tests.support.simulated_fleet import SimulatedFleet
 

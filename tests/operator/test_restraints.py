@@ -7,10 +7,10 @@ import pytest
 
 from fleetprof.api import agent_pb2
 from fleetprof_operator.channel.bounds import bounded
-from fleetprof_operator.status.changes import node_change
 from fleetprof_operator.state.last_breach import last_breach
-from fleetprof_operator.status.node_status import node_gist
 from fleetprof_operator.state.resources import Moment
+from fleetprof_operator.status.changes import node_change
+from fleetprof_operator.status.node_status import node_gist
 from tests.support.scripted_agent import breach, budget_suspended, measurement, throttled
 from tests.support.simulated_fleet import EPOCH, SimulatedFleet
 

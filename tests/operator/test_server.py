@@ -12,8 +12,8 @@ import pytest
 from fleetprof.api.agent_pb2 import AgentMessage, CpuLedger, Hello, Measurement, Report
 from fleetprof.daemon.address import Address
 from fleetprof_operator.channel.bounds import bounded
-from fleetprof_operator.metrics import Metrics
 from fleetprof_operator.channel.server import ControlServer
+from fleetprof_operator.metrics import Metrics
 from tests.support.relay import Relay
 from tests.support.scripted_agent import ScriptedAgent, open_stream
 from tests.support.simulated_fleet import SimulatedFleet

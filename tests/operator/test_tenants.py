@@ -8,7 +8,6 @@ from fleetprof.api import agent_pb2
 from fleetprof.api.caps import MAX_TENANT_POLICIES, Caps
 from fleetprof.api.policy import spec_from_json
 from fleetprof.api.status import ProfilingNodeStatus
-from fleetprof_operator.status.node_status import node_status
 from fleetprof_operator.state.tenants import (
     CHANGE_REFILL_S,
     MAX_IDLE_IN_NAMESPACE,
@@ -16,6 +15,7 @@ from fleetprof_operator.state.tenants import (
     SPARE_CHANGES,
     Tenants,
 )
+from fleetprof_operator.status.node_status import node_status
 from tests.support.scripted_agent import measurement, throttled
 from tests.support.simulated_fleet import SimulatedFleet
 

@@ -10,9 +10,9 @@ import importlib
 import subprocess
 from pathlib import Path
 
+from fleetprof_agent.symbols.kallsyms import KALLSYMS
 from fleetprof_agent.worker import builder
 from fleetprof_agent.worker.jobs import Answer, Source, Status
-from fleetprof_agent.symbols.kallsyms import KALLSYMS
 from tools.idle_timer import idle_timer
 from tools.kernels import shelf
 
@@ -58,8 +58,8 @@ def keep_the_scheduler_unpatched():
 
 
 def accommodate():
-    from fleetprof_agent.control import recording
     from fleetprof_agent.budgets.preparation import PreparationPace
+    from fleetprof_agent.control import recording
     from fleetprof_agent.pipeline import writer
     from fleetprof_agent.system.pacing import Pace
 

@@ -10,16 +10,16 @@ from fleetprof.api.policy import parse_spec
 from fleetprof.api.spec_model import validate
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Frame, Interval, Stack
-from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.collectors.stacks import RawStack
+from fleetprof_agent.engine.assigned import AssignedPolicy
 from fleetprof_agent.export.exporter import Exporter
 from fleetprof_agent.export.settings import Settings
 from fleetprof_agent.pipeline.writer import IntervalPart
-from fleetprof_agent.engine.assigned import AssignedPolicy
-from fleetprof_agent.targets.pods.names import Identity
-from fleetprof_agent.targets.pods.selection import Scope
-from fleetprof_agent.collectors.stacks import RawStack
 from fleetprof_agent.store.merging import merged
 from fleetprof_agent.store.profile_store import ProfileStore
+from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.targets.pods.names import Identity
+from fleetprof_agent.targets.pods.selection import Scope
 from tests.support.waiting import wait_for
 
 START_NS, DURATION_NS = (int(time.time()) - 1200) * 10**9, 10**10

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 from fleetprof.api import reply
 from fleetprof.api.agent_pb2 import Host, Report
 from fleetprof.api.profile_request import FORGERY
+from fleetprof_operator.channel.gate import Gate, Pass
+from fleetprof_operator.channel.refusals import RefusalLog
 from fleetprof_operator.fetch import uploads
 from fleetprof_operator.fetch.records import Records
 from fleetprof_operator.fetch.relay import Relay
 from fleetprof_operator.fetch.scope import Scope
-from fleetprof_operator.channel.gate import Gate, Pass
 from fleetprof_operator.metrics import Metrics
-from fleetprof_operator.channel.refusals import RefusalLog
 from fleetprof_operator.state.resources import Moment
 from tests.support.simulated_fleet import SimulatedFleet
 

@@ -6,8 +6,8 @@ import os
 import queue
 from dataclasses import replace
 
-from fleetprof_agent.worker.scheduler import JobScheduler
 from fleetprof_agent.process.mappings import BinaryCache, Owner, read_process
+from fleetprof_agent.worker.scheduler import JobScheduler
 from tests.support.products import product
 
 LARGE = 8 << 20

@@ -6,9 +6,9 @@ from fleetprof.api import reply
 from fleetprof.api.agent_pb2 import UploadEnd
 from fleetprof.profiles.model import Pod, Profile, ProfileKind, Stack
 from fleetprof.profiles.pprof import encode
+from fleetprof_cli.progress import Progress
 from fleetprof_client.fetch.gathering import gather
 from fleetprof_client.fetch.query import Query, Span
-from fleetprof_cli.progress import Progress
 from tests.support.profiles import MAIN, PRICE, START_NS, interval
 
 

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from fleetprof.api.policy import parse_spec
 from fleetprof.profiles.model import FrameKind, Profile, ProfileKind
-from fleetprof_agent.engine.loop import Engine
-from fleetprof_agent.engine.assigned import AssignedPolicy
-from fleetprof_agent.system.pacing import Pace
-from fleetprof_agent.engine.profiler import Options
 from fleetprof_agent.collectors.sampler import Sampler
+from fleetprof_agent.engine.assigned import AssignedPolicy
+from fleetprof_agent.engine.loop import Engine
+from fleetprof_agent.engine.profiler import Options
+from fleetprof_agent.system.pacing import Pace
 from tests.support.waiting import wait_for
 
 TIMEOUT_S = 120

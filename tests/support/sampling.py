@@ -1,8 +1,8 @@
 """Plans for the sampler alone, with no engine around it to name or write anything."""
 
-from fleetprof_agent.system import host
 from fleetprof_agent.collectors.plan import BlockSettings, Plan, Slot
 from fleetprof_agent.process.stat import read_stat
+from fleetprof_agent.system import host
 from fleetprof_agent.targets.resolver import Resolved
 
 BLOCKS = BlockSettings(10**6, 1, "")

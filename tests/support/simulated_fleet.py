@@ -5,11 +5,11 @@ from datetime import UTC, datetime, timedelta
 from fleetprof.api import agent_pb2
 from fleetprof_operator.channel.assignment import assignment_for
 from fleetprof_operator.channel.bounds import bounded
+from fleetprof_operator.state.fleet import Fleet
+from fleetprof_operator.state.resources import Moment
 from fleetprof_operator.status.changes import HEARTBEAT_S, policy_change
 from fleetprof_operator.status.events import events_between
-from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.status.policy_status import policy_status
-from fleetprof_operator.state.resources import Moment
 from tests.support.scripted_agent import obedient
 
 EPOCH = datetime(2026, 1, 5, 10, tzinfo=UTC)

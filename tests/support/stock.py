@@ -9,8 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from fleetprof_agent.worker.products import UnusableError
 from fleetprof_agent.symbols.kallsyms import KALLSYMS
+from fleetprof_agent.worker.products import UnusableError
 from tests.support.emulation import file_key, kernel_key, shelve_table
 from tools.kernels import shelf
 

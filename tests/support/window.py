@@ -11,13 +11,12 @@ from fleetprof.coverage.record import SAMPLED, SOMETHING
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Frame, Interval, Pod, Profile, Stack
 from fleetprof.profiles.pprof import decode
-from fleetprof_agent.store import clock
-from fleetprof_agent.store import queries
+from fleetprof_agent.store import clock, queries
 from fleetprof_agent.store import profile_store as store
 from fleetprof_agent.store.maintenance import Maintenance
-from fleetprof_agent.store.recorder import Assigned, Seen
 from fleetprof_agent.store.policy_folder import folder_name
 from fleetprof_agent.store.profile_store import ProfileStore
+from fleetprof_agent.store.recorder import Assigned, Seen
 from tests.support.profiles import START_NS
 
 SECOND_NS, MINUTE, HOUR = 10**9, 60, 3600

@@ -57,7 +57,9 @@ def constraints(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("folder", "package"), [("bpf", "fleetprof_agent"), ("crds", "fleetprof_client")], ids=["bpf", "crds"]
+    ("folder", "package"),
+    [("bpf", "fleetprof_agent"), ("crds", "fleetprof_client")],
+    ids=["bpf", "crds"],
 )
 def test_the_wheel_carries_every_file_of(wheel, repository, folder, package):
     expected = {

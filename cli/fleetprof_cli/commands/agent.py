@@ -116,13 +116,13 @@ def command(
     max_profile_bytes = profile_disk_bytes(max_profile_disk, state_dir)
     require_linux("agent")
 
-    from fleetprof_agent.system.api_server import ApiServer
     from fleetprof_agent.control.daemon import DaemonOptions, run
-    from fleetprof_agent.targets.pods.feed import PodFeed
-    from fleetprof_agent.worker.disk import DiskCache
+    from fleetprof_agent.control.trust import TlsOptions, Trust
     from fleetprof_agent.engine.profiler import Options
     from fleetprof_agent.symbols.debug_files import DebugSources
-    from fleetprof_agent.control.trust import TlsOptions, Trust
+    from fleetprof_agent.system.api_server import ApiServer
+    from fleetprof_agent.targets.pods.feed import PodFeed
+    from fleetprof_agent.worker.disk import DiskCache
 
     export = None
     if export_config:

@@ -7,10 +7,10 @@ import click
 
 from fleetprof.api.names import OBJECT_NAME
 from fleetprof.profiles.model import ProfileKind
-from fleetprof_cli.options.cluster import cluster_options_with, policy_name
 from fleetprof_cli.delivery import Delivery, delivery_options
-from fleetprof_client.fetch.query import DEFAULT_SINCE, Query, checked, span_of, workload_filter
+from fleetprof_cli.options.cluster import cluster_options_with, policy_name
 from fleetprof_cli.progress import Progress
+from fleetprof_client.fetch.query import DEFAULT_SINCE, Query, checked, span_of, workload_filter
 
 
 @click.command("fetch")
@@ -75,8 +75,8 @@ def command(
     )
 
     # The Kubernetes library is slow to import, and neither --help nor a bad flag needs it.
-    from fleetprof_client.kube.cluster import Cluster
     from fleetprof_client.fetch.finding import fetch_named
+    from fleetprof_client.kube.cluster import Cluster
 
     with Progress() as progress:
         profile = fetch_named(Cluster(kubeconfig, context), name, query, progress)

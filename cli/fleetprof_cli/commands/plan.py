@@ -5,16 +5,15 @@ from typing import get_args
 import click
 
 from fleetprof.api.policy import DEFAULT_STACK_DEPTH, MAX_STACK_DEPTH, Mode, PolicySpec, parse_spec
-from fleetprof_client.manifests.policy_file import check_names_differ, read_policy_file
 from fleetprof.api.spec_model import FieldError
 from fleetprof.errors import BadInputError
-from fleetprof_client.planning import output
-from fleetprof_client.planning import wording
+from fleetprof_cli.exits import ExitCode
+from fleetprof_cli.options.host import percentage, require_linux
+from fleetprof_client.manifests.policy_file import check_names_differ, read_policy_file
+from fleetprof_client.planning import output, wording
 from fleetprof_client.planning.costs import stored_costs
 from fleetprof_client.planning.forecast import forecast
 from fleetprof_client.planning.model import MAX_POLICIES, Export, Fleet, Unwinder
-from fleetprof_cli.exits import ExitCode
-from fleetprof_cli.options.host import percentage, require_linux
 
 _MAX_NODES, _MAX_CORES, _MAX_DISTINCT_STACKS = 1_000_000, 8192, 10**9
 _OFF_CPU_UNKNOWN = (

@@ -11,10 +11,10 @@ from fleetprof.api.units import parse_duration
 from fleetprof.api.values import show
 from fleetprof.errors import BadInputError
 from fleetprof.profiles.model import ProfileKind
-from fleetprof_cli.options.cluster import checked_namespace, cluster_options_with
 from fleetprof_cli.delivery import Delivery, delivery_options
-from fleetprof_client.fetch.query import checked, kind_of
+from fleetprof_cli.options.cluster import checked_namespace, cluster_options_with
 from fleetprof_cli.progress import Progress
+from fleetprof_client.fetch.query import checked, kind_of
 
 _DEFAULT_HZ = 97
 _MAX_DURATION_S = 3600

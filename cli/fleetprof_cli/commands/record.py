@@ -8,9 +8,7 @@ import click
 
 from fleetprof.api.names import OBJECT_NAME
 from fleetprof.api.policy import PolicySpec, parse_spec
-from fleetprof_client.manifests.policy_file import check_names_differ, read_policy_file
 from fleetprof.api.spec_model import FieldError
-from fleetprof_client.manifests.standalone import check_runs_alone
 from fleetprof.api.units import parse_duration
 from fleetprof.errors import BadInputError
 from fleetprof_cli.options.host import (
@@ -20,6 +18,8 @@ from fleetprof_cli.options.host import (
     require_linux,
 )
 from fleetprof_cli.options.symbols import symbol_options, user_cache_dir
+from fleetprof_client.manifests.policy_file import check_names_differ, read_policy_file
+from fleetprof_client.manifests.standalone import check_runs_alone
 
 _DEFAULT_NAME = "profile"
 _FLAGS = {
@@ -135,10 +135,10 @@ def command(
         raise BadInputError("--min-block is for off-CPU profiles: add --profiles OffCPU")
     require_linux("record")
 
-    from fleetprof_agent.worker.disk import DiskCache
     from fleetprof_agent.engine.profiler import Options
     from fleetprof_agent.symbols.debug_files import DebugSources
     from fleetprof_agent.targets.command import HeldCommand
+    from fleetprof_agent.worker.disk import DiskCache
     from fleetprof_cli.recorder import check_processes, prepare_folder, record
 
     check_processes(pids)

@@ -7,9 +7,9 @@ import click
 
 from fleetprof.profiles.model import Profile, with_lines
 from fleetprof.profiles.pprof import SUFFIX, encode
-from fleetprof_client.reporters.speedscope import Timelines
 from fleetprof_cli.report_input import as_one, read_all, resolved
 from fleetprof_cli.report_output import LAYOUTS, View, layout_for, view_options, write_out
+from fleetprof_client.reporters.speedscope import Timelines
 
 
 @click.command("report")

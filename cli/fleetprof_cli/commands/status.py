@@ -65,12 +65,7 @@ def command(
 
     # The Kubernetes library is slow to import, and neither --help nor a bad flag needs it.
     from fleetprof_client.kube.cluster import Cluster
-    from fleetprof_client.overview import document
-    from fleetprof_client.overview import layout
-    from fleetprof_client.overview import output
-    from fleetprof_client.overview import text
-    from fleetprof_client.overview import watch
-    from fleetprof_client.overview import wording
+    from fleetprof_client.overview import document, layout, output, text, watch, wording
     from fleetprof_client.overview.feed import Feed
 
     feed = Feed(Cluster(kubeconfig, context), only, namespace)

@@ -8,6 +8,8 @@ import click
 from fleetprof.api.caps import Caps
 from fleetprof.api.describe import describe_spec
 from fleetprof.api.names import POD_POLICY_KIND, POLICY_KIND
+from fleetprof.errors import BadInputError
+from fleetprof_cli.exits import ExitCode
 from fleetprof_client.manifests.policy_file import (
     SOME_NAMESPACE,
     Policy,
@@ -16,8 +18,6 @@ from fleetprof_client.manifests.policy_file import (
     read_policy_file,
 )
 from fleetprof_client.manifests.standalone import check_runs_alone
-from fleetprof.errors import BadInputError
-from fleetprof_cli.exits import ExitCode
 
 
 @dataclass(frozen=True)

@@ -12,18 +12,18 @@ from fleetprof.api.status import PolicyStatus, Summary
 from fleetprof.api.units import format_percent, parse_percent
 from fleetprof.errors import FleetprofError
 from fleetprof.profiles.model import Profile, ProfileKind
-from fleetprof_client.reporters.wording import timestamp
 from fleetprof.verdict import conditions
 from fleetprof.verdict.conditions import counted
+from fleetprof_cli.delivery import Delivery
+from fleetprof_cli.exits import FlaggedError
+from fleetprof_cli.progress import Progress
 from fleetprof_client.capture.policy import START_S, Capture, Settings, condition
 from fleetprof_client.capture.workload import Workload
-from fleetprof_client.kube.cluster import Access, Cluster, ClusterError
-from fleetprof_cli.exits import FlaggedError
 from fleetprof_client.fetch.client import Client
-from fleetprof_cli.delivery import Delivery
 from fleetprof_client.fetch.gathering import gather
 from fleetprof_client.fetch.query import Query, Span
-from fleetprof_cli.progress import Progress
+from fleetprof_client.kube.cluster import Access, Cluster, ClusterError
+from fleetprof_client.reporters.wording import timestamp
 
 _STARTING_POLL_S = 0.25
 _POLL_S = 1.0

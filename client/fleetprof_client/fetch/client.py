@@ -10,8 +10,8 @@ import urllib3
 from fleetprof.api import profile_request as api
 from fleetprof.api.reply import Event, ReplyError, read_reply
 from fleetprof.errors import FleetprofError
-from fleetprof_client.kube.cluster import Access, Cluster, ClusterError, cause_of
 from fleetprof_client.fetch.query import Query
+from fleetprof_client.kube.cluster import Access, Cluster, ClusterError, cause_of
 
 _PATIENCE_S = 30.0
 _PAUSE_S = 1.0

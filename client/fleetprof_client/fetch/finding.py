@@ -9,17 +9,17 @@ from fleetprof.api.reply import Absence, Answer, Event, Plan
 from fleetprof.api.spec_model import nearest
 from fleetprof.api.values import show
 from fleetprof.errors import BadInputError
+from fleetprof.escaping import printable
 from fleetprof.profiles.coverage import some_names
 from fleetprof.profiles.model import Profile, ProfileKind
-from fleetprof.escaping import printable
-from fleetprof_client.kube.cluster import Access, Body, Cluster, ClusterError
 from fleetprof_cli.options.cluster import PolicyName
+from fleetprof_cli.progress import Progress
 from fleetprof_client.fetch.client import Client
 from fleetprof_client.fetch.gathering import gather
 from fleetprof_client.fetch.query import Query
 from fleetprof_client.fetch.spelling import Spelling
+from fleetprof_client.kube.cluster import Access, Body, Cluster, ClusterError
 from fleetprof_client.overview.objects import label_of, reference
-from fleetprof_cli.progress import Progress
 
 _MAX_HELD = 1000
 _MAX_LABEL = 317

@@ -18,8 +18,8 @@ from fleetprof.api.workloads import workload_of
 from fleetprof.errors import BadInputError
 from fleetprof.profiles.coverage import Coverage
 from fleetprof.profiles.model import Pod, Profile
-from fleetprof_client.kube.cluster import Access, Body, Cluster, ClusterError
 from fleetprof_client.fetch.query import Query
+from fleetprof_client.kube.cluster import Access, Body, Cluster, ClusterError
 
 _MAX_SUGGESTED = 1000
 _PAGE, _MAX_PAGES = 500, 4

@@ -7,13 +7,13 @@ from google.protobuf.message import DecodeError
 
 from fleetprof.errors import BadInputError
 from fleetprof.profiles import pprof_pb2
-from fleetprof_client.formats.folded_reader import from_folded
 from fleetprof.profiles.header import PREFIX
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import SAMPLES, Frame, FrameKind, Interval, Profile, Stack, unnamed
 from fleetprof.profiles.packed.reader import decode_packed
 from fleetprof.profiles.packed.sections import MAGIC
 from fleetprof.profiles.pprof_reader import content_of, from_message
+from fleetprof_client.formats.folded_reader import from_folded
 
 MAX_FRAMES = 50_000_000
 

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from fleetprof.api import names
-from fleetprof_client.manifests.documents import LinedList, LineError, line_of, read_documents
 from fleetprof.api.policy import PIDS_NEED_NODES, PolicySpec, lacks_node_names
 from fleetprof.api.spec_model import FieldError, SpecModel, nearest, validate
 from fleetprof.api.tenant_policy import TenantSpec
 from fleetprof.api.values import show
 from fleetprof.errors import BadInputError
+from fleetprof_client.manifests.documents import LinedList, LineError, line_of, read_documents
 
 MAX_FILE_BYTES = 1 << 20
 SOME_NAMESPACE = "default"

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from fleetprof.api.names import POD_POLICY_KIND
-from fleetprof_client.manifests.policy_file import Policy
 from fleetprof.errors import BadInputError
+from fleetprof_client.manifests.policy_file import Policy
 
 
 def check_runs_alone(policies: Iterable[Policy]) -> None:

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fleetprof.api.status import format_time
-from fleetprof_client.overview import document
-from fleetprof_client.overview import wording
+from fleetprof_client.overview import document, wording
 from fleetprof_client.overview.layout import Span
 from fleetprof_client.overview.model import NodeView, Note, Overview, Placement, PolicyView
 from fleetprof_client.overview.objects import reference

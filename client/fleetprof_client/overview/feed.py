@@ -21,8 +21,8 @@ from fleetprof.api.names import (
 from fleetprof.api.spec_model import nearest
 from fleetprof.api.values import show
 from fleetprof.errors import BadInputError, FleetprofError
-from fleetprof_client.kube.cluster import Body, Cluster, ClusterError
 from fleetprof_cli.options.cluster import PolicyName
+from fleetprof_client.kube.cluster import Body, Cluster, ClusterError
 from fleetprof_client.overview.judge import overview_of
 from fleetprof_client.overview.model import Overview
 from fleetprof_client.overview.objects import Node, Policy, label_of, read_node, read_policy

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fleetprof.api.policy import PolicySpec
-from fleetprof_client.planning import memory
-from fleetprof_client.planning import model
+from fleetprof.verdict.fitting import MARGIN
+from fleetprof_client.planning import memory, model
 from fleetprof_client.planning.costs import Costs
 from fleetprof_client.planning.model import Fleet, Load, Tax, Traffic
-from fleetprof.verdict.fitting import MARGIN
 
 
 @dataclass(frozen=True)

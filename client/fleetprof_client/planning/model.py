@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from fleetprof.api.policy import DEFAULT_STACK_DEPTH, MAX_FREQUENCY_HZ, PolicySpec
-from fleetprof_client.planning.costs import Costs
 from fleetprof.verdict.fitting import coldness
 from fleetprof.verdict.remedies import highest_rate_up_to
+from fleetprof_client.planning.costs import Costs
 
 Unwinder = Literal["FramePointer", "Dwarf"]
 Export = Literal["pprof", "otlp"]

@@ -5,13 +5,11 @@ import textwrap
 from collections.abc import Iterator
 
 from fleetprof.api.units import format_percent
-from fleetprof_client.planning import memory
-from fleetprof_client.planning import model
-from fleetprof_client.planning import wording
+from fleetprof.verdict.conditions import counted
+from fleetprof_client.planning import memory, model, wording
 from fleetprof_client.planning.costs import NAMES
 from fleetprof_client.planning.forecast import Forecast, PolicyForecast
 from fleetprof_client.planning.model import Tax, Traffic
-from fleetprof.verdict.conditions import counted
 
 JSON_VERSION = 1
 _WIDTH = 100

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from fleetprof.errors import FleetprofError
-from fleetprof_client.planning import spinner
 from fleetprof.verdict.fitting import WARM_HZ
+from fleetprof_client.planning import spinner
 
 _MIN_TICKS = 50
 _NEVER_REPEATS = 22

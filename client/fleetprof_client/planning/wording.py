@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 
 from fleetprof.api.units import format_percent
-from fleetprof_client.planning import memory
-from fleetprof_client.planning import model
+from fleetprof.verdict.fitting import WARM_HZ
+from fleetprof_client.planning import memory, model
 from fleetprof_client.planning.costs import BENCHMARK, THIS_HOST
 from fleetprof_client.planning.forecast import Forecast
-from fleetprof.verdict.fitting import WARM_HZ
 
 _ELSEWHERE = "another machine's costs; may be 3x off"
 

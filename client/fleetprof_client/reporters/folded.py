@@ -5,8 +5,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from fleetprof.profiles.coverage import describe_missing
 from fleetprof.escaping import printable
+from fleetprof.profiles.coverage import describe_missing
 from fleetprof_client.reporters.totals import Totals
 
 PARTIAL = "[PARTIAL];["

@@ -7,8 +7,8 @@ build. Two profiles are compared by shares, which no rate, length or number of r
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fleetprof.profiles.model import Frame, FrameKind
 from fleetprof.escaping import printable
+from fleetprof.profiles.model import Frame, FrameKind
 from fleetprof_client.reporters.totals import Totals
 
 PROCESS, DROPPED, UNNAMED = "process", "dropped", "unnamed"

@@ -5,10 +5,10 @@ from collections import defaultdict
 from typing import Any
 
 from fleetprof import __version__
-from fleetprof.profiles.model import SAMPLES, Frame, Interval, Profile, ProfileKind, Stack
 from fleetprof.escaping import printable
-from fleetprof_client.reporters.wording import title
+from fleetprof.profiles.model import SAMPLES, Frame, Interval, Profile, ProfileKind, Stack
 from fleetprof_client.reporters.totals import Totals, with_state
+from fleetprof_client.reporters.wording import title
 
 Moment = tuple[int, int, Stack]
 """A sample's time, its period, and its stack. Off-CPU, a block's end and its length."""

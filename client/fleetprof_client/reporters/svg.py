@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fleetprof.api.units import format_percent
-from fleetprof.profiles.model import FrameKind
 from fleetprof.escaping import printable
+from fleetprof.profiles.model import FrameKind
 from fleetprof_client.reporters.flamegraph import HOW_TO_READ, facts_of
 from fleetprof_client.reporters.paths import DROPPED, Function, Paths
-from fleetprof_client.reporters.wording import title
 from fleetprof_client.reporters.totals import Totals
+from fleetprof_client.reporters.wording import title
 
 _WIDTH, _MARGIN, _ROW, _CHARACTER = 1200, 10, 18, 7.3
 _NARROWEST = 0.2

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from fleetprof.api.units import format_percent
+from fleetprof.escaping import printable
 from fleetprof.listing import some
 from fleetprof.profiles.coverage import describe_missing
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import INCOMPLETE, SAMPLES, TRUNCATED
-from fleetprof.escaping import printable
 from fleetprof_client.reporters.totals import Totals, drops_by_cause
 
 _REMEDIES = {

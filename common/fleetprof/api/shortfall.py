@@ -13,8 +13,8 @@ from fleetprof.api import reply
 from fleetprof.api.agent_pb2 import Gap
 from fleetprof.api.protocol import GapReason
 from fleetprof.api.units import format_percent
-from fleetprof.profiles.coverage import Missing
 from fleetprof.escaping import printable
+from fleetprof.profiles.coverage import Missing
 
 UNNAMED_NODE = "[another node]"
 _MAX_WORDS = 400

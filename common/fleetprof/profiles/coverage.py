@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from fleetprof.escaping import printable
 from fleetprof.listing import some
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.escaping import printable
 
 _MAX_NAMED = 8
 _MAX_CAUSES = 6

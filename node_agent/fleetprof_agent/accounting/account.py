@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, fields, replace
 
 from fleetprof.api import agent_pb2
 from fleetprof.profiles.ledger import Ledger
-from fleetprof_agent.system.meter import AgentTime
 from fleetprof_agent.pipeline.quality import Quality
+from fleetprof_agent.system.meter import AgentTime
 
 WINDOW_INTERVALS = 6
 _OUTCOMES = [each.name for each in fields(Ledger)]

@@ -7,11 +7,11 @@ import time
 from collections import deque
 from dataclasses import replace
 
-from fleetprof_agent.system import host
 from fleetprof_agent.accounting.account import Account, total
-from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.accounting.open_interval import SwapPeriod
 from fleetprof_agent.collectors.plan import Plan, Reading
+from fleetprof_agent.system import host
+from fleetprof_agent.system.meter import Meter
 
 WINDOW_S = 60
 _WINDOW_NS = WINDOW_S * 1_000_000_000

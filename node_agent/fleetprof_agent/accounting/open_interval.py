@@ -17,12 +17,12 @@ from fleetprof_agent.accounting.account import (
     BlockAccount,
     total,
 )
-from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.accounting.missed import estimate_missed
+from fleetprof_agent.collectors.oncpu.timers import period_ns
+from fleetprof_agent.collectors.plan import BlockSettings, PolicyReading
 from fleetprof_agent.pipeline.quality import Quality
 from fleetprof_agent.pipeline.writer import IntervalPart, Writer
-from fleetprof_agent.collectors.plan import BlockSettings, PolicyReading
-from fleetprof_agent.collectors.oncpu.timers import period_ns
+from fleetprof_agent.system.meter import Meter
 
 _MAX_PIECE_WEIGHT = 50_000
 

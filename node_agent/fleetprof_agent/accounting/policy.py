@@ -28,9 +28,9 @@ from fleetprof_agent.accounting.account import (
     total,
 )
 from fleetprof_agent.accounting.debt import Debt
-from fleetprof_agent.system.meter import AgentTime, Meter
 from fleetprof_agent.accounting.open_interval import OpenInterval, Submitted
 from fleetprof_agent.pipeline.writer import Writer
+from fleetprof_agent.system.meter import AgentTime, Meter
 
 _SETTLE_WITHIN_S = 0.8
 _LEAST_STACK_COST_NS = 20_000

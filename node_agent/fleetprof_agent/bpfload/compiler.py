@@ -16,11 +16,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from fleetprof_agent.system import child_memory
-from fleetprof_agent.worker.disk import DiskCache
-from fleetprof_agent.system.problems import ProblemError
 from fleetprof_agent.bpfload.bcc_child import system_bcc
 from fleetprof_agent.bpfload.layout import BPF_FOLDER
+from fleetprof_agent.system import child_memory
+from fleetprof_agent.system.problems import ProblemError
+from fleetprof_agent.worker.disk import DiskCache
 
 CACHE_VARIABLE = "FLEETPROF_PROGRAM_CACHE"
 CONSTANT = 15

@@ -10,12 +10,12 @@ import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fleetprof_agent.system import host
-from fleetprof_agent.worker.disk import DiskCache
-from fleetprof_agent.system.problems import ProblemError, kernel_problem
 from fleetprof_agent.bpfload.btf import kernel_offsets
 from fleetprof_agent.bpfload.compiler import CONSTANT, compiled, placeholder
 from fleetprof_agent.bpfload.libbpf import Map, ProgramType, load_program, verifier_log
+from fleetprof_agent.system import host
+from fleetprof_agent.system.problems import ProblemError, kernel_problem
+from fleetprof_agent.worker.disk import DiskCache
 
 HOST_CONSTANTS = ("CLOCK_TICK_NS", "BOOTTIME_OFFSET_NS")
 NAMESPACE_CONSTANTS = ("PID_NAMESPACE_INODE", "PID_NAMESPACE_DEVICE")

@@ -11,8 +11,8 @@ import time
 from dataclasses import replace
 
 from fleetprof.profiles.ledger import Ledger
-from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.collectors.plan import PolicyReading, Reading
+from fleetprof_agent.system.problems import Problem
 
 _REPORTED_FOR_S = 600.0
 _PROBLEM = Problem(

@@ -17,26 +17,26 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from ctypes import sizeof
 
-from fleetprof_agent.system.meter import Meter
-from fleetprof_agent.runtimes.cpython.finder import Interpreters
-from fleetprof_agent.runtimes.cpython.probe import Probe
-from fleetprof_agent.runtimes.cpython.table import PythonTable
-from fleetprof_agent.worker.scheduler import JobScheduler
-from fleetprof_agent.system.problems import ProblemError, explaining_refusals
-from fleetprof_agent.collectors.offcpu import switches
-from fleetprof_agent.collectors.balance import BalanceCheck
-from fleetprof_agent.collectors.offcpu.blocks import BLOCK_BYTES, OpenBlocks, unpack_block
-from fleetprof_agent.collectors.buffers import Ring, Stream, stream_bytes
-from fleetprof_agent.collectors.offcpu.hook import WALKING_STAGES, Hook, needs_btf
 from fleetprof_agent.bpfload.layout import layout_of, shared
 from fleetprof_agent.bpfload.libbpf import possible_cpus
 from fleetprof_agent.bpfload.linker import load_programs
+from fleetprof_agent.collectors.balance import BalanceCheck
+from fleetprof_agent.collectors.buffers import Ring, Stream, stream_bytes
 from fleetprof_agent.collectors.maps import BYTES_PER_COUNT, SIDES, Maps
+from fleetprof_agent.collectors.offcpu import switches
+from fleetprof_agent.collectors.offcpu.blocks import BLOCK_BYTES, OpenBlocks, unpack_block
+from fleetprof_agent.collectors.offcpu.hook import WALKING_STAGES, Hook, needs_btf
+from fleetprof_agent.collectors.oncpu.timers import SUPPORTED_ARCHITECTURES, Timers
 from fleetprof_agent.collectors.plan import FILLING, Plan, Reading
 from fleetprof_agent.collectors.side import Side
 from fleetprof_agent.collectors.stacks import StackTable, unpack_header
-from fleetprof_agent.collectors.oncpu.timers import SUPPORTED_ARCHITECTURES, Timers
+from fleetprof_agent.runtimes.cpython.finder import Interpreters
+from fleetprof_agent.runtimes.cpython.probe import Probe
+from fleetprof_agent.runtimes.cpython.table import PythonTable
+from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.system.problems import ProblemError, explaining_refusals
 from fleetprof_agent.unwind.unwinder import Unwinder
+from fleetprof_agent.worker.scheduler import JobScheduler
 
 _MAX_STREAMED = 100_000
 _STAGES = {**WALKING_STAGES, "oncpu_record": shared.STAGE_RECORD}
@@ -52,7 +52,11 @@ class Sampler:
     """
 
     def __init__(
-        self, scheduler: JobScheduler, meter: Meter, listen: Callable[[int], None], max_map_bytes: int
+        self,
+        scheduler: JobScheduler,
+        meter: Meter,
+        listen: Callable[[int], None],
+        max_map_bytes: int,
     ) -> None:
         if platform.machine() not in SUPPORTED_ARCHITECTURES:
             message = f"The agent runs on x86-64 and aarch64, not on {platform.machine()}."

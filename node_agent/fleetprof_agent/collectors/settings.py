@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fleetprof_agent.bpfload.layout import shared
-from fleetprof_agent.collectors.plan import FILLING, Plan
 from fleetprof_agent.collectors.oncpu.timers import period_ns
+from fleetprof_agent.collectors.plan import FILLING, Plan
 
 FilterKey = tuple[int, int, int]
 """The fields of struct filter_key after the side."""

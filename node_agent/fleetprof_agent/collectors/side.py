@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from fleetprof.profiles.ledger import Ledger
-from fleetprof_agent.collectors.offcpu.blocks import STATES
-from fleetprof_agent.collectors.buffers import Ring, Stream
 from fleetprof_agent.bpfload.layout import shared
+from fleetprof_agent.collectors.buffers import Ring, Stream
 from fleetprof_agent.collectors.maps import Maps
+from fleetprof_agent.collectors.offcpu.blocks import STATES
 from fleetprof_agent.collectors.plan import Plan, PolicyReading, Reading
 from fleetprof_agent.collectors.settings import FilterKey, config_for, filters_for
 from fleetprof_agent.collectors.stacks import StackTable

@@ -13,11 +13,11 @@ from ctypes import sizeof
 from typing import Any, NamedTuple
 
 from fleetprof.profiles.model import STATES, FrameKind, Stack
-from fleetprof_agent.system.host import CLOCK_TICK_NS
-from fleetprof_agent.runtimes.cpython.table import PythonTable
 from fleetprof_agent.bpfload.layout import shared, unpacker
 from fleetprof_agent.process.mappings import BinaryCache, ProcessImage, read_process
 from fleetprof_agent.process.stat import read_stat
+from fleetprof_agent.runtimes.cpython.table import PythonTable
+from fleetprof_agent.system.host import CLOCK_TICK_NS
 from fleetprof_agent.unwind.stops import Stop, stop_in
 
 MAX_AGE_S = 300.0

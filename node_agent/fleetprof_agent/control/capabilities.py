@@ -18,12 +18,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fleetprof_agent.system import host
-from fleetprof_agent.system.privileges import forbid_new_privileges, prctl, set_capabilities
-from fleetprof_agent.system.problems import ProblemError
 from fleetprof_agent.bpfload.libbpf import load_program
 from fleetprof_agent.collectors.oncpu.timers import SUPPORTED_ARCHITECTURES, Timer
 from fleetprof_agent.symbols.kallsyms import kernel_symbols_problem
+from fleetprof_agent.system import host
+from fleetprof_agent.system.privileges import forbid_new_privileges, prctl, set_capabilities
+from fleetprof_agent.system.problems import ProblemError
 
 _PR_CAPBSET_DROP = 24
 _FIRST_UNPRIVILEGED_PORT = 1024

@@ -11,12 +11,12 @@ from fleetprof.api.policy import MAX_FREQUENCY_HZ, Target, parse_spec
 from fleetprof.api.protocol import State
 from fleetprof.verdict.figures import block_ledger_of
 from fleetprof_agent.control import capabilities
-from fleetprof_agent.system import host
-from fleetprof_agent.engine.admission import usable_rate_hz
-from fleetprof_agent.system.problems import ProblemError
-from fleetprof_agent.engine.profiler import Options
 from fleetprof_agent.control.recording import Recording
+from fleetprof_agent.engine.admission import usable_rate_hz
+from fleetprof_agent.engine.profiler import Options
 from fleetprof_agent.symbols.symbolizer import kernel_symbols_problem
+from fleetprof_agent.system import host
+from fleetprof_agent.system.problems import ProblemError
 from fleetprof_agent.targets.resolver import NO_CGROUP_V2, Resolver
 
 _TRIAL_HZ, _TRIAL_CPU_S, _TRIAL_NAP_S = 499, 0.2, 0.01

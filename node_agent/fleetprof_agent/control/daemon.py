@@ -17,19 +17,19 @@ from fleetprof.daemon.address import Address
 from fleetprof.daemon.probes import serve_probes
 from fleetprof.errors import FleetprofError
 from fleetprof_agent.control import capabilities
-from fleetprof_agent.system.api_server import ApiServer
-from fleetprof_agent.engine.loop import MAX_SLEEP_S, Engine
 from fleetprof_agent.control.link import Link
 from fleetprof_agent.control.metrics import AgentMetrics
-from fleetprof_agent.engine.assigned import AssignedPolicy, orders_from
-from fleetprof_agent.engine.profiler import Options, Profiler
-from fleetprof_agent.engine.snapshot import Snapshot
 from fleetprof_agent.control.state import StateFolder, installation_of
 from fleetprof_agent.control.trust import Trust
+from fleetprof_agent.engine.assigned import AssignedPolicy, orders_from
+from fleetprof_agent.engine.loop import MAX_SLEEP_S, Engine
+from fleetprof_agent.engine.profiler import Options, Profiler
+from fleetprof_agent.engine.snapshot import Snapshot
 from fleetprof_agent.store.maintenance import Maintenance
 from fleetprof_agent.store.metrics import WindowMetrics
-from fleetprof_agent.store.queries import Queries
 from fleetprof_agent.store.profile_store import ProfileStore
+from fleetprof_agent.store.queries import Queries
+from fleetprof_agent.system.api_server import ApiServer
 
 _STUCK_AFTER_S = 4 * MAX_SLEEP_S
 _SYMBOL_PATIENCE_BEFORE_STOP_S, _SYMBOL_PATIENCE_AT_STOP_S = 3.0, 0.5

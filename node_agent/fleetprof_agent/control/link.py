@@ -29,11 +29,11 @@ from fleetprof.api.protocol import (
 )
 from fleetprof.daemon.address import Address, parse_address
 from fleetprof.errors import BadInputError, FleetprofError
-from fleetprof_agent.engine.loop import MAX_SLEEP_S
 from fleetprof_agent.control.report_changes import may_leave_out
-from fleetprof_agent.engine.snapshot import Snapshot
 from fleetprof_agent.control.trust import Trust
 from fleetprof_agent.control.uploads import Answer, Uploads
+from fleetprof_agent.engine.loop import MAX_SLEEP_S
+from fleetprof_agent.engine.snapshot import Snapshot
 
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.25, 5.0
 _FIRST_DIAL_S, _LONGEST_DIAL_S = 1.5, 12.0

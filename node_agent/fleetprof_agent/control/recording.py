@@ -11,11 +11,11 @@ from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State
 from fleetprof.profiles.merge import append
 from fleetprof.profiles.model import Interval, Profile, ProfileKind
-from fleetprof_agent.engine.loop import Engine
 from fleetprof_agent.engine.assigned import AssignedPolicy
-from fleetprof_agent.system.pacing import Pace
+from fleetprof_agent.engine.loop import Engine
 from fleetprof_agent.engine.profiler import Options
 from fleetprof_agent.engine.snapshot import Snapshot
+from fleetprof_agent.system.pacing import Pace
 
 _SYMBOL_PATIENCE_S = 30.0
 
@@ -53,7 +53,9 @@ class Recording:
 
     def start(self) -> None:
         """Returns once each policy is in force or has failed."""
-        self._engine.start([AssignedPolicy(name, name, 1, spec) for name, spec in self._specs.items()])
+        self._engine.start(
+            [AssignedPolicy(name, name, 1, spec) for name, spec in self._specs.items()]
+        )
         self._started.wait()
         if self.has_ended:
             self._engine.finished.result()

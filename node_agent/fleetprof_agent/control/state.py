@@ -22,10 +22,10 @@ from fleetprof.api import agent_pb2
 from fleetprof.errors import FleetprofError
 from fleetprof.private_files import write_privately
 from fleetprof_agent.budgets.enforcer import Breach
-from fleetprof_agent.system.host import boot_id
-from fleetprof_agent.engine.assigned import PolicyState, AssignedPolicy, order_from
-from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.engine.assigned import AssignedPolicy, PolicyState, order_from
 from fleetprof_agent.engine.snapshot import PolicyFacts
+from fleetprof_agent.system.host import boot_id
+from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.system.state_files import set_aside
 
 VERSION = 1

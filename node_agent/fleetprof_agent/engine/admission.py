@@ -12,15 +12,15 @@ from typing import NamedTuple
 
 from fleetprof.api.policy import MAX_BUFFER_PAGES, MAX_STACKS, PolicySpec
 from fleetprof.api.protocol import State
+from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.budgets.thinning import one_in
 from fleetprof_agent.budgets.throttle import Cap
+from fleetprof_agent.collectors.buffers import stream_bytes
+from fleetprof_agent.collectors.maps import BYTES_PER_COUNT, MAX_FILTER_ENTRIES
+from fleetprof_agent.collectors.plan import BlockSettings, Slot
 from fleetprof_agent.engine.growth import Size
 from fleetprof_agent.system.host import Limits
 from fleetprof_agent.system.problems import Problem
-from fleetprof_agent.collectors.buffers import stream_bytes
-from fleetprof_agent.bpfload.layout import shared
-from fleetprof_agent.collectors.maps import BYTES_PER_COUNT, MAX_FILTER_ENTRIES
-from fleetprof_agent.collectors.plan import BlockSettings, Slot
 from fleetprof_agent.targets.resolver import Resolved
 
 # The kernel throttles a timer that nears its limit within one scheduler tick, so keep clear of it.

@@ -11,8 +11,8 @@ from fleetprof.api import agent_pb2
 from fleetprof.api.policy import PolicySpec, spec_from_json
 from fleetprof.errors import BadInputError
 from fleetprof_agent.budgets.enforcer import Breach
-from fleetprof_agent.targets.pods.selection import CLUSTER, Scope
 from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.targets.pods.selection import CLUSTER, Scope
 from fleetprof_agent.targets.resolver import Pins
 
 
@@ -88,7 +88,9 @@ def order_from(
     return AssignedPolicy(*identity, spec, deadline_s, memory, policy.spec_json, scope, created_s)
 
 
-def orders_from(assignment: agent_pb2.Assignment, current: Sequence[AssignedPolicy]) -> list[AssignedPolicy]:
+def orders_from(
+    assignment: agent_pb2.Assignment, current: Sequence[AssignedPolicy]
+) -> list[AssignedPolicy]:
     """A policy that comes without a spec stays as it is. Each keeps what an earlier agent knew."""
     kept = {order.uid: order for order in current}
     memories = {order.uid: order.memory for order in current}

@@ -4,15 +4,15 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 
-from fleetprof_agent.system import host
-from fleetprof_agent.collectors.oncpu.calibration import Calibration
-from fleetprof_agent.system.meter import Meter
-from fleetprof_agent.collectors.oncpu.tick_cost import read_tick_costs_ns, where_ticks_land
-from fleetprof_agent.engine.admission import NodeCapacity, usable_rate_hz
-from fleetprof_agent.worker.scheduler import JobScheduler
-from fleetprof_agent.system.problems import Problem, ProblemError
 from fleetprof_agent.collectors.buffers import first_ring_bytes
+from fleetprof_agent.collectors.oncpu.calibration import Calibration
+from fleetprof_agent.collectors.oncpu.tick_cost import read_tick_costs_ns, where_ticks_land
 from fleetprof_agent.collectors.sampler import Sampler
+from fleetprof_agent.engine.admission import NodeCapacity, usable_rate_hz
+from fleetprof_agent.system import host
+from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.system.problems import Problem, ProblemError
+from fleetprof_agent.worker.scheduler import JobScheduler
 
 _FIRST_RETRY_S, _LAST_RETRY_S = 10.0, 600.0
 _HOOK_RETRY_S = 240.0
@@ -25,7 +25,11 @@ logger = logging.getLogger(__name__)
 
 class Kernel:
     def __init__(
-        self, scheduler: JobScheduler, meter: Meter, listen: Callable[[int], None], max_map_bytes: int
+        self,
+        scheduler: JobScheduler,
+        meter: Meter,
+        listen: Callable[[int], None],
+        max_map_bytes: int,
     ) -> None:
         self._scheduler, self._meter, self._listen = scheduler, meter, listen
         self._max_map_bytes = max_map_bytes
@@ -63,7 +67,9 @@ class Kernel:
         if sampler.has_tables:
             free_bytes -= int(_KEPT_FOR_TABLES * max(free_bytes, 0))
         free_bytes -= sampler.later_map_bytes
-        return NodeCapacity(limits, not sampler.without_btf, free_bytes, has_tables=sampler.has_tables)
+        return NodeCapacity(
+            limits, not sampler.without_btf, free_bytes, has_tables=sampler.has_tables
+        )
 
     def load_hook(self) -> Problem | None:
         """For the first policy that takes OffCPU. Returns why there can be none."""

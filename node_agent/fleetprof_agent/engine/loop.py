@@ -10,11 +10,11 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 
 from fleetprof.daemon.descriptors import allow_many_descriptors
-from fleetprof_agent.pipeline.writer import Sink
 from fleetprof_agent.engine.assigned import AssignedPolicy
 from fleetprof_agent.engine.profiler import Options, Profiler
-from fleetprof_agent.system.hotplug import HotplugWatch
 from fleetprof_agent.engine.snapshot import Snapshot, take_snapshot
+from fleetprof_agent.pipeline.writer import Sink
+from fleetprof_agent.system.hotplug import HotplugWatch
 
 MAX_SLEEP_S = 25.0
 """The machine is looked at, and a report made, at least this often."""

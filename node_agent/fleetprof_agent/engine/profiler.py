@@ -14,32 +14,32 @@ from typing import TYPE_CHECKING
 
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State
-from fleetprof_agent.system import host
-from fleetprof_agent.accounting.policy import PolicyAccounts
 from fleetprof_agent.accounting.debt import Debt
-from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.accounting.node import WINDOW_S, NodeAccounts
-from fleetprof_agent.engine.admission import Decision, DesiredSampling, admit, failed
+from fleetprof_agent.accounting.policy import PolicyAccounts
 from fleetprof_agent.budgets.ceiling import Ceiling
-from fleetprof_agent.budgets.raising import CHECK_EVERY_S
 from fleetprof_agent.budgets.preparation import RESERVED_SHARE, PreparationPace
+from fleetprof_agent.budgets.raising import CHECK_EVERY_S
 from fleetprof_agent.budgets.throttle import Cap
-from fleetprof_agent.pipeline.writer import Sink, Writer
-from fleetprof_agent.engine.kernel import Kernel
-from fleetprof_agent.engine.assigned import AssignedPolicy
-from fleetprof_agent.targets.pods.feed import PodFeed
-from fleetprof_agent.worker.disk import DiskCache
-from fleetprof_agent.system.pacing import Pace
-from fleetprof_agent.worker.scheduler import JobScheduler
-from fleetprof_agent.system.problems import Problem, ProblemError
-from fleetprof_agent.engine.run import Run
 from fleetprof_agent.collectors.plan import FILLING, Plan, Reading
+from fleetprof_agent.engine.admission import Decision, DesiredSampling, admit, failed
+from fleetprof_agent.engine.assigned import AssignedPolicy
+from fleetprof_agent.engine.kernel import Kernel
+from fleetprof_agent.engine.run import Run
+from fleetprof_agent.pipeline.writer import Sink, Writer
 from fleetprof_agent.process.binaries import VDSO, BinaryCache
 from fleetprof_agent.symbols.debug_files import DebugSources
 from fleetprof_agent.symbols.symbolizer import Symbolizer
+from fleetprof_agent.system import host
+from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.system.pacing import Pace
+from fleetprof_agent.system.problems import Problem, ProblemError
+from fleetprof_agent.targets.pods.feed import PodFeed
 from fleetprof_agent.targets.resolver import Resolver
 from fleetprof_agent.targets.tracker import Request, TargetTracker
 from fleetprof_agent.unwind.product import UNWIND_TABLE
+from fleetprof_agent.worker.disk import DiskCache
+from fleetprof_agent.worker.scheduler import JobScheduler
 
 if TYPE_CHECKING:
     from fleetprof_agent.export.exporter import ExportOptions
@@ -152,7 +152,9 @@ class Profiler:
         """Acts on the budgets, by the intervals whose profiles are written and the checks due."""
         cost_ns, swapped_at_s = self.kernel.tick_cost_ns, self.node.swapped_at_s
         to_check = [run for run in self.runs.values() if swapped_at_s >= run.check_due_s]
-        settled = [(run, each) for run in self.runs.values() for each in run.accounts.settle(cost_ns)]
+        settled = [
+            (run, each) for run in self.runs.values() for each in run.accounts.settle(cost_ns)
+        ]
         if not settled and not to_check:
             return
         before, cost_ns = self._restraints(), cost_ns or _LEAST_TICK_COST_NS
@@ -186,7 +188,9 @@ class Profiler:
         ]
 
     def _cap(self, run: Run) -> Cap | None:
-        return _lower(run.enforcer.cap if run.enforcer else None, self.ceiling.caps.get(run.order.uid))
+        return _lower(
+            run.enforcer.cap if run.enforcer else None, self.ceiling.caps.get(run.order.uid)
+        )
 
     def _block_cap(self, run: Run) -> Cap | None:
         own = run.enforcer.block_cap if run.enforcer else None

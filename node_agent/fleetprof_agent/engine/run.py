@@ -8,17 +8,17 @@ import math
 
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State, in_force
-from fleetprof_agent.accounting.policy import PolicyAccounts
 from fleetprof_agent.accounting.open_interval import SwapPeriod
-from fleetprof_agent.engine.admission import Decision, failed
+from fleetprof_agent.accounting.policy import PolicyAccounts
 from fleetprof_agent.budgets.ceiling import Demand
+from fleetprof_agent.budgets.enforcer import BudgetEnforcer
 from fleetprof_agent.budgets.raising import CHECK_EVERY_S
 from fleetprof_agent.budgets.thinning import EVERY_BLOCK_HZ
-from fleetprof_agent.budgets.enforcer import BudgetEnforcer
-from fleetprof_agent.engine.growth import Size, grown
-from fleetprof_agent.engine.assigned import PolicyState, AssignedPolicy
-from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.collectors.plan import PolicyReading, Slot
+from fleetprof_agent.engine.admission import Decision, failed
+from fleetprof_agent.engine.assigned import AssignedPolicy, PolicyState
+from fleetprof_agent.engine.growth import Size, grown
+from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.targets.resolver import pin_processes
 
 _IDLE_INTERVAL_S = 30.0

@@ -10,10 +10,10 @@ from fleetprof.api import agent_pb2
 from fleetprof.api.protocol import State, in_force
 from fleetprof_agent.accounting.account import Account, measurement
 from fleetprof_agent.accounting.policy import PolicyAccounts
-from fleetprof_agent.engine.assigned import PolicyState, AssignedPolicy
-from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.engine.assigned import AssignedPolicy, PolicyState
 from fleetprof_agent.engine.profiler import Profiler
 from fleetprof_agent.engine.run import Run
+from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.targets.resolver import NO_CGROUP_V2
 
 if TYPE_CHECKING:

@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from fleetprof.profiles import packed
-from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.export import coverage, paced_child
 from fleetprof_agent.export.answers import Failure, Reason
 from fleetprof_agent.export.backlog import Batch
@@ -19,10 +18,11 @@ from fleetprof_agent.export.batches import Format
 from fleetprof_agent.export.cursor import Claim, Key, Span
 from fleetprof_agent.export.sender import Sender
 from fleetprof_agent.export.worker import File, Job, Result
-from fleetprof_agent.system.pacing import Pace
-from fleetprof_agent.system.recent import remember
 from fleetprof_agent.store.jobs import Source
 from fleetprof_agent.store.profile_store import ProfileStore
+from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.system.pacing import Pace
+from fleetprof_agent.system.recent import remember
 
 _SHARE_OF_NODE, _BURST_S = 0.01, 2.0
 _LOOK_EVERY_S = 30.0
@@ -37,7 +37,9 @@ def sources_of(window: ProfileStore, key: Key) -> list[Source]:
 
 
 class CatchUp:
-    def __init__(self, window: ProfileStore, meter: Meter, is_in_use: Callable[[str], bool]) -> None:
+    def __init__(
+        self, window: ProfileStore, meter: Meter, is_in_use: Callable[[str], bool]
+    ) -> None:
         """`is_in_use` tells whether a policy may store more that is to be sent."""
         self._window, self._meter, self._is_in_use = window, meter, is_in_use
         self._pace = Pace(_SHARE_OF_NODE * (os.cpu_count() or 1), _BURST_S)

@@ -21,7 +21,9 @@ _UNSAMPLED = (
 """What only the store has lost may well have been sent, and otherwise is counted as given up."""
 
 
-def losses_before(window: ProfileStore, key: Key, stored: Stored, files: Iterable[Stored]) -> list[int]:
+def losses_before(
+    window: ProfileStore, key: Key, stored: Stored, files: Iterable[Stored]
+) -> list[int]:
     """By the wall clock, the start of each loss since the file before, up to this one's end."""
     earlier_ns = [each.end_ns for each in files if each.start_ns < stored.start_ns]
     since_ns = max(earlier_ns, default=stored.start_ns)

@@ -22,7 +22,9 @@ from fleetprof.api.policy import PolicySpec
 from fleetprof.profiles.model import Stack
 from fleetprof.profiles.stored import Stored
 from fleetprof.verdict import exports
-from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.collectors.plan import Plan, Reading
+from fleetprof_agent.collectors.stacks import RawStack
+from fleetprof_agent.engine.assigned import AssignedPolicy
 from fleetprof_agent.export import coverage, marks, ranking
 from fleetprof_agent.export.answers import Failure, Reason, Transport
 from fleetprof_agent.export.backlog import Batch
@@ -35,12 +37,10 @@ from fleetprof_agent.export.settings import Destination, Settings
 from fleetprof_agent.export.tally import Tally, metrics_of
 from fleetprof_agent.export.troubles import trouble_of
 from fleetprof_agent.pipeline.writer import IntervalPart
-from fleetprof_agent.engine.assigned import AssignedPolicy
-from fleetprof_agent.targets.pods.names import Identity, PodNames
-from fleetprof_agent.collectors.plan import Plan, Reading
-from fleetprof_agent.collectors.stacks import RawStack
 from fleetprof_agent.store.policy_folder import folder_name
 from fleetprof_agent.store.profile_store import ProfileStore
+from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.targets.pods.names import Identity, PodNames
 
 _LOST_CURSOR = Failure(Reason.NO_LONGER_STORED, "the record of what is unsent is unreadable")
 
@@ -112,7 +112,10 @@ class Exporter:
                 self._have_samples.add(uid)
 
     def offer(
-        self, piece: IntervalPart, named: Mapping[RawStack, Stack], store: Callable[[], Stored | None]
+        self,
+        piece: IntervalPart,
+        named: Mapping[RawStack, Stack],
+        store: Callable[[], Stored | None],
     ) -> None:
         """For the writer's thread. It waits for no destination, and raises what `store` does."""
         interval, stored = piece.interval, None

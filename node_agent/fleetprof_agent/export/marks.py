@@ -13,10 +13,10 @@ from fleetprof.errors import BadInputError
 from fleetprof.profiles.model import Pod, Stack
 
 if TYPE_CHECKING:
+    from fleetprof_agent.collectors.stacks import RawStack
     from fleetprof_agent.export.settings import Settings
     from fleetprof_agent.pipeline.writer import IntervalPart
     from fleetprof_agent.targets.pods.names import Identity
-    from fleetprof_agent.collectors.stacks import RawStack
 
 VERSION = 1
 _MAX_NAME_LENGTH = 253

@@ -13,9 +13,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+from fleetprof_agent.store.child import INHERITED
 from fleetprof_agent.system import child_memory
 from fleetprof_agent.system.pacing import Pace
-from fleetprof_agent.store.child import INHERITED
 
 _MOST_BYTES, _LEAST_BYTES = 320 << 20, 64 << 20
 _SLICE_S, _BETWEEN_TRIES_S = 0.1, 1.0

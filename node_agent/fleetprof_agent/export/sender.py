@@ -14,13 +14,13 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.export.answers import MISCONFIGURED, Failure, Reason, Transport
 from fleetprof_agent.export.backlog import Backlog, Batch, Source
 from fleetprof_agent.export.credentials import Credentials, CredentialsError, read_credentials
 from fleetprof_agent.export.cursors import Cursors
 from fleetprof_agent.export.health import Health
 from fleetprof_agent.export.settings import Destination
+from fleetprof_agent.system.meter import Meter
 
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S, _BACKOFF_AT_STOP_S = 1.0, 30.0, 0.5
 _LONGEST_ASKED_WAIT_S = 900.0

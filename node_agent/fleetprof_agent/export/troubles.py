@@ -6,9 +6,9 @@ from fleetprof.api import agent_pb2
 from fleetprof.verdict import exports
 from fleetprof.verdict.conditions import counted
 from fleetprof_agent.accounting.account import WINDOW_INTERVALS
+from fleetprof_agent.engine.assigned import AssignedPolicy
 from fleetprof_agent.export.answers import MISCONFIGURED, REMEDIES, Failure
 from fleetprof_agent.export.sender import Sender
-from fleetprof_agent.engine.assigned import AssignedPolicy
 
 _RETRYING_SHOWN_AFTER_S = 15.0
 """Or each restart of a receiver would have the operator rewrite every node's status twice."""

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from fleetprof.errors import BadInputError
 from fleetprof_agent.export.batches import Format, Request, Settled, requests
-from fleetprof_agent.system import confinement
 from fleetprof_agent.store.jobs import Source
 from fleetprof_agent.store.joining import in_parts
+from fleetprof_agent.system import confinement
 
 _ENOUGH_CPU_S = 2.0
 """No other file is begun after this, so that sending need not wait for all of them."""

@@ -9,17 +9,17 @@ from fleetprof.api import agent_pb2
 from fleetprof.api.policy import MAX_STACK_DEPTH
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Frame, FrameKind, Stack
 from fleetprof.verdict.quality import MAX_CULPRITS
-from fleetprof_agent.worker.products import Outcome
-from fleetprof_agent.worker.runner import NOT_AT_HAND
-from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.collectors.stacks import Nameless, RawStack
-from fleetprof_agent.symbols import causes
 from fleetprof_agent.process.binaries import Binary
-from fleetprof_agent.runtimes.perfmap.maps import MapState
 from fleetprof_agent.process.mappings import ProcessImage
+from fleetprof_agent.runtimes.perfmap.maps import MapState
+from fleetprof_agent.symbols import causes
 from fleetprof_agent.symbols.symbolizer import Symbolizer
+from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.unwind.product import UNWIND_TABLE
 from fleetprof_agent.unwind.stops import Stop
+from fleetprof_agent.worker.products import Outcome
+from fleetprof_agent.worker.runner import NOT_AT_HAND
 
 _MAX_BLAMES_KEPT = 64
 _LEAST_SHARE_BLAMED = 0.01

@@ -15,15 +15,15 @@ from dataclasses import dataclass, field
 
 from fleetprof.profiles.model import Interval, Pod, Stack
 from fleetprof.profiles.stored import Stored
-from fleetprof_agent.system.meter import Meter
-from fleetprof_agent.pipeline.quality import Judge, Quality
-from fleetprof_agent.system.recent import remember
-from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.collectors.plan import PolicyReading, Timeline
 from fleetprof_agent.collectors.stacks import Addresses, RawStack
+from fleetprof_agent.pipeline.quality import Judge, Quality
 from fleetprof_agent.symbols.awaited import Pending
 from fleetprof_agent.symbols.blocked import without_the_hook
 from fleetprof_agent.symbols.symbolizer import Symbolizer
+from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.system.recent import remember
 
 MAX_WAITING_STACKS = 250_000
 MAX_WAITING_PIECES = 1024
@@ -203,7 +203,9 @@ class Writer:
             )
         return queued.pending.wait(0)
 
-    def _write(self, piece: IntervalPart, fresh: Mapping[RawStack, Addresses], settled: bool) -> Quality:
+    def _write(
+        self, piece: IntervalPart, fresh: Mapping[RawStack, Addresses], settled: bool
+    ) -> Quality:
         quality, named = self._name(piece, fresh, settled)
         if piece.interval.ledger.dropped:
             piece.interval.at_risk = self._targeted(piece.uid, piece.interval.start_ns)

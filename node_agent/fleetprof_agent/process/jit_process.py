@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from fleetprof_agent.system.recent import remember
 from fleetprof_agent.process.anchors import Anchor, Anchors
 from fleetprof_agent.process.files import open_inside
+from fleetprof_agent.system.recent import remember
 
 JVM, NODE = "JVM", "Node.js"
 _RUNTIMES = {

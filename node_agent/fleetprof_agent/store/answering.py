@@ -11,8 +11,8 @@ from fleetprof.profiles.model import Interval, Profile, Stack
 from fleetprof.profiles.pprof import encode
 from fleetprof.profiles.stored import Stored
 from fleetprof_agent.store.jobs import FetchError, Found, QueryJob
-from fleetprof_agent.store.narrowing import Narrowing
 from fleetprof_agent.store.joining import JoinedIntervals, span_of
+from fleetprof_agent.store.narrowing import Narrowing
 
 MAX_TIMESTAMPS = 500_000
 TOO_LARGE = FetchError(
@@ -94,4 +94,6 @@ def _after_birth(job: QueryJob) -> Iterator[Interval]:
     sources = [each for each in job.sources if each.stored.end_ns > job.query.born_ns]
     for source in dict.fromkeys(sources[:8] + sources[-1:]):
         with contextlib.suppress(OSError, BadInputError):
-            yield from JoinedIntervals().read(source, job.skew_ns, False, lambda *_: False).intervals
+            yield from (
+                JoinedIntervals().read(source, job.skew_ns, False, lambda *_: False).intervals
+            )

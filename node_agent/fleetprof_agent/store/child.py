@@ -13,8 +13,8 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from fleetprof_agent.system import child_memory
 from fleetprof_agent.store.jobs import MergeJob, QueryJob
+from fleetprof_agent.system import child_memory
 
 MAX_MEMORY_BYTES, _LEAST_MEMORY_BYTES, _PATIENCE_FOR_MEMORY_S = 320 << 20, 64 << 20, 20.0
 INHERITED = ("PYTHONPATH", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE", "LD_LIBRARY_PATH", "HOME")

@@ -74,7 +74,9 @@ class Maintenance:
     def soon_on_disk(self, work: Callable[[], object]) -> None:
         self._disk.submit(work).add_done_callback(_log_failure)
 
-    def assign(self, orders: Sequence[AssignedPolicy], away_since_s: float | None, is_stored: bool) -> None:
+    def assign(
+        self, orders: Sequence[AssignedPolicy], away_since_s: float | None, is_stored: bool
+    ) -> None:
         """Call before the engine hears of them."""
         policies, now_ns = self._observer.assigned(orders), self._window_ns(time.monotonic())
         away_since_ns = None if away_since_s is None else self._window_ns(away_since_s)

@@ -13,8 +13,8 @@ from fleetprof.coverage.timeline import OPEN, Value
 from fleetprof.profiles.model import ProfileKind
 from fleetprof.profiles.stored import Loss, Stored
 from fleetprof_agent.store.notes import Notes
-from fleetprof_agent.store.recorder import IN_TOUCH
 from fleetprof_agent.store.policy_folder import PolicyFolder, folder_name
+from fleetprof_agent.store.recorder import IN_TOUCH
 
 _UNRECORDED: Value = (GapReason.UNRECORDED, "the agent of that time did not record why")
 _STOPPED: Value = (GapReason.AGENT_STOPPED,)

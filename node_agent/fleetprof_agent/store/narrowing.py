@@ -19,8 +19,8 @@ from fleetprof.api.protocol import GapReason
 from fleetprof.api.workloads import WITH_RANDOM_POD_NAMES
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import FrameKind, Interval, Pod, Stack
-from fleetprof_agent.targets.pods.recent import identified
 from fleetprof_agent.store.jobs import Query, Span
+from fleetprof_agent.targets.pods.recent import identified
 
 
 class Narrowing:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from fleetprof.private_files import write_privately
 from fleetprof.profiles.model import ProfileKind
+from fleetprof_agent.store.clock import Setting
 from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.system.state_files import set_aside
-from fleetprof_agent.store.clock import Setting
 
 VERSION = 1
 

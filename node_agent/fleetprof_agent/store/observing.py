@@ -16,13 +16,13 @@ from fleetprof.coverage.timeline import Value
 from fleetprof.profiles.model import ProfileKind
 from fleetprof_agent.engine.admission import Decision
 from fleetprof_agent.engine.assigned import AssignedPolicy
+from fleetprof_agent.process.stat import read_cgroup
+from fleetprof_agent.store.policy_folder import folder_name
+from fleetprof_agent.store.recorder import Assigned, Seen
+from fleetprof_agent.system.cgroups import is_within
 from fleetprof_agent.targets.pods.directory import PodDirectory
 from fleetprof_agent.targets.pods.record import PodRecord
 from fleetprof_agent.targets.pods.selection import matches
-from fleetprof_agent.system.cgroups import is_within
-from fleetprof_agent.process.stat import read_cgroup
-from fleetprof_agent.store.recorder import Assigned, Seen
-from fleetprof_agent.store.policy_folder import folder_name
 
 if TYPE_CHECKING:
     from fleetprof_agent.engine.profiler import Profiler

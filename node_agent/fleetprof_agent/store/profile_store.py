@@ -19,9 +19,6 @@ from fleetprof.profiles import merge, packed
 from fleetprof.profiles.model import Interval, Profile, ProfileKind
 from fleetprof.profiles.packed.writer import encode
 from fleetprof.profiles.stored import Stored, held_still
-from fleetprof_agent.system.host import boot_id
-from fleetprof_agent.system.problems import Problem
-from fleetprof_agent.system.state_files import cause_and_remedy, is_read_only, reason_of
 from fleetprof_agent.store import tiers
 from fleetprof_agent.store.bounding import bound
 from fleetprof_agent.store.clock import Clock
@@ -30,10 +27,13 @@ from fleetprof_agent.store.jobs import Merged, MergeJob, Query, QueryJob, Source
 from fleetprof_agent.store.journal import Journal
 from fleetprof_agent.store.migration import migrate
 from fleetprof_agent.store.notes import NotesFile
+from fleetprof_agent.store.policy_folder import PolicyFolder, folder_name
 from fleetprof_agent.store.recorder import Assigned, Recorder, Seen
 from fleetprof_agent.store.selecting import Selection, selection_of
 from fleetprof_agent.store.shares import next_to_give_way
-from fleetprof_agent.store.policy_folder import PolicyFolder, folder_name
+from fleetprof_agent.system.host import boot_id
+from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.system.state_files import cause_and_remedy, is_read_only, reason_of
 
 MAX_AGE_NS = (24 * 60 + 5) * 60 * 10**9
 """With some minutes over, so that a query for a whole day finds it."""

@@ -11,7 +11,6 @@ from concurrent.futures import Future
 from fleetprof.api import agent_pb2
 from fleetprof.api.protocol import MAX_FETCH_S, FetchFailure, GapReason
 from fleetprof.coverage.gaps import Gap
-from fleetprof_agent.targets.pods.recent import ByCgroupUid
 from fleetprof_agent.store.checking import query_from
 from fleetprof_agent.store.child import working_on
 from fleetprof_agent.store.clock import read_clocks
@@ -21,6 +20,7 @@ from fleetprof_agent.store.maintenance import Maintenance
 from fleetprof_agent.store.narrowing import check_recent
 from fleetprof_agent.store.selecting import Selection
 from fleetprof_agent.store.turns import Turns
+from fleetprof_agent.targets.pods.recent import ByCgroupUid
 
 Send = Callable[[bytes, agent_pb2.UploadEnd], Awaitable[None]]
 

@@ -7,8 +7,8 @@ from fleetprof.coverage.gaps import Question
 from fleetprof.coverage.record import ANYONE, Topic
 from fleetprof.profiles.stored import Stored
 from fleetprof_agent.store.jobs import Query, QueryJob
-from fleetprof_agent.store.recorder import Recorder
 from fleetprof_agent.store.policy_folder import PolicyFolder, folder_name
+from fleetprof_agent.store.recorder import Recorder
 
 _CREATION_SLACK_NS = 10 * 10**9
 """A policy's age rests on two other machines' clocks."""

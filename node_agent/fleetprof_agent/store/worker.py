@@ -10,10 +10,10 @@ import resource
 import sys
 from collections.abc import Iterator
 
-from fleetprof_agent.system import confinement
 from fleetprof_agent.store.answering import TOO_LARGE, answer
 from fleetprof_agent.store.jobs import FetchError, MergeJob, QueryJob
 from fleetprof_agent.store.merging import merged
+from fleetprof_agent.system import confinement
 
 MAX_MEMORY_BYTES = 320 << 20
 

@@ -4,10 +4,10 @@ The file is the one that the policy's own process maps. Nothing here is remember
 file that others map too brings nothing of theirs along.
 """
 
-from fleetprof_agent.worker.scheduler import Holdup, JobScheduler
-from fleetprof_agent.worker.products import Outcome, JobKind
-from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.process.files import Identity
+from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.worker.products import JobKind, Outcome
+from fleetprof_agent.worker.scheduler import Holdup, JobScheduler
 
 LATER = "`fleetprof report --symbols` can name them from a copy of the file."
 UNOPENED = Problem(

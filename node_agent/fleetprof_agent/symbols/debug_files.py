@@ -13,20 +13,20 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from fleetprof_agent.worker.scheduler import JobScheduler
-from fleetprof_agent.worker.products import Outcome, JobKind
-from fleetprof_agent.system.recent import remember
-from fleetprof_agent.worker.tasks import Search
-from fleetprof_agent.system.problems import Problem
-from fleetprof_agent.symbols import causes
 from fleetprof_agent.process.anchors import Anchor
-from fleetprof_agent.symbols.awaited import Awaited
 from fleetprof_agent.process.binaries import Binary, TableKey
-from fleetprof_agent.symbols.clues import Clues, unpack_clues
-from fleetprof_agent.symbols.downloads import Downloads
 from fleetprof_agent.process.files import Descriptor, path_of
 from fleetprof_agent.process.mappings import Owner
 from fleetprof_agent.process.symbol_table import SymbolTable
+from fleetprof_agent.symbols import causes
+from fleetprof_agent.symbols.awaited import Awaited
+from fleetprof_agent.symbols.clues import Clues, unpack_clues
+from fleetprof_agent.symbols.downloads import Downloads
+from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.system.recent import remember
+from fleetprof_agent.worker.products import JobKind, Outcome
+from fleetprof_agent.worker.scheduler import JobScheduler
+from fleetprof_agent.worker.tasks import Search
 
 DEBUG_SYMBOLS = JobKind("debug", 1, "fleetprof_agent.symbols.elf:debug_table")
 MISS_RETRY_S = 600.0

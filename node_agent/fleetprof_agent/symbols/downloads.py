@@ -16,13 +16,13 @@ from collections.abc import Sequence
 from queue import SimpleQueue
 from typing import IO
 
-from fleetprof_agent.worker.disk import entry_name, entry_prefix
-from fleetprof_agent.worker.scheduler import JobScheduler
-from fleetprof_agent.worker.products import Outcome, JobKind
-from fleetprof_agent.worker.tasks import Callback, Search
 from fleetprof_agent.process.anchors import serials
 from fleetprof_agent.process.files import Descriptor
 from fleetprof_agent.process.mappings import Owner
+from fleetprof_agent.worker.disk import entry_name, entry_prefix
+from fleetprof_agent.worker.products import JobKind, Outcome
+from fleetprof_agent.worker.scheduler import JobScheduler
+from fleetprof_agent.worker.tasks import Callback, Search
 
 MAX_WAITING = 256
 """In each namespace."""

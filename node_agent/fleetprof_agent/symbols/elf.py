@@ -12,12 +12,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from fleetprof.demangling import MAX_MANGLED_LENGTH, demangle
-from fleetprof_agent.worker.elf_file import ElfFile, is_elf
+from fleetprof_agent.process.symbol_table import MAX_FUNCTION_BYTES, MAX_NAME_BYTES, Function, pack
 from fleetprof_agent.runtimes.go import pclntab
-from fleetprof_agent.worker.products import UnusableError
 from fleetprof_agent.symbols.clues import MAX_LINK_BYTES, MAX_SEGMENTS, Clues, Segment
 from fleetprof_agent.symbols.plt import stubs
-from fleetprof_agent.process.symbol_table import MAX_FUNCTION_BYTES, MAX_NAME_BYTES, Function, pack
+from fleetprof_agent.worker.elf_file import ElfFile, is_elf
+from fleetprof_agent.worker.products import UnusableError
 
 MAX_SYMBOLS = 4_000_000
 MAX_MINI_DEBUG_BYTES = 64 << 20

@@ -4,19 +4,19 @@ import threading
 import time
 from functools import partial
 
-from fleetprof_agent.worker.fair_queue import KERNEL_TURN
-from fleetprof_agent.worker.scheduler import RETRY_S, JobScheduler
-from fleetprof_agent.worker.products import Outcome, JobKind
-from fleetprof_agent.system.recent import remember
-from fleetprof_agent.worker.runner import NOT_AT_HAND
-from fleetprof_agent.system.problems import Problem
-from fleetprof_agent.symbols import causes
-from fleetprof_agent.symbols.awaited import Awaited
 from fleetprof_agent.process.binaries import KERNEL, Binary, TableKey
-from fleetprof_agent.symbols.clues import Clues, unpack_clues
 from fleetprof_agent.process.files import Identity
 from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.process.symbol_table import SymbolTable, pack
+from fleetprof_agent.symbols import causes
+from fleetprof_agent.symbols.awaited import Awaited
+from fleetprof_agent.symbols.clues import Clues, unpack_clues
+from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.system.recent import remember
+from fleetprof_agent.worker.fair_queue import KERNEL_TURN
+from fleetprof_agent.worker.products import JobKind, Outcome
+from fleetprof_agent.worker.runner import NOT_AT_HAND
+from fleetprof_agent.worker.scheduler import RETRY_S, JobScheduler
 
 SYMBOLS = JobKind("symbols", 2, "fleetprof_agent.symbols.elf:symbol_table")
 KERNEL_SYMBOLS = JobKind("kallsyms", 1, "fleetprof_agent.symbols.kallsyms:kernel_table")

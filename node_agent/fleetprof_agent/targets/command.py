@@ -8,8 +8,8 @@ import time
 from collections.abc import Sequence
 
 from fleetprof.errors import BadInputError
-from fleetprof_agent.system.cgroups import CgroupTree
 from fleetprof_agent.process.stat import read_cgroup
+from fleetprof_agent.system.cgroups import CgroupTree
 
 _TERMINATE_PATIENCE_S = 3.0
 

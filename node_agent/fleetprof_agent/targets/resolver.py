@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from fleetprof.api.policy import Target
 from fleetprof.listing import some
+from fleetprof_agent.process.stat import read_cgroup, read_stat
+from fleetprof_agent.system.cgroups import CgroupTree, is_within
 from fleetprof_agent.system.host import nested_pid_namespace
 from fleetprof_agent.system.problems import Problem, ProblemError
-from fleetprof_agent.system.cgroups import CgroupTree, is_within
-from fleetprof_agent.process.stat import read_cgroup, read_stat
 
 NO_CGROUP_V2 = Problem(
     "NoCgroupV2",

@@ -10,15 +10,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fleetprof.api.policy import Target
-from fleetprof_agent.targets.pods.inventory import PodInventory, LocalPod
+from fleetprof_agent.system.cgroups import is_within
+from fleetprof_agent.system.problems import Problem, ProblemError
+from fleetprof_agent.targets.listings import Folder, Listings
 from fleetprof_agent.targets.pods.directory import NotYetListedError, PodDirectory
 from fleetprof_agent.targets.pods.feed import PodFeed
+from fleetprof_agent.targets.pods.inventory import LocalPod, PodInventory
 from fleetprof_agent.targets.pods.record import PodRecord
 from fleetprof_agent.targets.pods.selection import Scope, cgroups_of, matches
 from fleetprof_agent.targets.pods.targeted import Targeted
-from fleetprof_agent.system.problems import Problem, ProblemError
-from fleetprof_agent.system.cgroups import is_within
-from fleetprof_agent.targets.listings import Folder, Listings
 from fleetprof_agent.targets.resolver import NO_CGROUP_V2, Pins, Resolved, Resolver, missing
 from fleetprof_agent.targets.watch import CgroupWatch
 
@@ -194,7 +194,9 @@ def _ancestors(paths: Iterable[str]) -> set[str]:
     return {path[:at] or "/" for path in paths for at, mark in enumerate(path) if mark == "/"}
 
 
-def _choice(request: Request, census: PodInventory, namespaces: frozenset[str], holds: bool) -> _Choice:
+def _choice(
+    request: Request, census: PodInventory, namespaces: frozenset[str], holds: bool
+) -> _Choice:
     allowed = [pod for pod in census.residents if pod.record.namespace not in namespaces]
     chosen, notices = _choose(request.target, request.scope, allowed, namespaces)
     return _Choice(

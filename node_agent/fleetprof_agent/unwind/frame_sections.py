@@ -5,10 +5,10 @@ from array import array
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fleetprof_agent.worker.elf_file import MAX_SECTION_BYTES, ElfFile
 from fleetprof_agent.unwind import cfi
 from fleetprof_agent.unwind.leb128 import signed, unsigned
 from fleetprof_agent.unwind.rows import Span
+from fleetprof_agent.worker.elf_file import MAX_SECTION_BYTES, ElfFile
 
 _MAX_FUNCTION_BYTES = 1 << 28
 _MAX_CIES = 1 << 16

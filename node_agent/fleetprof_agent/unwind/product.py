@@ -3,8 +3,8 @@
 import struct
 from typing import NamedTuple
 
-from fleetprof_agent.worker.products import JobKind
 from fleetprof_agent.bpfload.layout import shared
+from fleetprof_agent.worker.products import JobKind
 
 HEADER = struct.Struct("=QQ")
 """The mark and its distance. The rows follow."""

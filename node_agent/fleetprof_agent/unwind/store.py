@@ -23,16 +23,16 @@ from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_uint64
 from dataclasses import dataclass, field
 
-from fleetprof_agent.system.meter import Meter
-from fleetprof_agent.worker.scheduler import JobScheduler
-from fleetprof_agent.worker.products import Outcome
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.process.binaries import Binary
 from fleetprof_agent.process.files import Identity
 from fleetprof_agent.process.mappings import ProcessImage
+from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.unwind.maps import MAX_FILES, MAX_TABLES, UnwindMaps, new_table, table_bytes
 from fleetprof_agent.unwind.product import UNWIND_TABLE, Prepared, unpack
 from fleetprof_agent.unwind.stops import Stop
+from fleetprof_agent.worker.products import Outcome
+from fleetprof_agent.worker.scheduler import JobScheduler
 
 IN_USE_S = 60.0
 """A table that a stack has needed this lately is not evicted for another."""

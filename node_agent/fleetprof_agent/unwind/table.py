@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import BinaryIO
 
-from fleetprof_agent.worker.elf_file import ElfFile
-from fleetprof_agent.worker.products import UnusableError
-from fleetprof_agent.unwind.frame_sections import debug_frame_spans, eh_frame_spans
 from fleetprof_agent.runtimes.go.frame_sizes import go_spans
+from fleetprof_agent.unwind.frame_sections import debug_frame_spans, eh_frame_spans
 from fleetprof_agent.unwind.inference import inferred_spans
 from fleetprof_agent.unwind.rows import ROW, Span
+from fleetprof_agent.worker.elf_file import ElfFile
+from fleetprof_agent.worker.products import UnusableError
 
 MAX_ROWS = 3 << 20
 MAX_INFERRED_BYTES = 1 << 20

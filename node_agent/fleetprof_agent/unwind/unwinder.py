@@ -14,15 +14,15 @@ from ctypes import create_string_buffer
 from dataclasses import dataclass
 from typing import Any
 
-from fleetprof_agent.system.meter import Meter
-from fleetprof_agent.system.host import CLOCK_TICK_NS
-from fleetprof_agent.worker.scheduler import JobScheduler
-from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.process.stat import read_stat
+from fleetprof_agent.system.host import CLOCK_TICK_NS
+from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.unwind.maps import BYTES_PER_PAGE, MAX_PAGES, UnwindMaps
 from fleetprof_agent.unwind.pages import ProcessKey, Span, pages_of
 from fleetprof_agent.unwind.store import RETRY_S, TableStore
+from fleetprof_agent.worker.scheduler import JobScheduler
 
 _CHECKED_PER_NEW_PROCESS, _CHECKED_PER_REVIEW = 2, 32
 _ON_EVERY_STACK = re.compile(rb"/(libc[.-]|ld-musl-)[^/]*$")

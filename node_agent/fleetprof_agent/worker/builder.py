@@ -18,6 +18,7 @@ import threading
 import time
 from collections.abc import Sequence
 
+from fleetprof_agent.process.files import Descriptor
 from fleetprof_agent.system.child_memory import Grant
 from fleetprof_agent.worker.jobs import (
     MAX_OVERHEAD_BYTES,
@@ -28,7 +29,6 @@ from fleetprof_agent.worker.jobs import (
     Status,
     parse_answer,
 )
-from fleetprof_agent.process.files import Descriptor
 
 SLICE_S = 0.05
 MAX_STALL_S = 10.0

@@ -7,13 +7,13 @@ import stat
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
-from fleetprof_agent.system import confinement
-from fleetprof_agent.worker.disk import decode_entry, entry_name, read_entry
-from fleetprof_agent.worker.jobs import Answer, Job, Source, Status
-from fleetprof_agent.worker.products import UnusableError
-from fleetprof_agent.worker.file_reads import LoggedFile, bears_out, label_of
 from fleetprof_agent.process.files import Descriptor, is_on_kernel_filesystem, open_inside
 from fleetprof_agent.symbols.kallsyms import KALLSYMS
+from fleetprof_agent.system import confinement
+from fleetprof_agent.worker.disk import decode_entry, entry_name, read_entry
+from fleetprof_agent.worker.file_reads import LoggedFile, bears_out, label_of
+from fleetprof_agent.worker.jobs import Answer, Job, Source, Status
+from fleetprof_agent.worker.products import UnusableError
 
 Function = Callable[..., bytes]
 

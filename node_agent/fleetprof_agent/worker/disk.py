@@ -18,8 +18,8 @@ from pathlib import Path
 
 from fleetprof import __version__
 from fleetprof.private_files import write_privately
-from fleetprof_agent.worker.jobs import MAX_OVERHEAD_BYTES
 from fleetprof_agent.process.files import Descriptor
+from fleetprof_agent.worker.jobs import MAX_OVERHEAD_BYTES
 
 DEFAULT_MAX_BYTES = 512 << 20
 

@@ -8,12 +8,12 @@ import logging
 import time
 
 from fleetprof_agent.system import child_memory
-from fleetprof_agent.worker.builder import Build, Builder, StalledError, is_alive
 from fleetprof_agent.system.confinement import MAX_MEMORY_BYTES
+from fleetprof_agent.system.recent import remember
+from fleetprof_agent.worker.builder import Build, Builder, StalledError, is_alive
 from fleetprof_agent.worker.disk import DiskCache, entry_name, entry_prefix
 from fleetprof_agent.worker.jobs import Answer, Status
 from fleetprof_agent.worker.products import Outcome
-from fleetprof_agent.system.recent import remember
 from fleetprof_agent.worker.tasks import Task
 
 DEVICE_RETRY_S = 60.0

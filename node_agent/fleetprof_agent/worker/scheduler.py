@@ -16,16 +16,16 @@ import time
 from collections.abc import Callable, Hashable
 from enum import Enum, auto
 
-from fleetprof_agent.worker.disk import DiskCache
-from fleetprof_agent.worker.fair_queue import KERNEL_TURN, Candidate, FairQueue
-from fleetprof_agent.system.pacing import Pace
-from fleetprof_agent.worker.products import Outcome, JobKind
-from fleetprof_agent.system.recent import remember
-from fleetprof_agent.worker.runner import Runner
-from fleetprof_agent.worker.tasks import BinaryTask, Callback, Search, SearchTask, Task
 from fleetprof_agent.process.binaries import KERNEL, VDSO, Binary, BinaryCache
 from fleetprof_agent.process.files import Identity
 from fleetprof_agent.process.mappings import Owner, ProcessImage
+from fleetprof_agent.system.pacing import Pace
+from fleetprof_agent.system.recent import remember
+from fleetprof_agent.worker.disk import DiskCache
+from fleetprof_agent.worker.fair_queue import KERNEL_TURN, Candidate, FairQueue
+from fleetprof_agent.worker.products import JobKind, Outcome
+from fleetprof_agent.worker.runner import Runner
+from fleetprof_agent.worker.tasks import BinaryTask, Callback, Search, SearchTask, Task
 
 IDLE_S = 15.0
 RETRY_S = 300.0

@@ -6,11 +6,11 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, ref
 
-from fleetprof_agent.worker.jobs import Job, Source
-from fleetprof_agent.worker.products import Outcome, JobKind
 from fleetprof_agent.process.binaries import KERNEL, VDSO, Binary, BinaryCache
 from fleetprof_agent.process.files import Descriptor, Identity
 from fleetprof_agent.process.mappings import ProcessImage, reopen
+from fleetprof_agent.worker.jobs import Job, Source
+from fleetprof_agent.worker.products import JobKind, Outcome
 
 Callback = Callable[[Outcome], object]
 

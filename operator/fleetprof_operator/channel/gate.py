@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote
 
 from fleetprof.api.protocol import TOKEN_KEY
-from fleetprof_operator.kube.election import Leader
-from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.channel.refusals import Reason, RefusalError
 from fleetprof_operator.channel.tokens import Tokens
+from fleetprof_operator.kube.election import Leader
+from fleetprof_operator.state.fleet import Fleet
 
 MAX_WAITING = 10_000
 _HOLD_S = 15.0

@@ -20,14 +20,14 @@ from fleetprof.daemon.probes import listen
 from fleetprof.errors import FleetprofError
 from fleetprof_operator.channel.assignment import assignment_for, identity
 from fleetprof_operator.channel.bounds import MAX_WORD, bounded, clip
-from fleetprof_operator.kube.election import Leader
-from fleetprof_operator.fetch.uploads import CALLS_PER_CONNECTION, Line, Uploads
-from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.channel.gate import Gate, Pass
-from fleetprof_operator.metrics import Metrics
 from fleetprof_operator.channel.refusals import Reason, RefusalError, RefusalLog
 from fleetprof_operator.channel.tokens import Tokens
 from fleetprof_operator.channel.transit import Transit
+from fleetprof_operator.fetch.uploads import CALLS_PER_CONNECTION, Line, Uploads
+from fleetprof_operator.kube.election import Leader
+from fleetprof_operator.metrics import Metrics
+from fleetprof_operator.state.fleet import Fleet
 
 KEEPALIVE_S = 20.0
 """A peer is pinged after this long in silence, and has half as long again to answer."""

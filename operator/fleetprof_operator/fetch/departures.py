@@ -13,10 +13,10 @@ import zlib
 from typing import NamedTuple
 
 from fleetprof.errors import FleetprofError
+from fleetprof_operator.channel.tls.stored import Stored
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.placement import Fit
 from fleetprof_operator.state.resources import Node
-from fleetprof_operator.channel.tls.stored import Stored
 
 KEPT_S = 24 * 3600
 MAX_DEPARTURES = 5000

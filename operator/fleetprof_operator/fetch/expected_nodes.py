@@ -32,7 +32,9 @@ def call_roll(scope: Scope, connected: Container[str]) -> ExpectedNodes:
         others = (fleet.nodes.keys() | departures.left.keys()) - names
         names.update(name for name in others if is_missed(scope, name))
     order = sorted(names, key=lambda name: (not can_answer(fleet, connected, name), name))
-    return ExpectedNodes(order, not scope.spec.nodes and scope.due_from_s < scope.at(departures.since))
+    return ExpectedNodes(
+        order, not scope.spec.nodes and scope.due_from_s < scope.at(departures.since)
+    )
 
 
 def is_missed(scope: Scope, name: str) -> bool:

@@ -9,10 +9,10 @@ from aiohttp import web
 
 from fleetprof.api.profile_request import SECRET_HEADER, Denial
 from fleetprof.daemon.address import Address
+from fleetprof_operator.channel.tls.renewal import CertificateRenewer
 from fleetprof_operator.fetch.audit import DeniedError
 from fleetprof_operator.fetch.contexts import client_context
 from fleetprof_operator.fetch.relay import FETCH_TIMEOUT_S, STALL_S
-from fleetprof_operator.channel.tls.renewal import CertificateRenewer
 
 FORWARDED_HEADER = "Fleetprof-Forwarded"
 """Two standbys that each take the other for the leader must not pass a request to and fro."""

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from fleetprof.api.profile_request import Denial, RequestSpec
 from fleetprof.daemon.bucket import Bucket
+from fleetprof_operator.channel.tls.stored import Stored
 from fleetprof_operator.fetch.audit import (
     CUT,
     PARTIAL,
@@ -25,10 +26,9 @@ from fleetprof_operator.fetch.requests import Requests, Ticket
 from fleetprof_operator.fetch.scope import Scope
 from fleetprof_operator.fetch.tenancy import tenancy_of
 from fleetprof_operator.fetch.uploads import Uploads
-from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.kube.client import Kube
+from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.resources import Moment
-from fleetprof_operator.channel.tls.stored import Stored
 
 MAX_UNCONFINED = 4
 MAX_CONFINED, MAX_PER_TENANT = 6, 2

@@ -9,19 +9,19 @@ from fleetprof.api.names import NAMESPACE_NAME, OBJECT_NAME
 from fleetprof.api.profile_request import REDEEM_PATH, SECRET_HEADER, Denial
 from fleetprof.daemon.address import Address
 from fleetprof_operator.channel.bounds import MAX_PATH, clip
+from fleetprof_operator.channel.refusals import RefusalError
+from fleetprof_operator.channel.tls.renewal import CertificateRenewer
 from fleetprof_operator.fetch.audit import STATUSES, Audit, DeniedError, Fields
 from fleetprof_operator.fetch.contexts import Serving
-from fleetprof_operator.fetch.redemption import Redeemer
 from fleetprof_operator.fetch.forwarding import CLIENT_HEADER, FORWARDED_HEADER, forward
 from fleetprof_operator.fetch.listener import Listener
 from fleetprof_operator.fetch.options import FetchOptions
+from fleetprof_operator.fetch.redemption import Redeemer
 from fleetprof_operator.fetch.relay import CutError
 from fleetprof_operator.fetch.requests import unknown
 from fleetprof_operator.fetch.uploads import Uploads
-from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.kube.client import ApiError, Kube
-from fleetprof_operator.channel.refusals import RefusalError
-from fleetprof_operator.channel.tls.renewal import CertificateRenewer
+from fleetprof_operator.state.fleet import Fleet
 
 _PATH = re.compile(REDEEM_PATH.format(namespace="([^/]+)", name="([^/]+)"))
 _SECRET = re.compile("[!-~]{32,256}")
@@ -29,7 +29,11 @@ _SECRET = re.compile("[!-~]{32,256}")
 
 class FetchService:
     def __init__(
-        self, options: FetchOptions, uploads: Uploads, keeper: CertificateRenewer | None, audit: Audit
+        self,
+        options: FetchOptions,
+        uploads: Uploads,
+        keeper: CertificateRenewer | None,
+        audit: Audit,
     ) -> None:
         self._options = options
         self._uploads = uploads

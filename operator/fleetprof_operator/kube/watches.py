@@ -16,10 +16,10 @@ from typing import Any, cast
 import kopf
 
 from fleetprof.errors import FleetprofError
-from fleetprof_operator.kube.credentials import Credentials
-from fleetprof_operator.kube.client import ApiError, Kube
-from fleetprof_operator.metrics import Metrics
 from fleetprof_operator.kube.cache import ObjectCache
+from fleetprof_operator.kube.client import ApiError, Kube
+from fleetprof_operator.kube.credentials import Credentials
+from fleetprof_operator.metrics import Metrics
 
 FATAL_FAILURES = 3
 _FAILURE_MEMORY_S = 900.0

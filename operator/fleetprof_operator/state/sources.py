@@ -13,15 +13,15 @@ from http import HTTPStatus
 from typing import NamedTuple
 
 from fleetprof.api.names import API_VERSION, GROUP, POD_POLICY_KIND, POD_POLICY_PLURAL
-from fleetprof_operator.kube.credentials import Credentials
-from fleetprof_operator.state.fleet import Fleet
-from fleetprof_operator.kube.client import NODES, POLICIES, ApiError, Kube, Resource
-from fleetprof_operator.metrics import Metrics
 from fleetprof_operator.kube.cache import ObjectCache
+from fleetprof_operator.kube.client import NODES, POLICIES, ApiError, Kube, Resource
+from fleetprof_operator.kube.credentials import Credentials
+from fleetprof_operator.kube.watches import Watches
+from fleetprof_operator.metrics import Metrics
+from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.placement import Placement
 from fleetprof_operator.state.resources import Body, Moment
 from fleetprof_operator.state.tenants import Tenants
-from fleetprof_operator.kube.watches import Watches
 
 NAMESPACES = Resource("Namespace", "/api/v1/namespaces")
 POD_POLICIES = Resource(POD_POLICY_KIND, f"/apis/{API_VERSION}/{POD_POLICY_PLURAL}")
@@ -63,7 +63,9 @@ class Sources:
             lambda body: fleet.put_policy(body, Moment.now()),
             lambda _name, uid: fleet.remove_policy(uid),
         )
-        self._pod_policies = ObjectCache(POD_POLICIES, self._put_pod_policy, self._remove_pod_policy)
+        self._pod_policies = ObjectCache(
+            POD_POLICIES, self._put_pod_policy, self._remove_pod_policy
+        )
         self._namespaces = ObjectCache(NAMESPACES, fleet.put_namespace, fleet.remove_namespace)
         reading = (("list", ""), ("watch", ""))
         self._optional = (

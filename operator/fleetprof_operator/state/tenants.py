@@ -15,7 +15,6 @@ from datetime import datetime
 
 from fleetprof.api.caps import MAX_TENANT_POLICIES
 from fleetprof.verdict.conditions import STALLED
-from fleetprof_operator.status.events import Allowance
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.resources import (
     NEVER_RAN,
@@ -25,6 +24,7 @@ from fleetprof_operator.state.resources import (
     Refusal,
     read_status,
 )
+from fleetprof_operator.status.events import Allowance
 
 MAX_TOLD = 10
 """Policies of a namespace, past those that may run, that get a status."""

@@ -15,9 +15,9 @@ from fleetprof.verdict.conditions import (
     Verdict,
     counted,
 )
-from fleetprof_operator.status.readiness import NO_NODES, OnNode
 from fleetprof_operator.state.resources import INVALID_SPEC
 from fleetprof_operator.status.node_state import NodeState
+from fleetprof_operator.status.readiness import NO_NODES, OnNode
 
 
 class Budget(NamedTuple):

@@ -11,8 +11,8 @@ from fleetprof.api import protocol
 from fleetprof.api.status import MAX_STATUS_NODES, Condition, NodeEntry, PolicyStatus, Summary
 from fleetprof.verdict.conditions import CAPPED, OVER_BUDGET, READY, SAMPLES_DROPPED, is_true
 from fleetprof.verdict.quality import STEADY_SAMPLES, Shares
-from fleetprof_operator.status.node_status import Gist
 from fleetprof_operator.status.node_state import NodeState
+from fleetprof_operator.status.node_status import Gist
 
 HEARTBEAT_S = 300.0
 _JITTER = 0.2

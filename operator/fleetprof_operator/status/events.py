@@ -20,8 +20,8 @@ from fleetprof.verdict.conditions import (
     THROTTLED,
     find,
 )
-from fleetprof_operator.status.readiness import NO_NODES
 from fleetprof_operator.state.resources import NEVER_RAN, Policy
+from fleetprof_operator.status.readiness import NO_NODES
 
 NAMESPACE = "default"
 """Where Kubernetes keeps the Events of cluster-scoped objects."""

@@ -7,8 +7,8 @@ from fleetprof.api.status import Condition
 from fleetprof.listing import some
 from fleetprof.verdict.conditions import EXPORT_FAILED, NOT_MEASURED, Verdict, counted
 from fleetprof.verdict.exports import severity
-from fleetprof_operator.status.readiness import OnNode
 from fleetprof_operator.status.node_state import NodeState
+from fleetprof_operator.status.readiness import OnNode
 
 
 def judge(

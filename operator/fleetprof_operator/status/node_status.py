@@ -16,7 +16,7 @@ from fleetprof.api.units import format_percent
 from fleetprof.verdict.figures import cpu_tax, microcores_of, storable
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.resources import Moment, Policy, Revision
-from fleetprof_operator.status.node_state import Phase, NodeState, entry_of, standing_of
+from fleetprof_operator.status.node_state import NodeState, Phase, entry_of, standing_of
 
 MAX_POLICY_ENTRIES = 64
 MAX_CPU_ENTRIES = 64

@@ -14,13 +14,13 @@ from pydantic import ValidationError
 
 from fleetprof.api.names import API_VERSION, NODE_KIND
 from fleetprof.api.status import ProfilingNodeStatus
-from fleetprof_operator.status.changes import Cause, heartbeat_after, node_change
-from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.kube.client import MERGE_PATCH, PROFILING_NODES, ApiError, Kube
 from fleetprof_operator.metrics import Metrics
+from fleetprof_operator.state.fleet import Fleet
+from fleetprof_operator.state.resources import Moment, Node
+from fleetprof_operator.status.changes import Cause, heartbeat_after, node_change
 from fleetprof_operator.status.node_status import Gist, node_gist, node_status
 from fleetprof_operator.status.pacing import Agenda, Backoff, Pace
-from fleetprof_operator.state.resources import Moment, Node
 
 _CONCURRENT_WRITES = 8
 _FIGURE_GAP_S = 10.0

@@ -32,15 +32,12 @@ from fleetprof.verdict.conditions import (
     is_true,
     stamp,
 )
-from fleetprof_operator.status import budgets
-from fleetprof_operator.status import exporting
-from fleetprof_operator.status import readiness
-from fleetprof_operator.status import throttling
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.last_breach import last_breach
 from fleetprof_operator.state.resources import INVALID_SPEC, Moment, Policy
+from fleetprof_operator.status import budgets, exporting, readiness, throttling
+from fleetprof_operator.status.node_state import BROKEN, NodeState, Phase, entry_of, standing_of
 from fleetprof_operator.status.size import fit
-from fleetprof_operator.status.node_state import BROKEN, Phase, NodeState, entry_of, standing_of
 
 _BAD_NEWS = (STALLED, *BUDGET_CONDITIONS, THROTTLED, EXPORT_FAILED)
 

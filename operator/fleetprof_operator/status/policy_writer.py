@@ -14,14 +14,14 @@ from dataclasses import dataclass, field
 from fleetprof.api.names import API_VERSION, POD_POLICY_PLURAL
 from fleetprof.api.status import PolicyStatus
 from fleetprof.verdict.conditions import POLICY_CONDITIONS
-from fleetprof_operator.status import events
-from fleetprof_operator.status.changes import Cause, heartbeat_after, policy_change
-from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.kube.client import JSON_PATCH, POLICIES, ApiError, Kube
 from fleetprof_operator.metrics import Metrics
+from fleetprof_operator.state.fleet import Fleet
+from fleetprof_operator.state.resources import Body, Moment, Policy
+from fleetprof_operator.status import events
+from fleetprof_operator.status.changes import Cause, heartbeat_after, policy_change
 from fleetprof_operator.status.pacing import Agenda, Backoff, Pace
 from fleetprof_operator.status.policy_status import policy_status
-from fleetprof_operator.state.resources import Body, Moment, Policy
 
 _FIGURE_GAP_S = 2.0
 """A changed verdict is written at once; figures alone, no more often than this."""

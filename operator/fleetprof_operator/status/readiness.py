@@ -22,7 +22,7 @@ from fleetprof.verdict.idle import Idle, in_words
 from fleetprof.verdict.node import activity
 from fleetprof_operator.state.namespaces import MAX_SELECTED, Selection
 from fleetprof_operator.state.resources import INVALID_SPEC, Policy, Revision
-from fleetprof_operator.status.node_state import BROKEN, Phase, NodeState, absence
+from fleetprof_operator.status.node_state import BROKEN, NodeState, Phase, absence
 
 NO_NODES = "NoNodes"
 NODES_JOINING = "NodesJoining"

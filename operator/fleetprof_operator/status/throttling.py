@@ -9,8 +9,8 @@ from fleetprof.verdict.blocks import share_of_blocks
 from fleetprof.verdict.conditions import THROTTLED, Verdict, counted
 from fleetprof.verdict.restraint import NO_RATE_FITS, NOT_THROTTLED
 from fleetprof_operator.status.budgets import unsettling
-from fleetprof_operator.status.readiness import NO_NODES, OnNode
 from fleetprof_operator.status.node_state import NodeState
+from fleetprof_operator.status.readiness import NO_NODES, OnNode
 
 
 def judge(standings: Sequence[NodeState], previous: Condition | None, on_node: OnNode) -> Verdict:

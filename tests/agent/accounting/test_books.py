@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fleetprof.profiles.ledger import Ledger
-from fleetprof_agent.accounting.policy import PolicyAccounts
-from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.accounting.open_interval import SwapPeriod
-from fleetprof_agent.pipeline.writer import Quality
+from fleetprof_agent.accounting.policy import PolicyAccounts
 from fleetprof_agent.collectors.plan import PolicyReading
+from fleetprof_agent.pipeline.writer import Quality
+from fleetprof_agent.system.meter import Meter
 from tests.support.writers import InstantWriter
 
 SECOND_NS = 1_000_000_000
@@ -62,7 +62,9 @@ def test_every_tick_is_in_the_books_and_in_one_profile_exactly_once(steps):
 def test_the_window_is_the_last_six_intervals():
     accounts = PolicyAccounts("u", "p", Meter(lambda: (0, 0)), InstantWriter())
     for ticks in range(1, 10):
-        accounts.open.enter(SwapPeriod(0, SECOND_NS, 1, {}), PolicyReading({0: Ledger(ticks, ticks)}), 19)
+        accounts.open.enter(
+            SwapPeriod(0, SECOND_NS, 1, {}), PolicyReading({0: Ledger(ticks, ticks)}), 19
+        )
         accounts.close_interval(0.0, whole=True)
         list(accounts.settle(5000))
     assert accounts.window_total.ledger.ticks == 4 + 5 + 6 + 7 + 8 + 9

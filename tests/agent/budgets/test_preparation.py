@@ -5,12 +5,12 @@ import pytest
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.verdict.figures import cpu_tax
 from fleetprof_agent.accounting.account import measurement
-from fleetprof_agent.accounting.policy import PolicyAccounts
 from fleetprof_agent.accounting.debt import Debt
-from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.accounting.open_interval import SwapPeriod
+from fleetprof_agent.accounting.policy import PolicyAccounts
 from fleetprof_agent.budgets.preparation import PreparationPace
 from fleetprof_agent.collectors.plan import PolicyReading
+from fleetprof_agent.system.meter import Meter
 from tests.support.writers import InstantWriter
 
 CPUS, CEILING, JOB_S, TICK_NS = 2, 0.05, 0.05, 10_000

@@ -11,8 +11,8 @@ from fleetprof.profiles.ledger import Ledger
 from fleetprof.verdict.figures import cpu_tax, target_slowdown
 from fleetprof.verdict.node import node_entry
 from fleetprof_agent.accounting.account import Account, BlockAccount, measurement
-from fleetprof_agent.budgets.thinning import one_in
 from fleetprof_agent.budgets.enforcer import BudgetEnforcer
+from fleetprof_agent.budgets.thinning import one_in
 from tests.support import not_emulated
 from tests.support.not_emulated import TICK_COST
 from tests.support.rig import Rig

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from fleetprof.api.policy import parse_spec
 from fleetprof_agent.accounting.account import Account, total
 from fleetprof_agent.budgets.ceiling import Ceiling, Demand, rates_within
+from fleetprof_agent.budgets.enforcer import BudgetEnforcer
 from fleetprof_agent.budgets.ladder import LADDER_HZ
 from fleetprof_agent.budgets.load import Load
 from fleetprof_agent.budgets.throttle import Throttle
-from fleetprof_agent.budgets.enforcer import BudgetEnforcer
 
 seeded = settings(derandomize=True, deadline=None)
 RATES = st.integers(1, 10_000)

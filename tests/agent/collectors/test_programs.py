@@ -6,11 +6,10 @@ import struct
 
 import pytest
 
-from fleetprof_agent.worker.disk import DiskCache
-from fleetprof_agent.system.problems import ProblemError
-from fleetprof_agent.bpfload import compiler
-from fleetprof_agent.bpfload import linker
+from fleetprof_agent.bpfload import compiler, linker
 from fleetprof_agent.collectors.maps import Maps
+from fleetprof_agent.system.problems import ProblemError
+from fleetprof_agent.worker.disk import DiskCache
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from fleetprof_agent.export.exporter import ExportOptions
-from fleetprof_agent.targets.pods.selection import Scope
 from fleetprof_agent.store.profile_store import ProfileStore
+from fleetprof_agent.targets.pods.selection import Scope
 from tests.support import not_emulated
 from tests.support.exporting import settings
 from tests.support.not_emulated import TICK_RATE

@@ -16,9 +16,9 @@ from fleetprof.profiles.pprof import write_profile
 from fleetprof.profiles.stored import Stored
 from fleetprof_agent.export import catch_up, paced_child, sender
 from fleetprof_agent.export.batches import Format, requests
-from fleetprof_agent.targets.pods.names import Identity
 from fleetprof_agent.store import joining as pile
 from fleetprof_agent.store.merging import merged
+from fleetprof_agent.targets.pods.names import Identity
 from tests.support.backends import Pyroscope
 from tests.support.export_rules import read_otlp, totals
 from tests.support.exporting import DURATION_NS, START_NS, Bench, stack

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 import pytest
 
 from fleetprof_agent.store.maintenance import Maintenance
-from fleetprof_agent.store.queries import Queries
 from fleetprof_agent.store.profile_store import ProfileStore
+from fleetprof_agent.store.queries import Queries
 from tests.support.rig import Rig, spec
 from tests.support.waiting import wait_for
 from tests.support.window import ask, fetch_order

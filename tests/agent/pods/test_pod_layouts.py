@@ -8,13 +8,13 @@ import pytest
 
 from fleetprof.api.policy import parse_spec
 from fleetprof.profiles.model import Pod
+from fleetprof_agent.system.cgroups import CgroupTree
+from fleetprof_agent.targets import tracker
 from fleetprof_agent.targets.pods import names
 from fleetprof_agent.targets.pods.feed import Pods
 from fleetprof_agent.targets.pods.recent import RecentPods
 from fleetprof_agent.targets.pods.record import record_of
 from fleetprof_agent.targets.pods.selection import CLUSTER
-from fleetprof_agent.targets import tracker
-from fleetprof_agent.system.cgroups import CgroupTree
 from fleetprof_agent.targets.resolver import Resolver
 from fleetprof_agent.targets.tracker import Request, TargetTracker
 from fleetprof_agent.targets.watch import Inotify

@@ -5,8 +5,7 @@ import secrets
 import pytest
 
 from fleetprof.profiles.model import FrameKind, Pod
-from fleetprof_agent.targets.pods import feed
-from fleetprof_agent.targets.pods import names
+from fleetprof_agent.targets.pods import feed, names
 from fleetprof_agent.targets.pods.selection import Scope
 from tests.support.rig import Rig, by_pid, spec, tally
 

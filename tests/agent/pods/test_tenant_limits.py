@@ -12,19 +12,19 @@ from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Interval
 from fleetprof.profiles.pprof import read_profile
 from fleetprof_agent.accounting.account import Account
-from fleetprof_agent.engine.admission import NodeCapacity, DesiredSampling, admit
 from fleetprof_agent.budgets.ceiling import Demand, rates_within
 from fleetprof_agent.budgets.ladder import LOWEST_HZ
 from fleetprof_agent.budgets.load import Load
-from fleetprof_agent.engine.growth import Size
-from fleetprof_agent.system.host import Limits
-from fleetprof_agent.control.metrics import AgentMetrics
-from fleetprof_agent.engine.assigned import PolicyState, order_from
 from fleetprof_agent.collectors.maps import BYTES_PER_COUNT
-from fleetprof_agent.engine.snapshot import PolicyFacts, Snapshot
+from fleetprof_agent.control.metrics import AgentMetrics
 from fleetprof_agent.control.state import StateFolder
-from fleetprof_agent.targets.resolver import Resolved
+from fleetprof_agent.engine.admission import DesiredSampling, NodeCapacity, admit
+from fleetprof_agent.engine.assigned import PolicyState, order_from
+from fleetprof_agent.engine.growth import Size
+from fleetprof_agent.engine.snapshot import PolicyFacts, Snapshot
 from fleetprof_agent.store.profile_store import ProfileStore
+from fleetprof_agent.system.host import Limits
+from fleetprof_agent.targets.resolver import Resolved
 from tests.support.rig import spec
 
 LIMITS = Limits(cpus=(0, 1), max_sample_rate_hz=100_000, max_stack=127)
@@ -32,7 +32,9 @@ LIMITS = Limits(cpus=(0, 1), max_sample_rate_hz=100_000, max_stack=127)
 
 def wish(namespace):
     targets = Resolved(pods=frozenset(frozenset({pod}) for pod in range(500)))
-    return DesiredSampling(parse_spec(spec(pods={"all": True})), targets, Size(8192, 1), None, namespace)
+    return DesiredSampling(
+        parse_spec(spec(pods={"all": True})), targets, Size(8192, 1), None, namespace
+    )
 
 
 def facts(*namespaces):

@@ -4,10 +4,10 @@ import pytest
 
 from fleetprof.api import pod_digest
 from fleetprof.profiles.model import ProfileKind
-from fleetprof_agent.targets.pods import feed
-from fleetprof_agent.targets.pods.record import GONE
 from fleetprof_agent.store.jobs import Query
 from fleetprof_agent.store.narrowing import Narrowing
+from fleetprof_agent.targets.pods import feed
+from fleetprof_agent.targets.pods.record import GONE
 from tests.agent.pods.test_pod_sampling import pods_of, run, wait_until_sampled
 from tests.support.rig import Rig, spec
 from tests.support.waiting import wait_for

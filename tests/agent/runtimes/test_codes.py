@@ -1,9 +1,9 @@
 import random
 from ctypes import sizeof
 
+from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.runtimes.cpython import codes
 from fleetprof_agent.runtimes.cpython.codes import UNREAD, Codes
-from fleetprof_agent.bpfload.layout import shared
 
 HEADER = bytes(sizeof(shared.stack_header))
 

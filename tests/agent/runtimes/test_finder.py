@@ -5,13 +5,13 @@ import subprocess
 
 import pytest
 
-from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.process.mappings import BinaryCache, read_process
 from fleetprof_agent.runtimes.cpython import probe
 from fleetprof_agent.runtimes.cpython.finder import Interpreters
-from fleetprof_agent.worker.scheduler import JobScheduler
-from fleetprof_agent.worker.products import Outcome
+from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import ProblemError
-from fleetprof_agent.process.mappings import BinaryCache, read_process
+from fleetprof_agent.worker.products import Outcome
+from fleetprof_agent.worker.scheduler import JobScheduler
 from tests.support.pythons import DEBIANS
 from tests.support.waiting import wait_for
 

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from fleetprof_agent.runtimes.cpython import layouts
 from fleetprof_agent.bpfload.layout import shared
+from fleetprof_agent.runtimes.cpython import layouts
 from tests.support.pythons import python
 from tests.support.workloads import built
 from tools.pythons import SUPPORTED

@@ -3,8 +3,8 @@
 import pytest
 
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Frame, FrameKind
-from fleetprof_agent.runtimes.cpython.interleave import weave
 from fleetprof_agent.bpfload.layout import shared
+from fleetprof_agent.runtimes.cpython.interleave import weave
 
 MARKERS = {"...": TRUNCATED, "?": INCOMPLETE}
 ENDS = {"whole": shared.PYTHON_OUTERMOST, "cut": 0, "lost": shared.PYTHON_CALLER_LOST}

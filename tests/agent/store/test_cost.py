@@ -7,10 +7,10 @@ import pytest
 from fleetprof.api import agent_pb2
 from fleetprof.api.policy import parse_spec
 from fleetprof_agent.accounting.account import Account
-from fleetprof_agent.system.meter import Meter
-from fleetprof_agent.engine.assigned import PolicyState, AssignedPolicy
+from fleetprof_agent.engine.assigned import AssignedPolicy, PolicyState
 from fleetprof_agent.engine.snapshot import PolicyFacts, Snapshot
 from fleetprof_agent.store import maintenance as keeper
+from fleetprof_agent.system.meter import Meter
 from tests.support.window import HOUR, at
 
 

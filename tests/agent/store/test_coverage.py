@@ -13,8 +13,8 @@ from fleetprof.profiles.model import Profile, ProfileKind
 from fleetprof.profiles.pprof import write_profile
 from fleetprof.profiles.stored import Loss, Stored
 from fleetprof_agent.store import bounding
-from fleetprof_agent.store.recorder import Assigned, Seen
 from fleetprof_agent.store.profile_store import ProfileStore
+from fleetprof_agent.store.recorder import Assigned, Seen
 from tests.support.cli import fleetprof
 from tests.support.window import HOUR, MINUTE, SECOND_NS, VAULT, at
 

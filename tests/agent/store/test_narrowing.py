@@ -6,9 +6,9 @@ import gzip
 import pytest
 
 from fleetprof.profiles.ledger import Ledger
+from fleetprof_agent.store.queries import Queries
 from fleetprof_agent.targets.pods.recent import unidentified
 from fleetprof_agent.targets.pods.record import record_of
-from fleetprof_agent.store.queries import Queries
 from tests.support.window import HOUR, VAULT, WEB, ask, at, fetch_order
 
 DB = WEB._replace(name="db-0", workload_kind="StatefulSet", workload="db")

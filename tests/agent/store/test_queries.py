@@ -11,10 +11,8 @@ from fleetprof.api import agent_pb2
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Frame, FrameKind, ProfileKind, Stack
 from fleetprof.profiles.pprof import decode
-from fleetprof_agent.store import answering
-from fleetprof_agent.store import flushing
+from fleetprof_agent.store import answering, flushing, turns
 from fleetprof_agent.store import joining as pile
-from fleetprof_agent.store import turns
 from fleetprof_agent.store.jobs import Query
 from fleetprof_agent.store.narrowing import Narrowing
 from tests.support.cli import fleetprof

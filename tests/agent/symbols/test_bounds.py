@@ -14,13 +14,13 @@ from pathlib import Path
 import pytest
 
 from fleetprof.profiles.model import Frame
+from fleetprof_agent.process.binaries import BinaryCache
+from fleetprof_agent.process.mappings import read_process
+from fleetprof_agent.symbols.frame_cache import FrameCache
+from fleetprof_agent.symbols.symbolizer import Symbolizer
+from fleetprof_agent.system.pacing import Pace
 from fleetprof_agent.worker import scheduler
 from fleetprof_agent.worker.builder import Builder
-from fleetprof_agent.system.pacing import Pace
-from fleetprof_agent.process.binaries import BinaryCache
-from fleetprof_agent.symbols.frame_cache import FrameCache
-from fleetprof_agent.process.mappings import read_process
-from fleetprof_agent.symbols.symbolizer import Symbolizer
 from tests.support.puppet import compile_library, descriptors_under
 from tests.support.waiting import wait_for
 

@@ -8,12 +8,12 @@ import threading
 import pytest
 
 from fleetprof import debuginfod
-from fleetprof_agent.worker.disk import DiskCache
-from fleetprof_agent.worker.scheduler import JobScheduler
+from fleetprof_agent.process.mappings import BinaryCache, read_process
 from fleetprof_agent.symbols import debug_files
 from fleetprof_agent.symbols.debug_files import DebugSources
-from fleetprof_agent.process.mappings import BinaryCache, read_process
 from fleetprof_agent.symbols.symbolizer import Symbolizer
+from fleetprof_agent.worker.disk import DiskCache
+from fleetprof_agent.worker.scheduler import JobScheduler
 from tests.support.debug_files import bucket, by_build_id, place, split
 from tests.support.puppet import build_id_of, compile_puppet
 from tests.support.waiting import wait_for

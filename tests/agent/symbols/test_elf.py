@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from fleetprof_agent.symbols.elf import read_symbols
 from fleetprof_agent.process.symbol_table import SymbolTable, pack
+from fleetprof_agent.symbols.elf import read_symbols
 from tests.support.puppet import build_id_of, compile_library
 
 

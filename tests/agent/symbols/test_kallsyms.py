@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from fleetprof.profiles.model import FrameKind
+from fleetprof_agent.process.symbol_table import SymbolTable, pack
 from fleetprof_agent.symbols import kallsyms
 from fleetprof_agent.symbols import symbolizer as symbolizer_module
 from fleetprof_agent.symbols.symbolizer import kernel_symbols_problem
-from fleetprof_agent.process.symbol_table import SymbolTable, pack
 
 # Written to the format, since the kernel under test may have no modules.
 LISTING = b"""\

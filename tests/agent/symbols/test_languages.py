@@ -13,10 +13,10 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 from fleetprof.demangling import MAX_LENGTH, demangle
-from fleetprof_agent.worker.products import UnusableError
+from fleetprof_agent.process.symbol_table import SymbolTable
 from fleetprof_agent.symbols.clues import unpack_clues
 from fleetprof_agent.symbols.elf import debug_table, read_symbols, symbol_table
-from fleetprof_agent.process.symbol_table import SymbolTable
+from fleetprof_agent.worker.products import UnusableError
 from tests.agent.symbols.test_elf import corrupt
 from tests.support.debug_files import split
 from tests.support.puppet import build_id_of, compile_puppet

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from fleetprof_agent.worker import builder
 from fleetprof_agent.process import files
 from fleetprof_agent.process.mappings import MAX_MAPPINGS, read_process
+from fleetprof_agent.worker import builder
 from tests.support import fuse_server
 from tests.support.puppet import compile_library, compile_puppet, descriptors_under
 from tests.support.waiting import wait_for

@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 from fleetprof.profiles.model import INCOMPLETE, FrameKind
+from fleetprof_agent.process.mappings import read_process
+from fleetprof_agent.process.symbol_table import SymbolTable
 from fleetprof_agent.runtimes.perfmap import maps as jit_maps
 from fleetprof_agent.runtimes.perfmap import parser as perf_map
 from fleetprof_agent.runtimes.perfmap.maps import JitMap, MapState
-from fleetprof_agent.process.mappings import read_process
 from fleetprof_agent.runtimes.perfmap.parser import PROGRESS, read_map
-from fleetprof_agent.process.symbol_table import SymbolTable
 from tests.support.waiting import wait_for
 
 CONTAINER = ("unshare", "--pid", "--kill-child", "--mount", "--propagation", "private")

@@ -7,8 +7,8 @@ import threading
 import pytest
 
 from fleetprof.api.policy import Target
-from fleetprof_agent.system.problems import ProblemError
 from fleetprof_agent.process.stat import read_stat
+from fleetprof_agent.system.problems import ProblemError
 from fleetprof_agent.targets.resolver import Resolver, pin_processes
 from tests.support import not_emulated
 from tests.support.rig import Rig, by_pid, descriptors, reader_stopped, spec

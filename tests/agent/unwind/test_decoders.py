@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from fleetprof_agent.worker.elf_file import ElfFile
 from fleetprof_agent.runtimes.go import pclntab
-from fleetprof_agent.worker.products import UnusableError
 from fleetprof_agent.unwind.rows import FP_AT_FP, FP_LOST, FP_UNCHANGED, ROW, Kind, read_rows
+from fleetprof_agent.worker.elf_file import ElfFile
+from fleetprof_agent.worker.products import UnusableError
 from tests.support.machine import NOT_ON_THIS_ARCHITECTURE
 from tools import host
 from tools.golang import build_go

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from benchmarks.programs import compile_c
-from fleetprof_agent.worker.builder import Builder
-from fleetprof_agent.worker.jobs import Answer, Status
 from fleetprof_agent.unwind import store
 from fleetprof_agent.unwind.maps import BYTES_PER_PAGE
 from fleetprof_agent.unwind.product import UNWIND_TABLE
 from fleetprof_agent.unwind.stops import Stop
+from fleetprof_agent.worker.builder import Builder
+from fleetprof_agent.worker.jobs import Answer, Status
 from tests.support.machine import NOT_ON_THIS_ARCHITECTURE
 from tests.support.rig import descriptors, names
 from tests.support.unwinding import Field, unwinding

@@ -9,12 +9,12 @@ from collections import Counter
 
 import pytest
 
-from fleetprof_agent.worker import builder
-from fleetprof_agent.system.pacing import Pace
-from fleetprof_agent.worker.scheduler import LIGHT_USE_S, RESERVE_S, Holdup
 from fleetprof_agent.process.binaries import BinaryCache
 from fleetprof_agent.process.files import Identity
 from fleetprof_agent.process.symbol_table import SymbolTable, pack
+from fleetprof_agent.system.pacing import Pace
+from fleetprof_agent.worker import builder
+from fleetprof_agent.worker.scheduler import LIGHT_USE_S, RESERVE_S, Holdup
 from tests.agent.symbols.test_bounds import workers
 from tests.support.controllers import cgroup_under, set_first
 from tests.support.preparing import LARGE, Asker

@@ -8,12 +8,12 @@ import threading
 
 import pytest
 
+from fleetprof_agent.process.mappings import BinaryCache, read_process
+from fleetprof_agent.process.symbol_table import SymbolTable, pack
 from fleetprof_agent.worker import disk
 from fleetprof_agent.worker.disk import DiskCache
 from fleetprof_agent.worker.jobs import Answer, Status, parse_answer
 from fleetprof_agent.worker.scheduler import JobScheduler
-from fleetprof_agent.process.mappings import BinaryCache, read_process
-from fleetprof_agent.process.symbol_table import SymbolTable, pack
 from tests.agent.symbols.test_elf import corrupt
 from tests.support.products import product
 from tests.support.puppet import descriptors_under

@@ -17,9 +17,9 @@ import pytest
 
 from fleetprof.api import protocol
 from fleetprof.api.agent_pb2 import AgentMessage, Hello, Host, Report, UploadPart
+from fleetprof_cli.main import main
 from fleetprof_client.capture import run as capturing
 from fleetprof_client.capture.policy import LABEL
-from fleetprof_cli.main import main
 from tests.support.cli import FLEETPROF
 from tests.support.gateway import upload_of
 from tests.support.kubeconfigs import binding, with_certificate, with_token

@@ -16,8 +16,8 @@ from fleetprof.profiles.model import ProfileKind
 from fleetprof.profiles.pprof import read_profile
 from fleetprof.profiles.pprof_pb2 import Profile as Message
 from fleetprof_cli.commands import report as report_command
-from fleetprof_cli.exits import FlaggedError
 from fleetprof_cli.delivery import Delivery
+from fleetprof_cli.exits import FlaggedError
 from tests.support.profiles import MAIN, blocked, interval, stack
 from tests.support.replies import content_of, gathered, in_pod, one_pod, reply_of
 

@@ -5,16 +5,13 @@ import mmap
 import pytest
 
 from fleetprof.api.policy import parse_spec
-from fleetprof_client.planning import memory
-from fleetprof_client.planning import model
-from fleetprof_agent.engine.profiler import Options
-from fleetprof_agent.control.recording import Recording
-from fleetprof_agent.collectors import buffers
 from fleetprof_agent.bpfload import libbpf
-from fleetprof_agent.collectors import maps
-from fleetprof_agent.collectors import stacks
 from fleetprof_agent.bpfload.layout import shared
+from fleetprof_agent.collectors import buffers, maps, stacks
 from fleetprof_agent.collectors.plan import FILLING
+from fleetprof_agent.control.recording import Recording
+from fleetprof_agent.engine.profiler import Options
+from fleetprof_client.planning import memory, model
 from tests.support.waiting import wait_for
 
 

@@ -5,8 +5,8 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fleetprof_client.manifests.policy_file import read_policy_file
 from fleetprof.errors import BadInputError
+from fleetprof_client.manifests.policy_file import read_policy_file
 from tests.support.policy_cases import HEAD
 
 CLEAN = f"""\

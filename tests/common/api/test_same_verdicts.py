@@ -7,9 +7,9 @@ import re
 import pytest
 
 from fleetprof.api.policy import parse_spec
-from fleetprof_client.manifests.policy_file import read_policy_file
 from fleetprof.api.tenant_policy import parse_tenant_spec
 from fleetprof.errors import BadInputError
+from fleetprof_client.manifests.policy_file import read_policy_file
 from tests.support.policy_cases import CASES, HEAD, NAME_253, cgroup, ok
 
 every_case = pytest.mark.parametrize("n", range(len(CASES)), ids=lambda n: CASES[n].spec[-60:])

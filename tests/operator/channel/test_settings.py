@@ -11,8 +11,7 @@ from click.testing import CliRunner
 
 from fleetprof.errors import BadInputError, FleetprofError
 from fleetprof_agent.control.trust import TlsOptions, Trust
-from fleetprof_cli.commands import agent
-from fleetprof_cli.commands import operator
+from fleetprof_cli.commands import agent, operator
 from fleetprof_operator.kube.client import ApiError
 from tests.support.faulty_api import write_kubeconfig
 from tests.support.relay import Relay

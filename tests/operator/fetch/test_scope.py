@@ -5,8 +5,8 @@ import pytest
 from fleetprof.api import pod_digest
 from fleetprof.api.agent_pb2 import Report, UploadEnd
 from fleetprof.api.profile_request import FORGERY
-from fleetprof_operator.fetch import presence
 from fleetprof_operator.fetch import expected_nodes as roll
+from fleetprof_operator.fetch import presence
 from fleetprof_operator.fetch.records import Records
 from fleetprof_operator.fetch.scope import Scope
 from fleetprof_operator.fetch.tenancy import Tenancy

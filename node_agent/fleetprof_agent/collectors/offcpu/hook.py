@@ -9,15 +9,15 @@ import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 
-from fleetprof_agent.system.meter import Meter
-from fleetprof_agent.worker.disk import DiskCache
-from fleetprof_agent.system.problems import ProblemError, explaining_refusals
 from fleetprof_agent.bpfload.btf import switch_offsets
-from fleetprof_agent.collectors.offcpu.call_cost import CallCost
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.libbpf import Map, MapType, ProgramType, attach_to_tracepoint
 from fleetprof_agent.bpfload.linker import load_programs
 from fleetprof_agent.collectors.maps import SIDES, Maps
+from fleetprof_agent.collectors.offcpu.call_cost import CallCost
+from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.system.problems import ProblemError, explaining_refusals
+from fleetprof_agent.worker.disk import DiskCache
 
 MAX_OPEN_BLOCKS = 32768
 """Threads that are off the CPU at one moment, once for each policy that records them."""

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from fleetprof.profiles.ledger import Ledger
+from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.collectors.offcpu.blocks import BLOCK_BYTES, OpenBlocks, Shower, unpack_block
 from fleetprof_agent.collectors.offcpu.hook import Hook
-from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.collectors.plan import Plan, PolicyReading, Reading
 from fleetprof_agent.collectors.side import Side
 

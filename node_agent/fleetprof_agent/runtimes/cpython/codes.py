@@ -6,8 +6,8 @@ from ctypes import c_int32, sizeof
 from typing import NamedTuple
 
 from fleetprof.profiles.model import Frame, FrameKind
-from fleetprof_agent.runtimes.cpython.lines import Lines
 from fleetprof_agent.bpfload.layout import shared
+from fleetprof_agent.runtimes.cpython.lines import Lines
 
 UNREAD = Frame("[python]", FrameKind.PYTHON, "[python]")
 """For a code object that was not in memory, or found no room in the ring buffer."""

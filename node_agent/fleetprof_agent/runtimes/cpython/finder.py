@@ -13,16 +13,16 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from fleetprof.profiles.model import Frame, FrameKind
-from fleetprof_agent.runtimes.cpython.builds import INSPECTION, Build, unpack_build
-from fleetprof_agent.runtimes.cpython.layouts import LAYOUTS
-from fleetprof_agent.runtimes.cpython.probe import MAX_PROCESSES, Probe, ProcessKey
-from fleetprof_agent.worker.scheduler import JobScheduler
-from fleetprof_agent.worker.products import Outcome
-from fleetprof_agent.system.recent import remember
-from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.process.binaries import VDSO, Binary
 from fleetprof_agent.process.files import Identity
 from fleetprof_agent.process.mappings import ProcessImage
+from fleetprof_agent.runtimes.cpython.builds import INSPECTION, Build, unpack_build
+from fleetprof_agent.runtimes.cpython.layouts import LAYOUTS
+from fleetprof_agent.runtimes.cpython.probe import MAX_PROCESSES, Probe, ProcessKey
+from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.system.recent import remember
+from fleetprof_agent.worker.products import Outcome
+from fleetprof_agent.worker.scheduler import JobScheduler
 
 _MAX_CANDIDATES = 4
 # Not an extension module, such as _json.cpython-312-x86_64-linux-gnu.so.

@@ -7,10 +7,10 @@ import struct
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from fleetprof_agent.worker.elf_file import ElfFile, is_elf
 from fleetprof_agent.runtimes.cpython import layouts
 from fleetprof_agent.runtimes.cpython.builds import MAX_LOOP_PARTS, Build
 from fleetprof_agent.runtimes.cpython.cold_code import MAX_PART_BYTES, Range, cold_parts
+from fleetprof_agent.worker.elf_file import ElfFile, is_elf
 from fleetprof_agent.worker.products import UnusableError
 
 _LOOP = b"_PyEval_EvalFrameDefault"

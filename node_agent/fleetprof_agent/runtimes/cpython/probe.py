@@ -14,17 +14,17 @@ from collections.abc import Callable
 from ctypes import c_uint64
 from typing import Any, NamedTuple
 
-from fleetprof_agent.system.meter import Meter
-from fleetprof_agent.system.host import CLOCK_TICK_NS
-from fleetprof_agent.runtimes.cpython.builds import Build
-from fleetprof_agent.worker.disk import DiskCache
-from fleetprof_agent.system.problems import ProblemError, explaining_refusals
-from fleetprof_agent.collectors.offcpu.hook import Hook
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.libbpf import Map, MapType, ProgramType
 from fleetprof_agent.bpfload.linker import load_programs
 from fleetprof_agent.collectors.maps import Maps
+from fleetprof_agent.collectors.offcpu.hook import Hook
 from fleetprof_agent.process.stat import read_stat
+from fleetprof_agent.runtimes.cpython.builds import Build
+from fleetprof_agent.system.host import CLOCK_TICK_NS
+from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.system.problems import ProblemError, explaining_refusals
+from fleetprof_agent.worker.disk import DiskCache
 
 MAX_PROCESSES = 2048
 RETRY_S = 240.0

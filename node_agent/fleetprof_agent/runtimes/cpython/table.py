@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from fleetprof.profiles.model import Frame
+from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.runtimes.cpython.codes import Codes
 from fleetprof_agent.runtimes.cpython.finder import Interpreters
-from fleetprof_agent.runtimes.cpython.probe import ProcessKey
 from fleetprof_agent.runtimes.cpython.interleave import weave
-from fleetprof_agent.process.mappings import ProcessImage
+from fleetprof_agent.runtimes.cpython.probe import ProcessKey
 
 
 class PythonTable:

@@ -5,10 +5,10 @@ Go keeps frame pointers, but a walk by them skips the caller of every function t
 
 from collections.abc import Iterator
 
-from fleetprof_agent.worker.elf_file import ElfFile
 from fleetprof_agent.runtimes.go.pclntab import GoFunction, read_table
 from fleetprof_agent.unwind.leb128 import unsigned
 from fleetprof_agent.unwind.rows import Kind, Span, fp_saved_at, pack_rule, step
+from fleetprof_agent.worker.elf_file import ElfFile
 
 _TOP_FRAME, _WRITES_SP = 1, 2
 _FP_SLOT = fp_saved_at(16)

@@ -4,9 +4,9 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fleetprof_agent.process.symbol_table import MAX_FUNCTION_BYTES, MAX_NAME_BYTES, Function
 from fleetprof_agent.worker.elf_file import ElfFile
 from fleetprof_agent.worker.products import UnusableError
-from fleetprof_agent.process.symbol_table import MAX_FUNCTION_BYTES, MAX_NAME_BYTES, Function
 
 # By the table's first bytes: where a function's entry has its flags. Go 1.20 added a field.
 _FLAGS_AT = {b"\xf0\xff\xff\xff\0\0": 37, b"\xf1\xff\xff\xff\0\0": 41}

@@ -13,22 +13,26 @@ from enum import StrEnum
 from functools import partial
 from typing import NamedTuple
 
-from fleetprof_agent.system.host import CLOCK_TICK_NS
-from fleetprof_agent.system.pacing import Pace
-from fleetprof_agent.worker.scheduler import JobScheduler
-from fleetprof_agent.worker.products import Outcome, JobKind
-from fleetprof_agent.worker.tasks import Search
 from fleetprof_agent.process.anchors import serials
-from fleetprof_agent.symbols.awaited import Awaited
 from fleetprof_agent.process.files import describe, open_inside
 from fleetprof_agent.process.jit_process import JVM, NODE, JitProcess
 from fleetprof_agent.process.mappings import Owner
-from fleetprof_agent.runtimes.perfmap.parser import PROGRESS
-from fleetprof_agent.process.symbol_table import SymbolTable
 from fleetprof_agent.process.stat import read_stat
+from fleetprof_agent.process.symbol_table import SymbolTable
+from fleetprof_agent.runtimes.perfmap.parser import PROGRESS
+from fleetprof_agent.symbols.awaited import Awaited
+from fleetprof_agent.system.host import CLOCK_TICK_NS
+from fleetprof_agent.system.pacing import Pace
+from fleetprof_agent.worker.products import JobKind, Outcome
+from fleetprof_agent.worker.scheduler import JobScheduler
+from fleetprof_agent.worker.tasks import Search
 
 PERF_MAP = JobKind(
-    "perf-map", 1, "fleetprof_agent.runtimes.perfmap.parser:read_map", max_bytes=16 << 20, is_cached=False
+    "perf-map",
+    1,
+    "fleetprof_agent.runtimes.perfmap.parser:read_map",
+    max_bytes=16 << 20,
+    is_cached=False,
 )
 MAX_BYTES = 32 << 20
 MAX_MAPS = 1024

@@ -1,12 +1,12 @@
 """The node's pods as the engine sees them: which can be targeted, and whether to trust that."""
 
-from fleetprof_agent.targets.pods.inventory import PodInventory, take_census
+from fleetprof_agent.system.cgroups import CgroupTree
+from fleetprof_agent.system.problems import Problem, ProblemError
+from fleetprof_agent.targets.listings import Folder, Listings
 from fleetprof_agent.targets.pods.feed import PodFeed, Pods
+from fleetprof_agent.targets.pods.inventory import PodInventory, take_census
 from fleetprof_agent.targets.pods.layout import roots_by_depth
 from fleetprof_agent.targets.pods.names import PodNames
-from fleetprof_agent.system.problems import Problem, ProblemError
-from fleetprof_agent.system.cgroups import CgroupTree
-from fleetprof_agent.targets.listings import Folder, Listings
 
 NO_API = Problem(
     "NoKubernetesAPI",
