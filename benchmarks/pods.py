@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.bare_pods import account_that_lists_pods, create_pods
 from benchmarks.bench import Row, require_cgroup_mount
 from fleetprof.api.policy import parse_spec
-from fleetprof_agent.engine.assigned import AssignedPolicy
+from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.engine.loop import Engine
 from fleetprof_agent.engine.profiler import Options
 from fleetprof_agent.system.api_server import ApiServer

@@ -20,7 +20,7 @@ from fleetprof.api import agent_pb2
 from fleetprof.api.policy import parse_spec
 from fleetprof.errors import FleetprofError
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Interval, Stack
-from fleetprof_agent.engine.assigned import AssignedPolicy
+from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.engine.loop import Engine
 from fleetprof_agent.engine.profiler import Options
 from fleetprof_agent.engine.snapshot import Snapshot

@@ -7,8 +7,8 @@ import pytest
 
 from fleetprof.api import agent_pb2
 from fleetprof.daemon.address import Address
+from fleetprof_agent.assignment import PolicyHistory, policy_from
 from fleetprof_agent.control.link import Link
-from fleetprof_agent.engine.assigned import PolicyState, order_from
 from fleetprof_agent.engine.loop import MAX_SLEEP_S
 from fleetprof_agent.engine.snapshot import PolicyFacts, Snapshot
 from tests.support.scripted_agent import breach, measurement, obedient, throttled
@@ -19,7 +19,7 @@ POLICY = agent_pb2.AssignedPolicy(uid="p", generation=1, spec_json='{"target": {
 
 def snapshot(number, age_s=0, policy=POLICY, **fields):
     report = agent_pb2.Report(host={"timers": number}, policies=[obedient(policy, **fields)])
-    facts = {"p": PolicyFacts(order_from(policy), PolicyState(), None)}
+    facts = {"p": PolicyFacts(policy_from(policy), PolicyHistory(), None)}
     return Snapshot(report, facts, 0, time.monotonic() - age_s)
 
 

@@ -10,8 +10,8 @@ from fleetprof.api.policy import parse_spec
 from fleetprof.api.spec_model import validate
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Frame, Interval, Stack
+from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.collectors.stacks import RawStack
-from fleetprof_agent.engine.assigned import AssignedPolicy
 from fleetprof_agent.export.exporter import Exporter
 from fleetprof_agent.export.settings import Settings
 from fleetprof_agent.pipeline.writer import IntervalPart

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from fleetprof.api.policy import parse_spec
 from fleetprof.profiles.model import FrameKind, Profile, ProfileKind
+from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.collectors.sampler import Sampler
-from fleetprof_agent.engine.assigned import AssignedPolicy
 from fleetprof_agent.engine.loop import Engine
 from fleetprof_agent.engine.profiler import Options
 from fleetprof_agent.system.pacing import Pace
@@ -101,10 +101,10 @@ class Rig(contextlib.AbstractContextManager):
         goal = self.profiles[name].ledger.recorded + count
         self.wait(lambda: self.profiles[name].ledger.recorded >= goal, f"{count} samples")
 
-    def stop(self, symbol_patience_s=60):
+    def stop(self, symbol_wait_s=60):
         """Returns each policy's report over its whole life, having checked every CPU's ledger."""
         if self._final is None:
-            self._engine.stop(symbol_patience_s)
+            self._engine.stop(symbol_wait_s)
             last = self._engine.finished.result(TIMEOUT_S).report
             reports, problems = last.policies, [each.reason for each in last.host.problems]
             self._final = {report.uid: report for report in reports}

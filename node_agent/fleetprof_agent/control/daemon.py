@@ -16,12 +16,12 @@ from fleetprof.api import agent_pb2
 from fleetprof.daemon.address import Address
 from fleetprof.daemon.probes import serve_probes
 from fleetprof.errors import FleetprofError
+from fleetprof_agent.assignment import AssignedPolicy, policies_from
 from fleetprof_agent.control import capabilities
 from fleetprof_agent.control.link import Link
 from fleetprof_agent.control.metrics import AgentMetrics
 from fleetprof_agent.control.state import StateFolder, installation_of
 from fleetprof_agent.control.trust import Trust
-from fleetprof_agent.engine.assigned import AssignedPolicy, orders_from
 from fleetprof_agent.engine.loop import MAX_SLEEP_S, Engine
 from fleetprof_agent.engine.profiler import Options, Profiler
 from fleetprof_agent.engine.snapshot import Snapshot
@@ -157,7 +157,7 @@ class _Daemon:
 
     def _on_assignment(self, assignment: agent_pb2.Assignment) -> None:
         with self._engine.preparing():
-            self._orders = orders_from(assignment, self._orders)
+            self._orders = policies_from(assignment, self._orders)
             self._keeper.assign(self._orders, self._link.away_since_s, is_stored=False)
         self._is_assigned = True
         self._engine.assign(self._orders)

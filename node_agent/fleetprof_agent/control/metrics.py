@@ -89,10 +89,10 @@ def _policy_metrics(snapshot: Snapshot) -> Iterator[Metric]:
     }
     for report in snapshot.report_now().policies:
         facts = snapshot.policies[report.uid]
-        policy = short_name(facts.order.name, _MAX_LABEL_LENGTH)
+        policy = short_name(facts.policy.name, _MAX_LABEL_LENGTH)
         for name, labels, value in _policy_values(report, facts):
             if value is not None:
-                families[name].add_metric([policy, facts.order.scope.namespace, *labels], value)
+                families[name].add_metric([policy, facts.policy.scope.namespace, *labels], value)
     yield from families.values()
 
 
@@ -107,7 +107,7 @@ def _policy_values(
     yield "buffer_pages", [], report.buffer_pages or None
     if report.HasField("restraint"):
         yield "restrained", [report.restraint.cause], 1
-    if isinstance(spec := facts.order.spec, PolicySpec):
+    if isinstance(spec := facts.policy.spec, PolicySpec):
         yield (
             "requested_frequency_hertz",
             [],

@@ -11,7 +11,7 @@ from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State
 from fleetprof.profiles.merge import append
 from fleetprof.profiles.model import Interval, Profile, ProfileKind
-from fleetprof_agent.engine.assigned import AssignedPolicy
+from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.engine.loop import Engine
 from fleetprof_agent.engine.profiler import Options
 from fleetprof_agent.engine.snapshot import Snapshot

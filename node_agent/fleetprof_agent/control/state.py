@@ -21,8 +21,8 @@ from google.protobuf import json_format
 from fleetprof.api import agent_pb2
 from fleetprof.errors import FleetprofError
 from fleetprof.private_files import write_privately
+from fleetprof_agent.assignment import AssignedPolicy, PolicyHistory, policy_from
 from fleetprof_agent.budgets.enforcer import Breach
-from fleetprof_agent.engine.assigned import AssignedPolicy, PolicyState, order_from
 from fleetprof_agent.engine.snapshot import PolicyFacts
 from fleetprof_agent.system.host import boot_id
 from fleetprof_agent.system.problems import Problem
@@ -103,9 +103,9 @@ class StateFolder:
     def save(self, policies: Mapping[str, PolicyFacts]) -> None:
         lists: dict[str, list[object]] = {"policies": [], _CONFINED: []}
         for facts in policies.values():
-            is_confined = self._excludes_namespaces or facts.order.is_tenant
+            is_confined = self._excludes_namespaces or facts.policy.is_tenant
             lists[_CONFINED if is_confined else "policies"].append(
-                _stored(facts.order, facts.memory)
+                _stored(facts.policy, facts.history)
             )
         head = {"version": VERSION, "bootID": boot_id(), "wallOffset": _wall_offset_s()}
         content = json.dumps(head | {"installation": self._installation} | lists).encode()
@@ -144,13 +144,13 @@ def _gist(policies: Mapping[str, PolicyFacts]) -> object:
     """A breach that goes on is new in every interval, and is stored only now and then."""
     gist = []
     for facts in policies.values():
-        pins, suspension, breach = facts.memory
+        pins, suspension, breach = facts.history
         ongoing = breach and (breach.details.reason, breach.at_s // _BREACH_SAVED_EVERY_S)
-        gist.append((facts.order, pins, suspension, ongoing))
+        gist.append((facts.policy, pins, suspension, ongoing))
     return gist
 
 
-def _stored(order: AssignedPolicy, memory: PolicyState) -> dict[str, object]:
+def _stored(order: AssignedPolicy, memory: PolicyHistory) -> dict[str, object]:
     return {
         "uid": order.uid,
         "name": order.name,
@@ -181,7 +181,7 @@ def _order(stored: dict[str, Any], same_boot: bool, offset_s: float) -> Assigned
     # No process outlives a boot, and start times count from it.
     pins = {int(pid): start if same_boot else None for pid, start in stored["processes"].items()}
     breaches = (_breach(stored.get(key), offset_s) for key in ("suspension", "lastBreach"))
-    return order_from(policy, PolicyState(pins, *breaches))
+    return policy_from(policy, PolicyHistory(pins, *breaches))
 
 
 def _stored_breach(breach: Breach | None) -> dict[str, object] | None:

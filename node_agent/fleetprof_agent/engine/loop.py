@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 
 from fleetprof.daemon.descriptors import allow_many_descriptors
-from fleetprof_agent.engine.assigned import AssignedPolicy
+from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.engine.profiler import Options, Profiler
 from fleetprof_agent.engine.snapshot import Snapshot, take_snapshot
 from fleetprof_agent.pipeline.writer import Sink
@@ -83,8 +83,8 @@ class Engine:
         self._ring_bell()
         return flushed
 
-    def stop(self, symbol_patience_s: float) -> None:
-        self._stop_with_patience_s = symbol_patience_s
+    def stop(self, symbol_wait_s: float) -> None:
+        self._stop_with_patience_s = symbol_wait_s
         self._ring_bell()
 
     def _on_pods_changed(self) -> None:
@@ -169,7 +169,7 @@ class Engine:
     def _flush(self, flushes: list[tuple[str, Future[None]]]) -> None:
         profiler, names = self._profiler, {policy for policy, _ in flushes}
         with profiler.meter.preparing():
-            if runs := [run for run in profiler.runs.values() if run.order.full_name in names]:
+            if runs := [run for run in profiler.runs.values() if run.policy.full_name in names]:
                 profiler.turn()
                 self._news_since_s = self._news_since_s or time.monotonic()
             for run in runs:

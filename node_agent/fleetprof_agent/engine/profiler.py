@@ -17,13 +17,13 @@ from fleetprof.api.protocol import State
 from fleetprof_agent.accounting.debt import Debt
 from fleetprof_agent.accounting.node import WINDOW_S, NodeAccounts
 from fleetprof_agent.accounting.policy import PolicyAccounts
+from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.budgets.ceiling import Ceiling
 from fleetprof_agent.budgets.preparation import RESERVED_SHARE, PreparationPace
 from fleetprof_agent.budgets.raising import CHECK_EVERY_S
 from fleetprof_agent.budgets.throttle import Cap
 from fleetprof_agent.collectors.plan import FILLING, Plan, Reading
 from fleetprof_agent.engine.admission import Decision, DesiredSampling, admit, failed
-from fleetprof_agent.engine.assigned import AssignedPolicy
 from fleetprof_agent.engine.kernel import Kernel
 from fleetprof_agent.engine.run import Run
 from fleetprof_agent.pipeline.writer import Sink, Writer
@@ -138,7 +138,7 @@ class Profiler:
             wants_more_room = self._swap(plan, decisions, cpus_changed)
             for run in self._leaving:
                 run.accounts.close_interval(self.node.swapped_at_s, whole=False)
-                logger.info("policy removed", extra={"policy": run.order.full_name})
+                logger.info("policy removed", extra={"policy": run.policy.full_name})
             self._leaving = []
             for uid, run in self.runs.items():
                 _log_change(run, decisions[uid])
@@ -167,12 +167,12 @@ class Profiler:
         if self._restraints() != before:
             self.turn()
 
-    def close(self, symbol_patience_s: float) -> None:
+    def close(self, symbol_wait_s: float) -> None:
         """Stops sampling, and writes and settles what has been counted."""
         with self.meter.preparing(), contextlib.ExitStack() as afterwards:
             if self.exporter:
                 afterwards.callback(self.exporter.close)
-            afterwards.callback(self.writer.close, symbol_patience_s)
+            afterwards.callback(self.writer.close, symbol_wait_s)
             afterwards.callback(self.tracker.close)
             afterwards.callback(self.kernel.close)
             self._swap(Plan(), {}, cpus_changed=False)
@@ -183,13 +183,13 @@ class Profiler:
 
     def _restraints(self) -> list[object]:
         return [
-            (self._cap(run), self._block_cap(run), run.memory.suspension)
+            (self._cap(run), self._block_cap(run), run.history.suspension)
             for run in self.runs.values()
         ]
 
     def _cap(self, run: Run) -> Cap | None:
         return _lower(
-            run.enforcer.cap if run.enforcer else None, self.ceiling.caps.get(run.order.uid)
+            run.enforcer.cap if run.enforcer else None, self.ceiling.caps.get(run.policy.uid)
         )
 
     def _block_cap(self, run: Run) -> Cap | None:
@@ -233,7 +233,7 @@ class Profiler:
                 specs[uid] = wanted
         findings = self.tracker.survey(
             {
-                uid: Request(spec.target, self.runs[uid].memory.pins, self.runs[uid].order.scope)
+                uid: Request(spec.target, self.runs[uid].history.pins, self.runs[uid].policy.scope)
                 for uid, spec in specs.items()
             }
         )
@@ -257,7 +257,7 @@ class Profiler:
                     found,
                     run.size,
                     self._cap(run),
-                    run.order.scope.namespace,
+                    run.policy.scope.namespace,
                     self._block_cap(run),
                     is_running=run.decision.state is State.PROFILING,
                 )
@@ -310,7 +310,7 @@ class Profiler:
         self.kernel.note_stretch(reading.ticks, stretch.busy_ns)
         wants_more_room = False
         for run in (*self.runs.values(), *self._leaving):
-            uid = run.order.uid
+            uid = run.policy.uid
             wants_more_room |= run.enter(stretch, plan.slots.get(uid), reading.policies.get(uid))
         may_grow = any(slot.auto_grow for slot in plan.slots.values()) and plan.ring_can_grow
         if may_grow and reading.ring_fullest >= FILLING:
@@ -332,13 +332,13 @@ def _log_change(run: Run, decision: Decision) -> None:
             held_for["one_block_in"] = str(each.slot.blocks.one_in)
         return {**fields, **{name: getattr(each.slot, name) for name in names}, **held_for}
 
-    if run.generation != run.order.generation or gist(run.decision) != gist(decision):
+    if run.generation != run.policy.generation or gist(run.decision) != gist(decision):
         logger.log(
             logging.WARNING if decision.state is State.FAILED else logging.INFO,
             "policy changed",
             extra={
-                "policy": run.order.full_name,
-                "generation": run.order.generation,
+                "policy": run.policy.full_name,
+                "generation": run.policy.generation,
                 **gist(decision),
             },
         )

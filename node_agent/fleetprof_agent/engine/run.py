@@ -10,13 +10,13 @@ from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State, in_force
 from fleetprof_agent.accounting.open_interval import SwapPeriod
 from fleetprof_agent.accounting.policy import PolicyAccounts
+from fleetprof_agent.assignment import AssignedPolicy, PolicyHistory
 from fleetprof_agent.budgets.ceiling import Demand
 from fleetprof_agent.budgets.enforcer import BudgetEnforcer
 from fleetprof_agent.budgets.raising import CHECK_EVERY_S
 from fleetprof_agent.budgets.thinning import EVERY_BLOCK_HZ
 from fleetprof_agent.collectors.plan import PolicyReading, Slot
 from fleetprof_agent.engine.admission import Decision, failed
-from fleetprof_agent.engine.assigned import AssignedPolicy, PolicyState
 from fleetprof_agent.engine.growth import Size, grown
 from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.targets.resolver import pin_processes
@@ -29,8 +29,8 @@ _GRID_S = 0.25
 
 
 class Run:
-    def __init__(self, order: AssignedPolicy, accounts: PolicyAccounts) -> None:
-        self.order, self.accounts = order, accounts
+    def __init__(self, policy: AssignedPolicy, accounts: PolicyAccounts) -> None:
+        self.policy, self.accounts = policy, accounts
         self.decision = Decision(State.STARTING)
         self.generation: int | None = None
         """The one that `decision` is about."""
@@ -39,24 +39,26 @@ class Run:
         self.enforcer: BudgetEnforcer | None = None
         self.size = Size(0, 0)
         self._has_grown = False
-        self._memory = order.memory
+        self._history = policy.history
         self._begin_generation()
 
     @property
-    def memory(self) -> PolicyState:
+    def history(self) -> PolicyHistory:
         if self.enforcer is None:
-            return self._memory
-        return PolicyState(self._memory.pins, self.enforcer.suspension, self.enforcer.last_breach)
+            return self._history
+        return PolicyHistory(
+            self._history.pins, self.enforcer.suspension, self.enforcer.last_breach
+        )
 
     @property
     def interval_s(self) -> float:
-        spec = self.order.spec
+        spec = self.policy.spec
         return spec.collection.interval_s if isinstance(spec, PolicySpec) else _IDLE_INTERVAL_S
 
-    def take(self, order: AssignedPolicy) -> bool:
+    def take(self, policy: AssignedPolicy) -> bool:
         """Returns whether it is an edit."""
-        is_edit = (order.generation, order.spec) != (self.order.generation, self.order.spec)
-        self.order = order
+        is_edit = (policy.generation, policy.spec) != (self.policy.generation, self.policy.spec)
+        self.policy = policy
         if is_edit:
             self._begin_generation()
         return is_edit
@@ -64,42 +66,42 @@ class Run:
     @property
     def blocks_key(self) -> str:
         """What the node's ceiling knows its blocks by. Its ticks go by its UID."""
-        return f"{self.order.uid} OffCPU"
+        return f"{self.policy.uid} OffCPU"
 
     def demands(self) -> dict[str, Demand]:
         """What it asks of the node's ceiling, if it is sampling and has been measured."""
-        spec, enforcer = self.order.spec, self.enforcer
+        spec, enforcer = self.policy.spec, self.enforcer
         if isinstance(spec, Problem) or enforcer is None:
             return {}
         if enforcer.suspension or not self.is_sampling:
             return {}
-        found, is_tenant = {}, self.order.is_tenant
+        found, is_tenant = {}, self.policy.is_tenant
         if enforcer.load:
             rate_hz = enforcer.cap.frequency_hz if enforcer.cap else spec.sampling.frequency_hz
-            found[self.order.uid] = Demand(rate_hz, spec.priority, enforcer.load, is_tenant)
+            found[self.policy.uid] = Demand(rate_hz, spec.priority, enforcer.load, is_tenant)
         if load := enforcer.block_load:
             rate_hz = enforcer.block_cap.frequency_hz if enforcer.block_cap else EVERY_BLOCK_HZ
             found[self.blocks_key] = Demand(rate_hz, spec.priority, load, is_tenant, False)
         return found
 
     def _begin_generation(self) -> None:
-        spec, (pins, suspension, last_breach) = self.order.spec, self.memory
+        spec, (pins, suspension, last_breach) = self.policy.spec, self.history
         self.enforcer = None
         if isinstance(spec, PolicySpec):
             pins = pin_processes(spec.target.pids, pins)
-            self.enforcer = BudgetEnforcer(spec, self.order.generation, suspension, last_breach)
+            self.enforcer = BudgetEnforcer(spec, self.policy.generation, suspension, last_breach)
             self.size = Size(spec.collection.max_stacks, spec.collection.buffer_pages)
             self.accounts.debt.budget = spec.budget.max_cpu_tax_share
-        self._memory = PolicyState(pins, suspension, last_breach)
+        self._history = PolicyHistory(pins, suspension, last_breach)
 
     def spec_or_decision(self, now_s: float) -> PolicySpec | Decision:
         """The spec, if the policy wants to sample."""
-        spec, deadline_s = self.order.spec, self.order.deadline_s
+        spec, deadline_s = self.policy.spec, self.policy.deadline_s
         if isinstance(spec, Problem):
             return failed(spec)
         if deadline_s is not None and now_s >= deadline_s:
             return Decision(State.EXPIRED)
-        if self.memory.suspension:
+        if self.history.suspension:
             return Decision(State.BUDGET_SUSPENDED)
         return Decision(State.SUSPENDED) if spec.suspend else spec
 
@@ -126,20 +128,20 @@ class Run:
         self._checks_s = later_s or [_on_grid(soonest_s, CHECK_EVERY_S)]
 
     def next_event_s(self) -> float:
-        deadline_s = self.order.deadline_s
+        deadline_s = self.policy.deadline_s
         if deadline_s is None or self.enforcer is None or self.decision.state is State.EXPIRED:
             return self.due_s
         return min(self.due_s, deadline_s)
 
-    def enter(self, stretch: SwapPeriod, slot: Slot | None, reading: PolicyReading | None) -> bool:
+    def enter(self, period: SwapPeriod, slot: Slot | None, reading: PolicyReading | None) -> bool:
         """Books the time up to a swap. Returns whether the policy now wants more room."""
         if self.generation is None:
             return False
         rate_hz, blocks = (slot.frequency_hz, slot.blocks) if slot else (0, None)
-        self.accounts.open.enter(stretch, reading, rate_hz, blocks)
-        if slot is None or reading is None or self.generation != self.order.generation:
+        self.accounts.open.enter(period, reading, rate_hz, blocks)
+        if slot is None or reading is None or self.generation != self.policy.generation:
             return False
-        size = grown(self.size, slot, reading, stretch.duration_ns / 1e9 / self.interval_s)
+        size = grown(self.size, slot, reading, period.duration_ns / 1e9 / self.interval_s)
         wants_more, self.size = size != self.size, size
         self._has_grown |= wants_more
         return wants_more
@@ -147,7 +149,7 @@ class Run:
     def follow(self, decision: Decision, now_s: float) -> None:
         """Call after each swap, once its reading is in the books."""
         old, new = self.decision, decision
-        is_fresh_start = self.generation != self.order.generation or (
+        is_fresh_start = self.generation != self.policy.generation or (
             (old.state is State.FAILED) != (new.state is State.FAILED)
         )
         first_due_s = _on_grid(now_s + min(self.interval_s, CHECK_EVERY_S), _GRID_S)
@@ -169,7 +171,7 @@ class Run:
             self.due_s = first_due_s if self._has_grown else aligned_s
             self._has_grown = False
             self._plan_checks(now_s)
-        self.decision, self.generation = decision, self.order.generation
+        self.decision, self.generation = decision, self.policy.generation
 
 
 def _on_grid(at_s: float, step_s: float) -> float:

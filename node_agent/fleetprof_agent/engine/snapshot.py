@@ -10,7 +10,7 @@ from fleetprof.api import agent_pb2
 from fleetprof.api.protocol import State, in_force
 from fleetprof_agent.accounting.account import Account, measurement
 from fleetprof_agent.accounting.policy import PolicyAccounts
-from fleetprof_agent.engine.assigned import AssignedPolicy, PolicyState
+from fleetprof_agent.assignment import AssignedPolicy, PolicyHistory
 from fleetprof_agent.engine.profiler import Profiler
 from fleetprof_agent.engine.run import Run
 from fleetprof_agent.system.problems import Problem
@@ -31,8 +31,8 @@ _FOR_TENANTS = (
 
 @dataclass(frozen=True)
 class PolicyFacts:
-    order: AssignedPolicy
-    memory: PolicyState
+    policy: AssignedPolicy
+    history: PolicyHistory
     lifetime: Account
     """Since the agent first had it, with all CPUs in one ledger."""
 
@@ -93,8 +93,8 @@ def take_snapshot(profiler: Profiler, whole_run: bool = False) -> Snapshot:
         report.pods = pods
     report.total.age_s = now_s - profiler.node.swapped_at_s
     for run in profiler.runs.values():
-        told = [each for each in lacking if each.reason in _FOR_TENANTS or not run.order.is_tenant]
-        if refusal := refusals.get(run.order.uid):
+        told = [each for each in lacking if each.reason in _FOR_TENANTS or not run.policy.is_tenant]
+        if refusal := refusals.get(run.policy.uid):
             told.append(refusal)
         policy = _policy_report(run, told)
         account = _whole_run(run.accounts) if whole_run else run.accounts.window_total
@@ -102,10 +102,10 @@ def take_snapshot(profiler: Profiler, whole_run: bool = False) -> Snapshot:
             policy.measurement.CopyFrom(measurement(account, kernel.tick_cost_ns))
             policy.measurement.age_s = 0 if whole_run else now_s - run.accounts.measured_at_s
         if profiler.exporter:
-            policy.export.CopyFrom(profiler.exporter.report(run.order, run.interval_s))
+            policy.export.CopyFrom(profiler.exporter.report(run.policy, run.interval_s))
         report.policies.append(policy)
     facts = {
-        uid: PolicyFacts(run.order, run.memory, run.accounts.lifetime.on_one_cpu())
+        uid: PolicyFacts(run.policy, run.history, run.accounts.lifetime.on_one_cpu())
         for uid, run in profiler.runs.items()
     }
     of_export = profiler.exporter.metrics() if profiler.exporter else ()
@@ -124,7 +124,7 @@ def _policy_report(run: Run, node_problems: list[Problem]) -> agent_pb2.PolicyRe
     decision, slot = run.decision, run.decision.slot
     notices = [*decision.notices, *(node_problems if decision.state is State.PROFILING else ())]
     report = agent_pb2.PolicyReport(
-        uid=run.order.uid,
+        uid=run.policy.uid,
         generation=run.generation,
         state=decision.state.value,
         notices=map(_notice, notices),
@@ -140,7 +140,7 @@ def _policy_report(run: Run, node_problems: list[Problem]) -> agent_pb2.PolicyRe
     if decision.cap and decision.state is State.PROFILING:
         report.restraint.cause = decision.cap.cause.value
         report.restraint.no_rate_fits = decision.cap.no_rate_fits
-    _, suspension, last_breach = run.memory
+    _, suspension, last_breach = run.history
     if suspension and decision.state is State.BUDGET_SUSPENDED:
         report.restraint.cause = suspension.details.reason
         report.restraint.suspended_for.CopyFrom(suspension.as_of_now())

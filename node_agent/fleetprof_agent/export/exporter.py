@@ -22,9 +22,9 @@ from fleetprof.api.policy import PolicySpec
 from fleetprof.profiles.model import Stack
 from fleetprof.profiles.stored import Stored
 from fleetprof.verdict import exports
+from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.collectors.plan import Plan, Reading
 from fleetprof_agent.collectors.stacks import RawStack
-from fleetprof_agent.engine.assigned import AssignedPolicy
 from fleetprof_agent.export import coverage, marks, ranking
 from fleetprof_agent.export.answers import Failure, Reason, Transport
 from fleetprof_agent.export.backlog import Batch

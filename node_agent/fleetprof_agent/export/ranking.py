@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from fleetprof.api.policy import PolicySpec
+from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.collectors.plan import Plan, PolicyReading, Reading
-from fleetprof_agent.engine.assigned import AssignedPolicy
 
 
 def ranked(plan: Plan, orders: Mapping[str, AssignedPolicy]) -> Plan:

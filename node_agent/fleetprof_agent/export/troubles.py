@@ -6,7 +6,7 @@ from fleetprof.api import agent_pb2
 from fleetprof.verdict import exports
 from fleetprof.verdict.conditions import counted
 from fleetprof_agent.accounting.account import WINDOW_INTERVALS
-from fleetprof_agent.engine.assigned import AssignedPolicy
+from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.export.answers import MISCONFIGURED, REMEDIES, Failure
 from fleetprof_agent.export.sender import Sender
 

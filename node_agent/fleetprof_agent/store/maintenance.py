@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from fleetprof.api.protocol import State
 from fleetprof.coverage.timeline import Value
-from fleetprof_agent.engine.assigned import AssignedPolicy
+from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.engine.profiler import Profiler
 from fleetprof_agent.engine.snapshot import Snapshot
 from fleetprof_agent.store.child import working_on
@@ -93,7 +93,7 @@ class Maintenance:
     def follow(self, snapshot: Snapshot) -> None:
         if self._debts:
             uids = (each.uid for each in snapshot.report.policies if each.state == State.PROFILING)
-            self._pay({folder_name(snapshot.policies[uid].order.full_name): uid for uid in uids})
+            self._pay({folder_name(snapshot.policies[uid].policy.full_name): uid for uid in uids})
 
     async def run(self) -> None:
         merged_at_s = time.monotonic() - _MERGE_EVERY_S

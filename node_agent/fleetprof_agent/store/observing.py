@@ -14,8 +14,8 @@ from fleetprof.api.protocol import GapReason, State
 from fleetprof.coverage.record import ANYONE, SAMPLED, SOMETHING
 from fleetprof.coverage.timeline import Value
 from fleetprof.profiles.model import ProfileKind
+from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.engine.admission import Decision
-from fleetprof_agent.engine.assigned import AssignedPolicy
 from fleetprof_agent.process.stat import read_cgroup
 from fleetprof_agent.store.policy_folder import folder_name
 from fleetprof_agent.store.recorder import Assigned, Seen
@@ -56,7 +56,7 @@ class Observer:
         """For the engine's thread. None if nothing differs from the last time."""
         pods, runs = profiler.tracker.pods, profiler.runs.values()
         basis = (pods.known, pods.last_census)
-        gist = [(run.order, _outcome(run.decision)) for run in runs]
+        gist = [(run.policy, _outcome(run.decision)) for run in runs]
         if basis == self._pods and gist == self._gist:
             return None
         running = {name for name, (_, seen) in self._seen.items() if seen.outcome == SAMPLED}
@@ -66,12 +66,12 @@ class Observer:
                 self._by_namespace.setdefault(pod.namespace, []).append(pod)
         earlier, self._seen, self._pods, self._gist = self._seen, {}, basis, gist
         for run, key in zip(runs, gist, strict=True):
-            folder = folder_name(run.order.full_name)
+            folder = folder_name(run.policy.full_name)
             known = earlier.get(folder)
             is_same = known is not None and known[0] == key
-            seen = known[1] if known and is_same else self._see(run.order, run.decision, pods)
+            seen = known[1] if known and is_same else self._see(run.policy, run.decision, pods)
             if not is_same and folder not in running:
-                seen = seen._replace(idle=_idle(run.order, profiler))
+                seen = seen._replace(idle=_idle(run.policy, profiler))
             self._seen[folder] = key, seen
         return {folder: seen for folder, (_, seen) in self._seen.items()}
 
@@ -142,7 +142,7 @@ class Observer:
 
 
 def idle_policies(profiler: "Profiler") -> dict[str, Value]:
-    orders = [run.order for run in list(profiler.runs.values())]
+    orders = [run.policy for run in list(profiler.runs.values())]
     return {folder_name(each.full_name): idle for each in orders if (idle := _idle(each, profiler))}
 
 

@@ -120,7 +120,7 @@ def test_new_binaries_are_in_the_tax_and_are_read_at_the_pace_of_the_ceiling(yar
         since_s = time.monotonic()
         rig.wait(lambda: rig.snapshot.taken_at_s > since_s + 1)
         report, total = rig.report("p"), rig.snapshot.report.total
-        rig.stop(symbol_patience_s=0)
+        rig.stop(symbol_wait_s=0)
 
     minute_s = 60 * cpus
     assert 0.3 < worker_s < ceiling * minute_s

@@ -96,7 +96,7 @@ def test_a_policy_that_waits_for_symbols_holds_up_no_other_and_is_told_why(yard,
         rig.apply(goes=spec(kernel=False, cgroups=[yard.path("goes")]))
         rig.wait(lambda: by_leaf(rig.counts("goes"))["leaf"] > 20)
         assert not rig.counts("waits")
-        culprits = rig.stop(symbol_patience_s=0)["waits"].measurement.quality.culprits
+        culprits = rig.stop(symbol_wait_s=0)["waits"].measurement.quality.culprits
     blamed = {each.reason for each in culprits if each.binary == built("shapes", "-Dwaits")}
     assert blamed == {"SymbolsOverBudget"}
 

@@ -69,7 +69,7 @@ def test_a_neighbours_large_binaries_leave_a_small_program_and_the_kernel_named(
         rig.wait(is_served, "the victim's names")
         assert rig.sampler.scheduler.worker_cpu_ns - spent_ns < 10e9, "all sixty take a minute"
         assert {"hog", "victim"} <= rig.sampler.scheduler._queue._used_s.keys()
-        reports = rig.stop(symbol_patience_s=0)
+        reports = rig.stop(symbol_wait_s=0)
     culprits = reports["hog"].measurement.quality.culprits
     waiting = {"SymbolsDelayed", "SymbolsOverBudget", "SymbolsNotReady", "TableNotReady"}
     assert {each.reason for each in culprits if "large" in each.binary} & waiting

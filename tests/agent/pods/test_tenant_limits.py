@@ -12,6 +12,7 @@ from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Interval
 from fleetprof.profiles.pprof import read_profile
 from fleetprof_agent.accounting.account import Account
+from fleetprof_agent.assignment import PolicyHistory, policy_from
 from fleetprof_agent.budgets.ceiling import Demand, rates_within
 from fleetprof_agent.budgets.ladder import LOWEST_HZ
 from fleetprof_agent.budgets.load import Load
@@ -19,7 +20,6 @@ from fleetprof_agent.collectors.maps import BYTES_PER_COUNT
 from fleetprof_agent.control.metrics import AgentMetrics
 from fleetprof_agent.control.state import StateFolder
 from fleetprof_agent.engine.admission import DesiredSampling, NodeCapacity, admit
-from fleetprof_agent.engine.assigned import PolicyState, order_from
 from fleetprof_agent.engine.growth import Size
 from fleetprof_agent.engine.snapshot import PolicyFacts, Snapshot
 from fleetprof_agent.store.profile_store import ProfileStore
@@ -48,7 +48,9 @@ def facts(*namespaces):
         )
         for namespace in namespaces
     ]
-    return {each.uid: PolicyFacts(order_from(each), PolicyState(), Account()) for each in policies}
+    return {
+        each.uid: PolicyFacts(policy_from(each), PolicyHistory(), Account()) for each in policies
+    }
 
 
 def test_a_cluster_policy_takes_a_slot_from_a_tenant_that_came_first():
@@ -81,7 +83,7 @@ def test_confined_policies_are_stored_out_of_an_older_agents_sight(
 ):
     state, policies = StateFolder(tmp_path, excludes), facts("", "a", "b")
     state.save(policies)
-    assert state.load() == [each.order for each in policies.values()]
+    assert state.load() == [each.policy for each in policies.values()]
     stored = json.loads((tmp_path / "v1" / "assignment.json").read_text())
     assert [each["uid"] for each in stored["policies"]] == seen_by_older_agents
 
@@ -89,7 +91,7 @@ def test_confined_policies_are_stored_out_of_an_older_agents_sight(
 def test_policies_of_one_name_keep_their_own_folders_and_metrics(tmp_path):
     policies, folder = facts("", "a", "b"), ProfileStore(tmp_path / "profiles", "node", 1 << 20)
     long_names = [f"a/{'x' * 252}{end}" for end in "12"]
-    for name in [*(each.order.full_name for each in policies.values()), *long_names]:
+    for name in [*(each.policy.full_name for each in policies.values()), *long_names]:
         folder.add(name, Interval(0, 1, 19, Ledger()))
     stored = {path.parent.name: read_profile(path).policy for path in tmp_path.glob("*/*/*")}
     assert len(stored) == 5

@@ -7,7 +7,7 @@ import pytest
 from fleetprof.api import agent_pb2
 from fleetprof.api.policy import parse_spec
 from fleetprof_agent.accounting.account import Account
-from fleetprof_agent.engine.assigned import AssignedPolicy, PolicyState
+from fleetprof_agent.assignment import AssignedPolicy, PolicyHistory
 from fleetprof_agent.engine.snapshot import PolicyFacts, Snapshot
 from fleetprof_agent.store import maintenance as keeper
 from fleetprof_agent.system.meter import Meter
@@ -23,7 +23,7 @@ def profiling(*names):
     spec = parse_spec({"target": {"all": True}})
     report = agent_pb2.Report(policies=[{"uid": f"u-{n}", "state": "Profiling"} for n in names])
     orders = [AssignedPolicy(f"u-{name}", name, 1, spec) for name in names]
-    return Snapshot(report, {o.uid: PolicyFacts(o, PolicyState(), Account()) for o in orders}, 0)
+    return Snapshot(report, {o.uid: PolicyFacts(o, PolicyHistory(), Account()) for o in orders}, 0)
 
 
 def test_a_query_is_booked_whole_as_work_done_once(bench):

@@ -16,7 +16,7 @@ from fleetprof_agent.targets.pods.selection import CLUSTER, Scope
 from fleetprof_agent.targets.resolver import Pins
 
 
-class PolicyState(NamedTuple):
+class PolicyHistory(NamedTuple):
     """What the node knows of a policy beyond its spec. It outlasts edits and restarts."""
 
     pins: Pins = MappingProxyType({})
@@ -24,7 +24,7 @@ class PolicyState(NamedTuple):
     last_breach: Breach | None = None
 
 
-_BLANK = PolicyState()
+_BLANK = PolicyHistory()
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class AssignedPolicy:
     """Or why this agent cannot run it."""
     deadline_s: float | None = None
     """On the monotonic clock."""
-    memory: PolicyState = _BLANK
+    history: PolicyHistory = _BLANK
     """From an earlier agent on this node."""
     spec_json: str = ""
     """As it came, to be stored: a later agent may understand what this one does not."""
@@ -53,6 +53,10 @@ class AssignedPolicy:
         return bool(self.scope.namespace)
 
     @property
+    def priority(self) -> int:
+        return self.spec.priority if isinstance(self.spec, PolicySpec) else 0
+
+    @property
     def full_name(self) -> str:
         """Distinct among the policies of both kinds."""
         return f"{self.scope.namespace}/{self.name}" if self.is_tenant else self.name
@@ -67,9 +71,9 @@ def _confined(spec: PolicySpec) -> PolicySpec | Problem:
     return spec.model_copy(update={"target": target, "sampling": sampling})
 
 
-def order_from(
+def policy_from(
     policy: agent_pb2.AssignedPolicy,
-    memory: PolicyState = _BLANK,
+    history: PolicyHistory = _BLANK,
 ) -> AssignedPolicy:
     spec: PolicySpec | Problem
     try:
@@ -85,17 +89,17 @@ def order_from(
     scope = Scope(policy.namespace, frozenset(policy.selected_namespaces))
     identity = (policy.uid, policy.name, policy.generation)
     created_s = time.monotonic() - policy.age_s if policy.HasField("age_s") else None
-    return AssignedPolicy(*identity, spec, deadline_s, memory, policy.spec_json, scope, created_s)
+    return AssignedPolicy(*identity, spec, deadline_s, history, policy.spec_json, scope, created_s)
 
 
-def orders_from(
+def policies_from(
     assignment: agent_pb2.Assignment, current: Sequence[AssignedPolicy]
 ) -> list[AssignedPolicy]:
     """A policy that comes without a spec stays as it is. Each keeps what an earlier agent knew."""
-    kept = {order.uid: order for order in current}
-    memories = {order.uid: order.memory for order in current}
+    kept = {each.uid: each for each in current}
+    histories = {each.uid: each.history for each in current}
     return [
-        order_from(policy, memories.get(policy.uid, _BLANK))
+        policy_from(policy, histories.get(policy.uid, _BLANK))
         if policy.spec_json
         else kept[policy.uid]
         for policy in assignment.policies
