@@ -139,7 +139,7 @@ async def _simulate(nodes: int) -> None:
             agent_pb2.OperatorMessage.FromString,
         )()
         upload = channel.stream_unary(protocol.UPLOAD_METHOD, UploadPart.SerializeToString)
-        host = agent_pb2.Host(features=[protocol.FETCH_FEATURE])
+        host = agent_pb2.Host(features=["Fetch"])
         await call.write(AgentMessage(hello=agent_pb2.Hello(node=name)))
         await call.write(AgentMessage(report=agent_pb2.Report(host=host)))
         async for message in call:

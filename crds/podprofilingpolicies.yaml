@@ -394,6 +394,7 @@ spec:
                     - Auto
                     - FramePointer
                     - Dwarf
+                    default: Auto
                   kernelStacks:
                     description: A tenant's profile never has the kernel's frames, so true runs as false.
                       Default false.

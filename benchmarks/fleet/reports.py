@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from fleetprof.api import agent_pb2
-from fleetprof.api.protocol import FETCH_FEATURE, State
+from fleetprof.api.protocol import State
 
 CPUS = 16
 LEVELS = 8
@@ -26,7 +26,7 @@ _HOST = agent_pb2.Host(
     kernel="6.1.0-40-cloud-amd64",
     architecture="x86_64",
     online_cpus=CPUS,
-    features=["BPF", "BTF", "CgroupV2", "Pods", FETCH_FEATURE],
+    features=["BPF", "BTF", "CgroupV2", "Pods", "Fetch"],
     tick_cost_ns=_TICK_COST_NS,
     map_bytes=40 << 20,
     max_tax=0.05,

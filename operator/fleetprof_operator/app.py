@@ -13,13 +13,14 @@ from typing import Any
 from fleetprof import __version__
 from fleetprof.daemon.descriptors import allow_many_descriptors
 from fleetprof.daemon.probes import serve_probes
+from fleetprof.kube.errors import ApiError
 from fleetprof_operator.channel.server import ControlServer, Security
 from fleetprof_operator.channel.tls.renewal import CertificateRenewer
 from fleetprof_operator.channel.tokens import Tokens
 from fleetprof_operator.fetch.audit import Audit
 from fleetprof_operator.fetch.readers import Readers
 from fleetprof_operator.fetch.service import FetchService
-from fleetprof_operator.kube.client import ApiError, Kube
+from fleetprof_operator.kube.client import Kube
 from fleetprof_operator.kube.election import Election
 from fleetprof_operator.metrics import Metrics
 from fleetprof_operator.options import Options

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
 from fleetprof.errors import FleetprofError
-from fleetprof_operator.kube.client import PROFILING_NODES, ApiError, Kube
+from fleetprof.kube.errors import ApiError
+from fleetprof_operator.kube.client import PROFILING_NODES, Kube
 from fleetprof_operator.metrics import Metrics
 from fleetprof_operator.options import Options
 from fleetprof_operator.state.fleet import Fleet

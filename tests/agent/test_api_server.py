@@ -8,8 +8,9 @@ import threading
 import pytest
 
 from fleetprof.errors import BadInputError
+from fleetprof.kube.errors import ApiError
 from fleetprof_agent.system import api_server
-from fleetprof_agent.system.api_server import ApiError, ApiServer
+from fleetprof_agent.system.api_server import ApiServer
 from tools.localcluster.pki import Authority
 
 OK = b"HTTP/1.1 200 OK\r\n\r\n"

@@ -170,13 +170,10 @@ def upload_of(order, node, *chunks, **end):
     yield UploadPart(end=UploadEnd(**{"bytes": sum(map(len, chunks))} | end))
 
 
-_FEATURES = (protocol.FETCH_FEATURE, protocol.NAMESPACE_UID_FEATURE)
-
-
 class ScriptedNode(Caller):
     """An agent on the real protocol, over TLS. `script` turns a Fetch into an upload, or None."""
 
-    def __init__(self, site, replica, node, features=_FEATURES, token=None):
+    def __init__(self, site, replica, node, features=protocol.AGENT_FEATURES, token=None):
         self.token = token or site.token(site.pod(node))
         super().__init__(replica, site.bundle(), node, self.token)
         self.node = node

@@ -16,10 +16,11 @@ from fleetprof.api import names
 from fleetprof.api.protocol import State
 from fleetprof.api.status import Condition, PolicyStatus
 from fleetprof.errors import FleetprofError
+from fleetprof.kube.errors import ApiError
 from fleetprof.profiles.model import ProfileKind
 from fleetprof.verdict.conditions import READY
 from fleetprof_client.capture.workload import Workload
-from fleetprof_client.kube.cluster import Access, Body, Cluster, ClusterError
+from fleetprof_client.kube.cluster import Access, Body, Cluster
 from fleetprof_client.overview.objects import label_of, read_policy, reference
 
 LABEL = f"{names.GROUP}/capture"
@@ -80,7 +81,7 @@ class Capture:
         """None once it is gone."""
         try:
             return read_policy(self._cluster.call(self._access("get", self._name))).status
-        except ClusterError as error:
+        except ApiError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
             return None
@@ -121,7 +122,7 @@ class Capture:
         try:
             self._cluster.call(self._access("delete", self._name))
         except FleetprofError as error:
-            if not (isinstance(error, ClusterError) and error.status == HTTPStatus.NOT_FOUND):
+            if not (isinstance(error, ApiError) and error.status == HTTPStatus.NOT_FOUND):
                 scope = self._namespace and f" -n {self._namespace}"
                 say(
                     f"{self} may be left, though it stops sampling by itself. Remove it with "
@@ -132,7 +133,7 @@ class Capture:
 
     def _remove_expired(self) -> None:
         """They count against the number of policies that a namespace may have."""
-        with contextlib.suppress(ClusterError):
+        with contextlib.suppress(ApiError):
             for body in self._cluster.call(self._access("list"), labelSelector=LABEL)["items"]:
                 policy = read_policy(body)
                 ready = condition(policy.status, READY)

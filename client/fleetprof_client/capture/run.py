@@ -11,6 +11,7 @@ from fleetprof.api.protocol import State
 from fleetprof.api.status import PolicyStatus, Summary
 from fleetprof.api.units import format_percent, parse_percent
 from fleetprof.errors import FleetprofError
+from fleetprof.kube.errors import ApiError
 from fleetprof.profiles.model import Profile, ProfileKind
 from fleetprof.verdict import conditions
 from fleetprof.verdict.conditions import counted
@@ -22,7 +23,7 @@ from fleetprof_client.capture.workload import Workload
 from fleetprof_client.fetch.client import Client
 from fleetprof_client.fetch.gathering import gather
 from fleetprof_client.fetch.query import Query, Span
-from fleetprof_client.kube.cluster import Access, Cluster, ClusterError
+from fleetprof_client.kube.cluster import Access, Cluster
 from fleetprof_client.reporters.wording import timestamp
 
 _STARTING_POLL_S = 0.25
@@ -120,7 +121,7 @@ class _Watch:
 
     def look(self) -> None:
         """Sampling goes on while the API server is away, so the wait does too."""
-        with contextlib.suppress(ClusterError):
+        with contextlib.suppress(ApiError):
             status = self._capture.status()
             self.status, self._is_gone = status or self.status, status is None
 
@@ -185,7 +186,7 @@ class _Watch:
         self._find_nodes()
 
     def _find_nodes(self) -> None:
-        with contextlib.suppress(ClusterError):
+        with contextlib.suppress(ApiError):
             self._workload.find_pods()
 
     def _early_ending(self) -> str | None:
@@ -220,7 +221,7 @@ def _highest_node_tax(cluster: Cluster, profile: Profile) -> str | None:
     """Among the profile's nodes, for a user who may read that."""
     nodes = sorted({part.node for interval in profile.intervals for part in interval.parts})
     taxes: list[str] = []
-    with contextlib.suppress(ClusterError):
+    with contextlib.suppress(ApiError):
         for node in nodes if len(nodes) <= _MAX_NODES_READ else ():
             status = cluster.call(Access("get", NODE_PLURAL, name=node)).get("status") or {}
             taxes += filter(None, [status.get("cpuTax")])

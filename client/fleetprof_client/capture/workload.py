@@ -6,8 +6,9 @@ from fleetprof.api.selector import MAX_SELECTOR_TERMS
 from fleetprof.api.spec_model import nearest
 from fleetprof.api.values import show
 from fleetprof.errors import BadInputError, FleetprofError
+from fleetprof.kube.errors import ApiError
 from fleetprof.profiles.coverage import some_names
-from fleetprof_client.kube.cluster import Access, Body, Cluster, ClusterError
+from fleetprof_client.kube.cluster import Access, Body, Cluster
 
 _GROUPS = {"Pod": "", "Job": "batch"}
 _OPERATORS = {
@@ -74,7 +75,7 @@ class Workload:
             try:
                 # From the server's cache, which is fresh enough and costs etcd nothing.
                 found = self._cluster.call(access, labelSelector=self._query, resourceVersion="0")
-            except ClusterError as error:
+            except ApiError as error:
                 if error.status != HTTPStatus.FORBIDDEN:
                     raise
                 self.nodes = None
@@ -87,7 +88,7 @@ class Workload:
         """Of a pod. One whose container is between two runs has not."""
         try:
             pod = self._cluster.call(Access("get", "pods", self.namespace, "", self.name))
-        except ClusterError as error:
+        except ApiError as error:
             return error.status == HTTPStatus.NOT_FOUND
         return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
 
@@ -105,9 +106,9 @@ class Workload:
         access = Access("get", plural, self.namespace, group, self.name)
         try:
             return self._cluster.call(access)
-        except ClusterError as error:
+        except ApiError as error:
             if error.status == HTTPStatus.FORBIDDEN:
-                raise ClusterError(
+                raise ApiError(
                     f"you need permission to {access}. Kubernetes' ClusterRole view grants it",
                     error.status,
                 ) from None
@@ -115,7 +116,7 @@ class Workload:
                 raise
         try:
             others = self._cluster.call(access._replace(verb="list", name=""), limit="500")["items"]
-        except ClusterError:
+        except ApiError:
             others = []
         near = nearest(self.name, (each["metadata"]["name"] for each in others or ()))
         raise BadInputError(

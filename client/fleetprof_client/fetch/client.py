@@ -10,8 +10,9 @@ import urllib3
 from fleetprof.api import profile_request as api
 from fleetprof.api.reply import Event, ReplyError, read_reply
 from fleetprof.errors import FleetprofError
+from fleetprof.kube.errors import ApiError
 from fleetprof_client.fetch.query import Query
-from fleetprof_client.kube.cluster import Access, Cluster, ClusterError, cause_of
+from fleetprof_client.kube.cluster import Access, Cluster, cause_of
 
 _PATIENCE_S = 30.0
 _PAUSE_S = 1.0
@@ -98,14 +99,14 @@ class Client:
         access = Access("create", "selfsubjectreviews", group="authentication.k8s.io")
         return str(self._cluster.call(access, api.WHO_AM_I)["status"]["userInfo"]["username"])
 
-    def _no_role(self, wanted: Access, is_chosen: bool) -> ClusterError:
+    def _no_role(self, wanted: Access, is_chosen: bool) -> ApiError:
         words = (
             f"you need permission to {wanted}. The ClusterRole {self.role('profile-reader')} "
             f"grants it: a RoleBinding there reads that namespace's profiles, and one in "
             f"{self.gateway.namespace} reads all"
         )
         hint = "" if is_chosen else ". If you have it in another namespace, add -n NAMESPACE"
-        return ClusterError(words + hint, HTTPStatus.FORBIDDEN)
+        return ApiError(words + hint, HTTPStatus.FORBIDDEN)
 
 
 def _read(response: urllib3.BaseHTTPResponse, length: int) -> bytes:

@@ -10,6 +10,7 @@ from fleetprof.api.spec_model import nearest
 from fleetprof.api.values import show
 from fleetprof.errors import BadInputError
 from fleetprof.escaping import printable
+from fleetprof.kube.errors import ApiError
 from fleetprof.profiles.coverage import some_names
 from fleetprof.profiles.model import Profile, ProfileKind
 from fleetprof_cli.options.cluster import PolicyName
@@ -18,7 +19,7 @@ from fleetprof_client.fetch.client import Client
 from fleetprof_client.fetch.gathering import gather
 from fleetprof_client.fetch.query import Query
 from fleetprof_client.fetch.spelling import Spelling
-from fleetprof_client.kube.cluster import Access, Body, Cluster, ClusterError
+from fleetprof_client.kube.cluster import Access, Body, Cluster
 from fleetprof_client.overview.objects import label_of, reference
 
 _MAX_HELD = 1000
@@ -96,7 +97,7 @@ def _policies(cluster: Cluster, namespace: str) -> dict[str, Body] | None:
     pages = cluster.pages(POD_POLICY_PLURAL if namespace else POLICY_PLURAL, namespace)
     try:
         return {each["metadata"]["name"]: each["spec"] for page in pages for each in page.items}
-    except ClusterError as error:
+    except ApiError as error:
         if error.status not in (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
             raise
         return None

@@ -16,10 +16,11 @@ from fleetprof.api.shortfall import one_line
 from fleetprof.api.values import show
 from fleetprof.api.workloads import workload_of
 from fleetprof.errors import BadInputError
+from fleetprof.kube.errors import ApiError
 from fleetprof.profiles.coverage import Coverage
 from fleetprof.profiles.model import Pod, Profile
 from fleetprof_client.fetch.query import Query
-from fleetprof_client.kube.cluster import Access, Body, Cluster, ClusterError
+from fleetprof_client.kube.cluster import Access, Body, Cluster
 
 _MAX_SUGGESTED = 1000
 _PAGE, _MAX_PAGES = 500, 4
@@ -101,7 +102,7 @@ class Spelling:
             elif key == "revision":
                 for each in self._list("replicasets", "apps"):
                     names.add((each["metadata"].get("labels") or {}).get("pod-template-hash", ""))
-        except ClusterError as error:
+        except ApiError as error:
             if error.status != HTTPStatus.FORBIDDEN:
                 raise
             return names, False

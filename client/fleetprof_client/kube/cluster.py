@@ -15,8 +15,8 @@ from kubernetes import client
 
 from fleetprof import __version__
 from fleetprof.api.names import API_VERSION, GROUP
-from fleetprof.api_trust import trust_as_kubectl
-from fleetprof.errors import FleetprofError
+from fleetprof.kube.errors import ApiError
+from fleetprof.kube.trust import trust_as_kubectl
 from fleetprof_client.kube.kubeconfig import default_namespace, load_configuration, one_line
 
 Body = dict[str, Any]
@@ -28,13 +28,6 @@ _WATCH_S = 45
 """The server ends each watch after this long, so a longer silence means a dead connection."""
 _TRIES_WHEN_BUSY = 4
 _METHODS = {"get": "GET", "list": "GET", "create": "POST", "delete": "DELETE"}
-
-
-class ClusterError(FleetprofError):
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-        """None where there was no answer."""
 
 
 class Page(NamedTuple):
@@ -117,7 +110,7 @@ class Cluster:
                     yield event["type"], body
 
     def call(self, access: Access, body: Body | None = None, **query: str) -> Body:
-        """Gets, lists, creates or deletes. A ClusterError has the server's own words."""
+        """Gets, lists, creates or deletes. An ApiError has the server's own words."""
         content = None if body is None else json.dumps(body).encode()
         path = f"{access.path}?{urlencode(query)}"
         headers = {"Content-Type": "application/json"}
@@ -142,25 +135,25 @@ class Cluster:
         headers: dict[str, str] | None = None,
         read_s: float = _READ_S,
     ) -> Iterator[urllib3.BaseHTTPResponse]:
-        """The response, whatever its status. A failure to read it is a ClusterError too."""
+        """The response, whatever its status. A failure to read it is an ApiError too."""
         try:
             with self._answer(method, path, content, headers or {}, read_s) as response:
                 yield response
         except (urllib3.exceptions.HTTPError, OSError) as error:
-            raise ClusterError(
+            raise ApiError(
                 f"cannot reach the API server at {self._server}: {cause_of(error)}"
             ) from error
         except (ValueError, KeyError, TypeError) as error:
-            raise ClusterError(
+            raise ApiError(
                 f"{self._server} does not answer as a Kubernetes API server does. "
                 "Check the kubeconfig's server and user"
             ) from error
 
-    def error_in(self, response: urllib3.BaseHTTPResponse, lead: str) -> ClusterError:
+    def error_in(self, response: urllib3.BaseHTTPResponse, lead: str) -> ApiError:
         if response.status == HTTPStatus.UNAUTHORIZED:
             return self._refusal("", "", response.status, None)
         said = one_line(str(_message_in(response) or f"status {response.status}"))
-        return ClusterError(f"{lead}: {said}", response.status)
+        return ApiError(f"{lead}: {said}", response.status)
 
     def _log_in(self) -> _Login:
         found: Any = load_configuration(*self._source)
@@ -178,9 +171,9 @@ class Cluster:
             context.check_hostname = bool(found.verify_ssl)
             pool.connection_pool_kw["ssl_context"] = context
         except ImportError as error:
-            raise ClusterError("for a SOCKS proxy, run pip install PySocks") from error
+            raise ApiError("for a SOCKS proxy, run pip install PySocks") from error
         except (OSError, ValueError) as error:
-            raise ClusterError(f"cannot set up a connection: {one_line(str(error))}") from error
+            raise ApiError(f"cannot set up a connection: {one_line(str(error))}") from error
         return _Login(found.host.rstrip("/"), pool, headers)
 
     @contextlib.contextmanager
@@ -228,7 +221,7 @@ class Cluster:
     def _server(self) -> str:
         return one_line(self._login.server)
 
-    def _refusal(self, plural: str, verb: str, status: int, message: object) -> ClusterError:
+    def _refusal(self, plural: str, verb: str, status: int, message: object) -> ApiError:
         said = one_line(str(message or "no reason given"))
         explanations: dict[int, str] = {
             HTTPStatus.NOT_FOUND: f"fleetprof's CRDs are not installed at {self._server}: it has "
@@ -239,7 +232,7 @@ class Cluster:
             f"docs/monitoring.md has the role ({said})",
         }
         other = f"{self._server} answered a request to {verb} {plural} with {status}: {said}"
-        return ClusterError(explanations.get(status, other), status)
+        return ApiError(explanations.get(status, other), status)
 
 
 def _message_in(response: urllib3.BaseHTTPResponse) -> object:

@@ -13,10 +13,6 @@ from fleetprof.api.status import PolicyStatus, ProfilingNodeStatus
 from fleetprof.api.tenant_policy import TenantSpec
 from fleetprof.api.values import Schema, cel
 
-# The API server would add a default to every stored policy, and an operator that predates the
-# field would then refuse them all: between the two halves of an upgrade, or after a rollback.
-_DEFAULTED_BY_READERS = ("profiles", "unwind")
-
 
 def definitions() -> list[Schema]:
     return [policy_definition(), pod_policy_definition(), node_definition(), request_definition()]
@@ -203,8 +199,6 @@ def _structural(schema: Schema, shared: dict[str, Schema]) -> Schema:
 def _add_defaults(schema: Schema, model: type[BaseModel]) -> None:
     for name, field in model.model_fields.items():
         child = schema["properties"][field.alias or name]
-        if name in _DEFAULTED_BY_READERS:
-            continue
         if isinstance(field.default, bool | int | str):
             child["default"] = field.default
         elif "properties" in child and (inner := model_in(field.annotation)):

@@ -21,8 +21,9 @@ from fleetprof.api.names import (
 from fleetprof.api.spec_model import nearest
 from fleetprof.api.values import show
 from fleetprof.errors import BadInputError, FleetprofError
+from fleetprof.kube.errors import ApiError
 from fleetprof_cli.options.cluster import PolicyName
-from fleetprof_client.kube.cluster import Body, Cluster, ClusterError
+from fleetprof_client.kube.cluster import Body, Cluster
 from fleetprof_client.overview.judge import overview_of
 from fleetprof_client.overview.model import Overview
 from fleetprof_client.overview.objects import Node, Policy, label_of, read_node, read_policy
@@ -66,7 +67,7 @@ class _Kind(Generic[T]):
                 self._watch()
                 pause_s = _FIRST_PAUSE_S
             except FleetprofError as error:
-                status = error.status if isinstance(error, ClusterError) else None
+                status = error.status if isinstance(error, ApiError) else None
                 # Later on, a server that is starting refuses everyone until it has read its roles.
                 if first and status == HTTPStatus.FORBIDDEN:
                     self.fatal = error
@@ -106,7 +107,7 @@ class Feed:
         is_tenant = self._list_all(namespace) if only is None else self._list_one(only)
         try:
             self._nodes = _Kind(cluster, NODE_PLURAL, "", self._read_node, self._news)
-        except ClusterError as error:
+        except ApiError as error:
             # A policy's own status has its worst nodes, which is all that a tenant may see.
             if not is_tenant or error.status != HTTPStatus.FORBIDDEN:
                 raise
@@ -114,11 +115,11 @@ class Feed:
     def _read_node(self, body: Body) -> Node:
         return read_node(body, self._only)
 
-    def _add(self, plural: str, namespace: str = "") -> ClusterError | None:
+    def _add(self, plural: str, namespace: str = "") -> ApiError | None:
         """Returns the error where the user may not list these, or the cluster has no such kind."""
         try:
             self._policies.append(_Kind(self._cluster, plural, namespace, read_policy, self._news))
-        except ClusterError as error:
+        except ApiError as error:
             is_older = error.status == HTTPStatus.NOT_FOUND and plural == POD_POLICY_PLURAL
             if error.status != HTTPStatus.FORBIDDEN and not is_older:
                 raise
@@ -137,7 +138,7 @@ class Feed:
         if not self._policies:
             if namespace and lacking:
                 raise lacking
-            raise ClusterError(f"{refused}. To see one namespace's policies, add -n NAMESPACE")
+            raise ApiError(f"{refused}. To see one namespace's policies, add -n NAMESPACE")
         if unseen:
             self._unseen = f"Left out, as you may not list them: {' and '.join(unseen)}."
         return refused is not None

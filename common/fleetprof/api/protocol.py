@@ -9,8 +9,9 @@ DEFAULT_PORT = 7443
 MAX_MESSAGE_BYTES = 16 << 20
 REPORT_HEARTBEAT_S = 30.0
 
-FETCH_FEATURE = "Fetch"
 NAMESPACE_UID_FEATURE = "NamespaceUID"
+AGENT_FEATURES = ("Fetch", NAMESPACE_UID_FEATURE)
+"""In Host.features. The first release's operator fetches only from agents that have the first."""
 MAX_CHUNK_BYTES = 256 << 10
 MAX_UPLOAD_BYTES = 32 << 20
 MAX_FETCH_S = 120.0

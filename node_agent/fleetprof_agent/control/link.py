@@ -20,11 +20,10 @@ from fleetprof import __version__
 from fleetprof.api import agent_pb2
 from fleetprof.api.protocol import (
     ADMITTED_KEY,
+    AGENT_FEATURES,
     CONNECT_METHOD,
-    FETCH_FEATURE,
     LEADER_KEY,
     MAX_MESSAGE_BYTES,
-    NAMESPACE_UID_FEATURE,
     TOKEN_KEY,
 )
 from fleetprof.daemon.address import Address, parse_address
@@ -207,7 +206,7 @@ class Link:
                 if sent := self._latest:
                     report = sent.report_now()
                     if self._answer:
-                        report.host.features.extend((FETCH_FEATURE, NAMESPACE_UID_FEATURE))
+                        report.host.features.extend(AGENT_FEATURES)
                     await call.write(agent_pb2.AgentMessage(report=report, sent_s=time.monotonic()))
                 await self._next_is_due(sent)
 

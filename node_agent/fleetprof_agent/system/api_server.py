@@ -19,8 +19,9 @@ from typing import Any
 from urllib.parse import urlencode
 
 from fleetprof import __version__
-from fleetprof.api_trust import trust_as_kubectl
-from fleetprof.errors import BadInputError, FleetprofError
+from fleetprof.errors import BadInputError
+from fleetprof.kube.errors import ApiError
+from fleetprof.kube.trust import trust_as_kubectl
 
 SERVICE_ACCOUNT_DIR = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 MAX_REPLY_BYTES = 16 << 20
@@ -30,14 +31,6 @@ _TIMEOUT_S = 10.0
 _KEEPALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 
 Json = dict[str, Any]
-
-
-class ApiError(FleetprofError):
-    """`status` is the server's HTTP status, or None where it gave none."""
-
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class ReplyTooLargeError(ApiError):

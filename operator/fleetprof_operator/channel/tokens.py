@@ -14,10 +14,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from fleetprof.api.protocol import TOKEN_PATTERN
 from fleetprof.daemon.bucket import Bucket
+from fleetprof.kube.errors import ApiError
 from fleetprof_operator.channel.bounds import MAX_MESSAGE, clip
 from fleetprof_operator.channel.options import ChannelOptions
 from fleetprof_operator.channel.refusals import Reason, RefusalError
-from fleetprof_operator.kube.client import ApiError, Kube
+from fleetprof_operator.kube.client import Kube
 from fleetprof_operator.metrics import Metrics
 
 REVIEWS_PER_S = 250

@@ -7,7 +7,6 @@ can't be asked is missing unless it can have nothing of the fetch. Nothing here 
 from collections.abc import Container
 from typing import NamedTuple
 
-from fleetprof.api.protocol import FETCH_FEATURE
 from fleetprof.api.reply import Absence
 from fleetprof_operator.fetch.departures import Departures
 from fleetprof_operator.fetch.scope import Scope
@@ -55,34 +54,23 @@ def is_missed(scope: Scope, name: str) -> bool:
     return scope.may_have_run(None if ran else node) and scope.may_hold_samples(name)
 
 
-def _has_reported(fleet: Fleet, connected: Container[str], name: str) -> bool:
+def can_answer(fleet: Fleet, connected: Container[str], name: str) -> bool:
     agent = fleet.agents.get(name)
     return name in connected and agent is not None and agent.disconnected_s is None
-
-
-def can_answer(fleet: Fleet, connected: Container[str], name: str) -> bool:
-    return (
-        _has_reported(fleet, connected, name)
-        and FETCH_FEATURE in fleet.agents[name].head.host.features
-    )
 
 
 def is_awaited(fleet: Fleet, connected: Container[str], name: str, now_s: float) -> bool:
     """Whether its agent is probably about to be back."""
     node = fleet.nodes.get(name)
-    if node is None or not node.can_run_agent or _has_reported(fleet, connected, name):
+    if node is None or not node.can_run_agent or can_answer(fleet, connected, name):
         return False
     agent = fleet.agents.get(name)
     lost_s = agent.disconnected_s if agent else fleet.synced_s
     return lost_s is not None and now_s < lost_s + REDIAL_S
 
 
-def absence_of(
-    fleet: Fleet, departures: Departures, connected: Container[str], name: str
-) -> tuple[Absence, str]:
+def absence_of(fleet: Fleet, departures: Departures, name: str) -> tuple[Absence, str]:
     """Why a node can't answer. The words name nothing, so a tenant may read them."""
-    if _has_reported(fleet, connected, name):
-        return Absence.AGENT_TOO_OLD, "its agent is of a release that cannot be fetched from"
     if name in fleet.nodes and not fleet.nodes[name].can_run_agent:
         if name not in departures.left:
             return Absence.NO_AGENT, "it is not among the nodes that run an agent"

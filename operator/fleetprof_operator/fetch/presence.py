@@ -18,7 +18,8 @@ from urllib.parse import urlencode
 from fleetprof.api import pod_digest
 from fleetprof.api.pod_digest import LINGER_S, Sought
 from fleetprof.api.workloads import has_ended, workload_of
-from fleetprof_operator.kube.client import ApiError, Kube
+from fleetprof.kube.errors import ApiError
+from fleetprof_operator.kube.client import Kube
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.resources import Body
 

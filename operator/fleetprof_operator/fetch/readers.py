@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 
 from fleetprof.api.names import GROUP
 from fleetprof.api.profile_request import PLURAL
+from fleetprof.kube.errors import ApiError
 from fleetprof.listing import some
-from fleetprof_operator.kube.client import MERGE_PATCH, ApiError, Kube, Resource
+from fleetprof_operator.kube.client import MERGE_PATCH, Kube, Resource
 
 MAX_BYTES = 512 << 10
 """Of a binding's subjects. etcd takes an object of three times as much."""

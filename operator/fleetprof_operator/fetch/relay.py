@@ -126,7 +126,7 @@ class Relay:
             raise late from None
         if was_awaited and not scope.spec.nodes and not roll.is_missed(scope, node):
             return nothing  # Its pods have been looked at meanwhile.
-        raise AbsentError(*roll.absence_of(fleet, scope.records.departures, lines, node))
+        raise AbsentError(*roll.absence_of(fleet, scope.records.departures, node))
 
     async def _ask_agent(self, node: str, take: Take) -> Answered:
         scope, line = self._scope, self._uploads.lines[node]

@@ -20,8 +20,9 @@ from fleetprof.api.names import API_VERSION
 from fleetprof.api.profile_request import ADMISSION_POLICY, FORGERY, LIFETIME_S, Denial, RequestSpec
 from fleetprof.daemon.bucket import Bucket
 from fleetprof.errors import BadInputError
+from fleetprof.kube.errors import ApiError
 from fleetprof_operator.fetch.audit import Audit, DeniedError, Fields
-from fleetprof_operator.kube.client import ApiError, Kube
+from fleetprof_operator.kube.client import Kube
 from fleetprof_operator.state.resources import Moment
 
 MAX_PER_NAMESPACE = 100

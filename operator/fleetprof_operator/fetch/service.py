@@ -8,6 +8,7 @@ from fleetprof.api import reply
 from fleetprof.api.names import NAMESPACE_NAME, OBJECT_NAME
 from fleetprof.api.profile_request import REDEEM_PATH, SECRET_HEADER, Denial
 from fleetprof.daemon.address import Address
+from fleetprof.kube.errors import ApiError
 from fleetprof_operator.channel.bounds import MAX_PATH, clip
 from fleetprof_operator.channel.refusals import RefusalError
 from fleetprof_operator.channel.tls.renewal import CertificateRenewer
@@ -20,7 +21,7 @@ from fleetprof_operator.fetch.redemption import Redeemer
 from fleetprof_operator.fetch.relay import CutError
 from fleetprof_operator.fetch.requests import unknown
 from fleetprof_operator.fetch.uploads import Uploads
-from fleetprof_operator.kube.client import ApiError, Kube
+from fleetprof_operator.kube.client import Kube
 from fleetprof_operator.state.fleet import Fleet
 
 _PATH = re.compile(REDEEM_PATH.format(namespace="([^/]+)", name="([^/]+)"))

@@ -11,6 +11,7 @@ import aiohttp
 from fleetprof import __version__
 from fleetprof.api.names import API_VERSION, NODE_KIND, NODE_PLURAL, POLICY_KIND, POLICY_PLURAL
 from fleetprof.errors import FleetprofError
+from fleetprof.kube.errors import ApiError
 from fleetprof_operator.kube.credentials import Credentials
 from fleetprof_operator.metrics import Metrics
 
@@ -30,13 +31,6 @@ class Resource(NamedTuple):
 NODES = Resource("Node", "/api/v1/nodes")
 POLICIES = Resource(POLICY_KIND, f"/apis/{API_VERSION}/{POLICY_PLURAL}")
 PROFILING_NODES = Resource(NODE_KIND, f"/apis/{API_VERSION}/{NODE_PLURAL}")
-
-
-class ApiError(FleetprofError):
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-        """None where there was no answer."""
 
 
 class Kube:

@@ -7,8 +7,8 @@ from typing import Any, cast
 import kopf
 from kubernetes import client
 
-from fleetprof.api_trust import trust_as_kubectl
 from fleetprof.errors import BadInputError
+from fleetprof.kube.trust import trust_as_kubectl
 from fleetprof_client.kube.kubeconfig import load_configuration
 
 

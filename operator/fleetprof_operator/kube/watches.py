@@ -16,8 +16,9 @@ from typing import Any, cast
 import kopf
 
 from fleetprof.errors import FleetprofError
+from fleetprof.kube.errors import ApiError
 from fleetprof_operator.kube.cache import ObjectCache
-from fleetprof_operator.kube.client import ApiError, Kube
+from fleetprof_operator.kube.client import Kube
 from fleetprof_operator.kube.credentials import Credentials
 from fleetprof_operator.metrics import Metrics
 

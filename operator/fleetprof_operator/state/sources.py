@@ -13,8 +13,9 @@ from http import HTTPStatus
 from typing import NamedTuple
 
 from fleetprof.api.names import API_VERSION, GROUP, POD_POLICY_KIND, POD_POLICY_PLURAL
+from fleetprof.kube.errors import ApiError
 from fleetprof_operator.kube.cache import ObjectCache
-from fleetprof_operator.kube.client import NODES, POLICIES, ApiError, Kube, Resource
+from fleetprof_operator.kube.client import NODES, POLICIES, Kube, Resource
 from fleetprof_operator.kube.credentials import Credentials
 from fleetprof_operator.kube.watches import Watches
 from fleetprof_operator.metrics import Metrics

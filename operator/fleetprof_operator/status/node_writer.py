@@ -14,7 +14,8 @@ from pydantic import ValidationError
 
 from fleetprof.api.names import API_VERSION, NODE_KIND
 from fleetprof.api.status import ProfilingNodeStatus
-from fleetprof_operator.kube.client import MERGE_PATCH, PROFILING_NODES, ApiError, Kube
+from fleetprof.kube.errors import ApiError
+from fleetprof_operator.kube.client import MERGE_PATCH, PROFILING_NODES, Kube
 from fleetprof_operator.metrics import Metrics
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.resources import Moment, Node

@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 
 from fleetprof.api.names import API_VERSION, POD_POLICY_PLURAL
 from fleetprof.api.status import PolicyStatus
+from fleetprof.kube.errors import ApiError
 from fleetprof.verdict.conditions import POLICY_CONDITIONS
-from fleetprof_operator.kube.client import JSON_PATCH, POLICIES, ApiError, Kube
+from fleetprof_operator.kube.client import JSON_PATCH, POLICIES, Kube
 from fleetprof_operator.metrics import Metrics
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.resources import Body, Moment, Policy

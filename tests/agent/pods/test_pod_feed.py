@@ -2,8 +2,8 @@
 
 import pytest
 
+from fleetprof.kube.errors import ApiError
 from fleetprof_agent.system import api_server
-from fleetprof_agent.system.api_server import ApiError
 from fleetprof_agent.targets.pods import feed as feed_module
 from tests.support.waiting import wait_for
 

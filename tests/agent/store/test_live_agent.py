@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from fleetprof.api.protocol import FETCH_FEATURE
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Interval, Profile
 from fleetprof.profiles.packed.writer import encode
@@ -32,7 +31,7 @@ def node(tmp_path_factory):
 
 
 def test_a_process_that_just_ended_is_there_whole_and_outlives_its_policy(node):
-    assert FETCH_FEATURE in node.operator.report.host.features
+    assert "Fetch" in node.operator.report.host.features
     node.profile("whole")
     workload = node.yard.start("whole", "split", 0, 1)
     workload.finish()

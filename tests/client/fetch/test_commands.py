@@ -56,7 +56,7 @@ class Node:
         yield AgentMessage(hello=Hello(node=self.name))
         facts = Host(
             online_cpus=2,
-            features=[protocol.FETCH_FEATURE, protocol.NAMESPACE_UID_FEATURE, "OffCPU"],
+            features=[*protocol.AGENT_FEATURES, "OffCPU"],
         )
         while not self._closed.wait(0.1):
             yield AgentMessage(report=Report(host=facts, policies=map(self.script, self._assigned)))

@@ -6,8 +6,9 @@ import time
 
 import pytest
 
+from fleetprof.kube.errors import ApiError
 from fleetprof_operator.channel.options import LeaseOptions
-from fleetprof_operator.kube.client import ApiError, Kube
+from fleetprof_operator.kube.client import Kube
 from fleetprof_operator.kube.credentials import Credentials
 from fleetprof_operator.kube.election import Election, Timing
 from fleetprof_operator.metrics import Metrics

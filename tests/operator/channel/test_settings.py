@@ -10,9 +10,9 @@ import pytest
 from click.testing import CliRunner
 
 from fleetprof.errors import BadInputError, FleetprofError
+from fleetprof.kube.errors import ApiError
 from fleetprof_agent.control.trust import TlsOptions, Trust
 from fleetprof_cli.commands import agent, operator
-from fleetprof_operator.kube.client import ApiError
 from tests.support.faulty_api import write_kubeconfig
 from tests.support.relay import Relay
 

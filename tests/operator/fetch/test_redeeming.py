@@ -355,17 +355,15 @@ def test_strangers_who_hold_every_connection_keep_nobody_out(world):
 
 def test_a_failover_cuts_a_reply_redeems_nothing_twice_and_forgets_no_node(world):
     cluster, site, admin = world.cluster, world.site, world.admin
-    for name in ("old", "bare", "gone"):
+    for name in ("bare", "gone"):
         cluster.add_node(name)
-    with ScriptedNode(site, world.leader, "old", features=()) as old:
-        wait_for(lambda: "gone" in recorded_nodes(site))
-        cluster.kubectl("delete", "node", "gone")
-        wait_for(lambda: world.leader.metric("nodes") == 4)
-        absent = [("bare", "NoAgent"), ("gone", "LeftCluster"), ("old", "AgentTooOld")]
-        events = admin.fetch(HOME)[1]
-        assert outcomes(events)[2:] == absent
-        assert {event.node for event in world.tenant.fetch("shop")[1]} - {""} == {"a", "b"}
-        assert old.orders == []
+    wait_for(lambda: "gone" in recorded_nodes(site))
+    cluster.kubectl("delete", "node", "gone")
+    wait_for(lambda: world.leader.metric("nodes") == 3)
+    absent = [("bare", "NoAgent"), ("gone", "LeftCluster")]
+    events = admin.fetch(HOME)[1]
+    assert outcomes(events)[2:] == absent
+    assert {event.node for event in world.tenant.fetch("shop")[1]} - {""} == {"a", "b"}
 
     release = threading.Event()
     held_open(world, release)

@@ -9,9 +9,10 @@ import pytest
 from fleetprof.api import profile_request
 from fleetprof.api.profile_request import FORGERY, hash_of, parse_request_spec
 from fleetprof.errors import BadInputError
+from fleetprof.kube.errors import ApiError
 from fleetprof_operator.fetch import requests
 from fleetprof_operator.fetch.audit import Audit, DeniedError
-from fleetprof_operator.kube.client import ApiError, Kube
+from fleetprof_operator.kube.client import Kube
 from fleetprof_operator.kube.credentials import Credentials
 from fleetprof_operator.metrics import Metrics
 

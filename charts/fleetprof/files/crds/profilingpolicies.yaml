@@ -869,6 +869,7 @@ spec:
                     - Auto
                     - FramePointer
                     - Dwarf
+                    default: Auto
                   kernelStacks:
                     description: Record the kernel's frames too, when a tick finds the target in the kernel.
                       Default true.

@@ -14,7 +14,8 @@ from http import HTTPStatus
 from types import MappingProxyType
 from typing import NamedTuple
 
-from fleetprof_agent.system.api_server import ApiError, ApiServer, Json, ReplyTooLargeError
+from fleetprof.kube.errors import ApiError
+from fleetprof_agent.system.api_server import ApiServer, Json, ReplyTooLargeError
 from fleetprof_agent.targets.pods.namespaces import NamespaceUids
 from fleetprof_agent.targets.pods.recent import RecentPods
 from fleetprof_agent.targets.pods.record import PodRecord, record_of

@@ -7,7 +7,8 @@ pods unless its removal is forced, and a pod that is older than the namespace sh
 import logging
 from http import HTTPStatus
 
-from fleetprof_agent.system.api_server import ApiError, ApiServer
+from fleetprof.kube.errors import ApiError
+from fleetprof_agent.system.api_server import ApiServer
 from fleetprof_agent.targets.pods.record import GONE
 
 logger = logging.getLogger(__name__)

@@ -11,12 +11,13 @@ import grpc
 from cryptography import x509
 
 from fleetprof.errors import FleetprofError
+from fleetprof.kube.errors import ApiError
 from fleetprof_operator.channel.options import ChannelOptions
 from fleetprof_operator.channel.tls.authority import OwnAuthority
 from fleetprof_operator.channel.tls.certificates import Pair, to_pem
 from fleetprof_operator.channel.tls.mounted import Mounted
 from fleetprof_operator.channel.tls.stored import Bundle, Stored
-from fleetprof_operator.kube.client import ApiError, Kube
+from fleetprof_operator.kube.client import Kube
 from fleetprof_operator.metrics import Metrics
 
 _POLL_S = 10.0

@@ -9,8 +9,9 @@ from cryptography import x509
 
 from fleetprof.api.protocol import CA_KEY
 from fleetprof.errors import FleetprofError
+from fleetprof.kube.errors import ApiError
 from fleetprof_operator.channel.tls.certificates import read_certificates, to_pem
-from fleetprof_operator.kube.client import ApiError, Kube, Resource
+from fleetprof_operator.kube.client import Kube, Resource
 
 
 class Stored:

@@ -1,0 +1,1 @@
+"""What the three users of the API server share. Nothing here imports the `kubernetes` package."""
