@@ -192,6 +192,9 @@ def of_phase(phase, samples):
 
 
 def specs(stored):
+    """The release's CRDs leave this one default to the operator, and ours fill it in."""
+    for each in stored.values():
+        each["spec"]["sampling"].setdefault("unwind", "Auto")
     return {uid: (each["metadata"]["generation"], each["spec"]) for uid, each in stored.items()}
 
 

@@ -66,8 +66,7 @@ def _installation(trust: Trust | None) -> str:
 class _Daemon:
     def __init__(self, options: DaemonOptions, kept: capabilities.Kept) -> None:
         self._options, self._kept = options, kept
-        excludes = bool(options.profiler.excluded_namespaces)
-        self._state = StateFolder(options.state_dir, excludes, _installation(options.trust))
+        self._state = StateFolder(options.state_dir, _installation(options.trust))
         window = ProfileStore(self._state.profiles, options.node, options.max_profile_bytes)
         profiler = replace(options.profiler, on_turn=self._on_turn)
         folder = self._state.profiles.with_name("export")

@@ -29,8 +29,6 @@ from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.system.state_files import set_aside
 
 VERSION = 1
-_CONFINED = "confinedPolicies"
-"""Those that reach less than their spec says. An agent too old to confine them never sees them."""
 _BREACH_SAVED_EVERY_S = 60
 _DISK_TROUBLE = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EIO)
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, json_format.ParseError)
@@ -50,10 +48,8 @@ def installation_of(token: str) -> str:
 class StateFolder:
     """Holds a lock on the folder until the process ends. A failing disk does not stop it."""
 
-    def __init__(
-        self, root: Path, excludes_namespaces: bool = False, installation: str = ""
-    ) -> None:
-        self._excludes_namespaces, self._installation = excludes_namespaces, installation
+    def __init__(self, root: Path, installation: str = "") -> None:
+        self._installation = installation
         self._folder = root / f"v{VERSION}"
         self.profiles = self._folder / "profiles"
         self._file = self._folder / "assignment.json"
@@ -82,7 +78,8 @@ class StateFolder:
                 return []
             installations = {stored.get("installation", ""), self._installation} - {""}
             self.is_of_another_installation = len(installations) > 1
-            policies = (*stored["policies"], *stored.get(_CONFINED, ()))
+            # The first release keeps tenants' policies in a list of their own.
+            policies = (*stored["policies"], *stored.get("confinedPolicies", ()))
             same_boot, offset_s = stored["bootID"] == boot_id(), _wall_offset_s()
             # Within a boot, the wall clock may have been set since, and the other has not.
             offset_s = stored.get("wallOffset", offset_s) if same_boot else offset_s
@@ -101,14 +98,11 @@ class StateFolder:
         return _gist(policies) != self._saved or not self._file.exists()
 
     def save(self, policies: Mapping[str, PolicyFacts]) -> None:
-        lists: dict[str, list[object]] = {"policies": [], _CONFINED: []}
-        for facts in policies.values():
-            is_confined = self._excludes_namespaces or facts.policy.is_tenant
-            lists[_CONFINED if is_confined else "policies"].append(
-                _stored(facts.policy, facts.history)
-            )
+        stored = [_stored(facts.policy, facts.history) for facts in policies.values()]
         head = {"version": VERSION, "bootID": boot_id(), "wallOffset": _wall_offset_s()}
-        content = json.dumps(head | {"installation": self._installation} | lists).encode()
+        content = json.dumps(
+            head | {"installation": self._installation, "policies": stored}
+        ).encode()
         try:
             self._make_and_lock()
             try:

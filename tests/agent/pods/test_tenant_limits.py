@@ -2,7 +2,6 @@
 
 import json
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -77,15 +76,16 @@ def test_a_tenant_neither_rides_a_cluster_timer_nor_outranks_it_at_the_ceiling()
     assert rates_within(demands, room=0.005) == {"cluster": 43, "tenant": LOWEST_HZ}
 
 
-@pytest.mark.parametrize(("excludes", "seen_by_older_agents"), [(False, ["uid-"]), (True, [])])
-def test_confined_policies_are_stored_out_of_an_older_agents_sight(
-    tmp_path, excludes, seen_by_older_agents
-):
-    state, policies = StateFolder(tmp_path, excludes), facts("", "a", "b")
+def test_tenants_policies_are_read_back_also_from_the_first_releases_own_list(tmp_path):
+    state, policies = StateFolder(tmp_path), facts("", "a", "b")
     state.save(policies)
     assert state.load() == [each.policy for each in policies.values()]
-    stored = json.loads((tmp_path / "v1" / "assignment.json").read_text())
-    assert [each["uid"] for each in stored["policies"]] == seen_by_older_agents
+
+    path = tmp_path / "v1" / "assignment.json"
+    stored = json.loads(path.read_text())
+    cluster, *tenants = stored["policies"]
+    path.write_text(json.dumps(stored | {"policies": [cluster], "confinedPolicies": tenants}))
+    assert state.load() == [each.policy for each in policies.values()]
 
 
 def test_policies_of_one_name_keep_their_own_folders_and_metrics(tmp_path):

@@ -47,7 +47,7 @@ def test_kubectl_explain_gives_range_and_default(cluster):
 def test_the_server_fills_in_the_defaults(web):
     assert web["spec"] == {
         "target": {"cgroups": ["a/"], "all": False},
-        "sampling": {"frequencyHz": 19, "stackDepth": 512, "kernelStacks": True},
+        "sampling": {"frequencyHz": 19, "stackDepth": 512, "unwind": "Auto", "kernelStacks": True},
         "collection": {
             "mode": "Aggregate",
             "interval": "10s",

@@ -70,7 +70,7 @@ def test_a_node_that_has_left_counts_for_the_spans_that_it_was_in(sim):
     sim.look()
     sim.wait(100)
     assert (sim.roll(101).nodes, sim.roll(99).nodes) == (["web"], [])
-    assert roll.absence_of(sim.fleet, sim.departures, (), "web")[0] == "LeftCluster"
+    assert roll.absence_of(sim.fleet, sim.departures, "web")[0] == "LeftCluster"
 
 
 def test_a_new_leader_learns_who_left_before_it_and_while_nobody_led(sim):

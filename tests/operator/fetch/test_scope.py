@@ -107,7 +107,7 @@ def test_a_node_that_is_left_out_counts_only_for_the_time_before(site):
     site.run(100)
     assert (site.missed(110), site.missed(90)) == (["a", "b"], ["a"])
     assert site.missed(110, pod="web-1") == ["a"]
-    assert roll.absence_of(site.fleet, site.records.departures, (), "b")[0] == "AgentRemoved"
+    assert roll.absence_of(site.fleet, site.records.departures, "b")[0] == "AgentRemoved"
 
 
 def test_a_node_that_never_had_an_agent_never_counts(site):
