@@ -12,6 +12,7 @@ from benchmarks.fleet import reports
 from benchmarks.fleet.wire import Call
 from fleetprof import __version__
 from fleetprof.api import agent_pb2
+from fleetprof.daemon.backoff import Backoff
 from fleetprof_agent.control import link
 
 INTERVAL_S = 10.0
@@ -64,7 +65,8 @@ class Agent:
 
     async def run(self) -> None:
         """The loop of the agent's Link, with its constants."""
-        backoff_s, dial_s = link._FIRST_BACKOFF_S, link._FIRST_DIAL_S
+        backoff = Backoff(link._FIRST_BACKOFF_S, link._LONGEST_BACKOFF_S)
+        dial_s = link._FIRST_DIAL_S
         try:
             while True:
                 await self._operator.turn_to_dial()
@@ -74,12 +76,11 @@ class Agent:
                 if self.connected_s is not None:
                     began_s = time.monotonic()
                     if began_s - self.connected_s >= link._STEADY_S:
-                        backoff_s = link._FIRST_BACKOFF_S
+                        backoff.reset()
                 self.connected_s = None
-                due_s = began_s + backoff_s * random.uniform(0.5, 1.0)
+                due_s = began_s + backoff.fail()
                 pause_s = random.uniform(0, link._FIRST_BACKOFF_S)
                 await asyncio.sleep(max(due_s - time.monotonic(), pause_s))
-                backoff_s = min(2 * backoff_s, link._LONGEST_BACKOFF_S)
         finally:
             if self._timer:
                 self._timer.cancel()

@@ -11,6 +11,7 @@ from typing import IO, Any
 from urllib.parse import urlsplit
 
 from fleetprof import __version__
+from fleetprof.daemon.backoff import Backoff
 from fleetprof.errors import BadInputError, FleetprofError
 
 MISS_RETRY_S = 600.0
@@ -69,13 +70,13 @@ class Debuginfod:
     """For one thread. It remembers what each server lacks, and rests those that fail."""
 
     def __init__(self, urls: Sequence[str], limits: Limits | None = None) -> None:
-        self._urls = list(dict.fromkeys(map(checked_url, urls)))
+        urls = list(map(checked_url, urls))
         self._limits = limits or Limits()
         self._opener = urllib.request.build_opener(_Redirects)
         self._opener.addheaders = [("User-Agent", f"fleetprof/{__version__}")]
         self._misses: dict[tuple[str, str], float] = {}
-        # By URL: until when it rests, for how long that was, and why.
-        self._resting: dict[str, tuple[float, float, str]] = {}
+        self._backoffs = {url: Backoff(FIRST_RETRY_S, LAST_RETRY_S, jitter=False) for url in urls}
+        self._last_failures: dict[str, str] = {}
 
     def fetch(self, build_id: str, file: IO[bytes], is_right: Callable[[], bool]) -> bool:
         """Fills `file` with the debug file. False if no server has it.
@@ -86,27 +87,26 @@ class Debuginfod:
         if not _BUILD_ID.fullmatch(build_id):
             return False
         failures = []
-        for url in self._urls:
+        for url, backoff in self._backoffs.items():
             if time.monotonic() < self._misses.get((url, build_id), 0):
                 continue
-            until_s, rest_s, why = self._resting.get(url, (0, FIRST_RETRY_S / 2, ""))
-            if time.monotonic() < until_s:
-                failures.append(why)
+            if backoff.is_waiting(time.monotonic()):
+                failures.append(self._last_failures[url])
                 continue
             try:
                 if self._download(f"{url}/buildid/{build_id}/debuginfo", file):
                     if not is_right():
                         raise _BadFileError("is not a debug file with that build ID")
-                    self._resting.pop(url, None)
+                    backoff.reset()
                     return True
             except _BadFileError as error:
                 failures.append(f"{url}: its file for {build_id} {error}")
             except (OSError, ValueError, http.client.HTTPException) as error:
                 failures.append(f"{url}: {_describe(error)}")
-                rest_s = min(2 * rest_s, LAST_RETRY_S)
-                self._resting[url] = (time.monotonic() + rest_s, rest_s, failures[-1])
+                self._last_failures[url] = failures[-1]
+                backoff.fail(time.monotonic())
                 continue
-            self._resting.pop(url, None)
+            backoff.reset()
             self._note_miss(url, build_id)
         if failures:
             raise DebuginfodError("; ".join(failures))

@@ -27,6 +27,7 @@ from fleetprof.api.protocol import (
     TOKEN_KEY,
 )
 from fleetprof.daemon.address import Address, parse_address
+from fleetprof.daemon.backoff import Backoff
 from fleetprof.errors import BadInputError, FleetprofError
 from fleetprof_agent.control.report_changes import may_leave_out
 from fleetprof_agent.control.trust import Trust
@@ -76,7 +77,7 @@ class Link:
         self._latest: Snapshot | None = None
         self._has_news = asyncio.Event()
         self._fewer_reports = False
-        self._dial_s: dict[bool, float] = {}
+        self._dials: dict[bool, Backoff] = {}
         """Apart for the Service and a named leader, which may be far busier than a standby."""
         self._connected_s = 0.0
         self.connected = False
@@ -95,7 +96,7 @@ class Link:
             await self._keep_dialling()
 
     async def _keep_dialling(self) -> None:
-        backoff_s = _FIRST_BACKOFF_S
+        backoff = Backoff(_FIRST_BACKOFF_S, _LONGEST_BACKOFF_S)
         logged: set[str] = set()
         while True:
             began_s = time.monotonic()
@@ -106,16 +107,15 @@ class Link:
                 logged.clear()
                 began_s = time.monotonic()
                 if began_s - self._connected_s >= _STEADY_S:
-                    backoff_s = _FIRST_BACKOFF_S
+                    backoff.reset()
             if cause not in logged and len(logged) < _MAX_CAUSES:
                 logged.add(cause)
                 fields = {"operator": str(self._operator), "cause": cause}
                 logger.warning("no operator; sampling goes on as assigned", extra=fields)
             self.connected = False
             # Time spent waiting for an answer counts as backoff.
-            due_s = began_s + backoff_s * random.uniform(0.5, 1.0)
+            due_s = began_s + backoff.fail()
             await asyncio.sleep(max(due_s - time.monotonic(), random.uniform(0, _FIRST_BACKOFF_S)))
-            backoff_s = min(2 * backoff_s, _LONGEST_BACKOFF_S)
 
     async def _attempt(self, address: Address) -> tuple[str, Address | None]:
         """Return why it ended, and the leader if a standby named one."""
@@ -180,12 +180,13 @@ class Link:
                     uploads.cancel()
 
     async def _reach(self, call: Any, is_service: bool) -> None:
-        dial_s = self._dial_s.pop(is_service, _FIRST_DIAL_S)
+        dial = self._dials.pop(is_service, Backoff(_FIRST_DIAL_S, _LONGEST_DIAL_S))
         try:
-            async with asyncio.timeout(dial_s):
+            async with asyncio.timeout(dial.next_s):
                 await call.wait_for_connection()
         except TimeoutError:
-            self._dial_s[is_service] = min(2 * dial_s, _LONGEST_DIAL_S)
+            dial.fail()
+            self._dials[is_service] = dial
             raise
 
     async def _send(self, call: Any, answered: asyncio.Event) -> None:

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 
+from fleetprof.daemon.backoff import Backoff
 from fleetprof_agent.collectors.buffers import first_ring_bytes
 from fleetprof_agent.collectors.oncpu.calibration import Calibration
 from fleetprof_agent.collectors.oncpu.tick_cost import read_tick_costs_ns, where_ticks_land
@@ -34,7 +35,7 @@ class Kernel:
         self._scheduler, self._meter, self._listen = scheduler, meter, listen
         self._max_map_bytes = max_map_bytes
         self._failure: Problem | None = None
-        self._retry_at_s, self._retry_after_s = 0.0, _FIRST_RETRY_S
+        self._backoff = Backoff(_FIRST_RETRY_S, _LAST_RETRY_S, jitter=False)
         self._hook_failure: Problem | None = None
         self._retry_hook_at_s = 0.0
         self._max_rate_hz, self._has_calibrated = 1, False
@@ -134,7 +135,7 @@ class Kernel:
             self.sampler.close()
 
     def _load(self) -> Sampler:
-        if self._failure and time.monotonic() < self._retry_at_s:
+        if self._failure and self._backoff.is_waiting(time.monotonic()):
             raise ProblemError(*self._failure)
         try:
             with self._meter.preparing():
@@ -142,8 +143,8 @@ class Kernel:
                     self._scheduler, self._meter, self._listen, self._max_map_bytes
                 )
         except ProblemError as error:
-            self._failure, self._retry_at_s = error.problem, time.monotonic() + self._retry_after_s
-            self._retry_after_s = min(2 * self._retry_after_s, _LAST_RETRY_S)
+            self._failure = error.problem
+            self._backoff.fail(time.monotonic())
             raise
         self.loaded_at_s = time.monotonic()
         logger.info("loaded the BPF programs", extra={"btf": not self.sampler.without_btf})

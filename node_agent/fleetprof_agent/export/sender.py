@@ -7,13 +7,13 @@ disk, so neither can hold up the engine, which reads the figures.
 
 import logging
 import math
-import random
 import threading
 import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from fleetprof.daemon.backoff import Backoff
 from fleetprof_agent.export.answers import MISCONFIGURED, Failure, Reason, Transport
 from fleetprof_agent.export.backlog import Backlog, Batch, Source
 from fleetprof_agent.export.credentials import Credentials, CredentialsError, read_credentials
@@ -49,7 +49,7 @@ class Sender:
         self._new_transport, self._meter, self._on_room = new_transport, meter, on_room
         self._news = threading.Condition()
         self._backlog = Backlog(destination.max_queue_bytes)
-        self._backoff_s = _FIRST_BACKOFF_S
+        self._backoff = Backoff(_FIRST_BACKOFF_S, _LONGEST_BACKOFF_S)
         self._retry_at_s = self._allowed_at_s = self._failed_at_s = -math.inf
         self._stop_at_s = math.inf
         self._answers_s = deque([0.0], maxlen=3)
@@ -95,6 +95,7 @@ class Sender:
             if is_futile and not self._backlog.sources[Source.UNSTORED]:
                 deadline_s = now_s
             self._stop_at_s, self._retry_at_s = deadline_s, -math.inf
+            self._backoff = Backoff(_BACKOFF_AT_STOP_S, _BACKOFF_AT_STOP_S)
             put_off = list(self._backlog.take_older_than(math.inf, Source.READ_BACK))
             self._news.notify_all()
         self._let_go(put_off)
@@ -193,7 +194,7 @@ class Sender:
         self._finish(batch, failure)
         with self._news:
             self._backlog.end(batch)
-            self._backoff_s = _FIRST_BACKOFF_S
+            self._backoff.reset()
             self._answers_s.append(answer_s)
         is_drained = not (batch.uid and self.queue_bytes)
         if is_drained and self.wants_more and self.cursors.oldest_ns() is not None:
@@ -210,10 +211,7 @@ class Sender:
             self._allowed_at_s = max(self._allowed_at_s, asked_s)
             if began_s < self._failed_at_s:
                 return  # Those that were on their way together count as one.
-            # Jittered, or a fleet would come back to a restarted receiver all at once.
-            backoff_s = self._backoff_s if self._stop_at_s == math.inf else _BACKOFF_AT_STOP_S
-            self._failed_at_s, self._retry_at_s = now_s, now_s + backoff_s * random.uniform(0.5, 1)
-            self._backoff_s = min(2 * self._backoff_s, _LONGEST_BACKOFF_S)
+            self._failed_at_s, self._retry_at_s = now_s, now_s + self._backoff.fail()
 
     def _finish(self, batch: Batch, failure: Failure | None) -> None:
         if batch.claim:
