@@ -27,7 +27,7 @@ from fleetprof.profiles.pprof import read_profile
 from fleetprof.verdict.figures import ledger_of
 from fleetprof.verdict.fitting import COLD_HZ, WARM_HZ, fixed_ns
 from fleetprof_agent.control.recording import Recording
-from fleetprof_agent.engine.profiler import Options
+from fleetprof_agent.engine.options import Options
 from fleetprof_client.planning.costs import BENCHMARK, FILE_NAME, parse_costs, rewritten
 from fleetprof_client.planning.trials import TRIALS, Observed, Trial, line, sampling_costs, staged
 from tools import host

@@ -16,7 +16,7 @@ from benchmarks.bench import Row, require_cgroup_mount
 from fleetprof.api.policy import parse_spec
 from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.engine.loop import Engine
-from fleetprof_agent.engine.profiler import Options
+from fleetprof_agent.engine.options import Options
 from fleetprof_agent.system.api_server import ApiServer
 from fleetprof_agent.system.cgroups import CgroupTree
 from fleetprof_agent.targets.pods.feed import PodFeed

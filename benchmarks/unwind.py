@@ -22,7 +22,7 @@ from fleetprof.errors import FleetprofError
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Interval, Stack
 from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.engine.loop import Engine
-from fleetprof_agent.engine.profiler import Options
+from fleetprof_agent.engine.options import Options
 from fleetprof_agent.engine.snapshot import Snapshot
 from fleetprof_agent.unwind.stops import Stop
 from tools import host

@@ -1,5 +1,5 @@
 /* Which policies' targets include the running task, whatever their timers. From that the agent
- * decides which one of them exports it: see export/ranking.py. */
+ * decides which one of them exports it: see pipeline/overlap.py. */
 #pragma once
 #include "filter.h"
 

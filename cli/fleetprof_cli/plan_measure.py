@@ -13,7 +13,7 @@ from fleetprof.errors import FleetprofError
 from fleetprof.verdict.figures import ledger_of
 from fleetprof.verdict.fitting import fixed_ns
 from fleetprof_agent.control.recording import Recording
-from fleetprof_agent.engine.profiler import Options
+from fleetprof_agent.engine.options import Options
 from fleetprof_client.planning.costs import THIS_HOST, Costs
 from fleetprof_client.planning.trials import TRIALS, Observed, Trial, sampling_costs, staged
 

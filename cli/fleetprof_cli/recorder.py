@@ -31,7 +31,7 @@ from fleetprof.verdict.idle import why_empty
 from fleetprof.verdict.node import manner, node_entry, notices_of
 from fleetprof.verdict.quality import quality_lines
 from fleetprof_agent.control.recording import Recorded, Recording
-from fleetprof_agent.engine.profiler import Options
+from fleetprof_agent.engine.options import Options
 from fleetprof_agent.process.stat import read_stat
 from fleetprof_agent.targets.command import HeldCommand
 from fleetprof_cli.earlier_recordings import set_aside

@@ -14,7 +14,7 @@ from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.collectors.stacks import RawStack
 from fleetprof_agent.export.exporter import Exporter
 from fleetprof_agent.export.settings import Settings
-from fleetprof_agent.pipeline.writer import IntervalPart
+from fleetprof_agent.pipeline.parts import IntervalPart
 from fleetprof_agent.store.merging import merged
 from fleetprof_agent.store.profile_store import ProfileStore
 from fleetprof_agent.system.meter import Meter

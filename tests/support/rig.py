@@ -14,7 +14,7 @@ from fleetprof.profiles.model import FrameKind, Profile, ProfileKind
 from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.collectors.sampler import Sampler
 from fleetprof_agent.engine.loop import Engine
-from fleetprof_agent.engine.profiler import Options
+from fleetprof_agent.engine.options import Options
 from fleetprof_agent.system.pacing import Pace
 from tests.support.waiting import wait_for
 
@@ -31,7 +31,7 @@ def spec(hz=997, depth=64, kernel=True, collection=None, more=None, **target):
 
 
 class Rig(contextlib.AbstractContextManager):
-    def __init__(self, cgroup_root, sink=None, **options):
+    def __init__(self, cgroup_root, sink=None, on_turn=lambda _: None, **options):
         self.profiles = defaultdict(lambda: Profile("", ""))
         self.blocks = defaultdict(lambda: Profile("", ""))
         """The off-CPU profiles."""
@@ -45,7 +45,9 @@ class Rig(contextlib.AbstractContextManager):
         options.setdefault("max_node_tax", 1.0)  # Tests of other things need the rate they ask for.
         # Nor should they wait for their tables, as they would on a slow or emulated machine.
         options.setdefault("preparation_pace", Pace(burst_s=1e6))
-        self._engine = Engine(Options(cgroup_root, **options), sink or self.keep, self._publish)
+        self._engine = Engine(
+            Options(cgroup_root, **options), sink or self.keep, self._publish, on_turn
+        )
         self._engine.start([])
 
     def __exit__(self, *_):

@@ -91,7 +91,7 @@ class Field(contextlib.ExitStack):
 
         self.enter_context(mock.patch.object(Writer, "submit", noting_stops))
         # However busy the machine is, no stack is to be written without its names.
-        self.enter_context(mock.patch("fleetprof_agent.pipeline.writer._SYMBOL_PATIENCE_S", 1e5))
+        self.enter_context(mock.patch("fleetprof_agent.pipeline.writer._SYMBOL_WAIT_S", 1e5))
         self.yard = self.enter_context(Yard())
         self.rig = self.enter_context(Rig(self.yard.root, self._keep, **self._options))
         return self

@@ -1,18 +1,28 @@
 from concurrent.futures import Future
 
-from fleetprof_agent.pipeline.writer import Quality
+from fleetprof_agent.accounting.policy import PolicyAccounts
+from fleetprof_agent.accounting.quality import Quality
+from fleetprof_agent.accounting.receipt import Written
+from fleetprof_agent.engine.intervals import Intervals
+from fleetprof_agent.pipeline.parts import OpenParts
+from fleetprof_agent.system.meter import Meter
 
 
 class InstantWriter:
     """Stands in for the writer's thread, whose queue a history can declare full."""
 
-    has_room = takes_empty_pieces = True
+    has_room = takes_empty_parts = True
 
     def __init__(self):
-        self.pieces = []
+        self.parts = []
 
-    def submit(self, piece):
-        self.pieces.append(piece)
+    def submit(self, part):
+        self.parts.append(part)
         done = Future()
-        done.set_result(Quality())
+        done.set_result(Written(Quality()))
         return done
+
+
+def policy_intervals(writer, meter=None, debt=None):
+    meter = meter or Meter(lambda: (0, 0))
+    return Intervals(PolicyAccounts("u", meter, debt), OpenParts("u", "p", writer), meter)

@@ -118,7 +118,7 @@ def command(
 
     from fleetprof_agent.control.daemon import DaemonOptions, run
     from fleetprof_agent.control.trust import TlsOptions, Trust
-    from fleetprof_agent.engine.profiler import Options
+    from fleetprof_agent.engine.options import Options
     from fleetprof_agent.symbols.debug_files import DebugSources
     from fleetprof_agent.system.api_server import ApiServer
     from fleetprof_agent.targets.pods.feed import PodFeed

@@ -135,7 +135,7 @@ def command(
         raise BadInputError("--min-block is for off-CPU profiles: add --profiles OffCPU")
     require_linux("record")
 
-    from fleetprof_agent.engine.profiler import Options
+    from fleetprof_agent.engine.options import Options
     from fleetprof_agent.symbols.debug_files import DebugSources
     from fleetprof_agent.targets.command import HeldCommand
     from fleetprof_agent.worker.disk import DiskCache

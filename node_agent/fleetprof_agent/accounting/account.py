@@ -1,4 +1,4 @@
-"""What a stretch of time cost and counted, and the measurement that several of them make."""
+"""What a span of time cost and counted, and the measurement that several of them make."""
 
 import math
 import statistics
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 
 from fleetprof.api import agent_pb2
 from fleetprof.profiles.ledger import Ledger
-from fleetprof_agent.pipeline.quality import Quality
+from fleetprof_agent.accounting.quality import Quality
 from fleetprof_agent.system.meter import AgentTime
 
 WINDOW_INTERVALS = 6

@@ -1,4 +1,4 @@
-"""The node's books: the time between swaps, and all that profiling cost the node in it.
+"""The node's accounts: the time between swaps, and all that profiling cost the node in it.
 
 Work done once is spread over a whole minute, also where sampling has lasted for less.
 """
@@ -40,7 +40,7 @@ class NodeAccounts:
         """`plan` was in force until the swap that gave `reading`."""
         duration_ns = round((reading.swapped_at_s - self.swapped_at_s) * 1e9)
         busy_ns = host.read_busy_ns()
-        stretch = SwapPeriod(
+        period = SwapPeriod(
             self._wall_start_ns,
             duration_ns,
             len(plan.cpus or busy_ns),
@@ -57,22 +57,22 @@ class NodeAccounts:
         self._was_sampling = bool(plan.slots)
         account = Account(
             duration_ns,
-            duration_ns * stretch.cpus,
+            duration_ns * period.cpus,
             interrupts=reading.ticks,
             filter_ns=reading.filter_ns,
             sample_ns=reading.sample_ns,
             agent=spent,
         )
         minute, whole = (_slide(each, account) for each in (self._accounts, self._agent_accounts))
-        capacity_ns = max(whole.capacity_ns, _WINDOW_NS * stretch.cpus)
+        capacity_ns = max(whole.capacity_ns, _WINDOW_NS * period.cpus)
         self.overhead_tax = whole.agent.fixed_ns / capacity_ns
         self.preparation_tax = whole.agent.preparation_ns / capacity_ns
         spread_ns = round(self.preparation_tax * minute.capacity_ns)
         minute.agent = minute.agent._replace(preparation_ns=spread_ns)
         self.last_minute = minute
         if tick_cost_ns is None:
-            return stretch
-        return replace(stretch, node_tax=min(minute.tax(tick_cost_ns) + self.preparation_tax, 1.0))
+            return period
+        return replace(period, node_tax=min(minute.tax(tick_cost_ns) + self.preparation_tax, 1.0))
 
 
 def _slide(accounts: deque[Account], latest: Account) -> Account:

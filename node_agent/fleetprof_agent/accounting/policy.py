@@ -1,4 +1,4 @@
-"""One policy's books on this node: the interval that is open, and the window of closed ones.
+"""One policy's accounts on this node: the interval that is open, and the window of closed ones.
 
 A closed interval is settled once its profile has been written, since the writing is part of what it
 cost, and only the names show which stacks are complete. A slow writer is not waited for long:
@@ -14,11 +14,12 @@ stacks are not written yet, so the agent's work on them is foretold from what ea
 import time
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 from fleetprof.profiles.ledger import Ledger
+from fleetprof.profiles.model import ProfileKind
 from fleetprof.verdict.figures import cpu_tax
 from fleetprof_agent.accounting.account import (
     WINDOW_INTERVALS,
@@ -28,8 +29,8 @@ from fleetprof_agent.accounting.account import (
     total,
 )
 from fleetprof_agent.accounting.debt import Debt
-from fleetprof_agent.accounting.open_interval import OpenInterval, Submitted
-from fleetprof_agent.pipeline.writer import Writer
+from fleetprof_agent.accounting.open_interval import OpenInterval
+from fleetprof_agent.accounting.receipt import Receipt, Written
 from fleetprof_agent.system.meter import AgentTime, Meter
 
 _SETTLE_WITHIN_S = 0.8
@@ -58,19 +59,24 @@ class _Closed(NamedTuple):
     whole: bool
 
 
+class _Writing(NamedTuple):
+    account: Account
+    receipt: Receipt
+    written: Future[Written]
+
+
 class PolicyAccounts:
-    def __init__(
-        self, uid: str, name: str, meter: Meter, writer: Writer, debt: Debt | None = None
-    ) -> None:
-        self._uid, self._meter = uid, meter
+    def __init__(self, uid: str, meter: Meter, debt: Debt | None = None) -> None:
+        self.uid, self._meter = uid, meter
         self._agent_time = meter.read(uid)
         self._stack_cost_ns = _LEAST_STACK_COST_NS
         self._has_warmed_up = False
         self.debt = debt or Debt()
         self._closed: deque[_Closed] = deque()
-        self._writing: deque[Submitted] = deque()
-        self._new_interval = partial(OpenInterval, uid, name, meter, writer, self._writing)
-        self.open = self._new_interval()
+        self._writing: deque[_Writing] = deque()
+        self.open = OpenInterval()
+        self.cpu_tax: float | None = None
+        """Of the window, while that is of the settings in force."""
         self._window = _Window(0)
         self.lifetime = Account()
         self.at_last_rate = Account()
@@ -86,20 +92,24 @@ class PolicyAccounts:
     def windows(self) -> tuple[Account, Account]:
         """Of the settings in force: the closed intervals, and those with the open one."""
         closed = total(self._window.intervals)
-        return closed, total([closed, self._with_foretold_work(self.open.so_far())])
+        return closed, total([closed, self._with_foretold_work(self.open.account)])
 
     def _with_foretold_work(self, account: Account) -> Account:
         return replace(account, agent=AgentTime(work_ns=account.stacks * self._stack_cost_ns))
 
+    def enter_receipt(self, receipt: Receipt) -> None:
+        """For a part of the open interval."""
+        self.open.account.add_to_kind(receipt.overflow, receipt.kind is ProfileKind.OFF_CPU)
+        if receipt.written:
+            self._writing.append(_Writing(self.open.account, receipt, receipt.written))
+
     def close_interval(self, now_s: float, whole: bool) -> None:
-        closing, self.open = self.open, self._new_interval()
-        closing.flush()
-        self._closed.append(_Closed(closing.account, now_s, self._window, whole))
-        self.open.cpu_tax = closing.cpu_tax
+        self._closed.append(_Closed(self.open.account, now_s, self._window, whole))
+        self.open = OpenInterval()
 
     def start_new_window(self, forget_the_old: bool) -> None:
         self._window = _Window(self._window.edition + forget_the_old)
-        self.open.cpu_tax = None
+        self.cpu_tax = None
         if forget_the_old:
             self.window_total = None
 
@@ -125,7 +135,7 @@ class PolicyAccounts:
                 self.window_total, self.measured_at_s = total(window.intervals), ended_s
                 self.window_total.peak_ratio = peak_ratio(window.intervals)
                 if window is self._window:
-                    self.open.cpu_tax = cpu_tax(measurement(self.window_total, tick_cost_ns))
+                    self.cpu_tax = cpu_tax(measurement(self.window_total, tick_cost_ns))
                 if whole:
                     yield Settled(account, self.window_total, ended_s)
 
@@ -138,32 +148,33 @@ class PolicyAccounts:
         }
         late = []
         while self._writing and self._writing[0].written.done():
-            piece = self._writing.popleft()
-            quality = piece.written.result()
-            if piece.is_judged:
+            part = self._writing.popleft()
+            quality, is_stored = part.written.result()
+            if part.receipt.is_judged:
                 account.quality = account.quality.plus(quality)
-            if piece.refusals:
-                self._count_unwritten(piece, is_late=id(piece.account) not in unsettled)
-            if id(piece.account) not in unsettled:
-                late.append(piece)
-        agent_time = self._meter.read(self._uid)
+            if not is_stored:
+                self._count_unwritten(part, is_late=id(part.account) not in unsettled)
+            if id(part.account) not in unsettled:
+                late.append(part)
+        agent_time = self._meter.read(self.uid)
         spent, self._agent_time = agent_time.since(self._agent_time), agent_time
-        stacks = account.stacks + sum(each.weight for each in late)
+        stacks = account.stacks + sum(each.receipt.weight for each in late)
         if stacks and not self._has_warmed_up:
             spent = self._without_warm_up(spent, stacks)
         stack_cost_ns = spent.work_ns // (stacks or 1)
-        for piece in late:
-            piece.account.agent = piece.account.agent.plus(AgentTime(piece.weight * stack_cost_ns))
+        for part in late:
+            work = AgentTime(part.receipt.weight * stack_cost_ns)
+            part.account.agent = part.account.agent.plus(work)
         late_work = AgentTime((stacks - account.stacks) * stack_cost_ns)
         account.agent = spent.since(late_work)
         if stacks >= _STACKS_TO_MEASURE_BY:
             self._stack_cost_ns = stack_cost_ns
         return late_work
 
-    def _count_unwritten(self, writing: Submitted, is_late: bool) -> None:
+    def _count_unwritten(self, writing: _Writing, is_late: bool) -> None:
         """Counters can't fall, so in the lifetime those that were settled as recorded stay so."""
-        lost = {cpu: each.recorded for cpu, each in writing.ledgers.items()}
-        is_blocks = writing.is_blocks
+        lost = {cpu: each.recorded for cpu, each in writing.receipt.ledgers.items()}
+        is_blocks = writing.receipt.kind is ProfileKind.OFF_CPU
         writing.account.add_to_kind(
             {cpu: Ledger(recorded=-n, unwritten=n) for cpu, n in lost.items()}, is_blocks
         )

@@ -59,9 +59,8 @@ class Plan:
     ring_can_grow: bool = False
     pod_parents: frozenset[int] = frozenset()
     """The cgroups whose children are pods."""
-    on_cpu_exporters: tuple[str, ...] = ()
-    off_cpu_exporters: tuple[str, ...] = ()
-    """The policies that export each kind. Of those that cover a process, the first does."""
+    exporters: Mapping[str, tuple[bool, int, str]] = field(default_factory=dict)
+    """By UID, what ranks each policy that exports: being a tenant's, its priority, its name."""
 
     @property
     def rates_hz(self) -> list[int]:
@@ -86,9 +85,7 @@ class Plan:
             and (other.needs_hook or not slot.blocks)
             and slot.buffer_pages == other.slots[uid].buffer_pages
         }
-        other = replace(
-            other, on_cpu_exporters=self.on_cpu_exporters, off_cpu_exporters=self.off_cpu_exporters
-        )
+        other = replace(other, exporters=self.exporters)
         return replace(
             other, slots=slots, root_cgroup=self.root_cgroup, pod_parents=self.pod_parents
         )

@@ -15,7 +15,7 @@ FilterKey = tuple[int, int, int]
 
 def config_for(plan: Plan, side: int, seed: int, first_buffers: Mapping[str, int]) -> Any:
     config = shared.config(side=side, seed=seed, root_cgroup=plan.root_cgroup)
-    if len(plan.slots) > 1 and (plan.on_cpu_exporters or plan.off_cpu_exporters):
+    if len(plan.slots) > 1 and plan.exporters:
         config.contenders, config.lineup = (1 << len(plan.slots)) - 1, hash(tuple(plan.slots))
     rates_hz = plan.rates_hz
     for at, (uid, slot) in enumerate(plan.slots.items()):

@@ -13,7 +13,7 @@ from fleetprof.verdict.figures import block_ledger_of
 from fleetprof_agent.control import capabilities
 from fleetprof_agent.control.recording import Recording
 from fleetprof_agent.engine.admission import usable_rate_hz
-from fleetprof_agent.engine.profiler import Options
+from fleetprof_agent.engine.options import Options
 from fleetprof_agent.symbols.symbolizer import kernel_symbols_problem
 from fleetprof_agent.system import host
 from fleetprof_agent.system.problems import ProblemError

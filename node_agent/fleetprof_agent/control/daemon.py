@@ -23,7 +23,8 @@ from fleetprof_agent.control.metrics import AgentMetrics
 from fleetprof_agent.control.state import StateFolder, installation_of
 from fleetprof_agent.control.trust import Trust
 from fleetprof_agent.engine.loop import MAX_SLEEP_S, Engine
-from fleetprof_agent.engine.profiler import Options, Profiler
+from fleetprof_agent.engine.options import Options
+from fleetprof_agent.engine.profiler import Profiler
 from fleetprof_agent.engine.snapshot import Snapshot
 from fleetprof_agent.store.maintenance import Maintenance
 from fleetprof_agent.store.metrics import WindowMetrics
@@ -68,7 +69,7 @@ class _Daemon:
         self._options, self._kept = options, kept
         self._state = StateFolder(options.state_dir, _installation(options.trust))
         window = ProfileStore(self._state.profiles, options.node, options.max_profile_bytes)
-        profiler = replace(options.profiler, on_turn=self._on_turn)
+        profiler = options.profiler
         folder = self._state.profiles.with_name("export")
         if profiler.export:
             profiler = replace(
@@ -77,7 +78,7 @@ class _Daemon:
         else:
             # Merges will now pass over the cursors, so a destination that returns starts anew.
             shutil.rmtree(folder, ignore_errors=True)
-        self._engine = Engine(profiler, window.add, self._from_engine)
+        self._engine = Engine(profiler, window.add, self._from_engine, self._on_turn)
         self._keeper: Maintenance = Maintenance(
             window, self._engine.charge_child, profiler.excluded_namespaces
         )

@@ -13,7 +13,7 @@ from fleetprof.profiles.merge import append
 from fleetprof.profiles.model import Interval, Profile, ProfileKind
 from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.engine.loop import Engine
-from fleetprof_agent.engine.profiler import Options
+from fleetprof_agent.engine.options import Options
 from fleetprof_agent.engine.snapshot import Snapshot
 from fleetprof_agent.system.pacing import Pace
 

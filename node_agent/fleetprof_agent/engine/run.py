@@ -4,20 +4,23 @@ However long its interval, its cost is checked soon after it starts to sample or
 and then every ten seconds. The first interval at any settings lasts no longer than that either.
 """
 
+import logging
 import math
 
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State, in_force
 from fleetprof_agent.accounting.open_interval import SwapPeriod
-from fleetprof_agent.accounting.policy import PolicyAccounts
 from fleetprof_agent.assignment import AssignedPolicy, PolicyHistory
 from fleetprof_agent.budgets.ceiling import Demand
 from fleetprof_agent.budgets.enforcer import BudgetEnforcer
+from fleetprof_agent.budgets.node import NodeBudget
 from fleetprof_agent.budgets.raising import CHECK_EVERY_S
 from fleetprof_agent.budgets.thinning import EVERY_BLOCK_HZ
+from fleetprof_agent.budgets.throttle import Cap
 from fleetprof_agent.collectors.plan import PolicyReading, Slot
 from fleetprof_agent.engine.admission import Decision, failed
 from fleetprof_agent.engine.growth import Size, grown
+from fleetprof_agent.engine.intervals import Intervals
 from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.targets.resolver import pin_processes
 
@@ -27,10 +30,13 @@ _SHORTEST_CHECK_S = 0.5
 _GRID_S = 0.25
 """Policies that start at nearly the same time share their turns."""
 
+logger = logging.getLogger(__name__)
+
 
 class Run:
-    def __init__(self, policy: AssignedPolicy, accounts: PolicyAccounts) -> None:
-        self.policy, self.accounts = policy, accounts
+    def __init__(self, policy: AssignedPolicy, intervals: Intervals, node: NodeBudget) -> None:
+        self._node = node
+        self.policy, self.intervals, self.accounts = policy, intervals, intervals.accounts
         self.decision = Decision(State.STARTING)
         self.generation: int | None = None
         """The one that `decision` is about."""
@@ -55,13 +61,29 @@ class Run:
         spec = self.policy.spec
         return spec.collection.interval_s if isinstance(spec, PolicySpec) else _IDLE_INTERVAL_S
 
-    def take(self, policy: AssignedPolicy) -> bool:
-        """Returns whether it is an edit."""
+    @property
+    def cap(self) -> Cap | None:
+        return self._node.cap(self.policy.uid, self.enforcer.cap if self.enforcer else None)
+
+    @property
+    def block_cap(self) -> Cap | None:
+        return self._node.cap(self.blocks_key, self.enforcer.block_cap if self.enforcer else None)
+
+    @property
+    def limits(self) -> object:
+        """All that budgets impose on it. When this changes, so must the plan."""
+        return self.cap, self.block_cap, self.history.suspension
+
+    def take(self, policy: AssignedPolicy) -> None:
         is_edit = (policy.generation, policy.spec) != (self.policy.generation, self.policy.spec)
         self.policy = policy
         if is_edit:
             self._begin_generation()
-        return is_edit
+            self._node.lift_caps([policy.uid, self.blocks_key])
+
+    def remove(self, now_s: float) -> None:
+        self.intervals.close(now_s, whole=False)
+        logger.info("policy removed", extra={"policy": self.policy.full_name})
 
     @property
     def blocks_key(self) -> str:
@@ -134,11 +156,11 @@ class Run:
         return min(self.due_s, deadline_s)
 
     def enter(self, period: SwapPeriod, slot: Slot | None, reading: PolicyReading | None) -> bool:
-        """Books the time up to a swap. Returns whether the policy now wants more room."""
+        """Enters the time up to a swap. Returns whether its maps or buffers must grow."""
         if self.generation is None:
             return False
         rate_hz, blocks = (slot.frequency_hz, slot.blocks) if slot else (0, None)
-        self.accounts.open.enter(period, reading, rate_hz, blocks)
+        self.intervals.enter(period, reading, rate_hz, blocks)
         if slot is None or reading is None or self.generation != self.policy.generation:
             return False
         size = grown(self.size, slot, reading, period.duration_ns / 1e9 / self.interval_s)
@@ -147,8 +169,12 @@ class Run:
         return wants_more
 
     def follow(self, decision: Decision, now_s: float) -> None:
-        """Call after each swap, once its reading is in the books."""
+        """Call after each swap, once its reading is in the accounts."""
         old, new = self.decision, decision
+        if self.generation != self.policy.generation or _for_the_log(old) != _for_the_log(new):
+            level = logging.WARNING if new.state is State.FAILED else logging.INFO
+            which = {"policy": self.policy.full_name, "generation": self.policy.generation}
+            logger.log(level, "policy changed", extra={**which, **_for_the_log(new)})
         is_fresh_start = self.generation != self.policy.generation or (
             (old.state is State.FAILED) != (new.state is State.FAILED)
         )
@@ -158,11 +184,11 @@ class Run:
             self._checks_s = [_on_grid(now_s + after_s, _GRID_S) for after_s in _FIRST_CHECKS_S]
         if is_fresh_start or is_new_rate:
             if self.generation is not None:
-                self.accounts.close_interval(now_s, whole=False)
+                self.intervals.close(now_s, whole=False)
             self.accounts.start_new_window(forget_the_old=is_fresh_start)
             self.due_s, self._has_grown = first_due_s, False
         elif now_s >= self.due_s:
-            self.accounts.close_interval(now_s, whole=in_force(new.state))
+            self.intervals.close(now_s, whole=in_force(new.state))
             if self._has_grown:
                 self.accounts.start_new_window(forget_the_old=False)
             # Ending on multiples of the interval lets policies share their reads. The first
@@ -172,6 +198,18 @@ class Run:
             self._has_grown = False
             self._plan_checks(now_s)
         self.decision, self.generation = decision, self.policy.generation
+
+
+def _for_the_log(decision: Decision) -> dict[str, object]:
+    notices, slot = [each.message for each in decision.notices], decision.slot
+    fields: dict[str, object] = {"state": decision.state.value, "notices": notices}
+    for name in ("frequency_hz", "max_stacks", "buffer_pages") if slot else ():
+        fields[name] = getattr(slot, name)
+    if decision.cap:
+        fields["throttled_for"] = decision.cap.cause.value
+    if slot and slot.blocks:
+        fields["one_block_in"] = str(slot.blocks.one_in)
+    return fields
 
 
 def _on_grid(at_s: float, step_s: float) -> float:

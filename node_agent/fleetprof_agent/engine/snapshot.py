@@ -61,37 +61,36 @@ class Snapshot:
 
 def take_snapshot(profiler: Profiler, whole_run: bool = False) -> Snapshot:
     """With `whole_run`, sample counts cover each policy's whole life rather than its window."""
-    kernel, sampler, now_s = profiler.kernel, profiler.kernel.sampler, time.monotonic()
-    lacking = [*kernel.problems, *profiler.writer.problems]
+    node, kernel = profiler.node, profiler.kernel
+    sampler, now_s = kernel.sampler, time.monotonic()
+    lacking = [*kernel.problems, *node.writer.problems]
     features = {
         "BPF": sampler,
         "BTF": sampler and not sampler.without_btf,
-        "CgroupV2": profiler.resolver.tree,
-        "Pods": profiler.tracker.pods.were_listed,
+        "CgroupV2": node.resolver.tree,
+        "Pods": node.tracker.pods.were_listed,
     }
-    of_targets = profiler.tracker.pods.problems if profiler.resolver.tree else [NO_CGROUP_V2]
-    refusals = {
-        uid: problem for uid in profiler.runs if (problem := profiler.writer.refusals.get(uid))
-    }
+    of_targets = node.tracker.pods.problems if node.resolver.tree else [NO_CGROUP_V2]
+    refusals = {uid: problem for uid in profiler.runs if (problem := node.writer.refusals.get(uid))}
     uname = os.uname()
     report = agent_pb2.Report(
         host=agent_pb2.Host(
             kernel=uname.release,
             architecture=uname.machine,
-            online_cpus=profiler.node.online_cpus,
+            online_cpus=node.accounts.online_cpus,
             features=[name for name, present in features.items() if present],
             problems=map(_notice, [*lacking, *dict.fromkeys(refusals.values()), *of_targets]),
             tick_cost_ns=kernel.tick_cost_ns,
             timers=len(sampler.timers) if sampler else 0,
             switch_hook=bool(sampler and sampler.hook and sampler.hook.is_attached),
             map_bytes=sampler.map_bytes if sampler else 0,
-            max_tax=profiler.ceiling.max_tax,
+            max_tax=node.budget.max_tax,
         ),
-        total=measurement(profiler.node.last_minute, kernel.tick_cost_ns),
+        total=measurement(node.accounts.last_minute, kernel.tick_cost_ns),
     )
-    if (pods := profiler.tracker.pods.digest) is not None:
+    if (pods := node.tracker.pods.digest) is not None:
         report.pods = pods
-    report.total.age_s = now_s - profiler.node.swapped_at_s
+    report.total.age_s = now_s - profiler.swapped_at_s
     for run in profiler.runs.values():
         told = [each for each in lacking if each.reason in _FOR_TENANTS or not run.policy.is_tenant]
         if refusal := refusals.get(run.policy.uid):
@@ -101,15 +100,15 @@ def take_snapshot(profiler: Profiler, whole_run: bool = False) -> Snapshot:
         if account and in_force(run.decision.state):
             policy.measurement.CopyFrom(measurement(account, kernel.tick_cost_ns))
             policy.measurement.age_s = 0 if whole_run else now_s - run.accounts.measured_at_s
-        if profiler.exporter:
-            policy.export.CopyFrom(profiler.exporter.report(run.policy, run.interval_s))
+        if node.exporter:
+            policy.export.CopyFrom(node.exporter.report(run.policy, run.interval_s))
         report.policies.append(policy)
     facts = {
         uid: PolicyFacts(run.policy, run.history, run.accounts.lifetime.on_one_cpu())
         for uid, run in profiler.runs.items()
     }
-    of_export = profiler.exporter.metrics() if profiler.exporter else ()
-    return Snapshot(report, facts, profiler.writer.unwritten, export_metrics=of_export)
+    of_export = node.exporter.metrics() if node.exporter else ()
+    return Snapshot(report, facts, node.writer.unwritten, export_metrics=of_export)
 
 
 def _whole_run(accounts: PolicyAccounts) -> Account:

@@ -1,8 +1,9 @@
 """Sends profiles to the chart's destinations. Nothing imports this unless there is one.
 
-The engine's thread decides whose samples are whose (ranking.py). The writer's marks them so, stores
-the interval, and encodes it while it is at hand. Each destination's own threads send that from
-memory, and move its cursors on. What they don't get to is read back from the store (catch_up.py).
+The engine's thread decides whose samples are whose (pipeline/overlap.py). The writer's marks them
+so, stores the interval, and encodes it while it is at hand. Each destination's own threads send
+that from memory, and move its cursors on. What they don't get to is read back from the store
+(catch_up.py).
 """
 
 import contextlib
@@ -23,9 +24,8 @@ from fleetprof.profiles.model import Stack
 from fleetprof.profiles.stored import Stored
 from fleetprof.verdict import exports
 from fleetprof_agent.assignment import AssignedPolicy
-from fleetprof_agent.collectors.plan import Plan, Reading
 from fleetprof_agent.collectors.stacks import RawStack
-from fleetprof_agent.export import coverage, marks, ranking
+from fleetprof_agent.export import coverage, marks
 from fleetprof_agent.export.answers import Failure, Reason, Transport
 from fleetprof_agent.export.backlog import Batch
 from fleetprof_agent.export.batches import Format, Request, requests
@@ -36,7 +36,7 @@ from fleetprof_agent.export.sender import Sender
 from fleetprof_agent.export.settings import Destination, Settings
 from fleetprof_agent.export.tally import Tally, metrics_of
 from fleetprof_agent.export.troubles import trouble_of
-from fleetprof_agent.pipeline.writer import IntervalPart
+from fleetprof_agent.pipeline.parts import IntervalPart
 from fleetprof_agent.store.policy_folder import folder_name
 from fleetprof_agent.store.profile_store import ProfileStore
 from fleetprof_agent.system.meter import Meter
@@ -53,6 +53,9 @@ class ExportOptions(NamedTuple):
     window: ProfileStore | None = None
     folder: Path | None = None
     """For the cursors. The daemon adds these two, once it has its state folder."""
+
+    def covers(self, policy: AssignedPolicy) -> bool:
+        return _why_not(policy, self.settings) is None
 
     def start(self, meter: Meter, names: PodNames) -> "Exporter":
         assert self.window and self.folder
@@ -96,20 +99,11 @@ class Exporter:
         self._catch_up.start([(each, key) for key, own in self._formats.items() for each in own])
 
     def assign(self, orders: Sequence[AssignedPolicy]) -> None:
-        self._orders = {order.uid: order for order in orders if not self._why_not(order)}
+        self._orders = {order.uid: order for order in orders if not _why_not(order, self._settings)}
         self._ends_ns = {}
         self._have_samples.intersection_update(self._orders)
         for sender in self._senders:
             sender.health.track_only({order.full_name for order in self._orders.values()})
-
-    def ranked(self, plan: Plan) -> Plan:
-        return ranking.ranked(plan, self._orders)
-
-    def share_out(self, plan: Plan, reading: Reading) -> None:
-        ranking.share_out(plan, reading)
-        for uid, own in reading.policies.items():
-            if own.exported or (own.off_cpu and own.off_cpu.exported):
-                self._have_samples.add(uid)
 
     def offer(
         self,
@@ -126,6 +120,7 @@ class Exporter:
                     sender.cursors.pass_over(key, stored)
             return
         if piece.exported:
+            self._have_samples.add(piece.uid)
             marks.mark(piece, named, self._identity_of, self._settings)
         for sender in self._senders:
             sender.cursors.open(key, max(interval.start_ns - self._window.skew_ns, 0))
@@ -137,7 +132,7 @@ class Exporter:
                 _queue(piece, stored, losses_ns, format, senders)
 
     def report(self, order: AssignedPolicy, interval_s: float) -> agent_pb2.Export:
-        if why_not := self._why_not(order):
+        if why_not := _why_not(order, self._settings):
             return why_not
         policy, has_samples = order.full_name, order.uid in self._have_samples
         found = (
@@ -199,14 +194,15 @@ class Exporter:
         queue = sender.queue_bytes, destination.max_queue_bytes
         return Tally(destination.name, *counts, *queue, self._behind_s(sender))
 
-    def _why_not(self, order: AssignedPolicy) -> agent_pb2.Export | None:
-        if isinstance(order.spec, PolicySpec) and not order.spec.export:
-            message = "keeps its profiles to itself, since spec.export is false."
-            return agent_pb2.Export(reason=exports.OPTED_OUT, message=message)
-        if order.is_tenant and not self._settings.tenants:
-            message = "exports no tenant's profiles, since the chart's export.tenants is false."
-            return agent_pb2.Export(reason=exports.TENANTS_NOT_EXPORTED, message=message)
-        return None
+
+def _why_not(order: AssignedPolicy, settings: Settings) -> agent_pb2.Export | None:
+    if isinstance(order.spec, PolicySpec) and not order.spec.export:
+        message = "keeps its profiles to itself, since spec.export is false."
+        return agent_pb2.Export(reason=exports.OPTED_OUT, message=message)
+    if order.is_tenant and not settings.tenants:
+        message = "exports no tenant's profiles, since the chart's export.tenants is false."
+        return agent_pb2.Export(reason=exports.TENANTS_NOT_EXPORTED, message=message)
+    return None
 
 
 def _queue(

@@ -15,7 +15,7 @@ from fleetprof.profiles.model import Pod, Stack
 if TYPE_CHECKING:
     from fleetprof_agent.collectors.stacks import RawStack
     from fleetprof_agent.export.settings import Settings
-    from fleetprof_agent.pipeline.writer import IntervalPart
+    from fleetprof_agent.pipeline.parts import IntervalPart
     from fleetprof_agent.targets.pods.names import Identity
 
 VERSION = 1

@@ -1,14 +1,10 @@
 """Judges named stacks: how many are whole, how many frames have names, and what is to blame."""
 
-from collections import Counter
-from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import NamedTuple
 
-from fleetprof.api import agent_pb2
 from fleetprof.api.policy import MAX_STACK_DEPTH
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Frame, FrameKind, Stack
-from fleetprof.verdict.quality import MAX_CULPRITS
+from fleetprof_agent.accounting.quality import NO_SYMBOLS, Blame, Quality
 from fleetprof_agent.collectors.stacks import Nameless, RawStack
 from fleetprof_agent.process.binaries import Binary
 from fleetprof_agent.process.mappings import ProcessImage
@@ -21,8 +17,6 @@ from fleetprof_agent.unwind.stops import Stop
 from fleetprof_agent.worker.products import Outcome
 from fleetprof_agent.worker.runner import NOT_AT_HAND
 
-_MAX_BLAMES_KEPT = 64
-_LEAST_SHARE_BLAMED = 0.01
 _ANONYMOUS = "[anon]"
 _UNKNOWN_STOP = "unknown"
 
@@ -69,73 +63,11 @@ _PAST_ANY_DEPTH = Problem(
     f"Its stacks are cut short at {MAX_STACK_DEPTH} frames, which is the most that can be kept. "
     "Look for a recursion among their innermost frames.",
 )
-_NO_SYMBOLS = Problem(
-    "NoSymbols",
-    "Some of its functions have no names. Ship it with its symbols or its debug file, or pass "
-    "that file to `fleetprof report --symbols`.",
-)
 _NO_KERNEL_SYMBOLS = Problem(
     "NoKernelSymbols",
     "Some kernel frames have no names: they are in generated code, such as BPF programs. Set "
     "sampling.kernelStacks to false to leave the kernel's frames out.",
 )
-
-
-class Blame(NamedTuple):
-    binary: str
-    problem: Problem
-
-
-@dataclass
-class Quality:
-    """All in samples; a frame counts once for each sample that has it."""
-
-    samples: int = 0
-    truncated: int = 0
-    frames: int = 0
-    named_frames: int = 0
-    stops: Counter[str] = field(default_factory=Counter)
-    blames: Counter[Blame] = field(default_factory=Counter)
-
-    @property
-    def incomplete(self) -> int:
-        return self.stops.total()
-
-    def plus(self, other: "Quality") -> "Quality":
-        if not other.samples:
-            return self
-        blames = (self.blames + other.blames).most_common(_MAX_BLAMES_KEPT)
-        return Quality(
-            self.samples + other.samples,
-            self.truncated + other.truncated,
-            self.frames + other.frames,
-            self.named_frames + other.named_frames,
-            self.stops + other.stops,
-            Counter(dict(blames)),
-        )
-
-    def message(self) -> agent_pb2.Quality:
-        # Every stack has an unnamed function of a stripped libc, which must not hide a worse flaw.
-        worst = sorted(
-            self.blames.items(), key=lambda each: (each[0].problem is _NO_SYMBOLS, -each[1])
-        )
-        culprits = [
-            agent_pb2.Culprit(
-                binary=binary.encode(errors="backslashreplace").decode(),
-                reason=problem.reason,
-                samples=samples,
-                message=problem.message.encode(errors="backslashreplace").decode(),
-            )
-            for (binary, problem), samples in worst
-            if samples >= _LEAST_SHARE_BLAMED * self.samples
-        ]
-        return agent_pb2.Quality(
-            samples=self.samples,
-            frames=self.frames,
-            named_frames=self.named_frames,
-            stops=[agent_pb2.Stopped(cause=cause, samples=n) for cause, n in self.stops.items()],
-            culprits=culprits[:MAX_CULPRITS],
-        )
 
 
 class Judge:
@@ -196,7 +128,7 @@ class Judge:
                 self._of_files[key] = (binary and self._why_no_table(binary, stop)) or _STOPS[stop]
             else:
                 why = binary and self._symbolizer.why_unnamed(binary, self._policy)
-                self._of_files[key] = why or _NO_SYMBOLS
+                self._of_files[key] = why or NO_SYMBOLS
         return self._of_files[key]
 
     def _why_no_table(self, binary: Binary, stop: Stop) -> Problem | None:

@@ -84,7 +84,7 @@ class Maintenance:
 
     def on_turn(self, profiler: Profiler) -> None:
         """For the engine's thread."""
-        times_s = profiler.node.swapped_at_s, self._turned_at_s
+        times_s = profiler.swapped_at_s, self._turned_at_s
         self._profiler, self._turned_at_s = profiler, times_s[0]
         if (seen := self._observer.seen(profiler)) is not None:
             at_ns, previous_ns = map(self._window_ns, times_s)
@@ -128,7 +128,7 @@ class Maintenance:
 
     async def close(self) -> None:
         """Call once the engine has ended."""
-        stopped_ns = self._window_ns(self._profiler.node.swapped_at_s) if self._profiler else None
+        stopped_ns = self._window_ns(self._profiler.swapped_at_s) if self._profiler else None
         await self.on_disk(lambda: self.window.close(stopped_ns, self._idle_at_stop))
 
     def _window_ns(self, monotonic_s: float) -> int:

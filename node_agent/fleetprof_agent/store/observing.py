@@ -54,7 +54,7 @@ class Observer:
 
     def seen(self, profiler: "Profiler") -> Mapping[str, Seen] | None:
         """For the engine's thread. None if nothing differs from the last time."""
-        pods, runs = profiler.tracker.pods, profiler.runs.values()
+        pods, runs = profiler.node.tracker.pods, profiler.runs.values()
         basis = (pods.known, pods.last_census)
         gist = [(run.policy, _outcome(run.decision)) for run in runs]
         if basis == self._pods and gist == self._gist:
@@ -148,7 +148,7 @@ def idle_policies(profiler: "Profiler") -> dict[str, Value]:
 
 def _idle(order: AssignedPolicy, profiler: "Profiler") -> Value:
     """As `Seen.idle`."""
-    tree, target = profiler.resolver.tree, getattr(order.spec, "target", None)
+    tree, target = profiler.node.resolver.tree, getattr(order.spec, "target", None)
     if tree is None or target is None or target.all or target.pids or target.pods:
         return ()
     usage = []

@@ -7,11 +7,9 @@ from fleetprof.verdict.figures import cpu_tax
 from fleetprof_agent.accounting.account import measurement
 from fleetprof_agent.accounting.debt import Debt
 from fleetprof_agent.accounting.open_interval import SwapPeriod
-from fleetprof_agent.accounting.policy import PolicyAccounts
 from fleetprof_agent.budgets.preparation import PreparationPace
 from fleetprof_agent.collectors.plan import PolicyReading
-from fleetprof_agent.system.meter import Meter
-from tests.support.writers import InstantWriter
+from tests.support.writers import InstantWriter, policy_intervals
 
 CPUS, CEILING, JOB_S, TICK_NS = 2, 0.05, 0.05, 10_000
 SAMPLING_TAX = 0.002
@@ -19,7 +17,8 @@ SAMPLING_TAX = 0.002
 
 def simulate(budget, minutes, work_s=float("inf")):
     """The CPU seconds spent in each second, and the tax that each interval reports."""
-    accounts = PolicyAccounts("u", "p", Meter(lambda: (0, 0)), InstantWriter(), Debt(CEILING, CPUS))
+    intervals = policy_intervals(InstantWriter(), debt=Debt(CEILING, CPUS))
+    accounts = intervals.accounts
     accounts.debt.budget = budget
     pace = PreparationPace(CEILING, CPUS)
     pace.debts = {"u": accounts.debt}
@@ -34,8 +33,8 @@ def simulate(budget, minutes, work_s=float("inf")):
         if step % 200 == 199:
             ticks = round(SAMPLING_TAX * CPUS * 1e10 / TICK_NS)
             reading = PolicyReading({0: Ledger(ticks, ticks)})
-            accounts.open.enter(SwapPeriod(0, 10**10, CPUS, {}), reading, 199)
-            accounts.close_interval(now_s, whole=True)
+            intervals.enter(SwapPeriod(0, 10**10, CPUS, {}), reading, 199)
+            intervals.close(now_s, whole=True)
             list(accounts.settle(TICK_NS))
             taxes.append(cpu_tax(measurement(accounts.window_total, TICK_NS)))
     return spent_s, taxes

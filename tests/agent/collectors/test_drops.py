@@ -66,6 +66,24 @@ def test_samples_that_a_stuck_writer_has_no_room_for_are_drops(yard, monkeypatch
         assert ledger_of(rig.stop()["p"].measurement) == rig.profiles["p"].ledger
 
 
+def test_a_fault_in_naming_or_writing_costs_its_profile_and_never_stops_sampling(yard):
+    """Injected fault: the first profile with samples raises what no disk would."""
+    faults = [KeyError("a bug")]
+
+    def faulty(name, interval):
+        if interval.counts and faults:
+            raise faults.pop()
+        rig.keep(name, interval)
+
+    with Rig(yard.root, sink=faulty) as rig:
+        rig.apply(p=spec(all=True))
+        yard.start("app", "split")
+        rig.wait_for_samples("p", 100)
+        ledger = ledger_of(rig.stop()["p"].measurement)
+    assert rig.snapshot.unwritten_profiles == 1
+    assert ledger.unwritten > 0
+
+
 def test_a_profile_that_cannot_be_written_is_reported_and_sampling_goes_on(yard):
     """Injected fault: the disk is full."""
 

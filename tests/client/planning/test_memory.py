@@ -10,7 +10,7 @@ from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.collectors import buffers, maps, stacks
 from fleetprof_agent.collectors.plan import FILLING
 from fleetprof_agent.control.recording import Recording
-from fleetprof_agent.engine.profiler import Options
+from fleetprof_agent.engine.options import Options
 from fleetprof_client.planning import memory, model
 from tests.support.waiting import wait_for
 

@@ -8,7 +8,7 @@ from fleetprof.api.policy import parse_spec
 from fleetprof.errors import FleetprofError
 from fleetprof.verdict.figures import ledger_of
 from fleetprof_agent.control.recording import Recording
-from fleetprof_agent.engine.profiler import Options
+from fleetprof_agent.engine.options import Options
 from fleetprof_client.planning import trials
 from fleetprof_client.planning.costs import FILE_NAME, NAMES, rewritten, stored_costs
 from fleetprof_client.planning.trials import TRIALS, Observed, Trial, line, sampling_costs, staged

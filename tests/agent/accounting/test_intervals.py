@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from fleetprof.profiles.ledger import Ledger
 from fleetprof_agent.accounting.open_interval import SwapPeriod
-from fleetprof_agent.accounting.policy import PolicyAccounts
+from fleetprof_agent.accounting.quality import Quality
+from fleetprof_agent.accounting.receipt import Written
 from fleetprof_agent.collectors.plan import PolicyReading
-from fleetprof_agent.pipeline.writer import Quality
 from fleetprof_agent.system.meter import Meter
-from tests.support.writers import InstantWriter
+from tests.support.writers import InstantWriter, policy_intervals
 
 SECOND_NS = 1_000_000_000
 
@@ -28,19 +28,20 @@ STEPS = st.tuples(
 
 @settings(derandomize=True, deadline=None)
 @given(st.lists(STEPS, max_size=30))
-def test_every_tick_is_in_the_books_and_in_one_profile_exactly_once(steps):
+def test_every_tick_is_in_the_accounts_and_in_one_profile_exactly_once(steps):
     writer, counted, rate_hz = InstantWriter(), Ledger(), 1000
-    accounts, whole_since_edit = PolicyAccounts("u", "p", Meter(lambda: (0, 0)), writer), 0
+    intervals = policy_intervals(writer)
+    accounts, whole_since_edit = intervals.accounts, 0
     for ledgers, event, has_room, busy_ns in [*steps, ({}, "end", True, 0)]:
         writer.has_room = has_room
         recorded = sum(ledgers.values(), Ledger()).recorded
         reading = PolicyReading(ledgers, counts={object(): recorded})
-        accounts.open.enter(
+        intervals.enter(
             SwapPeriod(0, SECOND_NS, 4, dict.fromkeys(range(4), busy_ns)), reading, rate_hz
         )
         counted = sum(ledgers.values(), counted)
         if event != "read early":
-            accounts.close_interval(0.0, whole=event == "end")
+            intervals.close(0.0, whole=event == "end")
         if event in ("throttle", "edit"):
             accounts.start_new_window(forget_the_old=event == "edit")
             rate_hz -= 1
@@ -55,17 +56,18 @@ def test_every_tick_is_in_the_books_and_in_one_profile_exactly_once(steps):
     assert all(ledger.balanced for ledger in accounts.lifetime.ledgers.values())
     assert (life.ticks - life.missed, life.filtered) == (counted.ticks, counted.filtered)
     assert life.recorded + life.buffer_full == counted.recorded + counted.buffer_full
-    assert sum((piece.interval.ledger for piece in writer.pieces), Ledger()) == life
-    assert all(each.counts.total() == each.interval.ledger.recorded for each in writer.pieces)
+    assert sum((part.interval.ledger for part in writer.parts), Ledger()) == life
+    assert all(each.counts.total() == each.interval.ledger.recorded for each in writer.parts)
 
 
 def test_the_window_is_the_last_six_intervals():
-    accounts = PolicyAccounts("u", "p", Meter(lambda: (0, 0)), InstantWriter())
+    intervals = policy_intervals(InstantWriter())
+    accounts = intervals.accounts
     for ticks in range(1, 10):
-        accounts.open.enter(
+        intervals.enter(
             SwapPeriod(0, SECOND_NS, 1, {}), PolicyReading({0: Ledger(ticks, ticks)}), 19
         )
-        accounts.close_interval(0.0, whole=True)
+        intervals.close(0.0, whole=True)
         list(accounts.settle(5000))
     assert accounts.window_total.ledger.ticks == 4 + 5 + 6 + 7 + 8 + 9
 
@@ -73,14 +75,15 @@ def test_the_window_is_the_last_six_intervals():
 def test_work_that_the_writer_does_late_is_not_charged_to_the_settings_that_came_next():
     meter, writer, slow = Meter(lambda: (0, 0)), InstantWriter(), Future()
     meter.track_only(["u"])
-    accounts = PolicyAccounts("u", "p", meter, writer)
+    intervals = policy_intervals(writer, meter)
+    accounts = intervals.accounts
 
     def interval(stacks):
         reading = PolicyReading(
             {0: Ledger(stacks, 0, stacks)}, counts=dict.fromkeys(range(stacks), 1)
         )
-        accounts.open.enter(SwapPeriod(0, SECOND_NS, 1, {}), reading, 19)
-        accounts.close_interval(0.0, whole=True)
+        intervals.enter(SwapPeriod(0, SECOND_NS, 1, {}), reading, 19)
+        intervals.close(0.0, whole=True)
         list(accounts.settle(5000))
 
     writer.submit = lambda _: slow
@@ -88,7 +91,7 @@ def test_work_that_the_writer_does_late_is_not_charged_to_the_settings_that_came
     del writer.submit
     accounts.start_new_window(forget_the_old=True)
     meter.charge(["u"], 10 * SECOND_NS)
-    slow.set_result(Quality())
+    slow.set_result(Written(Quality()))
     interval(stacks=10)
     assert accounts.window_total.agent.work_ns == pytest.approx(0.1 * SECOND_NS, rel=0.01)
     assert accounts.lifetime.agent.work_ns == pytest.approx(10 * SECOND_NS, rel=0.01)
@@ -96,11 +99,9 @@ def test_work_that_the_writer_does_late_is_not_charged_to_the_settings_that_came
 
 def test_a_flushed_interval_has_its_missed_ticks_so_far_and_none_is_counted_twice():
     writer = InstantWriter()
-    accounts = PolicyAccounts("u", "p", Meter(lambda: (0, 0)), writer)
-    for end in (accounts.open.flush, lambda: accounts.close_interval(0.0, whole=True)):
+    intervals = policy_intervals(writer)
+    for end in (intervals.flush, lambda: intervals.close(0.0, whole=True)):
         reading = PolicyReading({0: Ledger(400, 0, 400)}, counts={object(): 400})
-        accounts.open.enter(SwapPeriod(0, SECOND_NS, 1, {0: SECOND_NS}), reading, 1000)
+        intervals.enter(SwapPeriod(0, SECOND_NS, 1, {0: SECOND_NS}), reading, 1000)
         end()
-    assert [each.interval.ledger for each in writer.pieces] == [
-        Ledger(1000, 0, 400, missed=600)
-    ] * 2
+    assert [each.interval.ledger for each in writer.parts] == [Ledger(1000, 0, 400, missed=600)] * 2
