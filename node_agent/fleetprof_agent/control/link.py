@@ -54,7 +54,7 @@ _CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),
 )
 # A leader whose node dies closes nothing, and must be missed before its Lease runs out. Over plain
-# text there is no other node, and an older operator allows a ping only every 10 s.
+# text there is no other node.
 _TLS_PINGS, _PLAIN_PINGS = (("grpc.keepalive_time_ms", ms) for ms in (5_000, 30_000))
 
 logger = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ class Link:
         self._token = ""
         """The one that the operator was last sent, and so need not review again."""
         self._latest: Snapshot | None = None
-        self._has_news = asyncio.Event()
+        self._has_report = asyncio.Event()
         self._fewer_reports = False
         self._dials: dict[bool, Backoff] = {}
         """Apart for the Service and a named leader, which may be far busier than a standby."""
@@ -87,7 +87,7 @@ class Link:
     def report(self, snapshot: Snapshot) -> None:
         """Each report is the whole state, so only the latest is ever kept."""
         self._latest = snapshot
-        self._has_news.set()
+        self._has_report.set()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -120,7 +120,7 @@ class Link:
     async def _attempt(self, address: Address) -> tuple[str, Address | None]:
         """Return why it ended, and the leader if a standby named one."""
         try:
-            await self._converse(address)
+            await self._stream(address)
         except grpc.aio.AioRpcError as error:
             details = error.details() or ""
             if self._trust and _TLS_FAILURE.search(details):
@@ -149,7 +149,7 @@ class Link:
             str(address), credentials, (*_CHANNEL_OPTIONS, _TLS_PINGS, name)
         )
 
-    async def _converse(self, address: Address) -> None:
+    async def _stream(self, address: Address) -> None:
         token = self._token = self._trust.token() if self._trust else ""
         async with await self._open(address) as channel:
             call: Any = channel.stream_stream(
@@ -199,7 +199,7 @@ class Link:
             await call.write(agent_pb2.AgentMessage(hello=hello, sent_s=time.monotonic()))
             await answered.wait()
             while True:
-                self._has_news.clear()
+                self._has_report.clear()
                 # Reports are at most 30 s apart, and a token is replaced 2 minutes before its end.
                 if (renewed := self._token_now()) not in ("", self._token):
                     await call.write(agent_pb2.AgentMessage(token=renewed))
@@ -213,12 +213,12 @@ class Link:
 
     async def _next_is_due(self, sent: Snapshot | None) -> None:
         """With every other report left out, a measurement is still renewed before it is stale."""
-        await self._has_news.wait()
+        await self._has_report.wait()
         if self._fewer_reports and sent and self._latest and may_leave_out(self._latest, sent):
-            self._has_news.clear()
+            self._has_report.clear()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(sent.taken_at_s + MAX_SLEEP_S - time.monotonic()):
-                    await self._has_news.wait()
+                    await self._has_report.wait()
 
     def _token_now(self) -> str:
         with contextlib.suppress(FleetprofError):  # The next attempt to connect reports it.

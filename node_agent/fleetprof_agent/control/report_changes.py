@@ -12,10 +12,12 @@ _SHORTEST_INTERVAL_S = 5
 def may_leave_out(snapshot: Snapshot, sent: Snapshot) -> bool:
     specs = (facts.policy.spec for facts in snapshot.policies.values())
     intervals_s = [spec.collection.interval_s for spec in specs if isinstance(spec, PolicySpec)]
-    return min(intervals_s, default=0) >= _SHORTEST_INTERVAL_S and _gist(snapshot) == _gist(sent)
+    return min(intervals_s, default=0) >= _SHORTEST_INTERVAL_S and _verdicts(snapshot) == _verdicts(
+        sent
+    )
 
 
-def _gist(snapshot: Snapshot) -> list[object]:
+def _verdicts(snapshot: Snapshot) -> list[object]:
     report, facts = snapshot.report, snapshot.policies
     problems = [problem.reason for problem in report.host.problems]
     return [problems, *(_of_policy(each, facts[each.uid].policy.spec) for each in report.policies)]

@@ -83,7 +83,7 @@ class StateFolder:
             same_boot, offset_s = stored["bootID"] == boot_id(), _wall_offset_s()
             # Within a boot, the wall clock may have been set since, and the other has not.
             offset_s = stored.get("wallOffset", offset_s) if same_boot else offset_s
-            return [_order(each, same_boot, offset_s) for each in policies]
+            return [_loaded(each, same_boot, offset_s) for each in policies]
         except FileNotFoundError:
             return []
         except _UNREADABLE as error:
@@ -95,7 +95,7 @@ class StateFolder:
 
     def is_behind(self, policies: Mapping[str, PolicyFacts]) -> bool:
         """Also after a save that failed, or once the folder has been emptied."""
-        return _gist(policies) != self._saved or not self._file.exists()
+        return _worth_saving(policies) != self._saved or not self._file.exists()
 
     def save(self, policies: Mapping[str, PolicyFacts]) -> None:
         stored = [_stored(facts.policy, facts.history) for facts in policies.values()]
@@ -108,10 +108,10 @@ class StateFolder:
             try:
                 write_privately(self._file, content)
             except OSError:
-                # An outdated one would bring deleted policies back, and a full disk needs its room.
+                # An outdated one would bring deleted policies back, and a full disk needs space.
                 self._file.unlink(missing_ok=True)
                 write_privately(self._file, content)
-            self._saved, self._has_failed = _gist(policies), False
+            self._saved, self._has_failed = _worth_saving(policies), False
         except OSError as error:
             if not self._has_failed:
                 logger.error("could not store the assignment", extra={"error": error})
@@ -134,33 +134,33 @@ class StateFolder:
         self._lock_fd = fd
 
 
-def _gist(policies: Mapping[str, PolicyFacts]) -> object:
+def _worth_saving(policies: Mapping[str, PolicyFacts]) -> object:
     """A breach that goes on is new in every interval, and is stored only now and then."""
-    gist = []
+    kept = []
     for facts in policies.values():
         pins, suspension, breach = facts.history
         ongoing = breach and (breach.details.reason, breach.at_s // _BREACH_SAVED_EVERY_S)
-        gist.append((facts.policy, pins, suspension, ongoing))
-    return gist
+        kept.append((facts.policy, pins, suspension, ongoing))
+    return kept
 
 
-def _stored(order: AssignedPolicy, memory: PolicyHistory) -> dict[str, object]:
+def _stored(policy: AssignedPolicy, history: PolicyHistory) -> dict[str, object]:
     return {
-        "uid": order.uid,
-        "name": order.name,
-        "namespace": order.scope.namespace,
-        "selectedNamespaces": sorted(order.scope.selected_namespaces),
-        "generation": order.generation,
-        "spec": order.spec_json,
-        "expiresAt": None if order.deadline_s is None else order.deadline_s + _wall_offset_s(),
-        "createdAt": None if order.created_s is None else order.created_s + _wall_offset_s(),
-        "processes": dict(memory.pins),
-        "suspension": _stored_breach(memory.suspension),
-        "lastBreach": _stored_breach(memory.last_breach),
+        "uid": policy.uid,
+        "name": policy.name,
+        "namespace": policy.scope.namespace,
+        "selectedNamespaces": sorted(policy.scope.selected_namespaces),
+        "generation": policy.generation,
+        "spec": policy.spec_json,
+        "expiresAt": None if policy.deadline_s is None else policy.deadline_s + _wall_offset_s(),
+        "createdAt": None if policy.created_s is None else policy.created_s + _wall_offset_s(),
+        "processes": dict(history.pins),
+        "suspension": _stored_breach(history.suspension),
+        "lastBreach": _stored_breach(history.last_breach),
     }
 
 
-def _order(stored: dict[str, Any], same_boot: bool, offset_s: float) -> AssignedPolicy:
+def _loaded(stored: dict[str, Any], same_boot: bool, offset_s: float) -> AssignedPolicy:
     expires_at, now_s = stored["expiresAt"], time.monotonic() + offset_s
     policy = agent_pb2.AssignedPolicy(
         uid=stored["uid"],

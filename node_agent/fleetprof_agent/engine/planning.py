@@ -26,7 +26,7 @@ def make_plan(runs: Mapping[str, Run], node: Components) -> tuple[Plan, dict[str
             decisions[uid] = failed(problem)
         else:
             specs[uid] = wanted
-    findings = node.tracker.survey(
+    findings = node.tracker.resolve_all(
         {
             uid: Request(spec.target, runs[uid].history.pins, runs[uid].policy.scope)
             for uid, spec in specs.items()

@@ -55,7 +55,7 @@ class Observer:
     def seen(self, profiler: "Profiler") -> Mapping[str, Seen] | None:
         """For the engine's thread. None if nothing differs from the last time."""
         pods, runs = profiler.node.tracker.pods, profiler.runs.values()
-        basis = (pods.known, pods.last_census)
+        basis = (pods.known, pods.last_inventory)
         gist = [(run.policy, _outcome(run.decision)) for run in runs]
         if basis == self._pods and gist == self._gist:
             return None
@@ -129,11 +129,14 @@ class Observer:
 
     def _namespaces_within(self, target: Target, pods: PodDirectory) -> set[str]:
         """Of the pods that a target reaches by cgroup or by PID."""
-        residents = pods.last_census.residents if pods.last_census else ()
-        paths = [*target.cgroups, *filter(None, map(read_cgroup, target.pids if residents else ()))]
+        local_pods = pods.last_inventory.local_pods if pods.last_inventory else ()
+        paths = [
+            *target.cgroups,
+            *filter(None, map(read_cgroup, target.pids if local_pods else ())),
+        ]
         found = {
             record.namespace
-            for record, cgroup in (residents if paths else ())
+            for record, cgroup in (local_pods if paths else ())
             for n, path in enumerate(paths)
             if is_within(path, cgroup.path)
             or (n < len(target.cgroups) and is_within(cgroup.path, path))
@@ -176,7 +179,7 @@ def _may_hold_pods(cgroup: str) -> bool:
 
 
 def _has_unknown_pods(pods: PodDirectory) -> bool:
-    census = pods.last_census
-    if census is None or not census.pods.failure:
+    inventory = pods.last_inventory
+    if inventory is None or not inventory.pods.failure:
         return False
-    return sum(len(root.pods) for root in census.roots) > len(census.residents)
+    return sum(len(root.pods) for root in inventory.roots) > len(inventory.local_pods)

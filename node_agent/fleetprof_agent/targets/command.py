@@ -11,7 +11,7 @@ from fleetprof.errors import BadInputError
 from fleetprof_agent.process.stat import read_cgroup
 from fleetprof_agent.system.cgroups import CgroupTree
 
-_TERMINATE_PATIENCE_S = 3.0
+_TERMINATE_WAIT_S = 3.0
 
 
 class HeldCommand:
@@ -45,7 +45,7 @@ class HeldCommand:
         """Ends the command if it still runs. Children that outlive it are left running."""
         os.close(self._gate)
         for number in (signal.SIGTERM, signal.SIGKILL):
-            deadline_s = time.monotonic() + _TERMINATE_PATIENCE_S
+            deadline_s = time.monotonic() + _TERMINATE_WAIT_S
             if not self.has_exited():
                 os.kill(self.pid, number)
             while not self.has_exited() and time.monotonic() < deadline_s:

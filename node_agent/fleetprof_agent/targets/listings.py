@@ -30,7 +30,7 @@ class Listings:
         self._watches: dict[Folder, int] = {}
         self._children: dict[int, Mapping[str, Folder]] = {}
         self._used: set[Folder] = set()
-        self.edition = 0
+        self.revision = 0
         """While it stays the same, so do the listings that have been given."""
         self.is_blind = False
         """Whether the last pass read a folder that inotify had no room to watch."""
@@ -46,7 +46,7 @@ class Listings:
             for folder in self._watches.keys() - self._used:
                 watch = self._watches.pop(folder)
                 self._children.pop(watch, None)
-                self.edition += 1
+                self.revision += 1
                 # A folder that was replaced as it was being listed shares its successor's watch.
                 if watch not in self._watches.values():
                     self._inotify.remove(watch)
@@ -74,7 +74,7 @@ class Listings:
                     found[entry.name] = Folder(f"{parent}/{entry.name}", entry.inode())
         if watch is None:
             self.is_blind |= os.path.isdir(where)
-            self.edition += 1
+            self.revision += 1
         else:
             self._watches[folder], self._children[watch] = watch, found
         return found
@@ -87,7 +87,7 @@ class Listings:
                 self._children.clear()
             else:
                 self._children.pop(watch, None)
-        self.edition += len(self._children) < known
+        self.revision += len(self._children) < known
         return len(self._children) < known
 
     def close(self) -> None:

@@ -43,11 +43,11 @@ class _Choice(NamedTuple):
     """A policy's pods. Matching each pod against each policy is most of a turn, so it is kept."""
 
     request: Request
-    census: PodInventory
+    inventory: PodInventory
     pods: frozenset[frozenset[int]]
     held: frozenset[int]
     released: frozenset[int]
-    barred: list[str]
+    excluded: list[str]
     notices: list[Problem]
     chosen: list[PodRecord]
 
@@ -65,14 +65,14 @@ class TargetTracker:
         """They become readable when `cgroups_changed` should be called."""
         self._requests: Mapping[str, Request] = {}
         self._choices: dict[str, _Choice] = {}
-        self._gist: object = None
+        self._outcome: object = None
         self.targeted = Targeted()
         self._noted: dict[str, tuple[Request, PodInventory | None]] = {}
 
     def cgroups_changed(self) -> bool:
         return self._watch.changed() | bool(self._listings and self._listings.changed())
 
-    def survey(self, requests: Mapping[str, Request]) -> dict[str, Finding]:
+    def resolve_all(self, requests: Mapping[str, Request]) -> dict[str, Finding]:
         self._requests, tree = requests, self._resolver.tree
         self._choices = {uid: each for uid, each in self._choices.items() if uid in requests}
         self._resolver.look_afresh()
@@ -90,14 +90,14 @@ class TargetTracker:
         self._note_targeted()
         notices = [each.notices for each in findings.values() if isinstance(each, Resolved)]
         root_id = tree.id_of(self._resolver.root) if tree else None
-        self._gist = (findings, notices, root_id, self.pods.parents, self.pods.problems)
+        self._outcome = (findings, notices, root_id, self.pods.parents, self.pods.problems)
         return dict(findings)
 
     def finds_a_change(self) -> bool:
-        """Most news of pods and cgroups changes no target, and needs no turn."""
-        before = self._gist
-        self.survey(self._requests)
-        return self._gist != before
+        """Most events of pods and cgroups change no target, and need no turn."""
+        before = self._outcome
+        self.resolve_all(self._requests)
+        return self._outcome != before
 
     def close(self) -> None:
         self.pods.names.stop_waiting()
@@ -106,12 +106,14 @@ class TargetTracker:
             self._listings.close()
 
     def _note_targeted(self) -> None:
-        census, noted = self.pods.last_census, self._noted
-        self._noted = {uid: (request, census) for uid, request in self._requests.items()}
+        inventory, noted = self.pods.last_inventory, self._noted
+        self._noted = {uid: (request, inventory) for uid, request in self._requests.items()}
         self.targeted.keep_only(self._requests)
         for uid, request in self._requests.items():
-            if uid not in noted or noted[uid][1] is not census or noted[uid][0] != request:
-                self.targeted.note(uid, _targeted(request.target, census, self._choices.get(uid)))
+            if uid not in noted or noted[uid][1] is not inventory or noted[uid][0] != request:
+                self.targeted.note(
+                    uid, _targeted(request.target, inventory, self._choices.get(uid))
+                )
 
     def _find(self, uid: str, request: Request) -> Finding:
         target = request.target
@@ -138,14 +140,14 @@ class TargetTracker:
             raise ProblemError(*NO_CGROUP_V2)
         holds = bool(namespaces and (target.all or target.cgroups or target.pids))
         try:
-            census = self.pods.census(reaches_beyond_pods=holds)
+            inventory = self.pods.inventory(reaches_beyond_pods=holds)
         except ProblemError:
             self._resolver.resolve(target, {})  # A wrong view of the node is the likelier cause.
             raise
         choice = self._choices.get(uid)
-        if not choice or choice.census is not census or choice.request != request:
-            choice = self._choices[uid] = _choice(request, census, namespaces, holds)
-        resolved = self._resolver.resolve(target, pins, choice.barred)
+        if not choice or choice.inventory is not inventory or choice.request != request:
+            choice = self._choices[uid] = _choice(request, inventory, namespaces, holds)
+        resolved = self._resolver.resolve(target, pins, choice.excluded)
         return replace(
             resolved,
             pods=choice.pods,
@@ -171,21 +173,21 @@ class TargetTracker:
 
 
 def _targeted(
-    target: Target, census: PodInventory | None, choice: _Choice | None
+    target: Target, inventory: PodInventory | None, choice: _Choice | None
 ) -> list[PodRecord] | None:
     """The pods that a policy's samples can be of, if that is known."""
-    if census is None or target.pids:
+    if inventory is None or target.pids:
         return None
     chosen = choice.chosen if choice else []
     if not (target.all or target.cgroups):
         return chosen
-    if not census.pods.are_current:
+    if not inventory.pods.are_current:
         return None
-    barred, paths = set(choice.barred if choice else ()), target.cgroups
+    excluded, paths = set(choice.excluded if choice else ()), target.cgroups
     return chosen + [
         record
-        for record, (_, path, *_) in census.residents
-        if path not in barred
+        for record, (_, path, *_) in inventory.local_pods
+        if path not in excluded
         if target.all or any(is_within(path, each) or is_within(each, path) for each in paths)
     ]
 
@@ -195,24 +197,26 @@ def _ancestors(paths: Iterable[str]) -> set[str]:
 
 
 def _choice(
-    request: Request, census: PodInventory, namespaces: frozenset[str], holds: bool
+    request: Request, inventory: PodInventory, namespaces: frozenset[str], holds: bool
 ) -> _Choice:
-    allowed = [pod for pod in census.residents if pod.record.namespace not in namespaces]
+    allowed = [pod for pod in inventory.local_pods if pod.record.namespace not in namespaces]
     chosen, notices = _choose(request.target, request.scope, allowed, namespaces)
     return _Choice(
         request,
-        census,
+        inventory,
         frozenset(chosen.values()),
-        held=frozenset(root.folder.id for root in census.roots if holds),
+        held=frozenset(root.folder.id for root in inventory.roots if holds),
         released=frozenset(pod.cgroup.id for pod in allowed if holds),
-        barred=[pod.cgroup.path for pod in census.residents if pod.record.namespace in namespaces],
+        excluded=[
+            pod.cgroup.path for pod in inventory.local_pods if pod.record.namespace in namespaces
+        ],
         notices=notices,
         chosen=[pod.record for pod in allowed if pod.record.uid in chosen],
     )
 
 
 def _choose(
-    target: Target, scope: Scope, allowed: Collection[LocalPod], barred: frozenset[str]
+    target: Target, scope: Scope, allowed: Collection[LocalPod], excluded: frozenset[str]
 ) -> tuple[dict[str, frozenset[int]], list[Problem]]:
     """The cgroups of each pod that the policy gets, by its UID, and what it names in vain."""
     if (wanted := target.pods) is None:
@@ -231,7 +235,7 @@ def _choose(
     ]
     declared = {name for pod in pods for name in pod.record.container_names}
     absent = {
-        "Excluded": [f"namespace {name}" for name in wanted.namespaces if name in barred],
+        "Excluded": [f"namespace {name}" for name in wanted.namespaces if name in excluded],
         "With too many labels for a selector to be tried": unmatchable,
         "In none of the selected pods": [
             f"container {name}" for name in wanted.containers if pods and name not in declared

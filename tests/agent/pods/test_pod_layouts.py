@@ -77,14 +77,14 @@ class Node:
         self._feed.pods = Pods({each.uid: each for each in map(record_of, pods)}, were_listed=True)
 
     def find(self, target):
-        return self.tracker.survey(
+        return self.tracker.resolve_all(
             {"p": Request(parse_spec({"target": target}).target, {}, CLUSTER)}
         )["p"]
 
 
 @pytest.fixture
 def node(tmp_path, monkeypatch):
-    monkeypatch.setattr(names, "STATUS_PATIENCE_S", 0)
+    monkeypatch.setattr(names, "STATUS_WAIT_S", 0)
     made = Node(tmp_path)
     with contextlib.closing(made.tracker):
         yield made
@@ -211,7 +211,7 @@ def test_pods_without_an_api_server_are_a_clear_failure():
     with contextlib.closing(TargetTracker(Resolver("/", False), None, ())) as tracker:
         for target in (EVERY_POD, ALL_BUT_VAULT):
             request = Request(parse_spec({"target": target}).target, {}, CLUSTER)
-            assert tracker.survey({"p": request})["p"].reason == "NoKubernetesAPI"
+            assert tracker.resolve_all({"p": request})["p"].reason == "NoKubernetesAPI"
 
 
 @pytest.mark.parametrize(

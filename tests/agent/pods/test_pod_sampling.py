@@ -152,7 +152,7 @@ def test_pods_are_followed_with_no_interval_ending_and_named_after_they_have_gon
 
 
 def test_a_profile_waits_for_a_status_that_comes_after_the_samples(node, yard, monkeypatch):
-    monkeypatch.setattr(names, "STATUS_PATIENCE_S", 100)
+    monkeypatch.setattr(names, "STATUS_WAIT_S", 100)
     yard.cgroup("kubepods/burstable")
     with Rig(yard.root, pod_feed=node.feed()) as rig:
         rig.apply(p=spec(all=True))

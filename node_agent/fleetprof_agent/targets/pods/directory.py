@@ -4,7 +4,7 @@ from fleetprof_agent.system.cgroups import CgroupTree
 from fleetprof_agent.system.problems import Problem, ProblemError
 from fleetprof_agent.targets.listings import Folder, Listings
 from fleetprof_agent.targets.pods.feed import PodFeed, Pods
-from fleetprof_agent.targets.pods.inventory import PodInventory, take_census
+from fleetprof_agent.targets.pods.inventory import PodInventory, take_inventory
 from fleetprof_agent.targets.pods.layout import roots_by_depth
 from fleetprof_agent.targets.pods.names import PodNames
 
@@ -25,7 +25,7 @@ class PodDirectory:
 
     def __init__(self, feed: PodFeed | None, tree: CgroupTree | None, root: str) -> None:
         self._feed, self._tree, self._root = feed, tree, root
-        self._census: PodInventory | None = None
+        self._inventory: PodInventory | None = None
         self._basis: object = None
         self._folders: frozenset[Folder] = frozenset()
         self._has_seen_a_container = False
@@ -45,13 +45,13 @@ class PodDirectory:
         return self._feed.recent.digest() if self._feed and self._feed.pods.are_current else None
 
     @property
-    def last_census(self) -> PodInventory | None:
-        return self._census
+    def last_inventory(self) -> PodInventory | None:
+        return self._inventory
 
     @property
     def parents(self) -> frozenset[int]:
         """The cgroups whose children are pods."""
-        roots = self._census.roots if self._census else ()
+        roots = self._inventory.roots if self._inventory else ()
         return frozenset(parent for root in roots for parent in root.parents)
 
     @property
@@ -60,51 +60,51 @@ class PodDirectory:
         return [_not_followed(pods)] if pods.failure else []
 
     def refresh(self, listings: Listings) -> None:
-        """The census stays the same object while no pod and no cgroup of one changes."""
+        """The inventory stays the same object while no pod and no cgroup of one changes."""
         if self._feed is None or self._tree is None:
             return
         top_id = self._tree.id_of(self._root)
-        pods, basis = self._feed.pods, (top_id, listings.edition)
-        if self._census and self._census.pods is pods and basis == self._basis:
+        pods, basis = self._feed.pods, (top_id, listings.revision)
+        if self._inventory and self._inventory.pods is pods and basis == self._basis:
             listings.keep(self._folders)
             return
         roots = roots_by_depth(listings, Folder(self._root, top_id)) if top_id else ()
-        self._census = take_census(pods, roots, self._census)
+        self._inventory = take_inventory(pods, roots, self._inventory)
         self._basis, self._folders = basis, listings.used
-        self.names.update(self._census)
+        self.names.update(self._inventory)
         if pods.are_current:
-            self._feed.recent.note_cgroups(self._census.without_own_record())
+            self._feed.recent.note_cgroups(self._inventory.without_own_record())
         self._has_seen_a_container = self._has_seen_a_container or any(
             record.containers.keys() & cgroup.containers
-            for record, cgroup in self._census.residents
+            for record, cgroup in self._inventory.local_pods
         )
 
-    def census(self, reaches_beyond_pods: bool) -> PodInventory:
+    def inventory(self, reaches_beyond_pods: bool) -> PodInventory:
         """Raises ProblemError where a pod could be missed, or be taken for a host process.
 
         `reaches_beyond_pods`: the policy samples whatever it does not hold back.
         """
-        census = self._census
-        if census is None:
+        inventory = self._inventory
+        if inventory is None:
             raise ProblemError(*NO_API)
-        pods = census.pods
+        pods = inventory.pods
         if not pods.were_listed:
             if not pods.failure:
                 raise NotYetListedError
             # Processes in a root show that the runtime puts containers there, so all of them can
             # be held back while the rest of the node is sampled.
-            if not (reaches_beyond_pods and self._is_populated(census)):
+            if not (reaches_beyond_pods and self._is_populated(inventory)):
                 raise ProblemError(*_not_followed(pods))
         elif any(record.is_running for record in pods.by_uid.values()):
-            if not (self._has_seen_a_container and census.roots):
+            if not (self._has_seen_a_container and inventory.roots):
                 raise self._unrecognised("The containers that run on this node are in no cgroup")
-        elif reaches_beyond_pods and not census.roots:
+        elif reaches_beyond_pods and not inventory.roots:
             raise self._unrecognised("No pod could be held back, since there is no cgroup yet")
-        return census
+        return inventory
 
-    def _is_populated(self, census: PodInventory) -> bool:
+    def _is_populated(self, inventory: PodInventory) -> bool:
         tree = self._tree
-        return any(tree and tree.is_populated(root.folder.path) for root in census.roots)
+        return any(tree and tree.is_populated(root.folder.path) for root in inventory.roots)
 
     def _unrecognised(self, what: str) -> ProblemError:
         return ProblemError(

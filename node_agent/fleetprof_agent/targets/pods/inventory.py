@@ -21,30 +21,32 @@ class PodInventory:
     pods: Pods
     roots: tuple[PodsRoot, ...] = ()
     """Those that hold this node's pods. While none is known to, all that might."""
-    residents: tuple[LocalPod, ...] = ()
+    local_pods: tuple[LocalPod, ...] = ()
 
     def without_own_record(self) -> list[tuple[str, PodRecord | None]]:
         """The UID of each cgroup that no Pod has, and the mirror pod that is proven to be its."""
-        mirrors = {cgroup.uid: record for record, cgroup in self.residents if record.static_uid}
+        mirrors = {cgroup.uid: record for record, cgroup in self.local_pods if record.static_uid}
         uids = (pod.uid for root in self.roots for pod in root.pods)
         return [(uid, mirrors.get(uid)) for uid in uids if uid not in self.pods.by_uid]
 
 
-def take_census(
+def take_inventory(
     pods: Pods, roots_by_depth: Iterable[Sequence[PodsRoot]], earlier: PodInventory | None
 ) -> PodInventory:
     """The nearest roots with a known pod are the kubelet's. Deeper ones are other clusters'."""
-    proven = {(each.record.uid, each.cgroup.id) for each in earlier.residents} if earlier else set()
+    proven = (
+        {(each.record.uid, each.cgroup.id) for each in earlier.local_pods} if earlier else set()
+    )
     candidates: list[PodsRoot] = []
     for roots in roots_by_depth:
-        found = [(root, list(_residents(pods.by_uid, root, proven))) for root in roots]
-        if residents := tuple(each for _, in_root in found for each in in_root):
-            return PodInventory(pods, tuple(root for root, in_root in found if in_root), residents)
+        found = [(root, list(_local_pods(pods.by_uid, root, proven))) for root in roots]
+        if local_pods := tuple(each for _, in_root in found for each in in_root):
+            return PodInventory(pods, tuple(root for root, in_root in found if in_root), local_pods)
         candidates += roots
     return PodInventory(pods, tuple(candidates))
 
 
-def _residents(
+def _local_pods(
     records: Mapping[str, PodRecord], root: PodsRoot, proven: set[tuple[str, int]]
 ) -> Iterator[LocalPod]:
     mirrors = [record for record in records.values() if record.static_uid]

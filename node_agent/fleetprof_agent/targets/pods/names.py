@@ -15,7 +15,7 @@ from fleetprof_agent.targets.pods.record import PodRecord
 _KEPT_S = 600.0
 """Twice the longest interval."""
 _MAX_GONE = 8192
-STATUS_PATIENCE_S = 3.0
+STATUS_WAIT_S = 3.0
 """A kubelet reports a container a second or so after it has started."""
 
 
@@ -28,7 +28,7 @@ class Identity(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Place:
+class _Cgroup:
     pod_uid: str
     container_id: str
     awaited_until_s: float
@@ -45,70 +45,76 @@ class PodNames:
     """`update` is for the engine's thread, and the look-ups for any other."""
 
     def __init__(self) -> None:
-        self._places: dict[int, _Place] = {}
-        self._news = threading.Condition()
+        self._cgroups: dict[int, _Cgroup] = {}
+        self._updated = threading.Condition()
         self._is_new = True
 
     def pod_of(self, cgroup_id: int) -> Pod | None:
         """Waits for the status of a container that has only just started. None outside pods."""
-        place = self._places.get(cgroup_id)
-        if place and not place.is_named:
-            with self._news:
+        cgroup = self._cgroups.get(cgroup_id)
+        if cgroup and not cgroup.is_named:
+            with self._updated:
                 while (
-                    not place.is_named and (left_s := place.awaited_until_s - time.monotonic()) > 0
+                    not cgroup.is_named
+                    and (left_s := cgroup.awaited_until_s - time.monotonic()) > 0
                 ):
-                    self._news.wait(left_s)
-        return (place.pod or unidentified(place.pod_uid, place.container_id)) if place else None
+                    self._updated.wait(left_s)
+        return (cgroup.pod or unidentified(cgroup.pod_uid, cgroup.container_id)) if cgroup else None
 
     def namespace_of(self, cgroup_id: int) -> str:
         """Empty outside pods. Never waits."""
-        place = self._places.get(cgroup_id)
-        return place.record.namespace if place and place.record else ""
+        cgroup = self._cgroups.get(cgroup_id)
+        return cgroup.record.namespace if cgroup and cgroup.record else ""
 
     def identity_of(self, cgroup_id: int) -> Identity:
-        place = self._places.get(cgroup_id)
-        if place is None or place.record is None:
+        cgroup = self._cgroups.get(cgroup_id)
+        if cgroup is None or cgroup.record is None:
             return Identity()
-        return Identity(place.record.uid, place.container_id, place.record.labels or {})
+        return Identity(cgroup.record.uid, cgroup.container_id, cgroup.record.labels or {})
 
-    def update(self, census: PodInventory) -> None:
+    def update(self, inventory: PodInventory) -> None:
         now_s = time.monotonic()
         present = {
             cgroup_id: (pod.uid, container_id)
-            for root in census.roots
+            for root in inventory.roots
             for pod in root.pods
             for container_id, cgroup_id in (
                 *pod.containers.items(),
                 *(("", each) for each in (pod.id, *pod.others)),
             )
         }
-        records = {**census.pods.by_uid, **{each[1].uid: each[0] for each in census.residents}}
-        with self._news:
+        records = {
+            **inventory.pods.by_uid,
+            **{each[1].uid: each[0] for each in inventory.local_pods},
+        }
+        with self._updated:
             # What was there at the first look has had its time, unless the first list is under way.
-            is_old = self._is_new and (census.pods.were_listed or census.pods.failure)
-            until_s = 0 if is_old else now_s + STATUS_PATIENCE_S
-            for cgroup_id in present.keys() - self._places.keys():
-                self._places[cgroup_id] = _Place(*present[cgroup_id], until_s)
-            for cgroup_id, place in self._places.items():
-                place.gone_at_s = None if cgroup_id in present else place.gone_at_s or now_s
-                record = records.get(place.pod_uid)
-                place.record = record or place.record
+            is_old = self._is_new and (inventory.pods.were_listed or inventory.pods.failure)
+            until_s = 0 if is_old else now_s + STATUS_WAIT_S
+            for cgroup_id in present.keys() - self._cgroups.keys():
+                self._cgroups[cgroup_id] = _Cgroup(*present[cgroup_id], until_s)
+            for cgroup_id, cgroup in self._cgroups.items():
+                cgroup.gone_at_s = None if cgroup_id in present else cgroup.gone_at_s or now_s
+                record = records.get(cgroup.pod_uid)
+                cgroup.record = record or cgroup.record
                 # A name is kept once it is whole: the spec's image may be the next container's.
-                if not place.is_named and record:
-                    place.pod = record.describe(place.container_id)
+                if not cgroup.is_named and record:
+                    cgroup.pod = record.describe(cgroup.container_id)
             self._is_new = False
             self._forget(now_s)
-            self._news.notify_all()
+            self._updated.notify_all()
 
     def stop_waiting(self) -> None:
-        with self._news:
-            for place in self._places.values():
-                place.awaited_until_s = 0
-            self._news.notify_all()
+        with self._updated:
+            for cgroup in self._cgroups.values():
+                cgroup.awaited_until_s = 0
+            self._updated.notify_all()
 
     def _forget(self, now_s: float) -> None:
-        gone = sorted((each.gone_at_s, key) for key, each in self._places.items() if each.gone_at_s)
+        gone = sorted(
+            (each.gone_at_s, key) for key, each in self._cgroups.items() if each.gone_at_s
+        )
         for rank, (gone_at_s, cgroup_id) in enumerate(gone):
             if rank >= len(gone) - _MAX_GONE and now_s - gone_at_s < _KEPT_S:
                 break
-            del self._places[cgroup_id]
+            del self._cgroups[cgroup_id]
