@@ -17,7 +17,7 @@ from benchmarks.bench import Row, process_cpu_ns
 from fleetprof.profiles.model import Interval
 from fleetprof.profiles.pprof import read_profile
 from tools import host
-from tools.images.product import build_image
+from tools.images.containerfile import build_image
 from tools.images.programs import APP_IMAGES
 from tools.localcluster import pods, release
 from tools.localcluster.kubelets import KubeletCluster

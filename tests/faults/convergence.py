@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests.faults.client import NODES, POLICIES
 from tests.faults.invariants import violations
-from tests.faults.stage import KINDS, PATIENCE_S, verdicts_of
+from tests.faults.testbed import KINDS, PATIENCE_S, verdicts_of
 from tests.support.agent import NODE
 from tests.support.rig import descriptors
 from tests.support.waiting import wait_for
@@ -42,15 +42,15 @@ def differences(policies, node, report, timers, since_s):
         yield f"the agent has {timers} timers for the rates {rates}"
 
 
-def verdict(stage):
+def verdict(testbed):
     """Waits for all to converge, fetches the whole run, and returns all that has gone wrong."""
     since_s, calm_s, wrong = time.time(), time.monotonic(), []
 
     def has_converged():
-        policies = stage.persist(lambda: stage.client.request("GET", POLICIES))["items"]
-        node = stage.persist(lambda: stage.client.request("GET", f"{NODES}/{NODE}"))["status"]
-        timers = _timers_of(stage.agent.pid)
-        wrong[:] = differences(policies, node, stage.tap.report, timers, since_s)
+        policies = testbed.persist(lambda: testbed.client.request("GET", POLICIES))["items"]
+        node = testbed.persist(lambda: testbed.client.request("GET", f"{NODES}/{NODE}"))["status"]
+        timers = _timers_of(testbed.agent.pid)
+        wrong[:] = differences(policies, node, testbed.tap.report, timers, since_s)
         # Enough for the last answers to show that sampling goes on.
         return not wrong and time.monotonic() > calm_s + 3
 
@@ -59,17 +59,17 @@ def verdict(stage):
     except TimeoutError:
         wrong = [f"convergence: {each}" for each in wrong]
     for kind in KINDS:
-        answer = stage.persist(lambda kind=kind: _whole_answer(stage, kind))
-        recent = [each.number for each in stage.witness.rounds() if each.start_s > calm_s]
+        answer = testbed.persist(lambda kind=kind: _whole_answer(testbed, kind))
+        recent = [each.number for each in testbed.workload.rounds() if each.start_s > calm_s]
         if not any(answer.by_round.get(number) for number in recent):
             wrong.append(f"convergence: no {kind} sample has been stored since the faults ended")
-    for name, daemon in (("operator", stage.operator), ("agent", stage.agent)):
+    for name, daemon in (("operator", testbed.operator), ("agent", testbed.agent)):
         if (health := daemon.probe("/healthz"))[0] != 200:
             wrong.append(f"convergence: the {name}'s /healthz says {health}")
         if (at := daemon.log.find("Traceback")) >= 0:
             wrong.append(f"the {name} logged a traceback: {daemon.log[max(at - 300, 0) :][:3000]}")
-    stage.history.rounds = stage.witness.rounds()
-    return [*wrong, *violations(stage.history)]
+    testbed.history.rounds = testbed.workload.rounds()
+    return [*wrong, *violations(testbed.history)]
 
 
 def _timers_of(pid):
@@ -78,9 +78,9 @@ def _timers_of(pid):
     return descriptors(pid, "perf_event") - buffers
 
 
-def _whole_answer(stage, kind):
+def _whole_answer(testbed, kind):
     def fetched():
-        answer = stage.fetch(kind)
+        answer = testbed.fetch(kind)
         return all(gap.reason != "Pending" for gap in answer.gaps) and answer
 
     return wait_for(fetched, PATIENCE_S, "an answer with nothing pending")

@@ -13,14 +13,14 @@ class Span(NamedTuple):
 
 
 class Round(NamedTuple):
-    """One line of the witness's log."""
+    """One line of the workload's log."""
 
     number: int
     start_s: float
     worked_until_s: float
     end_s: float
     ran_s: float
-    stretches: int
+    runs: int
     preemptions: int
 
 

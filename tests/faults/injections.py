@@ -14,7 +14,7 @@ import time
 from fleetprof.errors import FleetprofError
 from tests.faults.client import POLICIES
 from tests.faults.history import Span
-from tests.faults.stage import PATIENCE_S, WITNESS, verdicts_of
+from tests.faults.testbed import PATIENCE_S, POLICY, verdicts_of
 from tests.support.waiting import wait_for
 
 EDITED = ("edited-0", "edited-1", "edited-2")
@@ -26,8 +26,8 @@ def _kill(pid):
     os.kill(pid, signal.SIGKILL)
 
 
-def kill_agent(stage, chance, lasts_s):
-    agent, sampling = stage.agent, stage.history.sampling
+def kill_agent(testbed, chance, lasts_s):
+    agent, sampling = testbed.agent, testbed.history.sampling
     sampling[-1] = sampling[-1]._replace(end_s=time.monotonic())
     _kill(agent.pid)
     agent.kill()
@@ -38,75 +38,75 @@ def kill_agent(stage, chance, lasts_s):
         _kill(agent.pid)
         agent.kill()
     agent.launch()
-    stage.wait_until_sampling()
+    testbed.wait_until_sampling()
 
 
-def kill_operator(stage, _, lasts_s):
-    _kill(stage.operator.pid)
-    stage.operator.kill()
+def kill_operator(testbed, _, lasts_s):
+    _kill(testbed.operator.pid)
+    testbed.operator.kill()
     time.sleep(lasts_s / 2)
 
     def has_started():
         # It exits if it starts with the API server away, and a kubelet would try again.
         with contextlib.suppress(FleetprofError):
-            stage.operator.start()
+            testbed.operator.start()
             return True
         return False
 
     wait_for(has_started, PATIENCE_S, "the operator to start")
 
 
-def kill_api_server(stage, _, lasts_s):
-    _kill(stage.cluster.process("api-server").pid)
+def kill_api_server(testbed, _, lasts_s):
+    _kill(testbed.cluster.process("api-server").pid)
     time.sleep(lasts_s / 2)
-    stage.cluster.restart_api_server()
+    testbed.cluster.restart_api_server()
 
 
-def partition(stage, _, lasts_s):
+def partition(testbed, _, lasts_s):
     """Between the agent and the operator. The status must lose its health before it ends."""
 
     def is_unknown():
-        return verdicts_of(stage.statuses[WITNESS]).get("OverBudget", "").startswith("Unknown/")
+        return verdicts_of(testbed.statuses[POLICY]).get("OverBudget", "").startswith("Unknown/")
 
-    with stage.tap.cut():
+    with testbed.tap.cut():
         time.sleep(lasts_s)
         wait_for(is_unknown, PATIENCE_S, "a silent agent's figures to turn Unknown")
 
 
-def stall_watches(stage, chance, lasts_s):
+def stall_watches(testbed, chance, lasts_s):
     """The watches that were stalled stay so: the operator has to find out by itself."""
-    stage.api.stall_new_watches = True
-    stage.api.stall_watches()
+    testbed.api.stall_new_watches = True
+    testbed.api.stall_watches()
     try:
-        policy = stage.policy(name := f"unwatched-{chance.getrandbits(16)}", 19)
-        stage.persist(lambda: stage.client.apply(policy))
+        policy = testbed.policy(name := f"unwatched-{chance.getrandbits(16)}", 19)
+        testbed.persist(lambda: testbed.client.apply(policy))
         time.sleep(lasts_s)
         wait_for(
-            lambda: stage.statuses.get(name, {}).get("measuredAt"),
+            lambda: testbed.statuses.get(name, {}).get("measuredAt"),
             PATIENCE_S,
             "the operator to find a policy that no watch told it of",
         )
-        stage.persist(lambda: stage.client.request("DELETE", f"{POLICIES}/{name}"))
+        testbed.persist(lambda: testbed.client.request("DELETE", f"{POLICIES}/{name}"))
     finally:
-        stage.api.stall_new_watches = False
+        testbed.api.stall_new_watches = False
 
 
-def wrong_clock(stage, chance, lasts_s):
+def wrong_clock(testbed, chance, lasts_s):
     """It steps twice, and may stay wrong for the rest of the run."""
     errors_s = [sign * each for each in _CLOCK_ERRORS_S for sign in (1, -1)]
-    stage.set_agents_clock(chance.choice(errors_s))
+    testbed.set_agents_clock(chance.choice(errors_s))
     time.sleep(lasts_s)
-    stage.set_agents_clock(chance.choice((0, chance.choice(errors_s))))
+    testbed.set_agents_clock(chance.choice((0, chance.choice(errors_s))))
 
 
-def fill_disk(stage, _, lasts_s):
+def fill_disk(testbed, _, lasts_s):
     """A runaway log takes whatever room the agent makes. Then a backup keeps it from making any."""
-    hog, started_s = stage.disk / "hog", time.monotonic()
-    refusals = len(stage.agent.records("could not write a profile"))
+    hog, started_s = testbed.disk / "hog", time.monotonic()
+    refusals = len(testbed.agent.records("could not write a profile"))
 
     def has_refused_a_profile():
         if is_due := time.monotonic() >= started_s + lasts_s:
-            for path in stage.disk.glob("v1/profiles/*/*.stacks"):
+            for path in testbed.disk.glob("v1/profiles/*/*.stacks"):
                 with contextlib.suppress(FileExistsError, FileNotFoundError):
                     os.link(path, hog / str(path.stat().st_ino))
         try:
@@ -114,7 +114,7 @@ def fill_disk(stage, _, lasts_s):
                 pass
         except OSError as error:
             assert error.errno == errno.ENOSPC
-        return is_due and len(stage.agent.records("could not write a profile")) > refusals
+        return is_due and len(testbed.agent.records("could not write a profile")) > refusals
 
     hog.mkdir()
     try:
@@ -122,34 +122,34 @@ def fill_disk(stage, _, lasts_s):
             wait_for(has_refused_a_profile, PATIENCE_S, "the agent to find its disk full")
     finally:
         shutil.rmtree(hog)
-        stage.history.disk_full.append(Span(started_s, time.monotonic()))
+        testbed.history.disk_full.append(Span(started_s, time.monotonic()))
 
 
-def fork_storm(stage, _, lasts_s):
-    """Hundreds of processes that live for a millisecond, among the witness's policy's targets."""
+def fork_storm(testbed, _, lasts_s):
+    """Hundreds of processes that live for a millisecond, among the main policy's targets."""
     script = f"for _ in $(seq {round(200 * lasts_s)}); do /bin/true; done"
-    storms = [stage.yard.hold("app/storm", "sh", "-ec", script).go() for _ in range(2)]
+    storms = [testbed.yard.hold("app/storm", "sh", "-ec", script).go() for _ in range(2)]
     for storm in storms:
         storm.finish()
 
 
-def edit(stage, chance):
-    """A random change. The witness gets only those that end no open block and keep its rate."""
-    name, client = chance.choice(EDITED), stage.client
+def edit(testbed, chance):
+    """A random change. The main policy gets only those that end no open block and keep its rate."""
+    name, client = chance.choice(EDITED), testbed.client
     collection = {"mode": chance.choice(("Aggregate", "Stream"))}
     match chance.randrange(5):
         case 0:
             return functools.partial(client.request, "DELETE", f"{POLICIES}/{name}")
         case 1 | 2:
             hz, suspend = chance.choice((19, 97, 997)), chance.random() < 0.2
-            policy = stage.policy(name, hz, collection=collection, suspend=suspend)
+            policy = testbed.policy(name, hz, collection=collection, suspend=suspend)
         case _:
             collection["maxStacks"] = chance.choice((8192, 16384, 32768))
-            policy = stage.witness_policy(collection=collection)
+            policy = testbed.main_policy(collection=collection)
     return functools.partial(client.apply, policy)
 
 
-def edit_storm(stage, chance, lasts_s):
+def edit_storm(testbed, chance, lasts_s):
     for _ in range(round(10 + 10 * lasts_s)):
-        stage.persist(edit(stage, chance))
+        testbed.persist(edit(testbed, chance))
         time.sleep(chance.uniform(0, 0.1))

@@ -42,11 +42,11 @@ def _due(kind, round):
     if kind == "OffCPU":
         away = Span(round.worked_until_s, round.end_s)
         return 0.5 * _SLEEP_S * 1e9, 1.2 * (away.end_s - away.start_s) * 1e9, away
-    # A stretch holds a tick more or less by its phase, and one more that a theft had put off.
+    # A run holds a tick more or less by its phase, and one more that a theft had put off.
     ticks, work = round.ran_s * HZ, Span(round.start_s, round.worked_until_s)
     # Tasks that wake each other can cut a round into dozens of slices, which all miss the ticks.
-    slices = max(round.stretches, round.preemptions + 1)
-    return 0.5 * (ticks - slices), ticks + 2 * round.stretches + 1, work
+    slices = max(round.runs, round.preemptions + 1)
+    return 0.5 * (ticks - slices), ticks + 2 * round.runs + 1, work
 
 
 def double_counts(history):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tests.faults.client import POLICIES
 from tests.faults.convergence import verdict
 from tests.faults.injections import EDITED, edit
-from tests.faults.stage import KINDS, Stage
+from tests.faults.testbed import KINDS, Testbed
 from tests.support.rig import descriptors
 
 _STEP_S = 1.0
@@ -52,40 +52,40 @@ def growing(readings):
     return [name for name, before, after, allowed in figures if after - before > allowed]
 
 
-def _churn(stage, chance, step):
+def _churn(testbed, chance, step):
     script = "for _ in 1 2 3; do /bin/true; done; head -c 500k /dev/zero | cksum >/dev/null"
     cgroup = f"app/job-{step}"
-    stage.yard.hold(cgroup, "sh", "-ec", script).go().finish()
-    os.rmdir(stage.yard.tree.folder(stage.yard.path(cgroup)))
+    testbed.yard.hold(cgroup, "sh", "-ec", script).go().finish()
+    os.rmdir(testbed.yard.tree.folder(testbed.yard.path(cgroup)))
     if step % 60 == 0:  # So that every third has times with the same policies.
-        stage.client.apply(stage.witness_policy())
+        testbed.client.apply(testbed.main_policy())
         for name in EDITED:
-            stage.client.request("DELETE", f"{POLICIES}/{name}")
+            testbed.client.request("DELETE", f"{POLICIES}/{name}")
     elif step % 5 == 0:
-        stage.persist(edit(stage, chance))
+        testbed.persist(edit(testbed, chance))
     if step % 20 == 3:
-        stage.persist(lambda: stage.fetch(chance.choice(KINDS), age_s=30))
+        testbed.persist(lambda: testbed.fetch(chance.choice(KINDS), age_s=30))
     if step % 30 == 17:
-        stage.tap.hang_up()
+        testbed.tap.hang_up()
 
 
 def soak(duration_s, seed):
     """Prints the figures, and returns all that has gone wrong."""
     chance = random.Random(seed)
-    with Stage.built("--heartbeat=5s") as stage:
-        pids = {"agent": stage.agent.pid, "operator": stage.operator.pid}
+    with Testbed.built("--heartbeat=5s") as testbed:
+        pids = {"agent": testbed.agent.pid, "operator": testbed.operator.pid}
         readings = {name: [] for name in pids}
         for step in itertools.count():
-            _churn(stage, chance, step)
+            _churn(testbed, chance, step)
             time.sleep(_STEP_S)
             for name, pid in pids.items():
                 readings[name].append(use_of(pid))
             if step % 60 == 0:
                 now = (f"{name} {_words(each[-1])}" for name, each in readings.items())
-                print(f"{time.monotonic() - stage.started_s:5.0f} s:", "; ".join(now), flush=True)
-            if time.monotonic() > stage.started_s + duration_s:
+                print(f"{time.monotonic() - testbed.started_s:5.0f} s:", "; ".join(now), flush=True)
+            if time.monotonic() > testbed.started_s + duration_s:
                 break
-        counts = len(stage.history.answers), stage.tap.connections - 1
+        counts = len(testbed.history.answers), testbed.tap.connections - 1
         print(
             f"{step + 1} jobs, {step // 5 + 1} edits, {counts[0]} fetches, {counts[1]} reconnects"
         )
@@ -94,7 +94,7 @@ def soak(duration_s, seed):
             for third, use in zip(("first", "middle", "last"), thirds(each), strict=True):
                 print(f"{name}, {third} third: {_words(use)}", flush=True)
             wrong += [f"the {name}'s {figure} grew" for figure in growing(each)]
-        return wrong + verdict(stage)
+        return wrong + verdict(testbed)
 
 
 def _words(use):

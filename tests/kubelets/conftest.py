@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.shop import Shop
-from tools.images.product import build_image
+from tools.images.containerfile import build_image
 from tools.localcluster.kubelets import KubeletCluster
 
 

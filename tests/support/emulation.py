@@ -14,26 +14,26 @@ from fleetprof_agent.symbols.kallsyms import KALLSYMS
 from fleetprof_agent.worker import builder
 from fleetprof_agent.worker.jobs import Answer, Source, Status
 from tools.idle_timer import idle_timer
-from tools.kernels import shelf
+from tools.kernels import prebuilt
 
 PATIENCE_S = 600.0
-_MAX_SHELVED_BYTES = 64 << 20
+_MAX_PREBUILT_BYTES = 64 << 20
 
 
 def file_key(function, path):
-    return shelf.key_of(function, Path(path).read_bytes())
+    return prebuilt.key_of(function, Path(path).read_bytes())
 
 
 def kernel_key():
     """The first lines tell whether this process is shown the real list, and its addresses."""
     with open(KALLSYMS, "rb") as lines:
-        return shelf.key_of(lines.read(4096))
+        return prebuilt.key_of(lines.read(4096))
 
 
-def shelve_table(function, path, key):
+def prebuild_table(function, path, key):
     module, _, name = function.partition(":")
     with open(path, "rb") as stream:
-        shelf.put(key, getattr(importlib.import_module(module), name)(stream))
+        prebuilt.write(key, getattr(importlib.import_module(module), name)(stream))
 
 
 def _key(job, inputs):
@@ -41,8 +41,8 @@ def _key(job, inputs):
         if job.source == Source.KERNEL:
             return kernel_key()
         if job.source == Source.VDSO:
-            return shelf.key_of(job.function, job.source)
-        if job.source == Source.FILE and job.size <= _MAX_SHELVED_BYTES:
+            return prebuilt.key_of(job.function, job.source)
+        if job.source == Source.FILE and job.size <= _MAX_PREBUILT_BYTES:
             return file_key(job.function, f"/proc/self/fd/{inputs[0].fd}")
     return None
 
@@ -70,20 +70,20 @@ def accommodate():
 
     def build_once(self, job, inputs, grant):
         key = _key(job, inputs)
-        if key and (content := shelf.take(key)) is not None:
+        if key and (content := prebuilt.read(key)) is not None:
             return Answer(Status.BUILT, content=content)
         build = start(self, job, inputs, grant)
         if key and isinstance(build, builder.Build):
-            build.run_a_slice = functools.partial(_shelving, key, build.run_a_slice)
+            build.run_a_slice = functools.partial(_saving, key, build.run_a_slice)
         return build
 
     builder.Builder.start = build_once
 
 
-def _shelving(key, run_a_slice):
+def _saving(key, run_a_slice):
     answer = run_a_slice()
     if answer and answer.status == Status.BUILT:
-        shelf.put(key, answer.content)
+        prebuilt.write(key, answer.content)
     return answer
 
 

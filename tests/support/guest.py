@@ -18,7 +18,7 @@ _PATIENCE = 5
 _UNWINDING_HZ, _UNWINDING_AT_ONCE = 199, 2
 _NEEDS_A_CLUSTER = ("cluster", "kubelets")
 _FIRST = "tests/kernels/test_verifier.py"
-_STOCKING = pytest.StashKey[subprocess.Popen]()
+_KERNEL_TABLE = pytest.StashKey[subprocess.Popen]()
 _left_out = Counter()
 
 
@@ -29,9 +29,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     """The kernel's table takes as long as the imports, and there is a second CPU for it."""
     if not config.option.collectonly:
-        argv = [sys.executable, "-m", "tests.support.stock", "kernel"]
-        config.stash[_STOCKING] = subprocess.Popen(argv)
-        config.add_cleanup(config.stash[_STOCKING].wait)
+        argv = [sys.executable, "-m", "tests.support.prebuild", "kernel"]
+        config.stash[_KERNEL_TABLE] = subprocess.Popen(argv)
+        config.add_cleanup(config.stash[_KERNEL_TABLE].wait)
 
 
 def _why_left_out(item):
@@ -89,4 +89,4 @@ def emulated():
 @pytest.fixture(autouse=True)
 def kernel_table(request):
     if not request.node.nodeid.startswith(_FIRST):
-        assert request.config.stash[_STOCKING].wait() == 0
+        assert request.config.stash[_KERNEL_TABLE].wait() == 0

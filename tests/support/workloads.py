@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fleetprof_agent.system.cgroups import CgroupTree
 from tests.support.cpu_time import CpuTime, stolen_so_far_s
-from tools.kernels import shelf
+from tools.kernels import prebuilt
 
 SOURCES = Path(__file__).parents[1] / "workloads"
 _FLAGS = ("-O1", "-fno-omit-frame-pointer", "-fno-optimize-sibling-calls", "-pthread")
@@ -25,13 +25,13 @@ def _build_folder():
 def built(name, *flags):
     output = Path(tempfile.mkdtemp(dir=_build_folder().name), name)
     source = SOURCES / f"{name}.c"
-    key = shelf.key_of(name, source.read_bytes(), *_FLAGS, *flags)
-    if program := shelf.take(key):
+    key = prebuilt.key_of(name, source.read_bytes(), *_FLAGS, *flags)
+    if program := prebuilt.read(key):
         output.write_bytes(program)
         output.chmod(0o755)
     else:
         subprocess.run(["gcc", *_FLAGS, *flags, "-o", output, source], check=True)
-        shelf.put(key, output.read_bytes())
+        prebuilt.write(key, output.read_bytes())
     return str(output)
 
 

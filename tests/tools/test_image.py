@@ -6,7 +6,7 @@ import tomllib
 import pytest
 
 from tools import host
-from tools.images import product
+from tools.images import containerfile
 
 
 def pins(lock):
@@ -35,9 +35,9 @@ def test_the_images_lock_has_every_dependency_at_the_tested_version_and_no_tool(
 )
 def test_the_tag_changes_with_what_the_build_reads(tmp_path, monkeypatch, file, rebuilds):
     checkout = tmp_path / "checkout"
-    tag = product.copy_context(checkout)
+    tag = containerfile.copy_context(checkout)
     monkeypatch.setattr(host, "CHECKOUT", checkout)
     (checkout / file).parent.mkdir(exist_ok=True)
     (checkout / file).write_text("changed")
-    assert (product.copy_context(tmp_path / "context") != tag) == rebuilds
+    assert (containerfile.copy_context(tmp_path / "context") != tag) == rebuilds
     assert (tmp_path / "context" / file).exists() == rebuilds

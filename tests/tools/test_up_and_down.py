@@ -74,7 +74,7 @@ def test_a_cluster_from_up_to_down_after_a_crash(localcluster, folder, cgroup_ro
     assert f"--cgroup-root={cgroup_root} " in agent_command
     assert first["api-server"].is_running()
 
-    crash(cluster.keeper())
+    crash(cluster.reaper())
     assert "not running" in host.run([folder / "kubectl", "version"], check=False).stderr
     for _ in range(2):
         assert localcluster("down").returncode == 0

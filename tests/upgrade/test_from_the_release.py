@@ -32,7 +32,7 @@ from tests.support.shop import (
 )
 from tests.support.waiting import wait_for
 from tools import host
-from tools.images.product import build_image
+from tools.images.containerfile import build_image
 from tools.last_release import release_source
 from tools.localcluster import release
 from tools.localcluster.kubelets import KubeletCluster
@@ -67,7 +67,7 @@ def policies():
     return cpu, stream, waits, paused, own
 
 
-class Site:
+class Installation:
     def __init__(self, cluster, folder):
         self.cluster, self.folder = cluster, folder
         self.shop = Shop(cluster, build_image())
@@ -199,51 +199,51 @@ def specs(stored):
 
 
 @pytest.fixture
-def site(tmp_path):
+def installation(tmp_path):
     with KubeletCluster.temporary() as cluster:
-        site = Site(cluster, tmp_path)
-        yield site
-        print(site.shop.describe())
+        installation = Installation(cluster, tmp_path)
+        yield installation
+        print(installation.shop.describe())
 
 
-def test_every_policy_and_sample_outlives_an_upgrade_a_rollback_and_another_upgrade(site):
-    cluster, ours = site.cluster, {site.shop.image.name}
-    site.install_the_release()
-    theirs = site.images("agent")
+def test_every_policy_and_sample_outlives_an_upgrade_a_rollback_and_another_upgrade(installation):
+    cluster, ours = installation.cluster, {installation.shop.image.name}
+    installation.install_the_release()
+    theirs = installation.images("agent")
     assert theirs != ours
-    site.sample_and_check("release", kept=[], old=True)
-    applied = specs(site.stored_policies())
+    installation.sample_and_check("release", kept=[], old=True)
+    applied = specs(installation.stored_policies())
     assert len(applied) == len(policies())
 
-    site.upgrade(*HOLD_AGENTS)
-    wait_for(lambda: site.images("operator") == ours, 180, "the operator to be replaced")
-    site.sample_and_check("mixed", kept=["release"])
-    assert site.images("agent") == theirs
+    installation.upgrade(*HOLD_AGENTS)
+    wait_for(lambda: installation.images("operator") == ours, 180, "the operator to be replaced")
+    installation.sample_and_check("mixed", kept=["release"])
+    assert installation.images("agent") == theirs
     kinds, own = "rolebindings,clusterrolebindings", "--selector=app.kubernetes.io/name=fleetprof"
     bindings = cluster.kubectl("get", kinds, own, "--all-namespaces", "--output=yaml")
     assert "system:authenticated" not in bindings.stdout
 
-    site.upgrade()
+    installation.upgrade()
     release.wait_for_rollout(cluster)
-    assert site.images("agent") == ours
-    site.sample_and_check("upgraded", kept=["release", "mixed"])
-    assert specs(site.stored_policies()) == applied
+    assert installation.images("agent") == ours
+    installation.sample_and_check("upgraded", kept=["release", "mixed"])
+    assert specs(installation.stored_policies()) == applied
 
     release.helm(cluster, "rollback", release.RELEASE, "1")
     release.wait_for_rollout(cluster)
-    wait_for(lambda: site.images("operator") == theirs, 180, "the operator to be replaced")
-    site.sample_and_check("back", kept=[], old=True)
-    assert specs(site.stored_policies()) == applied
+    wait_for(lambda: installation.images("operator") == theirs, 180, "the operator to be replaced")
+    installation.sample_and_check("back", kept=[], old=True)
+    assert specs(installation.stored_policies()) == applied
 
-    site.shop.wait_until_healthy("cpu")
+    installation.shop.wait_until_healthy("cpu")
     with ConditionHistory(cluster, "cpu") as history:
-        site.upgrade(major=4)
+        installation.upgrade(major=4)
         release.wait_for_rollout(cluster)
-        site.sample_and_check("again", kept=["release", "mixed", "upgraded", "back"])
-        site.shop.wait_until_healthy("cpu")
+        installation.sample_and_check("again", kept=["release", "mixed", "upgraded", "back"])
+        installation.shop.wait_until_healthy("cpu")
     assert_only_measurements_lapsed(history)
-    assert specs(site.stored_policies()) == applied
+    assert specs(installation.stored_policies()) == applied
 
-    assert site.depths() == {64}
-    site.run_script(documented_step("stackDepth"))
-    assert site.depths() == {Sampling().stack_depth}
+    assert installation.depths() == {64}
+    installation.run_script(documented_step("stackDepth"))
+    assert installation.depths() == {Sampling().stack_depth}

@@ -11,7 +11,7 @@ from fleetprof.api.units import format_percent
 from fleetprof.errors import FleetprofError
 from fleetprof.private_files import give_to_caller
 from tools import host
-from tools.demo.stages import Stage, fleetprof, kubectl, on_kubelets, on_this_host, step
+from tools.demo.clusters import Demo, fleetprof, kubectl, on_kubelets, on_this_host, step
 from tools.entry import run_tool
 from tools.localcluster.cluster import Cluster
 from tools.localcluster.kubelets import why_no_kubelets
@@ -50,17 +50,17 @@ def command() -> None:
     """Run two policies on a throwaway cluster and show their verdicts."""
     if reason := why_no_kubelets():
         click.echo(f"This machine can't run kubelets: {reason}\nUsing the control plane alone.")
-    with on_this_host() if reason else on_kubelets() as stage:
-        cluster = stage.cluster
+    with on_this_host() if reason else on_kubelets() as demo:
+        cluster = demo.cluster
         step("Applying two policies: one at 19 Hz, and one fast and deep with a tight budget")
         tight_budget = format_percent(_TIGHT_BUDGET_CORES / (os.cpu_count() or 1))
-        policies = _POLICIES.format(target=stage.target, tight_budget=tight_budget)
+        policies = _POLICIES.format(target=demo.target, tight_budget=tight_budget)
         click.echo(textwrap.indent(policies, "  "))
         kubectl(cluster, "apply", "-f", "-", input=policies)
 
         step("Waiting for the agents to measure what each costs")
         _wait_for_verdicts(cluster)
-        for folder in stage.profile_folders:
+        for folder in demo.profile_folders:
             _wait_for_profiles(folder / "always-on")
 
         step("The verdicts")
@@ -71,7 +71,7 @@ def command() -> None:
         step("The workload's hottest functions, as always-on saw them")
         if _HOTTEST_FUNCTION not in fleetprof(cluster, "fetch", "always-on", "--since=5m"):
             raise FleetprofError(f"the profile should name {_HOTTEST_FUNCTION}")
-        _draw_flame_graph(stage)
+        _draw_flame_graph(demo)
     step("Done, and nothing is left running. `make cluster-up` starts a cluster that stays.")
 
 
@@ -103,16 +103,16 @@ def _show_verdict(cluster: Cluster, name: str, expected: str) -> None:
         raise FleetprofError(f"OverBudget should be {expected} on {name}")
 
 
-def _draw_flame_graph(stage: Stage) -> None:
+def _draw_flame_graph(demo: Demo) -> None:
     _FLAME_GRAPH.parent.mkdir(exist_ok=True)
     output = ("-o", str(_FLAME_GRAPH))
-    if stage.workload:
+    if demo.workload:
         step("As in an incident: one command from a Deployment's name to its flame graph")
         # It would leave the capture no room under the node's ceiling.
-        kubectl(stage.cluster, "delete", "profilingpolicy", "fast-and-deep")
-        fleetprof(stage.cluster, "profile", *stage.workload, "--hz=499", "--duration=6s", *output)
+        kubectl(demo.cluster, "delete", "profilingpolicy", "fast-and-deep")
+        fleetprof(demo.cluster, "profile", *demo.workload, "--hz=499", "--duration=6s", *output)
     else:
-        fleetprof(stage.cluster, "fetch", "always-on", *output)
+        fleetprof(demo.cluster, "fetch", "always-on", *output)
     give_to_caller(_FLAME_GRAPH.parent, _FLAME_GRAPH)
     click.echo(f"\nIts flame graph: {_FLAME_GRAPH}")
 

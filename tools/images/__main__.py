@@ -6,7 +6,7 @@ import click
 
 from tools import host
 from tools.entry import run_tool
-from tools.images.product import PROGRAMS, build_image
+from tools.images.containerfile import PROGRAMS, build_image
 from tools.last_release import release_source
 
 

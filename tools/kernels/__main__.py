@@ -14,7 +14,7 @@ from fleetprof.errors import FleetprofError
 from fleetprof_agent.worker.disk import entry_prefix
 from tools import bytecode, host
 from tools.entry import run_tool
-from tools.kernels import shelf
+from tools.kernels import prebuilt
 from tools.kernels.guest import run_in_guest
 from tools.kernels.interpreter import SOURCE_ROOTS, guest_python
 from tools.kernels.package import DEFAULT, Kernel, stock_kernels
@@ -106,11 +106,11 @@ def _prepare(python: Path, quick: bool) -> dict[str, str]:
     host.run(compile_all, cwd=host.CHECKOUT, check=False, timeout_s=600)
     bytecode.compile_all()
     # Named for the agent's source, since that decides what a table holds.
-    stocked = host.cache_folder() / "shelves" / entry_prefix("shelf", 1)
-    stocked.mkdir(parents=True, exist_ok=True)
-    stock = ["env", f"{shelf.VARIABLE}={stocked}", str(python), "-m", "tests.support.stock"]
-    host.run([*stock, "quick" if quick else "full"], cwd=host.CHECKOUT, timeout_s=600)
-    return bytecode.environment() | {shelf.VARIABLE: f"/var/tmp:{stocked}"}
+    folder = host.cache_folder() / "prebuilt" / entry_prefix("prebuilt", 1)
+    folder.mkdir(parents=True, exist_ok=True)
+    prebuild = ["env", f"{prebuilt.VARIABLE}={folder}", str(python), "-m", "tests.support.prebuild"]
+    host.run([*prebuild, "quick" if quick else "full"], cwd=host.CHECKOUT, timeout_s=600)
+    return bytecode.environment() | {prebuilt.VARIABLE: f"/var/tmp:{folder}"}
 
 
 if __name__ == "__main__":

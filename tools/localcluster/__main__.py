@@ -15,7 +15,7 @@ from fleetprof.errors import FleetprofError
 from tools import host
 from tools.entry import run_tool
 from tools.helm import find_helm
-from tools.images.product import build_image
+from tools.images.containerfile import build_image
 from tools.localcluster import release
 from tools.localcluster.cluster import Cluster
 from tools.localcluster.daemons import agent_state_folder, node_name, start_fleetprof
@@ -157,7 +157,7 @@ def _remove(cluster: Cluster) -> None:
 
 
 def _write_scripts(cluster: Cluster, helm: Path | None) -> None:
-    keeper = cluster.keeper()
+    reaper = cluster.reaper()
     programs = [cluster.binaries.kubectl, Path(sys.executable), *filter(None, [helm])]
     search_path = ":".join(str(program.parent) for program in programs)
     exports = [f"{name}={shlex.quote(value)}" for name, value in cluster.environment.items()]
@@ -165,7 +165,7 @@ def _write_scripts(cluster: Cluster, helm: Path | None) -> None:
         "run": [
             '[ $# -gt 0 ] || { echo "usage: $0 COMMAND [ARGUMENT...]" >&2; exit 2; }',
             # After a crash the PID may be another process's, and its namespace the host's.
-            f"grep -qszxF {shlex.quote(str(cluster.folder))} /proc/{keeper.pid}/cmdline ||",
+            f"grep -qszxF {shlex.quote(str(cluster.folder))} /proc/{reaper.pid}/cmdline ||",
             "    { echo 'The cluster is not running; run: make cluster-up' >&2; exit 1; }",
             f'export {" ".join(exports)} PATH={shlex.quote(search_path)}:"$PATH"',
             f'exec {shlex.join(cluster.command([]))} "$@"',

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from fleetprof.errors import FleetprofError
 from tools import host
-from tools.images import product
+from tools.images import containerfile
 from tools.images.layout import Image
 from tools.images.programs import program_images
 from tools.localcluster import cgroups
@@ -48,7 +48,7 @@ def why_no_kubelets() -> str | None:
     """Why this machine can't run a `KubeletCluster` with our image, if it can't."""
     if reason := missing_privilege() or cgroups.missing_cgroups():
         return reason
-    if missing := [name for name in product.PROGRAMS if not host.find_program(name)]:
+    if missing := [name for name in containerfile.PROGRAMS if not host.find_program(name)]:
         return f"not installed: {', '.join(missing)}; run `make setup-kubelets`"
     try:
         find_node_programs(find_binaries())

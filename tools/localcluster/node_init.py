@@ -2,7 +2,7 @@
 
 It starts as PID 1 of a new PID namespace, so the kernel ends the whole node when it ends. It makes
 the other namespaces itself. Its parent, `unshare`, thereby stays in the cluster's network
-namespace, where the keeper finds it.
+namespace, where the reaper finds it.
 
 Of the machine, the node can write no setting: /sys and /proc/sys are read-only but for its own
 network's part and its own cgroups.

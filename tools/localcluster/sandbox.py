@@ -14,11 +14,11 @@ from pathlib import Path
 
 from fleetprof.errors import FleetprofError
 from tools import host
-from tools.localcluster.keeper import CGROUP_LIST, remove_cgroups
 from tools.localcluster.processes import Process
+from tools.localcluster.reaper import CGROUP_LIST, remove_cgroups
 from tools.waiting import wait_for
 
-_KEEPER = "keeper"
+_REAPER = "reaper"
 _CLONE_NEWNET = 0x40000000
 _LOG_TAIL_LINES = 15
 
@@ -42,18 +42,18 @@ class Sandbox:
         self.folder.mkdir(mode=0o700, exist_ok=True)
         for name in ("pids", "logs"):
             (self.folder / name).mkdir()
-        argv = ["unshare", "--net", sys.executable, "-m", "tools.localcluster.keeper"]
+        argv = ["unshare", "--net", sys.executable, "-m", "tools.localcluster.reaper"]
         argv.append(str(self.folder))
-        self.log(_KEEPER).write_text("")
-        self._spawn(_KEEPER, [*argv, str(os.getpid())] if temporary else argv, {})
-        self.wait_until(_KEEPER, lambda: "ready\n" in self.log(_KEEPER).read_text())
+        self.log(_REAPER).write_text("")
+        self._spawn(_REAPER, [*argv, str(os.getpid())] if temporary else argv, {})
+        self.wait_until(_REAPER, lambda: "ready\n" in self.log(_REAPER).read_text())
         host.run(self.command([host.find_program("ip") or "ip", "link", "set", "lo", "up"]))
 
     def close(self) -> None:
-        """Stop the services, newest first, and then the keeper. Safe to repeat."""
+        """Stop the services, newest first, and then the reaper. Safe to repeat."""
         for name in self.services():
             self.stop(name)
-        self.stop(_KEEPER, grace_s=60)
+        self.stop(_REAPER, grace_s=60)
         remove_cgroups(self.folder)
 
     def start(
@@ -70,18 +70,18 @@ class Sandbox:
     def services(self) -> list[str]:
         """The names of those started and not stopped, newest first."""
         records = sorted(self.folder.glob("pids/*"), key=lambda path: -path.stat().st_mtime_ns)
-        return [record.name for record in records if record.name != _KEEPER]
+        return [record.name for record in records if record.name != _REAPER]
 
     def process(self, name: str) -> Process | None:
         return Process.read(self.folder / "pids" / name)
 
-    def keeper(self) -> Process:
-        if process := self.process(_KEEPER):
+    def reaper(self) -> Process:
+        if process := self.process(_REAPER):
             return process
         raise FleetprofError(f"the cluster in {self.folder} is not running")
 
     def is_open(self) -> bool:
-        return self.process(_KEEPER) is not None
+        return self.process(_REAPER) is not None
 
     def log(self, name: str) -> Path:
         return self.folder / "logs" / f"{name}.log"
@@ -119,7 +119,7 @@ class Sandbox:
                 _set_network_namespace(home.fileno())
 
     def _namespace(self) -> str:
-        return f"/proc/{self.keeper().pid}/ns/net"
+        return f"/proc/{self.reaper().pid}/ns/net"
 
     def _spawn(self, name: str, argv: list[str], environment: Mapping[str, str]) -> None:
         # A session of its own keeps Ctrl-C from ending services out of order.

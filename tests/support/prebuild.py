@@ -1,4 +1,4 @@
-"""Fills the shelf: on the host, with what most tests need; in the guest, with its kernel table."""
+"""Builds ahead: on the host, what most tests need; in the guest, the table of its kernel."""
 
 import contextlib
 import os
@@ -11,8 +11,8 @@ from pathlib import Path
 
 from fleetprof_agent.symbols.kallsyms import KALLSYMS
 from fleetprof_agent.worker.products import UnusableError
-from tests.support.emulation import file_key, kernel_key, shelve_table
-from tools.kernels import shelf
+from tests.support.emulation import file_key, kernel_key, prebuild_table
+from tools.kernels import prebuilt
 
 _WORKLOADS = [("shapes",), ("frameless", "-O2", "-fomit-frame-pointer")]
 _PROGRAMS = ("sh", "setpriv", "/usr/bin/python3")
@@ -37,7 +37,7 @@ def _for_a_full_run(folder):
         yield compile_c("frameless.c", folder / str(n), *flags, compiler=compiler)
 
 
-def stock_on_the_host(more=()):
+def prebuild_on_the_host(more=()):
     from fleetprof_agent.runtimes.cpython.builds import INSPECTION
     from fleetprof_agent.symbols.loader import SYMBOLS
     from fleetprof_agent.unwind.product import UNWIND_TABLE
@@ -50,16 +50,16 @@ def stock_on_the_host(more=()):
     for path in set(map(os.path.realpath, programs + libraries)):
         for product in (SYMBOLS, UNWIND_TABLE, INSPECTION):
             key = file_key(product.function, path)
-            if shelf.take(key) is None:
+            if prebuilt.read(key) is None:
                 with contextlib.suppress(UnusableError):
-                    shelve_table(product.function, path, key)
+                    prebuild_table(product.function, path, key)
 
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["kernel"]:
-        shelve_table("fleetprof_agent.symbols.kallsyms:kernel_table", KALLSYMS, kernel_key())
+        prebuild_table("fleetprof_agent.symbols.kallsyms:kernel_table", KALLSYMS, kernel_key())
     elif sys.argv[1:] == ["full"]:
         with tempfile.TemporaryDirectory() as scratch:
-            stock_on_the_host(_for_a_full_run(Path(scratch)))
+            prebuild_on_the_host(_for_a_full_run(Path(scratch)))
     else:
-        stock_on_the_host()
+        prebuild_on_the_host()

@@ -1,10 +1,10 @@
-/* A workload whose every stack says when it ran. Usage: witness LOG
+/* A workload whose every stack says when it ran. Usage: rounds LOG
  *
  * Each round works briefly and then sleeps, below a chain of calls that spells the round's number
  * in binary. So a sample can be dated without any clock of the profiler's. A line of LOG has a
  * round's number; its start, the end of its work and its end, by the monotonic clock; for how long
- * it worked on a CPU; in how many stretches; and how often the scheduler took the CPU from it, which
- * may be too briefly to end a stretch. Times are in nanoseconds.
+ * it worked on a CPU; in how many runs; and how often the scheduler took the CPU from it, which
+ * may be too briefly to end a run. Times are in nanoseconds.
  *
  * Build with -O1 -fno-omit-frame-pointer -fno-optimize-sibling-calls. */
 #include <stdio.h>
@@ -19,7 +19,7 @@
 /* Longer than an interrupt: another task, or the machine's host, had the CPU. */
 #define BREAK_NS 200000
 
-static long started_ns, worked_until_ns, ended_ns, ran_ns, stretches;
+static long started_ns, worked_until_ns, ended_ns, ran_ns, runs;
 
 static long now_ns(void)
 {
@@ -41,14 +41,14 @@ FUNCTION void work_and_sleep(void)
 {
 	long last_ns = started_ns = now_ns();
 
-	for (ran_ns = 0, stretches = 1; ran_ns < WORK_NS; last_ns = worked_until_ns) {
+	for (ran_ns = 0, runs = 1; ran_ns < WORK_NS; last_ns = worked_until_ns) {
 		for (volatile int turn = 0; turn < 2000; turn++)
 			;
 		worked_until_ns = now_ns();
 		if (worked_until_ns - last_ns < BREAK_NS)
 			ran_ns += worked_until_ns - last_ns;
 		else
-			stretches++;
+			runs++;
 	}
 	usleep(SLEEP_US);
 	ended_ns = now_ns();
@@ -92,7 +92,7 @@ int main(int argc, char **argv)
 
 		spell(BITS, number);
 		fprintf(log, "%ld %ld %ld %ld %ld %ld %ld\n", number, started_ns, worked_until_ns,
-			ended_ns, ran_ns, stretches, preemptions() - before);
+			ended_ns, ran_ns, runs, preemptions() - before);
 		fflush(log);
 	}
 	return 0;

@@ -1,4 +1,4 @@
-"""Runs tests/workloads/witness.c, and reads the round out of its stacks."""
+"""Runs tests/workloads/rounds.c, and reads the round out of its stacks."""
 
 import os
 from collections import Counter
@@ -12,11 +12,11 @@ from tests.support.workloads import built
 _BITS = 20
 
 
-class Witness:
+class RoundsWorkload:
     def __init__(self, yard, cgroup, folder):
-        self._log = folder / "witness.log"
+        self._log = folder / "rounds.log"
         self._log.touch()
-        self._program = built("witness", "-pie", "-fPIE")
+        self._program = built("rounds", "-pie", "-fPIE")
         # Each CPU's timer has a phase of its own.
         cpu = max(os.sched_getaffinity(0))
         self._pid = yard.hold(cgroup, self._program, self._log, cpu=cpu).go().pid
@@ -28,8 +28,8 @@ class Witness:
     def rounds(self):
         lines = (map(int, line.split()) for line in self._log.read_text().split("\n")[:-1])
         return [
-            Round(number, *(ns / 1e9 for ns in times_ns), stretches, preemptions)
-            for number, *times_ns, stretches, preemptions in lines
+            Round(number, *(ns / 1e9 for ns in times_ns), runs, preemptions)
+            for number, *times_ns, runs, preemptions in lines
         ]
 
     def by_round(self, profile):

@@ -9,7 +9,7 @@ import hashlib
 import os
 from pathlib import Path
 
-VARIABLE = "FLEETPROF_SHELF"
+VARIABLE = "FLEETPROF_PREBUILT"
 """Folders, separated by colons. New entries go into the first."""
 
 
@@ -25,14 +25,14 @@ def _folders() -> list[Path]:
     return [Path(folder) for folder in os.environ.get(VARIABLE, "").split(":") if folder]
 
 
-def take(key: str) -> bytes | None:
+def read(key: str) -> bytes | None:
     for folder in _folders():
         with contextlib.suppress(OSError):
             return (folder / key).read_bytes()
     return None
 
 
-def put(key: str, content: bytes) -> None:
+def write(key: str, content: bytes) -> None:
     for folder in _folders()[:1]:
         with contextlib.suppress(OSError):
             partial = folder / f"{key}.{os.urandom(4).hex()}"

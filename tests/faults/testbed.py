@@ -1,4 +1,4 @@
-"""A cluster of one node that profiles the witness, with a hold on each thing that can go wrong."""
+"""A cluster of one node that profiles the workload, with a hold on each thing that can go wrong."""
 
 import contextlib
 import io
@@ -13,8 +13,8 @@ from fleetprof.profiles.pprof_reader import decode
 from tests.faults.client import NODES, POLICIES, Client, Unavailable
 from tests.faults.history import Answer, Claim, Gap, History, Span
 from tests.faults.invariants import HZ, INTERVAL_S
+from tests.faults.rounds import RoundsWorkload
 from tests.faults.tap import Tap
-from tests.faults.witness import Witness
 from tests.faults.wrong_clock import OFFSET
 from tests.support.agent import NODE, Agent
 from tests.support.cli import FLEETPROF, after
@@ -27,23 +27,23 @@ from tools import host
 from tools.localcluster import gateway
 from tools.localcluster.cluster import Cluster
 
-WITNESS = "witness"
+POLICY = "rounds"
 KINDS = ("OnCPU", "OffCPU")
 PATIENCE_S = 300
 # So that only a lack of measurements stands between a policy and health.
 _ANY_COST = {"maxCPUTax": "100%", "maxTargetSlowdown": "100%", "maxDropRate": "100%"}
 
 
-class Stage:
+class Testbed:
     @classmethod
     @contextlib.contextmanager
     def built(cls, *operator_flags):
         with contextlib.ExitStack() as stack:
-            stage = cls(stack, operator_flags)
+            testbed = cls(stack, operator_flags)
             try:
-                yield stage
+                yield testbed
             except BaseException:
-                stage.print_logs()
+                testbed.print_logs()
                 raise
 
     def __init__(self, stack, operator_flags):
@@ -53,11 +53,11 @@ class Stage:
         self.yard = stack.enter_context(Yard())
         self.cluster = cluster = stack.enter_context(Cluster.temporary())
         self.client = Client(cluster)
-        self.witness = Witness(self.yard, "app/witness", cluster.folder)
+        self.workload = RoundsWorkload(self.yard, "app/rounds", cluster.folder)
         self._clock_file, self._offsets_ns = cluster.folder / "clock-offset", {0}
         self._clock_file.write_bytes(OFFSET.pack(0))
         self._wall_s = time.time() - time.monotonic()
-        self._witness_uid = None
+        self._policy_uid = None
 
         cluster.add_node(NODE)
         self.api = stack.enter_context(FaultyApi(cluster, cluster.folder))
@@ -69,7 +69,7 @@ class Stage:
         stack.enter_context(self.client.watching(POLICIES, self._on_policy))
         stack.enter_context(self.client.watching(NODES, self._on_node))
         gateway.publish(cluster)
-        self._witness_uid = self.client.apply(self.witness_policy())["metadata"]["uid"]
+        self._policy_uid = self.client.apply(self.main_policy())["metadata"]["uid"]
         for daemon in (self.operator, self.agent):
             stack.callback(daemon.kill)
             daemon.launch()
@@ -106,14 +106,14 @@ class Stage:
         }
         return manifest(name, spec | more)
 
-    def witness_policy(self, **settings):
-        return self.policy(WITNESS, HZ, profiles=KINDS, **settings)
+    def main_policy(self, **settings):
+        return self.policy(POLICY, HZ, profiles=KINDS, **settings)
 
     def wait_until_sampling(self):
         def is_sampling():
             assert self.agent.pid, "the agent has exited"
             is_up = self.agent.probe("/readyz")[0] == 200
-            return is_up and self.agent.metric("policy_state", policy=WITNESS, state="Profiling")
+            return is_up and self.agent.metric("policy_state", policy=POLICY, state="Profiling")
 
         wait_for(is_sampling, PATIENCE_S, "the agent to sample")
         self.history.sampling.append(Span(time.monotonic(), math.inf))
@@ -139,7 +139,7 @@ class Stage:
         """Adds to the history the node's answer for the last `age_s`, or for the whole run."""
         asked_s = time.monotonic()
         age_s = age_s or asked_s - self.started_s + 30
-        reply = self.client.fetch(WITNESS, kind, age_s)
+        reply = self.client.fetch(POLICY, kind, age_s)
         # Its ages count back from a reading of its clock, which may have been wrong.
         readings_s = [(reply.end.clock_ns - ns) / 1e9 - self._wall_s for ns in {*self._offsets_ns}]
         heard_s = min(readings_s, key=lambda each: abs(each - asked_s))
@@ -150,7 +150,7 @@ class Stage:
         by_round, dropped = {}, 0
         if reply.profile:
             profile = decode(io.BytesIO(reply.profile), "the answer")
-            by_round, dropped = self.witness.by_round(profile), profile.ledger.dropped
+            by_round, dropped = self.workload.by_round(profile), profile.ledger.dropped
         # A request's time of creation is rounded down to a second.
         span = Span(max(heard_s - age_s, self.started_s), asked_s - 1)
         answer = Answer(kind, span, by_round, dropped, gaps, time.monotonic())
@@ -169,8 +169,8 @@ class Stage:
     def _on_node(self, node):
         status = node.get("status", {})
         # An entry has no UID, and the other policies' names are used again.
-        for entry in (each for each in status.get("policies", ()) if each["name"] == WITNESS):
-            self._note(f"pn/{NODE}", status, self._witness_uid, entry["generation"], entry)
+        for entry in (each for each in status.get("policies", ()) if each["name"] == POLICY):
+            self._note(f"pn/{NODE}", status, self._policy_uid, entry["generation"], entry)
 
     def _note(self, where, status, uid, generation, holder):
         judged_s = datetime.fromisoformat(status["measuredAt"]).timestamp() - self._wall_s

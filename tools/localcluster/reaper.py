@@ -1,6 +1,6 @@
 """The process that holds a sandbox's network namespace, and clears up after it.
 
-The namespace has no name and no mount, so it ends with its last process. The keeper waits for
+The namespace has no name and no mount, so it ends with its last process. The reaper waits for
 SIGTERM or for its owner to die, however that comes about. Then it kills whatever still runs in
 the namespace, and removes the sandbox's cgroups and, if it had an owner, its folder.
 """
@@ -48,10 +48,10 @@ def _try_to_remove(cgroup: Path) -> bool:
     return not cgroup.exists()
 
 
-def _keep(folder: Path, owner: int | None, host_namespace: str) -> None:
+def _reap(folder: Path, owner: int | None, host_namespace: str) -> None:
     namespace = os.readlink("/proc/self/ns/net")
     if namespace == host_namespace:
-        sys.exit("the keeper must be started in a new network namespace")
+        sys.exit("the reaper must be started in a new network namespace")
 
     signalled, wake = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(wake)
@@ -73,7 +73,7 @@ def _keep(folder: Path, owner: int | None, host_namespace: str) -> None:
 
 if __name__ == "__main__":
     parent = os.getppid()
-    _keep(
+    _reap(
         Path(sys.argv[1]),
         owner=int(sys.argv[2]) if sys.argv[2:] else None,
         host_namespace=os.readlink(f"/proc/{parent}/ns/net"),

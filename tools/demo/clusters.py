@@ -11,7 +11,7 @@ import click
 
 from fleetprof.errors import FleetprofError
 from tools import host
-from tools.images.product import build_image
+from tools.images.containerfile import build_image
 from tools.localcluster import release
 from tools.localcluster.cluster import Cluster
 from tools.localcluster.daemons import FLEETPROF, agent_state_folder, node_name, start_fleetprof
@@ -21,7 +21,7 @@ _SHOP = "examples/shop/deployments.yaml"
 
 
 @dataclass(frozen=True)
-class Stage:
+class Demo:
     """A cluster with fleetprof, and a checkout service that keeps one CPU busy."""
 
     cluster: Cluster
@@ -52,7 +52,7 @@ def fleetprof(cluster: Cluster, *args: str) -> str:
 
 
 @contextlib.contextmanager
-def on_kubelets() -> Iterator[Stage]:
+def on_kubelets() -> Iterator[Demo]:
     step("Building the image from the Containerfile. The first time takes a few minutes")
     image = build_image()
     step("Starting a control plane and two kubelets, in namespaces of their own")
@@ -69,11 +69,11 @@ def on_kubelets() -> Iterator[Stage]:
         kubectl(cluster, "get", "pods", "--namespace=shop", "--show-labels")
         target = "{pods: {namespaces: [shop], selector: {matchLabels: {app: checkout}}}}"
         folders = [release.profiles_folder(node) for node in cluster.nodes]
-        yield Stage(cluster, target, folders, ("deploy/checkout", "-n", "shop"))
+        yield Demo(cluster, target, folders, ("deploy/checkout", "-n", "shop"))
 
 
 @contextlib.contextmanager
-def on_this_host() -> Iterator[Stage]:
+def on_this_host() -> Iterator[Demo]:
     mount = host.cgroup2_mount()
     if not mount:
         raise FleetprofError("cgroup v2 is not mounted; Debian 12 and 13 mount it by default")
@@ -89,7 +89,7 @@ def on_this_host() -> Iterator[Stage]:
         step(f"Starting the operator, and an agent for this host as the node {node_name()}")
         start_fleetprof(cluster, cgroup_root)
         profiles = agent_state_folder(cluster) / "v1" / "profiles"
-        yield Stage(cluster, f"{{cgroups: [{cgroup}]}}", [profiles])
+        yield Demo(cluster, f"{{cgroups: [{cgroup}]}}", [profiles])
 
 
 def _start_workload(cluster: Cluster, cgroup: Path) -> None:
