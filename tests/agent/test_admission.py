@@ -10,7 +10,7 @@ from fleetprof_agent.engine.admission import DesiredSampling, NodeCapacity, admi
 from fleetprof_agent.engine.growth import Size
 from fleetprof_agent.system.host import Limits, parse_cpu_list
 from fleetprof_agent.targets.resolver import Resolved
-from tests.support.rig import spec
+from tests.support.engine import spec
 
 LIMITS = Limits(cpus=(0, 1, 4, 5), max_sample_rate_hz=100_000, max_stack=127)
 EVERYTHING = Resolved(everything=True)

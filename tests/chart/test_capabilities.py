@@ -19,9 +19,9 @@ from tests.support.capabilities import (
     without,
 )
 from tests.support.cli import fleetprof
-from tests.support.rig import spec
+from tests.support.engine import spec
 from tests.support.waiting import wait_for
-from tests.support.workloads import Yard
+from tests.support.workloads import Workloads
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 USER_FUNCTION, KERNEL_FUNCTION = "main", "vfs_read"
@@ -64,8 +64,8 @@ def _where_sys_admin_is_not_needed():
 
 @pytest.fixture(scope="module")
 def stranger():
-    with Yard() as yard:
-        yield start_a_stranger(yard)
+    with Workloads() as workloads:
+        yield start_a_stranger(workloads)
 
 
 def test_they_name_another_users_deleted_binary_and_the_kernel(stranger, tmp_path):

@@ -9,7 +9,7 @@ from fleetprof.profiles.pprof import read_profile
 from tests.support import not_emulated
 from tests.support.cli import after, fleetprof
 from tests.support.cpu_time import CpuTime, stolen_so_far_s
-from tests.support.rig import by_leaf, counts_of, names
+from tests.support.engine import by_leaf, counts_of, names
 from tests.support.workloads import built
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
@@ -46,8 +46,8 @@ def test_doctor_finds_this_host_healthy():
     assert (code, findings) == (0, {})
 
 
-def test_without_privileges_the_cause_and_remedy_are_named(yard, tmp_path):
-    result = fleetprof("record", "--cgroup", yard.root, "--out", tmp_path, under=NO_PRIVILEGES)
+def test_without_privileges_the_cause_and_remedy_are_named(workloads, tmp_path):
+    result = fleetprof("record", "--cgroup", workloads.root, "--out", tmp_path, under=NO_PRIVILEGES)
     assert result.returncode == 1
     assert "Run as root" in result.stderr
     code, findings = doctor(NO_PRIVILEGES)
@@ -74,13 +74,13 @@ def test_without_btf_sampling_goes_on_and_the_depth_in_force_is_reported(tmp_pat
     assert "OffCPU needs the kernel's BTF" in findings["off-CPU"]["detail"]
 
 
-def test_without_cgroup_v2_pids_work_and_cgroups_are_refused(yard, tmp_path):
-    unmounted = after(f"umount --lazy {yard.tree.mount}")
+def test_without_cgroup_v2_pids_work_and_cgroups_are_refused(workloads, tmp_path):
+    unmounted = after(f"umount --lazy {workloads.tree.mount}")
     _, counts, said = record(tmp_path, unmounted)
     assert by_leaf(counts)["sixty"] > 200
     assert "children are not followed" in said
 
-    refused = fleetprof("record", "--cgroup", yard.root, "--out", tmp_path, under=unmounted)
+    refused = fleetprof("record", "--cgroup", workloads.root, "--out", tmp_path, under=unmounted)
     assert refused.returncode == 1
     assert "No cgroup v2 hierarchy is mounted" in refused.stderr
 
@@ -126,28 +126,39 @@ def test_in_its_own_pid_namespace_record_gets_the_pids_that_it_sees(tmp_path):
     assert (hottest.pid, names(hottest)[0]) == (2, "sixty")
 
 
-def test_targets_that_a_pid_namespace_hides_are_refused(yard, tmp_path):
-    yard.start("app", "split")
-    result = fleetprof("record", "--cgroup", yard.path("app"), "--out", tmp_path, under=OWN_PIDS)
+def test_targets_that_a_pid_namespace_hides_are_refused(workloads, tmp_path):
+    workloads.start("app", "split")
+    result = fleetprof(
+        "record", "--cgroup", workloads.path("app"), "--out", tmp_path, under=OWN_PIDS
+    )
     assert result.returncode == 1
     assert "hostPID" in result.stderr
-    assert doctor(OWN_PIDS, "--cgroup-root", yard.root)[1]["targets"]["result"] == "failed"
+    assert doctor(OWN_PIDS, "--cgroup-root", workloads.root)[1]["targets"]["result"] == "failed"
 
 
-def test_a_proc_of_another_pid_namespace_is_refused(yard, tmp_path):
+def test_a_proc_of_another_pid_namespace_is_refused(workloads, tmp_path):
     under = ("unshare", "--pid", "--fork")
-    result = fleetprof("record", "--cgroup", yard.root, "--out", tmp_path, under=under)
+    result = fleetprof("record", "--cgroup", workloads.root, "--out", tmp_path, under=under)
     assert result.returncode == 1
     assert "/proc shows another PID namespace" in result.stderr
 
 
 @pytest.mark.alone
-def test_a_cgroup_namespace_works_with_the_hosts_mount_and_is_refused_without(yard, tmp_path):
-    mount = yard.tree.mount
-    enter = after(f"echo $$ > {yard.tree.folder(yard.cgroup('agent'))}/cgroup.procs")
+def test_a_cgroup_namespace_works_with_the_hosts_mount_and_is_refused_without(workloads, tmp_path):
+    mount = workloads.tree.mount
+    enter = after(f"echo $$ > {workloads.tree.folder(workloads.cgroup('agent'))}/cgroup.procs")
     hosts_mount = (*enter, "unshare", "--cgroup")
-    yard.start("app", "split")
-    flags = ("--cgroup", yard.path("app"), "--hz", 997, "--duration", "500ms", "--out", tmp_path)
+    workloads.start("app", "split")
+    flags = (
+        "--cgroup",
+        workloads.path("app"),
+        "--hz",
+        997,
+        "--duration",
+        "500ms",
+        "--out",
+        tmp_path,
+    )
     fleetprof("record", *flags, under=hosts_mount)
     assert by_leaf(counts_of(read_profile(tmp_path / "profile.oncpu.pb.gz")))["sixty"] > 20
 

@@ -8,8 +8,8 @@ from fleetprof.profiles.pprof import read_profile
 from tests.support import not_emulated
 from tests.support.cli import FLEETPROF, fleetprof
 from tests.support.cpu_time import CpuTime, stolen_so_far_s
+from tests.support.engine import by_leaf, by_pid, counts_of, spec
 from tests.support.policies import conditions, manifest
-from tests.support.rig import by_leaf, by_pid, counts_of, spec
 from tests.support.unwinding import bearable
 from tests.support.workloads import built
 
@@ -37,9 +37,9 @@ def start(*arguments):
 
 @pytest.mark.bpf
 @not_emulated.TICK_RATE
-def test_a_command_is_profiled_with_its_children_and_leaves_no_cgroup(yard, tmp_path):
+def test_a_command_is_profiled_with_its_children_and_leaves_no_cgroup(workloads, tmp_path):
     script = f"{built('shapes')} split 0 1; echo done"
-    flags = ("--hz", 499, "--out", tmp_path, "--cgroup-root", yard.root)
+    flags = ("--hz", 499, "--out", tmp_path, "--cgroup-root", workloads.root)
     stolen_before_s = stolen_so_far_s()
     result = fleetprof("record", *flags, "--", "sh", "-c", script)
     cpu_s = CpuTime(1, stolen_so_far_s() - stolen_before_s)
@@ -49,18 +49,18 @@ def test_a_command_is_profiled_with_its_children_and_leaves_no_cgroup(yard, tmp_
     assert result.returncode == (3 if conditions(status)["OverBudget"]["status"] == "True" else 0)
     assert status["samples"]["recorded"] == counts.total() == cpu_s.ticks(499, rel=0.1)
     assert by_leaf(counts).most_common(1)[0][0] == "sixty"
-    assert not [path for path in yard.tree.folder(yard.root).iterdir() if path.is_dir()]
+    assert not [path for path in workloads.tree.folder(workloads.root).iterdir() if path.is_dir()]
 
 
 @pytest.mark.bpf
 @not_emulated.TICK_RATE
-def test_the_status_covers_the_whole_run_and_a_signal_ends_it_well(yard, tmp_path):
+def test_the_status_covers_the_whole_run_and_a_signal_ends_it_well(workloads, tmp_path):
     name = "n" * 253
     elsewhere = {"nodeNames": ["another-node"], **GENEROUS}
-    path = f"/sys/fs/cgroup{yard.cgroup('app')}/"
+    path = f"/sys/fs/cgroup{workloads.cgroup('app')}/"
     policies = write_policies(tmp_path, **{name: spec(cgroups=[path], more=elsewhere)})
     with start("-f", policies, "--out", tmp_path) as process:
-        cpu_s = yard.start("app", "split", 0, 8).finish()
+        cpu_s = workloads.start("app", "split", 0, 8).finish()
         process.send_signal(signal.SIGINT)
         assert process.wait() == 0
 
@@ -73,14 +73,14 @@ def test_the_status_covers_the_whole_run_and_a_signal_ends_it_well(yard, tmp_pat
 
 
 @pytest.mark.bpf
-def test_drops_are_flagged_and_report_refuses_that_profile(yard, tmp_path):
-    target = {"cgroups": [yard.cgroup("app")], "more": GENEROUS}
+def test_drops_are_flagged_and_report_refuses_that_profile(workloads, tmp_path):
+    target = {"cgroups": [workloads.cgroup("app")], "more": GENEROUS}
     policies = write_policies(
         tmp_path,
         small=spec(bearable(), collection={"maxStacks": 8, "autoGrow": False}, **target),
         roomy=spec(bearable(), **target),
     )
-    yard.start("app", "many", 20)
+    workloads.start("app", "many", 20)
     result = fleetprof("record", "-f", policies, "--duration", "1500ms", "--out", tmp_path)
 
     assert result.returncode == 3
@@ -93,8 +93,8 @@ def test_drops_are_flagged_and_report_refuses_that_profile(yard, tmp_path):
 
 
 @pytest.mark.bpf
-def test_a_recording_of_a_pid_ends_when_it_exits(yard, tmp_path):
-    target = yard.hold("app", built("shapes"), "split", 0, 1)
+def test_a_recording_of_a_pid_ends_when_it_exits(workloads, tmp_path):
+    target = workloads.hold("app", built("shapes"), "split", 0, 1)
     with start("--pid", target.pid, "--name", "mine", "--out", tmp_path) as process:
         target.go().finish()
         process.wait()
@@ -106,20 +106,22 @@ def test_a_recording_of_a_pid_ends_when_it_exits(yard, tmp_path):
 
 @pytest.mark.bpf
 @not_emulated.TICK_COST
-def test_a_policy_ends_with_its_duration_and_a_missing_target_is_said(yard, tmp_path):
+def test_a_policy_ends_with_its_duration_and_a_missing_target_is_said(workloads, tmp_path):
     brief = {"duration": "1s", **GENEROUS}
     policies = write_policies(
         tmp_path,
-        brief=spec(cgroups=[yard.cgroup("app")], more=brief),
-        absent=spec(cgroups=[yard.path("absent")], more=brief),
+        brief=spec(cgroups=[workloads.cgroup("app")], more=brief),
+        absent=spec(cgroups=[workloads.path("absent")], more=brief),
     )
-    yard.start("app", "split")
+    workloads.start("app", "split")
     result = fleetprof("record", "-f", policies, "--out", tmp_path)
 
     assert result.returncode == 0
     assert 0 < results(tmp_path, "brief")[1].total() < 1500
     assert "Zero targets so far" in result.stderr
-    assert yard.path("absent") in conditions(results(tmp_path, "absent")[0])["Ready"]["message"]
+    assert (
+        workloads.path("absent") in conditions(results(tmp_path, "absent")[0])["Ready"]["message"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -156,17 +158,19 @@ def test_bad_input_gets_one_message_and_exit_code_2(arguments, words, tmp_path):
 @pytest.mark.bpf
 @pytest.mark.shares
 @pytest.mark.not_emulated("needs the worker, and the guest is given its tables ready made")
-def test_the_worker_that_builds_tables_starts_before_the_command(yard, tmp_path):
+def test_the_worker_that_builds_tables_starts_before_the_command(workloads, tmp_path):
     """At 1 Hz, no sample has asked for a table yet."""
     siblings = "for pid in $(cat /proc/$PPID/task/*/children); do cat /proc/$pid/cmdline; done"
-    flags = ("--hz", 1, "--cgroup-root", yard.root, "--out", tmp_path)
+    flags = ("--hz", 1, "--cgroup-root", workloads.root, "--out", tmp_path)
     assert "preparation.worker" in fleetprof("record", *flags, "--", "sh", "-c", siblings).stdout
 
 
 @pytest.mark.bpf
 @not_emulated.TICK_COST
-def test_a_blink_of_a_recording_is_not_judged_and_says_why_it_is_empty(yard, tmp_path):
-    result = fleetprof("record", "--cgroup", yard.root, "--duration", "100ms", "--out", tmp_path)
+def test_a_blink_of_a_recording_is_not_judged_and_says_why_it_is_empty(workloads, tmp_path):
+    result = fleetprof(
+        "record", "--cgroup", workloads.root, "--duration", "100ms", "--out", tmp_path
+    )
     assert result.returncode == 0
     assert "no tick found them on a CPU" in result.stderr
     assert conditions(results(tmp_path)[0])["OverBudget"]["status"] == "Unknown"
@@ -175,15 +179,15 @@ def test_a_blink_of_a_recording_is_not_judged_and_says_why_it_is_empty(yard, tmp
 
 @pytest.mark.bpf
 @not_emulated.TICK_COST
-def test_budget_actions_hold_in_a_recording_too(yard, tmp_path):
+def test_budget_actions_hold_in_a_recording_too(workloads, tmp_path):
     def acting(hz, action):
         budget = {"maxTargetSlowdown": "0.5%", "maxCPUTax": "100%", "action": action}
-        return spec(hz=hz, cgroups=[yard.cgroup("app")], more={"budget": budget})
+        return spec(hz=hz, cgroups=[workloads.cgroup("app")], more={"budget": budget})
 
     policies = write_policies(
         tmp_path, slowed=acting(4999, "Throttle"), ended=acting(3001, "Suspend")
     )
-    yard.start("app", "deep", 60)
+    workloads.start("app", "deep", 60)
     flags = ("--duration", "5s", "--max-node-tax", "100%", "--out", tmp_path)
     result = fleetprof("record", "-f", policies, *flags)
 
@@ -198,8 +202,8 @@ def test_budget_actions_hold_in_a_recording_too(yard, tmp_path):
 
 
 @pytest.mark.bpf
-def test_an_earlier_recording_is_kept(yard, tmp_path):
-    flags = ("--out", tmp_path, "--cgroup-root", yard.root, "--budget", "100%")
+def test_an_earlier_recording_is_kept(workloads, tmp_path):
+    flags = ("--out", tmp_path, "--cgroup-root", workloads.root, "--budget", "100%")
     (tmp_path / "profile.oncpu.pb.gz.old1").write_text("the oldest")
     fleetprof("record", *flags, "--", "true")
     first = {path.name: path.read_bytes() for path in tmp_path.glob("profile.*[zn]")}

@@ -14,12 +14,14 @@ EXAMPLE = Path(__file__).parents[2] / "examples/slow-requests.yaml"
 
 @pytest.mark.bpf
 @pytest.mark.shares
-def test_record_writes_both_kinds_and_report_finds_the_time_asleep(yard, tmp_path):
+def test_record_writes_both_kinds_and_report_finds_the_time_asleep(workloads, tmp_path):
     program, timed = built("sleepers"), tmp_path / "timed"
     flags = ("--profiles", "OnCPU,OffCPU", "--min-block", "2ms", "--budget", "100%")
     flags += ("--max-node-tax", "100%")
     command = (program, timed, program, "naps", 20, 10_000)
-    result = fleetprof("record", *flags, "--cgroup-root", yard.root, "-o", tmp_path, "--", *command)
+    result = fleetprof(
+        "record", *flags, "--cgroup-root", workloads.root, "-o", tmp_path, "--", *command
+    )
     assert result.returncode == 0, result.stderr
     assert "at 19 Hz and for blocks of 2ms or more" in result.stderr
     assert fleetprof("report", tmp_path / "profile.oncpu.pb.gz").returncode == 0
@@ -39,11 +41,13 @@ def test_record_writes_both_kinds_and_report_finds_the_time_asleep(yard, tmp_pat
 
 @pytest.mark.bpf
 @pytest.mark.shares
-def test_quality_weighs_stacks_by_their_time_as_the_profile_does(yard, tmp_path):
+def test_quality_weighs_stacks_by_their_time_as_the_profile_does(workloads, tmp_path):
     flags = ("--profiles", "OffCPU", "--budget", "100%", "--max-node-tax", "100%")
     # Its first waits come before its tables, and the later ones share a few stacks.
     command = ("/usr/bin/python3", "-Sc", "import time\nfor _ in range(300): time.sleep(0.01)")
-    result = fleetprof("record", *flags, "--cgroup-root", yard.root, "-o", tmp_path, "--", *command)
+    result = fleetprof(
+        "record", *flags, "--cgroup-root", workloads.root, "-o", tmp_path, "--", *command
+    )
     assert result.returncode in (0, 3), result.stderr  # A mere sleeper may be slowed by over 5%.
 
     folded = fleetprof("report", tmp_path / "profile.offcpu.pb.gz", "--format", "folded").stdout

@@ -12,6 +12,6 @@ def operator(empty):
 
 
 @pytest.fixture
-def agent(cluster, operator, yard, tmp_path):
-    with Agent(cluster, NODE, yard.root, tmp_path / "state") as running:
+def agent(cluster, operator, workloads, tmp_path):
+    with Agent(cluster, NODE, workloads.root, tmp_path / "state") as running:
         yield running

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support.cli import FLEETPROF
+from tests.support.engine import spec
 from tests.support.policies import apply_policy, conditions, wait_for_status
-from tests.support.rig import spec
 from tests.support.waiting import wait_for
 from tools import host
 
@@ -21,8 +21,8 @@ def status_command(cluster):
     return host.run(argv, check=False).returncode
 
 
-def test_throttled_names_both_rates_and_the_breach_is_kept(cluster, agent, yard):
-    yard.start("app", "deep", 30)
+def test_throttled_names_both_rates_and_the_breach_is_kept(cluster, agent, workloads):
+    workloads.start("app", "deep", 30)
     apply_policy(cluster, "p", **acting("Throttle"))
 
     status = wait_for_status(cluster, "p", Ready="True", Throttled="True", OverBudget="False")
@@ -38,12 +38,12 @@ def test_throttled_names_both_rates_and_the_breach_is_kept(cluster, agent, yard)
 
 
 def test_a_suspension_holds_with_the_operator_away_and_across_a_restart(
-    cluster, operator, agent, yard
+    cluster, operator, agent, workloads
 ):
     apply_policy(cluster, "p", **acting("Suspend"))
     wait_for_status(cluster, "p", Ready="True/Profiling")
     operator.kill()
-    yard.start("app", "deep", 30)
+    workloads.start("app", "deep", 30)
 
     def suspended():
         return agent.metric("policy_state", policy="p", state="BudgetSuspended")

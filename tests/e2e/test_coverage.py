@@ -6,21 +6,23 @@ import pytest
 
 from tests.support.agent import NODE, Agent
 from tests.support.cli import after, fleetprof
+from tests.support.engine import spec
 from tests.support.policies import apply_policy, conditions, wait_for_status
-from tests.support.rig import spec
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.bpf
 GENEROUS = {"budget": {"maxCPUTax": "50%"}}
 
 
-def test_a_read_only_disk_shows_in_conditions_status_and_metrics(cluster, operator, yard, tmp_path):
+def test_a_read_only_disk_shows_in_conditions_status_and_metrics(
+    cluster, operator, workloads, tmp_path
+):
     (state := tmp_path / "state").mkdir()
-    yard.start("app", "split")
+    workloads.start("app", "split")
     with Agent(
-        cluster, NODE, yard.root, state, after(f"mount --bind -o ro {state} {state}")
+        cluster, NODE, workloads.root, state, after(f"mount --bind -o ro {state} {state}")
     ) as agent:
-        apply_policy(cluster, "p", **spec(97, cgroups=[yard.path("app")], more=GENEROUS))
+        apply_policy(cluster, "p", **spec(97, cgroups=[workloads.path("app")], more=GENEROUS))
         status = wait_for_status(cluster, "p", SamplesDropped="True")
         dropped = conditions(status)["SamplesDropped"]
         assert (dropped["reason"], "is read-only" in dropped["message"]) == ("Unwritten", True)
@@ -36,13 +38,13 @@ def test_a_read_only_disk_shows_in_conditions_status_and_metrics(cluster, operat
 
 
 def test_a_restarted_agent_goes_on_alone_and_a_reinstalled_one_does_not(
-    cluster, operator, yard, tmp_path
+    cluster, operator, workloads, tmp_path
 ):
     """The tokens are the API server's own. Nothing listens where these agents dial."""
-    yard.start("app", "split")
+    workloads.start("app", "split")
     state, token = tmp_path / "state", tmp_path / "token"
-    with Agent(cluster, NODE, yard.root, state):
-        apply_policy(cluster, "p", **spec(cgroups=[yard.path("app")], more=GENEROUS))
+    with Agent(cluster, NODE, workloads.root, state):
+        apply_policy(cluster, "p", **spec(cgroups=[workloads.path("app")], more=GENEROUS))
         wait_for_status(cluster, "p", Ready="True")
     operator.stop()
     ca = cluster.folder / "pki" / "ca.crt"
@@ -50,7 +52,7 @@ def test_a_restarted_agent_goes_on_alone_and_a_reinstalled_one_does_not(
 
     def runs_it():
         token.write_text(cluster.kubectl("create", "token", "agents").stdout)
-        with Agent(cluster, NODE, yard.root, state, flags=flags) as agent:
+        with Agent(cluster, NODE, workloads.root, state, flags=flags) as agent:
             wait_for(lambda: agent.records("no operator; sampling goes on as assigned"))
             return [each["state"] for each in agent.records("policy changed")] == ["Profiling"]
 

@@ -10,12 +10,12 @@ import pytest
 from fleetprof.profiles.pprof import read_profile
 from tests.support.agent import NODE, Agent
 from tests.support.cli import fleetprof
+from tests.support.engine import counts_of, names, spec
 from tests.support.export_rules import totals
 from tests.support.exporting import config_file
 from tests.support.policies import apply_policy, conditions, events, wait_for_status
 from tests.support.receivers import PROTOCOLS, Refusal, receiver
 from tests.support.relay import Relay
-from tests.support.rig import counts_of, names, spec
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
@@ -54,7 +54,7 @@ def sent(far, policy):
 
 
 def test_exports_arrive_a_refusal_shows_and_clears_and_sigterm_flushes(
-    cluster, operator, receivers, yard, tmp_path
+    cluster, operator, receivers, workloads, tmp_path
 ):
     grpc, http, pyroscope = receivers
     (secret := tmp_path / "secret").mkdir()
@@ -67,14 +67,14 @@ def test_exports_arrive_a_refusal_shows_and_clears_and_sigterm_flushes(
         pyroscope.destination(timeout="2m"),
         flushTimeout="25s",
     )
-    yard.start("web", "bursts")
-    yard.start("batch", "bursts")
-    apply_policy(cluster, "often", **spec(cgroups=[yard.path("web")]))
-    rare = spec(cgroups=[yard.path("batch")], collection={"interval": "5m"})
+    workloads.start("web", "bursts")
+    workloads.start("batch", "bursts")
+    apply_policy(cluster, "often", **spec(cgroups=[workloads.path("web")]))
+    rare = spec(cgroups=[workloads.path("batch")], collection={"interval": "5m"})
     apply_policy(cluster, "rare", **rare)
 
     flags = ("--export-config", config, "--log-level=debug")
-    with Agent(cluster, NODE, yard.root, tmp_path / "state", flags=flags) as agent:
+    with Agent(cluster, NODE, workloads.root, tmp_path / "state", flags=flags) as agent:
         status = wait_for_status(cluster, "often", Ready="True", ExportFailed="True/Unauthorized")
         message = conditions(status)["ExportFailed"]["message"]
         assert f"{NODE} holds profiles back " in message

@@ -11,6 +11,7 @@ from fleetprof.profiles.pprof import read_profile
 from fleetprof_agent.bpfload.libbpf import library
 from tests.support.agent import NODE, Agent
 from tests.support.cli import fleetprof
+from tests.support.engine import by_leaf, by_pid, counts_of, descriptors, spec
 from tests.support.policies import (
     apply_policy,
     conditions,
@@ -19,7 +20,6 @@ from tests.support.policies import (
     profiling_node,
     wait_for_status,
 )
-from tests.support.rig import by_leaf, by_pid, counts_of, descriptors, spec
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.bpf
@@ -41,9 +41,9 @@ def bpf_program_ids(pid):
     return {int(line.split()[1]) for line in lines if line.startswith("prog_id:")}
 
 
-def test_a_costly_policy_is_flagged_until_its_rate_is_lowered(cluster, agent, yard):
-    yard.start("app", "deep", 100)
-    target = {"cgroups": [yard.path("app")], "more": {"budget": {"maxCPUTax": "1%"}}}
+def test_a_costly_policy_is_flagged_until_its_rate_is_lowered(cluster, agent, workloads):
+    workloads.start("app", "deep", 100)
+    target = {"cgroups": [workloads.path("app")], "more": {"budget": {"maxCPUTax": "1%"}}}
     apply_policy(cluster, "cheap", **spec(hz=19, **target))
     apply_policy(cluster, "costly", **spec(hz=9973, depth=128, **target))
 
@@ -75,8 +75,8 @@ def test_a_costly_policy_is_flagged_until_its_rate_is_lowered(cluster, agent, ya
     wait_for(lambda: timers(agent) == 0, what="the timers to close")
 
 
-def test_too_few_stacks_turn_samples_dropped_true_and_room_clears_it(cluster, agent, yard):
-    yard.start("app", "many", 20)
+def test_too_few_stacks_turn_samples_dropped_true_and_room_clears_it(cluster, agent, workloads):
+    workloads.start("app", "many", 20)
     apply_policy(
         cluster,
         "p",
@@ -95,8 +95,8 @@ def test_too_few_stacks_turn_samples_dropped_true_and_room_clears_it(cluster, ag
     assert fleetprof("report", wait_for_new_profile(agent, "p")).returncode == 0
 
 
-def test_a_killed_agent_turns_unknown_and_leaves_nothing_in_the_kernel(cluster, agent, yard):
-    yard.start("app", "split")
+def test_a_killed_agent_turns_unknown_and_leaves_nothing_in_the_kernel(cluster, agent, workloads):
+    workloads.start("app", "split")
     apply_policy(cluster, "p", **spec(hz=97, all=True, more=GENEROUS))
     wait_for_status(cluster, "p", OverBudget="False")
     programs = bpf_program_ids(agent.pid)
@@ -121,9 +121,9 @@ def is_loaded(program_id):
 
 
 def test_with_the_operator_killed_sampling_goes_on_even_across_an_agent_restart(
-    cluster, operator, agent, yard
+    cluster, operator, agent, workloads
 ):
-    target = yard.start("app", "split")
+    target = workloads.start("app", "split")
     by_name = {"nodeNames": [NODE], **GENEROUS}
     apply_policy(cluster, "lasting", **spec(hz=97, pids=[target.pid], more=by_name))
     apply_policy(cluster, "brief", **spec(hz=53, all=True, more={"duration": "8s", **GENEROUS}))
@@ -146,8 +146,8 @@ def test_with_the_operator_killed_sampling_goes_on_even_across_an_agent_restart(
     wait_for_status(cluster, "brief", Ready="True/Expired")
 
 
-def test_labels_suspension_and_bad_edits(cluster, agent, yard):
-    yard.start("app", "split")
+def test_labels_suspension_and_bad_edits(cluster, agent, workloads):
+    workloads.start("app", "split")
     selecting = {"nodeSelector": {"matchLabels": {"pool": "web"}}, **GENEROUS}
     apply_policy(cluster, "p", **spec(all=True, more=selecting))
     wait_for_status(cluster, "p", Ready="True/Profiling")
@@ -166,10 +166,10 @@ def test_labels_suspension_and_bad_edits(cluster, agent, yard):
     assert timers(agent) == 0
 
 
-def test_sigterm_writes_the_open_interval_and_every_log_line_is_json(cluster, agent, yard):
+def test_sigterm_writes_the_open_interval_and_every_log_line_is_json(cluster, agent, workloads):
     apply_policy(cluster, "p", **spec(all=True, collection={"interval": "5m"}))
     wait_for_status(cluster, "p", Ready="True")
-    cpu_s = yard.start("app", "split", 0, 1).finish()
+    cpu_s = workloads.start("app", "split", 0, 1).finish()
     assert agent.probe("/healthz")[0] == 200
 
     os.kill(agent.pid, signal.SIGTERM)
@@ -180,9 +180,9 @@ def test_sigterm_writes_the_open_interval_and_every_log_line_is_json(cluster, ag
     assert [json.loads(line) for line in agent.log.splitlines()][-1]["message"] == "agent stopped"
 
 
-def test_an_agent_without_privileges_stays_up_and_says_why(cluster, operator, yard, tmp_path):
+def test_an_agent_without_privileges_stays_up_and_says_why(cluster, operator, workloads, tmp_path):
     under = ("setpriv", "--bounding-set", "-bpf,-perfmon,-sys_admin")
-    with Agent(cluster, NODE, yard.root, tmp_path, under=under) as agent:
+    with Agent(cluster, NODE, workloads.root, tmp_path, under=under) as agent:
         apply_policy(cluster, "p", **spec(all=True))
         status = wait_for_status(cluster, "p", Ready="False/NoPrivileges", OverBudget="Unknown")
         assert "CAP_BPF" in conditions(status)["Ready"]["message"]

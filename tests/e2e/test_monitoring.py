@@ -9,12 +9,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.agent import Agent
 from tests.support.cli import fleetprof
+from tests.support.engine import spec
 from tests.support.exporting import config_file
 from tests.support.operator import Operator
 from tests.support.policies import apply_policy, wait_for_status
-from tests.support.rig import spec
 from tests.support.waiting import wait_for
-from tests.support.workloads import Yard
+from tests.support.workloads import Workloads
 from tools import host
 from tools.promtool import find_promtool
 
@@ -35,17 +35,17 @@ def daemons(cluster, tmp_path_factory):
     nobody = {"name": "otel", "protocol": "otlp-http", "endpoint": "http://127.0.0.1:4318"}
     flags = ("--export-config", config_file(state, nobody, flushTimeout="1s"))
     with (
-        Yard() as yard,
+        Workloads() as workloads,
         Operator(cluster) as operator,
-        Agent(cluster, NODE, yard.root, state, flags=flags) as agent,
+        Agent(cluster, NODE, workloads.root, state, flags=flags) as agent,
     ):
-        yard.start("app", "deep", 30)
+        workloads.start("app", "deep", 30)
         for name, budget in (("cheap", "50%"), ("held", "0.001%")):
             more = {
                 "budget": {"maxCPUTax": budget, "maxTargetSlowdown": "90%", "maxDropRate": "90%"}
             }
             more["budget"]["action"], more["priority"] = "Throttle", int(name == "cheap")
-            apply_policy(cluster, name, **spec(hz=97, cgroups=[yard.path("app")], more=more))
+            apply_policy(cluster, name, **spec(hz=97, cgroups=[workloads.path("app")], more=more))
         wait_for_status(cluster, "held", lambda status: "lastBreach" in status, Throttled="True")
         yield operator, agent
     cluster.reset()

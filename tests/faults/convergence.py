@@ -9,7 +9,7 @@ from tests.faults.client import NODES, POLICIES
 from tests.faults.invariants import violations
 from tests.faults.testbed import KINDS, PATIENCE_S, verdicts_of
 from tests.support.agent import NODE
-from tests.support.rig import descriptors
+from tests.support.engine import descriptors
 from tests.support.waiting import wait_for
 
 CPUS = os.sysconf("SC_NPROCESSORS_ONLN")

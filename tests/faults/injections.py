@@ -128,7 +128,7 @@ def fill_disk(testbed, _, lasts_s):
 def fork_storm(testbed, _, lasts_s):
     """Hundreds of processes that live for a millisecond, among the main policy's targets."""
     script = f"for _ in $(seq {round(200 * lasts_s)}); do /bin/true; done"
-    storms = [testbed.yard.hold("app/storm", "sh", "-ec", script).go() for _ in range(2)]
+    storms = [testbed.workloads.hold("app/storm", "sh", "-ec", script).go() for _ in range(2)]
     for storm in storms:
         storm.finish()
 

@@ -11,10 +11,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from tests.support.engine import spec
 from tests.support.live_node import Node
-from tests.support.rig import spec
 from tests.support.scripted_operator import ScriptedOperator
-from tests.support.workloads import Yard
+from tests.support.workloads import Workloads
 
 ROUNDS = 5
 
@@ -32,10 +32,16 @@ def restart(node):
 
 
 def main():
-    with ScriptedOperator() as operator, Yard() as yard, tempfile.TemporaryDirectory() as folder:
-        yard.start("busy", "bursts")
-        operator.assign(busy=spec(19, cgroups=[yard.path("busy")], collection={"interval": "10s"}))
-        node = Node(operator, yard, Path(folder))
+    with (
+        ScriptedOperator() as operator,
+        Workloads() as workloads,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        workloads.start("busy", "bursts")
+        operator.assign(
+            busy=spec(19, cgroups=[workloads.path("busy")], collection={"interval": "10s"})
+        )
+        node = Node(operator, workloads, Path(folder))
         try:
             node.wait_for_states(busy="Profiling")
             stops_s, gaps_s = zip(*(restart(node) for _ in range(ROUNDS)), strict=True)

@@ -13,13 +13,13 @@ _BITS = 20
 
 
 class RoundsWorkload:
-    def __init__(self, yard, cgroup, folder):
+    def __init__(self, workloads, cgroup, folder):
         self._log = folder / "rounds.log"
         self._log.touch()
         self._program = built("rounds", "-pie", "-fPIE")
         # Each CPU's timer has a phase of its own.
         cpu = max(os.sched_getaffinity(0))
-        self._pid = yard.hold(cgroup, self._program, self._log, cpu=cpu).go().pid
+        self._pid = workloads.hold(cgroup, self._program, self._log, cpu=cpu).go().pid
         with open(self._program, "rb") as file:
             symbols = ELFFile(file).get_section_by_name(".symtab")
             found = [symbols.get_symbol_by_name(name)[0] for name in ("zero", "one")]

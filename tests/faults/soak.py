@@ -14,7 +14,7 @@ from tests.faults.client import POLICIES
 from tests.faults.convergence import verdict
 from tests.faults.injections import EDITED, edit
 from tests.faults.testbed import KINDS, Testbed
-from tests.support.rig import descriptors
+from tests.support.engine import descriptors
 
 _STEP_S = 1.0
 
@@ -55,8 +55,8 @@ def growing(readings):
 def _churn(testbed, chance, step):
     script = "for _ in 1 2 3; do /bin/true; done; head -c 500k /dev/zero | cksum >/dev/null"
     cgroup = f"app/job-{step}"
-    testbed.yard.hold(cgroup, "sh", "-ec", script).go().finish()
-    os.rmdir(testbed.yard.tree.folder(testbed.yard.path(cgroup)))
+    testbed.workloads.hold(cgroup, "sh", "-ec", script).go().finish()
+    os.rmdir(testbed.workloads.tree.folder(testbed.workloads.path(cgroup)))
     if step % 60 == 0:  # So that every third has times with the same policies.
         testbed.client.apply(testbed.main_policy())
         for name in EDITED:

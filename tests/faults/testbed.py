@@ -22,7 +22,7 @@ from tests.support.faulty_api import FaultyApi
 from tests.support.operator import Operator
 from tests.support.policies import manifest
 from tests.support.waiting import wait_for
-from tests.support.workloads import Yard
+from tests.support.workloads import Workloads
 from tools import host
 from tools.localcluster import gateway
 from tools.localcluster.cluster import Cluster
@@ -50,10 +50,10 @@ class Testbed:
         self.history = History()
         self.statuses = {}
         """The policies by name, as the watch last saw them."""
-        self.yard = stack.enter_context(Yard())
+        self.workloads = stack.enter_context(Workloads())
         self.cluster = cluster = stack.enter_context(Cluster.temporary())
         self.client = Client(cluster)
-        self.workload = RoundsWorkload(self.yard, "app/rounds", cluster.folder)
+        self.workload = RoundsWorkload(self.workloads, "app/rounds", cluster.folder)
         self._clock_file, self._offsets_ns = cluster.folder / "clock-offset", {0}
         self._clock_file.write_bytes(OFFSET.pack(0))
         self._wall_s = time.time() - time.monotonic()
@@ -85,7 +85,7 @@ class Testbed:
         holder = self.cluster.process("disk").pid
         self.disk = Path(f"/proc/{holder}/root{state}")
         self.cluster.wait_until("disk", (self.disk / "mounted").exists)
-        agent = Agent(self.cluster, NODE, self.yard.root, state)
+        agent = Agent(self.cluster, NODE, self.workloads.root, state)
         agent.argv = [
             *("nsenter", f"--mount=/proc/{holder}/ns/mnt", f"--wd={host.CHECKOUT}", "--"),
             *(sys.executable, "-m", "tests.faults.wrong_clock", self._clock_file),
@@ -99,7 +99,7 @@ class Testbed:
 
     def policy(self, name, hz, depth=64, collection=None, **more):
         spec = {
-            "target": {"cgroups": [self.yard.path("app")]},
+            "target": {"cgroups": [self.workloads.path("app")]},
             "sampling": {"frequencyHz": hz, "stackDepth": depth},
             "collection": {"interval": f"{INTERVAL_S}s", **(collection or {})},
             "budget": _ANY_COST,

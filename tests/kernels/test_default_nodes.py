@@ -19,7 +19,7 @@ from tests.support.capabilities import (
     without,
 )
 from tests.support.cli import after, fleetprof
-from tests.support.rig import counts_of, names, spec
+from tests.support.engine import counts_of, names, spec
 from tests.support.settings import changed
 from tests.support.waiting import wait_for
 from tests.support.workloads import built
@@ -61,8 +61,10 @@ def test_sys_admin_is_kept_only_where_the_kernel_asks_for_it():
 
 
 @pytest.mark.slow
-def test_the_agent_samples_with_the_charts_capabilities_and_timers_opened_later(yard, tmp_path):
-    stranger = start_a_stranger(yard)
+def test_the_agent_samples_with_the_charts_capabilities_and_timers_opened_later(
+    workloads, tmp_path
+):
+    stranger = start_a_stranger(workloads)
     both = {"profiles": ["OnCPU", "OffCPU"]}
     with Agent(DEFAULTS, stranger, tmp_path) as agent:
         agent.operator.assign(first=spec(53, all=True))
@@ -74,8 +76,8 @@ def test_the_agent_samples_with_the_charts_capabilities_and_timers_opened_later(
 
 
 @pytest.mark.slow
-def test_without_sys_admin_nothing_is_sampled_and_with_it_all_is_named(yard, tmp_path):
-    stranger = start_a_stranger(yard)
+def test_without_sys_admin_nothing_is_sampled_and_with_it_all_is_named(workloads, tmp_path):
+    stranger = start_a_stranger(workloads)
     assert "The kernel refused" in record(stranger, without(), tmp_path)[1]
     assert {"main", "vfs_read"} <= record(stranger, DEFAULTS, tmp_path)[0]
 

@@ -12,8 +12,8 @@ pytestmark = pytest.mark.bpf
 HZ, LIMIT_HZ, CPU = 1999, 250, 1
 
 
-def test_the_time_for_which_a_timer_was_throttled_is_known(yard):
-    plan = plan_of(p=slot_for(yard.start("app", "split", cpu=CPU).pid, HZ))
+def test_the_time_for_which_a_timer_was_throttled_is_known(workloads):
+    plan = plan_of(p=slot_for(workloads.start("app", "split", cpu=CPU).pid, HZ))
     with bare_sampler() as sampler:
         sampler.swap(plan)
         time.sleep(0.5)

@@ -17,7 +17,7 @@ import yaml
 from fleetprof.profiles.pprof import read_profile
 from tests.support.chart import CHART
 from tests.support.cli import FLEETPROF, fleetprof
-from tests.support.rig import counts_of, names
+from tests.support.engine import counts_of, names
 from tests.support.scripted_operator import ScriptedOperator
 from tests.support.settings import changed
 from tests.support.waiting import wait_for
@@ -59,16 +59,16 @@ def held_by(status, field="CapPrm"):
     return frozenset(name for name, number in numbers if mask >> int(number) & 1)
 
 
-def start_a_stranger(yard):
+def start_a_stranger(workloads):
     """Another user's process that reads /dev/zero, from a private binary that is then deleted."""
     with tempfile.TemporaryDirectory() as folder:
         binary = Path(shutil.copy(built("shapes"), folder))
         for path in (folder, binary):
             shutil.chown(path, 4321, 4321)
         binary.chmod(0o700)
-        workload = yard.hold("stranger", *_STRANGER, binary, "kernel", 0, 600).go()
+        workload = workloads.hold("stranger", *_STRANGER, binary, "kernel", 0, 600).go()
         wait_for(lambda: Path(f"/proc/{workload.pid}/exe").resolve() == binary, 60)
-    return yard.path("stranger")
+    return workloads.path("stranger")
 
 
 def record(cgroup, capabilities, out, duration="1s"):

@@ -6,7 +6,7 @@ import subprocess
 from fleetprof.profiles.model import FrameKind
 from fleetprof_agent.control.capabilities import drop_unneeded
 from tests.support.emulation import accommodate
-from tests.support.rig import Rig, counts_of, names, spec
+from tests.support.engine import LiveEngine, counts_of, names, spec
 from tools import waiting
 
 _WORK = """
@@ -22,8 +22,8 @@ def _sample(pid):
     both = {"profiles": ["OnCPU", "OffCPU"]}
     pointers = spec(53, collection={"mode": "Stream"}, more=both, pids=[pid])
     pointers["sampling"]["unwind"] = "FramePointer"
-    with Rig(None, speaks_for_node=False) as rig:
-        rig.apply(tables=spec(53, more=both, pids=[pid]), pointers=pointers)
+    with LiveEngine(None, speaks_for_node=False) as engine:
+        engine.apply(tables=spec(53, more=both, pids=[pid]), pointers=pointers)
 
         def seen(profile, function, whole):
             return any(
@@ -32,11 +32,11 @@ def _sample(pid):
                 for stack in counts_of(profile)
             )
 
-        for profiles, function in ((rig.profiles, "work"), (rig.blocks, "rest")):
+        for profiles, function in ((engine.profiles, "work"), (engine.blocks, "rest")):
             for policy, whole in (("tables", True), ("pointers", False)):
                 wanted = (profiles[policy], function, whole)
-                rig.wait(lambda wanted=wanted: seen(*wanted), f"{function} in {policy}")
-        assert rig.snapshot.report.host.tick_cost_ns and rig.sampler.hook.call_cost.of_each(0)
+                engine.wait(lambda wanted=wanted: seen(*wanted), f"{function} in {policy}")
+        assert engine.snapshot.report.host.tick_cost_ns and engine.sampler.hook.call_cost.of_each(0)
 
 
 if __name__ == "__main__":

@@ -2,20 +2,20 @@
 
 import pytest
 
-from tests.support.rig import Rig
-from tests.support.workloads import Yard
+from tests.support.engine import LiveEngine
+from tests.support.workloads import Workloads
 
 
 @pytest.fixture
-def yard():
-    with Yard() as made:
+def workloads():
+    with Workloads() as made:
         yield made
 
 
 @pytest.fixture
-def rig(yard):
+def engine(workloads):
     """An engine that can sample nothing outside the test's own cgroup."""
-    with Rig(yard.root) as running:
+    with LiveEngine(workloads.root) as running:
         yield running
 
 

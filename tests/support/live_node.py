@@ -8,14 +8,14 @@ from pathlib import Path
 
 from fleetprof.profiles.pprof import read_profile
 from tests.support.cli import FLEETPROF
-from tests.support.rig import by_pid, counts_of, spec
+from tests.support.engine import by_pid, counts_of, spec
 from tests.support.waiting import wait_for
 from tests.support.window import fetch_order
 
 
 class Node:
-    def __init__(self, operator, yard, folder, under=()):
-        self.operator, self.yard, self.folder, self.under = operator, yard, folder, under
+    def __init__(self, operator, workloads, folder, under=()):
+        self.operator, self.workloads, self.folder, self.under = operator, workloads, folder, under
         self.start()
 
     def start(self):
@@ -27,7 +27,12 @@ class Node:
         argv = [
             *self.under,
             *("setpriv", "--pdeathsig", "KILL", *FLEETPROF, "agent", "--node-name", "node"),
-            *("--operator", f"127.0.0.1:{self.operator.port}", "--cgroup-root", self.yard.root),
+            *(
+                "--operator",
+                f"127.0.0.1:{self.operator.port}",
+                "--cgroup-root",
+                self.workloads.root,
+            ),
             *("--state-dir", self.folder / "state", "--metrics-address", "127.0.0.1:0"),
             *("--max-node-tax", "100%"),
         ]
@@ -40,7 +45,7 @@ class Node:
 
     def profile(self, name):
         """With an interval that does not end by itself. The witness gets the same ticks."""
-        target = [self.yard.cgroup(name)]
+        target = [self.workloads.cgroup(name)]
         slow = spec(97, cgroups=target, collection={"interval": "5m"})
         self.operator.assign(**{name: slow, "witness": spec(97, cgroups=target)})
         self.wait_for_states(**{name: "Profiling", "witness": "Profiling"})

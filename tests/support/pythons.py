@@ -11,7 +11,7 @@ import pytest
 
 from fleetprof.errors import FleetprofError
 from fleetprof.profiles.model import FrameKind
-from tests.support.rig import counts_of
+from tests.support.engine import counts_of
 from tests.support.workloads import SOURCES
 from tools.pythons import find_python
 
@@ -82,21 +82,21 @@ def share(counts, condition):
     return where(counts, condition).total() / counts.total()
 
 
-def probe_of(rig):
-    return rig._engine._profiler.kernel.sampler.python_probe
+def probe_of(engine):
+    return engine._engine._profiler.kernel.sampler.python_probe
 
 
-def gather(rig, policy, samples):
+def gather(engine, policy, samples):
     """That many samples at least, all taken after this call."""
     since_ns = time.time_ns()
 
     def counts():
-        return counts_of(rig.profiles[policy], since_ns)
+        return counts_of(engine.profiles[policy], since_ns)
 
-    rig.wait(lambda: counts().total() >= samples, f"{samples} samples")
+    engine.wait(lambda: counts().total() >= samples, f"{samples} samples")
     return counts()
 
 
-def wait_for_preparation(rig):
-    scheduler = rig._engine._profiler.kernel.sampler.scheduler
-    rig.wait(lambda: scheduler.is_idle, "the worker")
+def wait_for_preparation(engine):
+    scheduler = engine._engine._profiler.kernel.sampler.scheduler
+    engine.wait(lambda: scheduler.is_idle, "the worker")

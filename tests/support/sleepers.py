@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from fleetprof.profiles.model import INCOMPLETE, FrameKind
-from tests.support.rig import counts_of, names, spec
+from tests.support.engine import counts_of, names, spec
 from tests.support.workloads import built
 
 WITHOUT_FRAME_POINTERS = ("-fomit-frame-pointer",)
@@ -21,19 +21,19 @@ def off_cpu_spec(min_block="1ms", both=False, more=None, **settings):
 class Sleeper:
     """It naps in `warm_up` until `go`."""
 
-    def __init__(self, yard, cgroup, *shape, cpu=None, flags=WITHOUT_FRAME_POINTERS):
+    def __init__(self, workloads, cgroup, *shape, cpu=None, flags=WITHOUT_FRAME_POINTERS):
         program = built("sleepers", *flags)
         folder = tempfile.mkdtemp(dir=Path(program).parent)  # It goes with the program.
         self._output, self._gate = (Path(folder, name) for name in ("output", "go"))
         argv = (program, self._output, self._gate, *shape)
-        self.workload = yard.hold(cgroup, *argv, cpu=cpu)
+        self.workload = workloads.hold(cgroup, *argv, cpu=cpu)
         self.pid = self.workload.pid
 
-    def warm_up(self, rig, policy):
+    def warm_up(self, engine, policy):
         self.workload.go()
-        return self.wait_until_whole(rig, policy)
+        return self.wait_until_whole(engine, policy)
 
-    def wait_until_whole(self, rig, policy):
+    def wait_until_whole(self, engine, policy):
         """Until its unwind tables are in the kernel."""
 
         def is_whole(stack):
@@ -41,7 +41,7 @@ class Sleeper:
                 stack.pid == self.pid and "main" in names(stack) and INCOMPLETE not in stack.frames
             )
 
-        rig.wait(lambda: any(map(is_whole, counts_of(rig.blocks[policy]))), "a whole stack")
+        engine.wait(lambda: any(map(is_whole, counts_of(engine.blocks[policy]))), "a whole stack")
         return self
 
     def go(self):
@@ -57,15 +57,15 @@ class Sleeper:
         return self.lines()[0]
 
 
-def read_out(rig, *policies):
+def read_out(engine, *policies):
     """Waits until all that has happened so far is in these policies' profiles."""
     now_ns = time.time_ns()
 
     def has_passed(policy):
-        intervals = rig.blocks[policy].intervals
+        intervals = engine.blocks[policy].intervals
         return intervals and intervals[-1].start_ns + intervals[-1].duration_ns > now_ns
 
-    rig.wait(lambda: all(map(has_passed, policies)), "the next interval")
+    engine.wait(lambda: all(map(has_passed, policies)), "the next interval")
 
 
 def blocked_ns(profile, function, state=None, pid=None):

@@ -10,8 +10,8 @@ from unittest import mock
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED
 from fleetprof_agent.pipeline.writer import Writer
 from fleetprof_agent.unwind.stops import Stop
-from tests.support.rig import Rig, spec, tally
-from tests.support.workloads import Yard
+from tests.support.engine import LiveEngine, spec, tally
+from tests.support.workloads import Workloads
 
 most_hz = 10_000
 """Lowered in the guest, where a deep unwind can take as long as a fast timer's whole period."""
@@ -92,26 +92,28 @@ class Field(contextlib.ExitStack):
         self.enter_context(mock.patch.object(Writer, "submit", noting_stops))
         # However busy the machine is, no stack is to be written without its names.
         self.enter_context(mock.patch("fleetprof_agent.pipeline.writer._SYMBOL_WAIT_S", 1e5))
-        self.yard = self.enter_context(Yard())
-        self.rig = self.enter_context(Rig(self.yard.root, self._keep, **self._options))
+        self.workloads = self.enter_context(Workloads())
+        self.engine = self.enter_context(
+            LiveEngine(self.workloads.root, self._keep, **self._options)
+        )
         return self
 
     def _keep(self, name, interval):
         self._intervals[name].append((interval, self._stops.pop(id(interval))))
-        self.rig.keep(name, interval)
+        self.engine.keep(name, interval)
 
     @property
     def unwinder(self):
-        return self.rig._engine._profiler.kernel.sampler.unwinder
+        return self.engine._engine._profiler.kernel.sampler.unwinder
 
     def start(self, name, *argv):
-        workload = self.yard.hold(name, *argv)
+        workload = self.workloads.hold(name, *argv)
         # Several run at once, and the worker should not wait behind them all.
         os.setpriority(os.PRIO_PROCESS, workload.pid, 19)
         return workload.go()
 
     def end(self, name):
-        (self.yard.tree.folder(self.yard.path(name)) / "cgroup.kill").write_text("1")
+        (self.workloads.tree.folder(self.workloads.path(name)) / "cgroup.kill").write_text("1")
 
     def sampled(self, policy, process=None, after_loading=True):
         """From when some intervals have passed in which no stack waited for a table."""
@@ -133,7 +135,7 @@ class Field(contextlib.ExitStack):
         return found
 
     def wait(self, policy, count, **which):
-        self.rig.wait(
+        self.engine.wait(
             lambda: self.sampled(policy, **which).counts.total() >= count, f"samples of {policy}"
         )
         return self.sampled(policy, **which)
@@ -146,10 +148,12 @@ class Field(contextlib.ExitStack):
             for name in batch:
                 self._intervals.pop(name, None)
                 self.start(name, *commands[name])
-            paths = {name: [self.yard.path(name)] for name in batch}
-            self.rig.apply(**{name: unwinding(cgroups=paths[name], **settings) for name in batch})
+            paths = {name: [self.workloads.path(name)] for name in batch}
+            self.engine.apply(
+                **{name: unwinding(cgroups=paths[name], **settings) for name in batch}
+            )
             for name in batch:
                 results[name] = self.wait(name, count, process=process)
                 self.end(name)
-            self.rig.apply(**dict.fromkeys(batch))
+            self.engine.apply(**dict.fromkeys(batch))
         return results

@@ -63,7 +63,7 @@ class Workload:
         self._process.stdin.close()
 
 
-class Yard(contextlib.AbstractContextManager):
+class Workloads(contextlib.AbstractContextManager):
     """A cgroup, and whatever is started in it. All of it goes at the end."""
 
     def __init__(self):

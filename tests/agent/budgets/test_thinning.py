@@ -14,8 +14,8 @@ from fleetprof_agent.accounting.account import Account, BlockAccount, measuremen
 from fleetprof_agent.budgets.enforcer import BudgetEnforcer
 from fleetprof_agent.budgets.thinning import one_in
 from tests.support import not_emulated
+from tests.support.engine import LiveEngine
 from tests.support.not_emulated import TICK_COST
-from tests.support.rig import Rig
 from tests.support.sleepers import Sleeper, off_cpu_spec
 
 SECOND_NS, TICK_NS = 10**9, 10_000
@@ -69,45 +69,45 @@ def test_nothing_fits_where_the_hook_alone_is_over_the_budget():
     assert enforcer.block_cap.no_rate_fits
 
 
-def ping_pong(yard, cgroup):
-    sleeper = Sleeper(yard, cgroup, "pingpong", 10**6, cpu=max(os.sched_getaffinity(0)))
+def ping_pong(workloads, cgroup):
+    sleeper = Sleeper(workloads, cgroup, "pingpong", 10**6, cpu=max(os.sched_getaffinity(0)))
     os.setpriority(os.PRIO_PROCESS, sleeper.pid, -5)  # A slowdown needs CPU time to rest on.
     sleeper.go().workload.go()
     return sleeper
 
 
-def thinned(rig, name):
+def thinned(engine, name):
     def ready():
-        report = rig.report(name)
+        report = engine.report(name)
         return report.measurement.off_cpu.one_in == report.one_in > 1 and report
 
-    return rig.wait(ready, f"{name} to be thinned")
+    return engine.wait(ready, f"{name} to be thinned")
 
 
 @pytest.mark.bpf
 @TICK_COST
 @not_emulated.TICK_COST
-def test_a_ping_pong_is_flagged_then_thinned_with_weights_that_keep_its_time(yard):
+def test_a_ping_pong_is_flagged_then_thinned_with_weights_that_keep_its_time(workloads):
     def policy(action, slowdown="100%"):
         budget = {"action": action, "maxCPUTax": "100%", "maxTargetSlowdown": slowdown}
         return off_cpu_spec("1us", all=True, more={"budget": budget})
 
-    with Rig(yard.root) as rig:
-        game = ping_pong(yard, "app")
-        rig.apply(whole=policy("Flag", "1%"))
-        full = rig.wait(lambda: target_slowdown(rig.report("whole").measurement))
+    with LiveEngine(workloads.root) as engine:
+        game = ping_pong(workloads, "app")
+        engine.apply(whole=policy("Flag", "1%"))
+        full = engine.wait(lambda: target_slowdown(engine.report("whole").measurement))
         spec, now = parse_spec(policy("Flag", format_percent(full / 2))), datetime.now(UTC)
-        report = rig.report("whole")
+        report = engine.report("whole")
         entry = node_entry("n", spec, report.generation, report, 0, now)
         over = next(each for each in entry.conditions if each.type == "OverBudget")
         assert (over.status, over.reason, entry.samples) == ("True", "TargetSlowdown", None)
         assert "would fit: set budget.action to Throttle" in over.message
 
-        rig.apply(thin=policy("Throttle", format_percent(full / 2)))
-        report = thinned(rig, "thin")
+        engine.apply(thin=policy("Throttle", format_percent(full / 2)))
+        report = thinned(engine, "thin")
         assert report.restraint.cause == "TargetSlowdown"
-        rig.wait(lambda: rig.blocks["thin"].ledger.thinned > 30_000, "enough blocks")
-        parts = [each for each in rig.blocks["thin"].intervals if each.one_in > 1]
+        engine.wait(lambda: engine.blocks["thin"].ledger.thinned > 30_000, "enough blocks")
+        parts = [each for each in engine.blocks["thin"].intervals if each.one_in > 1]
         game.workload.kill()
 
     ledger = sum((each.ledger for each in parts), Ledger())
@@ -124,9 +124,9 @@ def test_a_ping_pong_is_flagged_then_thinned_with_weights_that_keep_its_time(yar
 
 @pytest.mark.bpf
 @TICK_COST
-def test_the_nodes_ceiling_thins_a_policy_that_only_flags(yard):
-    with Rig(yard.root, max_node_tax=0.01) as rig:
-        game = ping_pong(yard, "app")
-        rig.apply(flagged=off_cpu_spec(all=True, kernel=False))
-        assert thinned(rig, "flagged").restraint.cause == "NodeCeiling"
+def test_the_nodes_ceiling_thins_a_policy_that_only_flags(workloads):
+    with LiveEngine(workloads.root, max_node_tax=0.01) as engine:
+        game = ping_pong(workloads, "app")
+        engine.apply(flagged=off_cpu_spec(all=True, kernel=False))
+        assert thinned(engine, "flagged").restraint.cause == "NodeCeiling"
         game.workload.kill()

@@ -13,7 +13,7 @@ from fleetprof.profiles.ledger import Ledger
 from fleetprof.verdict.figures import block_ledger_of, ledger_of
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.collectors.plan import Plan
-from tests.support.rig import spec
+from tests.support.engine import spec
 from tests.support.sampling import BLOCKS, plan_of, slot_for
 from tests.support.sleepers import Sleeper, off_cpu_spec
 from tests.support.waiting import wait_for
@@ -21,30 +21,30 @@ from tests.support.waiting import wait_for
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 
 
-def test_it_shows_in_the_report_and_the_profile_with_its_cause(rig, yard):
-    busy, idle = [yard.cgroup("busy")], [yard.cgroup("idle")]
-    rig.apply(
+def test_it_shows_in_the_report_and_the_profile_with_its_cause(engine, workloads):
+    busy, idle = [workloads.cgroup("busy")], [workloads.cgroup("idle")]
+    engine.apply(
         on=spec(97, cgroups=busy), off=off_cpu_spec(cgroups=busy), other=spec(97, cgroups=idle)
     )
-    yard.start("busy", "split")
-    Sleeper(yard, "busy", "pingpong", 1000).workload.go()
-    rig.wait_for_samples("on", 5)
-    assert "LedgerImbalance" not in rig.notices("on")
+    workloads.start("busy", "split")
+    Sleeper(workloads, "busy", "pingpong", 1000).workload.go()
+    engine.wait_for_samples("on", 5)
+    assert "LedgerImbalance" not in engine.notices("on")
 
-    rig.sampler.maps.stages.delete(shared.STAGE_RECORD)
-    rig.sampler.hook.stages.delete(shared.STAGE_UNWIND)
-    rig.wait(lambda: ledger_of(rig.report("on").measurement).missed, "missed ticks")
-    rig.wait(lambda: block_ledger_of(rig.report("off").measurement).missed, "missed blocks")
-    assert "tail call" in rig.notices("on")["LedgerImbalance"]
-    rig.expects_imbalance = True
-    other = ledger_of(rig.stop()["other"].measurement)
+    engine.sampler.maps.stages.delete(shared.STAGE_RECORD)
+    engine.sampler.hook.stages.delete(shared.STAGE_UNWIND)
+    engine.wait(lambda: ledger_of(engine.report("on").measurement).missed, "missed ticks")
+    engine.wait(lambda: block_ledger_of(engine.report("off").measurement).missed, "missed blocks")
+    assert "tail call" in engine.notices("on")["LedgerImbalance"]
+    engine.expects_imbalance = True
+    other = ledger_of(engine.stop()["other"].measurement)
     assert other.filtered == other.ticks > 0
-    assert rig.profiles["on"].ledger.missed and rig.blocks["off"].ledger.missed
+    assert engine.profiles["on"].ledger.missed and engine.blocks["off"].ledger.missed
 
 
 @pytest.mark.parametrize("stage", ["UNWIND", "USER_STACK", "FRAME_POINTERS", "RECORD"])
-def test_each_such_tick_is_counted(yard, stage):
-    target, asleep = yard.start("app", "split"), yard.hold("app", "true")
+def test_each_such_tick_is_counted(workloads, stage):
+    target, asleep = workloads.start("app", "split"), workloads.hold("app", "true")
     with bare_sampler() as sampler:
         sampler.maps.stages.delete(getattr(shared, f"STAGE_{stage}"))
         plan = plan_of(p=slot_for(target.pid, 499), witness=slot_for(asleep.pid, 499))
@@ -61,9 +61,9 @@ def test_each_such_tick_is_counted(yard, stage):
     }
 
 
-def test_so_is_a_sample_that_a_stream_buffer_loses(yard, monkeypatch):
+def test_so_is_a_sample_that_a_stream_buffer_loses(workloads, monkeypatch):
     """Injected fault: the buffer gives nothing back."""
-    target = yard.start("app", "split")
+    target = workloads.start("app", "split")
     with bare_sampler() as sampler:
         sampler.swap(plan_of(p=slot_for(target.pid, 499, pages=64)))
         monkeypatch.setattr("fleetprof_agent.collectors.buffers.Stream.read", lambda _: ([], []))
@@ -74,9 +74,9 @@ def test_so_is_a_sample_that_a_stream_buffer_loses(yard, monkeypatch):
     assert (ledger.recorded, ledger.balanced) == (0, True) and ledger.missed > 0
 
 
-def test_the_lost_end_of_a_long_block_is_a_drop_of_its_own_policy_alone(yard):
+def test_the_lost_end_of_a_long_block_is_a_drop_of_its_own_policy_alone(workloads):
     """Injected fault: the ring is gone. The policies have changed places since the block began."""
-    gated, asleep = yard.hold("app", "sleep", "infinity"), yard.hold("app", "true")
+    gated, asleep = workloads.hold("app", "sleep", "infinity"), workloads.hold("app", "true")
     with bare_sampler() as sampler:
         sampler.load_hook()
         own, other = slot_for(gated.pid, blocks=BLOCKS), slot_for(asleep.pid, blocks=BLOCKS)

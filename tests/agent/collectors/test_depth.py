@@ -6,7 +6,7 @@ from fleetprof.api.caps import Caps
 from fleetprof.api.tenant_policy import parse_tenant_spec
 from fleetprof.profiles.model import TRUNCATED
 from tests.support import pythons
-from tests.support.rig import names
+from tests.support.engine import names
 
 LAYERS = 80
 SERVER = f"""
@@ -23,17 +23,17 @@ handler()
 
 @pytest.mark.bpf
 @pytest.mark.shares
-def test_eighty_layers_of_middleware_reach_the_entry(rig, yard):
+def test_eighty_layers_of_middleware_reach_the_entry(engine, workloads):
     """Each is a Python frame, and several native ones."""
-    rig.apply(p={"target": {"all": True}, "collection": {"interval": "1s"}})
-    yard.hold("app", pythons.DEBIANS, "-S", "-c", SERVER).go()
+    engine.apply(p={"target": {"all": True}, "collection": {"interval": "1s"}})
+    workloads.hold("app", pythons.DEBIANS, "-S", "-c", SERVER).go()
 
     def settled():
         """With Python frames, and unwound by table to wherever it ends."""
-        stacks = [each for each in rig.counts("p") if "view" in pythons.functions(each)]
+        stacks = [each for each in engine.counts("p") if "view" in pythons.functions(each)]
         return next((s for s in stacks if s.frames[-1].name in ("_start", TRUNCATED.name)), None)
 
-    stack = rig.wait(settled, "a stack of the view")
+    stack = engine.wait(settled, "a stack of the view")
     assert pythons.functions(stack) == ["view", *["__call__"] * LAYERS, "<module>"]
     assert names(stack)[-1] == "_start" and len(stack.frames) > 256
 

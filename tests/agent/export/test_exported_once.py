@@ -14,25 +14,25 @@ from fleetprof_agent.export.exporter import ExportOptions
 from fleetprof_agent.store.profile_store import ProfileStore
 from fleetprof_agent.targets.pods.selection import Scope
 from tests.support import not_emulated
+from tests.support.engine import LiveEngine, by_pid, spec
 from tests.support.exporting import settings
 from tests.support.not_emulated import TICK_RATE
 from tests.support.pod_node import PodNode
 from tests.support.receivers import BUSY, receiver
-from tests.support.rig import Rig, by_pid, spec
 from tests.support.workloads import built
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 
 
 @contextlib.contextmanager
-def exporting(yard, options=None, **more):
-    """The rig keeps the intervals for itself, so the window stays empty."""
+def exporting(workloads, options=None, **more):
+    """The engine keeps the intervals for itself, so the window stays empty."""
     with receiver("otlp-http") as far, tempfile.TemporaryDirectory() as state:
         chosen = settings(far.destination(timeout="2m"), flushTimeout="2m", **more)
         window = ProfileStore(Path(state, "profiles"), "worker-1", 1 << 30)
         export = ExportOptions(chosen, "worker-1", window, Path(state, "export"))
-        with Rig(yard.root, export=export, **(options or {})) as rig:
-            yield rig, far
+        with LiveEngine(workloads.root, export=export, **(options or {})) as engine:
+            yield engine, far
 
 
 def exported(far, process, type="samples"):
@@ -47,66 +47,68 @@ def exported(far, process, type="samples"):
 
 @TICK_RATE
 @not_emulated.TICK_RATE
-def test_cpu_time_arrives_once_while_policies_come_and_go(yard):
-    work = yard.hold("app", built("shapes"), "deep", 5)
-    with exporting(yard) as (rig, far):
-        rig.apply(slow=spec(hz=499, all=True, collection={"interval": "5m"}))
+def test_cpu_time_arrives_once_while_policies_come_and_go(workloads):
+    work = workloads.hold("app", built("shapes"), "deep", 5)
+    with exporting(workloads) as (engine, far):
+        engine.apply(slow=spec(hz=499, all=True, collection={"interval": "5m"}))
         work.go()
         for name, target in (
-            ("by-path", {"cgroups": [yard.path("app")]}),
+            ("by-path", {"cgroups": [workloads.path("app")]}),
             ("by-pid", {"pids": [work.pid]}),
         ):
-            rig.apply(**{name: spec(hz=997, collection={"mode": "Stream"}, **target)})
-            rig.wait_for_samples(name, 500)
-            rig.apply(**{name: None})
-        rig.apply(watcher=spec(hz=1999, all=True, more={"export": False}))
-        rig.wait_for_samples("watcher", 1000)
+            engine.apply(**{name: spec(hz=997, collection={"mode": "Stream"}, **target)})
+            engine.wait_for_samples(name, 500)
+            engine.apply(**{name: None})
+        engine.apply(watcher=spec(hz=1999, all=True, more={"export": False}))
+        engine.wait_for_samples("watcher", 1000)
         os.kill(work.pid, signal.SIGTERM)
         cpu_s = work.finish()
-        assert rig.report("watcher").export.reason == "OptedOut"
+        assert engine.report("watcher").export.reason == "OptedOut"
 
     seconds = exported(far, "shapes")
     assert seconds.keys() == {"slow", "by-path", "by-pid"}
     assert seconds.total() == cpu_s.seconds(rel=0.15)
     # On the node, the policy that gave way has everything, and it says how much it gave.
-    own = rig.profiles["slow"].ledger.recorded
+    own = engine.profiles["slow"].ledger.recorded
     assert own == cpu_s.ticks(499, rel=0.15)
     sent = [each for each in far.profiles if each.labels["fleetprof.policy"] == "slow"]
     ceded = {each.start_ns: each.attributes["fleetprof.ceded"] for each in sent}
     assert sum(each.total for each in sent) + sum(ceded.values()) == own
 
 
-def test_processes_too_brief_for_the_first_policy_are_not_exported_by_the_second(yard):
+def test_processes_too_brief_for_the_first_policy_are_not_exported_by_the_second(workloads):
     loop = f"while :; do {built('shapes')} deep 3 0.002; done"
-    with exporting(yard) as (rig, far):
-        first = spec(hz=7, cgroups=[yard.cgroup("jobs")], more={"priority": 1})
-        rig.apply(first=first, second=spec(hz=997, all=True))
-        yard.hold("jobs/make", "sh", "-c", loop).go()
-        outsider = yard.start("other", "bursts")
-        rig.wait(lambda: len(pids := by_pid(rig.counts("second"))) > 50 and pids[outsider.pid])
+    with exporting(workloads) as (engine, far):
+        first = spec(hz=7, cgroups=[workloads.cgroup("jobs")], more={"priority": 1})
+        engine.apply(first=first, second=spec(hz=997, all=True))
+        workloads.hold("jobs/make", "sh", "-c", loop).go()
+        outsider = workloads.start("other", "bursts")
+        engine.wait(
+            lambda: len(pids := by_pid(engine.counts("second"))) > 50 and pids[outsider.pid]
+        )
 
-    missed = by_pid(rig.counts("second")).keys() - by_pid(rig.counts("first")).keys()
+    missed = by_pid(engine.counts("second")).keys() - by_pid(engine.counts("first")).keys()
     assert len(missed - {outsider.pid}) > 5
     sent = [each for each in far.profiles if each.labels["fleetprof.policy"] == "second"]
-    of_outsider = by_pid(rig.counts("second"))[outsider.pid]
+    of_outsider = by_pid(engine.counts("second"))[outsider.pid]
     assert sum(each.total for each in sent) == of_outsider
 
 
-def test_each_kind_has_its_own_exporter_and_a_long_sleep_passes_to_the_next(yard):
-    sleeper = yard.hold("app", "sleep", "600")
-    with exporting(yard) as (rig, far):
-        rig.apply(
+def test_each_kind_has_its_own_exporter_and_a_long_sleep_passes_to_the_next(workloads):
+    sleeper = workloads.hold("app", "sleep", "600")
+    with exporting(workloads) as (engine, far):
+        engine.apply(
             ticks=spec(all=True, more={"priority": 9}),
             fine=spec(all=True, more={"profiles": ["OffCPU"]}),
             coarse=spec(all=True, more={"profiles": ["OffCPU"], "offCPU": {"minBlock": "5ms"}}),
         )
         sleeper.go()
-        rig.wait(lambda: exported(far, "sleep", "off_cpu")["fine"] > 1)
-        rig.apply(fine=None)
-        rig.wait(lambda: exported(far, "sleep", "off_cpu")["coarse"] > 0.5)
+        engine.wait(lambda: exported(far, "sleep", "off_cpu")["fine"] > 1)
+        engine.apply(fine=None)
+        engine.wait(lambda: exported(far, "sleep", "off_cpu")["coarse"] > 0.5)
 
     def kept_s(name):
-        counts = itertools.chain(*(each.counts.items() for each in rig.blocks[name].intervals))
+        counts = itertools.chain(*(each.counts.items() for each in engine.blocks[name].intervals))
         return sum(ns for stack, ns in counts if stack.pid == sleeper.pid) / 1e9
 
     seconds = exported(far, "sleep", "off_cpu")
@@ -115,21 +117,21 @@ def test_each_kind_has_its_own_exporter_and_a_long_sleep_passes_to_the_next(yard
     assert seconds.total() == pytest.approx(kept_s("coarse"), abs=0.2)
 
 
-def test_a_policy_is_not_said_to_be_exporting_before_a_profile_of_it_was_taken(yard):
-    yard.start("app", "bursts")
-    with exporting(yard) as (rig, far):
+def test_a_policy_is_not_said_to_be_exporting_before_a_profile_of_it_was_taken(workloads):
+    workloads.start("app", "bursts")
+    with exporting(workloads) as (engine, far):
         far.fault = BUSY
-        rig.apply(web=spec(all=True), idle=spec(cgroups=[yard.cgroup("empty")]))
-        rig.wait(lambda: any(cpu.recorded for cpu in rig.report("web").measurement.cpus))
-        assert rig.report("web").export.reason in ("NotYetAccepted", "Retrying")
-        assert rig.report("idle").export.reason == "Exporting"
+        engine.apply(web=spec(all=True), idle=spec(cgroups=[workloads.cgroup("empty")]))
+        engine.wait(lambda: any(cpu.recorded for cpu in engine.report("web").measurement.cpus))
+        assert engine.report("web").export.reason in ("NotYetAccepted", "Retrying")
+        assert engine.report("idle").export.reason == "Exporting"
         far.fault = None
-        rig.wait(lambda: rig.report("web").export.reason == "Exporting")
+        engine.wait(lambda: engine.report("web").export.reason == "Exporting")
 
 
 @pytest.mark.parametrize("tenants", [False, True])
 def test_a_tenant_exports_only_if_allowed_and_only_what_nobody_else_does(
-    cluster, yard, tmp_path, tenants
+    cluster, workloads, tmp_path, tenants
 ):
     with PodNode(cluster, tmp_path) as node:
         processes = {}
@@ -137,19 +139,21 @@ def test_a_tenant_exports_only_if_allowed_and_only_what_nobody_else_does(
             pod = node.create(
                 "shop", name, labels={"app.kubernetes.io/name": f"{name}-app", "team": name}
             )
-            processes[name] = yard.start(pod.cgroup_of("main"), "bursts")
+            processes[name] = workloads.start(pod.cgroup_of("main"), "bursts")
             node.report_running(pod)
         options = {"pod_feed": node.feed()}
-        with exporting(yard, options, tenants=tenants, podLabels=["team"]) as (rig, far):
-            rig.scopes = {"mine": Scope("shop")}
+        with exporting(workloads, options, tenants=tenants, podLabels=["team"]) as (engine, far):
+            engine.scopes = {"mine": Scope("shop")}
             both = {"selector": {"matchLabels": {"team": "both"}}}
-            rig.apply(
+            engine.apply(
                 fleet=spec(hz=499, pods=both, more={"priority": -1000}),
                 mine=spec(hz=997, pods={"all": True}),
             )
-            rig.wait(lambda: len(by_pid(rig.counts("shop/mine"))) == 2 and rig.counts("fleet"))
+            engine.wait(
+                lambda: len(by_pid(engine.counts("shop/mine"))) == 2 and engine.counts("fleet")
+            )
             wanted = "Exporting" if tenants else "TenantsNotExported"
-            rig.wait(lambda: rig.report("mine").export.reason == wanted, wanted)
+            engine.wait(lambda: engine.report("mine").export.reason == wanted, wanted)
 
     keys = ("fleetprof.policy", "service.name", "k8s.pod.label.team")
     sent = {tuple(each.labels[key] for key in keys) for each in far.profiles if each.samples}

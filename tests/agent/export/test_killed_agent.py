@@ -13,10 +13,10 @@ from fleetprof.profiles.pprof import read_profile
 from fleetprof.profiles.stored import Stored, parse_name
 from tests.support.backends import Parca, Pyroscope
 from tests.support.cli import FLEETPROF
+from tests.support.engine import names, spec
 from tests.support.export_rules import totals
 from tests.support.exporting import config_file
 from tests.support.receivers import BUSY, receiver
-from tests.support.rig import names, spec
 from tests.support.scripted_operator import ScriptedOperator
 from tests.support.waiting import wait_for
 
@@ -26,10 +26,10 @@ TYPES = {ProfileKind.ON_CPU: "samples", ProfileKind.OFF_CPU: "off_cpu"}
 
 
 @contextlib.contextmanager
-def running_agent(operator, yard, folder, config):
+def running_agent(operator, workloads, folder, config):
     argv = [
         *("setpriv", "--pdeathsig", "KILL", *FLEETPROF, "agent", "--node-name", "node"),
-        *("--operator", f"127.0.0.1:{operator.port}", "--cgroup-root", yard.root),
+        *("--operator", f"127.0.0.1:{operator.port}", "--cgroup-root", workloads.root),
         *("--state-dir", folder / "state", "--metrics-address", "127.0.0.1:0"),
         *("--max-node-tax", "100%", "--export-config", config),
     ]
@@ -66,13 +66,13 @@ def _process_and_frames(frames, labels):
     return labels.get("process") or labels.get("process.executable.name"), frames
 
 
-def test_every_stored_sample_arrives_once_after_a_kill_in_an_outage(yard, tmp_path):
+def test_every_stored_sample_arrives_once_after_a_kill_in_an_outage(workloads, tmp_path):
     def wait_for_more_files(count):
         goal = len(stored_files(tmp_path, "first")) + count
         wait_for(lambda: len(stored_files(tmp_path, "first")) >= goal, 120, "stored profiles")
 
-    yard.start("app", "bursts")
-    target = {"cgroups": [yard.path("app")]}
+    workloads.start("app", "bursts")
+    target = {"cgroups": [workloads.path("app")]}
     with (
         ScriptedOperator() as operator,
         receiver("pyroscope", backend=Pyroscope()) as pyroscope,
@@ -85,7 +85,7 @@ def test_every_stored_sample_arrives_once_after_a_kill_in_an_outage(yard, tmp_pa
         first = spec(more={"profiles": ["OnCPU", "OffCPU"], "priority": 1}, **target)
         operator.assign(first=first, second=spec(**target))
 
-        with running_agent(operator, yard, tmp_path, config) as agent:
+        with running_agent(operator, workloads, tmp_path, config) as agent:
             wait_for(lambda: all(len(far.profiles) >= 2 for far in receivers), 120, "exports")
             for far in receivers:
                 far.fault = BUSY
@@ -94,7 +94,7 @@ def test_every_stored_sample_arrives_once_after_a_kill_in_an_outage(yard, tmp_pa
         killed_ns = time.time_ns()
         held_back = [in_store(tmp_path, "first") - in_backend(far) for far in receivers]
 
-        with running_agent(operator, yard, tmp_path, config) as agent:
+        with running_agent(operator, workloads, tmp_path, config) as agent:
             wait_for_more_files(2)
             so_far = in_store(tmp_path, "first")
             for far in receivers:

@@ -17,7 +17,7 @@ from fleetprof_agent.pipeline.quality import Judge
 from fleetprof_agent.system.pacing import Pace
 from fleetprof_agent.unwind.stops import Stop
 from tests.support import not_emulated
-from tests.support.rig import Rig, by_leaf, spec
+from tests.support.engine import LiveEngine, by_leaf, spec
 from tests.support.workloads import built
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
@@ -29,19 +29,19 @@ def quality_in_status(data, report):
 
 
 @not_emulated.TOO_BRIEF
-def test_each_flaw_is_laid_at_its_own_binary_with_its_share(rig, yard, tmp_path):
+def test_each_flaw_is_laid_at_its_own_binary_with_its_share(engine, workloads, tmp_path):
     stripped = shutil.copy(built("shapes"), tmp_path / "stripped")
     subprocess.run(["strip", stripped], check=True)
     frameless = shutil.copy(built("shapes", "-O2", "-fomit-frame-pointer"), tmp_path / "frameless")
     deep = shutil.copy(built("shapes"), tmp_path / "abyss")
     data = spec(kernel=False, all=True)
     data["sampling"]["unwind"] = "FramePointer"
-    rig.apply(p=data)
+    engine.apply(p=data)
     seconds = [
-        yard.hold("app", program, "deep", depth, cpu_s).go().finish()
+        workloads.hold("app", program, "deep", depth, cpu_s).go().finish()
         for program, depth, cpu_s in ((stripped, 3, 0.5), (frameless, 30, 0.3), (deep, 100, 0.2))
     ]
-    report = rig.stop()["p"]
+    report = engine.stop()["p"]
 
     quality = quality_in_status(data, report)
     expected = [each / sum(seconds) for each in seconds]
@@ -54,49 +54,49 @@ def test_each_flaw_is_laid_at_its_own_binary_with_its_share(rig, yard, tmp_path)
 
     frames = [
         "+0x" not in frame.name
-        for stack in rig.counts("p").elements()
+        for stack in engine.counts("p").elements()
         for frame in stack.frames
         if frame.binary
     ]
     assert parse_percent(quality.named) == pytest.approx(sum(frames) / len(frames), abs=0.001)
 
 
-def test_a_jit_process_without_a_map_says_so_with_the_flag(rig, yard):
+def test_a_jit_process_without_a_map_says_so_with_the_flag(engine, workloads):
     if not (node := shutil.which("node")):
         pytest.skip("Node.js is not installed; `make test` sets it up on Debian")
     data = spec(kernel=False, all=True)
-    rig.apply(p=data)
-    yard.hold("app", node, "-e", "let x = 0; for (;;) x += Math.sqrt(x + 1)").go()
+    engine.apply(p=data)
+    workloads.hold("app", node, "-e", "let x = 0; for (;;) x += Math.sqrt(x + 1)").go()
 
     def culprit():
-        quality = quality_in_status(data, rig.report("p"))
+        quality = quality_in_status(data, engine.report("p"))
         return quality and next((c for c in quality.culprits if c.reason == "PerfMapMissing"), None)
 
-    rig.wait(culprit, "the missing map")
+    engine.wait(culprit, "the missing map")
     assert "--perf-basic-prof" in culprit().message
 
 
-def test_a_policy_without_samples_claims_no_quality(rig, yard):
+def test_a_policy_without_samples_claims_no_quality(engine, workloads):
     data = spec(all=True)
-    rig.apply(p=data)
-    assert quality_in_status(data, rig.stop()["p"]) is None
+    engine.apply(p=data)
+    assert quality_in_status(data, engine.stop()["p"]) is None
 
 
-def test_a_policy_that_waits_for_symbols_holds_up_no_other_and_is_told_why(yard, monkeypatch):
+def test_a_policy_that_waits_for_symbols_holds_up_no_other_and_is_told_why(workloads, monkeypatch):
     class NotForOne(Pace):
         def next_start(self, policies=(), reserve_s=0.0):
             return math.inf if set(policies) == {"waits"} else 0
 
     monkeypatch.setattr(writer, "_SYMBOL_PATIENCE_S", 1e5)
     for name in ("waits", "goes"):
-        yard.hold(name, built("shapes", f"-D{name}"), "bursts").go()
-    with Rig(yard.root, preparation_pace=NotForOne()) as rig:
-        rig.apply(waits=spec(kernel=False, cgroups=[yard.path("waits")]))
-        rig.wait(lambda: rig.report("waits").HasField("measurement"))
-        rig.apply(goes=spec(kernel=False, cgroups=[yard.path("goes")]))
-        rig.wait(lambda: by_leaf(rig.counts("goes"))["leaf"] > 20)
-        assert not rig.counts("waits")
-        culprits = rig.stop(symbol_wait_s=0)["waits"].measurement.quality.culprits
+        workloads.hold(name, built("shapes", f"-D{name}"), "bursts").go()
+    with LiveEngine(workloads.root, preparation_pace=NotForOne()) as engine:
+        engine.apply(waits=spec(kernel=False, cgroups=[workloads.path("waits")]))
+        engine.wait(lambda: engine.report("waits").HasField("measurement"))
+        engine.apply(goes=spec(kernel=False, cgroups=[workloads.path("goes")]))
+        engine.wait(lambda: by_leaf(engine.counts("goes"))["leaf"] > 20)
+        assert not engine.counts("waits")
+        culprits = engine.stop(symbol_wait_s=0)["waits"].measurement.quality.culprits
     blamed = {each.reason for each in culprits if each.binary == built("shapes", "-Dwaits")}
     assert blamed == {"SymbolsOverBudget"}
 

@@ -10,7 +10,7 @@ from fleetprof.profiles.model import FrameKind
 from fleetprof.verdict.quality import shares_of
 from fleetprof_agent.targets.pods.selection import Scope
 from tests.support import not_emulated
-from tests.support.rig import Rig, by_leaf, spec
+from tests.support.engine import LiveEngine, by_leaf, spec
 from tests.support.workloads import built
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
@@ -18,10 +18,10 @@ pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 PODS = {"pods": {"all": True}}
 
 
-def run_in(node, yard, namespace, *commands):
+def run_in(node, workloads, namespace, *commands):
     pod = node.create(namespace, "app")
     for command in commands:
-        yard.hold(pod.cgroup_of("main"), *command).go()
+        workloads.hold(pod.cgroup_of("main"), *command).go()
     node.report_running(pod)
 
 
@@ -41,35 +41,37 @@ def large_programs(tmp_path, request):
 
 @not_emulated.TOO_LONG
 def test_a_neighbours_large_binaries_leave_a_small_program_and_the_kernel_named(
-    node, yard, large_programs
+    node, workloads, large_programs
 ):
-    run_in(node, yard, "hog", *((each, "bursts") for each in large_programs))
+    run_in(node, workloads, "hog", *((each, "bursts") for each in large_programs))
     defaults = {"max_node_tax": 0.05, "preparation_pace": None}
-    with Rig(yard.root, pod_feed=node.feed(), **defaults) as rig:
-        rig.scopes = {"hog": Scope("hog"), "victim": Scope("victim")}
-        rig.apply(hog=spec(hz=49, **PODS))
-        rig.wait(lambda: rig.sampler.scheduler.worker_cpu_ns > 1.5e9, "the hog's turn")
+    with LiveEngine(workloads.root, pod_feed=node.feed(), **defaults) as engine:
+        engine.scopes = {"hog": Scope("hog"), "victim": Scope("victim")}
+        engine.apply(hog=spec(hz=49, **PODS))
+        engine.wait(lambda: engine.sampler.scheduler.worker_cpu_ns > 1.5e9, "the hog's turn")
         small = built("shapes", "-fomit-frame-pointer")
         own_root = ("unshare", "--mount")  # As a container has.
-        run_in(node, yard, "victim", (*own_root, small, "deep", 3), (*own_root, small, "kernel"))
-        rig.apply(victim=spec(hz=97, **PODS), all=spec(hz=49, pods={"namespaces": ["victim"]}))
-        spent_ns = rig.sampler.scheduler.worker_cpu_ns
+        run_in(
+            node, workloads, "victim", (*own_root, small, "deep", 3), (*own_root, small, "kernel")
+        )
+        engine.apply(victim=spec(hz=97, **PODS), all=spec(hz=49, pods={"namespaces": ["victim"]}))
+        spent_ns = engine.sampler.scheduler.worker_cpu_ns
 
         def is_served():
-            measurement = rig.report("victim").measurement
-            shares, leaves = shares_of(measurement), by_leaf(rig.counts("victim/victim"))
+            measurement = engine.report("victim").measurement
+            shares, leaves = shares_of(measurement), by_leaf(engine.counts("victim/victim"))
             kernel = {
                 frame.is_named
-                for stack in rig.counts("all")
+                for stack in engine.counts("all")
                 for frame in stack.frames
                 if frame.kind is FrameKind.KERNEL
             }
             return shares and shares.complete > 0.95 and leaves["leaf"] and True in kernel
 
-        rig.wait(is_served, "the victim's names")
-        assert rig.sampler.scheduler.worker_cpu_ns - spent_ns < 10e9, "all sixty take a minute"
-        assert {"hog", "victim"} <= rig.sampler.scheduler._queue._used_s.keys()
-        reports = rig.stop(symbol_wait_s=0)
+        engine.wait(is_served, "the victim's names")
+        assert engine.sampler.scheduler.worker_cpu_ns - spent_ns < 10e9, "all sixty take a minute"
+        assert {"hog", "victim"} <= engine.sampler.scheduler._queue._used_s.keys()
+        reports = engine.stop(symbol_wait_s=0)
     culprits = reports["hog"].measurement.quality.culprits
     waiting = {"SymbolsDelayed", "SymbolsOverBudget", "SymbolsNotReady", "TableNotReady"}
     assert {each.reason for each in culprits if "large" in each.binary} & waiting
@@ -77,20 +79,22 @@ def test_a_neighbours_large_binaries_leave_a_small_program_and_the_kernel_named(
     assert "large" not in f"{reports['victim']} {reports['all']}"
 
 
-def test_a_file_that_two_namespaces_share_is_told_to_each_by_its_own_path(node, yard, tmp_path):
+def test_a_file_that_two_namespaces_share_is_told_to_each_by_its_own_path(
+    node, workloads, tmp_path
+):
     damaged = shutil.copy(built("shapes"), tmp_path / "bank-ledger")
     os.truncate(damaged, damaged.stat().st_size - 100)  # Into its section headers.
     os.link(damaged, tmp_path / "shop-cart")
-    run_in(node, yard, "bank", (damaged, "bursts"))
-    with Rig(yard.root, pod_feed=node.feed()) as rig:
-        rig.scopes = {"shop": Scope("shop")}
-        rig.apply(bank=spec(kernel=False, pods={"namespaces": ["bank"]}))
-        rig.wait_for_samples("bank", 20)
-        run_in(node, yard, "shop", (tmp_path / "shop-cart", "bursts"))
-        rig.apply(shop=spec(**PODS), cluster=spec(kernel=False, pods={"namespaces": ["shop"]}))
+    run_in(node, workloads, "bank", (damaged, "bursts"))
+    with LiveEngine(workloads.root, pod_feed=node.feed()) as engine:
+        engine.scopes = {"shop": Scope("shop")}
+        engine.apply(bank=spec(kernel=False, pods={"namespaces": ["bank"]}))
+        engine.wait_for_samples("bank", 20)
+        run_in(node, workloads, "shop", (tmp_path / "shop-cart", "bursts"))
+        engine.apply(shop=spec(**PODS), cluster=spec(kernel=False, pods={"namespaces": ["shop"]}))
         for policy in ("shop/shop", "cluster"):
-            rig.wait_for_samples(policy, 100)
-        reports = rig.stop()
+            engine.wait_for_samples(policy, 100)
+        reports = engine.stop()
     for policy in ("shop", "cluster"):
         assert "bank" not in str(reports[policy])
         blamed = {
@@ -100,23 +104,23 @@ def test_a_file_that_two_namespaces_share_is_told_to_each_by_its_own_path(node, 
         assert (str(tmp_path / "shop-cart"), "NoSymbols") not in blamed
 
 
-def test_a_seventh_namespace_gets_a_place_on_a_full_node_and_displaces_one(node, yard):
+def test_a_seventh_namespace_gets_a_place_on_a_full_node_and_displaces_one(node, workloads):
     namespaces = [f"team{number}" for number in range(7)]
     for namespace in namespaces:
-        run_in(node, yard, namespace, (built("shapes"), "bursts"))
-    with Rig(yard.root, pod_feed=node.feed()) as rig:
-        rig.scopes = {f"{each}-{n}": Scope(each) for each in namespaces for n in range(6)}
+        run_in(node, workloads, namespace, (built("shapes"), "bursts"))
+    with LiveEngine(workloads.root, pod_feed=node.feed()) as engine:
+        engine.scopes = {f"{each}-{n}": Scope(each) for each in namespaces for n in range(6)}
         policy = spec(hz=97, **PODS)
-        rig.apply(
+        engine.apply(
             one=policy, two=policy, **{f"{t}-{n}": policy for t in namespaces[:6] for n in range(5)}
         )
 
         def states():
-            return {each.uid: each.state for each in rig.snapshot.report.policies}
+            return {each.uid: each.state for each in engine.snapshot.report.policies}
 
-        rig.wait(lambda: set(states().values()) == {"Profiling"})
-        rig.apply(**{"team0-5": policy | {"suspend": True}, "team6-0": policy})
-        rig.wait_for_samples("team6/team6-0", 3)
+        engine.wait(lambda: set(states().values()) == {"Profiling"})
+        engine.apply(**{"team0-5": policy | {"suspend": True}, "team6-0": policy})
+        engine.wait_for_samples("team6/team6-0", 3)
         idle = {uid: state for uid, state in states().items() if state != "Profiling"}
         assert idle == {"team0-5": "Suspended", "team5-4": "Failed"}
-        assert "taken by 4 of its policies" in rig.notices("team5-4")["NodeFull"]
+        assert "taken by 4 of its policies" in engine.notices("team5-4")["NodeFull"]

@@ -8,7 +8,7 @@ import pytest
 from fleetprof_agent.store.maintenance import Maintenance
 from fleetprof_agent.store.profile_store import ProfileStore
 from fleetprof_agent.store.queries import Queries
-from tests.support.rig import Rig, spec
+from tests.support.engine import LiveEngine, spec
 from tests.support.waiting import wait_for
 from tests.support.window import ask, fetch_order
 
@@ -25,53 +25,57 @@ SPECS = {
 class Agent:
     """The daemon's parts, joined as it joins them."""
 
-    def __init__(self, node, yard, folder):
+    def __init__(self, node, workloads, folder):
         window = ProfileStore(folder / "profiles", "node", 64 << 20)
         self.keeper = Maintenance(window, lambda *_: None)
-        self.rig = Rig(yard.root, window.add, pod_feed=node.feed(), on_turn=self.keeper.on_turn)
-        engine, assign = self.rig._engine, self.rig._engine.assign
-        engine.assign = lambda orders: (self.keeper.assign(orders, None, False), assign(orders))
-        self.rig._generations = iter(lambda: 1, None)
+        self.engine = LiveEngine(
+            workloads.root, window.add, pod_feed=node.feed(), on_turn=self.keeper.on_turn
+        )
+        inner, assign = self.engine._engine, self.engine._engine.assign
+        inner.assign = lambda orders: (self.keeper.assign(orders, None, False), assign(orders))
+        self.engine._generations = iter(lambda: 1, None)
 
     def __enter__(self):
-        self.rig.apply(**SPECS)
-        self.rig.wait(lambda: all(self.rig.report(name).state != "Starting" for name in SPECS))
+        self.engine.apply(**SPECS)
+        self.engine.wait(
+            lambda: all(self.engine.report(name).state != "Starting" for name in SPECS)
+        )
         return self
 
     def __exit__(self, *_):
-        self.rig.stop(1)
+        self.engine.stop(1)
         asyncio.run(self.keeper.close())
 
     def told_of(self, policy, reason):
         """The namespaces whose answer has that loss. The empty one is for the whole node."""
 
         def has_it(namespace):
-            queries = Queries(self.keeper, self.rig._engine.flush, lambda *_: None)
+            queries = Queries(self.keeper, self.engine._engine.flush, lambda *_: None)
             answer = asyncio.run(ask(queries, fetch_order(policy, confined_to=namespace)))
             return reason in [each[2] for each in answer.losses]
 
         return set(filter(has_it, NAMESPACES))
 
 
-def run(node, yard, namespace):
+def run(node, workloads, namespace):
     pod = node.create(namespace, "app")
-    yard.hold(pod.cgroup_of("main"), "sleep", 1000).go()
+    workloads.hold(pod.cgroup_of("main"), "sleep", 1000).go()
     node.report_running(pod)
 
 
 def test_a_stop_and_unknown_pods_are_a_loss_only_to_whoever_may_have_had_a_target(
-    node, yard, tmp_path
+    node, workloads, tmp_path
 ):
     for namespace in ("shop", "bank"):
-        run(node, yard, namespace)
-    with Agent(node, yard, tmp_path / "state"):
+        run(node, workloads, namespace)
+    with Agent(node, workloads, tmp_path / "state"):
         pass
     job, now = node.create("batch", "job"), f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
     done = {"name": "main", "state": {"terminated": {"exitCode": 0, "finishedAt": now}}}
     status = {"phase": "Succeeded", "containerStatuses": [done]}
     node._call("PATCH", f"{job.url}/status", {"status": status})
 
-    with Agent(node, yard, tmp_path / "state") as agent:
+    with Agent(node, workloads, tmp_path / "state") as agent:
         assert {policy: agent.told_of(policy, "AgentStopped") for policy in SPECS} == {
             "everyone": {"", "shop", "bank", "batch"},
             "shop": {"", "shop"},
@@ -79,7 +83,7 @@ def test_a_stop_and_unknown_pods_are_a_loss_only_to_whoever_may_have_had_a_targe
             "nobody": set(),
         }
         node.relay.cut()
-        agent.rig.wait(lambda: "PodsNotFollowed" in agent.rig.notices("nobody"))
+        agent.engine.wait(lambda: "PodsNotFollowed" in agent.engine.notices("nobody"))
         assert agent.told_of("nobody", "PodsUnknown") == set()
-        run(node, yard, "empty")
+        run(node, workloads, "empty")
         wait_for(lambda: agent.told_of("nobody", "PodsUnknown") == {"", "empty"})

@@ -24,7 +24,7 @@ from fleetprof_agent.engine.snapshot import PolicyFacts, Snapshot
 from fleetprof_agent.store.profile_store import ProfileStore
 from fleetprof_agent.system.host import Limits
 from fleetprof_agent.targets.resolver import Resolved
-from tests.support.rig import spec
+from tests.support.engine import spec
 
 LIMITS = Limits(cpus=(0, 1), max_sample_rate_hz=100_000, max_stack=127)
 

@@ -9,29 +9,29 @@ from fleetprof_agent.store.narrowing import Narrowing
 from fleetprof_agent.targets.pods import feed
 from fleetprof_agent.targets.pods.record import GONE
 from tests.agent.pods.test_pod_sampling import pods_of, run, wait_until_sampled
-from tests.support.rig import Rig, spec
+from tests.support.engine import LiveEngine, spec
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 
 
-def narrowed(rig, policy, **asked):
+def narrowed(engine, policy, **asked):
     narrowing = Narrowing(Query(policy, ProfileKind.ON_CPU, (0, 1), **asked), 0)
-    return [narrowing.apply(each) for each in rig.profiles[policy].intervals], narrowing.doubts
+    return [narrowing.apply(each) for each in engine.profiles[policy].intervals], narrowing.doubts
 
 
-def test_a_pod_that_outlives_its_namespace_is_never_its_successor_s(node, yard):
-    _, first = run(node, yard, "reused", "first")
+def test_a_pod_that_outlives_its_namespace_is_never_its_successor_s(node, workloads):
+    _, first = run(node, workloads, "reused", "first")
     old_uid = node.namespace_uid("reused")
-    with Rig(yard.root, pod_feed=node.feed()) as rig:
-        rig.apply(p=spec(all=True))
-        wait_until_sampled(rig, "p", first)
+    with LiveEngine(workloads.root, pod_feed=node.feed()) as engine:
+        engine.apply(p=spec(all=True))
+        wait_until_sampled(engine, "p", first)
         node.remove_namespace("reused")
-        _, second = run(node, yard, "reused", "second")
-        wait_until_sampled(rig, "p", second)
+        _, second = run(node, workloads, "reused", "second")
+        wait_until_sampled(engine, "p", second)
     new_uid = node.namespace_uid("reused")
-    assert {pod.namespace_uid for pod in pods_of(rig, "p", first)} == {old_uid} != {new_uid}
-    assert {pod.namespace_uid for pod in pods_of(rig, "p", second)} == {new_uid}
+    assert {pod.namespace_uid for pod in pods_of(engine, "p", first)} == {old_uid} != {new_uid}
+    assert {pod.namespace_uid for pod in pods_of(engine, "p", second)} == {new_uid}
 
     restarted = node.feed()
     restarted.start(lambda: None)
@@ -42,39 +42,39 @@ def test_a_pod_that_outlives_its_namespace_is_never_its_successor_s(node, yard):
     assert {each.name: each.namespace_uid for each in records} == {"first": GONE, "second": new_uid}
 
 
-def test_samples_taken_while_the_api_was_away_go_to_their_namespace(node, yard, monkeypatch):
+def test_samples_taken_while_the_api_was_away_go_to_their_namespace(node, workloads, monkeypatch):
     monkeypatch.setattr(feed, "_LONGEST_BACKOFF_S", 0.25)
-    _, process = run(node, yard, "shop", "early")
+    _, process = run(node, workloads, "shop", "early")
     node.relay.cut()
-    with Rig(yard.root, pod_feed=(pods := node.feed())) as rig:
-        rig.apply(p=spec(all=True))
-        wait_until_sampled(rig, "p", process)
-        assert not rig.snapshot.report.HasField("pods")
-        assert list(narrowed(rig, "p", namespace="shop")[1]) == ["Unidentified"]
+    with LiveEngine(workloads.root, pod_feed=(pods := node.feed())) as engine:
+        engine.apply(p=spec(all=True))
+        wait_until_sampled(engine, "p", process)
+        assert not engine.snapshot.report.HasField("pods")
+        assert list(narrowed(engine, "p", namespace="shop")[1]) == ["Unidentified"]
         node.relay.refusing = False
-        rig.wait(lambda: rig.snapshot.report.pods == pod_digest.row_of("shop", "early", ""))
-    parts, doubts = narrowed(rig, "p", namespace="shop", known_pods=pods.recent.known())
+        engine.wait(lambda: engine.snapshot.report.pods == pod_digest.row_of("shop", "early", ""))
+    parts, doubts = narrowed(engine, "p", namespace="shop", known_pods=pods.recent.known())
     assert not doubts
-    assert sum(each.counts.total() for each in parts) == rig.counts("p").total()
+    assert sum(each.counts.total() for each in parts) == engine.counts("p").total()
 
 
-def test_a_policy_s_drops_reach_only_the_namespaces_that_it_targets(node, yard):
+def test_a_policy_s_drops_reach_only_the_namespaces_that_it_targets(node, workloads):
     noisy = node.create("noisy", "many")
-    run(node, yard, "quiet", "beside")
-    yard.cgroup(noisy.cgroup_of("main"))
+    run(node, workloads, "quiet", "beside")
+    workloads.cgroup(noisy.cgroup_of("main"))
     node.report_running(noisy)
     small = {"maxStacks": 10, "autoGrow": False}
-    with Rig(yard.root, pod_feed=node.feed()) as rig:
-        rig.apply(
+    with LiveEngine(workloads.root, pod_feed=node.feed()) as engine:
+        engine.apply(
             one=spec(pods={"namespaces": ["noisy"]}, collection=small),
             every=spec(all=True, collection=small),
         )
-        rig.wait(lambda: rig.report("one").targets)
-        yard.start(noisy.cgroup_of("main"), "many", 20, 0.5).finish()
+        engine.wait(lambda: engine.report("one").targets)
+        workloads.start(noisy.cgroup_of("main"), "many", 20, 0.5).finish()
 
     def told(policy):
         namespaces = ("noisy", "quiet", "empty")
-        parts = {name: narrowed(rig, policy, confined_to=name)[0] for name in namespaces}
+        parts = {name: narrowed(engine, policy, confined_to=name)[0] for name in namespaces}
         return {name for name in namespaces if any(each.ledger.dropped for each in parts[name])}
 
     assert (told("one"), told("every")) == ({"noisy"}, {"noisy", "quiet"})

@@ -10,48 +10,48 @@ import pytest
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED
 from fleetprof_agent.runtimes.cpython import probe
 from tests.support import pythons
+from tests.support.engine import LiveEngine, by_pid, names, spec, tally
 from tests.support.pythons import SNAKE, functions, gather, python, python_frames, share, where
-from tests.support.rig import Rig, by_pid, names, spec, tally
 from tests.support.unwinding import bearable
-from tests.support.workloads import Yard, built
+from tests.support.workloads import Workloads, built
 from tools import host
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 
 
 class Scene:
-    def __init__(self, yard, rig, stack):
-        self.yard, self.rig, self._stack = yard, rig, stack
-        self.probe = pythons.probe_of(rig)
+    def __init__(self, workloads, engine, stack):
+        self.workloads, self.engine, self._stack = workloads, engine, stack
+        self.probe = pythons.probe_of(engine)
 
     def start(self, *command):
-        workload = self.yard.hold("app", *command).go()
+        workload = self.workloads.hold("app", *command).go()
         self._stack.callback(workload.kill)
         return workload
 
     def read(self, version, *arguments, before=()):
         """Starts the workload, and waits until the kernel reads its frames."""
         workload = self.start(*before, python(version), SNAKE, *arguments)
-        self.rig.wait(lambda: workload.pid in self.probe.pids, "Python frames")
+        self.engine.wait(lambda: workload.pid in self.probe.pids, "Python frames")
         return workload
 
     def gather(self, samples=100):
-        return gather(self.rig, "all", samples)
+        return gather(self.engine, "all", samples)
 
     def wait_for_status(self, reason, words):
         def is_reported():
-            culprits = self.rig.report("all").measurement.quality.culprits
+            culprits = self.engine.report("all").measurement.quality.culprits
             return any(each.reason == reason and words in each.message for each in culprits)
 
-        self.rig.wait(is_reported, f"{reason}: {words}")
+        self.engine.wait(is_reported, f"{reason}: {words}")
 
 
 @pytest.fixture(scope="module")
 def running():
-    with Yard() as yard, Rig(yard.root) as rig:
-        yard.cgroup("app")
-        rig.apply(all=spec(bearable(), all=True))
-        yield yard, rig
+    with Workloads() as workloads, LiveEngine(workloads.root) as engine:
+        workloads.cgroup("app")
+        engine.apply(all=spec(bearable(), all=True))
+        yield workloads, engine
 
 
 @pytest.fixture
@@ -61,18 +61,18 @@ def scene(running):
         (running[0].tree.folder(running[0].path("app")) / "cgroup.kill").write_text("1")
 
 
-def test_a_node_that_has_no_python_loads_nothing_for_it(yard, rig):
-    yard.start("app", "deep", 5)
-    rig.apply(all=spec(all=True))
-    rig.wait_for_samples("all", 50)
-    pythons.wait_for_preparation(rig)
-    assert pythons.probe_of(rig)._loader is None
-    assert pythons.probe_of(rig).map_bytes == 0
+def test_a_node_that_has_no_python_loads_nothing_for_it(workloads, engine):
+    workloads.start("app", "deep", 5)
+    engine.apply(all=spec(all=True))
+    engine.wait_for_samples("all", 50)
+    pythons.wait_for_preparation(engine)
+    assert pythons.probe_of(engine)._loader is None
+    assert pythons.probe_of(engine).map_bytes == 0
 
 
 def test_forked_workers_have_their_own_frames(scene):
     parent = scene.start(python("3.11"), SNAKE, "forks")
-    scene.rig.wait(lambda: len(scene.probe.pids - {parent.pid}) == 2, "two workers")
+    scene.engine.wait(lambda: len(scene.probe.pids - {parent.pid}) == 2, "two workers")
     counts = scene.gather(300)
     assert len(by_pid(counts)) == 2
     assert share(counts, lambda s: functions(s)[-3:] == ["worker", "forks", "<module>"]) > 0.99
@@ -84,10 +84,12 @@ def test_a_process_that_has_exited_is_named_and_forgotten(scene, tmp_path):
     workload.finish()
 
     def files():
-        return {frame.file for stack in scene.rig.counts("all") for frame in python_frames(stack)}
+        return {
+            frame.file for stack in scene.engine.counts("all") for frame in python_frames(stack)
+        }
 
-    scene.rig.wait(lambda: "last.py" in files(), "code that ran only just before the exit")
-    scene.rig.wait(lambda: workload.pid not in scene.probe.pids, "its entry to go")
+    scene.engine.wait(lambda: "last.py" in files(), "code that ran only just before the exit")
+    scene.engine.wait(lambda: workload.pid not in scene.probe.pids, "its entry to go")
     assert scene.probe._map.take_all() == (b"", b"")
 
 
@@ -97,13 +99,13 @@ def test_an_entry_does_not_outlive_an_exec(scene, tmp_path):
     command = [python("3.13"), SNAKE, "forever"]
     scene.read("3.10", "until_told", tmp_path / "now", *command, before=same_addresses)
     (tmp_path / "now").touch()
-    scene.rig.wait(lambda: any("forever" in functions(stack) for stack in scene.gather(10)))
+    scene.engine.wait(lambda: any("forever" in functions(stack) for stack in scene.gather(10)))
     assert share(scene.gather(), lambda s: functions(s)[-2:] == ["forever", "<module>"]) > 0.99
 
 
 def test_a_thread_of_c_has_frames_only_while_it_calls_back(scene):
     scene.read("3.12", "visited", before=["env", f"VISITOR={built('visitor', '-shared', '-fPIC')}"])
-    scene.rig.wait(lambda: any("work_alone" in names(stack) for stack in scene.gather(10)))
+    scene.engine.wait(lambda: any("work_alone" in names(stack) for stack in scene.gather(10)))
     counts = scene.gather(500)
     alone = where(counts, lambda stack: "work_alone" in names(stack))
     assert alone
@@ -113,7 +115,7 @@ def test_a_thread_of_c_has_frames_only_while_it_calls_back(scene):
 
 def test_a_subinterpreter_has_its_own_frames(scene):
     scene.read("3.13", "subinterpreter")
-    scene.rig.wait(lambda: any("inside" in functions(stack) for stack in scene.gather(10)))
+    scene.engine.wait(lambda: any("inside" in functions(stack) for stack in scene.gather(10)))
     assert set(tally(scene.gather(), lambda s: tuple(functions(s)))) == {("inside", "<module>")}
 
 
@@ -126,8 +128,8 @@ def test_corrupt_frames_end_a_stack_and_invent_nothing(scene):
         stuck = {pids[s.pid]: s for s in scene.gather(50) if functions(s)[:1] in leaves}
         return len(stuck) == len(damages) and stuck
 
-    scene.rig.wait(last_stacks)
-    stacks = scene.rig.wait(last_stacks)
+    scene.engine.wait(last_stacks)
+    stacks = scene.engine.wait(last_stacks)
     assert functions(stacks["cycle"]) == ["stuck", *["damaged"] * 63]
     assert stacks["cycle"].frames[-1] == TRUNCATED
     for how in ("unmapped", "no-frame"):
@@ -143,14 +145,14 @@ def test_other_versions_and_builds_have_native_frames_and_say_why(scene, version
     scene.wait_for_status("PythonUnsupported", words)
 
     def own():
-        return where(scene.rig.counts("all"), lambda stack: stack.pid == workload.pid)
+        return where(scene.engine.counts("all"), lambda stack: stack.pid == workload.pid)
 
-    scene.rig.wait(lambda: any("_PyEval_EvalFrameDefault" in names(stack) for stack in own()))
+    scene.engine.wait(lambda: any("_PyEval_EvalFrameDefault" in names(stack) for stack in own()))
     assert not where(own(), python_frames)
 
 
 def test_a_process_beyond_the_limit_says_so(scene, monkeypatch):
-    scene.rig.wait(lambda: not scene.probe.pids)
+    scene.engine.wait(lambda: not scene.probe.pids)
     monkeypatch.setattr(probe, "MAX_PROCESSES", 1)
     first = scene.read("3.12", "forever")
     scene.start(python("3.12"), SNAKE, "forever")
@@ -161,7 +163,7 @@ def test_a_process_beyond_the_limit_says_so(scene, monkeypatch):
 @pytest.mark.alone
 def test_the_ten_hottest_functions_agree_with_py_spy(scene, tmp_path):
     workload = scene.read("3.12", "weights")
-    scene.rig.wait(lambda: any("weight_0" in functions(stack) for stack in scene.gather(10)))
+    scene.engine.wait(lambda: any("weight_0" in functions(stack) for stack in scene.gather(10)))
     options = ["--nonblocking", "--rate=997", "--format=raw", "--nolineno"]
     spy = [host.CHECKOUT / ".venv/bin/py-spy", "record", *options, "-o", tmp_path / "spy"]
     with subprocess.Popen([*spy, "--pid", str(workload.pid)], stdout=subprocess.DEVNULL) as process:

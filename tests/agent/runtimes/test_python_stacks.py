@@ -9,10 +9,10 @@ import pytest
 
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, FrameKind
 from tests.support import pythons
+from tests.support.engine import LiveEngine, counts_of, names, spec
 from tests.support.pythons import SNAKE, functions, line_of, python_frames, share, where
-from tests.support.rig import Rig, counts_of, names, spec
 from tests.support.unwinding import bearable
-from tests.support.workloads import Yard
+from tests.support.workloads import Workloads
 from tools.pythons import SUPPORTED
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
@@ -32,13 +32,13 @@ BUILDS = {
 DEPTHS = {"deepest": 512, "usual": 128, "by-frame-pointer": 16}
 
 
-def _interpreter_in(yard, cgroup):
+def _interpreter_in(workloads, cgroup):
     """The youngest process there, once it has started its threads."""
-    pids = (yard.tree.folder(yard.path(cgroup)) / "cgroup.procs").read_text().split()
+    pids = (workloads.tree.folder(workloads.path(cgroup)) / "cgroup.procs").read_text().split()
     return next((int(pid) for pid in pids if len(os.listdir(f"/proc/{pid}/task")) > 43), None)
 
 
-def _run(rig, pid, ticks):
+def _run(engine, pid, ticks):
     """Lets a process run for that many more ticks. One at a time, or the worker would starve."""
 
     def used_s():
@@ -46,7 +46,7 @@ def _run(rig, pid, ticks):
 
     goal_s = used_s() + ticks / bearable()
     os.kill(pid, signal.SIGCONT)
-    rig.wait(lambda: used_s() >= goal_s, "the workload")
+    engine.wait(lambda: used_s() >= goal_s, "the workload")
     os.kill(pid, signal.SIGSTOP)
 
 
@@ -56,25 +56,27 @@ def profiles():
     commands = {build: command() for build, command in BUILDS.items()}
     specs = {name: spec(bearable(), depth, all=True) for name, depth in DEPTHS.items()}
     specs["by-frame-pointer"]["sampling"]["unwind"] = "FramePointer"
-    with Yard() as yard, Rig(yard.root) as rig:
-        rig.apply(**specs)
+    with Workloads() as workloads, LiveEngine(workloads.root) as engine:
+        engine.apply(**specs)
         pids = {}
         for build, command in commands.items():
-            yard.hold(build, *command, SNAKE, "shapes").go()
-            pid = rig.wait(lambda build=build: _interpreter_in(yard, build), build)
+            workloads.hold(build, *command, SNAKE, "shapes").go()
+            pid = engine.wait(lambda build=build: _interpreter_in(workloads, build), build)
             pids[pid] = build
-            _run(rig, pid, TO_WARM_UP)
-        rig.wait(lambda: pythons.probe_of(rig).pids >= pids.keys(), "the programs for CPython")
+            _run(engine, pid, TO_WARM_UP)
+        engine.wait(
+            lambda: pythons.probe_of(engine).pids >= pids.keys(), "the programs for CPython"
+        )
         for pid in pids:
-            _run(rig, pid, TO_WARM_UP)
-        pythons.wait_for_preparation(rig)
+            _run(engine, pid, TO_WARM_UP)
+        pythons.wait_for_preparation(engine)
         since_ns = time.time_ns()
-        rig.apply(**specs)  # An edit ends the intervals under way.
+        engine.apply(**specs)  # An edit ends the intervals under way.
         for pid in pids:
-            _run(rig, pid, SAMPLES)
+            _run(engine, pid, SAMPLES)
     found = defaultdict(Counter)
     for policy in DEPTHS:
-        for stack, count in counts_of(rig.profiles[policy], since_ns).items():
+        for stack, count in counts_of(engine.profiles[policy], since_ns).items():
             found[policy, pids.get(stack.pid)][stack] = count
     return found
 

@@ -12,20 +12,20 @@ from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Interval, Profile
 from fleetprof.profiles.packed.writer import encode
 from fleetprof.profiles.stored import Stored
+from tests.support.engine import by_leaf, by_pid, spec
 from tests.support.live_node import Node
-from tests.support.rig import by_leaf, by_pid, spec
 from tests.support.scripted_operator import ScriptedOperator
 from tests.support.waiting import wait_for
 from tests.support.window import HOUR, at, fetch_order
-from tests.support.workloads import Yard
+from tests.support.workloads import Workloads
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 
 
 @pytest.fixture(scope="module")
 def node(tmp_path_factory):
-    with ScriptedOperator() as operator, Yard() as yard:
-        made = Node(operator, yard, tmp_path_factory.mktemp("node"))
+    with ScriptedOperator() as operator, Workloads() as workloads:
+        made = Node(operator, workloads, tmp_path_factory.mktemp("node"))
         yield made
         made.stop(signal.SIGKILL)
 
@@ -33,7 +33,7 @@ def node(tmp_path_factory):
 def test_a_process_that_just_ended_is_there_whole_and_outlives_its_policy(node):
     assert "Fetch" in node.operator.report.host.features
     node.profile("whole")
-    workload = node.yard.start("whole", "split", 0, 1)
+    workload = node.workloads.start("whole", "split", 0, 1)
     workload.finish()
     answer = node.fetch("whole")
     assert by_leaf(answer.counts).most_common(1)[0][0].isidentifier()
@@ -71,7 +71,7 @@ def test_a_query_ends_when_the_operator_hangs_up(node, hangs_up_on):
 
 def test_sigterm_loses_nothing_and_sigkill_is_shown_as_a_loss(node):
     node.profile("stopped")
-    workload = node.yard.start("stopped", "split", 0, 0.5)
+    workload = node.workloads.start("stopped", "split", 0, 0.5)
     workload.finish()
     assert node.stop(signal.SIGTERM) == 0
     witnessed = node.witnessed(workload.pid)
@@ -90,10 +90,10 @@ def test_sigterm_loses_nothing_and_sigkill_is_shown_as_a_loss(node):
 
 def test_a_block_that_is_still_going_on_is_there(node):
     more = {"profiles": ["OnCPU", "OffCPU"]}
-    target = [node.yard.cgroup("both")]
+    target = [node.workloads.cgroup("both")]
     node.operator.assign(both=spec(97, cgroups=target, collection={"interval": "5m"}, more=more))
     node.wait_for_states(both="Profiling")
-    sleeper = node.yard.hold("both", "sleep", 1000).go()
+    sleeper = node.workloads.hold("both", "sleep", 1000).go()
     wait_for(lambda: Path(f"/proc/{sleeper.pid}/stat").read_text().split()[1:3] == ["(sleep)", "S"])
     wait_for(lambda: node.fetch("both", kind="OffCPU").counts.total() > 10**7)
     began_ns = time.monotonic_ns()

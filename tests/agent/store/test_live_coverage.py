@@ -9,11 +9,11 @@ import time
 import pytest
 
 from tests.support.cli import after
+from tests.support.engine import spec
 from tests.support.live_node import Node
-from tests.support.rig import spec
 from tests.support.scripted_operator import ScriptedOperator
 from tests.support.waiting import wait_for
-from tests.support.workloads import Yard
+from tests.support.workloads import Workloads
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 EVERY_SECOND = {"interval": "1s"}
@@ -26,19 +26,19 @@ def start(tmp_path):
     state.mkdir()
 
     def start_node(**specs):
-        operator.assign(**{name: make(yard) for name, make in specs.items()})
-        nodes.append(Node(operator, yard, tmp_path, after(f"mount --bind {state} {state}")))
+        operator.assign(**{name: make(workloads) for name, make in specs.items()})
+        nodes.append(Node(operator, workloads, tmp_path, after(f"mount --bind {state} {state}")))
         return nodes[0]
 
-    with ScriptedOperator() as operator, Yard() as yard:
+    with ScriptedOperator() as operator, Workloads() as workloads:
         yield start_node
         for node in nodes:
             node.stop(signal.SIGKILL)
 
 
-def busy(yard):
-    yard.start("busy", "split")
-    return spec(97, cgroups=[yard.path("busy")], collection=EVERY_SECOND)
+def busy(workloads):
+    workloads.start("busy", "split")
+    return spec(97, cgroups=[workloads.path("busy")], collection=EVERY_SECOND)
 
 
 def lost(node, policy, **fields):
@@ -61,9 +61,9 @@ def problems(node):
 
 def test_a_clean_stop_is_a_loss_for_as_long_as_it_lasts_and_only_where_a_target_ran(start):
     node = start()
-    yard, names = node.yard, ("busy", "empty", "visited", "absent", "suspended")
-    specs = {"busy": busy(yard), "absent": spec(cgroups=[yard.path("absent")])}
-    specs |= {name: spec(cgroups=[yard.cgroup(name)]) for name in ("empty", "visited")}
+    workloads, names = node.workloads, ("busy", "empty", "visited", "absent", "suspended")
+    specs = {"busy": busy(workloads), "absent": spec(cgroups=[workloads.path("absent")])}
+    specs |= {name: spec(cgroups=[workloads.cgroup(name)]) for name in ("empty", "visited")}
     specs["suspended"] = specs["busy"] | {"suspend": True}
     states = dict(zip(names, ["Profiling"] * 3 + ["NoTargets", "Suspended"], strict=True))
     node.operator.assign(**specs)
@@ -72,7 +72,7 @@ def test_a_clean_stop_is_a_loss_for_as_long_as_it_lasts_and_only_where_a_target_
     signalled_s = time.monotonic()
     assert node.stop(signal.SIGTERM) == 0
     stopped_s = time.monotonic()
-    yard.start("visited", "split", 0, 0.1).finish()
+    workloads.start("visited", "split", 0, 0.1).finish()
     started_s = time.monotonic()
     node.start()
     node.wait_for_states(**states)
@@ -88,7 +88,7 @@ def test_a_clean_stop_is_a_loss_for_as_long_as_it_lasts_and_only_where_a_target_
 
 def test_a_policy_that_is_kept_from_running_has_lost_that_time(start):
     node = start()
-    running = busy(node.yard)
+    running = busy(node.workloads)
     budget = {"maxCPUTax": "0.01%", "action": "Suspend"}
     specs = {
         "dear": spec(997, **running["target"], collection=EVERY_SECOND) | {"budget": budget},

@@ -9,7 +9,7 @@ import pytest
 
 from fleetprof.profiles.model import FrameKind
 from tests.support import not_emulated
-from tests.support.rig import spec
+from tests.support.engine import spec
 from tests.support.workloads import SOURCES
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
@@ -32,10 +32,10 @@ def need(*programs):
             pytest.skip(f"{program} is not installed; run `tools/setup --with-qemu`")
 
 
-def samples_in(rig, pattern, since=0):
+def samples_in(engine, pattern, since=0):
     """Those whose innermost user frame is generated code with such a name."""
     total = 0
-    for interval in rig.profiles["p"].intervals[since:]:
+    for interval in engine.profiles["p"].intervals[since:]:
         for stack, count in interval.counts.items():
             leaf = next((each for each in stack.frames if each.kind != FrameKind.KERNEL), None)
             if leaf and leaf.kind == FrameKind.JIT and re.search(pattern, leaf.name):
@@ -43,66 +43,66 @@ def samples_in(rig, pattern, since=0):
     return total
 
 
-def run_late_and_exit(rig, yard, policy, workload):
+def run_late_and_exit(engine, workloads, policy, workload):
     """All within one interval, so that nothing is named before the process has gone."""
-    rig.apply(p=policy | {"collection": {"interval": "5m"}})
+    engine.apply(p=policy | {"collection": {"interval": "5m"}})
     Path("late").touch()
 
     def used_s():
-        stat = (yard.tree.folder(policy["target"]["cgroups"][0]) / "cpu.stat").read_text()
+        stat = (workloads.tree.folder(policy["target"]["cgroups"][0]) / "cpu.stat").read_text()
         return int(stat.split()[1]) / 1e6
 
     goal_s = used_s() + 1
-    rig.wait(lambda: used_s() > goal_s)
+    engine.wait(lambda: used_s() > goal_s)
     Path("end").touch()
     workload.finish()
-    rig.stop()
+    engine.stop()
 
 
 @pytest.mark.parametrize(
     ("namespaces", "unwind"), [(CONTAINER, "Auto"), (MOUNTS, "FramePointer")], ids=["pod", "host"]
 )
 @not_emulated.TOO_LONG
-def test_node(namespaces, unwind, rig, yard, tmp_path, monkeypatch):
+def test_node(namespaces, unwind, engine, workloads, tmp_path, monkeypatch):
     need("node")
     monkeypatch.chdir(tmp_path)
     shutil.copy(SOURCES / "hot.js", tmp_path)
-    policy = spec(199, cgroups=[yard.cgroup("js")])
+    policy = spec(199, cgroups=[workloads.cgroup("js")])
     policy["sampling"]["unwind"] = unwind
-    workload = yard.hold("js", *namespaces, *OWN_TMP, *NODE)
-    rig.apply(p=policy)
+    workload = workloads.hold("js", *namespaces, *OWN_TMP, *NODE)
+    engine.apply(p=policy)
     workload.go()
-    rig.wait(lambda: samples_in(rig, r"\Wearly ") >= 50)
+    engine.wait(lambda: samples_in(engine, r"\Wearly ") >= 50)
     # On a busy machine, earlier intervals are written before the worker has read the map.
-    since = len(rig.profiles["p"].intervals)
-    run_late_and_exit(rig, yard, policy, workload)
-    assert samples_in(rig, r"\Wlate ") >= 50
-    assert samples_in(rig, r"^\[anon\]", since) <= 0.01 * samples_in(rig, "", since)
+    since = len(engine.profiles["p"].intervals)
+    run_late_and_exit(engine, workloads, policy, workload)
+    assert samples_in(engine, r"\Wlate ") >= 50
+    assert samples_in(engine, r"^\[anon\]", since) <= 0.01 * samples_in(engine, "", since)
 
 
 @not_emulated.TOO_LONG
-def test_the_jvm(rig, yard, tmp_path, monkeypatch):
+def test_the_jvm(engine, workloads, tmp_path, monkeypatch):
     need("java", "javac", "jcmd")
     monkeypatch.chdir(tmp_path)
     subprocess.run(
         ["javac", "-J-XX:TieredStopAtLevel=1", "-d", ".", SOURCES / "Hot.java"], check=True
     )
-    policy = spec(199, cgroups=[yard.cgroup("jvm")])
-    workload = yard.hold("jvm", *CONTAINER, *OWN_TMP, *JAVA)
-    rig.apply(p=policy)
+    policy = spec(199, cgroups=[workloads.cgroup("jvm")])
+    workload = workloads.hold("jvm", *CONTAINER, *OWN_TMP, *JAVA)
+    engine.apply(p=policy)
     workload.go()
-    rig.wait(lambda: samples_in(rig, r"^\[anon\]") >= 150)
-    assert samples_in(rig, "Hot") == 0
+    engine.wait(lambda: samples_in(engine, r"^\[anon\]") >= 150)
+    assert samples_in(engine, "Hot") == 0
 
     pid = Path(f"/proc/{workload.pid}/task/{workload.pid}/children").read_text().strip()
     inside = ("nsenter", f"--target={pid}", "--mount", "--pid")
     subprocess.run([*inside, "jcmd", "1", "Compiler.perfmap"], check=True, capture_output=True)
-    rig.wait(lambda: samples_in(rig, r"Hot\.early\(") >= 50)
-    run_late_and_exit(rig, yard, policy, workload)
-    assert samples_in(rig, r"Hot\.late\(") >= 50
+    engine.wait(lambda: samples_in(engine, r"Hot\.early\(") >= 50)
+    run_late_and_exit(engine, workloads, policy, workload)
+    assert samples_in(engine, r"Hot\.late\(") >= 50
     callers = {
         stack.frames[1].name
-        for stack in rig.counts("p")
+        for stack in engine.counts("p")
         if "Hot.late(" in stack.frames[0].name and len(stack.frames) > 1
     }
     assert any(re.search(r"Hot\.main|Interpreter", name) for name in callers)

@@ -10,8 +10,8 @@ import pytest
 
 from benchmarks.programs import PROGRAMS, redis
 from tests.support import not_emulated
+from tests.support.engine import names, tally, user_names
 from tests.support.machine import NOT_ON_THIS_ARCHITECTURE
-from tests.support.rig import names, tally, user_names
 from tests.support.unwinding import Field, unwinding
 from tools import host
 
@@ -105,12 +105,14 @@ def test_the_ten_hottest_functions_agree_with_perf(field, tmp_path):
     # there than our timers do: up to 3 points with short batches. Long ones need few switches.
     program = redis(tmp_path, pipelined=1000)
     field.start("both", *program.argv)
-    field.rig.apply(both=unwinding(hz=1999, cgroups=[field.yard.path("both")]))
+    field.engine.apply(both=unwinding(hz=1999, cgroups=[field.workloads.path("both")]))
     (pid,) = {s.pid for s in field.wait("both", 10, process=program.process).counts}
     record = ["perf", "record", "-q", "-N", "-e", "cpu-clock", "-F", "1777", "--call-graph"]
     with subprocess.Popen([*record, "dwarf", "-p", str(pid), "-o", tmp_path / "data"]) as perf:
         try:
-            field.rig.wait(lambda: any(each.stat().st_size > 1e5 for each in tmp_path.glob("data")))
+            field.engine.wait(
+                lambda: any(each.stat().st_size > 1e5 for each in tmp_path.glob("data"))
+            )
             before = field.sampled("both", program.process).counts
             sampled = field.wait("both", before.total() + 16000, process=program.process)
         finally:

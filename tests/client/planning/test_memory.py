@@ -21,9 +21,9 @@ def wanted(specs, cores):
 
 @pytest.mark.bpf
 @pytest.mark.shares
-def test_map_memory_is_what_a_running_agent_reports(monkeypatch, yard):
+def test_map_memory_is_what_a_running_agent_reports(monkeypatch, workloads):
     """The target sleeps: one that runs brings tables, which the planner leaves out."""
-    target = yard.hold("app", "true")
+    target = workloads.hold("app", "true")
     monkeypatch.setattr(memory, "PAGE_BYTES", mmap.PAGESIZE)
     settings = {
         "least": (19, {"interval": "1s"}),

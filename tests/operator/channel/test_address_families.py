@@ -89,7 +89,7 @@ def reached_at(daemon, cluster, address, port):
     "network", [pytest.param(n, marks=[pytest.mark.slow] * n.endswith("off")) for n in NETWORKS]
 )
 def test_every_port_answers_and_a_standby_leads_agents_and_fetches_to_the_leader(
-    site, yard, network
+    site, workloads, network
 ):
     cluster, (families, sysctl, under) = site.cluster, NETWORKS[network]
     first = 2 + 2 * list(NETWORKS).index(network)
@@ -105,7 +105,7 @@ def test_every_port_answers_and_a_standby_leads_agents_and_fetches_to_the_leader
             wait_for(lambda: replicas[0].records("leading"), 60, "the first to lead")
         leader, standby = replicas
 
-        agent = PodAgent(site, "worker", yard.root, 7443, under=(*inside, *in_a_pod, *under))
+        agent = PodAgent(site, "worker", workloads.root, 7443, under=(*inside, *in_a_pod, *under))
         host_part = f"[{standby.address}]" if ":" in standby.address else standby.address
         agent.argv += [f"--operator={host_part}:7443", *listening("agent")]
         stack.enter_context(reached_at(agent, cluster, standby.address, 9441))

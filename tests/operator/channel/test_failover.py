@@ -23,11 +23,11 @@ def wait_until_serving(replica):
     wait_for(lambda: replica.metric("reports_total") > reports, 60, "the agent to report")
 
 
-def test_the_fleet_follows_the_lease_with_no_gap_and_no_flap(empty, yard, tmp_path):
+def test_the_fleet_follows_the_lease_with_no_gap_and_no_flap(empty, workloads, tmp_path):
     site = Site(empty, tmp_path)
     empty.add_node(NODE)
-    yard.start("app", "deep", 5)
-    target = {"cgroups": [yard.path("app")]}
+    workloads.start("app", "deep", 5)
+    target = {"cgroups": [workloads.path("app")]}
     budget = {"maxCPUTax": "100%", "maxTargetSlowdown": "100%", "maxDropRate": "100%"}
     apply_policy(empty, "p", target=target, budget=budget, collection={"interval": "2s"})
     replicas = [Replica(site, f"--lease={LEASE}", "--ca-overlap=4s") for _ in range(2)]
@@ -48,7 +48,7 @@ def test_the_fleet_follows_the_lease_with_no_gap_and_no_flap(empty, yard, tmp_pa
 
         # The Service never leads to the first replica: only the standby's word does.
         service = stack.enter_context(contextlib.closing(Service(empty, [None, second.port])))
-        agent = stack.enter_context(PodAgent(site, NODE, yard.root, service.port))
+        agent = stack.enter_context(PodAgent(site, NODE, workloads.root, service.port))
         wait_for_status(empty, "p", Ready="True", SamplesDropped="False")
         assert second.metric("status_writes_total") == second.metric("agents_connected") == 0
         assert 'policy="p"' not in second.probe("/metrics")[1]

@@ -30,7 +30,7 @@ def spec(hz=997, depth=64, kernel=True, collection=None, more=None, **target):
     }
 
 
-class Rig(contextlib.AbstractContextManager):
+class LiveEngine(contextlib.AbstractContextManager):
     def __init__(self, cgroup_root, sink=None, on_turn=lambda _: None, **options):
         self.profiles = defaultdict(lambda: Profile("", ""))
         self.blocks = defaultdict(lambda: Profile("", ""))
