@@ -145,7 +145,7 @@ spec:
                       description: The stack depth in force.
                       type: integer
                     targets:
-                      description: How many of the target's cgroups and processes exist.
+                      description: The target's pods, cgroups and processes that exist.
                       type: integer
                     cpuTax:
                       description: What the policy costs, as a share of the node's CPU capacity.

@@ -56,7 +56,7 @@ tenants:
   minInterval: 5s
   # The cap on collection.maxStacks.
   maxStacks: 16384
-  # The kinds of profile that a tenant may take.
+  # The kinds of profile that a tenant may take. OffCPU adds to every context switch on the node.
   profiles: [OnCPU]
 
 # Reading profiles from the cluster, with `fleetprof fetch`. docs/security.md says who may.
@@ -75,7 +75,7 @@ fetch:
 operator:
   # One leads, and the others stand by.
   replicas: 2
-  # docs/install.md says how these are sized.
+  # Enough for about 100 nodes. docs/install.md has sizes for more.
   resources:
     requests: {cpu: 150m, memory: 192Mi}
     limits: {memory: 1Gi}
@@ -149,7 +149,8 @@ agent:
   maxCacheDisk: 512Mi
   # URLs of debuginfod servers, which are asked for the symbols of stripped binaries.
   debuginfod: []
-  # docs/install.md says how these are sized. A CPU limit would stall the reader and drop samples.
+  # The limit allows for `maxMapMemory`, and 512 MB to parse a very large binary. A CPU limit would
+  # stall the reader and drop samples.
   resources:
     requests: {cpu: 100m, memory: 192Mi}
     limits: {memory: 1Gi}
@@ -175,9 +176,7 @@ agent:
 # Where each agent sends its profiles. docs/export.md has the details.
 export:
   # Up to eight, as in [{name: otel, protocol: otlp-grpc, endpoint: "https://otel.example:4317"}].
-  # The protocol is otlp-grpc, otlp-http or pyroscope. Each may also have compression, headers,
-  # headersSecret, tls (caSecret, clientSecret, serverName), timeout, retryFor, maxQueueSize,
-  # maxRequestSize, maxRequestSamples and egress.
+  # docs/reference/values.md lists a destination's keys.
   destinations: []
   # This cluster's name, which every profile carries.
   cluster: ""
@@ -218,7 +217,7 @@ podMonitor:
   # How often to scrape.
   interval: 30s
 
-# The alerts of docs/monitoring.md.
+# The alerts of docs/reference/metrics.md.
 prometheusRule:
   # It needs the Prometheus operator's CRDs.
   enabled: false

@@ -23,7 +23,11 @@ class Metrics:
         self.registry.register(self.by_policy)
         self.reports = self._counter("reports", "Reports received.")
         self.assignments = self._counter("assignments", "Assignments sent.")
-        self.streams_ended = self._counter("streams_ended", "Agents' streams that ended.", "cause")
+        self.streams_ended = self._counter(
+            "streams_ended",
+            "Agents' streams that ended: closed, replaced, refused or standby.",
+            "cause",
+        )
         self.leader = self._gauge("leader", "1 while this replica leads, and 0 on a standby.")
         self.terms = self._counter("terms", "Times that this replica became the leader.")
         self.refusals = self._counter("refusals", "Peers turned away.", "reason")
@@ -35,8 +39,13 @@ class Metrics:
         self.tls_failing = self._gauge(
             "tls_failing", "1 while the CA or certificate can't be kept."
         )
-        self.writes = self._counter("status_writes", "Statuses written.", "kind", "cause")
-        self.events = self._counter("events", "Events, written or held back.", "outcome")
+        self.writes = self._counter(
+            "status_writes",
+            "Statuses written, for a verdict, figure or heartbeat.",
+            "kind",
+            "cause",
+        )
+        self.events = self._counter("events", "Events: written, suppressed or failed.", "outcome")
         self.api_errors = self._counter("api_errors", "Failed API requests.", "method")
         # A counter that first appears at 1 shows no increase.
         for method in ("GET", "POST", "PUT", "PATCH", "DELETE"):
@@ -44,7 +53,9 @@ class Metrics:
         self.repairs = self._counter(
             "missed_changes", "Changes that a list found and the watch had not delivered.", "kind"
         )
-        self.lacking = self._gauge("lacking", "1 for a kind that it has to do without.", "kind")
+        self.lacking = self._gauge(
+            "lacking", "1 for a kind of resource that it cannot read.", "kind"
+        )
         self.watch_restarts = self._counter("watch_restarts", "Restarts of the watches.")
         self.evaluation = Histogram(
             f"{_PREFIX}_evaluation_seconds",

@@ -15,16 +15,24 @@ class Verdict(StrEnum):
     """Worst first. Where several apply, the worst stands for them."""
 
     OVER_BUDGET = "OverBudget"
+    """OverBudget is True, as it is for a policy that its budget has suspended. Exit code 3."""
     DROPPING = "Dropping"
+    """SamplesDropped is True. Exit code 3."""
     EXPORT_FAILED = "ExportFailed"
+    """ExportFailed is True. Exit code 3."""
     STALLED = "Stalled"
+    """Stalled is True, as when a node has no agent. Exit code 1."""
     NO_TARGETS = "NoTargets"
-    """It is meant to run, and matches no process or no node. Only of a whole policy."""
+    """The whole policy matches no process or no node. Exit code 1."""
     UNKNOWN = "Unknown"
+    """It is not yet Ready, measured or known to export, or its status is old. Exit code 1."""
     THROTTLED = "Throttled"
+    """It is within its budgets, at a lower rate than it asks for. Exit code 0."""
     OK = "OK"
+    """It samples, within its budgets. Exit code 0."""
     IDLE = "Idle"
-    """Not measured: its owner has stopped it, or this node has none of its targets."""
+    """It is suspended or expired, or this node has none of its targets. Exit code 0 beside a policy
+    that samples, and otherwise 1."""
 
     @property
     def rank(self) -> int:

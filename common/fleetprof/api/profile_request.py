@@ -58,6 +58,8 @@ _AGE = WholeNumber(0, MAX_AGE_MS, 300_000)
 
 
 class Denial(StrEnum):
+    """Why the operator refused a fetch, with the HTTP status."""
+
     UNKNOWN = "Unknown"
     """404. No such request, or it has expired or been redeemed, or the secret is wrong."""
     INVALID = "Invalid"

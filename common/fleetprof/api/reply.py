@@ -45,14 +45,20 @@ class ReplyError(FleetprofError):
 
 
 class Absence(StrEnum):
+    """Why a node gave no answer."""
+
     NO_AGENT = "NoAgent"
+    """The node is NotReady, or its agent is not connected. Fetch again when it is back."""
     AGENT_TOO_OLD = "AgentTooOld"
+    """Its agent can't answer this query. Finish the upgrade."""
     LEFT_CLUSTER = "LeftCluster"
+    """The node is gone, and its profiles with it."""
     AGENT_REMOVED = "AgentRemoved"
     """The node is there, but the agent's DaemonSet no longer selects it."""
     UNKNOWN_NODE = "UnknownNode"
     """The request names a node that the cluster does not have."""
     TIMED_OUT = "TimedOut"
+    """It did not finish its answer in time."""
     BROKEN = "Broken"
     """The agent went away, or its upload broke the protocol or a bound."""
 

@@ -112,7 +112,7 @@ class Figures(StatusModel):
     )
     stack_depth: int | None = Field(default=None, description="The stack depth in force.")
     targets: int | None = Field(
-        default=None, description="How many of the target's cgroups and processes exist."
+        default=None, description="The target's pods, cgroups and processes that exist."
     )
     cpu_tax: str | None = Field(
         default=None, description="What the policy costs, as a share of the node's CPU capacity."
@@ -157,7 +157,7 @@ class Summary(StatusModel):
         default=0, description="Nodes that run below the spec, or not at all, to hold a budget."
     )
     dropping_nodes: int = Field(default=0, description="Nodes over budget.maxDropRate.")
-    targets: int = Field(default=0, description="Cgroups and processes found, on all nodes.")
+    targets: int = Field(default=0, description="Pods, cgroups and processes found, on all nodes.")
     worst_cpu_tax: str | None = Field(
         default=None, alias="worstCPUTax", description="The highest tax on any node."
     )

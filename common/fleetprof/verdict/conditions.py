@@ -27,7 +27,8 @@ ALIASING_RISK = "AliasingRisk"
 CAPPED = "Capped"
 """A PodProfilingPolicy runs with other settings than it asks for. Of that kind only."""
 EXPORT_FAILED = "ExportFailed"
-"""A node has given up profiles that were meant for a destination. Only where there is one."""
+"""A node has given up profiles, or holds them back for a destination that is misconfigured or has
+been away for its retryFor. Only where the chart sets a destination."""
 
 BUDGET_CONDITIONS = (OVER_BUDGET, SAMPLES_DROPPED)
 POLICY_CONDITIONS = (READY, RECONCILING, STALLED, *BUDGET_CONDITIONS, THROTTLED, ALIASING_RISK)

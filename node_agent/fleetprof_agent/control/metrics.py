@@ -2,41 +2,69 @@
 
 from collections.abc import Callable, Iterator
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from fleetprof.api import agent_pb2
 from fleetprof.api.policy import PolicySpec
+from fleetprof.daemon.metrics import MetricTable
 from fleetprof.short_names import short_name
 from fleetprof.verdict.figures import cpu_tax, ledger_of, target_slowdown
 from fleetprof.verdict.quality import shares_of
 from fleetprof_agent.engine.snapshot import PolicyFacts, Snapshot
 
-_PREFIX = "fleetprof_agent_"
 _MAX_LABEL_LENGTH = 63
-_COUNTERS = ("ticks", "blocks", "cost_seconds", "incomplete_samples")
-_POLICY_METRICS = {
-    "policy_state": ("1 for the state that it is in.", "state"),
-    "frequency_hertz": ("The sampling rate in force.",),
-    "requested_frequency_hertz": ("The sampling rate in the spec.",),
-    "restrained": ("1 while it runs below its spec to hold a budget.", "cause"),
-    "targets": ("Pods, cgroups and processes that exist.",),
-    "max_stacks": ("The quota of distinct stacks in force, in Aggregate mode.",),
-    "buffer_pages": ("Each CPU's buffer in force, in Stream mode.",),
-    "interval_seconds": ("How often it is measured.",),
-    "measurement_age_seconds": ("The time since its last whole interval.",),
-    "cpu_tax_ratio": ("The share of the node's CPU capacity that it costs.",),
-    "target_slowdown_ratio": ("The share of the targets' CPU time that sampling takes.",),
-    "drop_ratio": ("The share of the targets' samples that were dropped.",),
-    "complete_stacks_ratio": ("The share of stacks that reach their thread's entry point.",),
-    "named_frames_ratio": ("The share of frames that have a name.",),
-    "incomplete_samples": ("Samples whose unwinding stopped early.", "cause"),
-    "budget_ratio": ("The budgets in the spec.", "budget"),
-    "ticks": ("Timer ticks, by what became of them.", "outcome"),
-    "blocks": ("With OffCPU, the times that a thread left a CPU, by outcome.", "outcome"),
-    "one_block_in": ("With OffCPU, the N of the one block in N that is looked at.",),
-    "cost_seconds": ("CPU time that it is charged.", "part"),
-}
+_NODE_METRICS = MetricTable(
+    "fleetprof_agent_",
+    {
+        "connected": ("1 while the stream to the operator is up.",),
+        "node_cpu_tax_ratio": ("All that profiling costs the node, as a share of its CPU.",),
+        "node_cpu_tax_ceiling_ratio": ("The ceiling on that share.",),
+        "tick_cost_seconds": ("What one timer interrupt costs.",),
+        "timers": ("Open timers: one for each distinct rate and CPU.",),
+        "switch_hook": ("1 while the hook on sched_switch is attached.",),
+        "map_bytes": ("Memory held by BPF maps.",),
+        "problem": ("1 for each of the ProfilingNode's problems.", "reason"),
+        "unwritten_profiles_total": ("Intervals whose profile could not be written.",),
+    },
+)
+_POLICY_METRICS = MetricTable(
+    "fleetprof_agent_",
+    {
+        "policy_state": ("1 for the state that the policy is in.", "state"),
+        "frequency_hertz": ("The sampling rate in force.",),
+        "requested_frequency_hertz": ("The sampling rate in the spec.",),
+        "restrained": ("1 while the policy runs below its spec to hold a budget.", "cause"),
+        "targets": ("Pods, cgroups and processes that exist.",),
+        "max_stacks": ("The quota of distinct stacks in force, in Aggregate mode.",),
+        "buffer_pages": ("Each CPU's buffer in force, in Stream mode.",),
+        "interval_seconds": ("How often the policy is measured.",),
+        "measurement_age_seconds": ("The time since its last whole interval.",),
+        "cpu_tax_ratio": ("The share of the node's CPU capacity that the policy costs.",),
+        "target_slowdown_ratio": ("The share of the targets' CPU time that sampling takes.",),
+        "drop_ratio": ("The share of the targets' samples that were dropped.",),
+        "complete_stacks_ratio": ("The share of stacks that reach their thread's entry point.",),
+        "named_frames_ratio": ("The share of frames that have a name.",),
+        "incomplete_samples_total": ("Samples whose unwinding stopped early.", "cause"),
+        "budget_ratio": ("The budgets: cpu_tax, target_slowdown and drop_rate.", "budget"),
+        "ticks_total": (
+            "Timer ticks: filtered, recorded, or dropped as map_full, buffer_full, missed or "
+            "unwritten.",
+            "outcome",
+        ),
+        "blocks_total": (
+            "With OffCPU, the times that a thread left a CPU: as ticks, or short or thinned.",
+            "outcome",
+        ),
+        "one_block_in": ("With OffCPU, the N of the one block in N that is looked at.",),
+        "cost_seconds_total": (
+            "CPU time charged: interrupt, bpf and agent, which add up to the tax, and "
+            "preparation, which is a part of agent.",
+            "part",
+        ),
+    },
+    labels=("policy", "policy_namespace"),
+)
 
 
 class AgentMetrics(Collector):
@@ -46,47 +74,34 @@ class AgentMetrics(Collector):
         self._latest, self._connected = latest, connected
 
     def collect(self) -> Iterator[Metric]:
-        yield _gauge("connected", "1 while the stream to the operator is up.", self._connected())
+        yield _NODE_METRICS.single("connected", self._connected())
         if snapshot := self._latest():
             yield from _node_metrics(snapshot)
             yield from _policy_metrics(snapshot)
             yield from snapshot.export_metrics
 
 
-def _gauge(name: str, meaning: str, value: float) -> Metric:
-    return GaugeMetricFamily(_PREFIX + name, meaning, value)
-
-
 def _node_metrics(snapshot: Snapshot) -> Iterator[Metric]:
     host = snapshot.report.host
-    yield _gauge("timers", "Open timers: one for each distinct rate and CPU.", host.timers)
-    yield _gauge("switch_hook", "1 while the hook on sched_switch is attached.", host.switch_hook)
-    yield _gauge("map_bytes", "Memory held by BPF maps.", host.map_bytes)
-    if host.tick_cost_ns:
-        yield _gauge(
-            "tick_cost_seconds", "What one timer interrupt costs.", host.tick_cost_ns / 1e9
-        )
-    if (tax := cpu_tax(snapshot.report.total)) is not None:
-        yield _gauge("node_cpu_tax_ratio", "All that profiling costs the node.", tax)
-    yield _gauge("node_cpu_tax_ceiling_ratio", "What they may cost together.", host.max_tax)
-    problems = GaugeMetricFamily(f"{_PREFIX}problem", "1 for what is amiss.", labels=["reason"])
+    for name, value in (
+        ("timers", host.timers),
+        ("switch_hook", host.switch_hook),
+        ("map_bytes", host.map_bytes),
+        ("tick_cost_seconds", host.tick_cost_ns / 1e9 or None),
+        ("node_cpu_tax_ratio", cpu_tax(snapshot.report.total)),
+        ("node_cpu_tax_ceiling_ratio", host.max_tax),
+        ("unwritten_profiles_total", snapshot.unwritten_profiles),
+    ):
+        if value is not None:
+            yield _NODE_METRICS.single(name, value)
+    problems = _NODE_METRICS.family("problem")
     for reason in sorted({problem.reason for problem in host.problems}):
         problems.add_metric([reason], 1)
     yield problems
-    yield CounterMetricFamily(
-        f"{_PREFIX}unwritten_profiles",
-        "Intervals whose profile could not be written.",
-        snapshot.unwritten_profiles,
-    )
 
 
 def _policy_metrics(snapshot: Snapshot) -> Iterator[Metric]:
-    families = {
-        name: (CounterMetricFamily if name in _COUNTERS else GaugeMetricFamily)(
-            _PREFIX + name, meaning, labels=["policy", "policy_namespace", *labels]
-        )
-        for name, (meaning, *labels) in _POLICY_METRICS.items()
-    }
+    families = {name: _POLICY_METRICS.family(name) for name in _POLICY_METRICS.metrics}
     for report in snapshot.report_now().policies:
         facts = snapshot.policies[report.uid]
         policy = short_name(facts.policy.name, _MAX_LABEL_LENGTH)
@@ -127,15 +142,15 @@ def _policy_values(
             yield "named_frames_ratio", [], shares.named
     life, agent = facts.lifetime, facts.lifetime.agent
     for cause, samples in life.quality.stops.items():
-        yield "incomplete_samples", [cause], samples
+        yield "incomplete_samples_total", [cause], samples
     drops = ("map_full", "buffer_full", "missed", "unwritten")
     for outcome in ("filtered", "recorded", *drops):
-        yield "ticks", [outcome], getattr(life.ledger, outcome)
+        yield "ticks_total", [outcome], getattr(life.ledger, outcome)
     if life.blocks.one_in:
         for outcome in ("filtered", "short", "thinned", "recorded", *drops):
-            yield "blocks", [outcome], getattr(life.blocks.ledger, outcome)
+            yield "blocks_total", [outcome], getattr(life.blocks.ledger, outcome)
     hook_ns = life.blocks.filter_ns + life.blocks.sample_ns
-    yield "cost_seconds", ["interrupt"], life.interrupt_ns / 1e9
-    yield "cost_seconds", ["bpf"], (life.filter_ns + life.sample_ns + hook_ns) / 1e9
-    yield "cost_seconds", ["agent"], sum(agent) / 1e9
-    yield "cost_seconds", ["preparation"], agent.preparation_ns / 1e9
+    yield "cost_seconds_total", ["interrupt"], life.interrupt_ns / 1e9
+    yield "cost_seconds_total", ["bpf"], (life.filter_ns + life.sample_ns + hook_ns) / 1e9
+    yield "cost_seconds_total", ["agent"], sum(agent) / 1e9
+    yield "cost_seconds_total", ["preparation"], agent.preparation_ns / 1e9

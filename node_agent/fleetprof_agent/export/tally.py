@@ -3,17 +3,23 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 
-_PREFIX = "fleetprof_agent_export_"
-_METRICS = {
-    "accepted_profiles": (CounterMetricFamily, "Profiles that a destination has taken."),
-    "given_up_profiles": (CounterMetricFamily, "Profiles that will never reach it."),
-    "sent_bytes": (CounterMetricFamily, "The size of the requests that it took whole, as queued."),
-    "queue_bytes": (GaugeMetricFamily, "Memory held by the requests that wait for it."),
-    "queue_limit_bytes": (GaugeMetricFamily, "Its maxQueueSize."),
-    "behind_seconds": (GaugeMetricFamily, "The age of the oldest stored profile that it lacks."),
-}
+from fleetprof.daemon.metrics import MetricTable
+
+_METRICS = MetricTable(
+    "fleetprof_agent_export_",
+    {
+        "accepted_profiles_total": ("Profiles that a destination has taken.",),
+        "given_up_profiles_total": ("Profiles that will never reach it.",),
+        "sent_bytes_total": ("The size of the requests that it took whole, as queued.",),
+        "queue_bytes": ("Memory held by the requests that wait for it.",),
+        "queue_limit_bytes": ("Its maxQueueSize.",),
+        "behind_seconds": ("The age of the oldest stored profile that it lacks.",),
+        "failures_total": ("Attempts that failed, whether or not they were retried.", "reason"),
+    },
+    labels=("destination",),
+)
 
 
 class Tally(NamedTuple):
@@ -28,15 +34,12 @@ class Tally(NamedTuple):
 
 
 def metrics_of(tallies: Sequence[Tally]) -> Iterator[Metric]:
-    for name, (kind, meaning) in _METRICS.items():
-        family = kind(_PREFIX + name, meaning, labels=["destination"])
+    for name in _METRICS.metrics:
+        family = _METRICS.family(name)
         for tally in tallies:
-            family.add_metric([tally.destination], getattr(tally, name))
+            if name == "failures_total":
+                for reason, count in tally.failures.items():
+                    family.add_metric([tally.destination, reason], count)
+            else:
+                family.add_metric([tally.destination], getattr(tally, name.removesuffix("_total")))
         yield family
-    failures = CounterMetricFamily(
-        f"{_PREFIX}failures", "Attempts that failed.", labels=["destination", "reason"]
-    )
-    for tally in tallies:
-        for reason, count in tally.failures.items():
-            failures.add_metric([tally.destination, reason], count)
-    yield failures

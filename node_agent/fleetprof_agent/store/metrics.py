@@ -2,14 +2,30 @@
 
 from collections.abc import Iterator, Mapping
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from fleetprof.api.protocol import FetchFailure, GapReason
+from fleetprof.daemon.metrics import MetricTable
 from fleetprof_agent.store.maintenance import Maintenance
 from fleetprof_agent.store.queries import Queries
 
-_PREFIX = "fleetprof_agent_window_"
+_METRICS = MetricTable(
+    "fleetprof_agent_window_",
+    {
+        "bytes": ("Disk that stored profiles take, as of the last minute.",),
+        "ceiling_bytes": ("Disk that they may take.",),
+        "files": ("Stored profiles.",),
+        "oldest_age_seconds": ("How far back the oldest reaches.",),
+        "merges_total": ("Files made by merging.",),
+        "discarded_files_total": (
+            "Files removed before their time: Evicted, DiskFull, Corrupt or Removed.",
+            "reason",
+        ),
+        "queries_total": ("The operator's queries: Answered, Cancelled, or why not.", "outcome"),
+        "cpu_seconds_total": ("CPU time of the store's child processes: merge or query.", "work"),
+    },
+)
 
 
 class WindowMetrics(Collector):
@@ -18,27 +34,24 @@ class WindowMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         keeper, queries, window = self._keeper, self._queries, self._keeper.window
-        for name, meaning, value in (
-            ("bytes", "Disk that stored profiles take.", window.figures.used_bytes),
-            ("ceiling_bytes", "Disk that they may take.", window.max_bytes),
-            ("files", "Stored profiles.", window.figures.files),
-            ("oldest_age_seconds", "How far back the oldest reaches.", window.figures.oldest_age_s),
-        ):
-            yield GaugeMetricFamily(_PREFIX + name, meaning, value)
-        yield CounterMetricFamily(f"{_PREFIX}merges", "Files made by merging.", keeper.merges)
+        yield _METRICS.single("bytes", window.figures.used_bytes)
+        yield _METRICS.single("ceiling_bytes", window.max_bytes)
+        yield _METRICS.single("files", window.figures.files)
+        yield _METRICS.single("oldest_age_seconds", window.figures.oldest_age_s)
+        yield _METRICS.single("merges_total", keeper.merges)
         reasons = (GapReason.EVICTED, GapReason.DISK_FULL, GapReason.CORRUPT, GapReason.REMOVED)
         discarded = {each.value: window.discarded[each] for each in reasons}
-        yield _counter("discarded_files", "Files removed before their time.", "reason", discarded)
+        yield _counter("discarded_files_total", discarded)
         outcomes = {
             str(key): queries.outcomes[key] for key in ("Answered", "Cancelled", *FetchFailure)
         }
-        yield _counter("queries", "The operator's queries.", "outcome", outcomes)
+        yield _counter("queries_total", outcomes)
         cpu_s = {"merge": keeper.merge_cpu_ns / 1e9, "query": queries.cpu_ns / 1e9}
-        yield _counter("cpu_seconds", "CPU time of the window's child processes.", "work", cpu_s)
+        yield _counter("cpu_seconds_total", cpu_s)
 
 
-def _counter(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
-    family = CounterMetricFamily(_PREFIX + name, meaning, labels=[label])
+def _counter(name: str, values: Mapping[str, float]) -> Metric:
+    family = _METRICS.family(name)
     for key, value in values.items():
         family.add_metric([key], value)
     return family

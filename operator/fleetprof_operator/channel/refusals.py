@@ -17,16 +17,28 @@ logger = logging.getLogger(__name__)
 
 
 class Reason(StrEnum):
+    """Why the operator refused an agent. It is logged as `refused an agent`."""
+
     NO_TOKEN = "no_token"
+    """It sent none."""
     INVALID_TOKEN = "invalid_token"
+    """The token is forged or expired, or its pod is gone."""
     WRONG_AUDIENCE = "wrong_audience"
+    """The token is for something else, such as the API server itself."""
     WRONG_ACCOUNT = "wrong_account"
+    """The token is not of `--agent-service-account`."""
     NO_NODE = "no_node"
+    """The token is not bound to a pod on a node. Tokens name their node from Kubernetes 1.30."""
     WRONG_NODE = "wrong_node"
+    """The agent, or its renewed token, names another node."""
     PROTOCOL = "protocol"
+    """It did not start with a valid Hello, or a message could not be decoded."""
     OVERLOADED = "overloaded"
+    """Its address has sent too many bad tokens, or too many peers are waiting."""
     REVIEW_FAILED = "review_failed"
+    """The TokenReview could not be made. The log says why."""
     STANDBY = "standby"
+    """This replica does not lead. That is routine."""
 
 
 _CODES = {

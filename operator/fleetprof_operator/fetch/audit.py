@@ -48,16 +48,24 @@ class Audit:
                 made.labels(value)
             return made
 
-        self._fetches = counter("es", "Fetches that ended.", "outcome", [WHOLE, PARTIAL, CUT])
+        self._fetches = counter(
+            "es", "Fetches that ended: whole, partial or cut.", "outcome", [WHOLE, PARTIAL, CUT]
+        )
         self._refusals = counter("_refusals", "Fetches refused.", "reason", [*Denial])
         self._nodes = counter(
             "_nodes", "Nodes in fetches.", "outcome", [ANSWERED, FAILED, *Absence]
         )
         self._removed = counter(
-            "_requests_removed", "Requests deleted unredeemed.", "cause", ["expired", "too_many"]
+            "_requests_removed",
+            "Requests deleted unused: expired or too_many.",
+            "cause",
+            ["expired", "too_many"],
         )
         self.dropped = counter(
-            "_connections_dropped", "Connections closed unheard.", "cause", ["rate", "room", "slow"]
+            "_connections_dropped",
+            "Connections closed without a secret.",
+            "cause",
+            ["rate", "room", "slow"],
         )
         self._bytes = Counter(f"{_PREFIX}_bytes", "Bytes of profiles relayed.", registry=registry)
         self.running = Gauge(f"{_PREFIX}es_running", "Fetches under way.", registry=registry)

@@ -66,7 +66,9 @@ class PolicyMetrics(Collector):
             self._left_out,
         )
         for name, (meaning, labels, series_of) in _FAMILIES.items():
-            family = GaugeMetricFamily(f"{_PREFIX}policy_{name}", meaning)
+            family = GaugeMetricFamily(
+                f"{_PREFIX}policy_{name}", meaning, labels=["policy", "policy_namespace", *labels]
+            )
             for record in records:
                 for values, value in series_of(record):
                     own = dict(zip(labels, values, strict=True))
@@ -148,8 +150,16 @@ def _share(percent: str | None) -> float | None:
 
 
 _FAMILIES: dict[str, _Family] = {
-    "status_condition": ("1 for each condition's status.", ("type", "status"), _conditions),
-    "budget_ratio": ("The budgets in force.", ("budget",), _budgets),
+    "status_condition": (
+        "1 for each condition's status, and 0 for the other two.",
+        ("type", "status"),
+        _conditions,
+    ),
+    "budget_ratio": (
+        "The budgets in force: cpu_tax, target_slowdown and drop_rate.",
+        ("budget",),
+        _budgets,
+    ),
     "worst_cpu_tax_ratio": _summarised(
         "The highest tax on any node.", lambda summary: _share(summary.worst_cpu_tax)
     ),

@@ -738,7 +738,7 @@ spec:
                     description: Nodes over budget.maxDropRate.
                     type: integer
                   targets:
-                    description: Cgroups and processes found, on all nodes.
+                    description: Pods, cgroups and processes found, on all nodes.
                     type: integer
                   worstCPUTax:
                     description: The highest tax on any node.
@@ -759,7 +759,7 @@ spec:
                       description: The stack depth in force.
                       type: integer
                     targets:
-                      description: How many of the target's cgroups and processes exist.
+                      description: The target's pods, cgroups and processes that exist.
                       type: integer
                     cpuTax:
                       description: What the policy costs, as a share of the node's CPU capacity.
