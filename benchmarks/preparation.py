@@ -16,7 +16,7 @@ from fleetprof_agent.process.symbol_table import SymbolTable
 from fleetprof_agent.runtimes.perfmap.maps import PERF_MAP
 from fleetprof_agent.symbols.loader import SYMBOLS
 from fleetprof_agent.worker.disk import DiskCache
-from fleetprof_agent.worker.products import Outcome
+from fleetprof_agent.worker.jobs import Outcome
 from fleetprof_agent.worker.scheduler import JobScheduler
 from fleetprof_agent.worker.tasks import Callback, Search
 

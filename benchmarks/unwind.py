@@ -44,7 +44,8 @@ peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
 print(time.process_time() - started_s, int(peak) / 1e3)
 """
 _OURS = _MEASURED.format(
-    imports="from fleetprof_agent.unwind.prepare import build", work="build(stream)"
+    imports="from fleetprof_agent.runtimes.binaries import unwind_table",
+    work="unwind_table(stream)",
 )
 _PYELFTOOLS = _MEASURED.format(
     imports="import contextlib; from elftools.elf.elffile import ELFFile",

@@ -11,8 +11,8 @@ import subprocess
 from pathlib import Path
 
 from fleetprof_agent.symbols.kallsyms import KALLSYMS
-from fleetprof_agent.worker import builder
-from fleetprof_agent.worker.jobs import Answer, Source, Status
+from fleetprof_agent.worker import client
+from fleetprof_agent.worker.messages import Answer, Source, Status
 from tools.idle_timer import idle_timer
 from tools.kernels import prebuilt
 
@@ -64,20 +64,20 @@ def accommodate():
     from fleetprof_agent.system.pacing import Pace
 
     recording._SYMBOL_PATIENCE_S = writer._SYMBOL_PATIENCE_S = PATIENCE_S
-    builder.MAX_BLOCKED_S = builder.MAX_STALL_S = PATIENCE_S
+    client.MAX_BLOCKED_S = client.MAX_STALL_S = PATIENCE_S
     Pace.next_start = PreparationPace.next_start = lambda *_, **__: 0.0
-    start = builder.Builder.start
+    start = client.WorkerClient.start
 
     def build_once(self, job, inputs, grant):
         key = _key(job, inputs)
         if key and (content := prebuilt.read(key)) is not None:
             return Answer(Status.BUILT, content=content)
         build = start(self, job, inputs, grant)
-        if key and isinstance(build, builder.Build):
+        if key and isinstance(build, client.RunningJob):
             build.run_a_slice = functools.partial(_saving, key, build.run_a_slice)
         return build
 
-    builder.Builder.start = build_once
+    client.WorkerClient.start = build_once
 
 
 def _saving(key, run_a_slice):

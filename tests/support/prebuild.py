@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from fleetprof_agent.symbols.kallsyms import KALLSYMS
-from fleetprof_agent.worker.products import UnusableError
+from fleetprof_agent.worker.jobs import UnusableError
 from tests.support.emulation import file_key, kernel_key, prebuild_table
 from tools.kernels import prebuilt
 

@@ -1,4 +1,4 @@
-"""Files that this process maps as code, for a real worker to make the tests' products of."""
+"""Files that this process maps as code, for a real worker to do the tests' jobs on."""
 
 import contextlib
 import mmap
@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from fleetprof_agent.process.mappings import BinaryCache, Owner, read_process
 from fleetprof_agent.worker.scheduler import JobScheduler
-from tests.support.products import product
+from tests.support.job_kinds import job_kind
 
 LARGE = 8 << 20
 NAMESPACES = ("", "hog", "victim", "third")
@@ -27,7 +27,7 @@ class Asker(contextlib.AbstractContextManager):
             each.close()
 
     def ask(self, name, function, amount, namespace="", size=4096):
-        """For a product of a new file. The namespace's policy has the namespace as its UID."""
+        """For a job on a new file. The namespace's policy has the namespace as its UID."""
         path = self._folder / name
         path.write_text(f"{amount}\n")
         os.truncate(path, size)
@@ -36,7 +36,7 @@ class Asker(contextlib.AbstractContextManager):
         image = self.image_in(namespace)
         binary = next(each.binary for each in image.mappings if each.binary.path == str(path))
         assert self.scheduler.request(
-            binary, product(function), lambda outcome: self._done.put((name, outcome)), image
+            binary, job_kind(function), lambda outcome: self._done.put((name, outcome)), image
         )
         return binary
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from fleetprof.debuginfod import Debuginfod
 from fleetprof.errors import BadInputError
 from fleetprof_agent.worker.elf_file import ElfFile
-from fleetprof_agent.worker.products import UnusableError
+from fleetprof_agent.worker.jobs import UnusableError
 
 MAX_FILES_SEARCHED = 100_000
 SYSTEM_FOLDER = Path("/usr/lib/debug")

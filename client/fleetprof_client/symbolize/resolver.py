@@ -9,9 +9,10 @@ from typing import BinaryIO
 from fleetprof.debuginfod import DebuginfodError
 from fleetprof.profiles.model import Frame, FrameKind, Profile
 from fleetprof_agent.process.symbol_table import SymbolTable
-from fleetprof_agent.symbols.elf import debug_table, symbol_table
+from fleetprof_agent.runtimes.binaries import symbol_table
+from fleetprof_agent.symbols.elf import debug_table
 from fleetprof_agent.worker.elf_file import ElfFile
-from fleetprof_agent.worker.products import UnusableError
+from fleetprof_agent.worker.jobs import UnusableError
 from fleetprof_client.symbolize.dwarf import Dwarf, Place
 from fleetprof_client.symbolize.files import DebugFileFinder
 

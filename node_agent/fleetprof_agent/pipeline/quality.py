@@ -14,8 +14,8 @@ from fleetprof_agent.symbols.symbolizer import Symbolizer
 from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.unwind.product import UNWIND_TABLE
 from fleetprof_agent.unwind.stops import Stop
-from fleetprof_agent.worker.products import Outcome
-from fleetprof_agent.worker.runner import NOT_AT_HAND
+from fleetprof_agent.worker.jobs import Outcome
+from fleetprof_agent.worker.runner import FILE_GONE
 
 _ANONYMOUS = "[anon]"
 _UNKNOWN_STOP = "unknown"
@@ -138,7 +138,7 @@ class Judge:
             return causes.UNOPENED
         scheduler, passing = self._symbolizer.scheduler, _STOPS[Stop.TABLE_NOT_READY]
         lack = causes.lack_of(scheduler, binary.identity, UNWIND_TABLE, self._policy, passing)
-        if lack is NOT_AT_HAND:
+        if lack is FILE_GONE:
             return causes.UNOPENED
         if not isinstance(lack, Outcome):
             return lack

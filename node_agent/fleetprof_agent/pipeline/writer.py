@@ -21,8 +21,8 @@ from fleetprof_agent.accounting.receipt import Written
 from fleetprof_agent.collectors.stacks import Addresses, RawStack
 from fleetprof_agent.pipeline.parts import IntervalPart
 from fleetprof_agent.pipeline.quality import Judge
-from fleetprof_agent.symbols.awaited import Pending
 from fleetprof_agent.symbols.blocked import without_the_hook
+from fleetprof_agent.symbols.pending import Pending
 from fleetprof_agent.symbols.symbolizer import Symbolizer
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import Problem

@@ -1,7 +1,7 @@
 """The files that processes have mapped, with a bounded number of descriptors and tables.
 
 A Binary lives as long as some process image refers to it, and holds a descriptor until its table
-is built and no other product waits for it. Tables are kept apart, by file identity, so that a
+is built and no other job waits for it. Tables are kept apart, by file identity, so that a
 command that runs again and again is read once. Whatever a bound pushes out can be opened again
 through a process that still maps it.
 """
@@ -14,12 +14,12 @@ from collections import Counter, OrderedDict
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
-from fleetprof_agent.process.anchors import Anchor, Anchors, serials
 from fleetprof_agent.process.files import Descriptor, Identity
+from fleetprof_agent.process.held_paths import HeldPath, HeldPaths, serials
 from fleetprof_agent.process.symbol_table import SymbolTable, text
 
 MAX_DESCRIPTORS = 2048
-MAX_ANCHORS = 1024
+MAX_HELD_PATHS = 1024
 MAX_TABLES = 4096
 MAX_CACHE_BYTES = 32 << 20
 UNUSED_S = 300.0
@@ -40,7 +40,7 @@ class Binary:
     __slots__ = ("__weakref__", "descriptor", "identity", "path", "raw_path", "root", "serial")
 
     def __init__(
-        self, raw_path: bytes, identity: Identity | None, root: Anchor | None = None
+        self, raw_path: bytes, identity: Identity | None, root: HeldPath | None = None
     ) -> None:
         self.raw_path = raw_path
         self.path = text(raw_path.removesuffix(b" (deleted)"))
@@ -68,7 +68,7 @@ class BinaryCache:
         self, max_descriptors: int | None = None, max_bytes: int = MAX_CACHE_BYTES
     ) -> None:
         allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self.anchors = Anchors(min(MAX_ANCHORS, allowed // 8))
+        self.held_paths = HeldPaths(min(MAX_HELD_PATHS, allowed // 8))
         if max_descriptors is None:
             max_descriptors = min(MAX_DESCRIPTORS, allowed // 4)
         self._max_descriptors = max_descriptors
@@ -91,7 +91,7 @@ class BinaryCache:
         return self._bytes
 
     def binary(
-        self, raw_path: bytes, identity: Identity | None, root: Anchor | None = None
+        self, raw_path: bytes, identity: Identity | None, root: HeldPath | None = None
     ) -> Binary:
         key = (raw_path, identity, root.serial if root else 0)
         with self._lock:

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from fleetprof_agent.process.anchors import Anchor, Anchors
 from fleetprof_agent.process.files import open_inside
+from fleetprof_agent.process.held_paths import HeldPath, HeldPaths
+from fleetprof_agent.process.stat import parse_stat
 from fleetprof_agent.system.recent import remember
 
 JVM, NODE = "JVM", "Node.js"
@@ -32,10 +33,10 @@ class JitProcess(NamedTuple):
     owners: tuple[int, ...]
     """Who may have written its map. Anyone can put a file in a shared /tmp."""
     runtime: str
-    root: Anchor | None
-    tmp: Anchor | None
+    root: HeldPath | None
+    tmp: HeldPath | None
     """A container's /tmp can't be reached from its root once its mounts are gone."""
-    map_file: Anchor | None
+    map_file: HeldPath | None
     """In case it is deleted."""
 
     @property
@@ -52,29 +53,29 @@ def note_jit_process(
     stat: bytes,
     status: bytes,
     runtime: str,
-    root: Anchor | None,
-    anchors: Anchors,
+    root: HeldPath | None,
+    held_paths: HeldPaths,
 ) -> JitProcess | None:
     """From what /proc says of it. Paths are walked only through the kernel's cache."""
-    fields, users = stat.rpartition(b") ")[2].split(), _USERS.search(status)
-    if len(fields) < 26 or users is None:
+    fields, users = parse_stat(stat), _USERS.search(status)
+    if fields is None or users is None:
         return None
     own_pid = int(found[1]) if (found := _OWN_PID.search(status)) else pid
     owners = tuple({0, *map(int, users[1].split())})
-    start_ticks, start_stack = int(fields[19]), int(fields[25])
+    start_ticks, start_stack = fields[:2]
     process = JitProcess(pid, start_ticks, start_stack, own_pid, owners, runtime, root, None, None)
-    tmp = _hold(root, b"tmp", anchors, follows_links=True)
+    tmp = _hold(root, b"tmp", held_paths, follows_links=True)
     if tmp and tmp.latest_starts.get(own_pid, (0, 0)) < (start_ticks, pid):
         remember(tmp.latest_starts, own_pid, (start_ticks, pid), limit=1024)
-    return process._replace(tmp=tmp, map_file=_hold(tmp, process.map_name, anchors))
+    return process._replace(tmp=tmp, map_file=_hold(tmp, process.map_name, held_paths))
 
 
 def _hold(
-    folder: Anchor | None, name: bytes, anchors: Anchors, follows_links: bool = False
-) -> Anchor | None:
+    folder: HeldPath | None, name: bytes, held_paths: HeldPaths, follows_links: bool = False
+) -> HeldPath | None:
     if folder:
         with contextlib.suppress(OSError):
-            return anchors.share(open_inside(folder.descriptor, name, follows_links, True))
+            return held_paths.share(open_inside(folder.descriptor, name, follows_links, True))
     return None
 
 

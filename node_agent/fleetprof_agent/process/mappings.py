@@ -13,10 +13,11 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
-from fleetprof_agent.process.anchors import Anchor
 from fleetprof_agent.process.binaries import ANONYMOUS, VDSO, Binary, BinaryCache
 from fleetprof_agent.process.files import Descriptor, MappedFile, hold
+from fleetprof_agent.process.held_paths import HeldPath
 from fleetprof_agent.process.jit_process import JitProcess, note_jit_process, runtime_among
+from fleetprof_agent.process.stat import parse_stat
 from fleetprof_agent.process.symbol_table import text
 
 __all__ = ["BinaryCache", "Mapping", "Owner", "ProcessImage", "read_process", "reopen"]
@@ -110,7 +111,7 @@ def read_process(
     if runtime or any(map(_is_generated, mappings)):
         with contextlib.suppress(OSError):
             stat, status = _read(leader, "stat", 4096), _read(leader, "status", _MAX_STATUS_BYTES)
-            now = note_jit_process(pid, stat, status, runtime, root, binaries.anchors)
+            now = note_jit_process(pid, stat, status, runtime, root, binaries.held_paths)
             # A process that is exiting has lost its root and its stack before the rest.
             jit = now if now and (not jit or (now.root and now.start_stack)) else jit
     owner = previous.owner if previous else Owner()
@@ -156,12 +157,12 @@ def _read(folder: Descriptor, name: str, limit: int) -> bytes:
     return bytes(content)
 
 
-def _root_of(task: Descriptor, binaries: BinaryCache) -> Anchor | None:
+def _root_of(task: Descriptor, binaries: BinaryCache) -> HeldPath | None:
     try:
         root = Descriptor(os.open("root", os.O_PATH, dir_fd=task.fd))
     except OSError:
         return None
-    return binaries.anchors.share(root, by_mount=True)
+    return binaries.held_paths.share(root, by_mount=True)
 
 
 def _name_only(pid: int) -> ProcessImage | None:
@@ -190,9 +191,8 @@ def _task_with_memory(leader: Descriptor) -> tuple[Descriptor, bytes]:
 
 
 def _is_kernel_thread(leader: Descriptor) -> bool:
-    pf_kthread = 0x00200000
-    fields = _read(leader, "stat", 4096).rpartition(b")")[2].split()
-    return len(fields) > 6 and bool(int(fields[6]) & pf_kthread)
+    stat = parse_stat(_read(leader, "stat", 4096))
+    return stat is not None and stat.is_kernel_thread
 
 
 def _executable(maps: bytes) -> Iterator[tuple[MappedFile, int]]:
@@ -210,7 +210,7 @@ def _executable(maps: bytes) -> Iterator[tuple[MappedFile, int]]:
 
 def _mapping(
     task: Descriptor,
-    root: Anchor | None,
+    root: HeldPath | None,
     mapped: MappedFile,
     offset: int,
     binaries: BinaryCache,

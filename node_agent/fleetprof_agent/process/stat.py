@@ -3,22 +3,60 @@
 import os
 from typing import NamedTuple
 
+from fleetprof_agent.system.host import CLOCK_TICK_NS
+
+_PF_KTHREAD = 0x00200000
+
 
 class ProcessStat(NamedTuple):
     start_ticks: int
     start_stack: int
+    """Tells one exec from the next. It reads as zero once the first thread has exited."""
     exited: bool
     is_thread: bool
+    is_running: bool
+    is_kernel_thread: bool
+
+
+class ProcessKey(NamedTuple):
+    """One exec of one process, as BPF knows it. A fork, an exec or a reused PID has another."""
+
+    pid: int
+    start_ns: int
+    """Zero on a kernel without BTF."""
+    exec_count: int
+    start_stack: int
+
+    def matches(self, stat: ProcessStat | None) -> bool:
+        return (
+            stat is not None
+            and stat.start_ticks == self.start_ns // CLOCK_TICK_NS
+            and stat.start_stack in (self.start_stack, 0)
+        )
+
+    @property
+    def is_gone(self) -> bool:
+        stat = read_stat(self.pid)
+        return stat is None or stat.exited or not self.matches(stat)
 
 
 def read_stat(pid: int) -> ProcessStat | None:
-    text = _read(f"/proc/{pid}/stat")
-    if not text:
-        return None
-    # Field 3 of proc(5) comes first. Only a thread has no exit signal.
+    return parse_stat(_read(f"/proc/{pid}/stat"))
+
+
+def parse_stat(text: bytes) -> ProcessStat | None:
+    # Field 3 of proc(5) comes first.
     fields = text.rpartition(b") ")[2].split()
-    exited = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
-    return ProcessStat(int(fields[19]), int(fields[25]), exited, fields[35] == b"-1")
+    if len(fields) < 36:
+        return None
+    return ProcessStat(
+        start_ticks=int(fields[19]),
+        start_stack=int(fields[25]),
+        exited=fields[0] in (b"Z", b"X") and int(fields[17]) <= 1,
+        is_thread=fields[35] == b"-1",  # Only a thread has no exit signal.
+        is_running=fields[0] == b"R",
+        is_kernel_thread=bool(int(fields[6]) & _PF_KTHREAD),
+    )
 
 
 def read_cgroup(pid: int) -> str | None:

@@ -1,8 +1,8 @@
 """A symbol table as one block of bytes, searched in place.
 
 After the header come the build ID, each function's start, each one's size, the names, compressed in
-small groups, and clues for the reader: about 25 bytes a function. The bytes come from a worker that
-has read an untrusted file, so nothing here relies on them being sound.
+small groups, and metadata for the reader: about 25 bytes a function. The bytes come from a worker
+that has read an untrusted file, so nothing here relies on them being sound.
 """
 
 import struct
@@ -25,17 +25,17 @@ Function = tuple[int, int, bytes]
 """Start, size and name."""
 
 
-def pack(functions: Sequence[Function], build_id: bytes, clues: bytes = b"") -> bytes:
+def pack(functions: Sequence[Function], build_id: bytes, metadata: bytes = b"") -> bytes:
     """`functions` is sorted by start."""
     groups = list(_name_groups(functions))
     return b"".join(
         [
-            _HEADER.pack(len(functions), len(build_id), len(clues), build_id),
+            _HEADER.pack(len(functions), len(build_id), len(metadata), build_id),
             array("Q", (start for start, _, _ in functions)).tobytes(),
             array("I", (size for _, size, _ in functions)).tobytes(),
             array("I", accumulate(map(len, groups), initial=0)).tobytes(),
             *groups,
-            clues,
+            metadata,
         ]
     )
 
@@ -56,16 +56,16 @@ class SymbolTable:
         """Raises ValueError if `packed` is not laid out as a table."""
         if len(packed) < _HEADER.size:
             raise ValueError("the table has no header")
-        count, build_id_size, clues_size, build_id = _HEADER.unpack_from(packed)
+        count, build_id_size, metadata_size, build_id = _HEADER.unpack_from(packed)
         sizes_at = _HEADER.size + 8 * count
         bounds_at = sizes_at + 4 * count
         names_at = bounds_at + 4 * (-(-count // _GROUP) + 1)
-        if names_at + clues_size > len(packed):
+        if names_at + metadata_size > len(packed):
             raise ValueError("the table is cut off")
         view = memoryview(packed)
         self.packed = packed
         self.build_id: str = build_id[:build_id_size].hex()
-        self.clues = packed[len(packed) - clues_size :]
+        self.metadata = packed[len(packed) - metadata_size :]
         self._starts = view[_HEADER.size : sizes_at].cast("Q")
         self._sizes = view[sizes_at:bounds_at].cast("I")
         self._bounds = view[bounds_at:names_at].cast("I")

@@ -6,8 +6,8 @@ file that others map too brings nothing of theirs along.
 
 from fleetprof_agent.process.files import Identity
 from fleetprof_agent.system.problems import Problem
-from fleetprof_agent.worker.products import JobKind, Outcome
-from fleetprof_agent.worker.scheduler import Holdup, JobScheduler
+from fleetprof_agent.worker.jobs import JobKind, Outcome
+from fleetprof_agent.worker.scheduler import Delay, JobScheduler
 
 LATER = "`fleetprof report --symbols` can name them from a copy of the file."
 UNOPENED = Problem(
@@ -16,12 +16,12 @@ UNOPENED = Problem(
     "process is long-lived, check the agent's capabilities with `fleetprof doctor`.",
 )
 _WAITING = {
-    Holdup.NODE_PACE: Problem(
+    Delay.NODE_PACE: Problem(
         "SymbolsDelayed",
         "It waits its turn to be read, at the pace that the node's ceiling on tax allows. That "
         "passes, and sooner with fewer new binaries among the targets, or a higher --max-node-tax.",
     ),
-    Holdup.OWN_BUDGET: Problem(
+    Delay.OWN_BUDGET: Problem(
         "SymbolsOverBudget",
         "It waits to be read at the pace that this policy's budget allows. That passes, and sooner "
         "with fewer new binaries among the targets, or a higher budget.maxCPUTax.",
@@ -31,12 +31,12 @@ NOT_READY = Problem("SymbolsNotReady", "Its symbols were still being read. That 
 
 
 def lack_of(
-    scheduler: JobScheduler, identity: Identity, product: JobKind, policy: str, passing: Problem
+    scheduler: JobScheduler, identity: Identity, kind: JobKind, policy: str, passing: Problem
 ) -> Problem | Outcome | None:
-    """What keeps a product away, or the file's own failure. None if nothing is known to."""
-    if scheduler.is_waiting(identity, product):
+    """What keeps a job's result away, or the file's own failure. None if nothing is known to."""
+    if scheduler.is_waiting(identity, kind):
         return waiting(scheduler, policy, passing)
-    failure = scheduler.failure_of(identity, product)
+    failure = scheduler.failure_of(identity, kind)
     if failure and failure.lacks_memory:
         return Problem(
             "AgentMemoryLow",
@@ -47,7 +47,7 @@ def lack_of(
 
 
 def waiting(scheduler: JobScheduler, policy: str, passing: Problem = NOT_READY) -> Problem:
-    return _WAITING.get(scheduler.holdup_of(policy), passing)
+    return _WAITING.get(scheduler.delay_of(policy), passing)
 
 
 def unreadable(why: str, is_final: bool) -> Problem:

@@ -13,18 +13,18 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from fleetprof_agent.process.anchors import Anchor
 from fleetprof_agent.process.binaries import Binary, TableKey
 from fleetprof_agent.process.files import Descriptor, path_of
+from fleetprof_agent.process.held_paths import HeldPath
 from fleetprof_agent.process.mappings import Owner
 from fleetprof_agent.process.symbol_table import SymbolTable
 from fleetprof_agent.symbols import causes
-from fleetprof_agent.symbols.awaited import Awaited
-from fleetprof_agent.symbols.clues import Clues, unpack_clues
 from fleetprof_agent.symbols.downloads import Downloads
+from fleetprof_agent.symbols.metadata import Metadata, unpack_metadata
+from fleetprof_agent.symbols.pending import Awaited
 from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.system.recent import remember
-from fleetprof_agent.worker.products import JobKind, Outcome
+from fleetprof_agent.worker.jobs import JobKind, Outcome
 from fleetprof_agent.worker.scheduler import JobScheduler
 from fleetprof_agent.worker.tasks import Search
 
@@ -47,13 +47,13 @@ class DebugSources:
 
 
 @dataclass
-class _Hunt:
+class _Lookup:
     key: TableKey
     owners: dict[int, Owner]
     """By cgroup. Whoever asked first may have to wait long for its turn."""
     searches: list[Search]
     arguments: tuple[int | str, ...]
-    """For the product, of a file that is found by build ID."""
+    """For the job, of a file that is found by build ID."""
     retry_s: float
     problem: Problem | None = None
     current: Search | None = None
@@ -80,7 +80,7 @@ class DebugFiles:
         self._lock = threading.Lock()
         self._retry_at: dict[TableKey, float] = {}
         self._problems: dict[TableKey, Problem | None] = {}
-        self._hunts: dict[TableKey, _Hunt] = {}
+        self._lookups: dict[TableKey, _Lookup] = {}
         self.late_finds = 0
         """Tables found after an earlier look had failed, and frames were left unnamed."""
 
@@ -96,30 +96,30 @@ class DebugFiles:
     def request(self, binary: Binary, table: SymbolTable, owner: Owner) -> None:
         """Its key is awaited until a table is kept, or none is found."""
         key = binary.debug_key
-        if (hunt := self._hunts.get(key)) and hunt.current:
-            hunt.owners = hunt.owners | {owner.cgroup_id: owner}
-            self._scheduler.want_search(hunt.current, DEBUG_SYMBOLS, owner)
+        if (lookup := self._lookups.get(key)) and lookup.current:
+            lookup.owners = lookup.owners | {owner.cgroup_id: owner}
+            self._scheduler.want_search(lookup.current, DEBUG_SYMBOLS, owner)
         if time.monotonic() < self._retry_at.get(key, 0) or not self._awaited.add(key):
             return
-        clues = unpack_clues(table.clues)
-        build_id = table.build_id if len(table.build_id) >= 4 and clues.code else ""
+        metadata = unpack_metadata(table.metadata)
+        build_id = table.build_id if len(table.build_id) >= 4 and metadata.code else ""
         arguments: tuple[int | str, ...] = (
             build_id,
             _BY_BUILD_ID,
-            *chain.from_iterable(clues.code),
+            *chain.from_iterable(metadata.code),
         )
-        searches = list(self._searches(binary, clues, arguments)) if clues.code else []
-        hunt = self._hunts[key] = _Hunt(
+        searches = list(self._searches(binary, metadata, arguments)) if metadata.code else []
+        lookup = self._lookups[key] = _Lookup(
             key, {owner.cgroup_id: owner}, searches, arguments, MISS_RETRY_S
         )
-        self._go_on(hunt)
+        self._go_on(lookup)
 
     def close(self) -> None:
         if self._downloads:
             self._downloads.close()
 
     def _searches(
-        self, binary: Binary, clues: Clues, arguments: tuple[int | str, ...]
+        self, binary: Binary, metadata: Metadata, arguments: tuple[int | str, ...]
     ) -> Iterator[Search]:
         """Links are followed, as build-ID folders are made of them, but never out of the folder."""
         build_id, _, *bounds = arguments
@@ -146,59 +146,61 @@ class DebugFiles:
             search = partial(Search, folder, device, follows_links=True)
             if build_id:
                 yield search((id_path,), arguments=arguments)
-            if clues.link:
-                paths = (each + b"/" + clues.link for each in dict.fromkeys(link_folders))
+            if metadata.link:
+                paths = (each + b"/" + metadata.link for each in dict.fromkeys(link_folders))
                 if others := tuple(each for each in paths if each != itself):
-                    yield search(others, arguments=(build_id, clues.link_checksum, *bounds))
+                    yield search(others, arguments=(build_id, metadata.link_checksum, *bounds))
 
-    def _go_on(self, hunt: _Hunt) -> None:
-        while hunt.searches:
-            search = hunt.current = hunt.searches.pop(0)
-            done = partial(self._searched, hunt, search)
-            if self._scheduler.search(search, DEBUG_SYMBOLS, done, hunt.owner):
-                for owner in hunt.owners.values():
+    def _go_on(self, lookup: _Lookup) -> None:
+        while lookup.searches:
+            search = lookup.current = lookup.searches.pop(0)
+            done = partial(self._searched, lookup, search)
+            if self._scheduler.search(search, DEBUG_SYMBOLS, done, lookup.owner):
+                for owner in lookup.owners.values():
                     self._scheduler.want_search(search, DEBUG_SYMBOLS, owner)
                 return
-        if self._downloads and hunt.arguments[0]:
-            self._downloads.request(hunt.arguments, hunt.owner, partial(self._downloaded, hunt))
+        if self._downloads and lookup.arguments[0]:
+            self._downloads.request(
+                lookup.arguments, lookup.owner, partial(self._downloaded, lookup)
+            )
         else:
-            self._end(hunt, None)
+            self._end(lookup, None)
 
-    def _searched(self, hunt: _Hunt, search: Search, outcome: Outcome) -> None:
+    def _searched(self, lookup: _Lookup, search: Search, outcome: Outcome) -> None:
         if outcome.content is not None:
-            self._end(hunt, outcome.content)
+            self._end(lookup, outcome.content)
             return
         if 0 <= outcome.path_index < len(search.paths):
             found = os.fsdecode(search.paths[outcome.path_index])
             remedy = "Install the debug file of the very build that is running."
-            hunt.problem = Problem(
+            lookup.problem = Problem(
                 "DebugFileUnusable",
                 f"Some of its functions have no names: {found[-120:]!a} is not used, since "
                 f"{outcome.problem}. {remedy if outcome.is_final else causes.LATER}",
             )
             if rest := search.paths[outcome.path_index + 1 :]:
-                hunt.searches.insert(0, search._replace(paths=rest))
-        self._go_on(hunt)
+                lookup.searches.insert(0, search._replace(paths=rest))
+        self._go_on(lookup)
 
-    def _downloaded(self, hunt: _Hunt, outcome: Outcome) -> None:
+    def _downloaded(self, lookup: _Lookup, outcome: Outcome) -> None:
         if not outcome.is_final:
-            hunt.retry_s, hunt.problem = FAILURE_RETRY_S, _NOT_DOWNLOADED
-        self._end(hunt, outcome.content)
+            lookup.retry_s, lookup.problem = FAILURE_RETRY_S, _NOT_DOWNLOADED
+        self._end(lookup, outcome.content)
 
-    def _end(self, hunt: _Hunt, content: bytes | None) -> None:
+    def _end(self, lookup: _Lookup, content: bytes | None) -> None:
         try:
-            namespace = self._scheduler.namespace_of(hunt.owner.cgroup_id)
-            self._keep(hunt.key, namespace, SymbolTable(content or b""))
+            namespace = self._scheduler.namespace_of(lookup.owner.cgroup_id)
+            self._keep(lookup.key, namespace, SymbolTable(content or b""))
             with self._lock:
-                self._problems.pop(hunt.key, None)
-                self.late_finds += self._retry_at.pop(hunt.key, None) is not None
+                self._problems.pop(lookup.key, None)
+                self.late_finds += self._retry_at.pop(lookup.key, None) is not None
         except ValueError:
             with self._lock:
-                remember(self._retry_at, hunt.key, time.monotonic() + hunt.retry_s)
-                remember(self._problems, hunt.key, hunt.problem)
+                remember(self._retry_at, lookup.key, time.monotonic() + lookup.retry_s)
+                remember(self._problems, lookup.key, lookup.problem)
         finally:
-            del self._hunts[hunt.key]
-            self._awaited.discard(hunt.key)
+            del self._lookups[lookup.key]
+            self._awaited.discard(lookup.key)
 
 
 def _home_of(binary: Binary) -> bytes:
@@ -208,5 +210,5 @@ def _home_of(binary: Binary) -> bytes:
     return home.removeprefix(jail) if (home + b"/").startswith(jail + b"/") else home
 
 
-def _jail_of(root: Anchor | None) -> bytes:
+def _jail_of(root: HeldPath | None) -> bytes:
     return ((root and path_of(root.descriptor)) or b"").rstrip(b"/")

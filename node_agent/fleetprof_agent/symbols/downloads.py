@@ -16,11 +16,11 @@ from collections.abc import Sequence
 from queue import SimpleQueue
 from typing import IO
 
-from fleetprof_agent.process.anchors import serials
 from fleetprof_agent.process.files import Descriptor
+from fleetprof_agent.process.held_paths import serials
 from fleetprof_agent.process.mappings import Owner
 from fleetprof_agent.worker.disk import entry_name, entry_prefix
-from fleetprof_agent.worker.products import JobKind, Outcome
+from fleetprof_agent.worker.jobs import JobKind, Outcome
 from fleetprof_agent.worker.scheduler import JobScheduler
 from fleetprof_agent.worker.tasks import Callback, Search
 
@@ -34,29 +34,29 @@ logger = logging.getLogger(__name__)
 
 
 class Downloads:
-    def __init__(self, urls: Sequence[str], scheduler: JobScheduler, product: JobKind) -> None:
+    def __init__(self, urls: Sequence[str], scheduler: JobScheduler, kind: JobKind) -> None:
         # An agent with no debuginfod doesn't pay for urllib.
         from fleetprof import debuginfod
 
         self._client = debuginfod.Debuginfod(urls)
         self._failures = (debuginfod.DebuginfodError, OSError)
-        self._scheduler, self._product = scheduler, product
+        self._scheduler, self._kind = scheduler, kind
         self._lock = threading.Lock()
         self._waiting: dict[str, dict[_Arguments, tuple[Owner, list[Callback]]]] = {}
         self._is_running = self._closed = False
         self._outcomes = SimpleQueue[Outcome]()
 
     def request(self, arguments: _Arguments, owner: Owner, done: Callback) -> None:
-        """`arguments` are the product's, and start with the build ID."""
+        """`arguments` are the job's, and start with the build ID."""
         namespace = self._scheduler.namespace_of(owner.cgroup_id)
         with self._lock:
-            if has_room := not self._closed and len(self._waiting.get(namespace, ())) < MAX_WAITING:
+            if fits := not self._closed and len(self._waiting.get(namespace, ())) < MAX_WAITING:
                 own = self._waiting.setdefault(namespace, {})
                 own.setdefault(arguments, (owner, []))[1].append(done)
                 if not self._is_running:
                     self._is_running = True
                     threading.Thread(target=self._run, name="debuginfod", daemon=True).start()
-        if not has_room:
+        if not fits:
             done(_NOT_NOW)
 
     def close(self) -> None:
@@ -94,11 +94,11 @@ class Downloads:
                 done(outcome)
 
     def _table(self, arguments: _Arguments, owner: Owner) -> Outcome:
-        disk, product = self._scheduler.disk, self._product
+        disk, kind = self._scheduler.disk, self._kind
         folder = disk.open() if disk else None
         label = hashlib.sha256(repr(arguments).encode()).digest()
-        name = entry_name(entry_prefix("debuginfod", product.version), label)
-        if disk and folder and (content := disk.load(folder, name, product.max_bytes)):
+        name = entry_name(entry_prefix("debuginfod", kind.version), label)
+        if disk and folder and (content := disk.load(folder, name, kind.max_bytes)):
             return Outcome(content, was_cached=True)
         outcome = Outcome(None)
 
@@ -115,7 +115,7 @@ class Downloads:
 
     def _read(self, file: IO[bytes], arguments: _Arguments, owner: Owner) -> Outcome:
         search = Search(Descriptor(os.dup(file.fileno())), -next(serials), (), arguments=arguments)
-        product = self._product._replace(is_cached=False)
-        if self._closed or not self._scheduler.search(search, product, self._outcomes.put, owner):
+        kind = self._kind._replace(is_cached=False)
+        if self._closed or not self._scheduler.search(search, kind, self._outcomes.put, owner):
             return _NOT_NOW
         return self._outcomes.get()

@@ -8,16 +8,15 @@ import io
 import lzma
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from fleetprof.demangling import MAX_MANGLED_LENGTH, demangle
 from fleetprof_agent.process.symbol_table import MAX_FUNCTION_BYTES, MAX_NAME_BYTES, Function, pack
-from fleetprof_agent.runtimes.go import pclntab
-from fleetprof_agent.symbols.clues import MAX_LINK_BYTES, MAX_SEGMENTS, Clues, Segment
+from fleetprof_agent.symbols.metadata import MAX_LINK_BYTES, MAX_SEGMENTS, Metadata, Segment
 from fleetprof_agent.symbols.plt import stubs
 from fleetprof_agent.worker.elf_file import ElfFile, is_elf
-from fleetprof_agent.worker.products import UnusableError
+from fleetprof_agent.worker.jobs import UnusableError
 
 MAX_SYMBOLS = 4_000_000
 MAX_MINI_DEBUG_BYTES = 64 << 20
@@ -30,42 +29,44 @@ _BINDING_RANK = {1: 0, 2: 1}  # Global, then weak, then the rest.
 
 _Symbol = tuple[int, int, bytes, int]
 """Address, size, name and binding."""
+MoreFunctions = Callable[[ElfFile], Iterable[Function]]
+"""Reads the names that a language's runtime keeps for itself, which stripping leaves."""
 
 
 class Symbols(NamedTuple):
     functions: list[Function]
     build_id: bytes
-    clues: Clues
+    metadata: Metadata
 
     @property
     def problem(self) -> str:
-        return self.clues.problem
+        return self.metadata.problem
 
 
-def symbol_table(stream: BinaryIO) -> bytes:
-    functions, build_id, clues = read_symbols(stream)
-    return pack(functions, build_id, clues.pack())
+def symbol_table(stream: BinaryIO, of_runtimes: MoreFunctions) -> bytes:
+    functions, build_id, metadata = read_symbols(stream, of_runtimes)
+    return pack(functions, build_id, metadata.pack())
 
 
-def read_symbols(stream: BinaryIO) -> Symbols:
+def read_symbols(stream: BinaryIO, of_runtimes: MoreFunctions = lambda _elf: ()) -> Symbols:
     """What is wrong with one source of names leaves those that were read before it."""
     if not is_elf(stream):
         # JIT compilers and Wine map other files as code.
-        return Symbols([], b"", Clues())
-    build_id, clues, best = b"", Clues(), _Best(())
+        return Symbols([], b"", Metadata())
+    build_id, metadata, best = b"", Metadata(), _Best(())
     try:
         elf = ElfFile(stream)
         build_id, best = elf.build_id(), _Best(elf.code)
-        clues = Clues(code=tuple(elf.code[:MAX_SEGMENTS]))
+        metadata = Metadata(code=tuple(elf.code[:MAX_SEGMENTS]))
         best.add(_symbols_in(elf))
-        clues = Clues(clues.code, *_debug_link(elf))
+        metadata = Metadata(metadata.code, *_debug_link(elf))
         best.add((*stub, 0) for stub in stubs(elf))
         if not any(section.sh_type == "SHT_SYMTAB" for section in elf.sections):
-            best.add_placed(pclntab.functions(elf))
+            best.add_placed(of_runtimes(elf))
         best.add(_mini_debug_symbols(elf))
     except UnusableError as error:
-        clues = clues._replace(problem=str(error))
-    return Symbols(best.functions(), build_id, clues)
+        metadata = metadata._replace(problem=str(error))
+    return Symbols(best.functions(), build_id, metadata)
 
 
 def debug_table(stream: BinaryIO, build_id: str, checksum: int, *bounds: int) -> bytes:

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from itertools import islice, pairwise
 
-from fleetprof_agent.process.notes import build_id_in
+from fleetprof_agent.process.build_id import build_id_in
 from fleetprof_agent.process.symbol_table import MAX_FUNCTION_BYTES, Function, pack
+from fleetprof_agent.worker.messages import KALLSYMS
 
-KALLSYMS = "/proc/kallsyms"
 NOTES = "/sys/kernel/notes"
 MODULES = "/proc/modules"
 

@@ -9,16 +9,16 @@ from fleetprof_agent.process.files import Identity
 from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.process.symbol_table import SymbolTable, pack
 from fleetprof_agent.symbols import causes
-from fleetprof_agent.symbols.awaited import Awaited
-from fleetprof_agent.symbols.clues import Clues, unpack_clues
+from fleetprof_agent.symbols.metadata import Metadata, unpack_metadata
+from fleetprof_agent.symbols.pending import Awaited
 from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.system.recent import remember
 from fleetprof_agent.worker.fair_queue import KERNEL_TURN
-from fleetprof_agent.worker.products import JobKind, Outcome
-from fleetprof_agent.worker.runner import NOT_AT_HAND
+from fleetprof_agent.worker.jobs import JobKind, Outcome
+from fleetprof_agent.worker.runner import FILE_GONE
 from fleetprof_agent.worker.scheduler import RETRY_S, JobScheduler
 
-SYMBOLS = JobKind("symbols", 2, "fleetprof_agent.symbols.elf:symbol_table")
+SYMBOLS = JobKind("symbols", 2, "fleetprof_agent.runtimes.binaries:symbol_table")
 KERNEL_SYMBOLS = JobKind("kallsyms", 1, "fleetprof_agent.symbols.kallsyms:kernel_table")
 CACHE_FULL = "SymbolCacheFull"
 
@@ -36,7 +36,7 @@ class Loader:
             return
         namespace = self._scheduler.namespace_of(image.owner.cgroup_id) if image else KERNEL_TURN
         done = partial(self._built, identity, namespace)
-        if not self._scheduler.request(binary, _product_of(identity), done, image):
+        if not self._scheduler.request(binary, _kind_for(identity), done, image):
             self._awaited.discard(identity)
             self._binaries.release(identity)
 
@@ -52,16 +52,16 @@ class Loader:
     def problem_of(self, identity: Identity, policy: str) -> Problem | None:
         """Why a file's own symbols are missing. None if all that it has were read."""
         lack = causes.lack_of(
-            self._scheduler, identity, _product_of(identity), policy, causes.NOT_READY
+            self._scheduler, identity, _kind_for(identity), policy, causes.NOT_READY
         )
         if isinstance(lack, Outcome):
-            is_gone = lack is NOT_AT_HAND
+            is_gone = lack is FILE_GONE
             return causes.UNOPENED if is_gone else causes.unreadable(lack.problem, lack.is_final)
         if lack or identity in self._awaited:
             return lack or causes.NOT_READY
         if (table := self._binaries.table(identity)) is None:
             return self._cache_is_full() if identity in self._built_at else causes.UNOPENED
-        why = unpack_clues(table.clues).problem
+        why = unpack_metadata(table.metadata).problem
         return causes.unreadable(why, is_final=True) if why else None
 
     def _cache_is_full(self) -> Problem:
@@ -76,12 +76,14 @@ class Loader:
         try:
             if outcome.is_final:
                 # With the table, the reason lasts as long as the table does.
-                clues = Clues(problem=outcome.problem).pack()
-                self.keep(identity, namespace, SymbolTable(outcome.content or pack([], b"", clues)))
+                metadata = Metadata(problem=outcome.problem).pack()
+                self.keep(
+                    identity, namespace, SymbolTable(outcome.content or pack([], b"", metadata))
+                )
         finally:
             self._binaries.release(identity)
             self._awaited.discard(identity)
 
 
-def _product_of(identity: Identity) -> JobKind:
+def _kind_for(identity: Identity) -> JobKind:
     return KERNEL_SYMBOLS if identity == KERNEL else SYMBOLS

@@ -13,12 +13,12 @@ from fleetprof_agent.process.mappings import Mapping, ProcessImage, reopen
 from fleetprof_agent.process.symbol_table import SymbolTable
 from fleetprof_agent.runtimes.perfmap.maps import JitMaps, MapReport, MapState
 from fleetprof_agent.symbols import causes
-from fleetprof_agent.symbols.awaited import Awaited, Pending
 from fleetprof_agent.symbols.debug_files import DebugFiles, DebugSources
+from fleetprof_agent.symbols.entry_points import ends_at_entry
 from fleetprof_agent.symbols.frame_cache import FrameCache
 from fleetprof_agent.symbols.kallsyms import kernel_build_id, kernel_symbols_problem, loaded_modules
 from fleetprof_agent.symbols.loader import CACHE_FULL, Loader
-from fleetprof_agent.symbols.roots import ends_at_entry
+from fleetprof_agent.symbols.pending import Awaited, Pending
 from fleetprof_agent.system.pacing import Pace
 from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.worker.scheduler import JobScheduler

@@ -37,6 +37,10 @@ def limit_memory(more_bytes: int) -> None:
     _lower(resource.RLIMIT_AS, pages * resource.getpagesize() + more_bytes)
 
 
+def limit_data(max_bytes: int) -> None:
+    _lower(resource.RLIMIT_DATA, max_bytes)
+
+
 def confine() -> None:
     """After this the process can open no file or socket, start no process, and import nothing."""
     # Without CAP_SETUID the user stays as it is, and still loses every capability below.

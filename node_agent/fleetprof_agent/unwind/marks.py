@@ -3,7 +3,7 @@
 import struct
 from typing import BinaryIO, NamedTuple
 
-from fleetprof_agent.process.notes import build_id_in
+from fleetprof_agent.process.build_id import build_id_in
 
 _FIRST_PAGE_BYTES = 4096
 _FILE_HEADER = struct.Struct("<16xH14xQ16xH")

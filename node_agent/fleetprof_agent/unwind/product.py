@@ -4,7 +4,7 @@ import struct
 from typing import NamedTuple
 
 from fleetprof_agent.bpfload.layout import shared
-from fleetprof_agent.worker.products import JobKind
+from fleetprof_agent.worker.jobs import JobKind
 
 HEADER = struct.Struct("=QQ")
 """The mark and its distance. The rows follow."""
@@ -13,7 +13,7 @@ ROW_BYTES = 8
 UNWIND_TABLE = JobKind(
     "unwind",
     version=1,
-    function="fleetprof_agent.unwind.prepare:build",
+    function="fleetprof_agent.runtimes.binaries:unwind_table",
     urgent=True,
     max_bytes=HEADER.size + (ROW_BYTES << shared.MAX_ROW_BITS),
 )

@@ -31,7 +31,7 @@ from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.unwind.maps import MAX_FILES, MAX_TABLES, UnwindMaps, new_table, table_bytes
 from fleetprof_agent.unwind.product import UNWIND_TABLE, Prepared, unpack
 from fleetprof_agent.unwind.stops import Stop
-from fleetprof_agent.worker.products import Outcome
+from fleetprof_agent.worker.jobs import Outcome
 from fleetprof_agent.worker.scheduler import JobScheduler
 
 IN_USE_S = 60.0

@@ -2,16 +2,15 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 from typing import BinaryIO
 
-from fleetprof_agent.runtimes.go.frame_sizes import go_spans
 from fleetprof_agent.unwind.frame_sections import debug_frame_spans, eh_frame_spans
 from fleetprof_agent.unwind.inference import inferred_spans
 from fleetprof_agent.unwind.rows import ROW, Span
 from fleetprof_agent.worker.elf_file import ElfFile
-from fleetprof_agent.worker.products import UnusableError
+from fleetprof_agent.worker.jobs import UnusableError
 
 MAX_ROWS = 3 << 20
 MAX_INFERRED_BYTES = 1 << 20
@@ -21,16 +20,19 @@ _MAX_CODE_SECTIONS = 64
 _SHF_EXECINSTR = 4
 _MAX_OFFSET = 0xFFFFFFFF
 
+MoreSpans = Callable[[ElfFile], Iterable[Span]]
+"""Reads what a language's runtime keeps for unwinding its own code."""
 
-def build(stream: BinaryIO) -> bytes:
+
+def build(stream: BinaryIO, of_runtimes: MoreSpans = lambda _elf: ()) -> bytes:
     """The rows, as the kernel reads them. Empty for a binary that says nothing."""
     elf = ElfFile(stream)
     if elf.header.e_machine != "EM_X86_64" or not elf.is_64_bit:
         raise UnusableError("it is not for x86-64")
-    go = list(go_spans(elf))
-    # A Go program's .debug_frame says less than its own table does.
-    stated = _in_order([*go, *eh_frame_spans(elf), *(() if go else debug_frame_spans(elf))])
-    inferred = inferred_spans({} if go else gaps(elf, stated), elf.header.e_entry)
+    own = list(of_runtimes(elf))
+    # Where a runtime has a table of its own, .debug_frame says less than that does.
+    stated = _in_order([*own, *eh_frame_spans(elf), *(() if own else debug_frame_spans(elf))])
+    inferred = inferred_spans({} if own else gaps(elf, stated), elf.header.e_entry)
     return rows_of(elf, _in_order([*stated, *inferred]))
 
 

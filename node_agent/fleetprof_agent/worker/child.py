@@ -1,114 +1,183 @@
-"""One job, in the worker's child: it opens its input, gives up its privileges, and then parses."""
+"""The one way in which the agent has a child process work for it.
 
+`spawn` starts a fresh interpreter, which reads a function's pickled arguments from its
+standard input, and writes what the function yields to a pipe (see child_main.py). Memory that a
+child takes goes back when it ends, and it can be stopped or killed at any moment, whatever it is
+doing. `multiprocessing` would add a resource tracker, and can neither pause a child nor tell what a
+killed one cost.
+
+A child is left unreaped until `close`, so that its PID stays its own and its CPU clock can be read.
+Only a trusted child's output may be unpickled: one that parses a workload's file (sandbox.py) is
+held by the same class, and its bytes are checked by messages.py.
+"""
+
+import contextlib
 import ctypes
+import errno
 import io
 import os
-import stat
-from collections.abc import Callable, Iterator
-from typing import BinaryIO
+import pickle
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
-from fleetprof_agent.process.files import Descriptor, is_on_kernel_filesystem, open_inside
-from fleetprof_agent.symbols.kallsyms import KALLSYMS
-from fleetprof_agent.system import confinement
-from fleetprof_agent.worker.disk import decode_entry, entry_name, read_entry
-from fleetprof_agent.worker.file_reads import LoggedFile, bears_out, label_of
-from fleetprof_agent.worker.jobs import Answer, Job, Source, Status
-from fleetprof_agent.worker.products import UnusableError
+from fleetprof_agent.process.files import Descriptor
+from fleetprof_agent.system.child_memory import Grant
 
-Function = Callable[..., bytes]
+_EXIT_WAIT_S = 1.0
+_INHERITED = ("PYTHONPATH", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE", "LD_LIBRARY_PATH", "HOME")
+# The same on x86-64 and aarch64. Portable builds of Python have no functions for them.
+_SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434
+
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
-def answer(job: Job, function: Function, fds: list[int]) -> Answer:
-    path_index = -1
+class Child:
+    """For one thread, but any may call `kill` and read `cpu_ns`."""
+
+    def __init__(self, pid: int, pipe: Descriptor, grant: Grant) -> None:
+        self.pid, self.grant = pid, grant
+        self.was_killed = False
+        self.output = io.BytesIO()
+        """What `read` has taken from the pipe."""
+        self._pipe, self._pidfd = pipe, _open_pidfd(pid)
+        self._cpu_ns = 0
+        grant.pid = pid
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def cpu_ns(self) -> int:
+        """As the kernel has it, so far or in all, however it ended."""
+        found_ns = process_cpu_ns(self.pid)
+        if self._signal(0):  # Or the PID may be another's by now.
+            self._cpu_ns = max(self._cpu_ns, found_ns)
+        return self._cpu_ns
+
+    def pause(self) -> None:
+        """While it is paused, it is killed if another child can't start for lack of memory."""
+        self._signal(signal.SIGSTOP)
+        self.grant.pause(self.kill)
+
+    def resume(self) -> bool:
+        """False while there is no memory for the rest of its grant."""
+        if may_run := self.grant.resume():
+            self._signal(signal.SIGCONT)
+        return may_run
+
+    def kill(self) -> None:
+        self.was_killed = True
+        _ = self.cpu_ns  # Whoever inherits an orphan reaps it at once.
+        self._signal(signal.SIGKILL)
+
+    def read(self, timeout_s: float, max_bytes: int = sys.maxsize) -> bool:
+        """Gathers its output for a while. True once there is no more, or more than `max_bytes`."""
+        deadline_s = time.monotonic() + timeout_s
+        while is_readable(self._pipe.fd, max(deadline_s - time.monotonic(), 0)):
+            chunk = os.read(self._pipe.fd, 1 << 16)
+            self.output.write(chunk)
+            if not chunk or self.output.tell() > max_bytes:
+                return True
+            if time.monotonic() >= deadline_s:
+                break
+        return False
+
+    def results(self) -> Iterator[Any]:
+        """What a trusted child yields: as it comes, or else as far as `read` has gathered it."""
+        with self.output if self.output.tell() else open(self._pipe.fd, "rb", closefd=False) as got:
+            self.output.seek(0)
+            with contextlib.suppress(EOFError, pickle.UnpicklingError):
+                while True:
+                    yield pickle.load(got)
+
+    def close(self) -> int:
+        """Ends it, gives back its grant, and returns its CPU time."""
+        self._signal(signal.SIGKILL)
+        # A FUSE server can keep even a killed process from ending.
+        is_readable(self._pidfd.fd, _EXIT_WAIT_S)
+        self.grant.release()
+        return self.cpu_ns
+
+    def _signal(self, number: int) -> bool:
+        """False once it has been reaped."""
+        arguments = map(ctypes.c_long, (_SYS_PIDFD_SEND_SIGNAL, self._pidfd.fd, number, 0, 0))
+        return _libc.syscall(*arguments) == 0 or ctypes.get_errno() != errno.ESRCH
+
+
+class _Spawned(Child):
+    """It leads a process group, which ends with it."""
+
+    def __init__(self, process: "subprocess.Popen[bytes]", pipe: Descriptor, grant: Grant) -> None:
+        super().__init__(process.pid, pipe, grant)
+        self._process, self._reaping = process, threading.Lock()
+
+    def kill(self) -> None:
+        self.was_killed = True
+        with self._reaping, contextlib.suppress(ProcessLookupError, PermissionError):
+            if self._process.returncode is None:
+                os.killpg(self.pid, signal.SIGKILL)
+
+    def close(self) -> int:
+        self.kill()
+        cpu_ns = super().close()
+        with self._reaping:
+            self._process.wait()
+        return cpu_ns
+
+
+def spawn(
+    function: str, arguments: Sequence[object], grant: Grant, pass_fds: Sequence[int] = ()
+) -> Child:
+    """Runs the generator `module:name`, which only the child imports. May raise OSError.
+
+    The child owns the grant from here on, and an empty one sets no limit. It dies with the calling
+    *thread*.
+    """
+    with contextlib.ExitStack() as on_failure, open(os.memfd_create("job"), "w+b") as job:
+        on_failure.callback(grant.release)
+        pickle.dump(tuple(arguments), job)
+        job.seek(0)
+        ours, theirs = map(Descriptor, os.pipe())
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", f"{__package__}.child_main", function, str(grant.bytes)],
+            stdin=job,
+            stdout=theirs.fd,
+            stderr=subprocess.DEVNULL,
+            pass_fds=pass_fds,
+            env={name: os.environ[name] for name in _INHERITED if name in os.environ},
+            process_group=0,
+        )
+        on_failure.callback(process.wait)
+        on_failure.callback(process.kill)
+        child = _Spawned(process, ours, grant)
+        on_failure.pop_all()
+        return child
+
+
+def is_readable(fd: int, timeout_s: float) -> bool:
+    poller = select.poll()
+    poller.register(fd, select.POLLIN)
+    return bool(poller.poll(timeout_s * 1000))
+
+
+def process_cpu_ns(pid: int) -> int:
     try:
-        confinement.limit_memory(job.memory_bytes)
-        if job.source == Source.KERNEL:
-            # The kernel decides whether to show addresses when the file is opened.
-            with open(KALLSYMS, "rb") as lines:
-                confinement.confine()
-                return _build(job, function, lines)
-        if job.source == Source.VDSO:
-            image = _own_vdso()
-            confinement.confine()
-            return _build(job, function, io.BytesIO(image))
-        held = Descriptor(fds[0])
-        if job.source == Source.SEARCH:
-            path_index, held = _search(job, held)
-        # O_NONBLOCK: don't wait for the holder of a lease.
-        fd = os.open(f"/proc/self/fd/{held.fd}", os.O_RDONLY | os.O_NONBLOCK)
-        del held
-        result = _read_file(job, function, fd, fds[1] if job.cache_prefix else None)
-    except UnusableError as error:
-        result = Answer(Status.UNUSABLE, str(error))
-    except OSError as error:
-        result = Answer(Status.TRY_LATER, f"it cannot be read ({error.strerror})")
-    except MemoryError:
-        had_all = job.memory_bytes >= confinement.MAX_MEMORY_BYTES
-        problem = f"reading it takes more than {job.memory_bytes >> 20} MB"
-        result = Answer(Status.UNUSABLE if had_all else Status.NO_MEMORY, problem)
-    except Exception as error:
-        result = Answer(Status.UNUSABLE, f"reading it failed ({error!r})")
-    return result._replace(path_index=path_index)
+        return time.clock_gettime_ns(~pid << 3 | 2)  # As clock_getcpuclockid(3) makes it.
+    except OSError:
+        return 0
 
 
-def _build(job: Job, function: Function, stream: BinaryIO) -> Answer:
-    content = function(stream, *job.arguments)
-    if len(content) > job.max_bytes:
-        raise UnusableError(f"its table is larger than {job.max_bytes >> 20} MB")
-    return Answer(Status.BUILT, content=content)
-
-
-def _search(job: Job, folder: Descriptor) -> tuple[int, Descriptor]:
-    problem = ""
-    for index, held in _candidates(job, folder):
-        facts = os.fstat(held.fd)
-        if not stat.S_ISREG(facts.st_mode) or is_on_kernel_filesystem(held):
-            problem = "it is not a regular file"
-        elif job.owners and facts.st_uid not in job.owners:
-            problem = "it belongs to another user"
-        else:
-            return index, held
-    raise UnusableError(problem)
-
-
-def _candidates(job: Job, folder: Descriptor) -> Iterator[tuple[int, Descriptor]]:
-    if not job.paths:
-        yield -1, folder
-    for index, path in enumerate(job.paths):
-        try:
-            held = open_inside(folder, os.fsencode(path), job.follows_links)
-        except OSError:
-            continue
-        yield index, held
-
-
-def _read_file(job: Job, function: Function, fd: int, cache_fd: int | None) -> Answer:
-    size = os.fstat(fd).st_size
-    label, entry = b"", b""
-    if cache_fd is not None:
-        label = label_of(fd, size, job.arguments)
-        entry = read_entry(Descriptor(cache_fd), entry_name(job.cache_prefix, label), job.max_bytes)
-    confinement.confine()
-    cached = decode_entry(entry)
-    del entry
-    if cached and bears_out(fd, size, cached[0]):
-        result = Answer(Status.CACHED, content=cached[1], label=label)
-    else:
-        del cached
-        file = LoggedFile(fd, size)
-        stream = io.BufferedReader(file)
-        result = _build(job, function, stream)._replace(label=label, witness=file.witness())
-    # A descriptor keeps a file from being deleted or replaced, but not from being written to.
-    now = os.fstat(fd)
-    if job.source == Source.FILE and (now.st_size, now.st_mtime_ns) != (job.size, job.modified_ns):
-        raise UnusableError("it was overwritten after it was mapped")
-    return result._replace(modified_ns=min(max(now.st_mtime_ns, 0), 2**63 - 1))
-
-
-def _own_vdso() -> bytes:
-    with open("/proc/self/maps", "rb") as lines:
-        for line in lines:
-            if line.endswith(b" [vdso]\n"):
-                start, end = (int(bound, 16) for bound in line.split()[0].split(b"-"))
-                return ctypes.string_at(start, end - start)
-    return b""
+def _open_pidfd(pid: int) -> Descriptor:
+    fd = _libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0)))
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), f"pidfd_open: {os.strerror(ctypes.get_errno())}")
+    return Descriptor(fd)

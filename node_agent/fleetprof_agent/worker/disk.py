@@ -1,6 +1,6 @@
-"""Products on disk, so that a restart or another copy of a binary costs no second build.
+"""Results of jobs on disk, so that a restart or another copy of a binary costs no second build.
 
-An entry is a header with the format's version and a checksum, then the witness, then the content.
+An entry is a header with the format's version and a checksum, then the proof, then the content.
 The agent writes entries and the worker's child reads them. Nothing here is needed: an entry that is
 damaged is built again, and one that can't be written is left out.
 """
@@ -19,7 +19,7 @@ from pathlib import Path
 from fleetprof import __version__
 from fleetprof.private_files import write_privately
 from fleetprof_agent.process.files import Descriptor
-from fleetprof_agent.worker.jobs import MAX_OVERHEAD_BYTES
+from fleetprof_agent.worker.messages import MAX_OVERHEAD_BYTES
 
 DEFAULT_MAX_BYTES = 512 << 20
 
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 @functools.cache
 def _code_digest() -> str:
-    """Another release may make other tables, whether or not it raised a product's version."""
+    """Another release may make other tables, whether or not it raised a job's version."""
     digest = hashlib.sha256(__version__.encode())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())
@@ -59,19 +59,19 @@ def read_entry(folder: Descriptor, name: str, max_content_bytes: int) -> bytes:
 
 
 def decode_entry(entry: bytes) -> tuple[bytes, bytes] | None:
-    """The witness and the content, if the entry is sound."""
+    """The proof and the content, if the entry is sound."""
     if len(entry) < _HEADER.size:
         return None
-    magic, checksum, witness_size = _HEADER.unpack_from(entry)
-    content_at = _HEADER.size + witness_size
-    witness, content = entry[_HEADER.size : content_at], entry[content_at:]
-    if magic != _MAGIC or checksum != _checksum(witness, content):
+    magic, checksum, proof_size = _HEADER.unpack_from(entry)
+    content_at = _HEADER.size + proof_size
+    proof, content = entry[_HEADER.size : content_at], entry[content_at:]
+    if magic != _MAGIC or checksum != _checksum(proof, content):
         return None
-    return witness, content
+    return proof, content
 
 
-def _checksum(witness: bytes, content: bytes) -> bytes:
-    checksum = hashlib.sha256(b"%d " % len(witness) + witness)
+def _checksum(proof: bytes, content: bytes) -> bytes:
+    checksum = hashlib.sha256(b"%d " % len(proof) + proof)
     checksum.update(content)
     return checksum.digest()
 
@@ -97,7 +97,7 @@ class DiskCache:
                 raise PermissionError(0, "another user can write to it")
             with self._lock:
                 if not self._has_measured:
-                    self._make_room(folder, 0)
+                    self._evict(folder, 0)
         except OSError as error:
             self._note(error)
             return None
@@ -113,23 +113,23 @@ class DiskCache:
         with contextlib.suppress(OSError):
             os.utime(name, dir_fd=folder.fd, follow_symlinks=False)
 
-    def store(self, folder: Descriptor, name: str, witness: bytes, content: bytes) -> None:
-        header = _HEADER.pack(_MAGIC, _checksum(witness, content), len(witness))
-        size = _on_disk(len(header) + len(witness) + len(content))
+    def store(self, folder: Descriptor, name: str, proof: bytes, content: bytes) -> None:
+        header = _HEADER.pack(_MAGIC, _checksum(proof, content), len(proof))
+        size = _on_disk(len(header) + len(proof) + len(content))
         if size > self.max_bytes:
             return
         try:
             with self._lock:
                 if self._bytes + size > self.max_bytes:
-                    self._make_room(folder, size)
-                write_privately(f"/proc/self/fd/{folder.fd}/{name}", header + witness + content)
+                    self._evict(folder, size)
+                write_privately(f"/proc/self/fd/{folder.fd}/{name}", header + proof + content)
                 self._bytes += size
         except OSError as error:
             self._note(error)
         else:
             self.problem = ""
 
-    def _make_room(self, folder: Descriptor, wanted_bytes: int) -> None:
+    def _evict(self, folder: Descriptor, wanted_bytes: int) -> None:
         """Removes the entries that were used longest ago, and some more to be done for a while."""
         entries = []
         for name in filter(_OURS.fullmatch, os.listdir(folder.fd)):

@@ -13,8 +13,8 @@ from elftools.common.exceptions import ELFError
 from elftools.construct import ConstructError
 from elftools.elf.structs import ELFStructs
 
-from fleetprof_agent.process.notes import build_id_in
-from fleetprof_agent.worker.products import UnusableError
+from fleetprof_agent.process.build_id import build_id_in
+from fleetprof_agent.worker.jobs import UnusableError
 
 MAX_SECTION_BYTES = 192 << 20
 _MAX_SEGMENTS = 256

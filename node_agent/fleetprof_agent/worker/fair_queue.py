@@ -75,7 +75,7 @@ class FairQueue:
             waiting = self._waiting[namespace]
             under_way = {task.is_large for task in waiting if task.is_started}
             ranks = {
-                task: (-(1 + samples.at(now_s)) / task.size, not task.product.urgent)
+                task: (-(1 + samples.at(now_s)) / task.size, not task.kind.urgent)
                 for task, samples in waiting.items()
                 if task.is_started or task.is_large not in under_way
             }

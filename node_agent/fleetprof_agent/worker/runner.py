@@ -7,13 +7,14 @@ fail for their sake. A small one starts with what there is, and evicts paused jo
 import logging
 import time
 
+from fleetprof_agent.process.stat import read_stat
 from fleetprof_agent.system import child_memory
 from fleetprof_agent.system.confinement import MAX_MEMORY_BYTES
 from fleetprof_agent.system.recent import remember
-from fleetprof_agent.worker.builder import Build, Builder, StalledError, is_alive
+from fleetprof_agent.worker.client import RunningJob, StalledError, WorkerClient
 from fleetprof_agent.worker.disk import DiskCache, entry_name, entry_prefix
-from fleetprof_agent.worker.jobs import Answer, Status
-from fleetprof_agent.worker.products import Outcome
+from fleetprof_agent.worker.jobs import Outcome
+from fleetprof_agent.worker.messages import Answer, Status
 from fleetprof_agent.worker.tasks import Task
 
 DEVICE_RETRY_S = 60.0
@@ -21,28 +22,31 @@ MAX_STARTED = 16
 LEAST_MEMORY_BYTES = 32 << 20
 _MEMORY_RETRY_S = 1.0
 
-NOT_AT_HAND = Outcome(None, "its file is no longer at hand", is_final=False, was_tried=False)
-_RESTING = Outcome(None, "its filesystem did not answer lately", is_final=False, was_tried=False)
+FILE_GONE = Outcome(None, "its file is no longer at hand", is_final=False, was_tried=False)
+_STALLED_LATELY = Outcome(
+    None, "its filesystem did not answer lately", is_final=False, was_tried=False
+)
 
 logger = logging.getLogger(__name__)
 
 
 class Runner:
-    """For the preparer's thread, but any may call `refusal_of`."""
+    """For the scheduler's thread, but any may call `refusal_of`."""
 
     def __init__(self, disk: DiskCache | None) -> None:
-        self.builder, self._disk = Builder(), disk
-        self._started: dict[Task, Build] = {}
-        self._running: Build | None = None
+        self.client, self._disk = WorkerClient(), disk
+        self._started: dict[Task, RunningJob] = {}
+        self._running: RunningJob | None = None
         self._no_memory_until_s: dict[Task | bool, float] = {}
         """For a task that has been started, and for all others by whether they are large."""
         # By device: when to try it again, and the child that hung on it.
         self._stalled: dict[int, tuple[float, int]] = {}
 
     def refusal_of(self, task: Task) -> Outcome | None:
-        retry_at_s, child = self._stalled.get(task.device, (0, 0))
-        # A FUSE server can keep even a killed child from ending. It doesn't get a second one.
-        return _RESTING if time.monotonic() < retry_at_s or (child and is_alive(child)) else None
+        retry_at_s, pid = self._stalled.get(task.device, (0, 0))
+        # A FUSE server can keep even a killed child from ending. It gets no second one.
+        is_stuck = pid and (stat := read_stat(pid)) and not stat.exited
+        return _STALLED_LATELY if is_stuck or time.monotonic() < retry_at_s else None
 
     def may_run(self, task: Task, now_s: float) -> bool:
         return now_s >= self._no_memory_until_s.get(task if task.is_started else task.is_large, 0)
@@ -52,13 +56,13 @@ class Runner:
         try:
             return self._advance(task)
         except StalledError as error:
-            remember(self._stalled, task.device, (time.monotonic() + DEVICE_RETRY_S, error.child))
+            remember(self._stalled, task.device, (time.monotonic() + DEVICE_RETRY_S, error.pid))
             outcome = Outcome(None, str(error), is_final=False)
         except child_memory.NoMemoryError as error:
             outcome = Outcome(None, str(error.strerror), is_final=False, lacks_memory=True)
         except Exception as error:
             # Other files are waiting, and this thread is the only one that serves them.
-            logger.exception("could not prepare a file", extra={"product": task.product.name})
+            logger.exception("could not prepare a file", extra={"kind": task.kind.name})
             outcome = Outcome(None, f"reading it failed ({type(error).__name__})", is_final=False)
         self._end(task)
         return outcome
@@ -71,55 +75,55 @@ class Runner:
     def stop(self) -> None:
         for task in list(self._started):
             self._end(task)
-        self.builder.stop()
+        self.client.stop()
 
     def _advance(self, task: Task) -> Outcome | None:
         if self._running is not self._started.get(task):
             self.pause()
-        for each in [each for each, build in self._started.items() if build.was_evicted]:
+        for each in [each for each, running in self._started.items() if running.was_killed]:
             self._end(each)
-        build = self._started.get(task) or self._start(task)
-        if not isinstance(build, Build):
-            return build
-        if not build.grant.resume():
+        running = self._started.get(task) or self._start(task)
+        if not isinstance(running, RunningJob):
+            return running
+        if not running.resume():
             self._wait_for_memory(task)
-            # The newest job had room when it started. If it has none now, the agent has grown.
+            # The newest job had memory when it started. If it has none now, the agent has grown.
             if task is next(reversed(self._started)) and not child_memory.is_in_use():
                 self._end(task)
             return None
-        self._running = build
+        self._running = running
         try:
-            answer = build.run_a_slice()
+            answer = running.run_a_slice()
         finally:
-            task.cpu_ns, task.blocked_s = build.cpu_ns, build.blocked_s
+            task.cpu_ns, task.blocked_s = running.cpu_ns, running.blocked_s
         if answer is None:
             return None
         self._end(task)
-        return None if build.was_evicted else self._outcome(build.job.cache_prefix, answer)
+        return None if running.was_killed else self._outcome(running.job.cache_prefix, answer)
 
-    def _start(self, task: Task) -> Build | Outcome | None:
+    def _start(self, task: Task) -> RunningJob | Outcome | None:
         if refusal := self.refusal_of(task):
             return refusal
         if (prepared := task.job()) is None:
-            return NOT_AT_HAND
+            return FILE_GONE
         if (grant := self._grant_for(task)) is None:
             self._wait_for_memory(task)
             return None
-        (job, file), product = prepared, task.product
-        folder = self._disk.open() if self._disk and file and product.is_cached else None
+        (job, file), kind = prepared, task.kind
+        folder = self._disk.open() if self._disk and file and kind.is_cached else None
         if folder:
-            job = job._replace(cache_prefix=entry_prefix(product.name, product.version))
-        build = None
+            job = job._replace(cache_prefix=entry_prefix(kind.name, kind.version))
+        running = None
         try:
-            build = self.builder.start(job, [each for each in (file, folder) if each], grant)
+            running = self.client.start(job, [each for each in (file, folder) if each], grant)
         finally:
-            if not isinstance(build, Build):
+            if not isinstance(running, RunningJob):
                 grant.release()
-        if isinstance(build, Answer):
-            return self._outcome("", build)
-        self._started[task] = build
+        if isinstance(running, Answer):
+            return self._outcome("", running)
+        self._started[task] = running
         task.is_started = True
-        return build
+        return running
 
     def _grant_for(self, task: Task) -> child_memory.Grant | None:
         """None if it is worth waiting for one. Raises NoMemoryError."""
@@ -141,11 +145,11 @@ class Runner:
         self._no_memory_until_s[task if task.is_started else task.is_large] = until_s
 
     def _end(self, task: Task) -> None:
-        if build := self._started.pop(task, None):
-            self.builder.end(build)
+        if running := self._started.pop(task, None):
+            self.client.end(running)
             self._no_memory_until_s.clear()
-            task.is_started, task.cpu_ns = False, build.cpu_ns
-            if self._running is build:
+            task.is_started, task.cpu_ns = False, running.cpu_ns
+            if self._running is running:
                 self._running = None
 
     def _outcome(self, cache_prefix: str, answer: Answer) -> Outcome:
@@ -159,6 +163,6 @@ class Runner:
             name = entry_name(cache_prefix, answer.label)
             if was_cached:
                 self._disk.note_use(folder, name)
-            elif answer.witness:
-                self._disk.store(folder, name, answer.witness, answer.content)
+            elif answer.proof:
+                self._disk.store(folder, name, answer.proof, answer.content)
         return Outcome(answer.content, "", True, answer.path_index, was_cached, answer.modified_ns)

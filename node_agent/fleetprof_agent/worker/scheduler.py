@@ -1,11 +1,11 @@
-"""Takes requests for products, and has the worker make them, fairly and at a capped pace.
+"""Takes requests for jobs on files, and has the worker do them, fairly and at a capped pace.
 
 A job runs a slice at a time. Each slice is charged to the pace and to a namespace, and then the
 next job is chosen afresh, so no job waits for the end of a long one, or for its debt to be repaid.
 A namespace that has had much lately leaves a reserve in the pace for those that have not.
 
 The thread starts with the first request. Once the queue has been empty for a while it ends the
-worker and itself, so an agent that meets no new binary pays nothing here. No product is kept in
+worker and itself, so an agent that meets no new binary pays nothing here. No result is kept in
 memory: whoever asks for one keeps it, within a bound of its own.
 """
 
@@ -23,7 +23,7 @@ from fleetprof_agent.system.pacing import Pace
 from fleetprof_agent.system.recent import remember
 from fleetprof_agent.worker.disk import DiskCache
 from fleetprof_agent.worker.fair_queue import KERNEL_TURN, Candidate, FairQueue
-from fleetprof_agent.worker.products import JobKind, Outcome
+from fleetprof_agent.worker.jobs import JobKind, Outcome
 from fleetprof_agent.worker.runner import Runner
 from fleetprof_agent.worker.tasks import BinaryTask, Callback, Search, SearchTask, Task
 
@@ -34,13 +34,13 @@ LIGHT_USE_S, RESERVE_S = 1.0, 1.0
 _BLOCKED_WEIGHT = 0.1
 """A job that waits for its filesystem costs no CPU, but keeps the worker from others."""
 _LOOK_AGAIN_S = 1.0
-_HOLDUP_TOLD_S = 10.0
-_CLOSE_PATIENCE_S = 10.0
+_DELAY_TOLD_S = 10.0
+_CLOSE_WAIT_S = 10.0
 
 logger = logging.getLogger(__name__)
 
 
-class Holdup(Enum):
+class Delay(Enum):
     NONE = auto()
     NODE_PACE = auto()
     OWN_BUDGET = auto()
@@ -59,12 +59,12 @@ class JobScheduler:
         self._runner = Runner(disk)
         self._changed = threading.Condition()
         self._queue = FairQueue()
-        self._products: set[JobKind] = set()
+        self._kinds: set[JobKind] = set()
         self._thread: threading.Thread | None = None
         self._closed = self._has_pods = False
         self._failures: dict[Hashable, Outcome] = {}
         self._retry_at: dict[Hashable, float] = {}
-        self._holdups: dict[str, tuple[Holdup, float]] = {}
+        self._delays: dict[str, tuple[Delay, float]] = {}
         self._problems: dict[str, tuple[str, float]] = {}
         self._own_cpu_ns = self._other_threads_ns = 0
         self._own_clocks: set[int] = set()
@@ -73,7 +73,7 @@ class JobScheduler:
     @property
     def worker_cpu_ns(self) -> int:
         """CPU time of child processes so far, finished and running."""
-        return self._runner.builder.cpu_ns
+        return self._runner.client.cpu_ns
 
     @property
     def cpu_ns(self) -> int:
@@ -92,7 +92,7 @@ class JobScheduler:
             self._other_threads_ns += cpu_ns
 
     def request(
-        self, binary: Binary, product: JobKind, done: Callback, image: ProcessImage | None = None
+        self, binary: Binary, kind: JobKind, done: Callback, image: ProcessImage | None = None
     ) -> bool:
         """Never waits. If it says True, `done` is called once, unless this is closed first.
 
@@ -102,8 +102,8 @@ class JobScheduler:
         if binary.identity is None:
             return False
         with self._changed:
-            self._products.add(product)
-            new = BinaryTask(self.binaries, binary.identity, product)
+            self._kinds.add(kind)
+            new = BinaryTask(self.binaries, binary.identity, kind)
             task = self._enqueue(new, image.owner if image else Owner(), binary.identity)
             if not isinstance(task, BinaryTask):
                 return False
@@ -112,11 +112,11 @@ class JobScheduler:
         return True
 
     def search(
-        self, search: Search, product: JobKind, done: Callback, owner: Owner | None = None
+        self, search: Search, kind: JobKind, done: Callback, owner: Owner | None = None
     ) -> bool:
         """Like `request`, for a file that no process maps."""
         with self._changed:
-            task = self._enqueue(SearchTask(search, product), owner or Owner(), None)
+            task = self._enqueue(SearchTask(search, kind), owner or Owner(), None)
             if task is not None:
                 task.add_callback(done)
             return task is not None
@@ -124,29 +124,29 @@ class JobScheduler:
     def want(self, binary: Binary, image: ProcessImage, samples: int = 0) -> None:
         """Says that this process, with this many more samples, needs what was asked of the file."""
         with self._changed:
-            for product in self._products:
-                task = self._queue.tasks.get((binary.identity, product))
+            for kind in self._kinds:
+                task = self._queue.tasks.get((binary.identity, kind))
                 if isinstance(task, BinaryTask):
                     task.join(binary, image)
                     self._add(task, image.owner, binary.identity, samples)
 
-    def want_search(self, search: Search, product: JobKind, owner: Owner) -> None:
+    def want_search(self, search: Search, kind: JobKind, owner: Owner) -> None:
         """The same for a search, if it is still waiting."""
         with self._changed:
-            if task := self._queue.tasks.get(SearchTask(search, product).key):
+            if task := self._queue.tasks.get(SearchTask(search, kind).key):
                 self._add(task, owner, None)
 
-    def is_waiting(self, identity: Identity, product: JobKind) -> bool:
-        return (identity, product) in self._queue.tasks
+    def is_waiting(self, identity: Identity, kind: JobKind) -> bool:
+        return (identity, kind) in self._queue.tasks
 
-    def failure_of(self, identity: Identity, product: JobKind) -> Outcome | None:
+    def failure_of(self, identity: Identity, kind: JobKind) -> Outcome | None:
         """Unless the last attempt succeeded."""
-        return self._failures.get((identity, product))
+        return self._failures.get((identity, kind))
 
-    def holdup_of(self, policy: str) -> Holdup:
+    def delay_of(self, policy: str) -> Delay:
         """What has lately kept tasks of this policy waiting, other than the turns of others."""
-        holdup, at_s = self._holdups.get(policy, (Holdup.NONE, 0))
-        return holdup if time.monotonic() < at_s + _HOLDUP_TOLD_S else Holdup.NONE
+        delay, at_s = self._delays.get(policy, (Delay.NONE, 0))
+        return delay if time.monotonic() < at_s + _DELAY_TOLD_S else Delay.NONE
 
     def report(self, reason: str, message: str) -> None:
         """For a problem of the whole node. Every cluster policy is told, so name no workload."""
@@ -165,10 +165,10 @@ class JobScheduler:
             self._queue = FairQueue()
             thread = self._thread
             self._changed.notify_all()
-        self._runner.builder.abort()
+        self._runner.client.abort()
         if thread is not None:
             # It may be stuck on the cache's disk, which is no reason to stay.
-            thread.join(_CLOSE_PATIENCE_S)
+            thread.join(_CLOSE_WAIT_S)
 
     def _enqueue(self, task: Task, owner: Owner, identity: Identity | None) -> Task | None:
         """This task, or its equal that was waiting already."""
@@ -244,21 +244,21 @@ class JobScheduler:
         """The first task that the pace allows, or how long to wait."""
         next_start = functools.cache(self._pace.next_start)
         chosen, wait_s = None, _LOOK_AGAIN_S
-        held: dict[str, Holdup] = {}
+        held: dict[str, Delay] = {}
         for candidate in self._queue.in_order(now_s):
             task, namespace, used_s = candidate
             is_heavy = self._has_pods and used_s > LIGHT_USE_S and namespace != KERNEL_TURN
             reserve_s = RESERVE_S * is_heavy
             if (start_s := next_start(task.policies, reserve_s)) > now_s:
                 is_nodes = next_start((), reserve_s) > now_s
-                holdup = Holdup.NODE_PACE if is_nodes else Holdup.OWN_BUDGET
-                held |= dict.fromkeys(task.policies or ("",), holdup)
+                delay = Delay.NODE_PACE if is_nodes else Delay.OWN_BUDGET
+                held |= dict.fromkeys(task.policies or ("",), delay)
                 wait_s = min(wait_s, start_s - now_s)
             elif self._runner.may_run(task, now_s):
                 chosen = candidate
                 break
-        for policy, holdup in held.items():
-            remember(self._holdups, policy, (holdup, now_s))
+        for policy, delay in held.items():
+            remember(self._delays, policy, (delay, now_s))
         return chosen, wait_s
 
     def _finish(self, task: Task, outcome: Outcome) -> None:
@@ -276,7 +276,7 @@ class JobScheduler:
             try:
                 done(outcome)
             except Exception:
-                logger.exception("could not use a product", extra={"product": task.product.name})
+                logger.exception("could not use a job's result", extra={"kind": task.kind.name})
 
 
 def _used_s(task: Task) -> float:

@@ -1,4 +1,4 @@
-"""What waits in the preparer's queue: a product of a mapped file, or of one to be searched for."""
+"""What waits in the scheduler's queue: a job on a mapped file, or on one to be searched for."""
 
 import os
 from abc import ABC, abstractmethod
@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary, ref
 from fleetprof_agent.process.binaries import KERNEL, VDSO, Binary, BinaryCache
 from fleetprof_agent.process.files import Descriptor, Identity
 from fleetprof_agent.process.mappings import ProcessImage, reopen
-from fleetprof_agent.worker.jobs import Job, Source
-from fleetprof_agent.worker.products import JobKind, Outcome
+from fleetprof_agent.worker.jobs import JobKind, Outcome
+from fleetprof_agent.worker.messages import Job, Source
 
 Callback = Callable[[Outcome], object]
 
@@ -33,12 +33,12 @@ class Search(NamedTuple):
     follows_links: bool = False
     owners: tuple[int, ...] = ()
     arguments: tuple[int | str, ...] = ()
-    """Given to the product's function, after the stream."""
+    """Given to the job's function, after the stream."""
 
 
 class Task(ABC):
-    def __init__(self, key: Hashable, device: int, product: JobKind, size: int = 0) -> None:
-        self.key, self.device, self.product = (key, product), device, product
+    def __init__(self, key: Hashable, device: int, kind: JobKind, size: int = 0) -> None:
+        self.key, self.device, self.kind = (key, kind), device, kind
         self.size = max(size, _LEAST_BYTES)
         self.is_large = size > LARGE_BYTES
         self.callbacks: list[Callback] = []
@@ -63,8 +63,8 @@ class Task(ABC):
 
 
 class BinaryTask(Task):
-    def __init__(self, binaries: BinaryCache, identity: Identity, product: JobKind) -> None:
-        super().__init__(identity, identity.device, product, identity.size)
+    def __init__(self, binaries: BinaryCache, identity: Identity, kind: JobKind) -> None:
+        super().__init__(identity, identity.device, kind, identity.size)
         self._binaries, self._identity = binaries, identity
         # Weak, so that waiting here doesn't keep a descriptor open after its last process image.
         self._askers = WeakKeyDictionary[Binary, ref[ProcessImage] | None]()
@@ -74,7 +74,7 @@ class BinaryTask(Task):
         self, binary: Binary, image: ProcessImage | None, done: Callback | None = None
     ) -> None:
         if binary not in self._askers:
-            # Replaced whole, since the preparer's thread may be going through it.
+            # Replaced whole, since the scheduler's thread may be going through it.
             self._candidates = (*(each for each in self._candidates if each()), ref(binary))
         self._askers[binary] = ref(image) if image else self._askers.get(binary)
         if done:
@@ -94,7 +94,7 @@ class BinaryTask(Task):
 
     def job(self) -> tuple[Job, Descriptor | None] | None:
         source = _SOURCES.get(self._identity, Source.FILE)
-        job = Job(source, self.product.function, self.product.max_bytes)
+        job = Job(source, self.kind.function, self.kind.max_bytes)
         if source != Source.FILE:
             return job, None
         job = job._replace(size=self._identity.size, modified_ns=self._identity.modified_ns)
@@ -107,17 +107,17 @@ class BinaryTask(Task):
 
 
 class SearchTask(Task):
-    def __init__(self, search: Search, product: JobKind) -> None:
+    def __init__(self, search: Search, kind: JobKind) -> None:
         # By number, so that remembering a failure doesn't keep the folder open.
-        super().__init__((search.folder.fd, *search[1:]), search.device, product)
+        super().__init__((search.folder.fd, *search[1:]), search.device, kind)
         self._search = search
 
     def job(self) -> tuple[Job, Descriptor | None]:
         search = self._search
         job = Job(
             Source.SEARCH,
-            self.product.function,
-            self.product.max_bytes,
+            self.kind.function,
+            self.kind.max_bytes,
             search.arguments,
             paths=[os.fsdecode(path) for path in search.paths],
             follows_links=search.follows_links,

@@ -10,7 +10,7 @@ from fleetprof_agent.runtimes.cpython import probe
 from fleetprof_agent.runtimes.cpython.finder import Interpreters
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import ProblemError
-from fleetprof_agent.worker.products import Outcome
+from fleetprof_agent.worker.jobs import Outcome
 from fleetprof_agent.worker.scheduler import JobScheduler
 from tests.support.pythons import DEBIANS
 from tests.support.waiting import wait_for
@@ -62,7 +62,7 @@ def test_programs_that_do_not_load_give_the_cause(scheduler, image, refused):
 
 
 def test_an_inspection_that_failed_is_tried_again(scheduler, image, refused, monkeypatch):
-    def fail(_binary, _product, done, _image):
+    def fail(_binary, _kind, done, _image):
         done(Outcome(None, "the worker was killed", is_final=False))
         return True
 

@@ -9,7 +9,7 @@ import pytest
 from fleetprof_agent.runtimes.cpython.builds import unpack_build
 from fleetprof_agent.runtimes.cpython.inspection import inspect
 from fleetprof_agent.runtimes.cpython.layouts import LAYOUTS
-from fleetprof_agent.worker.products import UnusableError
+from fleetprof_agent.worker.jobs import UnusableError
 from tests.support.pythons import embedding, python, stripped
 from tests.support.workloads import built
 from tools.pythons import SUPPORTED

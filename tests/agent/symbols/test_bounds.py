@@ -20,7 +20,7 @@ from fleetprof_agent.symbols.frame_cache import FrameCache
 from fleetprof_agent.symbols.symbolizer import Symbolizer
 from fleetprof_agent.system.pacing import Pace
 from fleetprof_agent.worker import scheduler
-from fleetprof_agent.worker.builder import Builder
+from fleetprof_agent.worker.client import WorkerClient
 from tests.support.puppet import compile_library, descriptors_under
 from tests.support.waiting import wait_for
 
@@ -76,7 +76,7 @@ def test_a_command_that_runs_again_is_read_once(app, start, binaries, frame_at, 
         frame = frame_at(read_process(puppet.pid, binaries), puppet.address("subject"))
         assert frame.name == "subject"
         puppet.end()
-        monkeypatch.setattr(Builder, "start", None)  # Any further build would fail.
+        monkeypatch.setattr(WorkerClient, "start", None)  # Any further build would fail.
 
 
 def test_descriptors_and_tables_stay_flat_as_binaries_come_and_go(app, start, binaries, frame_at):
@@ -218,5 +218,5 @@ for name, attempt in attempts.items():
 def test_the_agent_does_not_import_the_elf_parser():
     script = "import sys, fleetprof_agent.symbols.symbolizer; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert "fleetprof_agent.worker.builder" in modules
+    assert "fleetprof_agent.worker.client" in modules
     assert "elftools" not in modules

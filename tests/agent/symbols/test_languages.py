@@ -14,9 +14,10 @@ from elftools.elf.elffile import ELFFile
 
 from fleetprof.demangling import MAX_LENGTH, demangle
 from fleetprof_agent.process.symbol_table import SymbolTable
-from fleetprof_agent.symbols.clues import unpack_clues
-from fleetprof_agent.symbols.elf import debug_table, read_symbols, symbol_table
-from fleetprof_agent.worker.products import UnusableError
+from fleetprof_agent.runtimes.binaries import functions, symbol_table
+from fleetprof_agent.symbols.elf import debug_table, read_symbols
+from fleetprof_agent.symbols.metadata import unpack_metadata
+from fleetprof_agent.worker.jobs import UnusableError
 from tests.agent.symbols.test_elf import corrupt
 from tests.support.debug_files import split
 from tests.support.puppet import build_id_of, compile_puppet
@@ -44,7 +45,9 @@ fn main() { let _ = Cart.clone(); prices::total(); }
 
 def names_in(path):
     with open(path, "rb") as stream:
-        return {offset: name.decode() for offset, _, name in read_symbols(stream).functions}
+        return {
+            offset: name.decode() for offset, _, name in read_symbols(stream, functions).functions
+        }
 
 
 def compile_with(compiler, source, *arguments):
@@ -135,13 +138,13 @@ def test_corrupt_links_stubs_and_debug_files_never_raise(app):
     problems = set()
     for _ in range(300):
         damaged = corrupt(content, [*regions, (elf["e_shoff"], len(content))], generator)
-        clues = unpack_clues(SymbolTable(symbol_table(io.BytesIO(damaged))).clues)
-        assert b"/" not in clues.link
-        unpack_clues(corrupt(clues.pack(), [(0, 6)], generator))
+        metadata = unpack_metadata(SymbolTable(symbol_table(io.BytesIO(damaged))).metadata)
+        assert b"/" not in metadata.link
+        unpack_metadata(corrupt(metadata.pack(), [(0, 6)], generator))
         try:
             damaged = corrupt(debug, [(0, len(debug))], generator)
             SymbolTable(debug_table(io.BytesIO(damaged), build_id, -1, 0, 1 << 20, 0))
         except UnusableError as error:
             problems.add(str(error))
-        problems.add(clues.problem)
+        problems.add(metadata.problem)
     assert len(problems) >= 4

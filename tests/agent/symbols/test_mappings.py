@@ -8,7 +8,7 @@ import pytest
 
 from fleetprof_agent.process import files
 from fleetprof_agent.process.mappings import MAX_MAPPINGS, read_process
-from fleetprof_agent.worker import builder
+from fleetprof_agent.worker import client
 from tests.support import fuse_server
 from tests.support.puppet import compile_library, compile_puppet, descriptors_under
 from tests.support.waiting import wait_for
@@ -206,7 +206,7 @@ def test_a_fuse_server_that_hangs_holds_up_neither_sampling_nor_other_files(
     if hangs:
         server.send_signal(signal.SIGSTOP)
         os.waitpid(server.pid, os.WUNTRACED)
-        monkeypatch.setattr(builder, "MAX_STALL_S", 1.5)
+        monkeypatch.setattr(client, "MAX_STALL_S", 1.5)
 
     image = read_process(puppet.pid, binaries)
     name = frame_at(image, address).name

@@ -225,4 +225,4 @@ def test_random_maps_agree_with_the_rule_and_corrupt_ones_never_raise(monkeypatc
         junk = [b"\n", b" ", b"f" * 16, b"\0", b"-1", generator.randbytes(9), content[:40]]
         damaged = b"".join(generator.choices(junk, k=40))
         table = SymbolTable(read_map(io.BytesIO(damaged), generator.randrange(999), 0))
-        assert PROGRESS.unpack(table.clues)[1] == damaged.rfind(b"\n") + 1
+        assert PROGRESS.unpack(table.metadata)[1] == damaged.rfind(b"\n") + 1

@@ -12,10 +12,11 @@ from pathlib import Path
 
 import pytest
 
+from fleetprof_agent.runtimes.binaries import unwind_spans
 from fleetprof_agent.runtimes.go import pclntab
 from fleetprof_agent.unwind.rows import FP_AT_FP, FP_LOST, FP_UNCHANGED, ROW, Kind, read_rows
 from fleetprof_agent.worker.elf_file import ElfFile
-from fleetprof_agent.worker.products import UnusableError
+from fleetprof_agent.worker.jobs import UnusableError
 from tests.support.machine import NOT_ON_THIS_ARCHITECTURE
 from tools import host
 from tools.golang import build_go
@@ -38,7 +39,11 @@ def output_of(*argv):
 
 def rule_finder(path, rows=None):
     """From an address to its rule, with the segments as readelf sees them."""
-    rows = list(read_rows(table.build(io.BytesIO(path.read_bytes())) if rows is None else rows))
+    rows = list(
+        read_rows(
+            table.build(io.BytesIO(path.read_bytes()), unwind_spans) if rows is None else rows
+        )
+    )
     offsets = [offset for offset, _ in rows]
     code = re.search(r"LOAD +(\S+) (\S+) .* R.E ", output_of("readelf", "-lW", path))
     shift = int(code[1], 16) - int(code[2], 16)
@@ -120,7 +125,7 @@ def test_a_file_without_section_headers_gives_the_same_rules(tmp_path):
     program = compiled(tmp_path)
     content = bytearray(program.read_bytes())
     content[0x28:0x30] = bytes(8)
-    rule_at = rule_finder(program, table.build(io.BytesIO(content)))
+    rule_at = rule_finder(program, table.build(io.BytesIO(content), unwind_spans))
     assert all(agrees(rule_at(at), row) for at, row in rows_by_readelf(program))
 
 
@@ -179,7 +184,7 @@ def test_a_file_for_another_machine_is_refused(tmp_path):
     content = bytearray(compiled(tmp_path).read_bytes())
     content[18] = 183
     with pytest.raises(UnusableError, match="not for x86-64"):
-        table.build(io.BytesIO(content))
+        table.build(io.BytesIO(content), unwind_spans)
 
 
 @pytest.mark.parametrize("part", [".eh_frame", ".text", ".gopclntab", "headers"])
@@ -199,7 +204,7 @@ def test_a_damaged_file_gives_a_sound_table_or_a_refusal(tmp_path, gopher, part)
                 [0, 0x80, 0xFF, generator.randrange(256)]
             )
         try:
-            rows = table.build(io.BytesIO(content))
+            rows = table.build(io.BytesIO(content), unwind_spans)
         except UnusableError as error:
             outcomes.add(str(error))
             continue

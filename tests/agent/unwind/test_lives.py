@@ -11,8 +11,8 @@ from fleetprof_agent.unwind import store
 from fleetprof_agent.unwind.maps import BYTES_PER_PAGE
 from fleetprof_agent.unwind.product import UNWIND_TABLE
 from fleetprof_agent.unwind.stops import Stop
-from fleetprof_agent.worker.builder import Builder
-from fleetprof_agent.worker.jobs import Answer, Status
+from fleetprof_agent.worker.client import WorkerClient
+from fleetprof_agent.worker.messages import Answer, Status
 from tests.support.engine import descriptors, names
 from tests.support.machine import NOT_ON_THIS_ARCHITECTURE
 from tests.support.unwinding import Field, unwinding
@@ -225,7 +225,7 @@ def test_a_namespace_whose_tables_fill_the_room_gives_up_some_for_another(
 
 
 def test_a_table_whose_build_fails_says_why_and_is_tried_again(field, program, folder, monkeypatch):
-    doomed, build = shutil.copy(program, folder / "doomed"), Builder.start
+    doomed, build = shutil.copy(program, folder / "doomed"), WorkerClient.start
     failing = {(UNWIND_TABLE.function, doomed.stat().st_size)}
 
     def build_or_fail(builder, job, *rest):
@@ -233,7 +233,7 @@ def test_a_table_whose_build_fails_says_why_and_is_tried_again(field, program, f
             return Answer(Status.TRY_LATER, "the worker was killed")
         return build(builder, job, *rest)
 
-    monkeypatch.setattr(Builder, "start", build_or_fail)
+    monkeypatch.setattr(WorkerClient, "start", build_or_fail)
     monkeypatch.setattr(store, "RETRY_S", 0.5)
     field.start("doomed", doomed, "sort")
     field.engine.apply(failing=unwinding(all=True))

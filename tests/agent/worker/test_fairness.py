@@ -13,8 +13,9 @@ from fleetprof_agent.process.binaries import BinaryCache
 from fleetprof_agent.process.files import Identity
 from fleetprof_agent.process.symbol_table import SymbolTable, pack
 from fleetprof_agent.system.pacing import Pace
-from fleetprof_agent.worker import builder
-from fleetprof_agent.worker.scheduler import LIGHT_USE_S, RESERVE_S, Holdup
+from fleetprof_agent.worker import client
+from fleetprof_agent.worker.child import process_cpu_ns
+from fleetprof_agent.worker.scheduler import LIGHT_USE_S, RESERVE_S, Delay
 from tests.agent.symbols.test_bounds import workers
 from tests.support.controllers import cgroup_under, set_first
 from tests.support.preparing import LARGE, Asker
@@ -70,7 +71,7 @@ def test_a_small_job_waits_neither_for_a_long_one_nor_for_its_debt(asker, pace):
     pace.left_s = RESERVE_S + LIGHT_USE_S + 0.2
     for number in range(5):
         asker.ask(f"huge{number}", "spin", 15, "hog", LARGE)
-    wait_for(lambda: asker.scheduler.holdup_of("hog") is Holdup.NODE_PACE, 120)
+    wait_for(lambda: asker.scheduler.delay_of("hog") is Delay.NODE_PACE, 120)
     spent_ns = asker.scheduler.worker_cpu_ns
     time.sleep(0.3)
     assert asker.scheduler.worker_cpu_ns - spent_ns < 20e6, "the job was to be paused"
@@ -80,7 +81,7 @@ def test_a_small_job_waits_neither_for_a_long_one_nor_for_its_debt(asker, pace):
     assert (name, outcome.content) == ("small", b"spun")
     wait_for(lambda: pace.charged_s["victim"] >= 0.1)
     assert pace.charged_s["victim"] < 0.5 < LIGHT_USE_S < pace.charged_s["hog"] < 2
-    assert asker.scheduler.holdup_of("victim") is Holdup.NONE
+    assert asker.scheduler.delay_of("victim") is Delay.NONE
 
 
 def test_namespaces_take_equal_turns_however_many_files_they_bring(asker, pace):
@@ -116,7 +117,7 @@ def test_the_worker_gets_its_share_of_a_saturated_cpu(asker):
     with saturated(worker, spinners=3) as others:
         asker.ask("file", "spin", 0.3)
         assert asker.next_done()[1].content == b"spun"
-        each_s = sum(map(builder._process_cpu_ns, others)) / 1e9 / len(others)
+        each_s = sum(map(process_cpu_ns, others)) / 1e9 / len(others)
     assert each_s < 3 * 0.3, "at nice 10, each of them gets nine times what the worker does"
 
 
@@ -125,7 +126,7 @@ def test_waiting_for_a_cpu_under_a_pods_small_weight_is_not_taken_for_a_hang(ask
     with cgroup_under("cpu") as pod, saturated(worker, spinners=1):
         set_first(pod, {"cpu.weight": 1, "cpu.shares": 25})  # A request of 25m.
         (pod / "cgroup.procs").write_text(str(worker))
-        monkeypatch.setattr(builder, "MAX_STALL_S", 0.11)
+        monkeypatch.setattr(client, "MAX_STALL_S", 0.11)
         asker.ask("file", "spin", 0.02)
         assert asker.next_done()[1][:2] == (b"spun", "")
 

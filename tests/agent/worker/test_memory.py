@@ -80,7 +80,7 @@ def test_a_paused_job_gives_way_to_another_child_and_is_done_afterwards(in_conta
 import subprocess, time
 from fleetprof_agent.system import child_memory
 from fleetprof_agent.system.pacing import Pace
-from fleetprof_agent.worker.scheduler import Holdup
+from fleetprof_agent.worker.scheduler import Delay
 
 class UntilFull(Pace):
     is_lifted = False
@@ -91,7 +91,7 @@ class UntilFull(Pace):
 pace = UntilFull()
 with Asker(pathlib.Path(sys.argv[1]), pace) as asker:
     asker.ask("paused", "touch", 140, "hog", LARGE)
-    while asker.preparer.holdup_of("hog") is Holdup.NONE:
+    while asker.scheduler.delay_of("hog") is Delay.NONE:
         time.sleep(0.05)
     with child_memory.reserve(320 << 20, 140 << 20, patience_s=200) as grant:
         pace.is_lifted = True

@@ -4,7 +4,7 @@ import json
 from typing import NamedTuple
 
 from fleetprof_agent.runtimes.cpython.layouts import LAYOUTS, Layout
-from fleetprof_agent.worker.products import JobKind
+from fleetprof_agent.worker.jobs import JobKind
 
 INSPECTION = JobKind(
     "cpython",
@@ -22,7 +22,7 @@ class Build(NamedTuple):
     unsupported: str = ""
     """What it is, if its frames cannot be read: "CPython 3.9"."""
     minor: int = 0
-    anchor: int = 0
+    code_offset: int = 0
     """The file offset of some of its code."""
     runtime: int = 0
     """How far _PyRuntime lies from that code, in memory."""
@@ -45,13 +45,13 @@ class Build(NamedTuple):
 def unpack_build(content: bytes) -> Build:
     """The worker has read an untrusted file, so nothing is taken as it comes."""
     try:
-        unsupported, minor, anchor, runtime, loop, offsets = json.loads(content)
+        unsupported, minor, code_offset, runtime, loop, offsets = json.loads(content)
         if unsupported:
             return Build("".join(filter(str.isprintable, str(unsupported)[:100])) or "CPython")
         build = Build(
             "",
             int(minor),
-            int(anchor),
+            int(code_offset),
             int(runtime),
             tuple((int(start), int(end)) for start, end in loop[:MAX_LOOP_PARTS]),
             tuple((str(name), int(offset)) for name, offset in offsets),

@@ -21,7 +21,7 @@ from fleetprof_agent.runtimes.cpython.layouts import LAYOUTS
 from fleetprof_agent.runtimes.cpython.probe import MAX_PROCESSES, Probe, ProcessKey
 from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.system.recent import remember
-from fleetprof_agent.worker.products import Outcome
+from fleetprof_agent.worker.jobs import Outcome
 from fleetprof_agent.worker.scheduler import JobScheduler
 
 _MAX_CANDIDATES = 4
@@ -177,6 +177,6 @@ def _candidates(image: ProcessImage) -> list[tuple[Identity, Binary]]:
 def _runtime_address(image: ProcessImage, interpreter: Interpreter) -> int | None:
     binary, build = interpreter
     for start, end, offset, mapped in image.mappings:
-        if mapped is binary and offset <= build.anchor < offset + end - start:
-            return (start + build.anchor - offset + build.runtime) % 2**64
+        if mapped is binary and offset <= build.code_offset < offset + end - start:
+            return (start + build.code_offset - offset + build.runtime) % 2**64
     return None

@@ -11,7 +11,7 @@ from fleetprof_agent.runtimes.cpython import layouts
 from fleetprof_agent.runtimes.cpython.builds import MAX_LOOP_PARTS, Build
 from fleetprof_agent.runtimes.cpython.cold_code import MAX_PART_BYTES, Range, cold_parts
 from fleetprof_agent.worker.elf_file import ElfFile, is_elf
-from fleetprof_agent.worker.products import UnusableError
+from fleetprof_agent.worker.jobs import UnusableError
 
 _LOOP = b"_PyEval_EvalFrameDefault"
 _LOOP_PARTS = (b".cold", b".cold.0", b".warm")
@@ -94,9 +94,9 @@ def _build(elf: ElfFile, symbols: _Symbols) -> Build:
     places = layouts.DEBUG_OFFSETS.get(minor, {})
     if not runtime or not elf.code or (places and not stated):
         return Build(f"a build of {name} with an unknown layout")
-    address, _, anchor = elf.code[0]
+    address, _, code_offset = elf.code[0]
     offsets = tuple((member, _word(stated, at)) for member, at in places.items())
-    return Build("", minor, anchor, runtime.address - address, _loop(elf, symbols), offsets)
+    return Build("", minor, code_offset, runtime.address - address, _loop(elf, symbols), offsets)
 
 
 def _version(elf: ElfFile, symbols: _Symbols, stated: bytes) -> int | None:

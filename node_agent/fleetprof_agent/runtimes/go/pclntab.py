@@ -4,9 +4,9 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fleetprof_agent.process.symbol_table import MAX_FUNCTION_BYTES, MAX_NAME_BYTES, Function
+from fleetprof_agent.process.symbol_table import MAX_FUNCTION_BYTES, MAX_NAME_BYTES
 from fleetprof_agent.worker.elf_file import ElfFile
-from fleetprof_agent.worker.products import UnusableError
+from fleetprof_agent.worker.jobs import UnusableError
 
 # By the table's first bytes: where a function's entry has its flags. Go 1.20 added a field.
 _FLAGS_AT = {b"\xf0\xff\xff\xff\0\0": 37, b"\xf1\xff\xff\xff\0\0": 41}
@@ -43,17 +43,6 @@ def read_table(elf: ElfFile) -> Table | None:
         return Table(data, list(_functions_in(elf, address, data)))
     except (IndexError, OverflowError, struct.error):
         raise UnusableError("its Go function table is corrupt") from None
-
-
-def functions(elf: ElfFile) -> list[Function]:
-    """As a symbol table has them: file offset, size and name, in order."""
-    table = read_table(elf)
-    return [
-        (each.address - start + offset, each.length, each.name)
-        for start, end, offset in elf.code
-        for each in (table.functions if table else ())
-        if each.name and start <= each.address <= end - each.length
-    ]
 
 
 def _find(elf: ElfFile) -> tuple[int, bytes] | None:

@@ -13,17 +13,17 @@ from enum import StrEnum
 from functools import partial
 from typing import NamedTuple
 
-from fleetprof_agent.process.anchors import serials
 from fleetprof_agent.process.files import describe, open_inside
+from fleetprof_agent.process.held_paths import serials
 from fleetprof_agent.process.jit_process import JVM, NODE, JitProcess
 from fleetprof_agent.process.mappings import Owner
 from fleetprof_agent.process.stat import read_stat
 from fleetprof_agent.process.symbol_table import SymbolTable
 from fleetprof_agent.runtimes.perfmap.parser import PROGRESS
-from fleetprof_agent.symbols.awaited import Awaited
+from fleetprof_agent.symbols.pending import Awaited
 from fleetprof_agent.system.host import CLOCK_TICK_NS
 from fleetprof_agent.system.pacing import Pace
-from fleetprof_agent.worker.products import JobKind, Outcome
+from fleetprof_agent.worker.jobs import JobKind, Outcome
 from fleetprof_agent.worker.scheduler import JobScheduler
 from fleetprof_agent.worker.tasks import Search
 
@@ -194,7 +194,7 @@ class JitMaps:
             return MapState.STALE, ""
         try:
             table = SymbolTable(outcome.content)
-            continues, position, fingerprint = PROGRESS.unpack(table.clues)
+            continues, position, fingerprint = PROGRESS.unpack(table.metadata)
         except (ValueError, struct.error):
             return MapState.UNUSABLE, "reading it failed"
         added = (table,) if len(table) else ()
@@ -220,9 +220,9 @@ def _searches(process: JitProcess, known: JitMap) -> list[Search]:
     arguments = (0, 0) if starts_over else (known.position, known.fingerprint)
     path = process.map_name if process.tmp else b"tmp/" + process.map_name
     return [
-        Search(anchor.descriptor, -anchor.serial, paths, False, process.owners, arguments)
-        for anchor, paths in ((process.tmp or process.root, (path,)), (process.map_file, ()))
-        if anchor
+        Search(held.descriptor, -held.serial, paths, False, process.owners, arguments)
+        for held, paths in ((process.tmp or process.root, (path,)), (process.map_file, ()))
+        if held
     ]
 
 

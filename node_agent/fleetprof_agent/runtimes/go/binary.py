@@ -1,10 +1,11 @@
-"""Rows for Go code, from the stack size that the runtime knows for each instruction.
+"""Names and unwind rows for Go code, from the table that its runtime keeps for tracebacks.
 
 Go keeps frame pointers, but a walk by them skips the caller of every function that has no frame.
 """
 
 from collections.abc import Iterator
 
+from fleetprof_agent.process.symbol_table import Function
 from fleetprof_agent.runtimes.go.pclntab import GoFunction, read_table
 from fleetprof_agent.unwind.leb128 import unsigned
 from fleetprof_agent.unwind.rows import Kind, Span, fp_saved_at, pack_rule, step
@@ -17,7 +18,17 @@ _SWITCH = pack_rule(Kind.SWITCH, 16, _FP_SLOT)
 _LEAVING = (b"runtime.mcall", b"runtime.morestack")
 
 
-def go_spans(elf: ElfFile) -> Iterator[Span]:
+def functions(elf: ElfFile) -> list[Function]:
+    table = read_table(elf)
+    return [
+        (each.address - start + offset, each.length, each.name)
+        for start, end, offset in elf.code
+        for each in (table.functions if table else ())
+        if each.name and start <= each.address <= end - each.length
+    ]
+
+
+def unwind_spans(elf: ElfFile) -> Iterator[Span]:
     table = read_table(elf)
     for function in table.functions if table else ():
         assert table is not None

@@ -1,9 +1,9 @@
-"""Proof that a cached product is what this very file would give.
+"""Proof that a cached result is what this very file would give.
 
 Anyone can put any build ID in a file, and a stripped copy has the same one as the original. So an
 entry is only *found* by a label: a hash of the file's size and beginning, where the build ID is. It
-is *trusted* by its witness: the ranges that its function read, and a hash of what they held. A file
-with the same bytes there gives the same product, and one that differs gets its own. The hash is of
+is *trusted* by its proof: the ranges that its function read, and a hash of what they held. A file
+with the same bytes there gives the same result, and one that differs gets its own. The hash is of
 the reads themselves, so changing a file while it is being read gains nothing either.
 """
 
@@ -13,7 +13,7 @@ import os
 import struct
 from typing import Any
 
-from fleetprof_agent.worker.jobs import MAX_WITNESS_BYTES
+from fleetprof_agent.worker.messages import MAX_PROOF_BYTES
 
 _LABELLED_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 20
@@ -63,15 +63,15 @@ class LoggedFile(io.RawIOBase):
         self._ranges.append((start, self._position))
         return length
 
-    def witness(self) -> bytes:
+    def proof(self) -> bytes:
         """Empty if these reads would prove nothing, or are too many to keep."""
-        if self._was_short or _DIGEST_BYTES + len(self._ranges) * _RANGE.size > MAX_WITNESS_BYTES:
+        if self._was_short or _DIGEST_BYTES + len(self._ranges) * _RANGE.size > MAX_PROOF_BYTES:
             return b""
         return self._hash.digest() + b"".join(_RANGE.pack(*each) for each in self._ranges)
 
 
-def bears_out(fd: int, size: int, witness: bytes) -> bool:
-    digest, ranges = witness[:_DIGEST_BYTES], witness[_DIGEST_BYTES:]
+def matches(fd: int, size: int, proof: bytes) -> bool:
+    digest, ranges = proof[:_DIGEST_BYTES], proof[_DIGEST_BYTES:]
     if len(ranges) % _RANGE.size:
         return False
     found = hashlib.sha256()

@@ -12,19 +12,19 @@ from fleetprof_agent.process.mappings import BinaryCache, read_process
 from fleetprof_agent.process.symbol_table import SymbolTable, pack
 from fleetprof_agent.worker import disk
 from fleetprof_agent.worker.disk import DiskCache
-from fleetprof_agent.worker.jobs import Answer, Status, parse_answer
+from fleetprof_agent.worker.messages import Answer, Status, parse_answer
 from fleetprof_agent.worker.scheduler import JobScheduler
 from tests.agent.symbols.test_elf import corrupt
-from tests.support.products import product
+from tests.support.job_kinds import job_kind
 from tests.support.puppet import descriptors_under
 
-TAIL = product("tail")
+TAIL = job_kind("tail")
 # Longer than the beginning that an entry is found by.
 BODY = bytes(1 << 17)
 
 
 class Bench:
-    """Files that this process maps as code, and a preparer that can be restarted."""
+    """Files that this process maps as code, and a scheduler that can be restarted."""
 
     def __init__(self, folder):
         self.folder, self.cache = folder, folder / "cache"
@@ -139,29 +139,29 @@ def test_a_folder_that_others_can_write_to_is_not_trusted(bench):
 
 def test_each_way_to_fail_is_told_and_harms_no_later_job(bench):
     for wanted, words, is_final in [
-        (product("refuse"), "not to my taste", True),
-        (product("fail"), "KeyError(7)", True),
-        (product("hoard"), "512 MB", True),
-        (product("tail", max_bytes=4), "larger than", True),
-        (product("crash"), "killed", False),
-        (product("absent"), "worker failed", False),
+        (job_kind("refuse"), "not to my taste", True),
+        (job_kind("fail"), "KeyError(7)", True),
+        (job_kind("hoard"), "512 MB", True),
+        (job_kind("tail", max_bytes=4), "larger than", True),
+        (job_kind("crash"), "killed", False),
+        (job_kind("absent"), "worker failed", False),
     ]:
         outcome = bench.make(b"original", wanted)
         assert (outcome.content, outcome.is_final) == (None, is_final)
         assert words in outcome.problem
-    user = bench.make(b"original", product("user")).content
+    user = bench.make(b"original", job_kind("user")).content
     assert int(user) == (os.getuid() or 65534)
 
 
 def test_what_failed_is_not_tried_again_at_once(bench):
     outcomes = queue.SimpleQueue()
     binary, _ = bench.map(b"original")
-    assert bench.scheduler.request(binary, product("crash"), outcomes.put)
+    assert bench.scheduler.request(binary, job_kind("crash"), outcomes.put)
     outcomes.get(timeout=120)
-    assert not bench.scheduler.request(binary, product("crash"), outcomes.put)
+    assert not bench.scheduler.request(binary, job_kind("crash"), outcomes.put)
 
 
-def test_urgent_products_go_first_and_the_file_stays_open_for_all(bench):
+def test_urgent_jobs_go_first_and_the_file_stays_open_for_all(bench):
     scheduler, order = bench.scheduler, queue.SimpleQueue()
     is_busy, may_go_on = threading.Event(), threading.Event()
     binary, _ = bench.map(b"original")

@@ -14,7 +14,7 @@ Segment = tuple[int, int, int]
 """Of code: its first address, the address past it, and its offset in the file."""
 
 
-class Clues(NamedTuple):
+class Metadata(NamedTuple):
     code: tuple[Segment, ...] = ()
     link: bytes = b""
     """The file name in .gnu_debuglink."""
@@ -28,14 +28,16 @@ class Clues(NamedTuple):
         return _HEADER.pack(self.link_checksum, len(link), len(problem)) + link + problem + code
 
 
-def unpack_clues(packed: bytes) -> Clues:
+def unpack_metadata(packed: bytes) -> Metadata:
     """The bytes come from the worker, and may be anything."""
     if len(packed) < _HEADER.size:
-        return Clues()
+        return Metadata()
     checksum, link_size, problem_size = _HEADER.unpack_from(packed)
     rest = packed[_HEADER.size :]
     link, problem = rest[:link_size], rest[link_size : link_size + problem_size]
     segments = rest[link_size + problem_size :][: MAX_SEGMENTS * _SEGMENT.size]
     code = _SEGMENT.iter_unpack(segments[: len(segments) - len(segments) % _SEGMENT.size])
     is_name = b"/" not in link and b"\0" not in link and link not in (b".", b"..")
-    return Clues(tuple(code), link if is_name else b"", checksum, problem.decode(errors="replace"))
+    return Metadata(
+        tuple(code), link if is_name else b"", checksum, problem.decode(errors="replace")
+    )

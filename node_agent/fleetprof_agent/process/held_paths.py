@@ -10,7 +10,7 @@ serials = itertools.count(1)
 """For all that is cached by number, so that no two things ever have the same one."""
 
 
-class Anchor:
+class HeldPath:
     """An O_PATH descriptor, shared by the processes that have the same folder or file."""
 
     __slots__ = ("__weakref__", "descriptor", "latest_starts", "serial")
@@ -21,20 +21,20 @@ class Anchor:
         """For a /tmp: by own PID, the start and the node's PID of the latest with a map there."""
 
 
-class Anchors:
+class HeldPaths:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._lock = threading.Lock()
-        self._held = WeakValueDictionary[tuple[int, int, int], Anchor]()
+        self._held = WeakValueDictionary[tuple[int, int, int], HeldPath]()
 
-    def share(self, descriptor: Descriptor, by_mount: bool = False) -> Anchor | None:
+    def share(self, descriptor: Descriptor, by_mount: bool = False) -> HeldPath | None:
         """None past the limit. One folder has other things under it in each mount of it."""
         facts = describe(descriptor)
         if facts is None:
             return None
         key = (facts.identity.device, facts.identity.inode, facts.mount_id if by_mount else -1)
         with self._lock:
-            anchor = self._held.get(key)
-            if anchor is None and len(self._held) < self._limit:
-                anchor = self._held[key] = Anchor(descriptor)
-            return anchor
+            held = self._held.get(key)
+            if held is None and len(self._held) < self._limit:
+                held = self._held[key] = HeldPath(descriptor)
+            return held

@@ -1,13 +1,13 @@
-"""Products for the preparer's tests. The worker imports them through PYTHONPATH."""
+"""Jobs for the scheduler's tests. The worker imports them through PYTHONPATH."""
 
 import os
 import signal
 import time
 
-from fleetprof_agent.worker.products import JobKind, UnusableError
+from fleetprof_agent.worker.jobs import JobKind, UnusableError
 
 
-def product(function, **settings):
+def job_kind(function, **settings):
     return JobKind(function, 1, f"{__name__}:{function}")._replace(**settings)
 
 

@@ -1,0 +1,41 @@
+"""The worker's jobs on an ELF file: what is native to ELF, and what each runtime can add to it."""
+
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO, Protocol
+
+from fleetprof_agent.process.symbol_table import Function
+from fleetprof_agent.runtimes import modules_named
+from fleetprof_agent.symbols import elf as elf_symbols
+from fleetprof_agent.unwind import prepare
+from fleetprof_agent.unwind.rows import Span
+from fleetprof_agent.worker.elf_file import ElfFile
+
+
+class BinaryReader(Protocol):
+    """A runtime's `binary.py`. Each gives nothing for another's file, or raises UnusableError."""
+
+    def functions(self, elf: ElfFile) -> Iterable[Function]:
+        """By file offset. Asked only of a file that has no .symtab."""
+
+    def unwind_spans(self, elf: ElfFile) -> Iterable[Span]:
+        """They take the place of .debug_frame, and of rules inferred from the code."""
+
+
+# Now, since a job can import nothing.
+_READERS: list[BinaryReader] = [module for _, module in modules_named("binary")]
+
+
+def functions(elf: ElfFile) -> Iterator[Function]:
+    return (function for reader in _READERS for function in reader.functions(elf))
+
+
+def unwind_spans(elf: ElfFile) -> Iterator[Span]:
+    return (span for reader in _READERS for span in reader.unwind_spans(elf))
+
+
+def symbol_table(stream: BinaryIO) -> bytes:
+    return elf_symbols.symbol_table(stream, functions)
+
+
+def unwind_table(stream: BinaryIO) -> bytes:
+    return prepare.build(stream, unwind_spans)
