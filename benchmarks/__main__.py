@@ -25,7 +25,7 @@ _BENCHMARKS = (
     "depth",
     "offcpu",
     "flamegraph",
-    "window",
+    "store",
     "export",
     "plan",
     "channel",

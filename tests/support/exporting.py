@@ -15,7 +15,8 @@ from fleetprof_agent.collectors.stacks import RawStack
 from fleetprof_agent.export.exporter import Exporter
 from fleetprof_agent.export.settings import Settings
 from fleetprof_agent.pipeline.parts import IntervalPart
-from fleetprof_agent.store.merging import merged
+from fleetprof_agent.store.compaction import commit, plan_merges
+from fleetprof_agent.store.merge_job import merged
 from fleetprof_agent.store.profile_store import ProfileStore
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.targets.pods.names import Identity
@@ -40,7 +41,7 @@ def stack(*names, process="app", pid=7, **more):
 
 
 class Bench(contextlib.AbstractContextManager):
-    """An exporter and a window, with no engine: the test hands over stacks as the writer would."""
+    """An exporter and a store, with no engine: the test hands over stacks as the writer would."""
 
     def __init__(self, *destinations, identities=None, folder=None, max_bytes=1 << 30, **more):
         """`identities` are by PID or by the pod's name. A `folder` outlives the bench."""
@@ -50,12 +51,12 @@ class Bench(contextlib.AbstractContextManager):
         self.folder.mkdir(exist_ok=True)
         self.meter = Meter(lambda: (0, 0))
         self.meter.track_only(["web", "shop/own"])
-        self.window = ProfileStore(self.folder / "profiles", "worker-1", max_bytes)
+        self.store = ProfileStore(self.folder / "profiles", "worker-1", max_bytes)
         self.next_ns = {}
         """By policy and kind, where the next interval starts."""
         chosen = settings(*destinations, **{"flushTimeout": "1s", **more})
         self.exporter = Exporter(
-            chosen, "worker-1", self.window, self.folder / "export", self.meter, self._identity_of
+            chosen, "worker-1", self.store, self.folder / "export", self.meter, self._identity_of
         )
         self._closing.callback(self.exporter.close)
         spec = parse_spec({"target": {"pods": {"all": True}}})
@@ -93,13 +94,13 @@ class Bench(contextlib.AbstractContextManager):
             if timeline:
                 piece.timeline[raw] = piece.interval.timeline[each] = timeline[each]
                 piece.exported_timeline[raw] = timeline[each][: None if each.state else own]
-        self.exporter.offer(piece, named, lambda: self.window.add(policy, piece.interval))
+        self.exporter.offer(piece, named, lambda: self.store.add(policy, piece.interval))
 
     def merge(self):
-        """One round of the window's merges, as its keeper does them."""
-        for job in self.window.plan_merges(only_if_pressed=False):
+        """One round of the store's merges, as the compactor does them."""
+        for job in plan_merges(self.store, only_if_pressed=False):
             for each in merged(job):
-                self.window.commit(each)
+                commit(self.store, each)
 
     def wait_until_sent(self):
         wait_for(lambda: not self.metric("queue_bytes") + self.metric("behind_seconds"), 90)

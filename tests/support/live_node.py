@@ -9,8 +9,8 @@ from pathlib import Path
 from fleetprof.profiles.pprof import read_profile
 from tests.support.cli import FLEETPROF
 from tests.support.engine import by_pid, counts_of, spec
+from tests.support.store import fetch_order
 from tests.support.waiting import wait_for
-from tests.support.window import fetch_order
 
 
 class Node:
@@ -75,6 +75,6 @@ class Node:
         for children in Path(f"/proc/{self.agent.pid}/task").glob("*/children"):
             with contextlib.suppress(OSError):
                 for pid in children.read_text().split():
-                    if b"window.worker" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                    if b"store.worker" in Path(f"/proc/{pid}/cmdline").read_bytes():
                         found.append(int(pid))
         return found

@@ -11,8 +11,8 @@ import grpc
 
 from fleetprof.api import agent_pb2
 from fleetprof.api.protocol import SERVICE
+from tests.support.store import answer_of
 from tests.support.waiting import wait_for
-from tests.support.window import answer_of
 
 
 class Upload:

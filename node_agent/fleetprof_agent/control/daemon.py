@@ -13,21 +13,22 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 
 from fleetprof import __version__
 from fleetprof.api import agent_pb2
+from fleetprof.api.protocol import State
 from fleetprof.daemon.address import Address
 from fleetprof.daemon.probes import serve_probes
 from fleetprof.errors import FleetprofError
 from fleetprof_agent.assignment import AssignedPolicy, policies_from
 from fleetprof_agent.control import capabilities
+from fleetprof_agent.control.coverage import CoverageObserver
 from fleetprof_agent.control.link import Link
 from fleetprof_agent.control.metrics import AgentMetrics
 from fleetprof_agent.control.state import StateFolder, installation_of
 from fleetprof_agent.control.trust import Trust
 from fleetprof_agent.engine.loop import MAX_SLEEP_S, Engine
 from fleetprof_agent.engine.options import Options
-from fleetprof_agent.engine.profiler import Profiler
 from fleetprof_agent.engine.snapshot import Snapshot
-from fleetprof_agent.store.maintenance import Maintenance
-from fleetprof_agent.store.metrics import WindowMetrics
+from fleetprof_agent.store.compaction import Compactor
+from fleetprof_agent.store.metrics import StoreMetrics
 from fleetprof_agent.store.profile_store import ProfileStore
 from fleetprof_agent.store.queries import Queries
 from fleetprof_agent.system.api_server import ApiServer
@@ -68,23 +69,24 @@ class _Daemon:
     def __init__(self, options: DaemonOptions, kept: capabilities.Kept) -> None:
         self._options, self._kept = options, kept
         self._state = StateFolder(options.state_dir, _installation(options.trust))
-        window = ProfileStore(self._state.profiles, options.node, options.max_profile_bytes)
+        self._store = store = ProfileStore(
+            self._state.profiles, options.node, options.max_profile_bytes
+        )
         profiler = options.profiler
         folder = self._state.profiles.with_name("export")
         if profiler.export:
             profiler = replace(
-                profiler, export=profiler.export._replace(window=window, folder=folder)
+                profiler, export=profiler.export._replace(store=store, folder=folder)
             )
         else:
             # Merges will now pass over the cursors, so a destination that returns starts anew.
             shutil.rmtree(folder, ignore_errors=True)
-        self._engine = Engine(profiler, window.add, self._from_engine, self._on_turn)
-        self._keeper: Maintenance = Maintenance(
-            window, self._engine.charge_child, profiler.excluded_namespaces
-        )
+        self._coverage = CoverageObserver(store, profiler.excluded_namespaces)
+        self._engine = Engine(profiler, store.add, self._from_engine, self._coverage.on_turn)
+        self._compactor = Compactor(store, self._engine.charge_child)
         feed = options.profiler.pod_feed
         self._queries = Queries(
-            self._keeper,
+            store,
             self._engine.flush,
             self._engine.charge_child,
             feed.recent.known if feed else dict,
@@ -106,7 +108,7 @@ class _Daemon:
         registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         registry.register(AgentMetrics(lambda: self._latest, lambda: self._link.connected))
-        registry.register(WindowMetrics(self._keeper, self._queries))
+        registry.register(StoreMetrics(self._store, self._compactor, self._queries))
         probes = serve_probes(self._options.metrics_address, registry, self._live, self._ready)
         with contextlib.closing(probes):
             fields = {"node": self._options.node, "metrics_address": probes.address}
@@ -114,10 +116,10 @@ class _Daemon:
             self._engine.start(self._first_orders())
             link = asyncio.create_task(self._link.run())
             link.add_done_callback(lambda _: self._stop())
-            upkeep = asyncio.create_task(self._keeper.run())
+            upkeep = asyncio.create_task(self._compactor.run())
             await asyncio.wrap_future(self._engine.finished)
             upkeep.cancel()
-            await self._keeper.close()
+            await self._coverage.close()
             link.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await link
@@ -128,18 +130,18 @@ class _Daemon:
         if self._orders and self._state.is_of_another_installation:
             logger.info("the stored assignment is an earlier installation's; waiting for ours")
             return []
-        if self._orders and self._keeper.window.absent_s > _OUTDATED_AFTER_S:
+        if self._orders and self._store.absent_s > _OUTDATED_AFTER_S:
             logger.info("the stored assignment is old; the operator is asked first")
             self._loop.call_later(_PATIENCE_WITH_OPERATOR_S, self._run_stored)
             return []
         self._is_assigned = True
-        self._keeper.assign(self._orders, None, is_stored=True)
+        self._coverage.assign(self._orders, None, is_stored=True)
         return self._orders
 
     def _run_stored(self) -> None:
         if not self._is_assigned:
             self._is_assigned = True
-            self._keeper.assign(self._orders, None, is_stored=True)
+            self._coverage.assign(self._orders, None, is_stored=True)
             self._engine.assign(self._orders)
 
     def _stop(self) -> None:
@@ -151,31 +153,30 @@ class _Daemon:
             flushes = [asyncio.wrap_future(self._engine.flush(o.full_name)) for o in self._orders]
             if flushes:
                 await asyncio.wait(flushes, timeout=_SYMBOL_PATIENCE_BEFORE_STOP_S)
-            self._keeper.before_stop()
+            self._coverage.before_stop()
         finally:
             self._engine.stop(_SYMBOL_PATIENCE_AT_STOP_S)
 
     def _on_assignment(self, assignment: agent_pb2.Assignment) -> None:
         with self._engine.preparing():
             self._orders = policies_from(assignment, self._orders)
-            self._keeper.assign(self._orders, self._link.away_since_s, is_stored=False)
+            self._coverage.assign(self._orders, self._link.away_since_s, is_stored=False)
         self._is_assigned = True
         self._engine.assign(self._orders)
-
-    def _on_turn(self, profiler: Profiler) -> None:
-        self._keeper.on_turn(profiler)
 
     def _from_engine(self, snapshot: Snapshot) -> None:
         self._loop.call_soon_threadsafe(self._on_snapshot, snapshot)
 
     def _on_snapshot(self, snapshot: Snapshot) -> None:
-        for reason, message in (*self._state.problems, *self._keeper.window.problems):
+        for reason, message in (*self._state.problems, *self._store.problems):
             snapshot.report.host.problems.add(reason=reason, message=message)
         self._latest = snapshot
         if self._is_assigned and self._state.is_behind(snapshot.policies):
             with self._engine.preparing():
                 self._state.save(snapshot.policies)
-        self._keeper.follow(snapshot)
+        if self._compactor.has_debts:
+            uids = (each.uid for each in snapshot.report.policies if each.state == State.PROFILING)
+            self._compactor.charge_due({snapshot.policies[u].policy.full_name: u for u in uids})
         self._link.report(snapshot)
 
     def _live(self) -> str | None:

@@ -18,7 +18,7 @@ from fleetprof_agent.export.batches import Format
 from fleetprof_agent.export.cursor import Claim, Key, Span
 from fleetprof_agent.export.sender import Sender
 from fleetprof_agent.export.worker import File, Job, Result
-from fleetprof_agent.store.jobs import Source
+from fleetprof_agent.store.folders import Source
 from fleetprof_agent.store.profile_store import ProfileStore
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.pacing import Pace
@@ -31,17 +31,15 @@ _MAX_FILES_A_ROUND = 256
 logger = logging.getLogger(__name__)
 
 
-def sources_of(window: ProfileStore, key: Key) -> list[Source]:
+def sources_of(store: ProfileStore, key: Key) -> list[Source]:
     """Without those of another release, which after a rollback has sent its own."""
-    return [each for each in window.sources(*key) if each.stored.suffix == packed.SUFFIX]
+    return [each for each in store.sources(*key) if each.stored.suffix == packed.SUFFIX]
 
 
 class CatchUp:
-    def __init__(
-        self, window: ProfileStore, meter: Meter, is_in_use: Callable[[str], bool]
-    ) -> None:
+    def __init__(self, store: ProfileStore, meter: Meter, is_in_use: Callable[[str], bool]) -> None:
         """`is_in_use` tells whether a policy may store more that is to be sent."""
-        self._window, self._meter, self._is_in_use = window, meter, is_in_use
+        self._store, self._meter, self._is_in_use = store, meter, is_in_use
         self._pace = Pace(_SHARE_OF_NODE * (os.cpu_count() or 1), _BURST_S)
         self._charged_ns = 0
         self._counted: dict[tuple[Sender, Key, int], None] = {}
@@ -101,7 +99,7 @@ class CatchUp:
 
     def _review(self, sender: Sender, key: Key) -> list[Claim]:
         seen_ns = sender.cursors.seen_ns(key)
-        files = [each.stored for each in sources_of(self._window, key)]
+        files = [each.stored for each in sources_of(self._store, key)]
         for span in (*sender.cursors.take_lost(key, files, seen_ns), *self._damaged(sender, key)):
             failure = Failure(Reason.NO_LONGER_STORED, f"{self._when(span)} left the store unsent")
             if outage := sender.health.outage:
@@ -113,7 +111,7 @@ class CatchUp:
     def _damaged(self, sender: Sender, key: Key) -> Iterator[Span]:
         """They stay in their span, where a merged file may have its middle."""
         for span in sender.cursors.unsent(key):
-            for start_ns, end_ns, *_ in coverage.removed(self._window, key, span[:2]):
+            for start_ns, end_ns, *_ in coverage.removed(self._store, key, span[:2]):
                 if (own := (sender, key, end_ns)) not in self._counted:
                     remember(self._counted, own, None)
                     share = (end_ns - start_ns) / (span.end_ns - span.start_ns)
@@ -121,7 +119,7 @@ class CatchUp:
 
     def _gives_up_for_age(self, sender: Sender, claim: Claim) -> bool:
         refusal = sender.too_old
-        if refusal is None or claim.stored.end_ns + self._window.skew_ns > refusal.oldest_ns:
+        if refusal is None or claim.stored.end_ns + self._store.clock.skew_ns > refusal.oldest_ns:
             return False
         sender.health.give_up(claim.key[0], sender.cursors.expect(claim, 0, is_whole=True), refusal)
         return True
@@ -130,7 +128,7 @@ class CatchUp:
         """Takes those that it is done with off the end of the list."""
         cursors = sender.cursors
         # A merge that was under way when they were claimed has taken effect by now, or never will.
-        listed = {key: sources_of(self._window, key) for key in {claim.key for claim in claims}}
+        listed = {key: sources_of(self._store, key) for key in {claim.key for claim in claims}}
         sources = {key: {each.stored: each for each in own} for key, own in listed.items()}
         files = []
         for claim in reversed(claims):
@@ -138,10 +136,10 @@ class CatchUp:
                 self.wake()
                 return
             losses_ns = coverage.losses_before(
-                self._window, claim.key, claim.stored, sources[claim.key]
+                self._store, claim.key, claim.stored, sources[claim.key]
             )
             files.append(File(source, claim.key[0], cursors.settled_of(claim), losses_ns))
-        job = Job(format, files, self._window.skew_ns, sender.destination.max_queue_bytes // 2)
+        job = Job(format, files, self._store.clock.skew_ns, sender.destination.max_queue_bytes // 2)
         book = self._meter.add_child_preparation
         for fields in paced_child.run("export.worker", job, self._pace, book, self._stopping):
             result, claim = Result(*fields), claims.pop()
@@ -156,7 +154,7 @@ class CatchUp:
 
     def _when(self, span: Span) -> str:
         start, end = (
-            time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime((ns + self._window.skew_ns) / 1e9))
+            time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime((ns + self._store.clock.skew_ns) / 1e9))
             for ns in span[:2]
         )
         return f"{start} to {end}"

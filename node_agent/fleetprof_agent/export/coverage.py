@@ -10,7 +10,7 @@ from fleetprof.api.protocol import GapReason
 from fleetprof.coverage.gaps import Gap, Question, Span
 from fleetprof.profiles.stored import Stored
 from fleetprof_agent.export.cursor import Key
-from fleetprof_agent.store.policy_folder import folder_name
+from fleetprof_agent.store.folders import folder_name
 from fleetprof_agent.store.profile_store import ProfileStore
 
 _ADJOINING_NS = 10**7
@@ -22,28 +22,28 @@ _UNSAMPLED = (
 
 
 def losses_before(
-    window: ProfileStore, key: Key, stored: Stored, files: Iterable[Stored]
+    store: ProfileStore, key: Key, stored: Stored, files: Iterable[Stored]
 ) -> list[int]:
     """By the wall clock, the start of each loss since the file before, up to this one's end."""
     earlier_ns = [each.end_ns for each in files if each.start_ns < stored.start_ns]
     since_ns = max(earlier_ns, default=stored.start_ns)
     if not stored.level and adjoin(since_ns, stored.start_ns):
         return []
-    gaps = _recorded(window, key, (since_ns, stored.end_ns))
+    gaps = _recorded(store, key, (since_ns, stored.end_ns))
     lost = (each for each in gaps if each.is_loss and each.reason in _UNSAMPLED)
-    return [each.start_ns + window.skew_ns for each in lost]
+    return [each.start_ns + store.clock.skew_ns for each in lost]
 
 
 def adjoin(end_ns: int, start_ns: int) -> bool:
     return start_ns - end_ns < _ADJOINING_NS
 
 
-def removed(window: ProfileStore, key: Key, span: Span) -> list[Gap]:
-    corrupt = [each for each in _recorded(window, key, span) if each.reason == GapReason.CORRUPT]
-    deleted = [each for each in window.gaps_of(*key, span) if each.reason == GapReason.REMOVED]
+def removed(store: ProfileStore, key: Key, span: Span) -> list[Gap]:
+    corrupt = [each for each in _recorded(store, key, span) if each.reason == GapReason.CORRUPT]
+    deleted = [each for each in store.gaps_by_names(key, span) if each.reason == GapReason.REMOVED]
     return corrupt + deleted
 
 
-def _recorded(window: ProfileStore, key: Key, span: Span) -> list[Gap]:
+def _recorded(store: ProfileStore, key: Key, span: Span) -> list[Gap]:
     """As if there were no files, since a merged one spans the gaps within it."""
-    return window.gaps(Question(folder_name(key[0]), key[1], span), (), ())
+    return store.gaps(Question(folder_name(key[0]), key[1], span), (), ())

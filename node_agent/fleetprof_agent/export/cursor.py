@@ -1,6 +1,6 @@
 """How far one policy's files of one kind have been seen, and which spans before that are unsent.
 
-New intervals go first, so after an outage there may be several spans. Times are the window's. A
+New intervals go first, so after an outage there may be several spans. Times are the store's. A
 file is unsent if its middle lies in a span, which holds for a merged file too, since no merge
 crosses the edge of one. A span always starts where a file did: if that file is no longer there,
 it has left the store unsent.
@@ -24,7 +24,7 @@ _BLOCK_BYTES = 4096
 UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 Key = tuple[str, ProfileKind]
-"""The policy as the window knows it, and the kind."""
+"""The policy as the store knows it, and the kind."""
 
 
 class Span(NamedTuple):

@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 class Cursors:
-    """Any thread may call. All but `oldest_ns` may wait for the disk, and none for the window."""
+    """Any thread may call. All but `oldest_ns` may wait for the disk, and none for the store."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._lock = folder, threading.Lock()

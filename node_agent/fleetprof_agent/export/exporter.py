@@ -37,7 +37,7 @@ from fleetprof_agent.export.settings import Destination, Settings
 from fleetprof_agent.export.tally import Tally, metrics_of
 from fleetprof_agent.export.troubles import trouble_of
 from fleetprof_agent.pipeline.parts import IntervalPart
-from fleetprof_agent.store.policy_folder import folder_name
+from fleetprof_agent.store.folders import folder_name
 from fleetprof_agent.store.profile_store import ProfileStore
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.targets.pods.names import Identity, PodNames
@@ -50,7 +50,7 @@ logger = logging.getLogger(__name__)
 class ExportOptions(NamedTuple):
     settings: Settings
     node: str
-    window: ProfileStore | None = None
+    store: ProfileStore | None = None
     folder: Path | None = None
     """For the cursors. The daemon adds these two, once it has its state folder."""
 
@@ -58,10 +58,8 @@ class ExportOptions(NamedTuple):
         return _why_not(policy, self.settings) is None
 
     def start(self, meter: Meter, names: PodNames) -> "Exporter":
-        assert self.window and self.folder
-        return Exporter(
-            self.settings, self.node, self.window, self.folder, meter, names.identity_of
-        )
+        assert self.store and self.folder
+        return Exporter(self.settings, self.node, self.store, self.folder, meter, names.identity_of)
 
 
 class Exporter:
@@ -69,12 +67,12 @@ class Exporter:
         self,
         settings: Settings,
         node: str,
-        window: ProfileStore,
+        store: ProfileStore,
         folder: Path,
         meter: Meter,
         identity_of: Callable[[int], Identity],
     ) -> None:
-        self._settings, self._window, self._identity_of = settings, window, identity_of
+        self._settings, self._store, self._identity_of = settings, store, identity_of
         self._orders: dict[str, AssignedPolicy] = {}
         """Of the policies that export."""
         self._have_samples: set[str] = set()
@@ -82,7 +80,7 @@ class Exporter:
         self._ends_ns: dict[Key, int] = {}
         self._senders: list[Sender] = []
         self._formats: defaultdict[Format, list[Sender]] = defaultdict(list)
-        self._catch_up = CatchUp(window, meter, self._is_exporting)
+        self._catch_up = CatchUp(store, meter, self._is_exporting)
         with meter.preparing():
             _forget_all_but([each.name for each in settings.destinations], folder)
             for destination in settings.destinations:
@@ -95,7 +93,7 @@ class Exporter:
                 format.load_encoder()
                 self._senders.append(sender)
                 self._formats[format].append(sender)
-        window.split_for_merge = self._split_for_merge
+        store.split_for_merge = self._split_for_merge
         self._catch_up.start([(each, key) for key, own in self._formats.items() for each in own])
 
     def assign(self, orders: Sequence[AssignedPolicy]) -> None:
@@ -123,7 +121,7 @@ class Exporter:
             self._have_samples.add(piece.uid)
             marks.mark(piece, named, self._identity_of, self._settings)
         for sender in self._senders:
-            sender.cursors.open(key, max(interval.start_ns - self._window.skew_ns, 0))
+            sender.cursors.open(key, max(interval.start_ns - self._store.clock.skew_ns, 0))
         try:
             stored = store()
         finally:
@@ -162,15 +160,15 @@ class Exporter:
             if "/" in key[0] and not self._settings.tenants:
                 cursors.close(key, even_if_unsent=True)
             else:
-                cursors.recover(key, [each.stored for each in sources_of(self._window, key)])
+                cursors.recover(key, [each.stored for each in sources_of(self._store, key)])
         return cursors
 
     def _losses_before(self, key: Key, stored: Stored) -> list[int]:
         last_ns, self._ends_ns[key] = self._ends_ns.get(key, 0), stored.end_ns
         if coverage.adjoin(last_ns, stored.start_ns):
             return []
-        files = [each.stored for each in self._window.sources(*key)]
-        return coverage.losses_before(self._window, key, stored, files)
+        files = [each.stored for each in self._store.sources(*key)]
+        return coverage.losses_before(self._store, key, stored, files)
 
     def _is_exporting(self, policy: str) -> bool:
         return any(order.full_name == policy for order in self._orders.values())
@@ -186,7 +184,7 @@ class Exporter:
     def _behind_s(self, sender: Sender, policy: str | None = None) -> float:
         if (oldest_ns := sender.cursors.oldest_ns(policy)) is None:
             return 0.0
-        return max(time.time_ns() - self._window.skew_ns - oldest_ns, 0) / 1e9
+        return max(time.time_ns() - self._store.clock.skew_ns - oldest_ns, 0) / 1e9
 
     def _tally(self, sender: Sender) -> Tally:
         health, destination = sender.health, sender.destination

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from fleetprof.errors import BadInputError
 from fleetprof_agent.export.batches import Format, Request, Settled, requests
-from fleetprof_agent.store.jobs import Source
-from fleetprof_agent.store.joining import in_parts
+from fleetprof_agent.store.folders import Source
+from fleetprof_agent.store.reading import in_parts
 from fleetprof_agent.system import confinement
 
 _ENOUGH_CPU_S = 2.0

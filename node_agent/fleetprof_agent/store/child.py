@@ -1,4 +1,4 @@
-"""Runs the window's child process, and learns from the kernel what it cost."""
+"""Runs the store's child process, and learns from the kernel what it cost."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ class Child:
     """All that can block happens in a thread of its own, which lives as long as the process."""
 
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="window-child")
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="store-child")
         self._process: subprocess.Popen[bytes] | None = None
         self._grant: child_memory.Grant | None = None
         self._lock = threading.Lock()

@@ -1,16 +1,28 @@
-"""The window's own time: the wall clock with its steps taken out.
+"""The store's own time: the wall clock with its steps taken out.
 
 Files are named, aged and found by it, so a step of the wall clock expires nothing and leaves "five
 minutes ago" what it was. Within a boot it follows the boot clock, which runs on while no agent
-does. Across boots only the wall clock can tell how much time has passed.
+does. Across boots only the wall clock can tell how much time has passed: if it is wrong then,
+so are the ages of the earlier files. An answer is dated by what the wall clock shows now.
 """
 
+import json
+import logging
 import time
 from collections import deque
+from pathlib import Path
 from typing import NamedTuple
 
+from fleetprof.private_files import write_privately
+from fleetprof.profiles.model import ProfileKind
+from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.system.state_files import set_aside
+
+VERSION = 1
 _LEAST_STEP_NS = 100_000_000
 _LONGEST_WRITE_NS = 20 * 10**9
+
+logger = logging.getLogger(__name__)
 
 
 def read_clocks() -> tuple[int, int]:
@@ -21,20 +33,12 @@ def read_clocks() -> tuple[int, int]:
             return wall_ns, boot_ns
 
 
-def boot_ns_at(monotonic_s: float) -> int:
-    """The two differ by the time that the machine has slept. A hold-up only adds to a reading."""
-    slept_ns = min(
-        -time.monotonic_ns() + time.clock_gettime_ns(time.CLOCK_BOOTTIME) for _ in range(3)
-    )
-    return round(monotonic_s * 1e9) + slept_ns
-
-
 class Setting(NamedTuple):
     boot: str
     origin_ns: int
-    """The window's time at that boot."""
+    """The store's time at that boot."""
     skew_ns: int
-    """How far the wall clock is ahead of the window's."""
+    """How far the wall clock is ahead of the store's."""
 
 
 class Clock:
@@ -50,6 +54,18 @@ class Clock:
         self.now_ns()
         self._earlier.clear()
 
+    @property
+    def skew_ns(self) -> int:
+        return self.setting.skew_ns
+
+    def at(self, monotonic_s: float) -> int:
+        """A time of the monotonic clock, which leaves out the time that the machine has slept."""
+        # A hold-up only adds to a reading.
+        slept_ns = min(
+            -time.monotonic_ns() + time.clock_gettime_ns(time.CLOCK_BOOTTIME) for _ in range(3)
+        )
+        return self.setting.origin_ns + round(monotonic_s * 1e9) + slept_ns
+
     def now_ns(self) -> int:
         """Also notices a step."""
         wall_ns, boot_ns = read_clocks()
@@ -62,7 +78,7 @@ class Clock:
     def skew_of(self, wall_start_ns: int, wall_end_ns: int, follows_ns: int) -> int:
         """For an interval that is over, and was dated as it began, perhaps before a step.
 
-        `follows_ns` is where the one before it ended, in the window's time.
+        `follows_ns` is where the one before it ended, in the store's time.
         """
         now_ns = self.now_ns()
         skews_ns = [skew for skew, until_ns in self._earlier if wall_start_ns - skew <= until_ns]
@@ -79,3 +95,55 @@ class Clock:
         if now_ns - follows_ns - (wall_end_ns - wall_start_ns) < _LONGEST_WRITE_NS:
             return wall_start_ns - follows_ns
         return wall_end_ns - now_ns
+
+
+class Saved(NamedTuple):
+    clock: Setting | None = None
+    sampling: tuple[tuple[str, ProfileKind, int], ...] = ()
+    """Of the first release: the policies that had an interval open, and since when."""
+    forgotten: tuple[tuple[str, int], ...] = ()
+    """Of the same, by namespace: until when even the marks of what was evicted had to go."""
+    is_without_record: bool = False
+    """The first release wrote it, which kept no coverage record."""
+
+
+class ClockFile:
+    """window.json."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._saved: Setting | None = None
+        self.problems: list[Problem] = []
+
+    def load(self) -> Saved:
+        try:
+            stored = json.loads(self._path.read_bytes())
+            if stored["version"] > VERSION:
+                self.problems.append(set_aside(self._path, int(stored["version"])))
+                return Saved()
+            boot, origin_ns, skew_ns = stored["clock"]
+            return Saved(
+                Setting(str(boot), _time(origin_ns), _time(skew_ns)),
+                tuple((str(p), ProfileKind(kind), _time(ns)) for p, kind, ns in stored["sampling"]),
+                tuple((name, _time(ns)) for name, ns in stored["forgotten"].items()),
+                not stored.get("hasRecord"),
+            )
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            fields = {"path": self._path, "error": repr(error)}
+            logger.error("the store's clock file is unreadable; starting a new one", extra=fields)
+        return Saved()
+
+    def save(self, clock: Setting) -> None:
+        """If it has changed, or is gone. Raises OSError."""
+        if clock != self._saved or not self._path.exists():
+            fields = {"version": VERSION, "clock": clock, "sampling": [], "forgotten": {}}
+            write_privately(self._path, json.dumps(fields | {"hasRecord": True}).encode())
+            self._saved = clock
+
+
+def _time(value: object) -> int:
+    if type(value) is not int or abs(value) >= 1 << 62:
+        raise ValueError("a time is out of range")
+    return value

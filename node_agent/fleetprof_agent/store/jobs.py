@@ -1,27 +1,22 @@
-"""What the agent asks of the window's child process, and what it gets back."""
+"""What the agent asks of the store's child process, and what it gets back."""
 
 from typing import NamedTuple
 
 from fleetprof.api.agent_pb2 import NameCheck
 from fleetprof.api.name_checks import FILTERS
 from fleetprof.api.protocol import FetchFailure, GapReason
+from fleetprof.coverage.gaps import Span
 from fleetprof.profiles.model import ProfileKind
 from fleetprof.profiles.stored import Stored
+from fleetprof_agent.store.folders import Source
 from fleetprof_agent.targets.pods.recent import ByCgroupUid
-
-Span = tuple[int, int]
-"""A start and an end in the window's time."""
-
-
-class Source(NamedTuple):
-    path: str
-    stored: Stored
 
 
 class Query(NamedTuple):
     policy: str
     kind: ProfileKind
     span: Span
+    """In the store's time."""
     namespace: str = ""
     workload: str = ""
     revision: str = ""

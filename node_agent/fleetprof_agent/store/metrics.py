@@ -1,4 +1,4 @@
-"""The window's Prometheus metrics. Making them never waits for the disk."""
+"""The store's Prometheus metrics. Making them never waits for the disk."""
 
 from collections.abc import Iterator, Mapping
 
@@ -7,7 +7,8 @@ from prometheus_client.registry import Collector
 
 from fleetprof.api.protocol import FetchFailure, GapReason
 from fleetprof.daemon.metrics import MetricTable
-from fleetprof_agent.store.maintenance import Maintenance
+from fleetprof_agent.store.compaction import Compactor
+from fleetprof_agent.store.profile_store import ProfileStore
 from fleetprof_agent.store.queries import Queries
 
 _METRICS = MetricTable(
@@ -28,25 +29,25 @@ _METRICS = MetricTable(
 )
 
 
-class WindowMetrics(Collector):
-    def __init__(self, keeper: Maintenance, queries: Queries) -> None:
-        self._keeper, self._queries = keeper, queries
+class StoreMetrics(Collector):
+    def __init__(self, store: ProfileStore, compactor: Compactor, queries: Queries) -> None:
+        self._store, self._compactor, self._queries = store, compactor, queries
 
     def collect(self) -> Iterator[Metric]:
-        keeper, queries, window = self._keeper, self._queries, self._keeper.window
-        yield _METRICS.single("bytes", window.figures.used_bytes)
-        yield _METRICS.single("ceiling_bytes", window.max_bytes)
-        yield _METRICS.single("files", window.figures.files)
-        yield _METRICS.single("oldest_age_seconds", window.figures.oldest_age_s)
-        yield _METRICS.single("merges_total", keeper.merges)
+        store, compactor, queries = self._store, self._compactor, self._queries
+        yield _METRICS.single("bytes", store.usage.used_bytes)
+        yield _METRICS.single("ceiling_bytes", store.folders.max_bytes)
+        yield _METRICS.single("files", store.usage.files)
+        yield _METRICS.single("oldest_age_seconds", store.usage.oldest_age_s)
+        yield _METRICS.single("merges_total", compactor.merges)
         reasons = (GapReason.EVICTED, GapReason.DISK_FULL, GapReason.CORRUPT, GapReason.REMOVED)
-        discarded = {each.value: window.discarded[each] for each in reasons}
+        discarded = {each.value: store.evictor.discarded[each] for each in reasons}
         yield _counter("discarded_files_total", discarded)
         outcomes = {
             str(key): queries.outcomes[key] for key in ("Answered", "Cancelled", *FetchFailure)
         }
         yield _counter("queries_total", outcomes)
-        cpu_s = {"merge": keeper.merge_cpu_ns / 1e9, "query": queries.cpu_ns / 1e9}
+        cpu_s = {"merge": compactor.cpu_ns / 1e9, "query": queries.cpu_ns / 1e9}
         yield _counter("cpu_seconds_total", cpu_s)
 
 

@@ -1,25 +1,33 @@
-"""The operator's queries, from the order to the answer."""
+"""Answers the operator's queries. Agents serve no profiles: they answer on the stream they dialled.
+
+If the span reaches into the open interval, the engine writes that out first, so a pod that has just
+been killed is there up to its last sample. The files are then read in a child process, which never
+holds up sampling and is killed when the operator hangs up. Its CPU time is in the node's tax, and
+in no policy's. Each part of the span without a profile is told as a gap, with its recorded cause.
+
+Intervals are never split. One that reaches beyond the span is included whole, and the answer says
+by how much.
+"""
 
 import asyncio
 import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 
 from fleetprof.api import agent_pb2
 from fleetprof.api.protocol import MAX_FETCH_S, FetchFailure, GapReason
 from fleetprof.coverage.gaps import Gap
-from fleetprof_agent.store.checking import query_from
 from fleetprof_agent.store.child import working_on
 from fleetprof_agent.store.clock import read_clocks
-from fleetprof_agent.store.flushing import Flushes
+from fleetprof_agent.store.compaction import Charge
+from fleetprof_agent.store.filtering import check_recent
 from fleetprof_agent.store.jobs import FetchError, Found, Query, QueryJob
-from fleetprof_agent.store.maintenance import Maintenance
-from fleetprof_agent.store.narrowing import check_recent
-from fleetprof_agent.store.selecting import Selection
-from fleetprof_agent.store.turns import Turns
+from fleetprof_agent.store.profile_store import ProfileStore
+from fleetprof_agent.store.query_limits import Flushes, QueryLimits
+from fleetprof_agent.store.selection import Selection, is_written, query_from, select
 from fleetprof_agent.targets.pods.recent import ByCgroupUid
 
 Send = Callable[[bytes, agent_pb2.UploadEnd], Awaitable[None]]
@@ -36,32 +44,32 @@ logger = logging.getLogger(__name__)
 
 
 class Queries:
-    """For the event loop's thread. `charge` is as the keeper's."""
+    """For the event loop's thread."""
 
     def __init__(
         self,
-        keeper: Maintenance,
+        store: ProfileStore,
         flush: Callable[[str], Future[None]],
-        charge: Callable[[Collection[str], int], None],
+        charge: Charge,
         known_pods: Callable[[], ByCgroupUid] = dict,
         max_node_tax: float = 0.05,
     ) -> None:
-        self._known_pods = known_pods
-        self._keeper, self._window, self._charge = keeper, keeper.window, charge
-        self._flushes, self._turns = Flushes(flush), Turns(max_node_tax)
+        self._store, self._charge, self._known_pods = store, charge, known_pods
+        self._flushes, self._limits = Flushes(flush), QueryLimits(max_node_tax)
         self.outcomes: Counter[str] = Counter()
         self.cpu_ns = 0
 
     async def answer(self, fetch: agent_pb2.Fetch, send: Send) -> None:
         """A query counts against the limits until `send` is done, since it holds the bytes."""
         wall_ns, boot_ns = read_clocks()
-        now_ns, began_s, outcome = self._window.origin_ns + boot_ns, time.monotonic(), "Cancelled"
+        now_ns = self._store.clock.setting.origin_ns + boot_ns
+        began_s, outcome = time.monotonic(), "Cancelled"
         timeout_s = fetch.timeout_s if 0 < fetch.timeout_s < MAX_FETCH_S else MAX_FETCH_S
         try:
             with contextlib.ExitStack() as admission:
                 try:
                     query = query_from(fetch, now_ns)._replace(known_pods=self._known_pods())
-                    admission.enter_context(self._turns.admitted(query.confined_to))
+                    admission.enter_context(self._limits.admitted(query.confined_to))
                     selection, found, gaps = await self._find(query, timeout_s)
                     content, end = found.content, _ending(selection, found, gaps, now_ns)
                 except FetchError as error:
@@ -77,42 +85,40 @@ class Queries:
             logger.info("query", extra={**fields, "outcome": outcome, "seconds": took_s})
 
     async def _find(self, query: Query, timeout_s: float) -> tuple[Selection, Found, list[Gap]]:
-        window, on_disk = self._window, self._keeper.on_disk
+        store, on_disk = self._store, self._store.on_disk
         holds = contextlib.ExitStack()
         try:
             async with asyncio.timeout(timeout_s):
-                is_complete = not await on_disk(lambda: window.awaits(query))
-                patience_s = min(timeout_s / 2, _LONGEST_FLUSH_S)
-                is_complete = is_complete or await self._flushes.done_within(
-                    query.policy, patience_s
-                )
-                async with self._turns.running(query.confined_to):
-                    selection = await on_disk(lambda: window.select(query, is_complete, holds))
+                is_complete = await on_disk(lambda: is_written(store, query))
+                flush_s = min(timeout_s / 2, _LONGEST_FLUSH_S)
+                is_complete = is_complete or await self._flushes.done_within(query.policy, flush_s)
+                async with self._limits.running(query.confined_to):
+                    selection = await on_disk(lambda: select(store, query, is_complete, holds))
                     found = await self._read(selection.job) if selection.job.sources else Found()
                     known = selection.question, found.sampled, _unreadable(selection, found)
-                    return selection, found, await on_disk(lambda: window.gaps(*known))
+                    return selection, found, await on_disk(lambda: store.gaps(*known))
         except TimeoutError:
             message = "The agent ran out of time. Ask for a shorter span, or allow longer."
             raise FetchError(FetchFailure.TIMED_OUT, message) from None
         except OSError as error:
-            message = f"The agent could not read its window: {error.strerror}."
+            message = f"The agent could not read its store: {error.strerror}."
             raise FetchError(FetchFailure.FAILED, message) from None
         finally:
-            self._keeper.soon_on_disk(holds.close)  # After `select`, should that still be running.
+            store.soon_on_disk(holds.close)  # After `select`, should that still be running.
 
     async def _read(self, job: QueryJob) -> Found:
-        def book(cpu_ns: int) -> None:
+        def spend(cpu_ns: int) -> None:
             self.cpu_ns += cpu_ns
-            self._turns.spend(job.query.confined_to, cpu_ns)
+            self._limits.spend(job.query.confined_to, cpu_ns)
             self._charge((), cpu_ns)
 
-        async with working_on(job, book) as child:
+        async with working_on(job, spend) as child:
             result = await child.next_result()
         if isinstance(result, Found):
             return result
         raise result or FetchError(
             FetchFailure.FAILED,
-            "The process that reads the agent's window died, perhaps for lack of memory. "
+            "The process that reads the agent's store died, perhaps for lack of memory. "
             "Ask for a shorter span, or fewer pods.",
         )
 

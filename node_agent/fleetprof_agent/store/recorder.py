@@ -97,8 +97,8 @@ class Recorder:
         self,
         policies: Mapping[str, Assigned],
         now_ns: int,
-        away_since_ns: int | None,
-        is_stored: bool,
+        away_since_ns: int | None = None,
+        is_stored: bool = False,
     ) -> None:
         """`away_since_ns`: since when the operator was out of reach, if it was until now."""
         if away_since_ns is not None:

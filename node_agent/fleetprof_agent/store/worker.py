@@ -1,6 +1,6 @@
-"""The window's child process: one query or one round of merges, from stdin to stdout.
+"""The store's child process: one query or one round of merges, from stdin to stdout.
 
-It only reads the window. Its memory goes back when it ends, and it can be killed at any moment.
+It only reads the store. Its memory goes back when it ends, and it can be killed at any moment.
 """
 
 import gc
@@ -10,9 +10,9 @@ import resource
 import sys
 from collections.abc import Iterator
 
-from fleetprof_agent.store.answering import TOO_LARGE, answer
 from fleetprof_agent.store.jobs import FetchError, MergeJob, QueryJob
-from fleetprof_agent.store.merging import merged
+from fleetprof_agent.store.merge_job import merged
+from fleetprof_agent.store.query_job import TOO_LARGE, answer
 from fleetprof_agent.system import confinement
 
 MAX_MEMORY_BYTES = 320 << 20

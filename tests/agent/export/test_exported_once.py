@@ -26,11 +26,11 @@ pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 
 @contextlib.contextmanager
 def exporting(workloads, options=None, **more):
-    """The engine keeps the intervals for itself, so the window stays empty."""
+    """The engine keeps the intervals for itself, so the store stays empty."""
     with receiver("otlp-http") as far, tempfile.TemporaryDirectory() as state:
         chosen = settings(far.destination(timeout="2m"), flushTimeout="2m", **more)
-        window = ProfileStore(Path(state, "profiles"), "worker-1", 1 << 30)
-        export = ExportOptions(chosen, "worker-1", window, Path(state, "export"))
+        store = ProfileStore(Path(state, "profiles"), "worker-1", 1 << 30)
+        export = ExportOptions(chosen, "worker-1", store, Path(state, "export"))
         with LiveEngine(workloads.root, export=export, **(options or {})) as engine:
             yield engine, far
 

@@ -1,4 +1,4 @@
-"""Restarts and outages, with a real window. A copy of the state folder stands in for a kill."""
+"""Restarts and outages, with a real store. A copy of the state folder stands in for a kill."""
 
 import contextlib
 import json
@@ -16,8 +16,9 @@ from fleetprof.profiles.pprof import write_profile
 from fleetprof.profiles.stored import Stored
 from fleetprof_agent.export import catch_up, paced_child, sender
 from fleetprof_agent.export.batches import Format, requests
-from fleetprof_agent.store import joining as pile
-from fleetprof_agent.store.merging import merged
+from fleetprof_agent.store import reading
+from fleetprof_agent.store.compaction import commit, plan_merges
+from fleetprof_agent.store.merge_job import merged
 from fleetprof_agent.targets.pods.names import Identity
 from tests.support.backends import Pyroscope
 from tests.support.export_rules import read_otlp, totals
@@ -132,14 +133,14 @@ def test_a_file_that_was_sent_in_part_goes_on_from_there_even_with_other_limits(
 
 def test_a_kill_right_after_the_store_wrote_loses_nothing(far, tmp_path):
     with Bench(far.destination()) as bench:
-        add, states = bench.window.add, []
+        add, states = bench.store.add, []
 
         def add_and_die(*arguments):
             stored = add(*arguments)
             states.append(killed(bench, tmp_path))
             return stored
 
-        bench.window.add = add_and_die
+        bench.store.add = add_and_die
         for name in "ab":
             offer_each(bench, name)
             bench.wait_until_sent()
@@ -192,9 +193,9 @@ def test_merges_go_on_in_an_outage_and_never_join_the_sent_with_the_unsent(far, 
         offer_each(bench, range(10, 20))
         wait_for(lambda: not bench.metric("queue_bytes", destination="other"), 60)
         bench.merge()
-        assert len(bench.window.sources("web", ON_CPU)) == 11, "those in memory stay as they are"
+        assert len(bench.store.sources("web", ON_CPU)) == 11, "those in memory stay as they are"
     bench.merge()
-    assert len(bench.window.sources("web", ON_CPU)) == 2
+    assert len(bench.store.sources("web", ON_CPU)) == 2
 
     with restarted(tmp_path) as (again, bench):
         assert not bench.metric("given_up_profiles_total")
@@ -212,9 +213,9 @@ def test_a_merged_file_that_is_read_in_portions_has_no_two_parts_at_one_time(
             counts = {stack(f"f{n}.{k}"): 1 for k in range(400)}
             bench.offer(counts, start_ns=hours_ago(5) if n == 0 else None)
     bench.merge()
-    [source] = bench.window.sources("web", ON_CPU)
-    monkeypatch.setattr(pile, "_PART_WEIGHT", 150_000)
-    portions = list(pile.in_parts(source, 0, lambda owner: bool(owner.export)))
+    [source] = bench.store.sources("web", ON_CPU)
+    monkeypatch.setattr(reading, "_PART_WEIGHT", 150_000)
+    portions = list(reading.in_parts(source, 0, lambda owner: bool(owner.export)))
     made = requests(Format("otlp", "none", 1 << 20, 100, "", "worker-1"), "web", portions, {}, [])
     profiles = [profile for each in made for profile in read_otlp(each.body)]
 
@@ -228,14 +229,14 @@ def test_a_merge_does_not_take_effect_if_some_of_its_files_were_sent_meanwhile(f
     far.stop()
     with Bench(far.destination(), folder=tmp_path) as bench:
         offer_each(bench, range(4), hours_ago(5))
-    [job] = bench.window.plan_merges(only_if_pressed=False)
+    [job] = plan_merges(bench.store, only_if_pressed=False)
     [merge] = merged(job)
     far.script += [None, None]
     far.fault = BUSY
     far.start()
     with Bench(far.destination(), folder=tmp_path) as bench:
         wait_for(lambda: bench.metric("accepted_profiles_total") == 2, 60)
-    assert not bench.window.commit(merge)
+    assert not commit(bench.store, merge)
     assert totals(far.profiles + after_a_restart(tmp_path)) == once(range(4))
 
 
@@ -258,7 +259,7 @@ def test_what_leaves_the_store_unsent_is_counted_and_said(far, caplog):
     far.stop()
     with Bench(far.destination(retryFor="1s"), max_bytes=64 << 10) as bench:
         offer_each(bench, range(30))
-        kept = len(bench.window.sources("web", ON_CPU))
+        kept = len(bench.store.sources("web", ON_CPU))
         wait_for(lambda: bench.metric("given_up_profiles_total") == 30 - kept > 0, 60)
         report = bench.report()
         far.start()
@@ -282,13 +283,13 @@ def test_damage_while_no_agent_ran_is_counted(far, tmp_path, damage):
     if damage == "emptied":
         shutil.rmtree(tmp_path / "profiles")
     elif damage == "deleted":
-        os.unlink(bench.window.sources("web", ON_CPU)[1].path)
-        bench.window.tidy()
+        os.unlink(bench.store.sources("web", ON_CPU)[1].path)
+        bench.store.tidy()
     elif damage == "cursor":
         [path] = tmp_path.glob("export/*/*.json")
         path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
     else:
-        with open(bench.window.sources("web", ON_CPU)[1].path, "r+b") as file:
+        with open(bench.store.sources("web", ON_CPU)[1].path, "r+b") as file:
             file.truncate(20)
         if "merged" in damage:
             bench.merge()

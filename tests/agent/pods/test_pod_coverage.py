@@ -5,12 +5,12 @@ from datetime import UTC, datetime
 
 import pytest
 
-from fleetprof_agent.store.maintenance import Maintenance
+from fleetprof_agent.control.coverage import CoverageObserver
 from fleetprof_agent.store.profile_store import ProfileStore
 from fleetprof_agent.store.queries import Queries
 from tests.support.engine import LiveEngine, spec
+from tests.support.store import ask, fetch_order
 from tests.support.waiting import wait_for
-from tests.support.window import ask, fetch_order
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 NAMESPACES = ("", "shop", "bank", "batch", "empty")
@@ -26,13 +26,13 @@ class Agent:
     """The daemon's parts, joined as it joins them."""
 
     def __init__(self, node, workloads, folder):
-        window = ProfileStore(folder / "profiles", "node", 64 << 20)
-        self.keeper = Maintenance(window, lambda *_: None)
+        self.store = store = ProfileStore(folder / "profiles", "node", 64 << 20)
+        self.observer = CoverageObserver(store)
         self.engine = LiveEngine(
-            workloads.root, window.add, pod_feed=node.feed(), on_turn=self.keeper.on_turn
+            workloads.root, store.add, pod_feed=node.feed(), on_turn=self.observer.on_turn
         )
         inner, assign = self.engine._engine, self.engine._engine.assign
-        inner.assign = lambda orders: (self.keeper.assign(orders, None, False), assign(orders))
+        inner.assign = lambda orders: (self.observer.assign(orders, None, False), assign(orders))
         self.engine._generations = iter(lambda: 1, None)
 
     def __enter__(self):
@@ -44,13 +44,13 @@ class Agent:
 
     def __exit__(self, *_):
         self.engine.stop(1)
-        asyncio.run(self.keeper.close())
+        asyncio.run(self.observer.close())
 
     def told_of(self, policy, reason):
         """The namespaces whose answer has that loss. The empty one is for the whole node."""
 
         def has_it(namespace):
-            queries = Queries(self.keeper, self.engine._engine.flush, lambda *_: None)
+            queries = Queries(self.store, self.engine._engine.flush, lambda *_: None)
             answer = asyncio.run(ask(queries, fetch_order(policy, confined_to=namespace)))
             return reason in [each[2] for each in answer.losses]
 

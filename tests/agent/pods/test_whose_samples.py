@@ -4,8 +4,8 @@ import pytest
 
 from fleetprof.api import pod_digest
 from fleetprof.profiles.model import ProfileKind
+from fleetprof_agent.store.filtering import QueryFilter
 from fleetprof_agent.store.jobs import Query
-from fleetprof_agent.store.narrowing import Narrowing
 from fleetprof_agent.targets.pods import feed
 from fleetprof_agent.targets.pods.record import GONE
 from tests.agent.pods.test_pod_sampling import pods_of, run, wait_until_sampled
@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 
 
 def narrowed(engine, policy, **asked):
-    narrowing = Narrowing(Query(policy, ProfileKind.ON_CPU, (0, 1), **asked), 0)
+    narrowing = QueryFilter(Query(policy, ProfileKind.ON_CPU, (0, 1), **asked), 0)
     return [narrowing.apply(each) for each in engine.profiles[policy].intervals], narrowing.doubts
 
 

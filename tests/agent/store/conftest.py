@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.window import Bench
+from tests.support.store import Bench
 
 
 @pytest.fixture

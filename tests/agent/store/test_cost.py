@@ -4,14 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from fleetprof.api import agent_pb2
-from fleetprof.api.policy import parse_spec
-from fleetprof_agent.accounting.account import Account
-from fleetprof_agent.assignment import AssignedPolicy, PolicyHistory
-from fleetprof_agent.engine.snapshot import PolicyFacts, Snapshot
-from fleetprof_agent.store import maintenance as keeper
+from fleetprof_agent.store import compaction
 from fleetprof_agent.system.meter import Meter
-from tests.support.window import HOUR, at
+from tests.support.store import HOUR, at
 
 
 def children_ns():
@@ -19,14 +14,7 @@ def children_ns():
     return (usage.ru_utime + usage.ru_stime) * 1e9
 
 
-def profiling(*names):
-    spec = parse_spec({"target": {"all": True}})
-    report = agent_pb2.Report(policies=[{"uid": f"u-{n}", "state": "Profiling"} for n in names])
-    orders = [AssignedPolicy(f"u-{name}", name, 1, spec) for name in names]
-    return Snapshot(report, {o.uid: PolicyFacts(o, PolicyHistory(), Account()) for o in orders}, 0)
-
-
-def test_a_query_is_booked_whole_as_work_done_once(bench):
+def test_a_query_is_charged_whole_as_work_done_once(bench):
     bench.sample({at("f"): 1})
     before_ns = children_ns()
     bench.fetch()
@@ -35,7 +23,7 @@ def test_a_query_is_booked_whole_as_work_done_once(bench):
 
 @pytest.mark.parametrize(("intervals", "seconds", "term_s"), [(3, 10, HOUR), (60, 300, 5 * HOUR)])
 def test_a_merge_is_charged_to_its_policy_evenly(bench, monkeypatch, intervals, seconds, term_s):
-    monkeypatch.setattr(keeper, "time", SimpleNamespace(monotonic=lambda: bench.boot_ns / 1e9))
+    monkeypatch.setattr(compaction, "time", SimpleNamespace(monotonic=lambda: bench.boot_ns / 1e9))
     for _ in range(intervals):
         bench.sample({at("f"): 1}, seconds=seconds)
     bench.wait(3 * HOUR)
@@ -44,7 +32,7 @@ def test_a_merge_is_charged_to_its_policy_evenly(bench, monkeypatch, intervals, 
     spent_ns = children_ns() - before_ns
     for names in (("p", "bystander"), ("p", "bystander"), ("bystander",), ("bystander",)):
         bench.wait(term_s // 10)
-        bench.keeper.follow(profiling(*names))
+        bench.compactor.charge_due({name: f"u-{name}" for name in names})
     tenth, rest = (pytest.approx(spent_ns * share, rel=0.01) for share in (0.1, 0.8))
     assert bench.charges == [(["u-p"], tenth), (["u-p"], tenth), ([], rest)]
 

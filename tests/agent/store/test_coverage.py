@@ -12,11 +12,11 @@ from fleetprof.coverage.timeline import Timeline
 from fleetprof.profiles.model import Profile, ProfileKind
 from fleetprof.profiles.pprof import write_profile
 from fleetprof.profiles.stored import Loss, Stored
-from fleetprof_agent.store import bounding
+from fleetprof_agent.store import coverage_file
 from fleetprof_agent.store.profile_store import ProfileStore
 from fleetprof_agent.store.recorder import Assigned, Seen
 from tests.support.cli import fleetprof
-from tests.support.window import HOUR, MINUTE, SECOND_NS, VAULT, at
+from tests.support.store import HOUR, MINUTE, SECOND_NS, VAULT, at
 
 ON_CPU = ProfileKind.ON_CPU
 
@@ -25,16 +25,16 @@ def told(bench, since_s, policy="p", namespace=""):
     """The gaps by the files' names, which needs no child process. A loss has a `!`."""
     span = bench.now_ns - since_s * SECOND_NS, bench.now_ns
     question = Question(policy.replace("/", "_"), ON_CPU, span, namespace, bool(namespace))
-    stored = [each.stored[1:3] for each in bench.window.sources(policy, ON_CPU)]
+    stored = [each.stored[1:3] for each in bench.store.sources(policy, ON_CPU)]
     return [
         (*((span[1] - ns) // SECOND_NS for ns in gap[:2]), gap.reason + "!" * gap.is_loss)
-        for gap in bench.window.gaps(question, stored, ())
+        for gap in bench.store.gaps(question, stored, ())
     ]
 
 
 def stop_for(bench, seconds, is_clean=True):
     if is_clean:
-        bench.window.close()
+        bench.store.close()
     bench.wait(seconds)
     bench.restart()
 
@@ -67,7 +67,7 @@ def test_each_state_is_told_with_its_time_and_outlives_the_agent_and_the_policy(
 def test_an_absence_is_a_loss_if_a_target_is_known_of(bench, is_clean, cause, targets):
     bench.run() if targets == "before" else bench.run(outcome="NoTargets", targets=())
     bench.sample({at("f"): 1}) if targets == "before" else bench.wait(10)
-    bench.window.tidy()
+    bench.store.tidy()
     ended_ns = bench.now_ns + (5 if targets == "meanwhile" else -5) * SECOND_NS
     ended = (("shop", ended_ns),) if targets in ("meanwhile", "earlier") else ()
     idle = Seen("u", 1, ("NoTargets",), (), ended)
@@ -96,7 +96,7 @@ def test_a_stop_costs_nothing_of_a_kind_that_is_not_taken_or_after_the_policys_e
 
 
 def test_a_policy_made_during_a_stop_loses_the_time_since(bench):
-    bench.window.close()
+    bench.store.close()
     bench.wait(40)
     bench.assigned["p"] = Assigned("u", created_ns=bench.now_ns - 10 * SECOND_NS)
     bench.seen["p"] = Seen("u")
@@ -120,8 +120,9 @@ def test_what_could_not_reach_the_agent_is_a_loss(bench, change):
     away_ns = bench.now_ns
     bench.wait(100)
     created_ns = bench.now_ns - 60 * SECOND_NS if change == "made" else away_ns
-    bench.window.assign({"p": Assigned("u", 2, created_ns=created_ns)}, bench.now_ns, away_ns)
-    bench.window.follow({"p": Seen("u", 2)}, bench.now_ns, bench.now_ns)
+    with bench.store.locked() as recorder:
+        recorder.assign({"p": Assigned("u", 2, created_ns=created_ns)}, bench.now_ns, away_ns)
+        recorder.follow({"p": Seen("u", 2)}, bench.now_ns, bench.now_ns)
     assert told(bench, 100)[-1] == (60 if change == "made" else 100, 0, "OperatorAway!")
 
 
@@ -209,7 +210,7 @@ def test_a_later_releases_profile_is_kept_and_named_as_such(bench):
     stop_for(bench, 0)
     assert later.exists()
     bench.wait(24 * HOUR)
-    bench.window.tidy()
+    bench.store.tidy()
     assert not later.exists()
 
 
@@ -221,12 +222,12 @@ def test_a_later_releases_state_is_kept_and_said_to_be(bench, name):
     path.write_text(content)
     bench.restart()
     assert path.with_name(name.replace(".", ".v2.")).read_text() == content
-    [problem] = bench.window.problems
+    [problem] = bench.store.problems
     assert (problem.reason, "version 2" in problem.message) == ("NewerState", True)
     assert told(bench, 20) == [(20, 10, "Unrecorded!" if name.endswith("l") else "NotProfiling")]
 
 
-def test_window_1_opens_with_every_sample_and_every_loss(bench):
+def test_the_first_releases_store_opens_with_every_sample_and_every_loss(bench):
     """As first written. Later releases must go on reading exactly this."""
     shutil.rmtree(bench.folder.parent)
     (folder := bench.folder / "p").mkdir(parents=True)
@@ -242,7 +243,7 @@ def test_window_1_opens_with_every_sample_and_every_loss(bench):
         (folder / Loss(ON_CPU, *span, reason).name).touch()
     notes = {
         "version": 1,
-        "clock": ["first", bench.window.origin_ns, 0],
+        "clock": ["first", bench.store.clock.setting.origin_ns, 0],
         "sampling": [["p", "OnCPU", began_ns]],
         "forgotten": {"team": began_ns},
     }
@@ -259,13 +260,13 @@ def test_window_1_opens_with_every_sample_and_every_loss(bench):
 
 def test_the_time_of_a_rollback_is_unrecorded_but_for_its_own_files_and_losses(bench):
     bench.run()
-    bench.window.close()
+    bench.store.close()
     (folder := bench.folder / "p").mkdir(parents=True)
     interval = bench.interval({at("f"): 1})
     name = Stored(ON_CPU, interval.start_ns, bench.now_ns, 0, 0, suffix=".pb.gz").name
     write_profile(Profile("p", "node", [interval]), folder / name)
     (folder / Loss(ON_CPU, bench.now_ns, bench.now_ns + 10 * SECOND_NS, "Corrupt").name).touch()
-    clock = ["first", bench.window.origin_ns, 0]
+    clock = ["first", bench.store.clock.setting.origin_ns, 0]
     notes = {"version": 1, "clock": clock, "sampling": [], "forgotten": {}}
     bench.folder.with_name("window.json").write_text(json.dumps(notes))
     bench.wait(20)
@@ -290,7 +291,7 @@ def test_a_record_cut_off_anywhere_never_passes_a_loss_for_a_pause(bench):
     bench.run(outcome="Failed")
     bench.wait(10)
     bench.remove()
-    bench.window.close()
+    bench.store.close()
     path = bench.folder.with_name("coverage.jsonl")
     content = path.read_bytes().rstrip(b" ")
     bench.wait(10 * MINUTE)
@@ -301,7 +302,7 @@ def test_a_record_cut_off_anywhere_never_passes_a_loss_for_a_pause(bench):
 
 
 def test_a_flapping_tenant_cannot_grow_the_record_or_push_out_anothers(bench, monkeypatch):
-    monkeypatch.setattr(bounding, "MAX_WEIGHT", 30_000)
+    monkeypatch.setattr(coverage_file, "MAX_WEIGHT", 30_000)
     bench.run("shop/p", outcome="Failed")
     for number in range(150):
         for policy in ("team/p", f"crowd/p{number}"):
@@ -310,7 +311,7 @@ def test_a_flapping_tenant_cannot_grow_the_record_or_push_out_anothers(bench, mo
         bench.run("team/p", outcome="NoTargets", targets=())
         bench.remove(f"crowd/p{number}")
         bench.wait(10)
-        bench.window.tidy()
+        bench.store.tidy()
     assert bench.folder.with_name("coverage.jsonl").stat().st_size < 3 * 30_000
     stop_for(bench, 0)
     assert told(bench, 3000, "shop/p") == [(3000, 0, "Failed!")]
@@ -324,8 +325,8 @@ def test_a_day_later_the_record_holds_nothing_of_a_deleted_policy(bench):
     bench.sample({at("f"): 1})
     bench.remove()
     bench.wait(25 * HOUR)
-    window = ProfileStore(bench.folder, "node", 1 << 20)
-    assert list(window._record.owners) == [NODE]
+    store = ProfileStore(bench.folder, "node", 1 << 20)
+    assert list(store.recorder.record.owners) == [NODE]
 
 
 def test_a_timeline_agrees_with_a_value_for_each_instant():

@@ -15,8 +15,8 @@ from fleetprof.profiles.stored import Stored
 from tests.support.engine import by_leaf, by_pid, spec
 from tests.support.live_node import Node
 from tests.support.scripted_operator import ScriptedOperator
+from tests.support.store import HOUR, at, fetch_order
 from tests.support.waiting import wait_for
-from tests.support.window import HOUR, at, fetch_order
 from tests.support.workloads import Workloads
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]

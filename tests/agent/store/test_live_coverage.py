@@ -162,7 +162,7 @@ def test_a_read_only_disk_is_named_in_the_report_and_in_answers_also_after_a_res
 
 @pytest.mark.parametrize("operator", ["answers", pytest.param("is away", marks=pytest.mark.slow)])
 def test_after_a_long_absence_the_operator_is_asked_before_stored_policies_run(start, operator):
-    """Injected: the window's clock is put forward by an hour."""
+    """Injected: the store's clock is put forward by an hour."""
     node = start(busy=busy)
     node.wait_for_states(busy="Profiling")
     node.stop(signal.SIGTERM)

@@ -8,7 +8,7 @@ from fleetprof.profiles import pprof
 from fleetprof.profiles.model import Frame, FrameKind
 from fleetprof.profiles.packed import sections
 from tests.support.cli import fleetprof
-from tests.support.window import HOUR, at
+from tests.support.store import HOUR, at
 from tools.last_release import release_source
 
 LAST_RELEASE = """
@@ -36,7 +36,7 @@ print(bench.fetch(since_s=20 * 3600).counts.total())
 
 def run_last_release(bench, count):
     """It stores four intervals and merges three. Returns how many samples it then finds."""
-    bench.window.close()
+    bench.store.close()
     source = release_source()
     arguments = map(str, (bench.folder.parent, bench.wall_ns, bench.boot_ns, count))
     found = subprocess.check_output(

@@ -11,13 +11,13 @@ from fleetprof.api import agent_pb2
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Frame, FrameKind, ProfileKind, Stack
 from fleetprof.profiles.pprof import decode
-from fleetprof_agent.store import answering, flushing, turns
-from fleetprof_agent.store import joining as pile
+from fleetprof_agent.store import query_job, query_limits, reading
+from fleetprof_agent.store.filtering import QueryFilter
 from fleetprof_agent.store.jobs import Query
-from fleetprof_agent.store.narrowing import Narrowing
+from fleetprof_agent.store.selection import select
 from tests.support.cli import fleetprof
 from tests.support.profiles import blocked, interval, streamed
-from tests.support.window import HOUR, VAULT, WEB, ask, at, fetch_order, flushed_at_once
+from tests.support.store import HOUR, VAULT, WEB, ask, at, fetch_order, flushed_at_once
 
 SIDECAR = WEB._replace(container="proxy")
 NEWER = WEB._replace(name="web-2", revision="ccc")
@@ -36,7 +36,7 @@ def answer_here(bench, **fields):
     span = (0, bench.wall_ns)
     with contextlib.ExitStack() as holds:
         query = Query("p", ProfileKind.ON_CPU, span, **fields)
-        found = answering.answer(bench.window.select(query, True, holds).job)
+        found = query_job.answer(select(bench.store, query, True, holds).job)
     return decode(io.BytesIO(found.content), "answer"), [reason for reason, _ in found.notices]
 
 
@@ -57,7 +57,7 @@ def answer_here(bench, **fields):
 )
 def test_filters_keep_what_matches_and_a_ledger_that_balances(filters, samples):
     query = Query("p", ProfileKind.ON_CPU, (0, 1), **filters)
-    part = Narrowing(query, 0).apply(interval(0, MIXED, filtered=50, map_full=3))
+    part = QueryFilter(query, 0).apply(interval(0, MIXED, filtered=50, map_full=3))
     assert part.counts.total() == part.ledger.recorded == samples
     assert part.ledger.balanced
     assert part.ledger.dropped == (0 if query.confined_to else 3)
@@ -67,7 +67,7 @@ def test_a_confined_answer_tells_nothing_of_anyone_else(bench):
     inside = Stack("app", 7, (IN_KERNEL, *at("serve").frames), WEB)
     first = bench.interval({**MIXED, inside: 32, at("x", VAULT): 700}, filtered=5555, missed=100)
     first.cpu_tax = 0.0123
-    bench.window.add("p", first)
+    bench.store.add("p", first)
     bench.sample({at("unseal", VAULT): 9}, policy="vault/p")
     bench.sample({at("serve"): 9}, policy="shop/own", filtered=9, map_full=4)
 
@@ -131,9 +131,7 @@ def test_off_cpu_is_kept_merged_and_narrowed_apart(bench):
     for number in range(3):
         bench.sample({at("f"): 1})
         # A long block is counted in every interval, and in the ledger of one.
-        bench.window.add(
-            "p", blocked(number, {asleep: 10**9, other: 3 * 10**9}, 0 if number else 8)
-        )
+        bench.store.add("p", blocked(number, {asleep: 10**9, other: 3 * 10**9}, 0 if number else 8))
     bench.wait(HOUR)
     bench.merge()
     assert len(bench.files()) == 2
@@ -147,13 +145,13 @@ def test_timestamps_come_when_asked_for_until_they_are_merged_or_too_many(bench,
     for number in range(3):
         moments = [(bench.wall_ns + 5, 1), (bench.wall_ns + 6, 2)]
         bench.wait(10)
-        bench.window.add("p", streamed(number, {at("f"): moments, at("g", VAULT): moments}))
+        bench.store.add("p", streamed(number, {at("f"): moments, at("g", VAULT): moments}))
     bench.wall_ns += 10**9
     [timed] = bench.fetch(timestamps=True, pod="web-1").profile.intervals
     assert list(timed.timeline) == [at("f")]
     assert timed.timeline[at("f")][0] == (timed.start_ns + 5, 1)
 
-    monkeypatch.setattr(answering, "MAX_TIMESTAMPS", 5)
+    monkeypatch.setattr(query_job, "MAX_TIMESTAMPS", 5)
     profile, notices = answer_here(bench, timestamps=True)
     assert (profile.ledger.recorded, notices) == (12, ["NoTimestamps"])
     assert not any(each.timeline for each in profile.intervals)
@@ -163,7 +161,7 @@ def test_timestamps_come_when_asked_for_until_they_are_merged_or_too_many(bench,
 
 
 def test_too_many_stacks_fold_the_rarest_and_keep_every_total(bench, monkeypatch):
-    monkeypatch.setattr(pile, "MAX_WEIGHT", 300_000)
+    monkeypatch.setattr(reading, "MAX_WEIGHT", 300_000)
     for number in range(12):
         rare = {at(f"f{number}.{n}", VAULT if n % 4 else WEB): 1 for n in range(100)}
         bench.sample({at("hot"): 50, **rare})
@@ -178,7 +176,7 @@ def test_too_many_stacks_fold_the_rarest_and_keep_every_total(bench, monkeypatch
 def test_the_open_interval_is_asked_for_only_when_the_span_reaches_it(bench):
     bench.sample({at("f"): 1})
     opened = [bench.interval({at("open"): 1}, seconds=3)]
-    bench.flush = lambda policy: bench.window.add(policy, opened.pop()) or flushed_at_once(policy)
+    bench.flush = lambda policy: bench.store.add(policy, opened.pop()) or flushed_at_once(policy)
     assert set(bench.fetch(to_age_s=4).counts) == {at("f")}
     assert opened
     answer = bench.fetch(since_s=13)
@@ -196,11 +194,13 @@ def test_what_the_engine_does_not_hand_over_in_time_is_shown_as_pending(bench, m
 
 
 def test_flushes_are_shared_and_rationed(monkeypatch):
-    monkeypatch.setattr(flushing, "_RATE_PER_S", 1e-6)
+    monkeypatch.setattr(query_limits, "_FLUSHES_PER_S", 1e-6)
     asked = []
 
     async def crowd():
-        flushes = flushing.Flushes(lambda policy: asked.append(policy) or flushed_at_once(policy))
+        flushes = query_limits.Flushes(
+            lambda policy: asked.append(policy) or flushed_at_once(policy)
+        )
         assert all(await asyncio.gather(*(flushes.done_within("p", 60) for _ in range(9))))
         assert asked == ["p"]
         assert all([await flushes.done_within("p", 60) for _ in range(4)])
@@ -236,7 +236,7 @@ def test_stuck_tenants_time_out_and_hold_up_nobody_with_the_whole_node(bench):
 
 
 def test_a_namespace_that_has_used_its_cpu_waits_and_others_do_not(bench, monkeypatch):
-    monkeypatch.setattr(turns, "_NAMESPACE_CPU", (1e-6, 1e-3))
+    monkeypatch.setattr(query_limits, "_NAMESPACE_CPU", (1e-6, 1e-3))
     bench.sample(MIXED)
 
     async def reasons():

@@ -1,4 +1,4 @@
-"""A tenant's fetch from an agent that knows no namespace UIDs. A real window answers, by name."""
+"""A tenant's fetch from an agent that knows no namespace UIDs. A real store answers, by name."""
 
 import asyncio
 import gzip
@@ -14,7 +14,7 @@ from fleetprof_operator.fetch import older_agents
 from fleetprof_operator.fetch.tenancy import Tenancy
 from tests.support.faked_uploads import Nodes
 from tests.support.gateway import upload_of
-from tests.support.window import VAULT, Bench, answer_of, ask, at
+from tests.support.store import VAULT, Bench, answer_of, ask, at
 
 BORN_AGO_S = 25
 

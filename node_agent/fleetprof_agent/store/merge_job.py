@@ -1,7 +1,8 @@
-"""Joins a group of files into one. For the window's child process.
+"""Joins a group of files into one. Runs in a child process.
 
-A merged file has an interval for each rate, loss and gap. It keeps every stack and label, and no
-timestamps.
+A merged file keeps every stack and label, and no timestamps. Two intervals are joined only if they
+have one rate, no gap between them, and drops in both or in neither. So each rate, loss and gap is
+still there, at its own time. It needs memory only for its files' distinct frames.
 """
 
 import contextlib
@@ -12,8 +13,9 @@ from fleetprof.errors import BadInputError
 from fleetprof.profiles.header import NewerVersionError
 from fleetprof.profiles.packed.joining import Join
 from fleetprof.profiles.stored import Stored
-from fleetprof_agent.store.jobs import Merged, MergeJob, Source
-from fleetprof_agent.store.joining import open_packed, span_of
+from fleetprof_agent.store.folders import Source
+from fleetprof_agent.store.jobs import Merged, MergeJob
+from fleetprof_agent.store.reading import open_packed, span_of
 
 MAX_JOIN_BYTES = 160 << 20
 

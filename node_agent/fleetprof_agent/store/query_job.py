@@ -1,4 +1,8 @@
-"""Answers a query from the files that were chosen for it. For the window's child process."""
+"""Answers a query from the files that were picked for it. Runs in a child process.
+
+Past its memory, the rare stacks are resampled rather than the query refused. Timestamps are all
+there or all left out.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,9 +14,9 @@ from fleetprof.profiles.header import NewerVersionError
 from fleetprof.profiles.model import Interval, Profile, Stack
 from fleetprof.profiles.pprof import encode
 from fleetprof.profiles.stored import Stored
+from fleetprof_agent.store.filtering import QueryFilter
 from fleetprof_agent.store.jobs import FetchError, Found, QueryJob
-from fleetprof_agent.store.joining import JoinedIntervals, span_of
-from fleetprof_agent.store.narrowing import Narrowing
+from fleetprof_agent.store.reading import JoinedIntervals, span_of
 
 MAX_TIMESTAMPS = 500_000
 TOO_LARGE = FetchError(
@@ -23,13 +27,13 @@ _FOLDED = ("StacksFolded", f"{resampling.NOTE}. A shorter span, or fewer pods, k
 _NO_TIMESTAMPS = (
     "NoTimestamps",
     f"Timestamps are left out: a node sends at most {MAX_TIMESTAMPS:,}, and none of a part of the "
-    "window that has been merged. Ask for a shorter and more recent span.",
+    "store that has been merged. Ask for a shorter and more recent span.",
 )
 
 
 def answer(job: QueryJob) -> Found:
-    query, pile = job.query, JoinedIntervals()
-    narrowing = Narrowing(query, job.skew_ns, lambda: _after_birth(job))
+    query, joined = job.query, JoinedIntervals()
+    query_filter = QueryFilter(query, job.skew_ns, lambda: _after_birth(job))
     corrupt, vanished, newer = list[Stored](), list[Stored](), list[Stored]()
     timestamps = query.timestamps and not any(each.stored.level for each in job.sources)
     moments, exact_offsets = 0, True
@@ -39,11 +43,11 @@ def answer(job: QueryJob) -> Found:
         return query.span[0] < to_ns and from_ns < query.span[1]
 
     def wanted(stack: Stack, interval: Interval) -> bool:
-        return is_in_span(interval) and narrowing.keeps(stack, interval)
+        return is_in_span(interval) and query_filter.keeps(stack, interval)
 
     for source in job.sources:
         try:
-            profile = pile.read(source, job.skew_ns, timestamps, wanted)
+            profile = joined.read(source, job.skew_ns, timestamps, wanted)
         except FileNotFoundError:
             vanished.append(source.stored)
             continue
@@ -56,17 +60,17 @@ def answer(job: QueryJob) -> Found:
             continue
         exact_offsets &= profile.exact_offsets
         for interval in filter(is_in_span, profile.intervals):
-            part = narrowing.apply(interval).without_export_marks()
+            part = query_filter.apply(interval).without_export_marks()
             moments += sum(map(len, part.timeline.values()))
-            pile.add(part)
-            if pile.is_full:
-                pile.make_room()
-                if pile.is_full:
+            joined.add(part)
+            if joined.is_full:
+                joined.shrink()
+                if joined.is_full:
                     raise TOO_LARGE
-            timestamps &= moments <= MAX_TIMESTAMPS and not pile.is_resampled
+            timestamps &= moments <= MAX_TIMESTAMPS and not joined.is_resampled
             if moments and not timestamps:
-                pile.drop_timestamps()
-    intervals, notices = pile.intervals, [_FOLDED] * pile.is_resampled
+                joined.drop_timestamps()
+    intervals, notices = joined.intervals, [_FOLDED] * joined.is_resampled
     sampled = tuple(span_of([each], job.skew_ns) for each in intervals)
     if query.is_guest and not any(each.counts or each.ledger.dropped for each in intervals):
         intervals, notices = [], []  # Where and when a policy runs for others is not its business.
@@ -82,8 +86,8 @@ def answer(job: QueryJob) -> Found:
         corrupt=tuple(corrupt),
         vanished=tuple(vanished),
         notices=tuple(notices),
-        doubts=tuple(narrowing.doubts.items()),
-        names=tuple(narrowing.names()),
+        doubts=tuple(query_filter.doubts.items()),
+        names=tuple(query_filter.names()),
         newer=tuple(newer),
         sampled=sampled,
     )

@@ -1,7 +1,7 @@
-"""What the agent's window costs: writing an interval, merges, queries, and a day's disk.
+"""What the agent's store costs: writing an interval, merges, queries, and a day's disk.
 
 A day is too long to sample. So one hour is written and merged, and its files of each level are then
-linked under the names that a window has for the rest of the day, just before a round of merges.
+linked under the names that a store has for the rest of the day, just before a round of merges.
 """
 
 import asyncio
@@ -26,8 +26,8 @@ from fleetprof.profiles.model import Interval, Profile, ProfileKind
 from fleetprof.profiles.packed.writer import encode
 from fleetprof.profiles.stored import Stored
 from fleetprof_agent.store.child import working_on
-from fleetprof_agent.store.jobs import MergeJob, Source
-from fleetprof_agent.store.maintenance import Maintenance
+from fleetprof_agent.store.folders import Source
+from fleetprof_agent.store.jobs import MergeJob
 from fleetprof_agent.store.profile_store import ProfileStore
 from fleetprof_agent.store.queries import Queries
 from fleetprof_cli.options.profile_disk import default_bytes
@@ -64,8 +64,8 @@ async def _measure(root: Path, cores: int) -> list[Row]:
 
     _link_a_day(root / "profiles" / "p", levels)
     allowed = default_bytes(cores, _DISK_BYTES)
-    window = ProfileStore(root / "profiles", "node", allowed)
-    keeper, (used, _, oldest_s) = Maintenance(window, lambda *_: None), window.figures[:3]
+    store = ProfileStore(root / "profiles", "node", allowed)
+    used, _, oldest_s = store.usage
     held = f"{oldest_s / _HOUR_S:.1f} hours in {used >> 20} MiB"
     rows.append(Row("the disk", held, f"a day in {allowed >> 20} MiB", oldest_s >= _DAY_S))
     for what, since_s, pod in (
@@ -73,7 +73,7 @@ async def _measure(root: Path, cores: int) -> list[Row]:
         ("a day", _DAY_S, ""),
         ("a day of the least busy pod", _DAY_S, node.pods[-1].name),
     ):
-        rows.append(await _query(keeper, f"a query of {what}", since_s, pod))
+        rows.append(await _query(store, f"a query of {what}", since_s, pod))
     return rows
 
 
@@ -141,10 +141,10 @@ def _link_a_day(folder: Path, levels: list[list[Source]]) -> None:
             at_ns, number = end_ns, number + 1
 
 
-async def _query(keeper: Maintenance, what: str, since_s: int, pod: str) -> Row:
+async def _query(store: ProfileStore, what: str, since_s: int, pod: str) -> Row:
     flushed: Future[None] = Future()
     flushed.set_result(None)
-    queries, sent = Queries(keeper, lambda _: flushed, lambda *_: None), []
+    queries, sent = Queries(store, lambda _: flushed, lambda *_: None), []
 
     async def send(content: bytes, end: agent_pb2.UploadEnd) -> None:
         sent.append((content, end))

@@ -1,4 +1,4 @@
-"""Stored intervals, read and joined in bounded memory. For the window's child process."""
+"""Reads stored intervals, and joins them in bounded memory. Runs in a child process."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +12,7 @@ from fleetprof.profiles import merge, packed, pprof_reader
 from fleetprof.profiles.model import Frame, Interval, Profile, Stack
 from fleetprof.profiles.packed.reader import PackedFile, Wanted, everything
 from fleetprof.profiles.resampling import FRAME_BYTES, STACK_BYTES, Resampler, group_of
-from fleetprof_agent.store.jobs import Source
+from fleetprof_agent.store.folders import Source
 
 MAX_WEIGHT = 96 << 20
 _NEW_FRAME_WEIGHT = 900
@@ -83,7 +83,7 @@ class JoinedIntervals:
         for interval in self.intervals:
             interval.timeline = {}
 
-    def make_room(self) -> None:
+    def shrink(self) -> None:
         """Frees half by resampling, as far as it can: each pod and process name keeps a stack."""
         self._weigh_again()
         if self._weight < MAX_WEIGHT * 0.75:
@@ -109,7 +109,7 @@ class JoinedIntervals:
 
 
 def in_parts(source: Source, skew_ns: int, wanted: Callable[[Stack], bool]) -> Iterator[Interval]:
-    """Every wanted stack of a packed file, exactly and in a fixed order. Raises as `Pile.read`.
+    """Every wanted stack of a packed file, exactly and in a fixed order. Raises as `open_packed`.
 
     Each interval comes at least once, and all its parts have its time and ledger. The first also
     has the owners that are not wanted, without frames. A file that is not merged has one part for
@@ -164,6 +164,6 @@ def _weight_of(stack: Stack) -> int:
 
 
 def span_of(intervals: Iterable[Interval], skew_ns: int) -> tuple[int, int]:
-    """In the window's time."""
+    """In the store's time."""
     spans = [(each.start_ns, each.start_ns + each.duration_ns) for each in intervals]
     return min(spans)[0] - skew_ns, max(end_ns for _, end_ns in spans) - skew_ns

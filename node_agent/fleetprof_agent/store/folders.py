@@ -1,18 +1,35 @@
-"""One policy's folder, with its profiles of both kinds."""
+"""The store's files, and their index in memory: a folder for each policy, with all its kinds.
+
+A file or folder counts as whole blocks, and as at least 1/32,768 of the ceiling, which bounds the
+index however many bytes are allowed.
+"""
 
 import contextlib
 import functools
 import os
 import re
-import stat
+from pathlib import Path
+from typing import NamedTuple
 
 from fleetprof.coverage.record import namespace_of
 from fleetprof.profiles.model import ProfileKind
-from fleetprof.profiles.stored import Loss, Stored, leftovers, parse_name, start_of_unnumbered
+from fleetprof.profiles.stored import Loss, Stored, leftovers, parse_name
 from fleetprof.short_names import short_name
 
 _BLOCK_BYTES = 4096
-_LONGEST_INTERVAL_NS = 330 * 10**9
+_MAX_FILES = 32_768
+
+Key = tuple[str, ProfileKind]
+"""A policy's name, as NAME or NAMESPACE/NAME, and a kind."""
+
+
+class Source(NamedTuple):
+    path: str
+    stored: Stored
+
+
+def age_order(stored: Stored) -> tuple[int, int]:
+    return stored.start_ns, stored.first
 
 
 @functools.lru_cache(256)
@@ -31,55 +48,32 @@ class PolicyFolder:
         self.files: dict[Stored, int] = {}
         """With the bytes that each takes."""
         self.marks: list[Loss] = []
-        """As an agent without the coverage record left them."""
+        """As the first release left them."""
         self.ends_ns: dict[ProfileKind, int] = {}
         """Up to when each kind is accounted for."""
         self._least_bytes = least_bytes
         self._file_bytes = 0
         self._next = 0
-        self._unnumbered: dict[Stored, str] = {}
 
     @property
     def used_bytes(self) -> int:
         return self._least_bytes + self._file_bytes if self.files else 0
 
     def path_of(self, stored: Stored) -> str:
-        return f"{self.path}/{self._unnumbered.get(stored) or stored.name}"
+        return f"{self.path}/{stored.name}"
+
+    def source(self, stored: Stored) -> Source:
+        return Source(self.path_of(stored), stored)
 
     def load(self) -> None:
         """Also finishes a merge that was cut short."""
-        for name, facts in self._listing():
-            parsed = parse_name(name)
-            if isinstance(parsed, Stored):
-                self._enter(parsed, facts.st_size)
-            elif parsed:
-                self.marks.append(parsed)
-                self.reach(parsed)
-            elif name.endswith(".partial"):
-                _unlink(f"{self.path}/{name}")
+        with contextlib.suppress(OSError), os.scandir(self.path) as entries:
+            for entry in sorted(entries, key=lambda each: each.name):
+                with contextlib.suppress(OSError):
+                    if entry.is_file(follow_symlinks=False):
+                        self._load_file(entry)
         for each in leftovers(self.files):
             self.remove(each)
-
-    def adopt_unnumbered(self, skew_ns: int, now_ns: int) -> None:
-        """Takes in what an agent without merging wrote. Each file was written as it ended."""
-        for name, facts in self._listing():
-            if (start_ns := start_of_unnumbered(name)) is None:
-                continue
-            lasted_ns = facts.st_mtime_ns - start_ns
-            lasted_ns = lasted_ns if 0 < lasted_ns < _LONGEST_INTERVAL_NS else _LONGEST_INTERVAL_NS
-            start_ns = max(min(start_ns - skew_ns, now_ns), 0)
-            stored = self.numbered(ProfileKind.ON_CPU, start_ns, min(start_ns + lasted_ns, now_ns))
-            stored = stored._replace(suffix=".pb.gz")
-            try:
-                os.rename(f"{self.path}/{name}", self.path_of(stored))
-            except OSError:
-                self._unnumbered[stored] = name
-            self._enter(stored, facts.st_size)
-
-    @property
-    def can_merge(self) -> bool:
-        """A file without its number could not be told for a leftover."""
-        return not self._unnumbered
 
     def numbered(self, kind: ProfileKind, start_ns: int, end_ns: int) -> Stored:
         return Stored(kind, start_ns, end_ns, self._next, self._next)
@@ -91,7 +85,8 @@ class PolicyFolder:
             try:
                 fd = os.open(partial, flags, 0o600)
             except FileNotFoundError:
-                self.make()
+                os.makedirs(os.path.dirname(self.path), mode=0o700, exist_ok=True)
+                os.makedirs(self.path, mode=0o700, exist_ok=True)
                 fd = os.open(partial, flags, 0o600)
             try:
                 left = memoryview(content)
@@ -111,14 +106,9 @@ class PolicyFolder:
             for each in leftovers(self.files):
                 self.remove(each)
 
-    def make(self) -> None:
-        os.makedirs(os.path.dirname(self.path), mode=0o700, exist_ok=True)
-        os.makedirs(self.path, mode=0o700, exist_ok=True)
-
     def remove(self, stored: Stored) -> None:
         _unlink(self.path_of(stored))
         self._file_bytes -= self.files.pop(stored)
-        self._unnumbered.pop(stored, None)
 
     def expire(self, horizon_ns: int) -> None:
         for each in [each for each in self.files if each.end_ns < horizon_ns]:
@@ -148,14 +138,15 @@ class PolicyFolder:
     def reach(self, span: Stored | Loss) -> None:
         self.ends_ns[span.kind] = max(self.ends_ns.get(span.kind, 0), span.end_ns)
 
-    def _listing(self) -> list[tuple[str, os.stat_result]]:
-        found = []
-        with contextlib.suppress(OSError):
-            for name in sorted(os.listdir(self.path)):
-                with contextlib.suppress(OSError):
-                    if stat.S_ISREG((facts := os.lstat(f"{self.path}/{name}")).st_mode):
-                        found.append((name, facts))
-        return found
+    def _load_file(self, entry: os.DirEntry[str]) -> None:
+        parsed = parse_name(entry.name)
+        if isinstance(parsed, Stored):
+            self._enter(parsed, entry.stat().st_size)
+        elif parsed:
+            self.marks.append(parsed)
+            self.reach(parsed)
+        elif entry.name.endswith(".partial"):
+            os.unlink(entry.path)
 
     def _enter(self, stored: Stored, size: int) -> None:
         self.files[stored] = max(size + -size % _BLOCK_BYTES, self._least_bytes)
@@ -170,6 +161,37 @@ class PolicyFolder:
                 os.fsync(fd)
             finally:
                 os.close(fd)
+
+
+class Folders(dict[str, PolicyFolder]):
+    """By name. Indexing makes one that is missing, though not yet on the disk."""
+
+    def __init__(self, path: Path, max_bytes: int) -> None:
+        self._path, self.max_bytes = os.fspath(path), max_bytes
+        with contextlib.suppress(OSError), os.scandir(path) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    self[entry.name].load()
+
+    def __missing__(self, name: str) -> PolicyFolder:
+        least_bytes = max(_BLOCK_BYTES, self.max_bytes // _MAX_FILES)
+        folder = self[name] = PolicyFolder(self._path, name, least_bytes)
+        return folder
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(each.used_bytes for each in self.values())
+
+    def ends_ns(self) -> dict[tuple[str, str], int]:
+        """By folder and kind."""
+        return {(name, kind): ns for name, own in self.items() for kind, ns in own.ends_ns.items()}
+
+    def sources(self, policy: str, kind: ProfileKind) -> list[Source]:
+        """Oldest first."""
+        if (folder := self.get(folder_name(policy))) is None:
+            return []
+        files = sorted((each for each in folder.files if each.kind is kind), key=age_order)
+        return list(map(folder.source, files))
 
 
 def _unlink(path: str) -> None:

@@ -3,15 +3,15 @@ import os
 import shutil
 import subprocess
 import sys
-from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
 from fleetprof.profiles.pprof import read_profile, write_profile
+from fleetprof.profiles.stored import Stored
 from tests.support.cli import after, fleetprof
 from tests.support.profiles import START_NS, checkout
-from tests.support.window import HOUR, MINUTE, at
+from tests.support.store import HOUR, MINUTE, at
 
 FIXTURES = Path(__file__).parents[2] / "common" / "profiles" / "fixtures"
 
@@ -90,7 +90,7 @@ def test_a_run_of_empty_intervals_is_one_file_and_no_gap(bench):
     assert (answer.gaps, answer.profile.ledger.filtered) == ([], 200)
 
 
-def test_intervals_that_never_reached_the_window_are_a_loss(bench):
+def test_intervals_that_never_reached_the_store_are_a_loss(bench):
     bench.run()
     bench.sample({at("f"): 1})
     bench.wait(30)
@@ -105,11 +105,11 @@ def test_a_step_of_the_clock_moves_no_age(bench, step_s, when):
     bench.wall_ns += step_s * 10**9 if when == "there and back" else 0
     during = bench.interval({at("during"): 1})
     if when == "while stopped":
-        bench.window.add("p", during)
+        bench.store.add("p", during)
     bench.wall_ns += (-step_s if when == "there and back" else step_s) * 10**9
-    bench.restart() if when == "while stopped" else bench.window.add("p", during)
+    bench.restart() if when == "while stopped" else bench.store.add("p", during)
     bench.sample({at("after"): 1})
-    bench.window.tidy()
+    bench.store.tidy()
     bench.restart()
 
     answer = bench.fetch(since_s=30)
@@ -122,7 +122,7 @@ def test_ages_hold_across_a_boot_a_step_and_a_merge(bench):
     bench.sample({at("f"): 1})
     bench.wall_ns += 5 * HOUR * 10**9
     bench.sample({at("f"): 1})
-    bench.window.close()
+    bench.store.close()
     bench.wait(HOUR)
     bench.boot, bench.boot_ns = "second", 0
     bench.restart()
@@ -152,18 +152,16 @@ def test_unreadable_notes_and_stray_files_lose_no_profile(bench, caplog, notes):
     assert bench.fetch().counts == {at("f"): 1}
 
 
-def test_what_agents_without_merging_stored_opens_whole(bench):
+def test_the_first_releases_files_open_whole_in_every_profile_version(bench):
     shutil.rmtree(bench.folder.parent)
     folder = bench.folder / "checkout"
     folder.mkdir(parents=True)
     for number, start_ns in enumerate((START_NS, START_NS + 30 * 10**9, START_NS + 60 * 10**9)):
-        started = datetime.fromtimestamp(start_ns / 1e9, UTC)
-        path = folder / f"{started:%Y%m%dT%H%M%S.%f}Z.oncpu.pb.gz"
-        profile = checkout()
+        profile, span = checkout(), (start_ns, start_ns + 30 * 10**9)
+        path = folder / Stored(profile.kind, *span, number, number, suffix=".pb.gz").name
         for interval in profile.intervals:
             interval.start_ns += start_ns - START_NS
         write_profile(profile, path) if number else shutil.copy(FIXTURES / "version-1.pprof", path)
-        os.utime(path, ns=(start_ns + 31 * 10**9,) * 2)
     report = ("report", "--allow-lossy", "--format", "folded", folder)
     before = fleetprof(*report).stdout
     bench.wait(HOUR)
@@ -181,7 +179,7 @@ ON_A_FULL_DISK = """
 import contextlib, json, os, sys
 from pathlib import Path
 import pytest
-from tests.support.window import Bench, at
+from tests.support.store import Bench, at
 
 disk = Path(sys.argv[1])
 bench, seen = Bench(disk, pytest.MonkeyPatch()), {}
@@ -235,5 +233,5 @@ def test_on_a_full_disk_room_is_made_and_the_rest_is_shown_as_lost(tmp_path):
     assert losses == [[530, 10 * kept, "DiskFull"]]
     refused, kept, losses = seen["beside a runaway"]
     assert (refused, losses[-1][1:]) == (0, [10 * kept, "DiskFull"])
-    assert kept >= 8, "it may take half of the window, and no more"
+    assert kept >= 8, "it may take half of the store, and no more"
     assert seen["killed"] == [7, 0, "Interrupted"]

@@ -1,4 +1,4 @@
-"""A window on a clock that the test sets, with the real child process for queries and merges."""
+"""A store on a clock that the test sets, with the real child process for queries and merges."""
 
 import asyncio
 import io
@@ -11,10 +11,9 @@ from fleetprof.coverage.record import SAMPLED, SOMETHING
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Frame, Interval, Pod, Profile, Stack
 from fleetprof.profiles.pprof import decode
-from fleetprof_agent.store import clock, queries
-from fleetprof_agent.store import profile_store as store
-from fleetprof_agent.store.maintenance import Maintenance
-from fleetprof_agent.store.policy_folder import folder_name
+from fleetprof_agent.store import clock, profile_store, queries
+from fleetprof_agent.store.compaction import Compactor
+from fleetprof_agent.store.folders import folder_name
 from fleetprof_agent.store.profile_store import ProfileStore
 from fleetprof_agent.store.recorder import Assigned, Seen
 from tests.support.profiles import START_NS
@@ -73,22 +72,22 @@ class Bench:
         self.charges, self.flush = [], flushed_at_once
         for module in (clock, queries):
             monkeypatch.setattr(module, "read_clocks", lambda: (self.wall_ns, self.boot_ns))
-        monkeypatch.setattr(store, "boot_id", lambda: self.boot)
+        monkeypatch.setattr(profile_store, "boot_id", lambda: self.boot)
         self.assigned, self.seen = {}, {}
-        # An agent has been there, in touch with the operator, for longer than the window.
+        # An agent has been there, in touch with the operator, for longer than the store.
         self.wait(-30 * HOUR)
         self.restart()
         self.wait(30 * HOUR)
-        self.window.tidy()
+        self.store.tidy()
 
     @property
     def now_ns(self):
-        return self.window.origin_ns + self.boot_ns
+        return self.store.clock.setting.origin_ns + self.boot_ns
 
     def restart(self):
-        """As after SIGKILL, unless the window was closed. The policies go on as they were."""
-        self.window = ProfileStore(self.folder, "node", self.max_bytes)
-        self.keeper = Maintenance(self.window, self._charge)
+        """As after SIGKILL, unless the store was closed. The policies go on as they were."""
+        self.store = ProfileStore(self.folder, "node", self.max_bytes)
+        self.compactor = Compactor(self.store, self._charge)
         self._tell()
 
     def run(self, policy="p", outcome=SAMPLED, targets=("shop",), uid="u", age_s=0, **more):
@@ -106,15 +105,16 @@ class Bench:
         self._tell()
 
     def _tell(self):
-        self.window.assign(dict(self.assigned), self.now_ns)
-        self.window.follow(self.seen, self.now_ns, self.now_ns)
+        with self.store.locked() as recorder:
+            recorder.assign(dict(self.assigned), self.now_ns)
+            recorder.follow(self.seen, self.now_ns, self.now_ns)
 
     def wait(self, seconds):
         self.wall_ns += seconds * SECOND_NS
         self.boot_ns += seconds * SECOND_NS
 
     def interval(self, counts, seconds=10, hz=19, filtered=0, **drops):
-        """The next stretch of time, which is then over."""
+        """The next interval, which is then over."""
         recorded = sum(counts.values())
         ledger = Ledger(recorded + filtered + sum(drops.values()), filtered, recorded, **drops)
         made = Interval(self.wall_ns, seconds * SECOND_NS, hz, ledger, Counter(counts))
@@ -122,20 +122,20 @@ class Bench:
         return made
 
     def sample(self, counts, policy="p", **more):
-        self.window.add(policy, self.interval(counts, **more))
+        self.store.add(policy, self.interval(counts, **more))
 
     def merge(self, since_merging_s=HOUR):
-        return asyncio.run(self.keeper.look_after(since_merging_s))
+        return asyncio.run(self.compactor.tidy_and_merge(since_merging_s))
 
     def queries(self):
-        return queries.Queries(self.keeper, self.flush, self._charge)
+        return queries.Queries(self.store, self.flush, self._charge)
 
     def _charge(self, uids, spent_ns):
         self.charges.append((list(uids), spent_ns))
 
     def fetch(self, *args, **fields):
         answer = asyncio.run(ask(self.queries(), fetch_order(*args, **fields)))
-        asyncio.run(self.keeper.on_disk(lambda: None))
+        asyncio.run(self.store.on_disk(lambda: None))
         return answer
 
     def files(self, policy="p"):

@@ -1,4 +1,4 @@
-"""Tells the coverage record, in its own terms, what the engine's policies are and do.
+"""Tells the store's coverage record, as plain data, what the engine's policies are and do.
 
 The engine resolves the targets only of a policy that runs. For one that is kept from running, whose
 targets ran is found here from the pods alone, and a cgroup or a process is taken to be there.
@@ -7,7 +7,6 @@ targets ran is found here from the pods alone, and a cgroup or a process is take
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fleetprof.api.policy import PolicySpec, Target
 from fleetprof.api.protocol import GapReason, State
@@ -16,16 +15,15 @@ from fleetprof.coverage.timeline import Value
 from fleetprof.profiles.model import ProfileKind
 from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.engine.admission import Decision
+from fleetprof_agent.engine.profiler import Profiler
 from fleetprof_agent.process.stat import read_cgroup
-from fleetprof_agent.store.policy_folder import folder_name
-from fleetprof_agent.store.recorder import Assigned, Seen
+from fleetprof_agent.store.folders import folder_name
+from fleetprof_agent.store.profile_store import ProfileStore
+from fleetprof_agent.store.recorder import Assigned, Recorder, Seen
 from fleetprof_agent.system.cgroups import is_within
 from fleetprof_agent.targets.pods.directory import PodDirectory
 from fleetprof_agent.targets.pods.record import PodRecord
 from fleetprof_agent.targets.pods.selection import matches
-
-if TYPE_CHECKING:
-    from fleetprof_agent.engine.profiler import Profiler
 
 _OUTCOMES: dict[State, Value] = {
     State.PROFILING: SAMPLED,
@@ -39,21 +37,57 @@ _API_CLOCK_SLACK_S = 2.0
 """A container's end is given in whole seconds."""
 
 
-class Observer:
-    """`window_ns` turns a time on the monotonic clock into the window's."""
+class CoverageObserver:
+    """The record is changed in the store's own thread, so no caller waits for the disk."""
 
-    def __init__(self, window_ns: Callable[[float], int], excluded: Iterable[str] = ()) -> None:
-        self._window_ns, self._excluded = window_ns, frozenset(excluded)
+    def __init__(self, store: ProfileStore, excluded_namespaces: Iterable[str] = ()) -> None:
+        self._store, self._excluded = store, frozenset(excluded_namespaces)
+        self._profiler: Profiler | None = None
+        self._turned_at_s = time.monotonic()
+        self._idle_at_stop: dict[str, Value] = {}
         self._gist: object = None
         self._pods: object = None
         self._by_namespace: dict[str, list[PodRecord]] = {}
         self._seen: dict[str, tuple[object, Seen]] = {}
 
-    def assigned(self, orders: Sequence[AssignedPolicy]) -> dict[str, Assigned]:
-        return {folder_name(order.full_name): self._assigned(order) for order in orders}
+    def assign(
+        self, policies: Sequence[AssignedPolicy], away_since_s: float | None, is_stored: bool
+    ) -> None:
+        """Call before the engine hears of them."""
+        assigned = {folder_name(each.full_name): self._assigned(each) for each in policies}
+        now_ns = self._store.clock.at(time.monotonic())
+        away_since_ns = None if away_since_s is None else self._store.clock.at(away_since_s)
+        self._record(lambda recorder: recorder.assign(assigned, now_ns, away_since_ns, is_stored))
 
-    def seen(self, profiler: "Profiler") -> Mapping[str, Seen] | None:
-        """For the engine's thread. None if nothing differs from the last time."""
+    def on_turn(self, profiler: Profiler) -> None:
+        """For the engine's thread."""
+        times_s = profiler.swapped_at_s, self._turned_at_s
+        self._profiler, self._turned_at_s = profiler, times_s[0]
+        if (seen := self._changes(profiler)) is not None:
+            at_ns, previous_ns = map(self._store.clock.at, times_s)
+            self._record(lambda recorder: recorder.follow(seen, at_ns, previous_ns))
+
+    def before_stop(self) -> None:
+        """Call before the engine is told to stop, so that what runs after this was not seen."""
+        if profiler := self._profiler:
+            for run in list(profiler.runs.values()):
+                if idle := _idle(run.policy, profiler):
+                    self._idle_at_stop[folder_name(run.policy.full_name)] = idle
+
+    async def close(self) -> None:
+        """Call once the engine has ended. Closes the store."""
+        stopped_ns = self._store.clock.at(self._profiler.swapped_at_s) if self._profiler else None
+        await self._store.on_disk(lambda: self._store.close(stopped_ns, self._idle_at_stop))
+
+    def _record(self, change: Callable[[Recorder], None]) -> None:
+        def locked() -> None:
+            with self._store.locked() as recorder:
+                change(recorder)
+
+        self._store.soon_on_disk(locked)
+
+    def _changes(self, profiler: Profiler) -> Mapping[str, Seen] | None:
+        """None if nothing differs from the last time."""
         pods, runs = profiler.node.tracker.pods, profiler.runs.values()
         basis = (pods.known, pods.last_inventory)
         gist = [(run.policy, _outcome(run.decision)) for run in runs]
@@ -75,34 +109,34 @@ class Observer:
             self._seen[folder] = key, seen
         return {folder: seen for folder, (_, seen) in self._seen.items()}
 
-    def _assigned(self, order: AssignedPolicy) -> Assigned:
-        spec, times_s = order.spec, (order.created_s, order.deadline_s)
+    def _assigned(self, policy: AssignedPolicy) -> Assigned:
+        spec, times_s = policy.spec, (policy.created_s, policy.deadline_s)
         kinds = map(ProfileKind, spec.profiles) if isinstance(spec, PolicySpec) else ProfileKind
-        created_ns, deadline_ns = (None if s is None else self._window_ns(s) for s in times_s)
-        reach = self._reach(order)
-        return Assigned(order.uid, order.generation, tuple(kinds), reach, created_ns, deadline_ns)
+        created_ns, deadline_ns = (None if s is None else self._store.clock.at(s) for s in times_s)
+        reach = self._reach(policy)
+        return Assigned(policy.uid, policy.generation, tuple(kinds), reach, created_ns, deadline_ns)
 
-    def _reach(self, order: AssignedPolicy) -> Value:
-        if order.is_tenant:
-            return SOMETHING, order.scope.namespace
-        if not isinstance(order.spec, PolicySpec):
+    def _reach(self, policy: AssignedPolicy) -> Value:
+        if policy.is_tenant:
+            return SOMETHING, policy.scope.namespace
+        if not isinstance(policy.spec, PolicySpec):
             return SOMETHING, ANYONE
-        target, pods = order.spec.target, order.spec.target.pods
+        target, pods = policy.spec.target, policy.spec.target.pods
         if target.all or target.pids or any(map(_may_hold_pods, target.cgroups)):
             return SOMETHING, ANYONE
         if pods is None:
             return (SOMETHING,)
         if pods.namespace_selector:
-            return SOMETHING, *order.scope.selected_namespaces
+            return SOMETHING, *policy.scope.selected_namespaces
         return SOMETHING, *(pods.namespaces or [ANYONE])
 
-    def _see(self, order: AssignedPolicy, decision: Decision, pods: PodDirectory) -> Seen:
-        spec, outcome, state = order.spec, _outcome(decision), decision.state
+    def _see(self, policy: AssignedPolicy, decision: Decision, pods: PodDirectory) -> Seen:
+        spec, outcome, state = policy.spec, _outcome(decision), decision.state
         if not isinstance(spec, PolicySpec):
-            return Seen(order.uid, order.generation, outcome, self._reach(order))
+            return Seen(policy.uid, policy.generation, outcome, self._reach(policy))
         target, is_resolved = spec.target, state in (State.PROFILING, State.NO_TARGETS)
         living, ended = set(), dict[str, float]()
-        for pod in self._chosen(order, target):
+        for pod in self._chosen(policy, target):
             if pod.ended_at_s is None:
                 living.add(pod.namespace)
             else:
@@ -113,18 +147,20 @@ class Observer:
         if state is State.NO_TARGETS:
             living.clear()
         elif not is_resolved and pods.problems:
-            living.update(self._reach(order))
+            living.update(self._reach(policy))
         needs_pods = bool(target.pods or (decision.slot and decision.slot.targets.held))
         misses_pods = is_resolved and needs_pods and _has_unknown_pods(pods)
         offset_s = time.monotonic() - time.time() + _API_CLOCK_SLACK_S
-        ends = tuple((name, self._window_ns(at_s + offset_s)) for name, at_s in ended.items())
-        return Seen(order.uid, order.generation, outcome, tuple(sorted(living)), ends, misses_pods)
+        ends = tuple((name, self._store.clock.at(at_s + offset_s)) for name, at_s in ended.items())
+        return Seen(
+            policy.uid, policy.generation, outcome, tuple(sorted(living)), ends, misses_pods
+        )
 
-    def _chosen(self, order: AssignedPolicy, target: Target) -> Iterator[PodRecord]:
-        namespaces = {order.scope.namespace} if order.is_tenant else self._by_namespace.keys()
+    def _chosen(self, policy: AssignedPolicy, target: Target) -> Iterator[PodRecord]:
+        namespaces = {policy.scope.namespace} if policy.is_tenant else self._by_namespace.keys()
         for namespace in namespaces - self._excluded - {*target.exclude.namespaces}:
             for pod in self._by_namespace.get(namespace, ()):
-                if target.all or (target.pods and matches(target.pods, order.scope, pod)):
+                if target.all or (target.pods and matches(target.pods, policy.scope, pod)):
                     yield pod
 
     def _namespaces_within(self, target: Target, pods: PodDirectory) -> set[str]:
@@ -144,14 +180,9 @@ class Observer:
         return found - self._excluded - {*target.exclude.namespaces}
 
 
-def idle_policies(profiler: "Profiler") -> dict[str, Value]:
-    orders = [run.policy for run in list(profiler.runs.values())]
-    return {folder_name(each.full_name): idle for each in orders if (idle := _idle(each, profiler))}
-
-
-def _idle(order: AssignedPolicy, profiler: "Profiler") -> Value:
+def _idle(policy: AssignedPolicy, profiler: Profiler) -> Value:
     """As `Seen.idle`."""
-    tree, target = profiler.node.resolver.tree, getattr(order.spec, "target", None)
+    tree, target = profiler.node.resolver.tree, getattr(policy.spec, "target", None)
     if tree is None or target is None or target.all or target.pids or target.pods:
         return ()
     usage = []

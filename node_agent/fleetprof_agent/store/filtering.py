@@ -1,6 +1,10 @@
 """Cuts intervals down to what a query may see, with ledgers that still balance.
 
-A dropped sample belongs to no known pod, so any pod that was a target may have lost it.
+A dropped sample belongs to no known pod, so any pod that was a target may have lost it: a filtered
+answer keeps all such drops, and its drop rate is an upper bound. The rest count as filtered.
+
+A request in a namespace gets no kernel frames, host processes or count of filtered ticks. From a
+cluster policy it gets no tax either, and drops are scaled to its share, but never to zero.
 
 A tenant gets the samples that carry its namespace's UID. Those without one are told by time: they
 are its own if their interval began after the namespace was made. In an interval that spans that
@@ -17,13 +21,14 @@ from fleetprof.api.agent_pb2 import NameCheck
 from fleetprof.api.name_checks import check_names, is_named
 from fleetprof.api.protocol import GapReason
 from fleetprof.api.workloads import WITH_RANDOM_POD_NAMES
+from fleetprof.coverage.gaps import Span
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import FrameKind, Interval, Pod, Stack
-from fleetprof_agent.store.jobs import Query, Span
+from fleetprof_agent.store.jobs import Query
 from fleetprof_agent.targets.pods.recent import identified
 
 
-class Narrowing:
+class QueryFilter:
     """For one query. `later` reads a few of the intervals that follow the namespace's making."""
 
     def __init__(

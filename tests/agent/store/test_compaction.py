@@ -12,10 +12,10 @@ from fleetprof.profiles.merge import compact
 from fleetprof.profiles.model import Frame, Stack
 from fleetprof.profiles.pprof import read_profile
 from fleetprof.profiles.stored import held_still, parse_name
-from fleetprof_agent.store import maintenance as keeper
-from fleetprof_agent.store import merging
+from fleetprof_agent.store import compaction, merge_job
+from fleetprof_agent.store.compaction import commit, plan_merges
 from tests.support.cli import fleetprof
-from tests.support.window import HOUR, MINUTE, VAULT, at
+from tests.support.store import HOUR, MINUTE, VAULT, at
 
 
 def stored(bench, policy="p"):
@@ -69,7 +69,7 @@ KILLED_AT_A_STEP = """
 import asyncio, os, signal, sys
 from pathlib import Path
 import pytest
-from tests.support.window import Bench
+from tests.support.store import Bench
 
 bench = Bench(Path(sys.argv[1]), pytest.MonkeyPatch())
 bench.wait(4 * 3600)
@@ -104,7 +104,7 @@ def test_sigkill_in_the_middle_of_a_merge_counts_each_sample_once(bench, steps, 
 
 
 def test_a_merge_waits_for_whoever_is_reading_the_folder(bench, monkeypatch):
-    monkeypatch.setattr(keeper, "_PATIENCE_WITH_READERS_S", 1)
+    monkeypatch.setattr(compaction, "_WAIT_FOR_READERS_S", 1)
     for _ in range(3):
         bench.sample({at("f"): 1})
     bench.wait(HOUR)
@@ -141,28 +141,28 @@ def test_a_corrupt_file_costs_only_its_own_time(bench, damage):
 
 
 def test_a_group_too_large_for_memory_is_merged_in_parts(bench, monkeypatch):
-    monkeypatch.setattr(merging, "MAX_JOIN_BYTES", 200_000)
+    monkeypatch.setattr(merge_job, "MAX_JOIN_BYTES", 200_000)
     for number in range(12):
         bench.sample({at(f"f{number}.{n}"): 1 for n in range(100)})
     bench.wait(HOUR)
     before = compact(stored(bench))
-    [job] = bench.window.plan_merges(only_if_pressed=False)
-    for merged in merging.merged(job):
-        bench.window.commit(merged)
+    [job] = plan_merges(bench.store, only_if_pressed=False)
+    for merged in merge_job.merged(job):
+        commit(bench.store, merged)
     assert 1 < len(bench.files()) < 12
     assert compact(stored(bench)) == before
-    assert bench.window.plan_merges(only_if_pressed=False) == []
+    assert plan_merges(bench.store, only_if_pressed=False) == []
 
 
 def test_a_merge_of_what_was_evicted_meanwhile_brings_nothing_back(bench):
     for _ in range(3):
         bench.sample({at("f"): 1})
     bench.wait(HOUR)
-    [job] = bench.window.plan_merges(only_if_pressed=False)
-    [merged] = merging.merged(job)
-    bench.window.max_bytes = 3 * 4096 + 1000
-    bench.window.tidy()
-    assert not bench.window.commit(merged)
+    [job] = plan_merges(bench.store, only_if_pressed=False)
+    [merged] = merge_job.merged(job)
+    bench.store.folders.max_bytes = 3 * 4096 + 1000
+    bench.store.tidy()
+    assert not commit(bench.store, merged)
     assert len(bench.files()) == 2
 
 
@@ -171,9 +171,9 @@ def test_a_nearly_full_window_merges_its_large_holders_sooner(bench):
     bench.restart()
     for number in range(120):
         interval = bench.interval({at("f"): 1})
-        bench.window.add("p", interval)
+        bench.store.add("p", interval)
         if number < 3:
-            bench.window.add("small", interval)
+            bench.store.add("small", interval)
         if number == 90:
             assert not bench.merge(since_merging_s=10 * MINUTE)
     assert bench.merge(since_merging_s=10 * MINUTE)
@@ -197,7 +197,7 @@ def test_a_file_too_large_for_memory_is_not_taken_for_corrupt(bench):
     bench.sample(stacks)
     bench.sample({at("f"): 1})
     bench.wait(HOUR)
-    work = pickle.dumps(bench.window.plan_merges(only_if_pressed=False))
+    work = pickle.dumps(plan_merges(bench.store, only_if_pressed=False))
 
     def merge_in(megabytes):
         argv = [sys.executable, "-c", SHORT_OF_MEMORY, str(megabytes)]

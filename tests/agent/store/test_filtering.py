@@ -9,7 +9,7 @@ from fleetprof.profiles.ledger import Ledger
 from fleetprof_agent.store.queries import Queries
 from fleetprof_agent.targets.pods.recent import unidentified
 from fleetprof_agent.targets.pods.record import record_of
-from tests.support.window import HOUR, VAULT, WEB, ask, at, fetch_order
+from tests.support.store import HOUR, VAULT, WEB, ask, at, fetch_order
 
 DB = WEB._replace(name="db-0", workload_kind="StatefulSet", workload="db")
 OLD, NEW = (DB._replace(namespace_uid=uid) for uid in ("old", "new"))
@@ -33,7 +33,7 @@ def record(name, uid="new", namespace="shop"):
 
 
 def fetch_knowing(bench, known, **fields):
-    queries = Queries(bench.keeper, bench.flush, lambda *_: None, lambda: known)
+    queries = Queries(bench.store, bench.flush, lambda *_: None, lambda: known)
     return asyncio.run(ask(queries, fetch_order(**fields)))
 
 
@@ -106,7 +106,7 @@ def test_a_drop_is_charged_to_the_targets_even_one_with_no_sample_left(bench, as
     interval.at_risk = frozenset({NEW._replace(container=""), VAULT._replace(container="")})
     interval.node_tax = 0.0123
     bench.run(targets=("shop", "vault"), age_s=10)
-    bench.window.add("p", interval)
+    bench.store.add("p", interval)
     answer = bench.fetch(**asked)
     assert (answer.profile and answer.profile.ledger.dropped) == dropped
     assert not answer.profile or answer.profile.ledger.balanced
