@@ -70,7 +70,7 @@ _NO_KERNEL_SYMBOLS = Problem(
 )
 
 
-class Judge:
+class QualityCounter:
     """Of one piece of a profile, so that what it says of a process is up to date."""
 
     def __init__(self, symbolizer: Symbolizer, policy: str) -> None:

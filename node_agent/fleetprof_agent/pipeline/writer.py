@@ -18,11 +18,9 @@ from fleetprof.profiles.model import Interval, Pod, Stack
 from fleetprof.profiles.stored import Stored
 from fleetprof_agent.accounting.quality import Quality
 from fleetprof_agent.accounting.receipt import Written
-from fleetprof_agent.collectors.stacks import Addresses, RawStack
+from fleetprof_agent.collectors.stacks import RawStack
+from fleetprof_agent.pipeline.naming import Naming
 from fleetprof_agent.pipeline.parts import IntervalPart
-from fleetprof_agent.pipeline.quality import Judge
-from fleetprof_agent.symbols.blocked import without_the_hook
-from fleetprof_agent.symbols.pending import Pending
 from fleetprof_agent.symbols.symbolizer import Symbolizer
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import Problem
@@ -47,9 +45,7 @@ class _Queued:
     part: IntervalPart
     deadline_s: float
     written: Future[Written] = field(default_factory=Future)
-    fresh: dict[RawStack, Addresses] = field(default_factory=dict)
-    """The stacks that have no names yet."""
-    pending: Pending | None = None
+    naming: Naming | None = None
 
 
 class Writer:
@@ -146,10 +142,10 @@ class Writer:
         part = queued.part
         try:
             with self._meter.working_for([part.uid]):
-                settled = self._has_symbols(queued)
-                if not settled and time.monotonic() < self._deadline_of(queued):
+                naming = queued.naming = queued.naming or Naming(self._symbolizer, part)
+                if not naming.has_symbols() and time.monotonic() < self._deadline_of(queued):
                     return False
-                outcome = self._write(part, queued.fresh, settled)
+                outcome = self._write(part, naming)
         except Exception as error:
             logger.exception("could not write a profile", extra={"policy": part.policy})
             self._note_loss(part, f"the agent failed on it ({type(error).__name__}); see its log")
@@ -163,26 +159,8 @@ class Writer:
         queued.written.set_result(outcome)
         return True
 
-    def _has_symbols(self, queued: _Queued) -> bool:
-        if queued.pending is None:
-            part = queued.part
-            fresh = queued.fresh = {raw: raw.decode() for raw in part.counts if raw.named is None}
-            if not fresh:
-                return True
-            queued.pending = self._symbolizer.prepare(
-                ((raw.image, each.kernel, each.user) for raw, each in fresh.items()), part.uid
-            )
-            self._symbolizer.note_waiting(
-                (raw.image, each.user, _samples(raw, part.counts[raw]))
-                for raw, each in fresh.items()
-                if raw.image
-            )
-        return queued.pending.wait(0)
-
-    def _write(
-        self, part: IntervalPart, fresh: Mapping[RawStack, Addresses], settled: bool
-    ) -> Written:
-        quality, named = self._name(part, fresh, settled)
+    def _write(self, part: IntervalPart, naming: Naming) -> Written:
+        quality, named = naming.finish(self._pod_of)
         if part.interval.ledger.dropped:
             part.interval.at_risk = self._targeted(part.uid, part.interval.start_ns)
         store = functools.partial(self._sink, part.policy, part.interval)
@@ -199,54 +177,10 @@ class Writer:
         self.refusals.pop(part.uid, None)
         return Written(quality)
 
-    def _name(
-        self, part: IntervalPart, fresh: Mapping[RawStack, Addresses], settled: bool
-    ) -> tuple[Quality, dict[RawStack, Stack]]:
-        """Fills in the part's interval. The names are returned only if it has some to export."""
-        named: dict[RawStack, Stack] = {}
-        pods = {each: self._pod_of(each) for each in {raw.cgroup_id for raw in part.counts}}
-        judge = Judge(self._symbolizer, part.uid)
-        counts, timeline = part.interval.counts, part.interval.timeline
-        for raw, count in part.counts.items():
-            stack = raw.named
-            if stack is None:
-                each = fresh[raw]
-                frames = self._symbolizer.name(
-                    raw.image, each.kernel, each.user, each.truncated, each.reached_null
-                )
-                is_lasting = settled and self._symbolizer.is_lasting(raw.image, frames)
-                if each.interpreted and raw.python:
-                    is_lasting = is_lasting and raw.python.has_code_of(each.interpreted)
-                    frames = raw.python.interleave(raw.image, frames, each.interpreted)
-                if raw.state:
-                    frames = without_the_hook(frames)
-                stack = Stack(each.process, each.pid, frames, None, raw.state)
-                raw.named = stack if is_lasting else None
-            # More may be known of a pod by now than when the stack was first named.
-            if (pod := pods[raw.cgroup_id]) and pod != stack.pod:
-                stack = Stack(stack.process, stack.pid, stack.frames, pod, stack.state)
-                raw.named = raw.named and stack
-            if part.exported:
-                named[raw] = stack
-            judge.add(raw, stack, _samples(raw, count))
-            # Hashing a stack is dear, and most are new to the interval.
-            known = len(counts)
-            earlier = counts.setdefault(stack, count)
-            if len(counts) == known:
-                counts[stack] = earlier + count
-            if part.timeline:
-                timeline.setdefault(stack, []).extend(part.timeline[raw])
-        return judge.quality, named
-
     def _note_loss(self, part: IntervalPart, why: str) -> None:
         self.unwritten += 1
         message = f"The last interval's profile is lost: {why}"
         remember(self.refusals, part.uid, Problem("ProfileNotWritten", message))
-
-
-def _samples(raw: RawStack, count: int) -> int:
-    """Off-CPU, a count is nanoseconds, and a millisecond weighs as a sample."""
-    return max(round(count / 1e6), 1) if raw.state else count
 
 
 def _load(stacks: int, parts: int) -> float:

@@ -13,7 +13,7 @@ from fleetprof.api.units import parse_percent
 from fleetprof.profiles.model import INCOMPLETE, Frame, Stack
 from fleetprof.verdict.node import node_entry
 from fleetprof_agent.pipeline import writer
-from fleetprof_agent.pipeline.quality import Judge
+from fleetprof_agent.pipeline.quality import QualityCounter
 from fleetprof_agent.system.pacing import Pace
 from fleetprof_agent.unwind.stops import Stop
 from tests.support import not_emulated
@@ -108,9 +108,9 @@ def test_a_guess_at_the_end_of_a_stack_without_its_table_is_not_a_lack_of_symbol
         raw = SimpleNamespace(
             decode=lambda: addresses, image=None, python=None, named=None, nameless=None
         )
-        judge = Judge(None, "p")
-        judge.add(raw, Stack("app", 1, (*frames, INCOMPLETE)), 1)
-        return {blame.problem.reason for blame in judge.quality.blames}
+        counter = QualityCounter(None, "p")
+        counter.add(raw, Stack("app", 1, (*frames, INCOMPLETE)), 1)
+        return {blame.problem.reason for blame in counter.quality.blames}
 
     assert reasons("main", "app+0x159f") == {"TableNotReady"}
     assert reasons("app+0x159f", "app+0x159f") == {"TableNotReady", "NoSymbols"}

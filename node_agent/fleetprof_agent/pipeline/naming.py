@@ -1,0 +1,84 @@
+"""Gives the stacks of one part of a profile their names and labels.
+
+The symbolizer names kernel and native frames, and each runtime puts its own among them. A stack
+keeps its name for later intervals, unless something that may still come would improve on it: a
+symbol table, a runtime's record, or a newer list of generated code.
+"""
+
+from collections.abc import Callable
+
+from fleetprof.profiles.model import Pod, Stack
+from fleetprof_agent.accounting.quality import Quality
+from fleetprof_agent.collectors.stacks import RawStack
+from fleetprof_agent.pipeline.parts import IntervalPart
+from fleetprof_agent.pipeline.quality import QualityCounter
+from fleetprof_agent.symbols.blocked import without_the_hook
+from fleetprof_agent.symbols.symbolizer import Symbolizer
+
+
+class Naming:
+    """Making one asks for the symbols that the part needs. Nothing here waits for them."""
+
+    def __init__(self, symbolizer: Symbolizer, part: IntervalPart) -> None:
+        self._symbolizer, self._part = symbolizer, part
+        self._unnamed = unnamed = {raw: raw.decode() for raw in part.counts if raw.named is None}
+        self._pending = None
+        if unnamed:
+            self._pending = symbolizer.prepare(
+                ((raw.image, each.kernel, each.user) for raw, each in unnamed.items()), part.uid
+            )
+            symbolizer.note_waiting(
+                (raw.image, each.user, _samples(raw, part.counts[raw]))
+                for raw, each in unnamed.items()
+                if raw.image
+            )
+        self._has_symbols = False
+
+    def has_symbols(self) -> bool:
+        """Whether all that it asked for has come, or failed."""
+        self._has_symbols = self._pending is None or self._pending.wait(0)
+        return self._has_symbols
+
+    def finish(self, pod_of: Callable[[int], Pod | None]) -> tuple[Quality, dict[RawStack, Stack]]:
+        """Fills in the part's interval. The names are returned only if it has some to export."""
+        part, named = self._part, {}
+        pods = {each: pod_of(each) for each in {raw.cgroup_id for raw in part.counts}}
+        counter = QualityCounter(self._symbolizer, part.uid)
+        counts, timeline = part.interval.counts, part.interval.timeline
+        for raw, count in part.counts.items():
+            stack = raw.named or self._name(raw)
+            # More may be known of a pod by now than when the stack was first named.
+            if (pod := pods[raw.cgroup_id]) and pod != stack.pod:
+                stack = Stack(stack.process, stack.pid, stack.frames, pod, stack.state)
+                raw.named = raw.named and stack
+            if part.exported:
+                named[raw] = stack
+            counter.add(raw, stack, _samples(raw, count))
+            # Hashing a stack is dear, and most are new to the interval.
+            known = len(counts)
+            earlier = counts.setdefault(stack, count)
+            if len(counts) == known:
+                counts[stack] = earlier + count
+            if part.timeline:
+                timeline.setdefault(stack, []).extend(part.timeline[raw])
+        return counter.quality, named
+
+    def _name(self, raw: RawStack) -> Stack:
+        each = self._unnamed[raw]
+        frames = self._symbolizer.name(
+            raw.image, each.kernel, each.user, each.truncated, each.reached_null
+        )
+        is_lasting = self._has_symbols and self._symbolizer.is_lasting(raw.image, frames)
+        if each.interpreted and raw.python:
+            is_lasting = is_lasting and raw.python.has_code_of(each.interpreted)
+            frames = raw.python.interleave(raw.image, frames, each.interpreted)
+        if raw.state:
+            frames = without_the_hook(frames)
+        stack = Stack(each.process, each.pid, frames, None, raw.state)
+        raw.named = stack if is_lasting else None
+        return stack
+
+
+def _samples(raw: RawStack, count: int) -> int:
+    """Off-CPU, a count is nanoseconds, and a millisecond weighs as a sample."""
+    return max(round(count / 1e6), 1) if raw.state else count
