@@ -7,8 +7,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help setup setup-venv setup-kubelets setup-kernels require-root demo cluster-up cluster-down \
-	kind-up kind-down lint test test-all test-host test-kernels test-faults soak bench generate lock
+.PHONY: help setup setup-venv setup-kubelets setup-check setup-kernels require-root demo cluster-up cluster-down \
+	kind-up kind-down lint check test test-all test-host test-kernels test-faults soak bench generate lock
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -21,6 +21,9 @@ setup-kubelets: ## Also install what the local cluster's nodes and the image's b
 
 setup-venv:
 	@tools/setup --venv-only
+
+setup-check:
+	@tools/setup --for-check
 
 setup-kernels:
 	@tools/setup --with-qemu
@@ -46,11 +49,14 @@ kind-up: setup-venv ## Start a kind cluster with this checkout's image and chart
 kind-down: setup-venv ## Delete the kind cluster
 	@exec $(BIN)/python -m tools.kind down
 
-lint: setup ## Check style, formatting, types and import layers
+lint: setup-venv ## Check style, formatting, types and import layers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check: setup-check ## Lint, and run the tests that need neither root nor a cluster
+	@tools/test check
 
 test: setup-kernels ## Run all that CI runs: lint, and all but the slow tests of the tools
 	@tools/test

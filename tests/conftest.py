@@ -1,4 +1,7 @@
-"""Skips a test that needs what this machine lacks. With CI=true, a skip is a failure."""
+"""Marks each test by what it needs, and skips it where the machine lacks that.
+
+The make targets select by these markers alone. With CI=true, a skip is a failure.
+"""
 
 import os
 
@@ -26,6 +29,22 @@ def cluster():
         yield running
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "root: needs root, so `make check` leaves it out")
+
+
+def _add_implied_markers(item):
+    for name in {"cluster", "root"}.intersection(item.fixturenames):
+        item.add_marker(name)
+    has = {marker.name for marker in item.iter_markers()}
+    # `kernels` too, since only root can have apt fetch its lists.
+    if has & {"bpf", "cluster", "kubelets", "kernels"}:
+        item.add_marker("root")
+    # So a new test that samples is safe from its neighbours until it says that it needn't be.
+    if "bpf" in has and "shares" not in has:
+        item.add_marker("alone")
+
+
 def _turn(item):
     return next((n for n, start in enumerate(LONGEST_FIRST) if start in item.nodeid), 99)
 
@@ -37,8 +56,7 @@ def pytest_collection_modifyitems(config, items):
         # pytest disregards collect_ignore for a path that is named on the command line.
         if not IN_GUEST and item.path.is_relative_to(guest_tests):
             raise pytest.UsageError("tests/kernels changes the whole machine: make test-kernels")
-        if "cluster" in item.fixturenames:
-            item.add_marker("cluster")
+        _add_implied_markers(item)
         # A file's tests share their costly fixtures, and so a process.
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(str(item.path.relative_to(config.rootpath))))
@@ -49,6 +67,7 @@ def pytest_collection_modifyitems(config, items):
         for marker in MARKERS:
             if item.get_closest_marker(marker) and (reason := reason_to_skip(marker)):
                 item.add_marker(pytest.mark.skip(reason=reason))
+                break
     return result
 
 

@@ -42,9 +42,7 @@ def test_record_asks_debuginfod_and_caches_for_the_user(tmp_path, monkeypatch):
     assert kinds >= {"symbols", "debuginfod"}
 
 
-def test_root_stays_out_of_another_users_cache(tmp_path, monkeypatch):
-    if os.geteuid():
-        pytest.skip("giving a folder away needs root")
+def test_root_stays_out_of_another_users_cache(root, tmp_path, monkeypatch):
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
     assert user_cache_dir() == tmp_path / ".cache/fleetprof/tables"

@@ -5,7 +5,6 @@ import time
 from datetime import datetime
 from pathlib import Path
 
-from tests.faults.client import NODES, POLICIES
 from tests.faults.invariants import violations
 from tests.faults.testbed import KINDS, PATIENCE_S, verdicts_of
 from tests.support.agent import NODE
@@ -47,8 +46,8 @@ def verdict(testbed):
     since_s, calm_s, wrong = time.time(), time.monotonic(), []
 
     def has_converged():
-        policies = testbed.persist(lambda: testbed.client.request("GET", POLICIES))["items"]
-        node = testbed.persist(lambda: testbed.client.request("GET", f"{NODES}/{NODE}"))["status"]
+        policies = testbed.persist(lambda: testbed.cluster.api.items("pp"))
+        node = testbed.persist(lambda: testbed.cluster.get("pn", NODE))["status"]
         timers = _timers_of(testbed.agent.pid)
         wrong[:] = differences(policies, node, testbed.tap.report, timers, since_s)
         # Enough for the last answers to show that sampling goes on.

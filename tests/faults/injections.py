@@ -12,7 +12,6 @@ import signal
 import time
 
 from fleetprof.errors import FleetprofError
-from tests.faults.client import POLICIES
 from tests.faults.history import Span
 from tests.faults.testbed import PATIENCE_S, POLICY, verdicts_of
 from tests.support.waiting import wait_for
@@ -86,7 +85,7 @@ def stall_watches(testbed, chance, lasts_s):
             PATIENCE_S,
             "the operator to find a policy that no watch told it of",
         )
-        testbed.persist(lambda: testbed.client.request("DELETE", f"{POLICIES}/{name}"))
+        testbed.persist(lambda: testbed.client.delete(name))
     finally:
         testbed.api.stall_new_watches = False
 
@@ -139,7 +138,7 @@ def edit(testbed, chance):
     collection = {"mode": chance.choice(("Aggregate", "Stream"))}
     match chance.randrange(5):
         case 0:
-            return functools.partial(client.request, "DELETE", f"{POLICIES}/{name}")
+            return functools.partial(client.delete, name)
         case 1 | 2:
             hz, suspend = chance.choice((19, 97, 997)), chance.random() < 0.2
             policy = testbed.policy(name, hz, collection=collection, suspend=suspend)

@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.faults.client import POLICIES
 from tests.faults.convergence import verdict
 from tests.faults.injections import EDITED, edit
 from tests.faults.testbed import KINDS, Testbed
@@ -60,7 +59,7 @@ def _churn(testbed, chance, step):
     if step % 60 == 0:  # So that every third has times with the same policies.
         testbed.client.apply(testbed.main_policy())
         for name in EDITED:
-            testbed.client.request("DELETE", f"{POLICIES}/{name}")
+            testbed.client.delete(name)
     elif step % 5 == 0:
         testbed.persist(edit(testbed, chance))
     if step % 20 == 3:

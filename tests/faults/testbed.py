@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from fleetprof.profiles.pprof_reader import decode
-from tests.faults.client import NODES, POLICIES, Client, Unavailable
+from tests.faults.client import Client
 from tests.faults.history import Answer, Claim, Gap, History, Span
 from tests.faults.invariants import HZ, INTERVAL_S
 from tests.faults.rounds import RoundsWorkload
@@ -25,6 +25,7 @@ from tests.support.waiting import wait_for
 from tests.support.workloads import Workloads
 from tools import host
 from tools.localcluster import gateway
+from tools.localcluster.api import RequestError
 from tools.localcluster.cluster import Cluster
 
 POLICY = "rounds"
@@ -52,7 +53,7 @@ class Testbed:
         """The policies by name, as the watch last saw them."""
         self.workloads = stack.enter_context(Workloads())
         self.cluster = cluster = stack.enter_context(Cluster.temporary())
-        self.client = Client(cluster)
+        self.client = Client(cluster.api)
         self.workload = RoundsWorkload(self.workloads, "app/rounds", cluster.folder)
         self._clock_file, self._offsets_ns = cluster.folder / "clock-offset", {0}
         self._clock_file.write_bytes(OFFSET.pack(0))
@@ -66,8 +67,8 @@ class Testbed:
         port = int(self.operator.listen.rpartition(":")[2])
         self.tap = stack.enter_context(contextlib.closing(Tap(cluster, port, self.history.heard)))
         self.agent = self._agent_on_a_small_disk(cluster.folder / "state")
-        stack.enter_context(self.client.watching(POLICIES, self._on_policy))
-        stack.enter_context(self.client.watching(NODES, self._on_node))
+        stack.enter_context(cluster.api.watching("pp", self._on_policy))
+        stack.enter_context(cluster.api.watching("pn", self._on_node))
         gateway.publish(cluster)
         self._policy_uid = self.client.apply(self.main_policy())["metadata"]["uid"]
         for daemon in (self.operator, self.agent):
@@ -129,7 +130,7 @@ class Testbed:
         for pause_s in itertools.chain((0.1, 0.2), itertools.repeat(0.5)):
             try:
                 return action()
-            except Unavailable:
+            except RequestError:
                 if time.monotonic() > deadline_s:
                     raise
             time.sleep(pause_s)

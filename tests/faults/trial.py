@@ -8,9 +8,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.faults import injections
-from tests.faults.client import Unavailable
 from tests.faults.convergence import verdict
 from tests.faults.testbed import KINDS, Testbed
+from tools.localcluster.api import RequestError
 
 # A status is written every second, so that the watch sees what the operator believes at any time.
 _BRISK = ("--grace=4s", "--heartbeat=1s", "--resync=2s")
@@ -50,5 +50,5 @@ def _keep_fetching(testbed, is_over):
     for kind in itertools.cycle(KINDS):
         if is_over.wait(_BETWEEN_FETCHES_S):
             return
-        with contextlib.suppress(Unavailable):
+        with contextlib.suppress(RequestError):
             testbed.fetch(kind)

@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import json
-import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -31,9 +30,7 @@ class FaultyApi(ThreadingHTTPServer):
         self.lists_allowed = threading.Event()
         self.lists_allowed.set()
         self.kubeconfig = folder / "faulty-kubeconfig"
-        pki = cluster.folder / "pki"
-        self.tls = ssl.create_default_context(cafile=pki / "ca.crt")
-        self.tls.load_cert_chain(pki / "admin.crt", pki / "admin.key")
+        self.tls = cluster.api.tls
         with cluster.entered():  # The thread, and those that it starts, stay in the namespace.
             super().__init__(("127.0.0.1", 0), _Handler)
             threading.Thread(target=self.serve_forever, daemon=True).start()

@@ -7,7 +7,12 @@ from tests.support.workloads import Workloads
 
 
 @pytest.fixture
-def workloads():
+def root():
+    """Gives the marker `root` to each test that uses it, by way of another fixture too."""
+
+
+@pytest.fixture
+def workloads(root):
     with Workloads() as made:
         yield made
 

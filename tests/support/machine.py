@@ -16,6 +16,10 @@ from tools.promtool import find_promtool
 NOT_ON_THIS_ARCHITECTURE = "not on this architecture: "
 
 
+def _lacks_root():
+    return None if host.has_capability(host.CAP_SYS_ADMIN) else "this test needs root on Linux"
+
+
 def _lacks_bpf():
     if not host.has_capability(host.CAP_SYS_ADMIN):
         return "loading BPF programs needs root on Linux"
@@ -65,6 +69,7 @@ _CHECKS = {
     "kernels": _lacks_kernels,
     "kubelets": _lacks_kubelets,
     "promtool": _lacks_promtool,
+    "root": _lacks_root,
 }
 MARKERS = tuple(_CHECKS)
 

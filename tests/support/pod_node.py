@@ -1,17 +1,15 @@
 """A node with no kubelet: the test writes Pods to a real API server, and makes their cgroups."""
 
 import contextlib
-import http.client
-import json
 import secrets
 import socket
-import ssl
 import threading
 from dataclasses import dataclass, field
 
 from fleetprof_agent.system.api_server import ApiServer
 from fleetprof_agent.targets.pods.feed import PodFeed
 from tests.support.relay import Relay
+from tools.localcluster.api import RequestError
 
 _RBAC = "/apis/rbac.authorization.k8s.io/v1"
 
@@ -67,8 +65,6 @@ class PodNode(contextlib.AbstractContextManager):
         self.account_dir = folder
         self._cluster, self._pods, self._namespaces = cluster, [], set()
         pki = cluster.folder / "pki"
-        self._tls = ssl.create_default_context(cafile=pki / "ca.crt")
-        self._tls.load_cert_chain(pki / "admin.crt", pki / "admin.key")
         (folder / "ca.crt").write_bytes((pki / "ca.crt").read_bytes())
         self._make_account()
         self.renew_token()
@@ -149,11 +145,10 @@ class PodNode(contextlib.AbstractContextManager):
 
     def _call(self, method, url, body):
         kind = "merge-patch+json" if method == "PATCH" else "json"
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1")) as connection:
-            connection.sock = self._tls.wrap_socket(self._connect(), server_hostname="127.0.0.1")
-            data = None if body is None else json.dumps(body)
-            connection.request(method, url, data, {"Content-Type": f"application/{kind}"})
-            answer = json.load(connection.getresponse())
-        failed = answer.get("status") == "Failure" and answer["reason"] != "AlreadyExists"
-        assert not failed, answer["message"]
-        return answer
+        try:
+            headers = {"Content-Type": f"application/{kind}"}
+            return self._cluster.api.request(method, url, body, headers)
+        except RequestError as error:
+            if "AlreadyExists" not in str(error):
+                raise
+        return None

@@ -53,14 +53,12 @@ def wait_for_status(cluster, name, check=lambda status: True, **verdicts):
 
 def events(cluster, name):
     """The policy's Events as (type, reason), oldest first."""
-    arguments = ("get", "events", f"--field-selector=involvedObject.name={name}", "-o", "json")
-    items = json.loads(cluster.kubectl(*arguments).stdout)["items"]
+    items = cluster.api.items("events", "default", fieldSelector=f"involvedObject.name={name}")
     items.sort(key=lambda item: int(item["metadata"]["resourceVersion"]))
     return [(item["type"], item["reason"]) for item in items]
 
 
 def profiling_node(cluster, name):
     """The ProfilingNode, or None until it has a status."""
-    text = cluster.kubectl("get", "pn", name, "--ignore-not-found", "-o", "json").stdout
-    body = json.loads(text or "{}")
+    body = cluster.api.find("pn", name) or {}
     return body if body.get("status", {}).get("measuredAt") else None

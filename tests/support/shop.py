@@ -146,8 +146,7 @@ class Shop:
         return list_pods(self.cluster, "shop", f"app={app},pod-template-hash")
 
     def get(self, kind, name, namespace="shop"):
-        found = self.kubectl("get", kind, name, f"--namespace={namespace}", "--output=json")
-        return json.loads(found.stdout)
+        return self.cluster.get(kind, name, namespace)
 
     def wait_until_healthy(self, name="checkout"):
         return wait_for_status(self.cluster, name, **HEALTHY)

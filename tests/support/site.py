@@ -77,7 +77,7 @@ class Site:
         return self.cluster.kubectl("-n", self.namespace, *arguments, **options).stdout
 
     def get(self, kind, name):
-        return json.loads(self.kubectl("get", kind, name, "-o", "json"))
+        return self.cluster.get(kind, name, self.namespace)
 
     @contextlib.contextmanager
     def watched(self, kind, name, field):

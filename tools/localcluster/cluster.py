@@ -5,7 +5,6 @@ scheduler or kubelet: a Node is an object that `add_node` writes, and nothing co
 """
 
 import contextlib
-import json
 import ssl
 import subprocess
 import tempfile
@@ -13,14 +12,16 @@ import urllib.request
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
+from fleetprof.api.names import API_VERSION
 from tools import host
+from tools.localcluster.api import PORT, Api, Object, unless_absent
 from tools.localcluster.binaries import Binaries, find_binaries
 from tools.localcluster.pki import Authority
 from tools.localcluster.sandbox import Sandbox
 
-API_SERVER_URL = "https://127.0.0.1:6443"
+API_SERVER_URL = f"https://127.0.0.1:{PORT}"
 _ETCD_URL = "http://127.0.0.1:2379"
 SERVICE_RANGE = "10.96.0.0/16"
 _API_SERVER_NAMES = ("IP:127.0.0.1", "IP:10.96.0.1", "DNS:localhost", "DNS:kubernetes.default.svc")
@@ -48,6 +49,10 @@ class Cluster(Sandbox):
     @cached_property
     def binaries(self) -> Binaries:
         return find_binaries()
+
+    @cached_property
+    def api(self) -> Api:
+        return Api(self)
 
     @property
     def kubeconfig(self) -> Path:
@@ -103,9 +108,8 @@ class Cluster(Sandbox):
         argv = self.command([self.binaries.kubectl, *options, *args])
         return host.run(argv, input=input, check=check, timeout_s=170)
 
-    def get(self, kind: str, name: str) -> dict[str, Any]:
-        found: dict[str, Any] = json.loads(self.kubectl("get", kind, name, "-o", "json").stdout)
-        return found
+    def get(self, kind: str, name: str, namespace: str = "default") -> Object:
+        return self.api.get(kind, name, namespace)
 
     def add_node(
         self, name: str, labels: Mapping[str, str] | None = None, ready: bool = True
@@ -119,15 +123,19 @@ class Cluster(Sandbox):
             "status": {"conditions": [condition]},
         }
         # A new Node takes its status as it is created, so no watcher sees it without one.
-        created = self.kubectl("create", "-f", "-", input=json.dumps(node), check=False)
-        if created.returncode:
-            self.kubectl("replace", "--subresource=status", "-f", "-", input=json.dumps(node))
+        if self.api.find("node", name):
+            self.api.request("PUT", f"{self.api.path('node', name)}/status", node)
+        else:
+            self.api.request("POST", self.api.path("node"), node)
 
     def reset(self) -> None:
         """Delete every fleetprof object, node and event."""
-        ours = self.kubectl("api-resources", "--api-group=fleetprof.dev", "-o", "name").stdout
-        kinds = ",".join([*ours.split(), "nodes", "events"])
-        self.kubectl("delete", kinds, "--all", "--all-namespaces", "--wait=false")
+        with unless_absent():
+            for each in self.api.request("GET", f"/apis/{API_VERSION}")["resources"]:
+                if "/" not in each["name"]:
+                    self.api.delete_all(each["name"])
+        for kind in ("nodes", "events"):
+            self.api.delete_all(kind)
 
     def answers(self, url: str, tls: ssl.SSLContext | None = None) -> bool:
         """Whether a GET of `url`, on the cluster's loopback, succeeds."""
@@ -164,7 +172,7 @@ class Cluster(Sandbox):
         pki = self.folder / "pki"
         options = [
             f"--etcd-servers={_ETCD_URL}",
-            "--secure-port=6443",
+            f"--secure-port={PORT}",
             f"--tls-cert-file={pki / 'api-server.crt'}",
             f"--tls-private-key-file={pki / 'api-server.key'}",
             f"--client-ca-file={pki / 'ca.crt'}",
@@ -177,12 +185,10 @@ class Cluster(Sandbox):
             *self._api_server_options(),
         ]
         self.start("api-server", [self.binaries.api_server, *options])
-        tls = ssl.create_default_context(cafile=pki / "ca.crt")
-        tls.load_cert_chain(pki / "admin.crt", pki / "admin.key")
         self.wait_until(
             "api-server",
             lambda: all(
-                self.answers(f"{API_SERVER_URL}{path}", tls)
+                self.answers(f"{API_SERVER_URL}{path}", self.api.tls)
                 for path in ("/readyz", "/api/v1/namespaces/default")
             ),
         )

@@ -4,7 +4,6 @@ The nodes hang on a bridge in the cluster's network namespace, which routes betw
 has no way out. From that namespace, every node, pod and Service can be reached.
 """
 
-import json
 import secrets
 import tempfile
 from collections.abc import Callable
@@ -166,12 +165,10 @@ class KubeletCluster(Cluster):
             raise FleetprofError("\n  ".join([f"{error}\nIts {service} logged:", *tail])) from None
 
     def _takes_pods(self, node: Node) -> bool:
-        found = self.kubectl("get", "node", node.name, "--output=json", check=False)
-        if found.returncode:
+        if not (state := self.api.find("node", node.name)):
             return False
-        state = json.loads(found.stdout)
         conditions = {each["type"]: each["status"] for each in state["status"]["conditions"]}
         return conditions["Ready"] == "True" and not state["spec"].get("taints")
 
     def _has_default_account(self) -> bool:
-        return not self.kubectl("get", "serviceaccount", "default", check=False).returncode
+        return bool(self.api.find("serviceaccount", "default"))

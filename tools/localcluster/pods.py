@@ -19,8 +19,7 @@ Pod = dict[str, Any]
 
 def list_pods(cluster: KubeletCluster, namespace: str, selector: str = "") -> list[Pod]:
     """Those that are not being deleted, in the order of their nodes."""
-    options = [f"--namespace={namespace}", f"--selector={selector}", "--output=json"]
-    found = json.loads(cluster.kubectl("get", "pods", *options).stdout)["items"]
+    found = cluster.api.items("pods", namespace, labelSelector=selector)
     staying = [pod for pod in found if "deletionTimestamp" not in pod["metadata"]]
     return sorted(staying, key=lambda pod: pod["spec"].get("nodeName", ""))
 
@@ -31,8 +30,8 @@ def own_pods(cluster: KubeletCluster, component: str) -> list[Pod]:
 
 
 def leader(cluster: KubeletCluster) -> Pod | None:
-    query = ["lease", "fleetprof-operator", "--output=jsonpath={.spec.holderIdentity}"]
-    holder = cluster.kubectl("get", f"--namespace={NAMESPACE}", *query, check=False).stdout
+    lease = cluster.api.find("lease", "fleetprof-operator", NAMESPACE)
+    holder = lease and lease["spec"].get("holderIdentity")
     replicas = own_pods(cluster, "operator")
     return next((pod for pod in replicas if pod["metadata"]["name"] == holder), None)
 

@@ -220,7 +220,7 @@ print(json.dumps(seen))
 """
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="mounting a tmpfs needs root")
+@pytest.mark.root
 def test_on_a_full_disk_room_is_made_and_the_rest_is_shown_as_lost(tmp_path):
     under = after(f"mount -t tmpfs -o size=256k tmpfs {tmp_path}")
     argv = [*under, sys.executable, "-c", ON_A_FULL_DISK, tmp_path]

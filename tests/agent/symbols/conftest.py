@@ -6,7 +6,6 @@ import pytest
 from fleetprof_agent.process.mappings import BinaryCache
 from fleetprof_agent.symbols.symbolizer import Symbolizer
 from tests.support.puppet import Puppet, compile_puppet
-from tools import host
 
 
 @pytest.fixture(scope="session")
@@ -20,12 +19,6 @@ def built_puppet(tmp_path_factory):
 def app(built_puppet, tmp_path):
     """A copy of its own, which the test may delete or change."""
     return shutil.copy(built_puppet, tmp_path / "app")
-
-
-@pytest.fixture
-def root():
-    if not host.has_capability(host.CAP_SYS_ADMIN):
-        pytest.skip("map_files, mount namespaces and kallsyms need root")
 
 
 @pytest.fixture
