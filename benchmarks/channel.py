@@ -21,8 +21,8 @@ from fleetprof.api.protocol import DEFAULT_AUDIENCE
 from fleetprof.daemon.address import Address
 from fleetprof_agent.control import link
 from fleetprof_agent.control.trust import TlsOptions, Trust
+from fleetprof_client.kube.credentials import Credentials
 from fleetprof_operator.kube.client import Kube
-from fleetprof_operator.kube.credentials import Credentials
 from fleetprof_operator.metrics import Metrics
 from tools.localcluster.cluster import Cluster
 from tools.waiting import wait_for

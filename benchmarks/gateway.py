@@ -8,6 +8,7 @@ answers on its control loop show how long that loop is kept waiting.
 import asyncio
 import contextlib
 import os
+import ssl
 import statistics
 import sys
 import threading
@@ -23,8 +24,8 @@ from benchmarks.bench import Row, print_table, process_cpu_ns, resident_bytes
 from fleetprof.api import agent_pb2, profile_request, protocol, reply
 from fleetprof.api.agent_pb2 import AgentMessage, UploadPart
 from fleetprof.errors import FleetprofError
+from fleetprof_client.kube.credentials import Credentials
 from fleetprof_operator.kube.client import NODES, Kube
-from fleetprof_operator.kube.credentials import Credentials
 from fleetprof_operator.metrics import Metrics
 from tools.localcluster import gateway
 from tools.localcluster.cluster import API_SERVER_URL, Cluster
@@ -90,7 +91,9 @@ def _fetch(cluster: Cluster) -> Iterator[reply.Event]:
     asyncio.run(_create(cluster, profile_request.requests_path(gateway.NAMESPACE), [body]))
     found = profile_request.Gateway(gateway.NAMESPACE, gateway.SERVICE)
     url = API_SERVER_URL + found.redeem_path(gateway.NAMESPACE, "all")
-    tls = Credentials(str(cluster.kubeconfig)).load().as_ssl_context()
+    pki = cluster.folder / "pki"
+    tls = ssl.create_default_context(cafile=pki / "ca.crt")
+    tls.load_cert_chain(pki / "admin.crt", pki / "admin.key")
     opener = urllib.request.build_opener(
         urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
     )

@@ -10,8 +10,8 @@ from benchmarks.bench import Row
 from benchmarks.fleet.stage import Stage
 from benchmarks.fleet.trial import Trial
 from fleetprof.daemon.descriptors import allow_many_descriptors
+from fleetprof_client.kube.credentials import Credentials
 from fleetprof_operator.kube.client import Kube
-from fleetprof_operator.kube.credentials import Credentials
 from fleetprof_operator.metrics import Metrics
 from tools.localcluster.cluster import Cluster
 

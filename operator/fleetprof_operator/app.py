@@ -25,6 +25,7 @@ from fleetprof_operator.kube.election import Election
 from fleetprof_operator.metrics import Metrics
 from fleetprof_operator.options import Options
 from fleetprof_operator.state.fleet import Fleet
+from fleetprof_operator.status.policy_metrics import PolicyMetrics
 from fleetprof_operator.term import Term, check_access
 
 __all__ = ["Options", "run"]
@@ -52,6 +53,7 @@ class _Operator:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._metrics = Metrics()
+        self._by_policy = PolicyMetrics(self._metrics.registry)
         self._audit = Audit(self._metrics.registry)
         self._term: Term | None = None
         self._election: Election | None = None
@@ -144,7 +146,7 @@ class _Operator:
 
     async def _lead(self, server: ControlServer, news: str, fields: dict[str, str]) -> None:
         kube = Kube(self._options.credentials, self._metrics, may_write=self._leads)
-        term = self._term = Term(self._options, self._metrics)
+        term = self._term = Term(self._options, self._metrics, self._by_policy)
         self._metrics.terms.inc()
         server.lead(term.fleet)
         try:
@@ -162,7 +164,7 @@ class _Operator:
             server.stand_by(None)
             self._term = None
             # What it last knew of the policies would go on firing their alerts.
-            self._metrics.by_policy.choose(self._fleet())
+            self._by_policy.choose(self._fleet())
             self._metrics.conditions.clear()
             await kube.close()
 

@@ -3,7 +3,6 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from fleetprof import __version__
-from fleetprof_operator.status.policy_metrics import PolicyMetrics
 
 _PREFIX = "fleetprof_operator"
 
@@ -19,8 +18,6 @@ class Metrics:
         self.conditions = self._gauge(
             "policy_conditions", "Policies by the status of each condition.", "type", "status"
         )
-        self.by_policy = PolicyMetrics()
-        self.registry.register(self.by_policy)
         self.reports = self._counter("reports", "Reports received.")
         self.assignments = self._counter("assignments", "Assignments sent.")
         self.streams_ended = self._counter(

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 
 from fleetprof.api.caps import Caps
 from fleetprof.daemon.address import Address
-from fleetprof_operator.channel.options import ChannelOptions, LeaseOptions
+from fleetprof_client.kube.credentials import Credentials
+from fleetprof_operator.channel.options import ChannelOptions
 from fleetprof_operator.fetch.options import FetchOptions
-from fleetprof_operator.kube.credentials import Credentials
+from fleetprof_operator.kube.options import LeaseOptions
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,14 @@ from fleetprof_operator.options import Options
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.sources import Sources
 from fleetprof_operator.status.node_writer import NodeWriter
+from fleetprof_operator.status.policy_metrics import PolicyMetrics
 from fleetprof_operator.status.policy_writer import PolicyWriter
 
 
 class Term:
-    def __init__(self, options: Options, metrics: Metrics) -> None:
+    def __init__(self, options: Options, metrics: Metrics, by_policy: PolicyMetrics) -> None:
         self._options = options
-        self._metrics = metrics
+        self._metrics, self._by_policy = metrics, by_policy
         self.fleet = Fleet(options.grace_s, options.caps)
         self._sources = Sources(self.fleet, options.credentials, metrics, options.agent_daemon_set)
         self.watches = self._sources.watches
@@ -35,7 +36,7 @@ class Term:
     async def run(self, kube: Kube, take_back_signals: Callable[[], None]) -> None:
         options, fleet, metrics = self._options, self.fleet, self._metrics
         policy_writer = PolicyWriter(
-            fleet, self._sources.observe_policy, kube, metrics, options.heartbeat_s
+            fleet, self._sources.observe_policy, kube, metrics, self._by_policy, options.heartbeat_s
         )
         node_writer = NodeWriter(fleet, kube, metrics, options.heartbeat_s)
         async with asyncio.TaskGroup() as group:

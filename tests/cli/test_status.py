@@ -139,7 +139,7 @@ def test_a_closed_pipe_keeps_the_exit_code(fleet):
 
 
 def test_a_list_comes_in_pages(fleet, monkeypatch):
-    monkeypatch.setattr(client, "PAGE", 3)
+    monkeypatch.setattr(client, "PAGE_SIZE", 3)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with fleet.entered():
         pages = list(client.Cluster(str(fleet.kubeconfig), None).pages("profilingpolicies"))

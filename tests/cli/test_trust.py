@@ -14,8 +14,8 @@ import pytest
 from fleetprof.errors import FleetprofError
 from fleetprof_agent.system.api_server import ApiServer
 from fleetprof_client.kube.cluster import Cluster
+from fleetprof_client.kube.credentials import Credentials
 from fleetprof_operator.kube.client import POLICIES, Kube
-from fleetprof_operator.kube.credentials import Credentials
 from fleetprof_operator.metrics import Metrics
 from tests.support.front import Certificate, proxy_to, tls_front
 from tests.support.operator import Operator

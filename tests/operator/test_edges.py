@@ -5,11 +5,11 @@ import asyncio
 import pytest
 
 from fleetprof.errors import BadInputError
+from fleetprof_client.kube.credentials import Credentials
 from fleetprof_operator.kube import cache as mirror
-from fleetprof_operator.kube.client import NODES
-from fleetprof_operator.kube.credentials import Credentials
+from fleetprof_operator.kube.client import NODES, log_in
 from fleetprof_operator.status.changes import heartbeat_after
-from fleetprof_operator.status.events import Allowance
+from fleetprof_operator.status.events import event_limits
 from tests.support.faulty_api import write_kubeconfig
 
 
@@ -68,25 +68,25 @@ def test_a_list_overrules_the_copy_after_etcd_is_restored(mirrored):
 def test_a_broken_kubeconfig_is_named_in_one_line(tmp_path, text):
     (tmp_path / "config").write_text(text)
     with pytest.raises(BadInputError, match=r"^cannot use the kubeconfig .*/config: [^\n]+$"):
-        Credentials(str(tmp_path / "config")).load()
+        log_in(Credentials(str(tmp_path / "config")))
 
 
 def test_kubeconfig_and_context_are_honoured(tmp_path, monkeypatch):
     path = write_kubeconfig(tmp_path / "config", "https://127.0.0.1:1/", "secret")
     monkeypatch.setenv("KUBECONFIG", f"{tmp_path / 'absent'}:{path}")
-    info = Credentials().load()
-    assert (info.server, info.as_http_headers()) == (
+    login = log_in(Credentials())
+    assert (login.server, login.headers["Authorization"]) == (
         "https://127.0.0.1:1",
-        {"Authorization": "Bearer secret"},
+        "Bearer secret",
     )
     with pytest.raises(BadInputError, match="staging"):
-        Credentials(context="staging").load()
+        log_in(Credentials(context="staging"))
 
 
 def test_events_come_in_a_burst_and_then_one_a_minute():
-    allowance = Allowance(0)
-    assert sum(allowance.take(0) for _ in range(100)) == 25
-    assert sum(allowance.take(second) for second in range(1, 631)) == 10
+    limit = event_limits()["policy"]
+    assert sum(limit.take(0) for _ in range(100)) == 25
+    assert sum(limit.take(second) for second in range(1, 631)) == 10
 
 
 def test_heartbeats_are_spread_over_the_fifth_minute():

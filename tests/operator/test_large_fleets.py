@@ -169,7 +169,9 @@ def test_what_is_urgent_goes_ahead_of_a_backlog_and_does_not_starve_it():
 
 def test_an_edit_and_then_trouble_go_ahead_of_other_policies_but_trouble_once_in_a_round():
     sim = SimulatedFleet("a")
-    writer = policy_writer.PolicyWriter(sim.fleet, None, None, Metrics(), heartbeat_s=300)
+    metrics = Metrics()
+    by_policy = policy_writer.PolicyMetrics(metrics.registry)
+    writer = policy_writer.PolicyWriter(sim.fleet, None, None, metrics, by_policy, heartbeat_s=300)
     visited = []
 
     async def visit(uid):

@@ -8,7 +8,7 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from fleetprof_operator.metrics import Metrics
-from fleetprof_operator.status.policy_metrics import MAX_POLICIES
+from fleetprof_operator.status.policy_metrics import MAX_POLICIES, PolicyMetrics
 from fleetprof_operator.status.policy_status import policy_status
 from tests.support.overviews import slowed, stepped_down
 from tests.support.scripted_agent import breach, measurement
@@ -19,9 +19,15 @@ from tools.promtool import find_promtool
 ALERTS = Path(__file__).parents[2] / "examples" / "alerts"
 
 
+class AllMetrics(Metrics):
+    def __init__(self):
+        super().__init__()
+        self.by_policy = PolicyMetrics(self.registry)
+
+
 def scrape(simulated, metrics=None):
     """After one sweep: each policy's series by name, then by the values of its other labels."""
-    metrics, fleet, now = metrics or Metrics(), simulated.fleet, simulated.now
+    metrics, fleet, now = metrics or AllMetrics(), simulated.fleet, simulated.now
     metrics.by_policy.choose(fleet)
     for uid, policy in fleet.policies.items():
         metrics.by_policy.observe(fleet, policy, policy_status(fleet, uid, now), now.s)
@@ -83,7 +89,7 @@ def test_more_nodes_make_no_more_series_and_hide_no_slowdown():
 
 @pytest.mark.parametrize("cause", [lambda fleet: fleet.wait(31), lambda fleet: fleet.apply()])
 def test_a_figure_that_is_stale_or_of_an_old_generation_has_no_series(cause):
-    fleet, metrics = SimulatedFleet("a"), Metrics()
+    fleet, metrics = SimulatedFleet("a"), AllMetrics()
     fleet.apply()
     fleet.report("a", measurement=slowed(0.001))
     assert sum(key.startswith("worst_") for key in scrape(fleet, metrics)["p"]) == 3
@@ -101,7 +107,7 @@ def test_an_agent_cannot_make_up_label_values():
 
 
 def test_only_the_oldest_policies_have_series_and_a_deleted_one_makes_room():
-    fleet, metrics = SimulatedFleet(), Metrics()
+    fleet, metrics = SimulatedFleet(), AllMetrics()
     names = [f"{'p' * 240}-{999 - number}" for number in range(MAX_POLICIES)]
     for name in (*names, "next", "last"):
         fleet.apply(name)

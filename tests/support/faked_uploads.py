@@ -7,9 +7,9 @@ from types import SimpleNamespace
 from fleetprof.api import reply
 from fleetprof.api.agent_pb2 import Host, Report
 from fleetprof.api.profile_request import FORGERY
+from fleetprof_operator.channel import uploads
 from fleetprof_operator.channel.gate import Gate, Pass
 from fleetprof_operator.channel.refusals import RefusalLog
-from fleetprof_operator.fetch import uploads
 from fleetprof_operator.fetch.records import Records
 from fleetprof_operator.fetch.relay import Relay
 from fleetprof_operator.fetch.scope import Scope

@@ -82,8 +82,8 @@ def command(
     resync_s = seconds("--resync", resync, "5m")
 
     # The Kubernetes libraries are slow to import, and neither --help nor a bad flag needs them.
+    from fleetprof_client.kube.credentials import Credentials
     from fleetprof_operator.app import Options, run
-    from fleetprof_operator.kube.credentials import Credentials
 
     configure_logging(log_level, log_format)
     credentials = Credentials(kubeconfig, context)

@@ -13,7 +13,8 @@ from fleetprof.api.values import Text
 from fleetprof.daemon.address import Address, parse_address, parse_loopback_address
 from fleetprof.errors import BadInputError
 from fleetprof_cli.options.daemon import Command, seconds
-from fleetprof_operator.channel.options import ChannelOptions, LeaseOptions
+from fleetprof_operator.channel.options import ChannelOptions
+from fleetprof_operator.kube.options import LeaseOptions
 
 _PATH = click.Path(path_type=Path)
 

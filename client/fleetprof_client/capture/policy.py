@@ -17,10 +17,11 @@ from fleetprof.api.protocol import State
 from fleetprof.api.status import Condition, PolicyStatus
 from fleetprof.errors import FleetprofError
 from fleetprof.kube.errors import ApiError
+from fleetprof.kube.list_watch import Body
 from fleetprof.profiles.model import ProfileKind
 from fleetprof.verdict.conditions import READY
 from fleetprof_client.capture.workload import Workload
-from fleetprof_client.kube.cluster import Access, Body, Cluster
+from fleetprof_client.kube.cluster import Access, Cluster
 from fleetprof_client.overview.objects import label_of, read_policy, reference
 
 LABEL = f"{names.GROUP}/capture"

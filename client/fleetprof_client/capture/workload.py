@@ -7,8 +7,9 @@ from fleetprof.api.spec_model import nearest
 from fleetprof.api.values import show
 from fleetprof.errors import BadInputError, FleetprofError
 from fleetprof.kube.errors import ApiError
+from fleetprof.kube.list_watch import Body
 from fleetprof.profiles.coverage import some_names
-from fleetprof_client.kube.cluster import Access, Body, Cluster
+from fleetprof_client.kube.cluster import Access, Cluster
 
 _GROUPS = {"Pod": "", "Job": "batch"}
 _OPERATORS = {

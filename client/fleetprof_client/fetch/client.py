@@ -58,7 +58,7 @@ class Client:
         headers = {api.SECRET_HEADER: secret, "Accept": "*/*"}
         deadline_s = time.monotonic() + _PATIENCE_S
         while True:
-            with self._cluster.open("POST", path, b"", headers) as response:
+            with self._cluster.open("POST", path, None, headers) as response:
                 if response.status == HTTPStatus.OK:
                     yield from read_reply(lambda length: _read(response, length))
                     return

@@ -11,6 +11,7 @@ from fleetprof.api.values import show
 from fleetprof.errors import BadInputError
 from fleetprof.escaping import printable
 from fleetprof.kube.errors import ApiError
+from fleetprof.kube.list_watch import Body
 from fleetprof.profiles.coverage import some_names
 from fleetprof.profiles.model import Profile, ProfileKind
 from fleetprof_cli.options.cluster import PolicyName
@@ -19,7 +20,7 @@ from fleetprof_client.fetch.client import Client
 from fleetprof_client.fetch.gathering import gather
 from fleetprof_client.fetch.query import Query
 from fleetprof_client.fetch.spelling import Spelling
-from fleetprof_client.kube.cluster import Access, Body, Cluster
+from fleetprof_client.kube.cluster import Access, Cluster
 from fleetprof_client.overview.objects import label_of, reference
 
 _MAX_HELD = 1000

@@ -17,10 +17,11 @@ from fleetprof.api.values import show
 from fleetprof.api.workloads import workload_of
 from fleetprof.errors import BadInputError
 from fleetprof.kube.errors import ApiError
+from fleetprof.kube.list_watch import Body
 from fleetprof.profiles.coverage import Coverage
 from fleetprof.profiles.model import Pod, Profile
 from fleetprof_client.fetch.query import Query
-from fleetprof_client.kube.cluster import Access, Body, Cluster
+from fleetprof_client.kube.cluster import Access, Cluster
 
 _MAX_SUGGESTED = 1000
 _PAGE, _MAX_PAGES = 500, 4

@@ -1,6 +1,11 @@
-"""Talks to the API server, and puts each failure into one line with its remedy."""
+"""The command's requests to the API server, with each failure as one line and its remedy.
+
+They are sent by the `kubernetes` package's REST layer, and objects stay plain JSON. After a 401 the
+command logs in again once, since tokens expire, and it gives a busy server a few seconds.
+"""
 
 import contextlib
+import functools
 import json
 import ssl
 import threading
@@ -11,21 +16,25 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
 import urllib3
-from kubernetes import client
+from kubernetes.client import ApiException, Configuration
+from kubernetes.client.rest import RESTClientObject
 
-from fleetprof import __version__
 from fleetprof.api.names import API_VERSION, GROUP
-from fleetprof.kube.errors import ApiError
+from fleetprof.kube.errors import ApiError, message_in
+from fleetprof.kube.list_watch import (
+    PAGE_SIZE,
+    WATCH,
+    Body,
+    Query,
+    Transport,
+    read_event,
+    run_blocking,
+)
 from fleetprof.kube.trust import trust_as_kubectl
-from fleetprof_client.kube.kubeconfig import default_namespace, load_configuration, one_line
+from fleetprof_client.kube.credentials import Credentials, Login, one_line
 
-Body = dict[str, Any]
-
-PAGE = 250
 _CONNECT_S = 5
 _READ_S = 30
-_WATCH_S = 45
-"""The server ends each watch after this long, so a longer silence means a dead connection."""
 _TRIES_WHEN_BUSY = 4
 _METHODS = {"get": "GET", "list": "GET", "create": "POST", "delete": "DELETE"}
 
@@ -61,60 +70,35 @@ class Access(NamedTuple):
         return f"{root}{scope}/{resource}{name}{slash}{part}"
 
 
-class _Login(NamedTuple):
-    server: str
-    pool: urllib3.PoolManager
-    headers: dict[str, str]
-
-
 class Cluster:
     def __init__(self, kubeconfig: str | None, context: str | None) -> None:
-        self._source = kubeconfig, context
+        self._credentials = Credentials(kubeconfig, context)
         self._logging_in = threading.Lock()
-        self._login = self._log_in()
+        self._session = self._log_in()
+        self.transport = Transport.blocking(self._page, self._watch, time.sleep)
+        """For fleetprof's own kinds."""
 
     def default_namespace(self) -> str:
-        return default_namespace(*self._source)
+        return self._credentials.default_namespace()
 
     def pages(self, plural: str, namespace: str = "") -> Iterator[Page]:
         """Every object as of one moment."""
-        query = {"limit": str(PAGE)}
-        while True:
-            with self._get(plural, namespace, "list", query, _READ_S) as response:
-                page = json.loads(response.read())
-                items, metadata = page["items"] or [], page["metadata"]
-                version = metadata["resourceVersion"]
-            yield Page(items, version)
-            if not metadata.get("continue"):
-                return
-            query["continue"] = metadata["continue"]
 
-    def watch(
-        self, plural: str, resource_version: str, namespace: str = ""
-    ) -> Iterator[tuple[str, Body]]:
-        """Each change as its type and object, until the server ends the watch."""
-        query = {
-            "watch": "true",
-            "resourceVersion": resource_version,
-            "allowWatchBookmarks": "true",
-            "timeoutSeconds": str(_WATCH_S),
-        }
-        with self._get(plural, namespace, "watch", query, _WATCH_S + _CONNECT_S) as response:
-            rest = b""
-            while data := response.read1(1 << 16):
-                *lines, rest = (rest + data).split(b"\n")
-                for event in map(json.loads, filter(None, lines)):
-                    body = event["object"]
-                    if event["type"] == "ERROR":
-                        raise self._refusal(plural, "watch", body["code"], body.get("message"))
-                    yield event["type"], body
+        async def read() -> list[Page]:
+            pages = self.transport.pages(
+                Access("list", plural, namespace).path, {"limit": PAGE_SIZE}
+            )
+            return [
+                Page(each["items"], each["metadata"]["resourceVersion"]) async for each in pages
+            ]
+
+        yield from run_blocking(read())
 
     def call(self, access: Access, body: Body | None = None, **query: str) -> Body:
         """Gets, lists, creates or deletes. An ApiError has the server's own words."""
-        content = None if body is None else json.dumps(body).encode()
         path = f"{access.path}?{urlencode(query)}"
         headers = {"Content-Type": "application/json"}
-        with self.open(_METHODS[access.verb], path, content, headers) as response:
+        with self.open(_METHODS[access.verb], path, body, headers) as response:
             if response.status >= HTTPStatus.MULTIPLE_CHOICES:
                 raise self.error_in(response, f"cannot {access}")
             return dict(json.loads(response.read()))
@@ -131,15 +115,15 @@ class Cluster:
         self,
         method: str,
         path: str,
-        content: bytes | None = None,
+        body: Body | None = None,
         headers: dict[str, str] | None = None,
         read_s: float = _READ_S,
     ) -> Iterator[urllib3.BaseHTTPResponse]:
         """The response, whatever its status. A failure to read it is an ApiError too."""
         try:
-            with self._answer(method, path, content, headers or {}, read_s) as response:
+            with self._answer(method, path, body, headers or {}, read_s) as response:
                 yield response
-        except (urllib3.exceptions.HTTPError, OSError) as error:
+        except (urllib3.exceptions.HTTPError, OSError, ApiException) as error:
             raise ApiError(
                 f"cannot reach the API server at {self._server}: {cause_of(error)}"
             ) from error
@@ -151,65 +135,73 @@ class Cluster:
 
     def error_in(self, response: urllib3.BaseHTTPResponse, lead: str) -> ApiError:
         if response.status == HTTPStatus.UNAUTHORIZED:
-            return self._refusal("", "", response.status, None)
-        said = one_line(str(_message_in(response) or f"status {response.status}"))
+            return self._refusal("", "", response.status, b"")
+        said = one_line(message_in(response.read(1 << 16)) or f"status {response.status}")
         return ApiError(f"{lead}: {said}", response.status)
 
-    def _log_in(self) -> _Login:
-        found: Any = load_configuration(*self._source)
-        headers = {"Accept": "application/json", "User-Agent": f"fleetprof/{__version__}"}
-        # The client has kept the header under either name, depending on its release.
-        if token := found.api_key.get("BearerToken") or found.api_key.get("authorization"):
-            headers["Authorization"] = token.strip()
-        if not found.verify_ssl:  # The kubeconfig asks for this.
+    def _log_in(self) -> tuple[Login, Any]:
+        settings = Configuration(retries=False)  # Nor does urllib3 then follow a redirect.
+        login = self._credentials.log_in(settings, "fleetprof")
+        if not settings.verify_ssl:  # The kubeconfig asks for this.
             urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
-        library: Any = client
         try:
-            pool = library.ApiClient(found).rest_client.pool_manager
-            # The client has no setting for a context, and would leave it to urllib3.
-            context = trust_as_kubectl(ssl.create_default_context(cafile=found.ssl_ca_cert))
-            context.check_hostname = bool(found.verify_ssl)
-            pool.connection_pool_kw["ssl_context"] = context
+            rest = RESTClientObject(settings)
+            # The package has no setting for a context, and would leave it to urllib3.
+            context = trust_as_kubectl(ssl.create_default_context(cafile=settings.ssl_ca_cert))
+            context.check_hostname = bool(settings.verify_ssl)
+            rest.pool_manager.connection_pool_kw["ssl_context"] = context
         except ImportError as error:
             raise ApiError("for a SOCKS proxy, run pip install PySocks") from error
         except (OSError, ValueError) as error:
             raise ApiError(f"cannot set up a connection: {one_line(str(error))}") from error
-        return _Login(found.host.rstrip("/"), pool, headers)
+        return login, rest
+
+    def _page(self, path: str, query: Query) -> Body:
+        with self._get(path, "list", query, _READ_S) as response:
+            page = json.loads(response.read())
+            return {"items": page["items"], "metadata": page["metadata"]}
+
+    @contextlib.contextmanager
+    def _watch(self, path: str, query: Query) -> Iterator[Iterator[Body]]:
+        def events() -> Iterator[Body]:
+            rest, refusal = b"", functools.partial(self._refusal, path, "watch")
+            while data := response.read1(1 << 16):
+                *lines, rest = (rest + data).split(b"\n")
+                yield from (read_event(line, refusal) for line in lines if line)
+
+        # The server ends the watch in time, so a longer silence means a dead connection.
+        read_s = query["timeoutSeconds"] + _CONNECT_S
+        with self._get(path, "watch", {**query, **WATCH}, read_s) as response:
+            yield events()
 
     @contextlib.contextmanager
     def _get(
-        self, plural: str, namespace: str, verb: str, query: dict[str, str], read_s: float
+        self, path: str, verb: str, query: Query, read_s: float
     ) -> Iterator[urllib3.BaseHTTPResponse]:
-        scope = f"namespaces/{quote(namespace, safe='')}/" if namespace else ""
-        path = f"/apis/{API_VERSION}/{scope}{plural}?{urlencode(query)}"
         headers = {"Accept-Encoding": "gzip"} if verb == "list" else {}
-        with self.open("GET", path, None, headers, read_s) as response:
+        with self.open("GET", f"{path}?{urlencode(query)}", None, headers, read_s) as response:
             if response.status != HTTPStatus.OK:
-                raise self._refusal(plural, verb, response.status, _message_in(response))
+                raise self._refusal(path, verb, response.status, response.read(1 << 16))
             yield response
 
     def _answer(
-        self, method: str, path: str, content: bytes | None, headers: dict[str, str], read_s: float
+        self, method: str, path: str, body: Body | None, headers: dict[str, str], read_s: float
     ) -> urllib3.BaseHTTPResponse:
-        """Logs in again once after a 401, since tokens expire, and gives a busy server time."""
         busy, renewed = 0, False
         while True:
-            login = self._login
-            response = login.pool.request(
+            login, rest = session = self._session
+            response: urllib3.BaseHTTPResponse = rest.request(
                 method,
                 login.server + path,
-                body=content,
-                headers=login.headers | headers,
-                timeout=urllib3.Timeout(connect=_CONNECT_S, read=read_s),
-                retries=False,
-                redirect=False,
-                preload_content=False,
-            )
+                login.headers | headers,
+                body,
+                _request_timeout=(_CONNECT_S, read_s),
+            ).response
             if response.status == HTTPStatus.UNAUTHORIZED and not renewed:
                 renewed = True
                 with self._logging_in:
-                    if self._login is login:
-                        self._login = self._log_in()
+                    if self._session is session:
+                        self._session = self._log_in()
             elif response.status == HTTPStatus.TOO_MANY_REQUESTS and busy < _TRIES_WHEN_BUSY:
                 busy += 1
                 time.sleep(1)
@@ -219,10 +211,10 @@ class Cluster:
 
     @property
     def _server(self) -> str:
-        return one_line(self._login.server)
+        return one_line(self._session[0].server)
 
-    def _refusal(self, plural: str, verb: str, status: int, message: object) -> ApiError:
-        said = one_line(str(message or "no reason given"))
+    def _refusal(self, path: str, verb: str, status: int, content: bytes) -> ApiError:
+        plural, said = path.rpartition("/")[2], one_line(message_in(content) or "no reason given")
         explanations: dict[int, str] = {
             HTTPStatus.NOT_FOUND: f"fleetprof's CRDs are not installed at {self._server}: it has "
             f"no {plural}. Check the context, or run kubectl apply --server-side -f crds/",
@@ -235,16 +227,10 @@ class Cluster:
         return ApiError(explanations.get(status, other), status)
 
 
-def _message_in(response: urllib3.BaseHTTPResponse) -> object:
-    text = response.read(1 << 16)
-    try:
-        return json.loads(text)["message"]
-    except (ValueError, KeyError, TypeError):
-        return text[:200].decode(errors="replace")
-
-
 def cause_of(error: BaseException) -> str:
     """The innermost error, since urllib3's own begin with the address of an object."""
+    if isinstance(error, ApiException):  # The package's wrapping of an error of TLS.
+        error = error.__context__ or error
     if isinstance(error, urllib3.exceptions.ProtocolError):
         return "the connection was lost"
     while inner := error.__cause__ or next(

@@ -1,15 +1,14 @@
 """The cluster's policies and ProfilingNodes: listed once, and kept current if asked.
 
-One thread for each kind watches from where its list ended. After any failure it lists again, and
-so learns of what was deleted meanwhile. Until then the overview is of the last list, and ages.
+Each kind is followed in a thread of its own. After a failure the overview is of the last list, and
+ages.
 """
 
 import threading
-import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from http import HTTPStatus
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from fleetprof.api.names import (
     NODE_PLURAL,
@@ -20,93 +19,73 @@ from fleetprof.api.names import (
 )
 from fleetprof.api.spec_model import nearest
 from fleetprof.api.values import show
+from fleetprof.daemon.backoff import Backoff
 from fleetprof.errors import BadInputError, FleetprofError
 from fleetprof.kube.errors import ApiError
+from fleetprof.kube.list_watch import Body, ListWatch, run_blocking
 from fleetprof_cli.options.cluster import PolicyName
-from fleetprof_client.kube.cluster import Body, Cluster
+from fleetprof_client.kube.cluster import Access, Cluster
 from fleetprof_client.overview.judge import overview_of
 from fleetprof_client.overview.model import Overview
 from fleetprof_client.overview.objects import Node, Policy, label_of, read_node, read_policy
 
-_FIRST_PAUSE_S = 0.5
-_LONGEST_PAUSE_S = 5.0
-
 T = TypeVar("T")
 
 
-class _Kind(Generic[T]):
+class _Collection(ListWatch[T]):
+    watch_s = (45, 45)
+
     def __init__(
         self,
         cluster: Cluster,
         plural: str,
         namespace: str,
         read: Callable[[Body], T],
-        news: threading.Event,
+        changed: threading.Event,
     ) -> None:
-        self._cluster, self._plural, self._read, self._news = cluster, plural, read, news
-        self._namespace = namespace
+        """Makes the first list."""
+        super().__init__(cluster.transport, Access("list", plural, namespace).path, Backoff(1, 5))
+        self._read, self._changed, self._is_first_watch = read, changed, True
         self.problem: str | None = None
         self.fatal: Exception | None = None
-        self._list()
+        run_blocking(self.list())
 
-    def _list(self) -> None:
-        objects = {}
-        for page in self._cluster.pages(self._plural, self._namespace):
-            objects.update({_key(body): self._read(body) for body in page.items})
-            self._version = page.resource_version
-        self.objects: dict[str, T] = objects
+    def read(self, body: Body) -> T:
+        return self._read(body)
 
-    def follow(self) -> None:
-        pause_s, listed, first = _FIRST_PAUSE_S, True, True
-        while True:
-            try:
-                if not listed:
-                    self._list()
-                    listed, self.problem = True, None
-                    self._news.set()
-                self._watch()
-                pause_s = _FIRST_PAUSE_S
-            except FleetprofError as error:
-                status = error.status if isinstance(error, ApiError) else None
-                # Later on, a server that is starting refuses everyone until it has read its roles.
-                if first and status == HTTPStatus.FORBIDDEN:
-                    self.fatal = error
-                elif status != HTTPStatus.GONE:
-                    self.problem = str(error)
-                listed, pause_s = False, min(2 * pause_s, _LONGEST_PAUSE_S)
-            except Exception as error:  # A dead thread must not leave a view that looks live.
-                self.fatal = error
-            self._news.set()
-            if self.fatal:
-                return
-            first = False
-            time.sleep(pause_s)
+    def on_list(self) -> None:
+        self.problem = None
+        self._changed.set()
 
-    def _watch(self) -> None:
-        for type, body in self._cluster.watch(self._plural, self._version, self._namespace):
-            metadata = body["metadata"]
-            self._version = metadata["resourceVersion"]
-            if type == "BOOKMARK":
-                continue
-            if type == "DELETED":
-                self.objects.pop(_key(body), None)
-            else:
-                self.objects[_key(body)] = self._read(body)
-            self._news.set()
+    def on_watch(self) -> None:
+        self._is_first_watch = False
+
+    def on_change(self, old: T | None, new: T | None) -> None:
+        self._changed.set()
+
+    def on_pause(self, failure: Exception | None) -> None:
+        # Later on, a server that is starting refuses everyone until it has read its roles.
+        is_refused = isinstance(failure, ApiError) and failure.status == HTTPStatus.FORBIDDEN
+        if isinstance(failure, FleetprofError) and not (is_refused and self._is_first_watch):
+            self.problem = str(failure)
+        elif failure is not None:
+            self.fatal, self.is_stopped = failure, True
+        self._is_first_watch = False
+        self._changed.set()
 
 
 class Feed:
     def __init__(self, cluster: Cluster, only: PolicyName | None, namespace: str | None) -> None:
         """Raises BadInputError where there is no policy named `only`."""
         self._cluster = cluster
-        self._news = threading.Event()
-        self._policies: list[_Kind[Policy]] = []
-        self._nodes: _Kind[Node] | None = None
+        self._changed = threading.Event()
+        self._policies: list[_Collection[Policy]] = []
+        self._nodes: _Collection[Node] | None = None
         self._only: str | None = None
         self._unseen = ""
         is_tenant = self._list_all(namespace) if only is None else self._list_one(only)
         try:
-            self._nodes = _Kind(cluster, NODE_PLURAL, "", self._read_node, self._news)
+            self._nodes = _Collection(cluster, NODE_PLURAL, "", self._read_node, self._changed)
         except ApiError as error:
             # A policy's own status has its worst nodes, which is all that a tenant may see.
             if not is_tenant or error.status != HTTPStatus.FORBIDDEN:
@@ -118,10 +97,12 @@ class Feed:
     def _add(self, plural: str, namespace: str = "") -> ApiError | None:
         """Returns the error where the user may not list these, or the cluster has no such kind."""
         try:
-            self._policies.append(_Kind(self._cluster, plural, namespace, read_policy, self._news))
+            self._policies.append(
+                _Collection(self._cluster, plural, namespace, read_policy, self._changed)
+            )
         except ApiError as error:
-            is_older = error.status == HTTPStatus.NOT_FOUND and plural == POD_POLICY_PLURAL
-            if error.status != HTTPStatus.FORBIDDEN and not is_older:
+            lacks_crd = error.status == HTTPStatus.NOT_FOUND and plural == POD_POLICY_PLURAL
+            if error.status != HTTPStatus.FORBIDDEN and not lacks_crd:
                 raise
             return error
         return None
@@ -167,33 +148,31 @@ class Feed:
         return bool(namespace)
 
     @property
-    def _kinds(self) -> list[_Kind[Policy] | _Kind[Node]]:
+    def _collections(self) -> list[_Collection[Policy] | _Collection[Node]]:
         return [*self._policies, *filter(None, [self._nodes])]
 
     def follow(self) -> None:
-        for kind in self._kinds:
-            threading.Thread(target=kind.follow, daemon=True).start()
+        for each in self._collections:
+            threading.Thread(
+                target=run_blocking, args=(each.run(is_listed=True),), daemon=True
+            ).start()
 
     def wait(self, timeout_s: float) -> None:
         """Return when something may have changed. Raises what keeps the feed from going on."""
-        self._news.wait(timeout_s)
-        self._news.clear()
-        for kind in self._kinds:
-            if kind.fatal:
-                raise kind.fatal
+        self._changed.wait(timeout_s)
+        self._changed.clear()
+        for each in self._collections:
+            if each.fatal:
+                raise each.fatal
 
     @property
     def problem(self) -> str | None:
         """Why the overview is not current, if it isn't."""
-        return next(filter(None, (kind.problem for kind in self._kinds)), None)
+        return next(filter(None, (each.problem for each in self._collections)), None)
 
     def overview(self) -> Overview:
         # A dict is copied in one step, which no other thread can interrupt.
-        policies = [policy for kind in self._policies for policy in kind.objects.copy().values()]
+        policies = [policy for each in self._policies for policy in each.objects.copy().values()]
         nodes = self._nodes.objects.copy() if self._nodes else {}
         overview = overview_of(policies, nodes.values(), self._only, datetime.now(UTC))
         return overview._replace(unseen=self._unseen)
-
-
-def _key(body: Body) -> str:
-    return label_of(body["metadata"].get("namespace"), body["metadata"]["name"])

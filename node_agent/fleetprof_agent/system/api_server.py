@@ -1,6 +1,7 @@
 """A small, blocking client of the Kubernetes API, for an agent that runs in a pod.
 
-The `kubernetes` package would cost every node tens of megabytes, and the agent only reads.
+The `kubernetes` package would add 9 MB to the 56 MB of every node's agent, or 31 MB with its typed
+API, and puts no bound on the size of a reply. The agent only reads.
 Each request reads the token and the CA afresh, since the kubelet replaces both in place.
 """
 
@@ -15,12 +16,12 @@ import time
 from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlencode
 
 from fleetprof import __version__
 from fleetprof.errors import BadInputError
-from fleetprof.kube.errors import ApiError
+from fleetprof.kube.errors import ApiError, message_in
+from fleetprof.kube.list_watch import WATCH, Body, read_event
 from fleetprof.kube.trust import trust_as_kubectl
 
 SERVICE_ACCOUNT_DIR = Path("/var/run/secrets/kubernetes.io/serviceaccount")
@@ -29,8 +30,6 @@ MAX_EVENT_BYTES = 8 << 20
 """etcd takes no object over 1.5 MB, but JSON is larger than what it stores."""
 _TIMEOUT_S = 10.0
 _KEEPALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
-
-Json = dict[str, Any]
 
 
 class ReplyTooLargeError(ApiError):
@@ -62,29 +61,31 @@ class ApiServer:
 
     def get(
         self, path: str, query: Mapping[str, object] | None = None, timeout_s: float = _TIMEOUT_S
-    ) -> Json:
+    ) -> Body:
         with self._request(path, query or {}, timeout_s) as reply:
             deadline_s, content = time.monotonic() + timeout_s, bytearray()
-            while piece := reply.read1(1 << 16):
-                content += piece
+            while data := reply.read1(1 << 16):
+                content += data
                 if len(content) > MAX_REPLY_BYTES:
                     raise ReplyTooLargeError(
                         f"the reply for {path} is over {MAX_REPLY_BYTES} bytes"
                     )
                 if time.monotonic() > deadline_s:
                     raise TimeoutError("timed out")
-            return _object_in(content)
+            if not isinstance(found := json.loads(content), dict):
+                raise ValueError("the reply is not a JSON object")
+            return found
 
     @contextlib.contextmanager
     def watch(
         self, path: str, query: Mapping[str, object], silence_s: float
-    ) -> Iterator[Iterator[Json]]:
+    ) -> Iterator[Iterator[Body]]:
         """Entered once the server has accepted the watch; gives its events.
 
         They end when the server ends the watch, or says nothing for `silence_s`. An ERROR
         event, such as 410 for a resource version that is too old, is raised.
         """
-        query = {**query, "watch": "true", "allowWatchBookmarks": "true"}
+        query = {**query, **WATCH}
         with self._request(path, query, min(_TIMEOUT_S, silence_s), silence_s) as reply:
             yield _events_in(reply)
 
@@ -153,31 +154,14 @@ class ApiServer:
             ) from None
 
 
-def _events_in(reply: http.client.HTTPResponse) -> Iterator[Json]:
+def _events_in(reply: http.client.HTTPResponse) -> Iterator[Body]:
     # Without its newline, an event was cut short by the end of the connection.
     with contextlib.suppress(TimeoutError):
         while (line := reply.readline(MAX_EVENT_BYTES)).endswith(b"\n"):
-            event = _object_in(line)
-            if not isinstance(event.get("object"), dict):
-                raise ValueError("an event holds no object")
-            if event.get("type") == "ERROR":
-                status = event["object"]
-                raise _refusal(status.get("code"), json.dumps(status).encode())
-            yield event
+            yield read_event(line, _refusal)
         if len(line) == MAX_EVENT_BYTES:
             raise ValueError(f"an event is over {MAX_EVENT_BYTES >> 20} MB")
 
 
-def _object_in(content: bytes | bytearray) -> Json:
-    found = json.loads(content)
-    if not isinstance(found, dict):
-        raise ValueError("the reply is not a JSON object")
-    return found
-
-
-def _refusal(status: int | None, body: bytes) -> ApiError:
-    try:
-        message = str(_object_in(body)["message"])
-    except (ValueError, KeyError):
-        message = body.decode(errors="replace").strip()
-    return ApiError(f"the API server answered {status}: {message[:300]}", status)
+def _refusal(status: int, content: bytes) -> ApiError:
+    return ApiError(f"the API server answered {status}: {message_in(content)[:300]}", status)

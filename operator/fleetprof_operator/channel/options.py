@@ -1,15 +1,7 @@
-"""The channel's and the election's flags. No import is slow, so a bad flag is refused at once."""
+"""The channel's flags. No import is slow, so a bad flag is refused at once."""
 
 from dataclasses import dataclass
 from pathlib import Path
-
-
-@dataclass(frozen=True)
-class LeaseOptions:
-    namespace: str
-    name: str
-    identity: str
-    advertised_host: str | None = None
 
 
 @dataclass(frozen=True)

@@ -72,9 +72,8 @@ class RefusalLog:
     """Each reason has its own allowance of lines, so a flood of one doesn't hide another."""
 
     def __init__(self, metrics: Metrics) -> None:
-        now_s = time.monotonic()
         self._counts = {reason: metrics.refusals.labels(reason) for reason in Reason}
-        self._lines = {reason: Bucket(_LINES_PER_S, _LINES_AT_ONCE, now_s) for reason in Reason}
+        self._lines = {reason: Bucket(_LINES_PER_S, _LINES_AT_ONCE) for reason in Reason}
         self._unlogged: Counter[Reason] = Counter()
 
     def add(self, refusal: RefusalError, peer: str) -> None:

@@ -24,7 +24,7 @@ from fleetprof_operator.channel.gate import Gate, Pass
 from fleetprof_operator.channel.refusals import Reason, RefusalError, RefusalLog
 from fleetprof_operator.channel.tokens import Tokens
 from fleetprof_operator.channel.transit import Transit
-from fleetprof_operator.fetch.uploads import CALLS_PER_CONNECTION, Line, Uploads
+from fleetprof_operator.channel.uploads import CALLS_PER_CONNECTION, Line, Uploads
 from fleetprof_operator.kube.election import Leader
 from fleetprof_operator.metrics import Metrics
 from fleetprof_operator.state.fleet import Fleet
@@ -240,8 +240,8 @@ class ControlServer:
 
     async def _receive(self, stream: _Stream, context: Context) -> None:
         """A stream past its rate is read more slowly. An agent then skips to its latest report."""
-        messages = Bucket(MESSAGES_PER_S, MESSAGES_AT_ONCE, time.monotonic())
-        volume = Bucket(_BYTES_PER_S, protocol.MAX_MESSAGE_BYTES, time.monotonic())
+        messages = Bucket(MESSAGES_PER_S, MESSAGES_AT_ONCE)
+        volume = Bucket(_BYTES_PER_S, protocol.MAX_MESSAGE_BYTES)
         while isinstance(data := await context.read(), bytes):
             now_s, size = time.monotonic(), len(data)
             async with self._turnstile:

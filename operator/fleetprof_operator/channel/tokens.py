@@ -10,10 +10,10 @@ import hashlib
 import re
 import time
 from collections import OrderedDict
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from fleetprof.api.protocol import TOKEN_PATTERN
-from fleetprof.daemon.bucket import Bucket
+from fleetprof.daemon.bucket import Bucket, Buckets
 from fleetprof.kube.errors import ApiError
 from fleetprof_operator.channel.bounds import MAX_MESSAGE, clip
 from fleetprof_operator.channel.options import ChannelOptions
@@ -30,9 +30,6 @@ _REMEMBER_S = 10.0
 _MAX_REMEMBERED = 10_000
 _PATH = "/apis/authentication.k8s.io/v1/tokenreviews"
 _NODE_NAME = "authentication.kubernetes.io/node-name"
-
-Key = TypeVar("Key")
-Value = TypeVar("Value")
 
 
 class Verdict(NamedTuple):
@@ -75,9 +72,9 @@ class Tokens:
         self._recheck_s = options.recheck_s
         self._remember_s = min(_REMEMBER_S, options.recheck_s / 2)
         self._slots = asyncio.Semaphore(_CONCURRENT_REVIEWS)
-        self._pace = Bucket(REVIEWS_PER_S, REVIEWS_PER_S, time.monotonic())
+        self._pace = Bucket(REVIEWS_PER_S, REVIEWS_PER_S)
         self._verdicts: OrderedDict[bytes, tuple[float, Verdict]] = OrderedDict()
-        self._failures: OrderedDict[str, Bucket] = OrderedDict()
+        self._failures = Buckets(_FAILURES_PER_S, FAILURES_AT_ONCE, _MAX_REMEMBERED)
 
     def recheck_after_s(self, nodes: int) -> float:
         """A large fleet is checked less often, which keeps the API server's load level."""
@@ -102,7 +99,7 @@ class Tokens:
         now_s = time.monotonic()
         if (kept := self._verdicts.get(key)) and now_s < kept[0] + self._remember_s:
             return kept[1]
-        if source and source in self._failures and not self._failures[source].has(now_s):
+        if source and not self._failures[source].has(now_s):
             return Verdict(refusal=(Reason.OVERLOADED, "too many bad tokens from this address", ""))
         return None
 
@@ -129,16 +126,9 @@ class Tokens:
             return Verdict(refusal=(Reason.REVIEW_FAILED, message, detail))
         finally:
             if failed and source is not None:
-                now_s = time.monotonic()
-                fresh = Bucket(_FAILURES_PER_S, FAILURES_AT_ONCE, now_s)
-                _keep(self._failures, source, self._failures.get(source, fresh)).borrow(1, now_s)
-        _keep(self._verdicts, key, (time.monotonic(), verdict))
+                self._failures[source].borrow(1, time.monotonic())
+        self._verdicts.pop(key, None)
+        self._verdicts[key] = time.monotonic(), verdict
+        if len(self._verdicts) > _MAX_REMEMBERED:
+            self._verdicts.popitem(last=False)
         return verdict
-
-
-def _keep(kept: OrderedDict[Key, Value], key: Key, value: Value) -> Value:
-    kept[key] = value
-    kept.move_to_end(key)
-    if len(kept) > _MAX_REMEMBERED:
-        kept.popitem(last=False)
-    return value

@@ -21,7 +21,7 @@ class Transit:
         self._since_s = -math.inf
 
     def date(self, sent_s: float, now_s: float) -> float:
-        """`sent_s` is by the agent's clock, and zero from an agent too old to give it."""
+        """`sent_s` is by the agent's clock, or zero where the message has none."""
         if not sent_s or not math.isfinite(sent_s):
             return now_s
         if now_s > self._since_s + _MEMORY_S:

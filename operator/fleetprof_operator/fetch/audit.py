@@ -72,8 +72,7 @@ class Audit:
         self._seconds = Histogram(
             f"{_PREFIX}_seconds", "Time per fetch.", buckets=(1, 5, 30, 120), registry=registry
         )
-        now_s = time.monotonic()
-        self._lines = {reason: Bucket(_LINES_PER_S, _LINES_AT_ONCE, now_s) for reason in Denial}
+        self._lines = {reason: Bucket(_LINES_PER_S, _LINES_AT_ONCE) for reason in Denial}
         self._unlogged: Tally[Denial] = Tally()
 
     def started(self, who: Fields) -> None:

@@ -13,7 +13,7 @@ import zlib
 from typing import NamedTuple
 
 from fleetprof.errors import FleetprofError
-from fleetprof_operator.channel.tls.stored import Stored
+from fleetprof_operator.kube.data_object import DataObject
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.placement import Fit
 from fleetprof_operator.state.resources import Node
@@ -93,7 +93,7 @@ class Departures:
 class Recorder:
     """Keeps the record in its ConfigMap."""
 
-    def __init__(self, fleet: Fleet, departures: Departures, stored: Stored | None) -> None:
+    def __init__(self, fleet: Fleet, departures: Departures, stored: DataObject | None) -> None:
         self._fleet = fleet
         self._stored = stored
         self._departures = departures

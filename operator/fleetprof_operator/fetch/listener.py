@@ -11,13 +11,12 @@ import logging
 import socket
 import ssl
 import time
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
 from fleetprof.daemon.address import Address, peer_host
-from fleetprof.daemon.bucket import Bucket
+from fleetprof.daemon.bucket import Bucket, Buckets
 from fleetprof.daemon.probes import listen
 from fleetprof_operator.fetch.audit import Audit
 
@@ -69,7 +68,7 @@ class Listener:
         self._server = web.Server(self._answer, handler_cancellation=True)
         self._tasks: set[asyncio.Task[None]] = set()
         self._strangers: dict[web.RequestHandler, asyncio.Task[None]] = {}
-        self._allowances: OrderedDict[str, Bucket] = OrderedDict()
+        self._limits = Buckets(PER_ADDRESS_PER_S, PER_ADDRESS_AT_ONCE, _MAX_ADDRESSES)
 
     def close(self) -> None:
         self._socket.close()
@@ -79,7 +78,7 @@ class Listener:
         self._strangers.pop(request.protocol, None)
 
     async def run(self) -> None:
-        pace = Bucket(_HANDSHAKES_PER_S, _HANDSHAKES_PER_S, time.monotonic())
+        pace = Bucket(_HANDSHAKES_PER_S, _HANDSHAKES_PER_S)
         try:
             while True:
                 try:
@@ -87,7 +86,7 @@ class Listener:
                 except OSError:
                     await asyncio.sleep(0.1)  # Out of descriptors, perhaps: don't spin.
                     continue
-                if self._allows(peer[0]):
+                if self._limits[peer[0]].take(time.monotonic()):
                     self._admit(accepted)
                     await asyncio.sleep(pace.borrow(1, time.monotonic()))
                 else:
@@ -98,14 +97,6 @@ class Listener:
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
-
-    def _allows(self, host: str) -> bool:
-        now_s = time.monotonic()
-        fresh = Bucket(PER_ADDRESS_PER_S, PER_ADDRESS_AT_ONCE, now_s)
-        allowance = self._allowances[host] = self._allowances.pop(host, fresh)
-        if len(self._allowances) > _MAX_ADDRESSES:
-            self._allowances.popitem(last=False)
-        return allowance.take(now_s)
 
     def _admit(self, accepted: socket.socket) -> None:
         if len(self._strangers) >= MAX_STRANGERS:

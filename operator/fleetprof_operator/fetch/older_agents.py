@@ -10,8 +10,8 @@ from collections.abc import Awaitable, Callable
 from fleetprof.api.agent_pb2 import UploadEnd
 from fleetprof.api.protocol import GapReason
 from fleetprof.api.reply import Absence
+from fleetprof_operator.channel.uploads import AbsentError, Answered, Take
 from fleetprof_operator.fetch.scope import Scope
-from fleetprof_operator.fetch.uploads import AbsentError, Answered, Take
 
 MAX_HELD_BYTES = 16 << 20
 """For one fetch."""

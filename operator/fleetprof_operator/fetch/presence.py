@@ -10,25 +10,24 @@ import asyncio
 import logging
 import struct
 import time
-from collections.abc import Container
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container
+from dataclasses import dataclass
 from http import HTTPStatus
-from urllib.parse import urlencode
 
 from fleetprof.api import pod_digest
 from fleetprof.api.pod_digest import LINGER_S, Sought
 from fleetprof.api.workloads import has_ended, workload_of
+from fleetprof.daemon.backoff import Backoff
 from fleetprof.kube.errors import ApiError
+from fleetprof.kube.list_watch import Body, ListWatch
 from fleetprof_operator.kube.client import Kube
 from fleetprof_operator.state.fleet import Fleet
-from fleetprof_operator.state.resources import Body
 
 MAX_WATCHES = 32
 MAX_CHANGES = 256
 """For each node. Its record starts at the oldest that is kept."""
 _CHANGE = struct.Struct(f"=d{pod_digest.ROW_BYTES}s")
 _PODS = "/api/v1/pods"
-_WATCH_S = 300
 _RETRY_S, _REFUSED_S = 2.0, 60.0
 
 logger = logging.getLogger(__name__)
@@ -103,11 +102,44 @@ class Presence:
         return False if history.since_s < from_s and to_s <= history.seen_s + slack_s else None
 
 
-@dataclass(slots=True)
-class _Watch:
-    task: "asyncio.Task[None]" = field(init=False)
-    rows: dict[str, bytes] | None = None
-    """By the pod's UID, while the watch is live."""
+class _NodePods(ListWatch[bytes]):
+    """One node's pods, as rows of a digest."""
+
+    def __init__(self, node: str, kube: Kube, presence: Presence, warn: Callable[[], None]) -> None:
+        transport = kube.transport(expected=HTTPStatus.FORBIDDEN)
+        backoff = Backoff(_RETRY_S, _RETRY_S, jitter=False)
+        super().__init__(transport, _PODS, backoff, {"fieldSelector": f"spec.nodeName={node}"})
+        self._node, self._presence, self._warn = node, presence, warn
+        self.is_live = False
+        self.task = asyncio.create_task(self.run())
+
+    async def list(self) -> None:
+        await self._list_with(resourceVersion="0")  # From the server's cache.
+
+    def read(self, body: Body) -> bytes | None:
+        metadata = body["metadata"]
+        names = metadata["namespace"], metadata["name"], workload_of(metadata).name
+        return None if has_ended(body) else pod_digest.row_of(*names)
+
+    def on_list(self) -> None:
+        self.is_live = True
+        self.confirm()
+
+    def on_watch(self) -> None:
+        self.is_live = True
+
+    def on_change(self, old: bytes | None, new: bytes | None) -> None:
+        self.confirm()
+
+    def on_pause(self, failure: Exception | None) -> None:
+        self.is_live = False
+        if isinstance(failure, ApiError) and failure.status == HTTPStatus.FORBIDDEN:
+            self._backoff.next_s = _REFUSED_S
+            self._warn()
+
+    def confirm(self) -> None:
+        if self.is_live and (digest := pod_digest.digest_of(self.objects.values())) is not None:
+            self._presence.see(self._node, digest, time.monotonic())
 
 
 class PodWatches:
@@ -115,8 +147,8 @@ class PodWatches:
 
     def __init__(self, presence: Presence, kube: Kube) -> None:
         self._presence, self._kube = presence, kube
-        self._watches: dict[str, _Watch] = {}
-        self._was_refused = False
+        self._watches: dict[str, _NodePods] = {}
+        self._has_warned = False
 
     def follow(self, fleet: Fleet, now_s: float) -> None:
         away, silent = [], []
@@ -134,66 +166,24 @@ class PodWatches:
             self._watches.pop(name).task.cancel()
         for name in wanted:
             if name not in self._watches:
-                watch = self._watches[name] = _Watch()
-                watch.task = asyncio.create_task(self._keep_watching(name, watch))
+                self._watches[name] = _NodePods(name, self._kube, self._presence, self._warn)
 
-    def vouch(self) -> None:
+    def confirm(self) -> None:
         """A live watch that has told of no change has seen none."""
-        for name, watch in self._watches.items():
-            self._tell(name, watch)
+        for watch in self._watches.values():
+            watch.confirm()
 
     def lacks_pods(self, node: str, namespace: str) -> bool:
-        if (watch := self._watches.get(node)) is None or watch.rows is None:
+        if (watch := self._watches.get(node)) is None or not watch.is_live:
             return False
-        return not any(map(Sought.of([namespace], None, None).matches, watch.rows.values()))
+        return not any(map(Sought.of([namespace], None, None).matches, watch.objects.values()))
 
     def close(self) -> None:
         while self._watches:
             self._watches.popitem()[1].task.cancel()
 
-    def _tell(self, node: str, watch: _Watch) -> None:
-        if watch.rows is not None:
-            digest = pod_digest.digest_of(watch.rows.values())
-            if digest is not None:
-                self._presence.see(node, digest, time.monotonic())
-
-    async def _keep_watching(self, node: str, watch: _Watch) -> None:
-        while True:
-            pause_s = _RETRY_S
-            try:
-                await self._watch(node, watch)
-            except ApiError as error:
-                if error.status == HTTPStatus.FORBIDDEN:
-                    pause_s = _REFUSED_S
-                    if not self._was_refused:
-                        effect = "a node without an agent makes every fetch partial"
-                        logger.warning("may not list and watch pods", extra={"effect": effect})
-                    self._was_refused = True
-            watch.rows = None
-            await asyncio.sleep(pause_s)
-
-    async def _watch(self, node: str, watch: _Watch) -> None:
-        selector = {"fieldSelector": f"spec.nodeName={node}"}
-        query = selector | {"resourceVersion": "0"}
-        page = await self._kube.request("GET", _PODS, query=query, expected=HTTPStatus.FORBIDDEN)
-        pods = (pod for pod in page["items"] or () if not has_ended(pod))
-        rows = watch.rows = {pod["metadata"]["uid"]: _row_of(pod) for pod in pods}
-        path, version = f"{_PODS}?{urlencode(selector)}", page["metadata"]["resourceVersion"]
-        del page
-        while True:
-            self._tell(node, watch)
-            began_s = time.monotonic()
-            async for kind, pod in self._kube.watch(path, version, _WATCH_S):
-                uid, version = pod["metadata"]["uid"], pod["metadata"]["resourceVersion"]
-                if kind == "DELETED" or has_ended(pod):
-                    rows.pop(uid, None)
-                else:
-                    rows[uid] = _row_of(pod)
-                self._tell(node, watch)
-            if time.monotonic() < began_s + _RETRY_S:
-                return
-
-
-def _row_of(pod: Body) -> bytes:
-    metadata = pod["metadata"]
-    return pod_digest.row_of(metadata["namespace"], metadata["name"], workload_of(metadata).name)
+    def _warn(self) -> None:
+        if not self._has_warned:
+            effect = "a node without an agent makes every fetch partial"
+            logger.warning("may not list and watch pods", extra={"effect": effect})
+        self._has_warned = True

@@ -12,25 +12,23 @@ import asyncio
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from http import HTTPStatus
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from fleetprof.api.names import GROUP
 from fleetprof.api.profile_request import PLURAL
+from fleetprof.daemon.backoff import Backoff
 from fleetprof.kube.errors import ApiError
+from fleetprof.kube.list_watch import Body, ListWatch
 from fleetprof.listing import some
-from fleetprof_operator.kube.client import MERGE_PATCH, Kube, Resource
+from fleetprof_operator.kube.client import MERGE_PATCH, Kube
 
 MAX_BYTES = 512 << 10
 """Of a binding's subjects. etcd takes an object of three times as much."""
 _RBAC = "/apis/rbac.authorization.k8s.io/v1"
 _ROLES, _BINDINGS = ("Role", "ClusterRole"), ("RoleBinding", "ClusterRoleBinding")
-_WATCH_S = 300
 _PAUSE_S = 0.2
 _RETRY_S = 5.0
-
-Body = Mapping[str, Any]
 
 logger = logging.getLogger(__name__)
 
@@ -66,9 +64,12 @@ class _Key(NamedTuple):
     name: str
 
 
-class _Binding(NamedTuple):
+class _Grant(NamedTuple):
+    """A role that allows requests, or any binding."""
+
+    key: _Key
     role: _Key
-    subjects: frozenset[Subject]
+    subjects: frozenset[Subject] = frozenset()
 
 
 def allows_requests(role: Body) -> bool:
@@ -102,6 +103,36 @@ def within_room(granted: Mapping[str, set[Subject]], home: str) -> tuple[set[Sub
     return chosen, left_out
 
 
+class _Grants(ListWatch[_Grant]):
+    """Of one kind, in all namespaces."""
+
+    def __init__(self, kube: Kube, kind: str, notify: Callable[[_Grant | None], None]) -> None:
+        """`notify` is given what has changed, or None after a list."""
+        super().__init__(kube.transport(), f"{_RBAC}/{kind.lower()}s", Backoff(_PAUSE_S, _RETRY_S))
+        self._kind, self._notify, self._warn = kind, notify, _once_for_each_error()
+        self.is_listed = False
+
+    def read(self, body: Body) -> _Grant | None:
+        key = _Key(self._kind, body["metadata"].get("namespace", ""), body["metadata"]["name"])
+        if key.kind in _ROLES:
+            return _Grant(key, key) if allows_requests(body) else None
+        kind, name = body["roleRef"]["kind"], body["roleRef"]["name"]
+        role = _Key(kind, key.namespace if kind == "Role" else "", name)
+        subjects = (Subject.of(each, key.namespace) for each in body.get("subjects") or ())
+        return _Grant(key, role, frozenset(subjects))
+
+    def on_list(self) -> None:
+        self.is_listed = True
+        self._notify(None)
+
+    def on_change(self, old: _Grant | None, new: _Grant | None) -> None:
+        self._notify(new or old)  # A binding's role never changes.
+
+    def on_pause(self, failure: Exception | None) -> None:
+        if failure is not None:
+            self._warn(failure)
+
+
 class Readers:
     def __init__(self, kube: Kube, home: str, name: str) -> None:
         """`name` is of a RoleBinding in the namespace `home`, and of a ClusterRoleBinding."""
@@ -109,75 +140,37 @@ class Readers:
         self._home = home
         # Clients wait for the second, so it is written last.
         self._own = _Key("RoleBinding", home, name), _Key("ClusterRoleBinding", "", name)
+        self._grants = {kind: _Grants(kube, kind, self._note) for kind in _ROLES + _BINDINGS}
         self._roles: set[_Key] = set()
-        """Those that allow requests."""
-        self._bindings: dict[_Key, _Binding] = {}
-        self._listed: set[str] = set()
+        """Those that allowed requests when the subjects were last worked out."""
         self._changed = asyncio.Event()
         self._left_out: list[str] = []
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
-            for kind in (*_ROLES, *_BINDINGS):
-                group.create_task(self._follow(kind))
+            for grants in self._grants.values():
+                group.create_task(grants.run())
             group.create_task(self._write())
 
-    async def _follow(self, kind: str) -> None:
-        resource, warn = Resource(kind, f"{_RBAC}/{kind.lower()}s"), _once_for_each_error()
-        while True:
-            try:
-                version = await self._list(resource)
-                while True:
-                    async for change, body in self._kube.watch(resource.path, version, _WATCH_S):
-                        version = body["metadata"]["resourceVersion"]
-                        if change == "DELETED":
-                            self._forget(_key_of(kind, body))
-                        else:
-                            self._keep(_key_of(kind, body), body)
-                    await asyncio.sleep(_PAUSE_S)
-            except ApiError as error:
-                if error.status != HTTPStatus.GONE:
-                    warn(error)
-                await asyncio.sleep(_PAUSE_S if error.status == HTTPStatus.GONE else _RETRY_S)
-
-    async def _list(self, resource: Resource) -> str:
-        gone = {key for key in (*self._roles, *self._bindings) if key.kind == resource.kind}
-        async for page in self._kube.pages(resource):
-            for body in page["items"] or ():
-                self._keep(key := _key_of(resource.kind, body), body)
-                gone.discard(key)
-        for key in gone:
-            self._forget(key)
-        self._listed.add(resource.kind)
-        self._changed.set()
-        return str(page["metadata"]["resourceVersion"])
-
-    def _keep(self, key: _Key, body: Body) -> None:
-        self._forget(key)
-        if key.kind in _BINDINGS:
-            kind, name = body["roleRef"]["kind"], body["roleRef"]["name"]
-            role = _Key(kind, key.namespace if kind == "Role" else "", name)
-            subjects = (Subject.of(each, key.namespace) for each in body.get("subjects") or ())
-            self._bindings[key] = _Binding(role, frozenset(subjects))
-        elif allows_requests(body):
-            self._roles.add(key)
-        self._note_change(key)
-
-    def _forget(self, key: _Key) -> None:
-        self._note_change(key)
-        self._roles.discard(key)
-        self._bindings.pop(key, None)
-
-    def _note_change(self, key: _Key) -> None:
-        role = binding.role if (binding := self._bindings.get(key)) else key
-        if role in self._roles or key in self._own:
+    def _note(self, grant: _Grant | None) -> None:
+        if (
+            not grant
+            or grant.key.kind in _ROLES
+            or grant.role in self._roles
+            or grant.key in self._own
+        ):
             self._changed.set()
 
+    def _all(self, kinds: Iterable[str]) -> Iterator[_Grant]:
+        for kind in kinds:
+            yield from self._grants[kind].objects.values()
+
     def _wanted(self) -> set[Subject]:
+        self._roles = {role.key for role in self._all(_ROLES)}
         granted: dict[str, set[Subject]] = defaultdict(set)
-        for key, binding in self._bindings.items():
+        for binding in self._all(_BINDINGS):
             if binding.role in self._roles:
-                granted[key.namespace] |= binding.subjects - _NEVER_BOUND
+                granted[binding.key.namespace] |= binding.subjects - _NEVER_BOUND
         wanted, left_out = within_room(granted, self._home)
         if left_out and left_out != self._left_out:
             logger.warning(
@@ -193,12 +186,15 @@ class Readers:
             await self._changed.wait()
             self._changed.clear()
             # Judged by part of the lists, readers would lose their rights at each failover.
-            if not self._listed.issuperset(_ROLES + _BINDINGS):
+            if not all(each.is_listed for each in self._grants.values()):
                 continue
             wanted = self._wanted()
+            bound = {
+                each.key: each.subjects for each in self._all(_BINDINGS) if each.key in self._own
+            }
             try:
                 for key in self._own:
-                    if key not in self._bindings or self._bindings[key].subjects != wanted:
+                    if bound.get(key) != frozenset(wanted):
                         await self._bind(key, wanted)
             except ApiError as error:
                 warn(error)
@@ -213,14 +209,10 @@ class Readers:
         await self._kube.request("PATCH", path, patch, content_type=MERGE_PATCH)
 
 
-def _key_of(kind: str, body: Body) -> _Key:
-    return _Key(kind, body["metadata"].get("namespace", ""), body["metadata"]["name"])
-
-
-def _once_for_each_error() -> Callable[[ApiError], None]:
+def _once_for_each_error() -> Callable[[Exception], None]:
     last = None
 
-    def warn(error: ApiError) -> None:
+    def warn(error: Exception) -> None:
         nonlocal last
         if str(error) != last:
             logger.warning("cannot let new readers fetch; will retry", extra={"error": str(error)})

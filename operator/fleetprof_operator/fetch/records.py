@@ -35,7 +35,7 @@ async def keep_up(records: Records, watches: PodWatches) -> None:
     try:
         while True:
             records.look(Moment.now())
-            watches.vouch()
+            watches.confirm()
             watches.follow(records.fleet, time.monotonic())
             await asyncio.sleep(_LOOK_S)
     finally:

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 
 from fleetprof.api.profile_request import Denial, RequestSpec
-from fleetprof.daemon.bucket import Bucket
-from fleetprof_operator.channel.tls.stored import Stored
+from fleetprof.daemon.bucket import Buckets
+from fleetprof_operator.channel.uploads import Uploads
 from fleetprof_operator.fetch.audit import (
     CUT,
     PARTIAL,
@@ -25,8 +25,8 @@ from fleetprof_operator.fetch.relay import CutError, Relay
 from fleetprof_operator.fetch.requests import Requests, Ticket
 from fleetprof_operator.fetch.scope import Scope
 from fleetprof_operator.fetch.tenancy import tenancy_of
-from fleetprof_operator.fetch.uploads import Uploads
 from fleetprof_operator.kube.client import Kube
+from fleetprof_operator.kube.data_object import DataObject
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.resources import Moment
 
@@ -34,7 +34,7 @@ MAX_UNCONFINED = 4
 MAX_CONFINED, MAX_PER_TENANT = 6, 2
 _TENANT_PER_S, TENANT_AT_ONCE = 0.2, 30
 """Each fetch is work for every agent, which a tenant must not be able to order without end."""
-_MAX_ALLOWANCES = 4096
+_MAX_TENANTS = 4096
 
 Write = Callable[[bytes], Awaitable[None]]
 
@@ -51,15 +51,15 @@ class Redeemer:
         name = options.nodes_configmap
         self._kube, self._records = kube, Records.starting(fleet, Moment.now())
         self._watches = PodWatches(self._records.presence, kube)
-        stored = Stored(kube, "ConfigMap", self._home, name) if name else None
+        stored = DataObject(kube, "ConfigMap", self._home, name) if name else None
         self.recorder = Recorder(fleet, self._records.departures, stored)
         self._running: Counter[str] = Counter()
         """By the namespace that each is confined to."""
-        self._allowances: dict[str, Bucket] = {}
+        self._limits = Buckets(_TENANT_PER_S, TENANT_AT_ONCE, _MAX_TENANTS)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
-            group.create_task(self.requests.watch())
+            group.create_task(self.requests.run())
             group.create_task(self.requests.sweep())
             group.create_task(self.recorder.run())
             group.create_task(keep_up(self._records, self._watches))
@@ -76,7 +76,7 @@ class Redeemer:
             if tenancy:
                 who["confined_uid"] = tenancy.uid
             self._records.look(Moment.now())
-            self._watches.vouch()
+            self._watches.confirm()
             scope = Scope(self._records, spec, tenancy, ticket.created)
             relay = Relay(scope, self._uploads)
             self._audit.started(who)
@@ -101,14 +101,6 @@ class Redeemer:
                     f"create it in {asked}, or in {self._home}",
                 )
 
-    def _allows(self, namespace: str) -> bool:
-        now_s = time.monotonic()
-        fresh = Bucket(_TENANT_PER_S, TENANT_AT_ONCE, now_s)
-        allowance = self._allowances[namespace] = self._allowances.pop(namespace, fresh)
-        if len(self._allowances) > _MAX_ALLOWANCES:
-            del self._allowances[next(iter(self._allowances))]
-        return allowance.take(now_s)
-
     @contextlib.contextmanager
     def place(self, confined_to: str) -> Iterator[None]:
         running = self._running
@@ -119,7 +111,7 @@ class Redeemer:
             is_full = running[""] >= MAX_UNCONFINED
         if is_full:
             raise DeniedError(Denial.BUSY, "the operator is busy with other fetches")
-        if confined_to and not self._allows(confined_to):
+        if confined_to and not self._limits[confined_to].take(time.monotonic()):
             raise DeniedError(Denial.BUSY, f"the namespace {confined_to} has fetched too often")
         running[confined_to] += 1
         try:

@@ -10,11 +10,11 @@ from fleetprof.api.agent_pb2 import Fetch, UploadEnd
 from fleetprof.api.protocol import NAMESPACE_UID_FEATURE
 from fleetprof.api.reply import Absence, Answer, Missing, Plan
 from fleetprof.api.shortfall import Asked, lacks
+from fleetprof_operator.channel.uploads import AbsentError, Answered, Take, Uploads
 from fleetprof_operator.fetch import expected_nodes as roll
 from fleetprof_operator.fetch.audit import ANSWERED, FAILED
 from fleetprof_operator.fetch.older_agents import OlderAgents
 from fleetprof_operator.fetch.scope import Scope
-from fleetprof_operator.fetch.uploads import AbsentError, Answered, Take, Uploads
 
 NODES_AT_ONCE = 32
 FETCH_TIMEOUT_S = 600.0

@@ -13,14 +13,16 @@ import time
 from collections import deque
 from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fleetprof.api import profile_request
 from fleetprof.api.names import API_VERSION
 from fleetprof.api.profile_request import ADMISSION_POLICY, FORGERY, LIFETIME_S, Denial, RequestSpec
+from fleetprof.daemon.backoff import Backoff
 from fleetprof.daemon.bucket import Bucket
 from fleetprof.errors import BadInputError
 from fleetprof.kube.errors import ApiError
+from fleetprof.kube.list_watch import Body, ListWatch
 from fleetprof_operator.fetch.audit import Audit, DeniedError, Fields
 from fleetprof_operator.kube.client import Kube
 from fleetprof_operator.state.resources import Moment
@@ -30,11 +32,9 @@ _MAX_NAMESPACES = 200
 _MAX_SURPLUS = 1000
 _ALL = f"/apis/{API_VERSION}/{profile_request.PLURAL}"
 _PAGE = 50
-_WATCH_S = 300
 _WATCH_LAG_S = 0.5
 _LOOKUPS_PER_S, _LOOKUPS_AT_ONCE = 2, 20
 _REMOVALS_PER_S = 20
-_RETRY_S = 5.0
 _GONE = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Ticket(NamedTuple):
     """Its creationTimestamp, which is rounded down."""
 
     @classmethod
-    def of(cls, body: dict[str, Any], *, is_new: bool) -> "Ticket":
+    def of(cls, body: Body, *, is_new: bool) -> "Ticket":
         """Clocks are compared only for a request whose creation the watch did not see."""
         metadata, spec, created_s = body["metadata"], body.get("spec") or {}, time.monotonic()
         stamp = datetime.fromisoformat(metadata["creationTimestamp"])
@@ -86,15 +86,21 @@ def unknown(detail: str) -> DeniedError:
     return DeniedError(Denial.UNKNOWN, message, detail)
 
 
-class Requests:
+class Requests(ListWatch[None]):
+    """It keeps its own, bounded, copy. A list finds again what did not fit."""
+
+    watch_s, resumes = (300, 300), False
+
     def __init__(self, kube: Kube, audit: Audit, home: str) -> None:
+        super().__init__(kube.transport(), _ALL, Backoff(0.5, 5))
         self._kube = kube
+        self._last_failure = ""
         self._audit = audit
         self._home = home
         self._tickets: dict[str, dict[str, Ticket]] = {}
         self._surplus: deque[Ticket] = deque(maxlen=_MAX_SURPLUS)
         """What falls out of it is found by the next list."""
-        self._lookups = Bucket(_LOOKUPS_PER_S, _LOOKUPS_AT_ONCE, time.monotonic())
+        self._lookups = Bucket(_LOOKUPS_PER_S, _LOOKUPS_AT_ONCE)
 
     async def find(self, namespace: str, name: str, secret: str) -> Ticket:
         """Raises DeniedError or ApiError."""
@@ -160,34 +166,26 @@ class Requests:
                 raise unknown("there is no such request") from error
             raise
 
-    async def watch(self) -> None:
-        last_error = None
-        while True:
-            try:
-                version = await self._list()
-                last_error = None
-                async for kind, body in self._kube.watch(_ALL, version, _WATCH_S):
-                    if kind == "ADDED":
-                        self._keep(Ticket.of(body, is_new=True))
-                    elif kind == "DELETED":
-                        self._forget(Ticket.of(body, is_new=True))
-                await asyncio.sleep(_WATCH_LAG_S)
-            except ApiError as error:
-                if str(error) != last_error and error.status != HTTPStatus.GONE:
-                    logger.warning("cannot watch requests; will retry", extra={"error": str(error)})
-                last_error = str(error)
-                await asyncio.sleep(_RETRY_S)
-
-    async def _list(self) -> str:
+    async def list(self) -> None:
         """A ticket whose object has gone stays until it expires, but can't be redeemed."""
-        query = {"limit": str(_PAGE)}
-        while True:
-            page = await self._kube.request("GET", _ALL, query=query)
-            for body in page.get("items") or ():
-                self._keep(Ticket.of(body, is_new=False))
-            if not page["metadata"].get("continue"):
-                return str(page["metadata"]["resourceVersion"])
-            query["continue"] = page["metadata"]["continue"]
+        await self._list_with(limit=_PAGE)
+
+    def read(self, body: Body) -> None:
+        self._keep(Ticket.of(body, is_new=False))
+
+    def apply(self, type: str, body: Body) -> None:
+        if type == "ADDED":
+            self._keep(Ticket.of(body, is_new=True))
+        elif type == "DELETED":
+            self._forget(Ticket.of(body, is_new=True))
+
+    def on_watch(self) -> None:
+        self._last_failure = ""
+
+    def on_pause(self, failure: Exception | None) -> None:
+        if failure is not None and str(failure) != self._last_failure:
+            self._last_failure = str(failure)
+            logger.warning("cannot watch requests; will retry", extra={"error": str(failure)})
 
     async def sweep(self) -> None:
         while True:

@@ -12,6 +12,7 @@ from fleetprof.kube.errors import ApiError
 from fleetprof_operator.channel.bounds import MAX_PATH, clip
 from fleetprof_operator.channel.refusals import RefusalError
 from fleetprof_operator.channel.tls.renewal import CertificateRenewer
+from fleetprof_operator.channel.uploads import Uploads
 from fleetprof_operator.fetch.audit import STATUSES, Audit, DeniedError, Fields
 from fleetprof_operator.fetch.contexts import Serving
 from fleetprof_operator.fetch.forwarding import CLIENT_HEADER, FORWARDED_HEADER, forward
@@ -20,7 +21,6 @@ from fleetprof_operator.fetch.options import FetchOptions
 from fleetprof_operator.fetch.redemption import Redeemer
 from fleetprof_operator.fetch.relay import CutError
 from fleetprof_operator.fetch.requests import unknown
-from fleetprof_operator.fetch.uploads import Uploads
 from fleetprof_operator.kube.client import Kube
 from fleetprof_operator.state.fleet import Fleet
 

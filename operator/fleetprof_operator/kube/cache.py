@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from fleetprof.kube.list_watch import Body
 from fleetprof_operator.kube.client import Kube, Resource
-from fleetprof_operator.state.resources import Body
 
 SETTLE_S = 1.0
 """How far a working watch may lag behind a list."""

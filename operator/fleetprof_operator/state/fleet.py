@@ -10,13 +10,13 @@ from dataclasses import replace
 
 from fleetprof.api import agent_pb2
 from fleetprof.api.caps import Caps
+from fleetprof.kube.list_watch import Body
 from fleetprof.verdict.tenant_wording import reword_for_tenant
 from fleetprof_operator.state.last_breach import Sighting
 from fleetprof_operator.state.namespaces import Namespaces
 from fleetprof_operator.state.placement import Fit, Placement
 from fleetprof_operator.state.reports import NEVER, Agent, Reading, head_of, readings_of
 from fleetprof_operator.state.resources import (
-    Body,
     Moment,
     Node,
     Policy,

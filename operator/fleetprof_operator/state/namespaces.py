@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from fleetprof.api.pod_target import PodTarget
-from fleetprof_operator.state.resources import Body
+from fleetprof.kube.list_watch import Body
 
 MAX_SELECTED = 5000
 """For one policy. The oldest, so that a new namespace never displaces another."""

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
@@ -20,11 +20,10 @@ from fleetprof.api.policy import (
 from fleetprof.api.status import PolicyStatus
 from fleetprof.api.tenant_policy import parse_tenant_spec
 from fleetprof.errors import BadInputError
+from fleetprof.kube.list_watch import Body
 from fleetprof.verdict.conditions import STALLED, find
 from fleetprof.verdict.figures import Limits
 from fleetprof_operator.state.placement import Fit, Placement, Taint
-
-Body = Mapping[str, Any]
 
 INVALID_SPEC = "InvalidSpec"
 TOO_MANY_POLICIES = "TooManyPolicies"

@@ -14,14 +14,15 @@ from typing import NamedTuple
 
 from fleetprof.api.names import API_VERSION, GROUP, POD_POLICY_KIND, POD_POLICY_PLURAL
 from fleetprof.kube.errors import ApiError
+from fleetprof.kube.list_watch import Body
+from fleetprof_client.kube.credentials import Credentials
 from fleetprof_operator.kube.cache import ObjectCache
 from fleetprof_operator.kube.client import NODES, POLICIES, Kube, Resource
-from fleetprof_operator.kube.credentials import Credentials
-from fleetprof_operator.kube.watches import Watches
+from fleetprof_operator.kube.kopf_watches import Watches
 from fleetprof_operator.metrics import Metrics
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.placement import Placement
-from fleetprof_operator.state.resources import Body, Moment
+from fleetprof_operator.state.resources import Moment
 from fleetprof_operator.state.tenants import Tenants
 
 NAMESPACES = Resource("Namespace", "/api/v1/namespaces")

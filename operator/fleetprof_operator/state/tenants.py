@@ -14,17 +14,17 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from fleetprof.api.caps import MAX_TENANT_POLICIES
+from fleetprof.daemon.bucket import Buckets
+from fleetprof.kube.list_watch import Body
 from fleetprof.verdict.conditions import STALLED
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.resources import (
     NEVER_RAN,
     TOO_MANY_POLICIES,
-    Body,
     Moment,
     Refusal,
     read_status,
 )
-from fleetprof_operator.status.events import Allowance
 
 MAX_TOLD = 10
 """Policies of a namespace, past those that may run, that get a status."""
@@ -32,6 +32,7 @@ MAX_IDLE, MAX_IDLE_IN_NAMESPACE = 200, 20
 """Suspended policies that agents still hear of, and as many expired ones."""
 SPARE_CHANGES = 20
 CHANGE_REFILL_S = 10.0
+_MAX_NAMESPACES = 10_000
 
 _KEPT_METADATA = ("name", "namespace", "uid", "generation", "creationTimestamp")
 
@@ -40,7 +41,8 @@ class Tenants:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._stored: dict[str, Body] = {}
-        self._allowances: dict[str, Allowance] = {}
+        burst = fleet.caps.max_policies + SPARE_CHANGES
+        self._change_limits = Buckets(1 / CHANGE_REFILL_S, burst, _MAX_NAMESPACES)
         self.is_settled = True
         self.next_expiry: datetime | None = None
         """When a running policy leaves its place, and `settle` is due again."""
@@ -70,7 +72,6 @@ class Tenants:
 
     def settle(self, now: Moment) -> None:
         self.is_settled = True
-        self._allowances = {n: a for n, a in self._allowances.items() if not a.is_full(now.s)}
         active: list[Body] = []
         suspended: list[Body] = []
         expired = []
@@ -129,7 +130,8 @@ class Tenants:
         if policy and policy.revision:
             is_running = not (policy.revision.spec.suspend or policy.error)
             must_stop = refusal is not None or (is_running and self._is_suspended(body))
-        if must_stop or fleet.synced_s is None or self._may_change(metadata["namespace"], now.s):
+        limit = self._change_limits[metadata["namespace"]]
+        if must_stop or fleet.synced_s is None or limit.take(now.s):
             fleet.put_policy(body, now, refusal)
             # If it can't be read, its last generation runs on, and was not counted as such.
             self.is_settled &= not fleet.policies[metadata["uid"]].error
@@ -153,12 +155,6 @@ class Tenants:
         status = read_status(body)
         expiry = status.expires_at if status.observed_generation == generation else None
         return expiry if expiry and expiry.tzinfo else None
-
-    def _may_change(self, namespace: str, now_s: float) -> bool:
-        if namespace not in self._allowances:
-            burst = self._fleet.caps.max_policies + SPARE_CHANGES
-            self._allowances[namespace] = Allowance(now_s, burst, CHANGE_REFILL_S)
-        return self._allowances[namespace].take(now_s)
 
 
 def _age(body: Body) -> tuple[str, str, str]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from fleetprof.api.names import API_VERSION
 from fleetprof.api.protocol import State
 from fleetprof.api.status import Condition, PolicyStatus, format_time
+from fleetprof.daemon.bucket import Buckets
 from fleetprof.verdict.capped import ABOVE_CAP
 from fleetprof.verdict.conditions import (
     ALIASING_RISK,
@@ -34,6 +35,7 @@ _MAX_MESSAGE_BYTES = 1024
 _MAX_NAME_PREFIX = 200
 _BURST = 25
 _REFILL_S = 60.0
+_MAX_OWNERS = 4096
 
 
 class Event(NamedTuple):
@@ -111,24 +113,6 @@ def event_body(policy: Policy, event: Event, now: datetime, suffix: str) -> dict
     }
 
 
-class Allowance:
-    """A token bucket, so that a tax that hovers at its budget doesn't fill etcd with Events."""
-
-    def __init__(self, now_s: float, burst: int = _BURST, refill_s: float = _REFILL_S) -> None:
-        self._burst, self._refill_s = burst, refill_s
-        self._tokens = float(burst)
-        self._counted_s = now_s
-
-    def take(self, now_s: float) -> bool:
-        self._tokens, self._counted_s = self._tokens_at(now_s), now_s
-        if self._tokens < 1:
-            return False
-        self._tokens -= 1
-        return True
-
-    def is_full(self, now_s: float) -> bool:
-        """It is then as good as a new one, and need not be kept."""
-        return self._tokens_at(now_s) >= self._burst
-
-    def _tokens_at(self, now_s: float) -> float:
-        return min(self._burst, self._tokens + (now_s - self._counted_s) / self._refill_s)
+def event_limits() -> Buckets:
+    """For each owner, so that a tax that hovers at its budget doesn't fill etcd with Events."""
+    return Buckets(1 / _REFILL_S, _BURST, _MAX_OWNERS)

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from fleetprof.api.names import API_VERSION, NODE_KIND
 from fleetprof.api.status import ProfilingNodeStatus
+from fleetprof.daemon.backoff import Backoff
 from fleetprof.kube.errors import ApiError
 from fleetprof_operator.kube.client import MERGE_PATCH, PROFILING_NODES, Kube
 from fleetprof_operator.metrics import Metrics
@@ -21,7 +22,7 @@ from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.resources import Moment, Node
 from fleetprof_operator.status.changes import Cause, heartbeat_after, node_change
 from fleetprof_operator.status.node_status import Gist, node_gist, node_status
-from fleetprof_operator.status.pacing import Agenda, Backoff, Pace
+from fleetprof_operator.status.pacing import Agenda, Pace, write_backoff
 
 _CONCURRENT_WRITES = 8
 _FIGURE_GAP_S = 10.0
@@ -47,7 +48,7 @@ class NodeWriter:
         self._written: dict[str, _Written] = {}
         self._slots = asyncio.Semaphore(_CONCURRENT_WRITES)
         self._refused: dict[str, Backoff] = {}
-        self._outage = Backoff()
+        self._outage = write_backoff()
         fleet.verdict_listeners.append(self._hear)
 
     def _hear(self, name: str, _uid: str, is_trouble: bool) -> None:
@@ -65,7 +66,7 @@ class NodeWriter:
             only_urgent = self._fleet.is_crowding_in(time.monotonic())
             async with asyncio.TaskGroup() as group:
                 for name in self._agenda.round(only_urgent):
-                    if self._outage.waiting:
+                    if self._outage.is_waiting(time.monotonic()):
                         self._agenda.hurry(name)
                         break
                     with self._pace.working(looking=True):
@@ -102,7 +103,7 @@ class NodeWriter:
 
     def _cause(self, name: str) -> Cause | None:
         written, now_s = self._written.get(name), time.monotonic()
-        if name in self._refused and self._refused[name].waiting:
+        if name in self._refused and self._refused[name].is_waiting(now_s):
             return None
         if not self._wanted(name):
             awaited = self._fleet.may_have_kept_agent(name, now_s)
@@ -124,7 +125,7 @@ class NodeWriter:
                 await self._write(node, cause)
             else:
                 await self._delete(name)
-            self._outage.succeed()
+            self._outage.reset()
             self._refused.pop(name, None)
         except ApiError as error:
             of_this_object = error.status in (
@@ -133,15 +134,17 @@ class NodeWriter:
                 HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
                 HTTPStatus.UNPROCESSABLE_ENTITY,
             )
-            backoff = self._refused.setdefault(name, Backoff()) if of_this_object else self._outage
+            backoff = self._outage
+            if of_this_object:
+                backoff = self._refused.setdefault(name, write_backoff())
             if not backoff.failures:
                 fields = {"node": name, "error": str(error)}
                 logger.warning("cannot write a ProfilingNode; will retry", extra=fields)
-            if not backoff.waiting:
-                backoff.fail()
+            if not backoff.is_waiting(time.monotonic()):
+                backoff.fail(time.monotonic())
         except Exception:  # One node's trouble must not silence the others.
             logger.exception("cannot work out a ProfilingNode", extra={"node": name})
-            self._refused.setdefault(name, Backoff()).fail()
+            self._refused.setdefault(name, write_backoff()).fail(time.monotonic())
         finally:
             self._slots.release()
 

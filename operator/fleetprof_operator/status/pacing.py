@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
+from fleetprof.daemon.backoff import Backoff
 from fleetprof.daemon.bucket import Bucket
 from fleetprof_operator.state.fleet import Fleet
 
@@ -34,7 +35,7 @@ class Agenda:
         self._clock = clock
         self._urgent: dict[str, None] = {}
         self._sweep: deque[str] = deque()
-        self._allowance = Bucket(SWEEP_MS_PER_S, SWEEP_MS_AT_ONCE, clock())
+        self._allowance = Bucket(SWEEP_MS_PER_S, SWEEP_MS_AT_ONCE)
         self._is_sweeping = False
         self.is_behind = False
         """The last round ran out of time, so the next should follow at once."""
@@ -101,24 +102,5 @@ class Pace:
             await asyncio.sleep((_REST_IN_A_CROWD if is_crowded else _REST_PER_WORK) * worked_s)
 
 
-class Backoff:
-    """When an object whose write failed may be tried again."""
-
-    _FIRST_S = 0.5
-    _LONGEST_S = 10.0
-
-    def __init__(self) -> None:
-        self.failures = 0
-        self._until_s = 0.0
-
-    @property
-    def waiting(self) -> bool:
-        return time.monotonic() < self._until_s
-
-    def fail(self) -> None:
-        delay_s = min(self._FIRST_S * 2 ** min(self.failures, 10), self._LONGEST_S)
-        self.failures += 1
-        self._until_s = time.monotonic() + delay_s
-
-    def succeed(self) -> None:
-        self.failures = 0
+def write_backoff() -> Backoff:
+    return Backoff(0.5, 10.0, jitter=False)

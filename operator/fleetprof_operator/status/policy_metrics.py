@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from prometheus_client.core import GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+from prometheus_client.registry import Collector, CollectorRegistry
 
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import Cause
@@ -35,10 +35,11 @@ class _Record(NamedTuple):
 
 
 class PolicyMetrics(Collector):
-    def __init__(self) -> None:
+    def __init__(self, registry: CollectorRegistry) -> None:
         self._records: dict[str, _Record] = {}
         self._left_out = 0
         self._chosen: set[str] = set()
+        registry.register(self)
 
     def choose(self, fleet: Fleet) -> None:
         """Settle which policies have series, and forget those that are gone."""

@@ -13,15 +13,18 @@ from dataclasses import dataclass, field
 
 from fleetprof.api.names import API_VERSION, POD_POLICY_PLURAL
 from fleetprof.api.status import PolicyStatus
+from fleetprof.daemon.backoff import Backoff
 from fleetprof.kube.errors import ApiError
+from fleetprof.kube.list_watch import Body
 from fleetprof.verdict.conditions import POLICY_CONDITIONS
 from fleetprof_operator.kube.client import JSON_PATCH, POLICIES, Kube
 from fleetprof_operator.metrics import Metrics
 from fleetprof_operator.state.fleet import Fleet
-from fleetprof_operator.state.resources import Body, Moment, Policy
+from fleetprof_operator.state.resources import Moment, Policy
 from fleetprof_operator.status import events
 from fleetprof_operator.status.changes import Cause, heartbeat_after, policy_change
-from fleetprof_operator.status.pacing import Agenda, Backoff, Pace
+from fleetprof_operator.status.pacing import Agenda, Pace, write_backoff
+from fleetprof_operator.status.policy_metrics import PolicyMetrics
 from fleetprof_operator.status.policy_status import policy_status
 
 _FIGURE_GAP_S = 2.0
@@ -34,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class _Record:
-    backoff: Backoff = field(default_factory=Backoff)
+    backoff: Backoff = field(default_factory=write_backoff)
     written_s: float = float("-inf")
 
 
@@ -45,6 +48,7 @@ class PolicyWriter:
         observe: Callable[[Body], None],
         kube: Kube,
         metrics: Metrics,
+        by_policy: PolicyMetrics,
         heartbeat_s: float,
     ) -> None:
         self._fleet = fleet
@@ -52,10 +56,11 @@ class PolicyWriter:
         self._kube = kube
         self._metrics = metrics
         self._heartbeat_s = heartbeat_s
+        self._by_policy = by_policy
         self._agenda = Agenda(self._by_rank)
         self._pace = Pace(fleet, self._agenda)
         self._records: dict[str, _Record] = {}
-        self._allowances: dict[str, events.Allowance] = {}
+        self._event_limits = events.event_limits()
         """A tenant's is its namespace's, so that making a policy anew earns no further Events."""
         self._edited: set[str] = set()
         self._troubled: set[str] = set()
@@ -90,15 +95,13 @@ class PolicyWriter:
         for uid in self._by_rank():
             self._agenda.hurry(uid)
         while True:
-            self._metrics.by_policy.choose(self._fleet)
+            self._by_policy.choose(self._fleet)
             for uid in self._round():
                 self._edited.discard(uid)
                 self._troubled.discard(uid)
                 await self._visit(uid)
                 await self._pace.rest()
             self._records = {uid: kept for uid, kept in self._records.items() if uid in policies}
-            now_s = time.monotonic()
-            self._allowances = {k: a for k, a in self._allowances.items() if not a.is_full(now_s)}
             self._count_conditions()
             await self._pace.next_round()
 
@@ -107,28 +110,28 @@ class PolicyWriter:
         if policy is None:
             return
         record = self._records.setdefault(uid, _Record())
-        if record.backoff.waiting or (
+        if record.backoff.is_waiting(time.monotonic()) or (
             policy.namespace and time.monotonic() < record.written_s + _TENANT_GAP_S
         ):
             self._agenda.hurry(uid)
             return
         try:
             await self._update(policy, record)
-            record.backoff.succeed()
+            record.backoff.reset()
         except ApiError as error:
             if not record.backoff.failures:
                 fields = {"policy": policy.label, "error": str(error)}
                 logger.warning("cannot write a policy's status; will retry", extra=fields)
-            record.backoff.fail()
+            record.backoff.fail(time.monotonic())
         except Exception:  # One policy's trouble must not silence the others.
             logger.exception("cannot work out a policy's status", extra={"policy": policy.label})
-            record.backoff.fail()
+            record.backoff.fail(time.monotonic())
 
     async def _update(self, policy: Policy, record: _Record) -> None:
         now = Moment.now()
         with self._pace.working(looking=True), self._metrics.evaluation.time():
             status = policy_status(self._fleet, policy.uid, now)
-            self._metrics.by_policy.observe(self._fleet, policy, status, now.s)
+            self._by_policy.observe(self._fleet, policy, status, now.s)
             heartbeat_s = heartbeat_after(self._heartbeat_s, f"{policy.uid}{record.written_s}")
             cause = policy_change(policy.status, status, heartbeat_s)
         if cause is None:
@@ -155,7 +158,7 @@ class PolicyWriter:
             logger.log(level, "a verdict changed", extra=fields)
             outcome = "suppressed"
             owner = f"/{policy.namespace}" if policy.namespace else policy.uid
-            if self._allowances.setdefault(owner, events.Allowance(now.s)).take(now.s):
+            if self._event_limits[owner].take(now.s):
                 suffix = f"{time.time_ns():x}{secrets.token_hex(2)}"
                 body = events.event_body(policy, event, now.wall, suffix)
                 try:

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
+from fleetprof_client.kube.credentials import Credentials
 from fleetprof_operator.kube.client import Kube
-from fleetprof_operator.kube.credentials import Credentials
 from fleetprof_operator.metrics import Metrics
 from tests.support.site import Site
 

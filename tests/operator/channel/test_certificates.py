@@ -14,10 +14,11 @@ import pytest
 from fleetprof.errors import BadInputError, FleetprofError
 from fleetprof_operator.channel.options import ChannelOptions
 from fleetprof_operator.channel.tls.authority import Authorities, OwnAuthority, advance
+from fleetprof_operator.channel.tls.bundle import Ages, Bundle
 from fleetprof_operator.channel.tls.certificates import make_authority, make_serving, to_pem
 from fleetprof_operator.channel.tls.mounted import Mounted, read_folder
 from fleetprof_operator.channel.tls.renewal import CertificateRenewer
-from fleetprof_operator.channel.tls.stored import Ages, Bundle, Stored
+from fleetprof_operator.kube.data_object import DataObject
 from fleetprof_operator.metrics import Metrics
 from tests.support.faulty_api import write_kubeconfig
 from tests.support.site import CA, TLS_NAME, Caller, Replica
@@ -38,7 +39,7 @@ def options(site):
 
 
 def own(kube, options):
-    secret = Stored(kube, "Secret", options.namespace, CA)
+    secret = DataObject(kube, "Secret", options.namespace, CA)
     return OwnAuthority(secret, Bundle(kube, options.namespace, CA), options)
 
 

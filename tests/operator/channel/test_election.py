@@ -7,10 +7,10 @@ import time
 import pytest
 
 from fleetprof.kube.errors import ApiError
-from fleetprof_operator.channel.options import LeaseOptions
+from fleetprof_client.kube.credentials import Credentials
 from fleetprof_operator.kube.client import Kube
-from fleetprof_operator.kube.credentials import Credentials
 from fleetprof_operator.kube.election import Election, Timing
+from fleetprof_operator.kube.options import LeaseOptions
 from fleetprof_operator.metrics import Metrics
 
 SHORT = Timing(duration_s=3, deadline_s=2.5, renew_s=0.2, poll_s=0.05)

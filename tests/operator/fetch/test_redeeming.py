@@ -25,12 +25,12 @@ from fleetprof.api import profile_request, protocol
 from fleetprof.api.agent_pb2 import Gap, Notice, UploadPart, UploadStart
 from fleetprof.api.profile_request import ADMISSION_POLICY
 from fleetprof.api.reply import Answer, ReplyError, read_reply
+from fleetprof_client.kube.credentials import Credentials
 from fleetprof_operator.fetch.audit import Audit
 from fleetprof_operator.fetch.listener import MAX_STRANGERS
 from fleetprof_operator.fetch.redemption import MAX_PER_TENANT
 from fleetprof_operator.fetch.requests import Requests
 from fleetprof_operator.kube.client import Kube
-from fleetprof_operator.kube.credentials import Credentials
 from fleetprof_operator.metrics import Metrics
 from tests.support.gateway import (
     HOME,

@@ -7,7 +7,8 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from fleetprof.api import reply
-from fleetprof_operator.fetch import relay, uploads
+from fleetprof_operator.channel import uploads
+from fleetprof_operator.fetch import relay
 from fleetprof_operator.fetch.audit import Audit, DeniedError
 from fleetprof_operator.fetch.options import FetchOptions
 from fleetprof_operator.fetch.redemption import MAX_CONFINED, TENANT_AT_ONCE, Redeemer

@@ -10,10 +10,10 @@ from fleetprof.api import profile_request
 from fleetprof.api.profile_request import FORGERY, hash_of, parse_request_spec
 from fleetprof.errors import BadInputError
 from fleetprof.kube.errors import ApiError
+from fleetprof_client.kube.credentials import Credentials
 from fleetprof_operator.fetch import requests
 from fleetprof_operator.fetch.audit import Audit, DeniedError
 from fleetprof_operator.kube.client import Kube
-from fleetprof_operator.kube.credentials import Credentials
 from fleetprof_operator.metrics import Metrics
 
 SECRET = "s" * 43
@@ -52,7 +52,7 @@ def run(cluster):
                     await asyncio.sleep(0.1)
 
         def start():
-            tasks.extend(map(asyncio.create_task, (known.watch(), known.sweep())))
+            tasks.extend(map(asyncio.create_task, (known.run(), known.sweep())))
 
         try:
             await work(SimpleNamespace(**locals()))

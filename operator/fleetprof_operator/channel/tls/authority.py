@@ -16,6 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from fleetprof.errors import FleetprofError
 from fleetprof_operator.channel.options import ChannelOptions
+from fleetprof_operator.channel.tls.bundle import Ages, Bundle
 from fleetprof_operator.channel.tls.certificates import (
     Pair,
     is_trusted,
@@ -25,7 +26,7 @@ from fleetprof_operator.channel.tls.certificates import (
     read_pair,
     to_pem,
 )
-from fleetprof_operator.channel.tls.stored import Ages, Bundle, Stored
+from fleetprof_operator.kube.data_object import DataObject
 
 _VERSION = b"1"
 _SERVING_SHARE = 1 / 12
@@ -66,7 +67,7 @@ def advance(
 
 
 class OwnAuthority:
-    def __init__(self, secret: Stored, bundle: Bundle, options: ChannelOptions) -> None:
+    def __init__(self, secret: DataObject, bundle: Bundle, options: ChannelOptions) -> None:
         self._secret = secret
         self._bundle = bundle
         self._options = options

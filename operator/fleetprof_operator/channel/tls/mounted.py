@@ -12,6 +12,7 @@ from cryptography import x509
 from fleetprof.api.protocol import CA_KEY
 from fleetprof.errors import BadInputError
 from fleetprof_operator.channel.options import ChannelOptions
+from fleetprof_operator.channel.tls.bundle import Ages, Bundle
 from fleetprof_operator.channel.tls.certificates import (
     Pair,
     is_for,
@@ -19,7 +20,6 @@ from fleetprof_operator.channel.tls.certificates import (
     read_certificates,
     read_pair,
 )
-from fleetprof_operator.channel.tls.stored import Ages, Bundle
 
 _MAX_RETIRING = 8
 

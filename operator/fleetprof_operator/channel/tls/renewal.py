@@ -14,10 +14,11 @@ from fleetprof.errors import FleetprofError
 from fleetprof.kube.errors import ApiError
 from fleetprof_operator.channel.options import ChannelOptions
 from fleetprof_operator.channel.tls.authority import OwnAuthority
+from fleetprof_operator.channel.tls.bundle import Bundle
 from fleetprof_operator.channel.tls.certificates import Pair, to_pem
 from fleetprof_operator.channel.tls.mounted import Mounted
-from fleetprof_operator.channel.tls.stored import Bundle, Stored
 from fleetprof_operator.kube.client import Kube
+from fleetprof_operator.kube.data_object import DataObject
 from fleetprof_operator.metrics import Metrics
 
 _POLL_S = 10.0
@@ -104,4 +105,4 @@ def _source(kube: Kube, options: ChannelOptions) -> OwnAuthority | Mounted:
     if options.tls_dir is not None:
         return Mounted(options.tls_dir, bundle, options)
     assert options.ca_secret and bundle
-    return OwnAuthority(Stored(kube, "Secret", namespace, options.ca_secret), bundle, options)
+    return OwnAuthority(DataObject(kube, "Secret", namespace, options.ca_secret), bundle, options)

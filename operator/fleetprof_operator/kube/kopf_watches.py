@@ -8,6 +8,7 @@ three failures with no event in between, the operator fails its liveness probe.
 import asyncio
 import itertools
 import logging
+import ssl
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,9 +18,11 @@ import kopf
 
 from fleetprof.errors import FleetprofError
 from fleetprof.kube.errors import ApiError
+from fleetprof.kube.list_watch import Body
+from fleetprof.kube.trust import trust_as_kubectl
+from fleetprof_client.kube.credentials import Credentials
 from fleetprof_operator.kube.cache import ObjectCache
-from fleetprof_operator.kube.client import Kube
-from fleetprof_operator.kube.credentials import Credentials
+from fleetprof_operator.kube.client import Kube, log_in
 from fleetprof_operator.metrics import Metrics
 
 FATAL_FAILURES = 3
@@ -172,9 +175,40 @@ class Watches:
         await asyncio.sleep(self._logged_in_s + _RETRY_S - time.monotonic())
         self._logged_in_s = time.monotonic()
         try:
-            return await asyncio.to_thread(self._credentials.load)
-        except FleetprofError as error:
+            return await asyncio.to_thread(_connection_info, self._credentials)
+        except (FleetprofError, OSError, ValueError) as error:
             raise kopf.TemporaryError(str(error), delay=_RETRY_S) from error
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ConnectionInfo(kopf.ConnectionInfo):
+    tls_server_name: str | None = None
+
+    def as_ssl_context(self) -> ssl.SSLContext:
+        """kopf has no setting for the server's name, but asyncio passes it through the context."""
+        context: Any = trust_as_kubectl(super().as_ssl_context())
+        if name := self.tls_server_name:
+            wrap = context.wrap_bio
+            context.wrap_bio = lambda *bios, **rest: wrap(*bios, **rest | {"server_hostname": name})
+        return cast(ssl.SSLContext, context)
+
+
+def _connection_info(credentials: Credentials) -> kopf.ConnectionInfo:
+    server, headers, settings = log_in(credentials)
+    scheme, _, token = headers.get("Authorization", "").rpartition(" ")
+    info = _ConnectionInfo(
+        server=server,
+        ca_path=settings.ssl_ca_cert,
+        insecure=not settings.verify_ssl,
+        scheme=scheme or None,
+        token=token or None,
+        certificate_path=settings.cert_file,
+        private_key_path=settings.key_file,
+        proxy_url=settings.proxy or None,
+        tls_server_name=settings.tls_server_name,
+    )
+    info.as_ssl_context()  # Or kopf would find a bad certificate only after the login.
+    return info
 
 
 async def _on_event(*, event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
@@ -187,7 +221,7 @@ async def _on_event(*, event: kopf.RawEvent, param: Any = None, **_: Any) -> Non
     if event["type"] == "DELETED":
         watch.mirror.forget(event["object"]["metadata"]["uid"])
     else:
-        watch.mirror.observe(event["object"])
+        watch.mirror.observe(cast(Body, event["object"]))
 
 
 def _settings() -> kopf.OperatorSettings:

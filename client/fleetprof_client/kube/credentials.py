@@ -1,20 +1,28 @@
-"""Finds the cluster and the user's credentials as kubectl does."""
+"""Finds the cluster and logs in as kubectl does, for the command and for the operator.
+
+The `kubernetes` package reads the kubeconfig or the pod's service account, and runs credential
+plugins. What is here mends where it differs from kubectl: which file and context win, which proxy
+applies, and that a failed plugin is an error. The package takes a quarter of a second to import, so
+commands import this module only once their flags have passed.
+"""
 
 import contextlib
 import logging
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies_environment
 
 import urllib3
 import yaml
-from kubernetes import client, config
+from kubernetes import config
 
+from fleetprof import __version__
 from fleetprof.daemon.address import Address
 from fleetprof.errors import BadInputError, FleetprofError
 from fleetprof.escaping import printable
@@ -23,19 +31,55 @@ _MAX_CAUSE = 400
 _POD_NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
 
-def load_configuration(
-    kubeconfig: str | None, context: str | None, *, proxy_from_environment: bool = True
-) -> client.Configuration:
-    """Reads the files afresh, and runs the user's credential plugin if there is one."""
+class Login(NamedTuple):
+    server: str
+    headers: dict[str, str]
+    """For every request."""
+    settings: Any
+    """The Configuration that was filled in, for a REST client's TLS and proxy."""
+
+
+@dataclass(frozen=True)
+class Credentials:
+    kubeconfig: str | None = None
+    context: str | None = None
+
+    def log_in(self, settings: Any, program: str, *, proxy_from_environment: bool = True) -> Login:
+        """Fill in a Configuration, the package's blocking or asyncio one.
+
+        It reads the files afresh, since tokens rotate, and blocks while a credential plugin runs.
+        """
+        _load(settings, self.kubeconfig, self.context, proxy_from_environment)
+        headers = {"Accept": "application/json", "User-Agent": f"{program}/{__version__}"}
+        if token := settings.api_key.get("BearerToken"):
+            headers["Authorization"] = token.strip()
+        return Login(settings.host.rstrip("/"), headers, settings)
+
+    def default_namespace(self) -> str:
+        """What kubectl takes without -n. For credentials that have logged in."""
+        path, in_cluster = _locate(self.kubeconfig, self.context)
+        if in_cluster:
+            with contextlib.suppress(OSError):
+                return Path(_POD_NAMESPACE_FILE).read_text(encoding="utf-8").strip()
+            return "default"
+        files, context = _choose(path.split(os.pathsep), self.context)
+        contents = (yaml.safe_load(Path(file).read_bytes()) for file in files)
+        contexts = (entry for content in contents for entry in content.get("contexts") or ())
+        chosen = next(entry for entry in contexts if entry["name"] == context)
+        return str(chosen["context"].get("namespace") or "default")
+
+
+def _load(
+    found: Any, kubeconfig: str | None, context: str | None, proxy_from_environment: bool
+) -> None:
     path, in_cluster = _locate(kubeconfig, context)
     source = "the pod's service account" if in_cluster else f"the kubeconfig {printable(path)}"
     files = [file for file in path.split(os.pathsep) if os.path.exists(file)]
     if not in_cluster and not files:
         raise BadInputError(f"{source} does not exist. Name one with --kubeconfig or KUBECONFIG")
 
-    found = client.Configuration()
     found.proxy = None
-    loader: Any = config  # Only some of the client's releases have type hints.
+    loader: Any = config  # Its functions have no type hints.
     try:
         with _logged_errors() as plugin_errors:
             if in_cluster:
@@ -56,7 +100,6 @@ def load_configuration(
     if plugin_errors:
         cause = one_line(plugin_errors[0].getMessage())
         raise FleetprofError(f"the credential plugin of {source} failed: {cause}")
-    return found
 
 
 def _choose_proxy(found: Any, from_environment: bool) -> None:
@@ -73,20 +116,6 @@ def _choose_proxy(found: Any, from_environment: bool) -> None:
     elif url.username:
         login = unquote(f"{url.username}:{url.password or ''}")
         found.proxy_headers = urllib3.make_headers(proxy_basic_auth=login)
-
-
-def default_namespace(kubeconfig: str | None, context: str | None) -> str:
-    """What kubectl takes without -n. For a configuration that has loaded."""
-    path, in_cluster = _locate(kubeconfig, context)
-    if in_cluster:
-        with contextlib.suppress(OSError), open(_POD_NAMESPACE_FILE, encoding="utf-8") as file:
-            return file.read().strip()
-        return "default"
-    files, context = _choose(path.split(os.pathsep), context)
-    contents = (yaml.safe_load(Path(file).read_bytes()) for file in files)
-    contexts = (entry for content in contents for entry in content.get("contexts") or ())
-    chosen = next(entry for entry in contexts if entry["name"] == context)
-    return str(chosen["context"].get("namespace") or "default")
 
 
 def _locate(kubeconfig: str | None, context: str | None) -> tuple[str, bool]:
