@@ -10,7 +10,7 @@ from tests.support.engine import spec
 from tests.support.policies import apply_policy, conditions, wait_for_status
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.bpf
+pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 GENEROUS = {"budget": {"maxCPUTax": "50%"}}
 
 

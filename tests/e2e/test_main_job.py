@@ -95,6 +95,7 @@ def test_too_few_stacks_turn_samples_dropped_true_and_room_clears_it(cluster, ag
     assert fleetprof("report", wait_for_new_profile(agent, "p")).returncode == 0
 
 
+@pytest.mark.shares
 def test_a_killed_agent_turns_unknown_and_leaves_nothing_in_the_kernel(cluster, agent, workloads):
     workloads.start("app", "split")
     apply_policy(cluster, "p", **spec(hz=97, all=True, more=GENEROUS))
@@ -120,6 +121,7 @@ def is_loaded(program_id):
     return fd >= 0
 
 
+@pytest.mark.shares
 def test_with_the_operator_killed_sampling_goes_on_even_across_an_agent_restart(
     cluster, operator, agent, workloads
 ):
@@ -146,6 +148,7 @@ def test_with_the_operator_killed_sampling_goes_on_even_across_an_agent_restart(
     wait_for_status(cluster, "brief", Ready="True/Expired")
 
 
+@pytest.mark.shares
 def test_labels_suspension_and_bad_edits(cluster, agent, workloads):
     workloads.start("app", "split")
     selecting = {"nodeSelector": {"matchLabels": {"pool": "web"}}, **GENEROUS}
@@ -180,6 +183,7 @@ def test_sigterm_writes_the_open_interval_and_every_log_line_is_json(cluster, ag
     assert [json.loads(line) for line in agent.log.splitlines()][-1]["message"] == "agent stopped"
 
 
+@pytest.mark.shares
 def test_an_agent_without_privileges_stays_up_and_says_why(cluster, operator, workloads, tmp_path):
     under = ("setpriv", "--bounding-set", "-bpf,-perfmon,-sys_admin")
     with Agent(cluster, NODE, workloads.root, tmp_path, under=under) as agent:

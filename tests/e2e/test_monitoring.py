@@ -18,7 +18,7 @@ from tests.support.workloads import Workloads
 from tools import host
 from tools.promtool import find_promtool
 
-pytestmark = pytest.mark.bpf
+pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 ROOT = Path(__file__).parents[2]
 NODE = "worker-1"
 TENANTS_ONLY = {"policy_namespace"}
