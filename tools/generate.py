@@ -1,5 +1,5 @@
-"""Rewrites the generated files: crds/ from the models, a *_pb2 from each .proto, and the chart's
-copies of the CRDs and the alert rules.
+"""Rewrites the generated files: crds/ from the models, a *_pb2 from each .proto, the chart's
+copies of the CRDs and the alert rules, and docs/reference/.
 
 Run it as `python -m tools.generate`.
 """
@@ -12,6 +12,7 @@ from pathlib import Path
 import yaml
 
 from fleetprof_client.manifests.crd import definitions
+from tools.reference import reference_files
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -59,7 +60,7 @@ def protocol_files() -> dict[Path, str]:
 
 
 def main() -> None:
-    for name, text in (crd_files() | chart_files() | protocol_files()).items():
+    for name, text in (crd_files() | chart_files() | protocol_files() | reference_files()).items():
         path = ROOT / name
         if not path.exists() or path.read_text(encoding="utf-8") != text:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -59,7 +59,7 @@ def _explained() -> Iterator[None]:
             HTTPStatus.NOT_FOUND: "fleetprof's CRDs are not installed: "
             "run kubectl apply --server-side -f crds/",
             HTTPStatus.UNAUTHORIZED: "the API server does not accept these credentials",
-            HTTPStatus.FORBIDDEN: "the operator lacks a permission that docs/status.md lists",
+            HTTPStatus.FORBIDDEN: "the operator lacks a permission that docs/install.md lists",
         }
         if error.status not in remedies:
             raise

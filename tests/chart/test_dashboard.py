@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.support.chart import MONITORING, render
+from tests.support.manual import documented_metrics
 from tools import host
 from tools.promtool import find_promtool
 
@@ -19,22 +20,8 @@ def targets(dashboard):
     return [target for panel in dashboard["panels"] for target in panel["targets"]]
 
 
-def documented_labels():
-    found = {}
-    for section in (host.CHECKOUT / "docs/monitoring.md").read_text().split("\n## "):
-        if prefix := re.search(r"Each name starts with `(\w+)`", section):
-            for names, labels in re.findall(r"(?m)^\| (`.*?) \|(.*?)\|", section):
-                for name in re.findall(r"\w+", names):
-                    found[prefix[1] + name] = {"instance", *re.findall(r"\w+", labels)}
-    # A tenant's series have one more.
-    return {
-        name: labels | {"policy_namespace"} if "policy" in labels else labels
-        for name, labels in found.items()
-    }
-
-
 def test_every_metric_and_label_exists(dashboard):
-    known = documented_labels()
+    known = {name: {"instance", *labels} for name, labels in documented_metrics().items()}
     variable = {"expr": dashboard["templating"]["list"][1]["query"], "legendFormat": "{{policy}}"}
     for target in [*targets(dashboard), variable]:
         expression = target["expr"]

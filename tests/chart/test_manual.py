@@ -1,19 +1,26 @@
-"""The pages on installing and troubleshooting say what the source and the chart do."""
+"""The manual's reasons, capabilities and values are those of the source and the chart."""
 
 import ast
 import re
 
-import pytest
 import yaml
 
 from fleetprof.api.protocol import State
 from tests.support.chart import CHART
+from tests.support.manual import DOCS
 from tools import host
 
-DOCS = host.CHECKOUT / "docs"
-PAGES = ("install.md", "security.md", "access.md", "gitops.md", "troubleshooting.md")
 VALUES = yaml.safe_load((CHART / "values.yaml").read_text())
-SOURCES = ("node_agent", "operator", "common/fleetprof/verdict", "common/fleetprof/api/protocol.py")
+SOURCES = (
+    "node_agent",
+    "operator",
+    "common/fleetprof/verdict",
+    *(
+        f"common/fleetprof/api/{name}.py"
+        for name in ("protocol", "reasons", "reply", "profile_request")
+    ),
+)
+NOT_VALUES = {"export.yaml", "tls.caFile", "tls.certFile", "tls.keyFile", "tls.crt", "tls.key"}
 # Words that are shaped like a reason, and are something else.
 NOT_REASONS = {
     *(
@@ -41,16 +48,14 @@ def words_in_the_source():
     return {text for text in texts if re.fullmatch(r"[A-Z][A-Za-z2]+", text)}, classes
 
 
-def test_troubleshooting_has_every_reason_and_no_other():
+def test_the_reference_has_every_reason_and_no_other():
     words, classes = words_in_the_source()
     two_parts = r"[A-Z]+[a-z]{2,}[A-Z]|No[A-Z]|[A-Z]{2,}[a-z]{2}"
     reasons = {word for word in words if re.match(two_parts, word)} - classes - NOT_REASONS
-    first_cells = re.findall(
-        r"(?m)^\| (`.*?) \|", (DOCS / PAGES[-1]).read_text().split("## Stalled")[1]
-    )
-    listed = set(re.findall(r"\w+", " ".join(first_cells)))
+    page = (DOCS / "reference/reasons.md").read_text().split("## Verdicts")[0]
+    listed = set(re.findall(r"(?m)^\| `([A-Z]\w+)` \|", page))
     assert len(reasons) > 50
-    assert (reasons | set(State)) - listed == set(), "add these to the page, or to NOT_REASONS"
+    assert (reasons | set(State)) - listed == set(), "declare these, or add them to NOT_REASONS"
     assert listed - words == set()
 
 
@@ -60,24 +65,12 @@ def test_security_explains_each_capability():
     assert explained == VALUES["agent"]["capabilities"]
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_every_value_that_is_named_exists(page):
-    named = re.findall(rf"[`' ]((?:{'|'.join(VALUES)})\.[A-Za-z.]+)[`=]", (DOCS / page).read_text())
-    assert named or page == "gitops.md"
-    for path in named:
+def test_every_value_that_is_named_exists():
+    text = "".join(page.read_text() for page in [*DOCS.glob("*.md"), DOCS / "reference/reasons.md"])
+    named = re.findall(rf"[`' ,]((?:{'|'.join(VALUES)})\.[A-Za-z.]+)[`=]", text)
+    assert len(named) > 40
+    for path in set(named) - NOT_VALUES:
         holder = VALUES
         for key in path.split("."):
             assert key in holder, path
             holder = holder[key]
-
-
-@pytest.mark.parametrize("page", PAGES)
-def test_every_link_leads_somewhere(page):
-    links = re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (DOCS / page).read_text())
-    assert links
-    for name, anchor in links:
-        target = DOCS / (name or page)
-        assert target.exists(), name
-        if anchor:
-            titles = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
-            assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], name

@@ -52,13 +52,15 @@ def test_100_nodes_of_16_cores_at_19_hz_on_a_laptop():
 
 
 def test_the_manual_shows_every_row_and_option():
-    manual = (ROOT / "docs/planning.md").read_text()
+    manual = (ROOT / "docs/cost.md").read_text()
+    commands = (ROOT / "docs/reference/commands.md").read_text()
+    options = commands.split("## fleetprof plan")[1].split("\n## ")[0]
     assert rows(manual).keys() == rows(fleetprof("plan", *FLEET).stdout).keys()
     for option in set(re.findall(r"--[a-z-]+", fleetprof("plan", "--help").stdout)) - {
         "--help",
         "--file",
     }:
-        assert f"`{option}" in manual
+        assert f"`{option}" in options
 
 
 def test_json_gives_the_figures_unrounded_and_busy_time_scales_them():

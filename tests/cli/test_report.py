@@ -38,7 +38,7 @@ def save(tmp_path):
 
 
 def test_the_table_is_what_the_manual_shows(save, report):
-    manual = (ROOT / "docs/profiles.md").read_text()
+    manual = (ROOT / "docs/reading-profiles.md").read_text()
     shown = re.search(r"\$ fleetprof report checkout.oncpu.pb.gz\n(.*?)```", manual, re.DOTALL)[1]
     result = report("sound.pb.gz")
     assert (result.returncode, result.stdout, result.stderr) == (0, shown, "")

@@ -27,7 +27,7 @@ def folder(tmp_path):
 
 
 def test_it_prints_what_the_reference_shows():
-    reference = (ROOT / "docs/policy.md").read_text()
+    reference = (ROOT / "docs/policies.md").read_text()
     path, shown = re.search(r"(?s)\$ fleetprof validate (\S+)\n(.*?)```", reference).groups()
     run = validate(path)
     assert (run.returncode, run.stdout, run.stderr) == (0, shown, "")

@@ -1,4 +1,4 @@
-"""Faults at seeded moments, on the real API server, operator, agent and kernel: docs/faults.md."""
+"""Faults at seeded moments, on the real API server, operator, agent and kernel."""
 
 import os
 

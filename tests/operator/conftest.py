@@ -1,20 +1,17 @@
 import contextlib
-import re
-from pathlib import Path
 
 import pytest
 
 from tests.support.faulty_api import write_kubeconfig
+from tests.support.manual import block
 from tests.support.scripted_agent import ScriptedAgent, obedient
 from tools.localcluster.cluster import API_SERVER_URL
-
-MANUAL = Path(__file__).parents[2] / "docs" / "status.md"
 
 
 @pytest.fixture(scope="session")
 def least_privilege(cluster, tmp_path_factory):
     """A kubeconfig with no more than the role that the manual gives."""
-    [role] = re.findall(r"```yaml\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    role = block("install.md", "yaml", "profilingnodes")
     cluster.kubectl("apply", "-f", "-", input=role)
     cluster.kubectl("create", "serviceaccount", "documented")
     binding = ("--clusterrole=fleetprof-operator", "--serviceaccount=default:documented")

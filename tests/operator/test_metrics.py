@@ -134,5 +134,5 @@ def test_each_alert_is_documented_and_tested_both_firing_and_quiet():
     tests = yaml.safe_load((ALERTS / "rules_test.yaml").read_text())["tests"]
     cases = {(c["alertname"], bool(c["exp_alerts"])) for t in tests for c in t["alert_rule_test"]}
     assert cases == {(name, fires) for name in names for fires in (True, False)}
-    manual = (ALERTS.parents[1] / "docs" / "monitoring.md").read_text()
+    manual = (ALERTS.parents[1] / "docs/reference/metrics.md").read_text()
     assert [name for name in names if f"| `{name}` |" not in manual] == []

@@ -1,4 +1,4 @@
-"""A namespace set up as docs/channel.md says, and the daemons run in it as if in pods.
+"""A namespace set up as docs/install.md says, and the daemons run in it as if in pods.
 
 There is no kubelet: a Pod is an object that a token can be bound to, and each daemon gets its
 ServiceAccount's folder through a mount of its own.
@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import json
 import queue
-import re
 import shutil
 import socket
 import subprocess
@@ -20,10 +19,10 @@ from fleetprof.api.agent_pb2 import AgentMessage, Hello
 from fleetprof.api.protocol import DEFAULT_AUDIENCE
 from tests.support.agent import Agent
 from tests.support.cli import FLEETPROF, after
+from tests.support.manual import blocks
 from tests.support.operator import Operator
 from tests.support.relay import Relay
 from tests.support.scripted_agent import open_stream
-from tools import host
 
 TLS_NAME = "fleetprof-operator.test.svc"
 CA = "fleetprof-ca"
@@ -32,11 +31,6 @@ _IN_A_POD = ("env", "-u", "KUBECONFIG", "KUBERNETES_SERVICE_HOST=127.0.0.1")
 _ACCOUNT_DIR = "/var/run/secrets/kubernetes.io/serviceaccount"
 _numbers = itertools.count()
 _ports = itertools.count(20000)
-
-
-def _documented(page):
-    text = (host.CHECKOUT / "docs" / page).read_text()
-    return re.findall(r"```yaml\n(.*?)```", text, re.DOTALL)[0]
 
 
 def _object(kind, name, **fields):
@@ -62,7 +56,7 @@ class Site:
             self._binding("Role", "fleetprof-operator", "operator"),
             self._binding("Role", "fleetprof-agent", "agent"),
         ]
-        documents = [*map(json.dumps, objects), _documented("status.md"), _documented("channel.md")]
+        documents = [*map(json.dumps, objects), *blocks("install.md", "yaml")]
         self.kubectl("apply", "-f", "-", input="---\n" + "\n---\n".join(documents))
 
     def _binding(self, kind, role, account):

@@ -1,5 +1,5 @@
 # Copied from examples/alerts/rules.yaml by `python -m tools.generate`. Do not edit.
-# Prometheus alert rules for fleetprof; docs/monitoring.md describes the metrics.
+# Prometheus alert rules for fleetprof; docs/reference/metrics.md describes the metrics.
 # With the Prometheus operator, `groups` is the spec of a PrometheusRule.
 #
 # No rule assumes a job name. The operator's series are aggregated by policy, so that a new

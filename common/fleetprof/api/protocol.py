@@ -51,7 +51,7 @@ def in_force(state: str) -> bool:
 
 
 class Cause(StrEnum):
-    """The reason of a breach, or the cause of a restraint."""
+    """The budget that was breached, or that a policy is throttled to hold."""
 
     CPU_TAX = "CPUTax"
     """`budget.maxCPUTax`. Take the rate that the message says would fit, or raise the budget."""

@@ -13,6 +13,8 @@ from fleetprof_agent.export.credentials import Credentials
 
 
 class Reason(StrEnum):
+    """Why ExportFailed is True. Each remedy is about the destination that the message names."""
+
     UNREACHABLE = "Unreachable"
     TIMED_OUT = "TimedOut"
     TLS_FAILED = "TLSFailed"

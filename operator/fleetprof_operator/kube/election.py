@@ -73,7 +73,7 @@ class Election:
         try:
             await self._read()
         except ApiError as error:
-            raise FleetprofError(f"cannot read the Lease: {error}. See docs/channel.md") from error
+            raise FleetprofError(f"cannot read the Lease: {error}. See docs/install.md") from error
 
     async def win(self, tell: Callable[[Leader | None], None]) -> None:
         """Return as the leader. Until then, `tell` hears who is."""

@@ -104,7 +104,7 @@ def with_namespaces(
     if problem is not None:
         message = (
             f"target.pods.namespaceSelector is not followed, because {problem}. "
-            "docs/status.md has the role."
+            "docs/install.md has the role."
         )
         return _with_progress(Verdict("False", NAMESPACES_UNREADABLE, message), stalled=True)
     ready, count = verdicts[READY], len(selection.matching)

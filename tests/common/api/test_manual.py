@@ -1,4 +1,4 @@
-"""docs/policy.md and examples/ say what the code does."""
+"""The manual's policies and fields, and examples/, say what the code does."""
 
 import json
 import re
@@ -8,9 +8,10 @@ import pytest
 
 from fleetprof_client.manifests.crd import policy_definition
 from fleetprof_client.manifests.policy_file import read_policy_file
+from tests.support.manual import blocks
 
 ROOT = Path(__file__).parents[3]
-REFERENCE = (ROOT / "docs/policy.md").read_text()
+REFERENCE = (ROOT / "docs/reference/policy.md").read_text().split("## PodProfilingPolicy")[0]
 EXAMPLES = sorted((ROOT / "examples").glob("*.yaml"))
 
 
@@ -43,10 +44,11 @@ def test_the_reference_has_every_field_with_its_default_and_range():
             assert re.search(r"(?:from |(?=above))(.*?),", choices[0]["enum"][0])[1] in span, name
 
 
-def test_the_policy_in_the_reference_is_valid(tmp_path):
+@pytest.mark.parametrize("page", ["policies.md", "security.md", "../README.md"])
+def test_the_policies_in_the_manual_are_valid(tmp_path, page):
     path = tmp_path / "p.yaml"
-    path.write_text("---\n".join(re.findall(r"(?s)```yaml\n(.*?)```", REFERENCE)))
-    assert read_policy_file(str(path), for_cluster=True).policies
+    path.write_text("---\n".join(blocks(page, "yaml")))
+    assert len(read_policy_file(str(path), for_cluster=True).policies) == len(blocks(page, "yaml"))
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)

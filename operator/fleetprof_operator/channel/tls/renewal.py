@@ -41,7 +41,9 @@ class CertificateRenewer:
         try:
             await self._refresh(lambda: True)
         except ApiError as error:
-            raise FleetprofError(f"cannot set up TLS: {error}. See docs/channel.md") from error
+            raise FleetprofError(
+                f"cannot set up TLS: {error}. See docs/troubleshooting.md"
+            ) from error
         self._take_up()
         fetch: Any = self._fetch  # The stubs leave out None.
         return grpc.dynamic_ssl_server_credentials(self._fresh.pop(), fetch)
