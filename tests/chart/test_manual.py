@@ -31,6 +31,8 @@ NOT_REASONS = {
         "ReplicaSet",
         "StatefulSet",
         "TokenReview",
+        "ProfileRequest",
+        "SelfSubjectReview",
     ),
     *("SelfSubjectAccessReview", "DoesNotExist", "NotIn", "NoExecute", "NoSchedule"),
     *("ClusterRole", "RoleBinding", "ClusterRoleBinding", "ServiceAccount"),

@@ -247,8 +247,16 @@ class ExportReason(StrEnum):
 
 
 class AnswerReason(StrEnum):
-    """Notes on a node's answer to a fetch."""
+    """What else a fetch may say of a node's answer."""
 
+    REFUSED = "Refused"
+    """No node was given the policy: it was invalid, or past a tenant's limits."""
+    NAMESPACE_NOT_CREATED = "NamespaceNotCreated"
+    """No loss: the namespace did not exist yet."""
+    BAD_ANSWER = "BadAnswer"
+    """The node sent something that is cut off, foreign or too large. Read its agent's log."""
+    CUT_OFF = "CutOff"
+    """The reply broke off before the node was heard from. Fetch again."""
     POLICY_REPLACED = "PolicyReplaced"
     """The span reaches back to a deleted policy of the same name."""
     STACKS_FOLDED = "StacksFolded"
