@@ -16,6 +16,7 @@ from fleetprof.escaping import printable
 from fleetprof.profiles import merge
 from fleetprof.profiles.coverage import Coverage, Missing, describe_missing
 from fleetprof.profiles.header import NewerVersionError
+from fleetprof.profiles.labels import EXPORT
 from fleetprof.profiles.model import Profile
 from fleetprof.profiles.packed import SUFFIX as PACKED
 from fleetprof.profiles.packed.reader import MAX_STACKS_BYTES
@@ -102,7 +103,7 @@ def as_one(profiles: Iterable[Profile]) -> Profile:
         whole.exact_offsets &= profile.exact_offsets
         whole.coverage += profile.coverage
         for interval in profile.intervals:
-            merge.append(whole.intervals, interval.without_export_marks())
+            merge.append(whole.intervals, interval.relabelled(lambda labels: labels.without(EXPORT)))
     if whole is None:
         raise BadInputError("There is no profile to write.")
     return whole

@@ -6,12 +6,14 @@ rare stacks are resampled. No step cuts a stack, or changes a total, or a node's
 count of replicas.
 """
 
+import functools
 from collections import Counter
 from dataclasses import replace
 
 from fleetprof.profiles.coverage import Part
+from fleetprof.profiles.labels import PID, POD_LABELS, VALUE, Labels
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.merge import keep_worst_taxes
+from fleetprof.profiles.merge import keep_worst_taxes, without_snapshots
 from fleetprof.profiles.model import Frame, Interval, Pod, Profile, Stack
 from fleetprof.profiles.resampling import Resampler
 
@@ -19,6 +21,8 @@ MAX_BYTES = 64 << 20
 """Of the file before compression, as estimated here. A reader opens twice as much."""
 
 _POOLED, _BY_FUNCTION, _RESAMPLED = 1, 2, 3
+_LABELS_GIVEN_UP = ((), (PID, "pod"), (PID, *POD_LABELS), (PID, *POD_LABELS))
+"""By step."""
 _PART_BYTES, _STACK_BYTES, _FRAME_BYTES, _MOMENT_BYTES = 400, 100, 40, 48
 _MAX_TOTAL_NS = 1 << 62
 """pprof's values have 63 bits."""
@@ -62,12 +66,15 @@ class Merger:
         self._apart: list[Interval] = []
         self._pools: dict[tuple[int, ...], list[_Pool]] = {}
         self._frames: dict[Frame, Frame] = {}
+        self._labels: dict[Labels, Labels] = {}
         self._texts: dict[str, str] = {}
         self._bytes = 0
 
     def add(self, node: str, profile: Profile) -> None:
         self._offsets_are_exact &= profile.exact_offsets
         for interval in profile.intervals:
+            if interval.kind.type.has_snapshots and interval is not profile.intervals[-1]:
+                interval = without_snapshots(interval)  # noqa: PLW2901
             # Where a filter left nothing, no replica of what was asked for ran.
             whole_ns = interval.duration_ns if interval.counts or not self._is_narrowed else 0
             replica_ns = sum(interval.presence_ns().values()) or whole_ns
@@ -78,6 +85,7 @@ class Merger:
                 self._coarsen()
                 if was_last_step and self._bytes >= before:
                     break  # What is left is the nodes' ledgers.
+        self._labels.clear()  # It holds on to what the steps give up.
 
     @property
     def intervals(self) -> list[Interval]:
@@ -120,10 +128,8 @@ class Merger:
         counts = [count for each in intervals for count in each.counts.values()]
         self._resampler.fit(counts, len(counts) // 2)
         for interval in intervals:
-            stacks = list(interval.counts)
-            states = [hash(stack.state) for stack in stacks]
-            kept = self._resampler.pick(states, list(interval.counts.values()))
-            interval.counts = Counter({stacks[at]: count for at, count in kept.items()})
+            exact = (VALUE, interval.kind.type.leaf_label)
+            self._resampler.thin(interval, functools.partial(Labels.only, names=exact))
 
     def _take(self, interval: Interval) -> None:
         if self._step >= _POOLED:
@@ -144,23 +150,22 @@ class Merger:
                 self._bytes += _MOMENT_BYTES * len(into.timeline[stack])
 
     def _pool_for(self, interval: Interval) -> _Pool:
-        rate = (interval.frequency_hz, interval.min_block_ns, interval.one_in)
-        pools = self._pools.setdefault((*rate, bool(interval.ledger.dropped)), [])
+        pools = self._pools.setdefault((*interval.rate, bool(interval.ledger.dropped)), [])
         if not pools or pools[-1].total_ns + total_ns(interval) > _MAX_TOTAL_NS:
             pools.append(_Pool(interval))
         return pools[-1]
 
     def _reduced(self, stack: Stack) -> Stack:
-        frames, pod = stack.frames, stack.pod
-        if pod and self._step >= _POOLED:
-            pod = None if self._step >= _BY_FUNCTION else pod._replace(name="")
         known = self._frames
-        return stack._replace(
-            process=self._shared(stack.process),
-            pid=0 if self._step >= _POOLED else stack.pid,
-            frames=tuple([known.get(frame) or self._new_frame(frame) for frame in frames]),
-            pod=pod and Pod(*map(self._shared, pod)),
-        )
+        frames = tuple([known.get(frame) or self._new_frame(frame) for frame in stack.frames])
+        return Stack(frames, self._labels.get(stack.labels) or self._new_labels(stack.labels))
+
+    def _new_labels(self, old: Labels) -> Labels:
+        names, values = old.without(*_LABELS_GIVEN_UP[self._step])
+        shared = (self._shared(each) if isinstance(each, str) else each for each in values)
+        labels = Labels(names, tuple(shared))
+        self._labels[old] = labels = self._labels.setdefault(labels, labels)
+        return labels
 
     def _new_frame(self, frame: Frame) -> Frame:
         if self._step >= _BY_FUNCTION and frame.is_named:
@@ -182,6 +187,6 @@ class Merger:
 
 
 def total_ns(interval: Interval) -> int:
-    """The time that its counts stand for."""
+    """What its counts come to in the largest of pprof's columns."""
     total = interval.counts.total()
     return total * 10**9 // interval.frequency_hz if interval.frequency_hz else total

@@ -51,7 +51,7 @@ def from_folded(text: str, source: str) -> Profile:
     for line, count in counts.items():
         names = line.split(";") if line else [_EMPTY.name]
         frames.update((name, _frame(name)) for name in names if name not in frames)
-        stacks[Stack("", 0, tuple(map(frames.__getitem__, reversed(names))))] += count
+        stacks[Stack(tuple(map(frames.__getitem__, reversed(names))))] += count
     ledger = Ledger(stacks.total() + sum(drops.values()), 0, stacks.total(), **drops)
     return Profile(
         source.rpartition("/")[2],

@@ -68,7 +68,7 @@ def _from_pprof(message: pprof_pb2.Profile, source: str) -> Profile:
             raise BadInputError(f"{source} has more than the limit of {MAX_FRAMES:,} frames.")
         if count:
             frames = tuple(frame for part in parts for frame in part)
-            interval.counts[Stack("", 0, frames)] += count
+            interval.counts[Stack(frames)] += count
     interval.ledger = Ledger(interval.counts.total(), 0, interval.counts.total())
     return Profile(source.rpartition("/")[2], "", [interval], has_ledger=False, unit=unit)
 

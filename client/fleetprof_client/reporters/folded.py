@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from fleetprof.escaping import printable
 from fleetprof.profiles.coverage import describe_missing
-from fleetprof_client.reporters.totals import Totals
+from fleetprof_client.reporters.totals import Totals, root_name
 
 PARTIAL = "[PARTIAL];["
 """Starts the line that says what a profile lacks."""
@@ -17,12 +17,12 @@ _LAST_NUMBER = re.compile(r" (?=[0-9.]+$)")
 
 def folded_lines(totals: Totals) -> Iterator[str]:
     yield from (f"{mark} 0" for mark in partial_marks(totals))
-    field = functools.cache(folded_name)
+    field, root_of = functools.cache(folded_name), functools.cache(root_name)
     weights = defaultdict[str, float](float)
     for stack, weight in totals.weights().items():
         names = [field(frame.name) for frame in reversed(stack.frames)]
-        if stack.process or stack.pid or not names:
-            names.insert(0, field(stack.process))
+        if (root := root_of(stack.labels)) is not None or not names:
+            names.insert(0, field(root or ""))
         weights[folded_stack(names)] += weight
     for line in sorted(weights):
         yield f"{line} {totals.figure(weights[line], '')}"

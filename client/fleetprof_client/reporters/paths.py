@@ -4,12 +4,13 @@ A function is known by its name, its kind and its file's name, so that it is the
 build. Two profiles are compared by shares, which no rate, length or number of replicas changes.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from fleetprof.escaping import printable
 from fleetprof.profiles.model import Frame, FrameKind
-from fleetprof_client.reporters.totals import Totals
+from fleetprof_client.reporters.totals import Totals, root_name
 
 PROCESS, DROPPED, UNNAMED = "process", "dropped", "unnamed"
 
@@ -75,13 +76,11 @@ class Paths:
 
 
 def _paths(totals: Totals, numbers: _Numbers) -> Iterator[tuple[Path, float]]:
-    roots: dict[str, int] = {}
-    for (process, pid, frames, *_), weight in totals.weights().items():
+    root_of = functools.cache(root_name)
+    for (frames, labels), weight in totals.weights().items():
         path = tuple(map(numbers.__getitem__, reversed(frames)))
-        if process or pid or not path:
-            if process not in roots:
-                roots[process] = numbers.of(Function(printable(process) or "[unnamed]", PROCESS))
-            path = (roots[process], *path)
+        if (root := root_of(labels)) is not None or not path:
+            path = (numbers.of(Function(printable(root or "[unnamed]"), PROCESS)), *path)
         yield path, weight
     for cause, weight in totals.dropped_weights().items():
         names = ("[dropped]", f"[{cause}]")

@@ -48,7 +48,7 @@ def speedscope_json(totals: Totals, timelines: Timelines) -> str:
 
     weighed = [*totals.weights().items()]
     for cause, weight in totals.dropped_weights().items():
-        weighed.append((Stack("[dropped]", 0, (Frame(f"[{cause}]"),)), weight))
+        weighed.append((Stack((Frame(f"[{cause}]"), Frame("[dropped]"))), weight))
     rates_hz = totals.frequencies_hz
     scale, unit = (1e9 / rates_hz[-1], "nanoseconds") if rates_hz else (1, "none")
     if totals.is_off_cpu:

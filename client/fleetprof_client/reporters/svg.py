@@ -9,7 +9,7 @@ from fleetprof.api.units import format_percent
 from fleetprof.escaping import printable
 from fleetprof.profiles.model import FrameKind
 from fleetprof_client.reporters.flamegraph import HOW_TO_READ, facts_of
-from fleetprof_client.reporters.paths import DROPPED, Function, Paths
+from fleetprof_client.reporters.paths import DROPPED, PROCESS, UNNAMED, Function, Paths
 from fleetprof_client.reporters.totals import Totals
 from fleetprof_client.reporters.wording import title
 
@@ -19,10 +19,13 @@ _MAX_DEPTH = 1024
 _HUES = {
     FrameKind.KERNEL.value: 270,
     FrameKind.NATIVE.value: 32,
-    FrameKind.PYTHON.value: 140,
     FrameKind.JIT.value: 175,
     DROPPED: 0,
+    PROCESS: None,
+    UNNAMED: None,
+    FrameKind.MARKER.value: None,
 }
+_SOURCE_HUE = 140
 _STYLE = (
     "text{font:12px monospace;fill:#111;pointer-events:none}.page{fill:#fff}"
     "@media(prefers-color-scheme:dark){.page{fill:#16181d}.note{fill:#ddd}}"
@@ -84,7 +87,7 @@ def _boxes(paths: Paths) -> Iterator[_Box]:
 
 def _kind_colour(function: Function) -> str:
     shade = zlib.crc32(function.name.encode()) % 14
-    hue = _HUES.get(function.kind)
+    hue = _HUES.get(function.kind, _SOURCE_HUE)
     return f"hsl(0,0%,{72 + shade}%)" if hue is None else f"hsl({hue + shade},75%,{64 + shade}%)"
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from fleetprof.errors import BadInputError
 from fleetprof.profiles.coverage import Coverage
+from fleetprof.profiles.labels import PID, PROCESS, Labels
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import (
     SAMPLES,
@@ -196,6 +197,11 @@ class Totals:
                 f"{profile.policy} can't be added to the files before it: {why}. Report it alone."
             )
         self._measure, self.unit = (unit, has_rate), unit
+
+
+def root_name(labels: Labels) -> str | None:
+    """What a stack is drawn under. None in another tool's file, which tells of no process."""
+    return labels.text(PROCESS) if labels.get(PROCESS) or labels.get(PID) else None
 
 
 def with_state(stack: Stack) -> Stack:

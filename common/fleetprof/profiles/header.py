@@ -1,5 +1,18 @@
-"""What a profile carries beyond pprof's own fields, as JSON in one of its comments."""
+"""What a profile carries beyond pprof's own fields, as JSON in one of its comments.
 
+    #fleetprof {"version": 2, "type": "OnCPU", "policy": "checkout", "node": "worker-1",
+      "intervals": [{"startNs": 1767607200000000000, "durationNs": 10000000000, "frequencyHz": 19,
+        "ticks": 220, "filtered": 30, "recorded": 190, "mapFull": 0, "bufferFull": 0, "missed": 0}],
+      "mappingKinds": {"3": "kernel", "4": "marker"}}
+
+A kind's `rate_fields` and `skipped_fields` are further keys of an interval. Its samples must add up
+to `recorded`, or where they have weights to a total of its own, since there is no telling what a
+file lost once another tool has filtered it. In version 1 a named frame has its function's offset.
+
+A key that is not known here makes no file unreadable. A higher version or an unknown type does.
+"""
+
+import functools
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -7,14 +20,17 @@ from typing import Any
 from fleetprof.errors import BadInputError
 from fleetprof.profiles.coverage import Coverage, Part
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.model import FrameKind, Interval, Pod, Profile, ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
+from fleetprof.profiles.labels import Pod
+from fleetprof.profiles.model import FrameKind, Interval, Profile
 
 VERSION = 3
 """Only a partial profile has it, so that a reader that would take one for whole refuses it."""
 # pprof doesn't display a comment that starts with "#".
 PREFIX = "#fleetprof "
 
-_LEDGER_KEYS = ("ticks", "filtered", "recorded", "mapFull", "bufferFull", "missed")
+_LEDGER_FIELDS = ("ticks", "filtered", "recorded", "map_full", "buffer_full", "missed")
+_TOTAL_KEYS = {"nanoseconds": "totalNs"}
 
 
 class NewerVersionError(BadInputError):
@@ -68,8 +84,7 @@ def parse_header(comment: str, source: str) -> Header:
         if not isinstance(policy, str) or not isinstance(node, str):
             raise TypeError
         intervals = [_interval_from_json(entry, of_kind) for entry in document["intervals"]]
-        total = "recorded" if of_kind is ProfileKind.ON_CPU else "totalNs"
-        totals = tuple(_number(entry, total) for entry in document["intervals"])
+        totals = tuple(_number(entry, _total_key(of_kind)) for entry in document["intervals"])
         kinds = {int(key): FrameKind(kind) for key, kind in document["mappingKinds"].items()}
         coverage = Coverage.from_json(document)
     except (KeyError, TypeError, AttributeError, RecursionError, json.JSONDecodeError):
@@ -79,35 +94,38 @@ def parse_header(comment: str, source: str) -> Header:
     return Header(profile, kinds, totals)
 
 
+@functools.cache
+def _key(field: str) -> str:
+    first, *others = field.split("_")
+    return first + "".join(map(str.title, others))
+
+
+def _total_key(kind: ProfileKind) -> str:
+    if kind.type.is_periodic:
+        return "recorded"
+    return _TOTAL_KEYS.get(kind.type.values[0].unit, "total")
+
+
 def _ledger_to_json(ledger: Ledger, kind: ProfileKind) -> dict[str, int]:
-    figures = (
-        ledger.ticks,
-        ledger.filtered,
-        ledger.recorded,
-        ledger.map_full,
-        ledger.buffer_full,
-        ledger.missed,
-    )
-    blocks = (
-        {} if kind is ProfileKind.ON_CPU else {"short": ledger.short, "thinned": ledger.thinned}
-    )
-    return dict(zip(_LEDGER_KEYS, figures, strict=True)) | blocks
+    return {_key(name): getattr(ledger, name) for name in _LEDGER_FIELDS + kind.type.skipped_fields}
 
 
 def _ledger_from_json(entry: Any, kind: ProfileKind) -> Ledger:
-    keys = _LEDGER_KEYS if kind is ProfileKind.ON_CPU else (*_LEDGER_KEYS, "short", "thinned")
-    return Ledger(*(_number(entry, key) for key in keys))
+    names = _LEDGER_FIELDS + kind.type.skipped_fields
+    return Ledger(**{name: _number(entry, _key(name)) for name in names})
 
 
 def _interval_to_json(interval: Interval) -> dict[str, Any]:
+    kind = interval.kind
     return {
         "startNs": interval.start_ns,
         "durationNs": interval.duration_ns,
         "frequencyHz": interval.frequency_hz,
-        **_ledger_to_json(interval.ledger, interval.kind),
+        **_ledger_to_json(interval.ledger, kind),
         **({} if interval.cpu_tax is None else {"cpuTax": interval.cpu_tax}),
         **({} if interval.node_tax is None else {"nodeTax": interval.node_tax}),
-        **({} if interval.kind is ProfileKind.ON_CPU else _blocks_to_json(interval)),
+        **{_key(name): getattr(interval, name) for name in kind.type.rate_fields},
+        **({} if kind.type.is_periodic else {_total_key(kind): interval.counts.total()}),
         **_origins_to_json(interval),
         **({} if interval.at_risk is None else {"atRisk": sorted(interval.at_risk)}),
     }
@@ -125,31 +143,23 @@ def _origins_to_json(interval: Interval) -> dict[str, Any]:
     return {key: value for key, value in (("podNs", pod_ns), ("nodes", parts)) if value}
 
 
-def _blocks_to_json(interval: Interval) -> dict[str, int]:
-    return {
-        "minBlockNs": interval.min_block_ns,
-        "oneIn": interval.one_in,
-        "totalNs": interval.counts.total(),
-    }
-
-
 def _interval_from_json(entry: Any, kind: ProfileKind) -> Interval:
-    on_cpu = kind is ProfileKind.ON_CPU
     ledger = _ledger_from_json(entry, kind)
     pod_ns = entry.get("podNs", {})
     parts = tuple(_part_from_json(each, kind) for each in entry.get("nodes", ()))
     if parts and sum((part.ledger for part in parts), Ledger()) != ledger:
         raise ValueError("its nodes' ledgers don't add up")
+    least = {"frequency_hz": min(ledger.recorded, 1), "one_in": 1}
+    rate: dict[str, Any] = {"frequency_hz": 0}
+    rate |= {name: _number(entry, _key(name), least.get(name, 0)) for name in kind.type.rate_fields}
     return Interval(
         _number(entry, "startNs"),
         _number(entry, "durationNs"),
-        _number(entry, "frequencyHz", least=1 if ledger.recorded else 0) if on_cpu else 0,
-        ledger,
+        ledger=ledger,
+        **rate,
         cpu_tax=_share(entry.get("cpuTax")),
         node_tax=_share(entry.get("nodeTax")),
         kind=kind,
-        min_block_ns=0 if on_cpu else _number(entry, "minBlockNs"),
-        one_in=1 if on_cpu else _number(entry, "oneIn", least=1),
         pod_ns={key.partition("/")[::2]: _number(pod_ns, key) for key in pod_ns},
         parts=parts,
         at_risk=frozenset(map(_pod_from_json, entry["atRisk"])) if "atRisk" in entry else None,

@@ -1,4 +1,7 @@
-"""Joins intervals without blurring a rate or hiding a loss."""
+"""Joins intervals without blurring a rate or hiding a loss.
+
+Counts add up, but for those of a value that is a snapshot: there the later interval's stand.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -30,6 +33,8 @@ def append(joined: list[Interval], interval: Interval) -> None:
         keep_worst_taxes(last, interval)
         if last.at_risk is not None:
             last.at_risk = None if interval.at_risk is None else last.at_risk | interval.at_risk
+        if last.kind.type.has_snapshots:
+            last = joined[-1] = without_snapshots(last)
         last.counts.update(interval.counts)
     else:
         last = replace(interval, counts=interval.counts.copy(), timeline={})
@@ -37,6 +42,11 @@ def append(joined: list[Interval], interval: Interval) -> None:
         joined.append(last)
     for stack, moments in interval.timeline.items():
         last.timeline.setdefault(stack, []).extend(moments)
+
+
+def without_snapshots(interval: Interval) -> Interval:
+    """What is left of it once a later one has come."""
+    return interval.where(lambda labels: not interval.value_of(labels).is_snapshot)
 
 
 def keep_worst_taxes(into: Interval, interval: Interval) -> None:
@@ -53,10 +63,8 @@ def add_presence(into: Interval, interval: Interval) -> None:
 
 def continues(earlier: Interval, later: Interval) -> bool:
     return (
-        earlier.frequency_hz == later.frequency_hz
-        and earlier.kind == later.kind
+        (earlier.kind, earlier.rate) == (later.kind, later.rate)
         and not (earlier.parts or later.parts)
-        and (earlier.min_block_ns, earlier.one_in) == (later.min_block_ns, later.one_in)
         and bool(earlier.ledger.dropped) == bool(later.ledger.dropped)
         and (
             bool(earlier.timeline) == bool(later.timeline) or not (earlier.counts and later.counts)

@@ -1,41 +1,50 @@
 """A profile: named stacks, in intervals that each keep their own rate and ledger."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from operator import itemgetter
 from typing import NamedTuple
 
 from fleetprof.profiles.coverage import Coverage, Part
+from fleetprof.profiles.kinds import DEFAULT_KIND, ProfileKind, Value
+from fleetprof.profiles.labels import PID, PROCESS, STATE, VALUE, Label, Labels, Pod
 from fleetprof.profiles.ledger import Ledger
 
 SAMPLES = "samples"
-
-
-class ProfileKind(StrEnum):
-    ON_CPU = "OnCPU"
-    OFF_CPU = "OffCPU"
-
-
-SLEEPING, UNINTERRUPTIBLE, RUNNABLE = STATES = ("sleeping", "uninterruptible", "runnable")
-"""Why a thread is off the CPU. A runnable one is waiting for a CPU."""
+_MAX_FRAME_KINDS = 256
 
 
 class FrameKind(StrEnum):
+    """Open: a runtime names its own, as FrameKind("ruby"), and so may a later release's file."""
+
     NATIVE = "native"
     KERNEL = "kernel"
     MARKER = "marker"
     JIT = "jit"
+    """Generated code of an unknown language, as a perf map names it."""
     PYTHON = "python"
 
     @classmethod
     def _missing_(cls, value: object) -> "FrameKind | None":
-        """A kind that a later release wrote keeps its name."""
         if not isinstance(value, str):
             return None
         kind = str.__new__(cls, value)
         kind._name_ = kind._value_ = value
+        # From now on it is the same object, as a member is. But a file may name any number.
+        if len(cls._value2member_map_) < _MAX_FRAME_KINDS:
+            cls._value2member_map_.setdefault(value, kind)
         return kind
+
+    @property
+    def is_source(self) -> bool:
+        """Its functions belong to a source file, and not to a binary."""
+        return self not in _NOT_SOURCE
+
+
+_NOT_SOURCE = frozenset({FrameKind.NATIVE, FrameKind.KERNEL, FrameKind.MARKER, FrameKind.JIT})
 
 
 class Frame(NamedTuple):
@@ -57,7 +66,7 @@ class Frame(NamedTuple):
     @property
     def function(self) -> "Frame":
         """What all frames of one function have in common."""
-        file = self.file if self.kind is FrameKind.PYTHON else ""
+        file = self.file if self.kind.is_source else ""
         return Frame(self.name, self.kind, self.binary, self.build_id, file=file)
 
 
@@ -69,70 +78,64 @@ TRUNCATED = Frame("[truncated]", FrameKind.MARKER)
 INCOMPLETE = Frame("[incomplete]", FrameKind.MARKER)
 
 
-class Pod(NamedTuple):
-    """Where in the cluster a sample was taken. What is not known is empty."""
-
-    namespace: str = ""
-    name: str = ""
-    container: str = ""
-    image: str = ""
-    workload_kind: str = ""
-    workload: str = ""
-    revision: str = ""
-    namespace_uid: str = ""
-
-
-POD_LABELS = ("namespace", "pod", *Pod._fields[2:])
-"""The names of a Pod's fields as a sample's labels."""
-
-
 class Stack(NamedTuple):
-    process: str
-    pid: int
     frames: tuple[Frame, ...]
     """Leaf first: kernel frames, user frames, then TRUNCATED or INCOMPLETE where one applies."""
-    pod: Pod | None = None
-    state: str = ""
-    """One of STATES off-CPU, and empty on-CPU."""
-    labels: tuple[tuple[str, str | int], ...] = ()
-    """Those that a later release wrote, sorted by key."""
-    export: str = ""
-    """In an agent's store: whose the sample is, if its policy exports it. Opaque to the store."""
+    labels: Labels = Labels()
+
+    @property
+    def process(self) -> str:
+        return self.labels.text(PROCESS)
+
+    @property
+    def pid(self) -> int:
+        return int(self.labels.get(PID) or 0)
+
+    @property
+    def pod(self) -> Pod | None:
+        return self.labels.pod
+
+    @property
+    def state(self) -> str:
+        return self.labels.text(STATE)
 
     def with_frames(self, frames: tuple[Frame, ...]) -> "Stack":
         """Several times faster than `_replace`."""
-        return tuple.__new__(Stack, (self[0], self[1], frames, *self[3:]))
+        return tuple.__new__(Stack, (frames, self[1]))
+
+    def labelled(self, **labels: Label) -> "Stack":
+        return Stack(self.frames, self.labels.updated(labels))
 
 
 @dataclass(slots=True)
 class Interval:
-    """A stretch of time at one rate.
+    """A span of time at one rate.
 
-    On-CPU its counts are samples, and add up to `ledger.recorded`. Off-CPU they are nanoseconds,
-    already multiplied by `one_in`. A long block is in the ledger of one interval and in the counts
-    of many, so there may be counts where `ledger.recorded` is zero.
+    Of a periodic kind, its counts are samples, and add up to `ledger.recorded`. Otherwise they are
+    weights in the value's unit, already multiplied by `one_in`. A long block is in the ledger of
+    one interval and in the counts of many, so there may be counts where `ledger.recorded` is zero.
     """
 
     start_ns: int
     """Since the Unix epoch."""
     duration_ns: int
     frequency_hz: int
-    """Zero off-CPU."""
+    """Zero unless the kind is periodic."""
     ledger: Ledger
     counts: Counter[Stack] = field(default_factory=Counter)
     timeline: dict[Stack, list[tuple[int, ...]]] = field(default_factory=dict)
     """In Stream mode, each sample's time (ns since the Unix epoch) and thread id.
 
     It is either empty, or has as many entries for every stack as that stack's count.
-    Off-CPU an entry has a third number, its nanoseconds, and these add up to the stack's count.
+    Unless the kind is periodic: an entry has a third number, its weight, and these add up to it.
     """
     cpu_tax: float | None = None
     """The policy's tax on the node, as last measured when the interval was written."""
-    kind: ProfileKind = ProfileKind.ON_CPU
+    kind: ProfileKind = DEFAULT_KIND
     min_block_ns: int = 0
-    """Off-CPU: shorter blocks are left out."""
+    """Shorter events are left out."""
     one_in: int = 1
-    """Off-CPU: under throttling, one block in this many was looked at."""
+    """Under throttling, one event in this many was looked at."""
     pod_ns: dict[tuple[str, str], int] = field(default_factory=dict, compare=False)
     """In a joined interval, for how much of it a pod had samples, by its namespace and name.
 
@@ -145,10 +148,45 @@ class Interval:
     node_tax: float | None = None
     """All that fleetprof cost the node in the minute before. Not for a tenant's eyes."""
 
+    @property
+    def rate(self) -> tuple[int, ...]:
+        """How densely it was sampled. Intervals that differ in it are never joined."""
+        return tuple(getattr(self, name) for name in self.kind.type.rate_fields)
+
+    def label_sets(self) -> set[Labels]:
+        return set(map(itemgetter(1), self.counts))
+
+    def pods(self) -> set[Pod]:
+        return {pod for labels in self.label_sets() if (pod := labels.pod)}
+
     def presence_ns(self) -> dict[tuple[str, str], int]:
         """`pod_ns` for just the pods that are in `counts`, and for all of those."""
-        pods = {stack.pod[:2] for stack in self.counts if stack.pod}
-        return {pod: self.pod_ns.get(pod, self.duration_ns) for pod in sorted(pods)}
+        pods = sorted({pod[:2] for pod in self.pods()})
+        return {pod: self.pod_ns.get(pod, self.duration_ns) for pod in pods}
+
+    def value_of(self, labels: Labels) -> Value:
+        return self.kind.type.value_named(labels.get(VALUE))
+
+    def totals_by(self, name: str) -> Counter[Label]:
+        """What the samples add up to, for each value of a label."""
+        totals, value_in = Counter[Label](), functools.cache(lambda labels: labels.get(name))
+        for stack, count in self.counts.items():
+            totals[value_in(stack.labels)] += count
+        return totals
+
+    def where(self, keeps: Callable[[Labels], bool]) -> "Interval":
+        """Only some samples. The ledger is left as it is, for the caller to share out."""
+        kept = set(filter(keeps, self.label_sets()))
+        counts = Counter({stack: n for stack, n in self.counts.items() if stack.labels in kept})
+        timeline = {stack: self.timeline[stack] for stack in counts} if self.timeline else {}
+        return replace(self, counts=counts, timeline=timeline)
+
+    def relabelled(self, relabel: Callable[[Labels], Labels]) -> "Interval":
+        """Groups the samples by their new labels. If none changes, it is the same interval."""
+        new = {old: relabel(old) for old in self.label_sets()}
+        if all(old == labels for old, labels in new.items()):
+            return self
+        return self.rewritten(lambda stack: Stack(stack.frames, new[stack.labels]))
 
     def rewritten(self, rewrite: Callable[[Stack], Stack]) -> "Interval":
         """Stacks that become equal are added up."""
@@ -158,11 +196,6 @@ class Interval:
             if self.timeline:
                 result.timeline.setdefault(new, []).extend(self.timeline[old])
         return result
-
-    def without_export_marks(self) -> "Interval":
-        if not any(stack.export for stack in self.counts):
-            return self
-        return self.rewritten(lambda stack: stack._replace(export=""))
 
 
 @dataclass(slots=True)
@@ -176,7 +209,7 @@ class Profile:
     """False for another tool's file, whose loss is unknown, and whose rate may be: it is then 0."""
     unit: str = SAMPLES
     """What another tool's file counts. In our own, `kind` tells."""
-    kind_if_empty: ProfileKind = field(default=ProfileKind.ON_CPU, compare=False)
+    kind_if_empty: ProfileKind = field(default=DEFAULT_KIND, compare=False)
     coverage: Coverage = field(default_factory=Coverage)
     decimals: int = 0
     """Of the counts in another tool's file, which may be fractions."""

@@ -9,8 +9,9 @@ from google.protobuf.message import DecodeError
 from fleetprof.errors import BadInputError
 from fleetprof.profiles import pprof_pb2, timeline
 from fleetprof.profiles.header import PREFIX, Header, parse_header
-from fleetprof.profiles.labels import owner_from
-from fleetprof.profiles.model import Frame, FrameKind, Profile, ProfileKind, Stack
+from fleetprof.profiles.labels import VALUE, Labels
+from fleetprof.profiles.kinds import ProfileType
+from fleetprof.profiles.model import Frame, FrameKind, Profile, Stack
 
 MAX_BYTES = 128 << 20
 MAX_RATIO = 200
@@ -45,7 +46,8 @@ def from_message(
         raise BadInputError(f"{source} is damaged: it refers to entries that it lacks.") from None
     except ValueError as error:
         raise BadInputError(f"{source} is damaged: {error}.") from None
-    unit = "samples" if header.profile.kind is ProfileKind.ON_CPU else "nanoseconds"
+    type = header.profile.kind.type
+    unit = type.events if type.is_periodic else type.values[0].unit
     for interval, total in zip(header.profile.intervals, header.totals, strict=True):
         if interval.counts.total() != total:
             raise BadInputError(
@@ -118,40 +120,44 @@ def _add_samples(message: pprof_pb2.Profile, header: Header, frame_of: FrameOf) 
     timed: dict[int, list[tuple[Stack, int]]] = {each.interval: [] for each in message.timelines}
     if len(timed) < len(message.timelines):
         raise ValueError("an interval has two sets of timestamps")
-    owners: dict[bytes, tuple[Stack, int]] = {}
-    off_cpu = header.profile.kind is ProfileKind.OFF_CPU
+    owners: dict[bytes, tuple[Stack, int, int]] = {}
+    kind = header.profile.kind
     for sample in message.samples:
-        count, frames = sample.values[0], tuple(map(frame_at, sample.location_ids[:]))
-        if count < 0:
-            raise ValueError("it has a negative count")
+        values, frames = sample.values[:], tuple(map(frame_at, sample.location_ids[:]))
         # Labels are slow to read, and few samples have a set of their own.
         sample.ClearField("values")
         sample.ClearField("location_ids")
         if (key := sample.SerializeToString()) not in owners:
-            owners[key] = _owner(sample, strings, off_cpu)
-        owner, number = owners[key]
+            owners[key] = _owner(sample, strings, kind.type)
+        owner, number, column = owners[key]
+        if (count := values[column]) < 0:
+            raise ValueError("it has a negative count")
         stack = owner.with_frames(frames)
         counts = intervals[number].counts
         if count:
             counts[stack] = counts.get(stack, 0) + count
             if number in timed:
                 timed[number].append((stack, count))
-    unpack = timeline.unpack_blocks if off_cpu else timeline.unpack
     for each in message.timelines:
-        intervals[each.interval].timeline = unpack(each.columns, timed[each.interval])
+        intervals[each.interval].timeline = timeline.unpack(
+            each.columns, timed[each.interval], kind
+        )
 
 
-def _owner(sample: pprof_pb2.Sample, strings: dict[int, str], off_cpu: bool) -> tuple[Stack, int]:
-    """With the number of its interval."""
+def _owner(
+    sample: pprof_pb2.Sample, strings: dict[int, str], type: ProfileType
+) -> tuple[Stack, int, int]:
+    """Without frames. With the number of its interval, and the column that has its count."""
     labels = {
         strings[label.key]: strings[label.text] if label.text else label.number
         for label in sample.labels
     }
     number = int(labels.pop("interval"))
     labels.pop("node", None)  # The header has it.
-    if off_cpu and not labels.get("state"):
-        raise ValueError("a thread that is off the CPU has no state")
-    return owner_from(labels), number
+    if type.leaf_label and not labels.get(type.leaf_label):
+        raise ValueError(f"an {type.title} sample has no {type.leaf_label}")
+    column = type.values.index(type.value_named(labels.get(VALUE)))
+    return Stack((), Labels.parse(labels)), number, column
 
 
 def _frames(

@@ -1,6 +1,10 @@
-"""Encodes a profile as pprof. The agent does this every interval, for every policy.
+"""Encodes a profile as pprof.
 
-Samples, locations and functions are many, so they are joined from cached pieces of protobuf's wire
+The sample types are the kind's values, and then its period, at the rate of the sample's own
+interval. Beside its own labels a sample has `node`, and `interval`: a position in the header's
+list, from 1. A location's address is its offset in the binary's file.
+
+Samples, locations and functions are many, so they are joined from cached parts of protobuf's wire
 format: building a message for each is slower. A field on the wire is a tag byte (its
 number in pprof.proto times 8, plus 2 if a length follows) and then its value.
 """
@@ -13,15 +17,15 @@ from typing import TypeVar
 from fleetprof.profiles import pprof_pb2, timeline
 from fleetprof.profiles.coverage import describe_missing
 from fleetprof.profiles.header import Header, format_header
-from fleetprof.profiles.labels import labels_of
-from fleetprof.profiles.model import Frame, FrameKind, Interval, Profile, ProfileKind, Stack
+from fleetprof.profiles.labels import Labels
+from fleetprof.profiles.model import Frame, FrameKind, Interval, Profile
 
 _Key = TypeVar("_Key", bound=Hashable)
 _Value = TypeVar("_Value")
 _GZIP = 16 + zlib.MAX_WBITS
 
 _SAMPLE = b"\x12%b\x0a%b%b%b"  # length, length of the path, path, values and labels
-_VALUES = b"\x12%c%b%b%b"  # length, samples, nanoseconds, labels
+_VALUES = b"\x12%c%b%b"  # length, values, labels
 _LOCATION = b"\x22%c\x08%b\x10%b\x18%b\x22%c\x08%b%b"  # length, id, mapping, address, line
 # No system name: pprof takes a name that equals it for C++, and strips `<...>` and `(...)` from it.
 _FUNCTION = b"\x2a%c\x08%b\x10%b%b"  # length, id, name, file
@@ -62,15 +66,15 @@ def encode(profile: Profile) -> bytes:
     message = pprof_pb2.Profile()
     strings = _Ids[str](first=0)
     strings[""]
-    if on_cpu := profile.kind is ProfileKind.ON_CPU:
-        message.sample_types.add(type=strings["samples"], unit=strings["count"])
-        message.sample_types.add(type=strings["cpu"], unit=strings["nanoseconds"])
-    else:
-        message.sample_types.add(type=strings["off_cpu"], unit=strings["nanoseconds"])
+    type = profile.kind.type
+    for value in filter(None, (*type.values, type.period)):
+        message.sample_types.add(type=strings[value.name], unit=strings[value.unit])
+    if len(type.values) > 1:
+        message.default_sample_type = strings[type.values[0].name]
     message.period_type.CopyFrom(message.sample_types[-1])
     if intervals := profile.intervals:
         if any(interval.kind is not profile.kind for interval in intervals):
-            raise ValueError("a profile can't hold both on-CPU and off-CPU intervals")
+            raise ValueError("a profile can't hold intervals of two kinds")
         message.period = _cpu_ns(1, max(interval.frequency_hz for interval in intervals))
         message.start_ns = min(interval.start_ns for interval in intervals)
         end_ns = max(interval.start_ns + interval.duration_ns for interval in intervals)
@@ -101,7 +105,7 @@ def encode(profile: Profile) -> bytes:
     message.comments.append(strings[format_header(Header(profile, kinds))])
     if (ledger := profile.ledger).dropped:
         # For readers that know nothing of the ledger: pprof prints this above every report.
-        total = f"{ledger.recorded + ledger.dropped} {'samples' if on_cpu else 'blocks'}"
+        total = f"{ledger.recorded + ledger.dropped} {type.events}"
         message.comments.append(strings[f"LOSSY: {ledger.dropped} of {total} were dropped"])
     if missing := profile.coverage.missing:
         message.comments.append(strings[f"PARTIAL: {describe_missing(missing)}"])
@@ -125,31 +129,37 @@ def _varint(number: int) -> bytes:
 def _samples(
     interval: Interval, number: int, node: str, locations: _WireIds[Frame], strings: _Ids[str]
 ) -> list[bytes]:
-    def wire_labels(owner: Stack) -> bytes:
+    def wire_labels(owner: Labels) -> bytes:
         sample = pprof_pb2.Sample()
         where: dict[str, str | int] = {"interval": number, "node": node}
-        for key, value in (labels_of(owner) | where).items():
+        for key, value in (owner.as_dict() | where).items():
             if isinstance(value, int):
                 sample.labels.add(key=strings[key], number=value)
             elif value:
                 sample.labels.add(key=strings[key], text=strings[value])
         return sample.SerializeToString()
 
-    def ending_of(key: tuple[Stack, int]) -> bytes:
-        count, cpu_ns = varints[key[1]], b""
-        if interval.kind is ProfileKind.ON_CPU:
-            cpu_ns = varints[_cpu_ns(key[1], interval.frequency_hz)]
-        return _VALUES % (len(count) + len(cpu_ns), count, cpu_ns, labels[key[0]])
+    def ending_of(key: tuple[Labels, int]) -> bytes:
+        wire, before, after = owners[key[0]]
+        values = before + varints[key[1]] + after
+        if is_periodic:
+            values += varints[_cpu_ns(key[1], interval.frequency_hz)]
+        return _VALUES % (len(values), values, wire)
 
-    varints, labels, endings = _Memo(_varint), _Memo(wire_labels), _Memo(ending_of)
+    def owner_of(labels: Labels) -> tuple[bytes, bytes, bytes]:
+        """With the zeros of the values that it does not count."""
+        column = type.values.index(interval.value_of(labels))
+        return wire_labels(labels), bytes(column), bytes(len(type.values) - column - 1)
+
+    type, is_periodic = interval.kind.type, interval.kind.type.is_periodic
+    varints, owners, endings = _Memo(_varint), _Memo(owner_of), _Memo(ending_of)
     samples = []
-    for stack, count in interval.counts.items():
-        frames = stack.frames
+    for (frames, labels), count in interval.counts.items():
         if len(frames) > 1:
             path = b"".join(itemgetter(*frames)(locations))
         else:
             path = locations[frames[0]] if frames else b""
-        path_length, ending = varints[len(path)], endings[stack.with_frames(()), count]
+        path_length, ending = varints[len(path)], endings[labels, count]
         length = varints[1 + len(path_length) + len(path) + len(ending)]
         samples.append(_SAMPLE % (length, path_length, path, ending))
     return samples

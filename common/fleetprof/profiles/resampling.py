@@ -6,13 +6,15 @@ sampling at a lower rate would have given, so no function's share is biased. Run
 groups, so each group keeps its exact total.
 """
 
+import functools
 import heapq
 import random
 import sys
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 
-from fleetprof.profiles.model import Stack
+from fleetprof.profiles.labels import PID, Labels
+from fleetprof.profiles.model import Interval
 
 STACK_BYTES, FRAME_BYTES = 500, 16
 """Roughly the memory that each takes, while it is held and then encoded."""
@@ -22,8 +24,8 @@ NOTE = (
 )
 
 
-def group_of(stack: Stack) -> Stack:
-    return Stack(stack.process, 0, (), *stack[3:])
+def group_of(labels: Labels) -> Labels:
+    return labels.without(PID)
 
 
 class Resampler:
@@ -64,6 +66,14 @@ class Resampler:
                 left += gap
             ahead[group] = left
         return kept
+
+    def thin(self, interval: Interval, group: Callable[[Labels], Hashable] = group_of) -> None:
+        """Resamples its counts in place. It must have no timestamps."""
+        stacks, numbers = list(interval.counts), dict[Hashable, int]()
+        number_of = functools.cache(lambda labels: numbers.setdefault(group(labels), len(numbers)))
+        groups = [number_of(stack.labels) for stack in stacks]
+        kept = self.pick(groups, list(interval.counts.values()))
+        interval.counts = Counter({stacks[at]: count for at, count in kept.items()})
 
     def _draws(self, total: int) -> Iterator[tuple[int, int]]:
         """For each run: how far its drawn sample is from the last one drawn, and its length."""

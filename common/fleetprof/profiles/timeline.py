@@ -3,17 +3,23 @@
 A pprof sample for each timestamp would repeat its stack every time, in the agent's CPU time and in
 the file. Here an entry is a time and a thread id, and entries are stored by column: the first byte
 of each, then the second of each, and so on. Most columns hardly change, and compress to nothing.
-Off-CPU an entry also has its nanoseconds.
+
+The time has 64 bits and the thread 32, little-endian, and each sample in turn owns as many entries
+as its count. Where samples have weights, an entry is three numbers of 64 bits (the event's start,
+its thread and its weight), and a sample owns as many as add up to its value.
 """
 
 import struct
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from fleetprof.profiles.model import Interval, ProfileKind, Stack
+from fleetprof.profiles.kinds import ProfileKind
+from fleetprof.profiles.model import Interval, Stack
 
 _ENTRY = struct.Struct("<QI")
-_BLOCK = struct.Struct("<QQQ")
+_WEIGHTED = struct.Struct("<QQQ")
+
+Timeline = dict[Stack, list[tuple[int, ...]]]
 
 
 def pack(interval: Interval) -> bytes:
@@ -22,11 +28,11 @@ def pack(interval: Interval) -> bytes:
     # Hashing a stack visits every frame, while comparing it with itself visits none.
     in_order = list(timeline) == list(counts)
     moments = list(timeline.values()) if in_order else [timeline.get(each, []) for each in counts]
-    if interval.kind is ProfileKind.OFF_CPU:
+    if not interval.kind.type.is_periodic:
         if [sum(entry[2] for entry in each) for each in moments] != list(counts.values()):
             raise ValueError("an interval's timeline must add up to its counts")
-        rows = b"".join([_BLOCK.pack(*entry) for entry in chain.from_iterable(moments)])
-        return b"".join([rows[column :: _BLOCK.size] for column in range(_BLOCK.size)])
+        rows = b"".join([_WEIGHTED.pack(*entry) for entry in chain.from_iterable(moments)])
+        return b"".join([rows[column :: _WEIGHTED.size] for column in range(_WEIGHTED.size)])
     if list(map(len, moments)) != list(counts.values()):
         raise ValueError("an interval's timeline must have one entry for each of its samples")
     numbers = chain.from_iterable(chain.from_iterable(moments))
@@ -34,33 +40,26 @@ def pack(interval: Interval) -> bytes:
     return b"".join([wide[column::16] for column in range(_ENTRY.size)])
 
 
-def unpack(columns: bytes, samples: list[tuple[Stack, int]]) -> dict[Stack, list[tuple[int, ...]]]:
+def unpack(columns: bytes, samples: list[tuple[Stack, int]], kind: ProfileKind) -> Timeline:
     """`samples` are the interval's stacks and counts, in the file's order."""
-    total = sum(count for _, count in samples)
-    if len(columns) != total * _ENTRY.size:
-        raise ValueError("its timestamps don't match its samples")
-    entries = _entries(columns, _ENTRY)
-    timeline: dict[Stack, list[tuple[int, ...]]] = {}
-    for stack, count in samples:
-        timeline.setdefault(stack, []).extend(islice(entries, count))
-    return timeline
-
-
-def unpack_blocks(
-    columns: bytes, samples: list[tuple[Stack, int]]
-) -> dict[Stack, list[tuple[int, ...]]]:
-    """The same off-CPU, where a stack's entries end when they add up to its count."""
-    if len(columns) % _BLOCK.size:
-        raise ValueError("its timestamps don't match its samples")
-    entries = _entries(columns, _BLOCK)
-    timeline: dict[Stack, list[tuple[int, ...]]] = {}
-    for stack, count in samples:
-        own, left_ns = timeline.setdefault(stack, []), count
-        while left_ns > 0 and (entry := next(entries, None)):
+    mismatch, timeline = ValueError("its timestamps don't match its samples"), Timeline()
+    if kind.type.is_periodic:
+        if len(columns) != sum(count for _, count in samples) * _ENTRY.size:
+            raise mismatch
+        entries = _entries(columns, _ENTRY)
+        for stack, count in samples:
+            timeline.setdefault(stack, []).extend(islice(entries, count))
+        return timeline
+    if len(columns) % _WEIGHTED.size:
+        raise mismatch
+    entries = _entries(columns, _WEIGHTED)
+    for stack, left in samples:
+        own = timeline.setdefault(stack, [])
+        while left > 0 and (entry := next(entries, None)):
             own.append(entry)
-            left_ns -= entry[2]
-        if left_ns:
-            raise ValueError("its timestamps don't match its samples")
+            left -= entry[2]
+        if left:
+            raise mismatch
     return timeline
 
 

@@ -38,7 +38,8 @@ class Join:
         self.intervals: list[Interval] = []
         """Outlines, as a PackedFile has."""
         self._numbers = FrameNumbers()
-        self._totals = Counter[Owner]()
+        self._latest: dict[int, Interval] = {}
+        """Of the intervals that each of `intervals` has taken in."""
         self._inputs: list[_Input] = []
         self._inputs_bytes = self._rows = 0
 
@@ -55,9 +56,8 @@ class Join:
         for interval in file.outline.intervals:
             merge.append(self.intervals, interval)
             numbers.append(len(self.intervals) - 1)
-        owners = [Owner(numbers[number], stack) for number, stack in file.owners]
-        for owner, total in zip(owners, file.totals, strict=True):
-            self._totals[owner] += total
+            self._latest[numbers[-1]] = interval
+        owners = [Owner(numbers[number], labels) for number, labels in file.owners]
         self._inputs.append(_Input(file, frames, owners))
         self._rows += file.rows.row_count
         self._inputs_bytes += file.size + 8 * len(frames) + _OWNER_BYTES * len(owners)
@@ -67,20 +67,41 @@ class Join:
         """Uses it up. Raises BadInputError."""
         profile = replace(self._inputs[0].file.outline, node=node, intervals=self.intervals)
         frames, frame_sections = self._numbers.pack()
-        owners = {owner: rank for rank, owner in enumerate(sorted_owners(self._totals))}
-        streams = [_renumbered(each, frames, owners) for each in self._inputs]
+        totals, kept = Counter[Owner](), list(map(self._not_replaced, self._inputs))
+        for each, own in zip(self._inputs, kept, strict=True):
+            for owner, total in zip(own, each.file.totals, strict=True):
+                if owner:
+                    totals[owner] += total
+        owners = {owner: rank for rank, owner in enumerate(sorted_owners(totals))}
+        streams = [
+            _renumbered(each, frames, [owners[owner] if owner else -1 for owner in own])
+            for each, own in zip(self._inputs, kept, strict=True)
+        ]
         self._numbers, self._inputs = FrameNumbers(), []
         compress = compressor(_LEVEL)
         tables = [(1, rows := Rows.packed(heapq.merge(*streams), compress))]
         if rows.row_count >= SUMMARY_FROM_ROWS:
             tables.append(_summary(rows, len(owners), self.intervals[0].start_ns, compress))
-        return assemble(profile, self._totals, frame_sections, tables, compress=compress)
+        return assemble(profile, totals, frame_sections, tables, compress=compress)
+
+    def _not_replaced(self, each: _Input) -> Sequence[Owner | None]:
+        """Its owners, with None for one of a snapshot that a later interval has replaced."""
+        if not each.file.outline.kind.type.has_snapshots:
+            return each.owners
+        intervals = (each.file.outline.intervals[number] for number, _ in each.file.owners)
+        return [
+            None if own is not self._latest[owner.interval] and is_snapshot else owner
+            for own, owner in zip(intervals, each.owners, strict=True)
+            for is_snapshot in [own.value_of(owner.labels).is_snapshot]
+        ]
 
 
-def _renumbered(each: _Input, frames: Sequence[int], owners: dict[Owner, int]) -> Iterator[Row]:
+def _renumbered(each: _Input, frames: Sequence[int], owners: Sequence[int]) -> Iterator[Row]:
+    """Without the rows of owners whose number is -1."""
     own_frames = array("I", [0, *map(frames.__getitem__, each.frames)])
     with each.file.checking():
-        yield from each.file.rows.renumbered(own_frames, [owners[owner] for owner in each.owners])
+        rows = each.file.rows.renumbered(own_frames, owners)
+        yield from (row for row in rows if row[1] >= 0) if -1 in owners else rows
 
 
 def _summary(

@@ -1,6 +1,7 @@
 """Reads a packed profile: its header at once, and of its stacks only those that are asked for."""
 
 import contextlib
+import functools
 import json
 import struct
 import zlib
@@ -14,8 +15,8 @@ from fleetprof.errors import BadInputError
 from fleetprof.profiles import timeline
 from fleetprof.profiles.coverage import Coverage
 from fleetprof.profiles.header import parse_header
-from fleetprof.profiles.labels import owner_from
-from fleetprof.profiles.model import Frame, Interval, Profile, ProfileKind, Stack
+from fleetprof.profiles.labels import PID, PROCESS, Labels
+from fleetprof.profiles.model import Frame, Interval, Profile, Stack
 from fleetprof.profiles.packed.frames import FrameTable
 from fleetprof.profiles.packed.rows import Rows, Selection
 from fleetprof.profiles.packed.sections import expanded, split_sections
@@ -29,11 +30,11 @@ _INDEX, _FRAMES, _TIMELINES, _FIRST_BLOCK = 0, slice(1, 4), 4, 5
 _TAIL_FRAMES = 8
 """About what a row adds to the frames that it shares."""
 
-Wanted = Callable[[Stack, Interval], bool]
-"""Is asked of each owner, as a stack without frames, with its interval's outline."""
+Wanted = Callable[[Labels, Interval], bool]
+"""Is asked of each owner, with its interval's outline."""
 
 
-def everything(_stack: Stack, _interval: Interval) -> bool:
+def everything(_labels: Labels, _interval: Interval) -> bool:
     return True
 
 
@@ -60,12 +61,17 @@ class PackedFile:
             """Its stacks have no frames: there is one for each owner, with its total."""
             self.owners: list[Owner] = []
             self.totals: list[int] = []
-            labels = list(map(owner_from, index["labels"]))
+            shared = [Labels.parse(each).as_dict() for each in index["labels"]]
+            labels_of = functools.cache(
+                lambda process, pid, which: Labels.of(
+                    **shared[which] | {PROCESS: str(process), PID: int(pid)}
+                )
+            )
             intervals = dict(enumerate(self.outline.intervals))
             for number, process, pid, which, total in index["owners"]:
-                stack = Stack(str(process), int(pid), *labels[which][2:])
-                intervals[number].counts[stack] += total
-                self.owners.append(Owner(int(number), stack))
+                labels = labels_of(process, pid, which)
+                intervals[number].counts[Stack((), labels)] += total
+                self.owners.append(Owner(int(number), labels))
                 self.totals.append(total)
             if tuple(each.counts.total() for each in intervals.values()) != header.totals:
                 raise ValueError("its samples don't add up to its ledger")
@@ -96,11 +102,11 @@ class PackedFile:
         with self.checking():
             is_wanted = self._ask(wanted)
             intervals = [replace(each, counts=Counter()) for each in self.outline.intervals]
-            for (number, stack), total, is_in in zip(
+            for (number, labels), total, is_in in zip(
                 self.owners, self.totals, is_wanted, strict=True
             ):
                 if not is_in:
-                    intervals[number].counts[stack] += total
+                    intervals[number].counts[Stack((), labels)] += total
             if any(is_wanted):
                 table, chosen = self._choose(is_wanted, max_bytes, resampler)
                 stacks = list(self._stacks(table, chosen, frame_of))
@@ -126,7 +132,7 @@ class PackedFile:
             raise BadInputError(f"{self.source} is damaged: {error}.") from None
 
     def _ask(self, wanted: Wanted) -> list[bool]:
-        return [wanted(stack, self.outline.intervals[number]) for number, stack in self.owners]
+        return [wanted(labels, self.outline.intervals[number]) for number, labels in self.owners]
 
     def _select(self, table: Rows, is_wanted: list[bool]) -> Selection:
         selection, left = table.select(is_wanted), self.totals.copy()
@@ -148,8 +154,8 @@ class PackedFile:
                 break
         if resampler.step == 1:
             return table, selection
-        numbers = defaultdict[Owner, int](count().__next__)
-        groups = [numbers[Owner(number, group_of(stack))] for number, stack in self.owners]
+        numbers, group = defaultdict[Owner, int](count().__next__), functools.cache(group_of)
+        groups = [numbers[Owner(number, group(labels))] for number, labels in self.owners]
         picked = resampler.pick(array("I", map(groups.__getitem__, owners)), counts)
         rows, owners = ([column[at] for at in picked] for column in (rows, owners))
         return table, Selection(rows, owners, list(picked.values()), 0)
@@ -159,8 +165,8 @@ class PackedFile:
     ) -> Iterator[tuple[int, Stack, int]]:
         frame_at = self.frames(frame_of).__getitem__
         for path, owned, amount in zip(table.paths(chosen.rows), *chosen[1:3], strict=True):
-            number, owner = self.owners[owned]
-            yield number, owner.with_frames(tuple(map(frame_at, path[::-1]))), amount
+            number, labels = self.owners[owned]
+            yield number, tuple.__new__(Stack, (tuple(map(frame_at, path[::-1])), labels)), amount
 
     def _add_timelines(
         self, intervals: Sequence[Interval], stacks: dict[int, tuple[int, Stack, int]]
@@ -169,12 +175,10 @@ class PackedFile:
         for row, owner, amount in zip(
             *self.rows.select([True] * len(self.owners))[:3], strict=True
         ):
-            number, stack = stacks[row][:2] if row in stacks else self.owners[owner]
-            samples[number].append((stack, amount))
-        off_cpu = self.outline.kind is ProfileKind.OFF_CPU
-        unpack = timeline.unpack_blocks if off_cpu else timeline.unpack
+            number, labels = self.owners[owner]
+            samples[number].append((stacks[row][1] if row in stacks else Stack((), labels), amount))
         columns, end = expanded(self._sections[_TIMELINES]), 0
         for number, size in enumerate(self._timeline_sizes):
             if size:
                 own = columns[end : (end := end + size)]
-                intervals[number].timeline = unpack(own, samples[number])
+                intervals[number].timeline = timeline.unpack(own, samples[number], self.outline.kind)

@@ -1,4 +1,8 @@
-"""The file as bytes: a version, a checksum, and sections that are each compressed alone."""
+"""The file as bytes: a version, a checksum, and sections that are each compressed alone.
+
+After MAGIC come a CRC-32 of all that follows, and the version. A section is a length and one zstd
+frame. These numbers have 32 bits and are little-endian. A column holds numbers of 64 bits.
+"""
 
 import contextlib
 import functools

@@ -1,5 +1,6 @@
 """Packs a profile. The agent does this every interval, for every policy."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 from fleetprof.profiles import timeline
 from fleetprof.profiles.header import Header, format_header
-from fleetprof.profiles.labels import labels_of
+from fleetprof.profiles.labels import EXPORT, LEADING, PID, PROCESS, STATE, Label, Labels
 from fleetprof.profiles.model import Frame, Profile, Stack
 from fleetprof.profiles.packed.frames import pack_frames
 from fleetprof.profiles.packed.rows import Rows
@@ -22,7 +23,7 @@ class Owner(NamedTuple):
     """All that a sample says besides its frames."""
 
     interval: int
-    stack: Stack
+    labels: Labels
 
 
 def encode(profile: Profile) -> bytes:
@@ -31,13 +32,13 @@ def encode(profile: Profile) -> bytes:
     totals: dict[Owner, int] = {}
     entries: dict[Owner, list[tuple[Sequence[int], int, Stack]]] = {}
     for number, interval in enumerate(profile.intervals):
-        by_owner = defaultdict[Stack, list[tuple[Sequence[int], int, Stack]]](list)
+        by_owner = defaultdict[Labels, list[tuple[Sequence[int], int, Stack]]](list)
         for stack, amount in interval.counts.items():
             if amount:
                 path = _each(stack.frames, met)[::-1]
-                by_owner[stack.with_frames(())].append((path, amount, stack))
-        for stack, own in by_owner.items():
-            entries[owner := Owner(number, stack)] = own
+                by_owner[stack.labels].append((path, amount, stack))
+        for labels, own in by_owner.items():
+            entries[owner := Owner(number, labels)] = own
             totals[owner] = sum(map(itemgetter(1), own))
     ranks, frame_sections = pack_frames(list(met))
     characters, owners = list(map(chr, ranks)), sorted_owners(totals)
@@ -60,10 +61,25 @@ def _each(keys: Sequence[Any], table: Any) -> Any:
     return itemgetter(*keys)(table) if len(keys) > 1 else [table[key] for key in keys]
 
 
+def _split(labels: Labels) -> tuple[Label, Label, Labels]:
+    """The process, the PID, and the rest, which many processes have in common."""
+    names, values = labels
+    leading = (PROCESS in names) + (PID in names)
+    return labels.get(PROCESS), labels.get(PID) or 0, Labels(names[leading:], values[leading:])
+
+
 def sorted_owners(owners: Iterable[Owner]) -> list[Owner]:
+    """The order is part of the format: a join takes it that all files have the same."""
+
+    @functools.cache
+    def others(labels: Labels) -> tuple[Any, ...]:
+        unranked = tuple(each for each in labels.as_dict().items() if each[0] not in LEADING)
+        return labels.pod or (), labels.get(STATE), repr(unranked), labels.get(EXPORT)
+
     def key(owner: Owner) -> tuple[Any, ...]:
-        process, pid, _, pod, state, labels, export = owner.stack
-        return owner.interval, pod or (), process, pid, state, repr(labels), export
+        process, pid, rest = _split(owner.labels)
+        pod, *last = others(rest)
+        return owner.interval, pod, process, pid, *last
 
     return sorted(owners, key=key)
 
@@ -78,15 +94,15 @@ def assemble(
     compress: Callable[[bytes], bytes],
 ) -> bytes:
     """Of `profile`, only the header is taken. A table comes with the step of its resampling."""
-    labels = defaultdict[Stack, int](count().__next__)
+    labels = defaultdict[Labels, int](count().__next__)
     index = {
         "header": format_header(Header(profile, {})),
         "owners": [
-            (number, stack.process, stack.pid, labels[Stack("", 0, *stack[2:])], totals[owner])
+            (owner.interval, process, pid, labels[rest], totals[owner])
             for owner in sorted_owners(totals)
-            for number, stack in [owner]
+            for process, pid, rest in [_split(owner.labels)]
         ],
-        "labels": list(map(labels_of, labels)),
+        "labels": list(map(Labels.as_dict, labels)),
         "tables": [(step, rows.row_count, len(rows.sections)) for step, rows in tables],
         "timelines": list(map(len, timelines)),
     }
