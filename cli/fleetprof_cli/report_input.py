@@ -135,20 +135,20 @@ def _profiles_under(folder: str) -> dict[str, int]:
 def refuse_if_lossy(totals: Totals) -> None:
     ledger = totals.kept.ledger
     whole = ledger + totals.left_out.ledger
-    things = wording.things_of(totals)
+    type = totals.type
     if whole.dropped and not (whole.recorded or totals.counted):
         raise FlaggedError(wording.why_empty(totals))
     if ledger.dropped:
         raise FlaggedError(
             f"refusing a lossy profile of {wording.title(totals)}: "
-            f"{wording.describe_drops(ledger, things)}. "
-            f"To lose none, {wording.remedy_for_drops(ledger, things)}. "
+            f"{wording.describe_drops(ledger, type)}. "
+            f"To lose none, {wording.remedy_for_drops(ledger, type)}. "
             "To read it anyway, pass --allow-lossy, or --skip-lossy for its sound intervals alone."
         )
     if totals.left_out.intervals and not totals.counted:
         raise FlaggedError(
-            f"--skip-lossy leaves no {things}: in the lossy intervals, "
-            f"{wording.describe_drops(totals.left_out.ledger, things)}. "
+            f"--skip-lossy leaves no {type.events}: in the lossy intervals, "
+            f"{wording.describe_drops(totals.left_out.ledger, type)}. "
             "Pass --allow-lossy to read them."
         )
 

@@ -11,7 +11,7 @@ from fleetprof.coverage.gaps import Gap, Question, gaps_in
 from fleetprof.coverage.record import FILE_NAME, Record
 from fleetprof.errors import BadInputError
 from fleetprof.profiles.coverage import Missing
-from fleetprof.profiles.model import ProfileKind
+from fleetprof.profiles.kinds import DEFAULT_KIND, ProfileKind
 from fleetprof.profiles.stored import Loss, Stored, held_still, leftovers, parse_name
 
 LOST_BY_AGENT = "LostByAgent"
@@ -29,9 +29,10 @@ def each_sample_once(
         else:
             yield path
     kinds = {kind for each in of_agents.values() for kind in each}
-    kind = ProfileKind.OFF_CPU if kinds == {ProfileKind.OFF_CPU} else ProfileKind.ON_CPU
-    if len(kinds) > 1:
-        warn("reading only the on-CPU profiles. For the others, name the files *.offcpu.*.")
+    kind, *others = [each for each in ProfileKind if each in kinds] or [DEFAULT_KIND]
+    if others:
+        names = " or ".join(f"*.{each.lower()}.*" for each in others)
+        warn(f"reading only the {kind.type.title} profiles. For the others, name the files {names}.")
     for folder in of_agents:
         with contextlib.ExitStack() as holds:
             with contextlib.suppress(OSError):  # Not every file system has locks.

@@ -86,7 +86,7 @@ def run_capture(
     for words in _flaws(watch.status):
         progress.say(words)
     ledger, is_whole = profile.ledger, not profile.coverage.missing
-    if settings.kind is ProfileKind.ON_CPU and is_whole and not ledger.recorded + ledger.dropped:
+    if settings.kind.type.is_periodic and is_whole and not ledger.recorded + ledger.dropped:
         progress.say("No tick found the pods on a CPU. --off-cpu shows what they wait for.")
     delivery.deliver(profile, progress.say)
     verdict = condition(watch.status, conditions.OVER_BUDGET)
@@ -101,7 +101,7 @@ def _retrievable(capture: Capture, query: Query, progress: Progress) -> Iterator
     except (KeyboardInterrupt, FleetprofError):
         flags = [f"--{name} {value}" for name, value in query.filters.items()]
         flags.append(f"--from {timestamp(int(query.span.start_s * 1e9))}")
-        flags += ["--off-cpu"] if query.kind is ProfileKind.OFF_CPU else []
+        flags += filter(None, [query.kind.type.flag])
         progress.say(
             f"The nodes keep what was sampled: fleetprof fetch {capture} {' '.join(flags)}"
         )
@@ -236,7 +236,7 @@ def _cost(profile: Profile, status: PolicyStatus) -> str:
         f"at most {tax} of a node, from this capture" if tax else "not measured in so short a time"
     )
     ledger = profile.ledger
-    things = "samples" if profile.kind is ProfileKind.ON_CPU else "blocks"
+    things = profile.kind.type.events
     return (
         f"Tax: {own}. Dropped: {ledger.dropped:,} of {ledger.recorded + ledger.dropped:,} {things}."
     )

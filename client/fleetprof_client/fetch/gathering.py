@@ -164,10 +164,10 @@ def _check_credible(profile: Profile, query: Query) -> None:
     intervals = profile.intervals
     if intervals and profile.kind is not query.kind:
         raise BadInputError(f"its answer is an {profile.kind} profile")
-    rates = {(each.frequency_hz, each.min_block_ns, each.one_in) for each in intervals}
+    rates = {each.rate for each in intervals}
     if (
         len(rates) > _MAX_RATES
-        or any(rate[0] > MAX_FREQUENCY_HZ for rate in rates)
+        or any(each.frequency_hz > MAX_FREQUENCY_HZ for each in intervals)
         or max(astuple(profile.ledger)) >= 1 << 46
         or sum(map(total_ns, intervals)) >= 1 << 62
         or sum(each.duration_ns + sum(each.presence_ns().values()) for each in intervals) >= 1 << 62

@@ -7,11 +7,11 @@ from typing import Any
 from fleetprof import __version__
 from fleetprof.escaping import printable
 from fleetprof.profiles.model import SAMPLES, Frame, Interval, Profile, ProfileKind, Stack
-from fleetprof_client.reporters.totals import Totals, with_state
+from fleetprof_client.reporters.totals import TIME, Totals, with_leaf
 from fleetprof_client.reporters.wording import title
 
 Moment = tuple[int, int, Stack]
-"""A sample's time, its period, and its stack. Off-CPU, a block's end and its length."""
+"""A sample's time, its period, and its stack. Or an event's end and its length."""
 
 
 class Timelines:
@@ -25,16 +25,17 @@ class Timelines:
             node = interval.parts[0].node if interval.parts else profile.node
             if not (self._skip_lossy and interval.ledger.dropped):
                 for stack, moments in interval.timeline.items():
-                    shown = with_state(stack) if stack.state else stack
+                    shown, process = with_leaf(stack, interval.kind.type), stack.process
                     for entry in moments:
-                        key = (node, stack.process, entry[1])
+                        key = (node, process, entry[1])
                         self.threads[key].append((*_end_and_length_ns(interval, entry), shown))
 
 
 def _end_and_length_ns(interval: Interval, entry: tuple[int, ...]) -> tuple[int, int]:
-    if interval.kind is ProfileKind.ON_CPU:
+    if interval.kind.type.is_periodic:
         return entry[0], 10**9 // interval.frequency_hz
-    length_ns = entry[2] // interval.one_in
+    is_time = interval.kind.type.values[0].unit == "nanoseconds"
+    length_ns = entry[2] // interval.one_in if is_time else 0
     return entry[0] + length_ns, length_ns
 
 
@@ -51,10 +52,10 @@ def speedscope_json(totals: Totals, timelines: Timelines) -> str:
         weighed.append((Stack((Frame(f"[{cause}]"), Frame("[dropped]"))), weight))
     rates_hz = totals.frequencies_hz
     scale, unit = (1e9 / rates_hz[-1], "nanoseconds") if rates_hz else (1, "none")
-    if totals.is_off_cpu:
-        scale, unit = 1, "microseconds"
+    if totals.scale.unit in (TIME.unit, "bytes"):
+        scale, unit = 1, totals.scale.unit
     # Ticks come a little early or late. A block's ends are exact.
-    slack = 1 if totals.is_off_cpu else 1.5
+    slack = 1.5 if totals.type.is_periodic else 1
     lossy = " LOSSY" if totals.kept.ledger.dropped else ""
     lossy += " PARTIAL" if totals.coverage.missing else ""
     profiles = [

@@ -1,4 +1,4 @@
-"""The functions that take the most CPU time, as a table or as JSON."""
+"""The functions that weigh most, as a table or as JSON."""
 
 import functools
 import json
@@ -25,10 +25,7 @@ class Row(NamedTuple):
 
 
 def rank(totals: Totals) -> list[Row]:
-    """Hottest first. A function that recurses counts once in a sample.
-
-    Every block ends in the scheduler, so its own time goes to the user's code that led there.
-    """
+    """Hottest first. A function that recurses counts once in a sample."""
     function_of = functools.cache(attrgetter("function"))
     own = defaultdict[Frame, float](float)
     total = defaultdict[Frame, float](float)
@@ -36,7 +33,7 @@ def rank(totals: Totals) -> list[Row]:
         code = [frame for frame in stack.frames if frame.kind != FrameKind.MARKER]
         frames = list(map(function_of, code or stack.frames)) or [INCOMPLETE]
         leaf = frames[0]
-        if totals.is_off_cpu:
+        if totals.type.ends_in_kernel:
             leaf = next((frame for frame in frames if frame.kind != FrameKind.KERNEL), leaf)
         own[leaf] += weight
         for frame in set(frames):
@@ -91,7 +88,7 @@ def top_json(totals: Totals, limit: int | None) -> str:
         "cpuTax": totals.worst_tax,
         "nodeTax": totals.worst_node_tax,
         "dropRate": format_percent(ledger.drop_rate),
-        **({"offCPU": _blocks(totals)} if totals.is_off_cpu else {"samples": _samples(totals)}),
+        totals.type.json_key: (_samples if totals.type.is_periodic else _events)(totals),
         "leftOut": {
             "intervals": left_out.intervals,
             "seconds": left_out.duration_ns / 1e9,
@@ -129,17 +126,16 @@ def _samples(totals: Totals) -> dict[str, object]:
     }
 
 
-def _blocks(totals: Totals) -> dict[str, object]:
-    ledger = totals.kept.ledger
+def _events(totals: Totals) -> dict[str, object]:
+    ledger, type = totals.kept.ledger, totals.type
+    unit, size = totals.scale.total_unit, totals.scale.total_size
+    shares = {value: count / size for value, count in totals.by_leaf_label().items()}
     return {
-        "blocks": ledger.ticks,
-        "filtered": ledger.filtered,
-        "short": ledger.short,
-        "thinned": ledger.thinned,
-        "recorded": ledger.recorded,
+        type.events: ledger.ticks,
+        **{name: getattr(ledger, name) for name in ("filtered", *type.skipped_fields, "recorded")},
         "dropped": drops_by_cause(ledger),
         "oneIn": sorted(totals.thinnings),
-        "seconds": {state: ns / 1e9 for state, ns in totals.ns_by_state().items()},
-        "truncatedSeconds": totals.samples_marked(TRUNCATED) / 1e9,
-        "incompleteSeconds": totals.samples_marked(INCOMPLETE) / 1e9,
+        unit: shares or totals.counted / size,
+        f"truncated{unit.title()}": totals.samples_marked(TRUNCATED) / size,
+        f"incomplete{unit.title()}": totals.samples_marked(INCOMPLETE) / size,
     }

@@ -1,29 +1,35 @@
 """Many profiles added up for a report, each interval weighed by its own rate.
 
-Off-CPU, a weight is microseconds, and the thread's state is a frame at the leaf end of its stack.
+Of a periodic kind, a weight is samples at the highest rate: 19 samples at 19 Hz and 997 at 997 Hz
+both count as 997. Otherwise it is the value itself, on its Scale. Of a value that is a snapshot,
+only the latest of each policy and node counts.
 """
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fleetprof.errors import BadInputError
 from fleetprof.profiles.coverage import Coverage
+from fleetprof.profiles.kinds import DEFAULT_KIND, ProfileKind, ProfileType
 from fleetprof.profiles.labels import PID, PROCESS, Labels
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.model import (
-    SAMPLES,
-    STATES,
-    Frame,
-    FrameKind,
-    Interval,
-    Profile,
-    ProfileKind,
-    Stack,
-)
+from fleetprof.profiles.model import SAMPLES, Frame, FrameKind, Interval, Profile, Stack, totals_by
 
-OFF_CPU_UNIT = "microseconds off-CPU"
-_KINDS = {ProfileKind.ON_CPU: "on-CPU", ProfileKind.OFF_CPU: "off-CPU"}
+
+class Scale(NamedTuple):
+    """How a value is shown: a unit for functions and one for totals, each with its size."""
+
+    unit: str
+    size: float
+    total_unit: str
+    total_size: float
+    total_format: str
+
+
+TIME = Scale("microseconds", 1e3, "seconds", 1e9, "{:,.3f} s")
 
 
 @dataclass(slots=True)
@@ -51,10 +57,10 @@ class Totals:
         self.coverage = Coverage()
         self.unit = SAMPLES
         self.decimals = 0
-        self.kind = ProfileKind.ON_CPU
+        self.kind = DEFAULT_KIND
         self.min_blocks_ns: set[int] = set()
         self.thinnings: set[int] = set()
-        """Off-CPU, each N of "one block in N"."""
+        """Each N of "one event in N"."""
         self.worst_tax: float | None = None
         self.worst_node_tax: float | None = None
         self.replica_ns = 0
@@ -66,6 +72,7 @@ class Totals:
         self.end_ns: int | None = None
         self._counts_by_rate = defaultdict[int, Counter[Stack]](Counter)
         self._ledger_by_rate = defaultdict[int, Ledger](Ledger)
+        self._snapshots: dict[tuple[str, str], list[Interval]] = {}
 
     def add(self, profile: Profile) -> None:
         """Raises BadInputError for one that counts something else than those before it."""
@@ -75,6 +82,7 @@ class Totals:
             self.nodes.add(profile.node)
         self.coverage += profile.coverage
         self.decimals = max(self.decimals, profile.decimals)
+        kept = []
         for interval in profile.intervals:
             self.nodes.update(part.node for part in interval.parts)
             if self._skip_lossy and interval.ledger.dropped:
@@ -93,23 +101,37 @@ class Totals:
                 self.replica_ns += sum(part.replica_ns for part in interval.parts)
             else:
                 self.replica_ns += sum(interval.presence_ns().values()) or interval.duration_ns
-            if self.is_off_cpu:
-                self.min_blocks_ns.add(interval.min_block_ns)
-                self.thinnings.add(interval.one_in)
-            if interval.frequency_hz or self.is_off_cpu or not profile.has_ledger:
-                self._counts_by_rate[interval.frequency_hz].update(interval.counts)
+            self.min_blocks_ns.add(interval.min_block_ns)
+            self.thinnings.add(interval.one_in)
+            if interval.frequency_hz or not (self.type.is_periodic and profile.has_ledger):
                 self._ledger_by_rate[interval.frequency_hz] += interval.ledger
+                kept.append(_first_value(interval))
+        if kept and self.type.values[0].is_snapshot:
+            kept = self._replace_snapshot((profile.policy, profile.node), kept)
+        for interval in kept:
+            self._counts_by_rate[interval.frequency_hz].update(interval.counts)
 
     @property
-    def is_off_cpu(self) -> bool:
-        return self.kind is ProfileKind.OFF_CPU
+    def type(self) -> ProfileType:
+        return self.kind.type
+
+    @property
+    def scale(self) -> Scale:
+        unit = self.type.values[0].unit
+        return TIME if unit == "nanoseconds" else Scale(unit, 1, unit, 1, f"{{:,.0f}} {unit}")
 
     @property
     def counted(self) -> int:
-        """The samples; off-CPU, the nanoseconds."""
-        if self.is_off_cpu:
-            return self._counts_by_rate[0].total()
-        return self.kept.ledger.recorded
+        """The samples, or the sum of their weights in the value's own unit."""
+        if self.type.is_periodic:
+            return self.kept.ledger.recorded
+        return self._counts_by_rate[0].total()
+
+    def amount(self, count: int) -> str:
+        """In words, for a part of `counted`."""
+        if self.type.is_periodic:
+            return self.figure(count)
+        return self.scale.total_format.format(count / self.scale.total_size)
 
     def rounded(self, weight: float) -> float:
         """As exact as the files' own counts. An int, unless they had fractions."""
@@ -122,10 +144,12 @@ class Totals:
             else f"{round(weight):{separator}}"
         )
 
-    def ns_by_state(self) -> dict[str, int]:
-        sums = dict.fromkeys(STATES, 0)
-        for stack, count in self._counts_by_rate[0].items():
-            sums[stack.state] = sums.get(stack.state, 0) + count
+    def by_leaf_label(self) -> dict[str, int]:
+        """`counted`, shared out. Empty for a kind that has no such label."""
+        sums = dict.fromkeys(self.type.leaf_values, 0)
+        for counts in self._counts_by_rate.values() if self.type.leaf_label else ():
+            for value, count in totals_by(counts, self.type.leaf_label).items():
+                sums[str(value)] = sums.get(str(value), 0) + count
         return sums
 
     @property
@@ -141,9 +165,10 @@ class Totals:
         return cpu_s * 1e9 / self.replica_ns if cpu_s and self.replica_ns else None
 
     def weights(self) -> Mapping[Stack, float]:
-        """Each stack's CPU time, in samples at the highest rate. With one rate, plain counts."""
-        if self.is_off_cpu:
-            return {with_state(stack): ns / 1e3 for stack, ns in self._counts_by_rate[0].items()}
+        """With one rate, a periodic kind's are plain counts."""
+        if not self.type.is_periodic:
+            size, counts = self.scale.size, self._counts_by_rate[0]
+            return {with_leaf(stack, self.type): count / size for stack, count in counts.items()}
         scales = self._scales()
         if len(scales) == 1:
             return self._counts_by_rate[next(iter(scales))]
@@ -154,10 +179,10 @@ class Totals:
         return weights
 
     def dropped_weights(self) -> dict[str, float]:
-        """The same for what was lost, by cause. A lost block is taken to be of average length."""
-        if self.is_off_cpu:
+        """The same for what was lost, by cause. A lost event is taken to be of average weight."""
+        if not self.type.is_periodic:
             ledger = self.kept.ledger
-            each = self.counted / 1e3 / max(ledger.recorded, 1) or 1
+            each = self.counted / self.scale.size / max(ledger.recorded, 1) or 1
             return {cause: n * each for cause, n in drops_by_cause(ledger).items() if n}
         weights = defaultdict[str, float](float)
         for frequency_hz, scale in self._scales().items():
@@ -173,6 +198,18 @@ class Totals:
             if stack.frames[-1:] == (marker,)
         )
 
+    def _replace_snapshot(self, key: tuple[str, str], intervals: list[Interval]) -> list[Interval]:
+        """Those to add. A fetch has already left each node only its latest."""
+        if not intervals[0].parts:
+            intervals = [max(intervals, key=lambda each: each.start_ns)]
+        earlier = self._snapshots.get(key, [])
+        if any(each.start_ns > intervals[-1].start_ns for each in earlier):
+            return []
+        for each in earlier:
+            self._counts_by_rate[each.frequency_hz] -= each.counts
+        self._snapshots[key] = intervals
+        return intervals
+
     def _scales(self) -> dict[int, float]:
         rates = self.frequencies_hz
         return {frequency_hz: rates[-1] / frequency_hz for frequency_hz in rates} or {0: 1}
@@ -180,12 +217,12 @@ class Totals:
     def _check_measure(self, profile: Profile) -> None:
         if self._measure and profile.kind is not self.kind:
             raise BadInputError(
-                f"{profile.policy} is an {_KINDS[profile.kind]} profile, and the files before it "
-                "are not: time on and off the CPU can't be added up. Report each kind apart, as "
-                "with *.oncpu.pb.gz and *.offcpu.pb.gz."
+                f"{profile.policy} is an {profile.kind.type.title} profile, and the files before "
+                "it are not: time on and off the CPU can't be added up. Report each kind apart, as "
+                f"with {' and '.join(f'*.{kind.lower()}.pb.gz' for kind in ProfileKind)}."
             )
         self.kind = profile.kind
-        unit = OFF_CPU_UNIT if self.is_off_cpu else profile.unit
+        unit = profile.unit if self.type.is_periodic else f"{self.scale.unit} {self.type.title}"
         has_rate = profile.has_ledger or all(each.frequency_hz for each in profile.intervals)
         if self._measure not in (None, (unit, has_rate)):
             why = (
@@ -204,8 +241,20 @@ def root_name(labels: Labels) -> str | None:
     return labels.text(PROCESS) if labels.get(PROCESS) or labels.get(PID) else None
 
 
-def with_state(stack: Stack) -> Stack:
-    return stack.with_frames((Frame(f"[{stack.state}]", FrameKind.MARKER), *stack.frames))
+def with_leaf(stack: Stack, type: ProfileType) -> Stack:
+    if not type.leaf_label:
+        return stack
+    return stack.with_frames((_marker(stack.labels.text(type.leaf_label)), *stack.frames))
+
+
+@functools.lru_cache(64)
+def _marker(name: str) -> Frame:
+    return Frame(f"[{name}]", FrameKind.MARKER)
+
+
+def _first_value(interval: Interval) -> Interval:
+    first, *others = interval.kind.type.values
+    return interval.where(lambda labels: interval.value_of(labels) == first) if others else interval
 
 
 def drops_by_cause(ledger: Ledger) -> dict[str, int]:

@@ -7,42 +7,25 @@ from fleetprof.api.units import format_percent
 from fleetprof.escaping import printable
 from fleetprof.listing import some
 from fleetprof.profiles.coverage import describe_missing
+from fleetprof.profiles.kinds import ProfileType
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import INCOMPLETE, SAMPLES, TRUNCATED
 from fleetprof_client.reporters.totals import Totals, drops_by_cause
 
-_REMEDIES = {
-    "mapFull": "raise collection.maxStacks or shorten collection.interval",
-    "bufferFull": "lower sampling.frequencyHz or sampling.stackDepth, narrow the target, "
-    "or in Stream mode raise collection.bufferPages",
-    "missed": "lower sampling.frequencyHz",
-}
-_BLOCKS = "blocks"
-_REMEDY_FOR_BLOCKS = (
-    "raise offCPU.minBlock, narrow the target, or raise collection.maxStacks "
-    "(in Stream mode, collection.bufferPages)"
-)
 _MAX_LISTED = 4
 
 
-def describe_drops(ledger: Ledger, things: str = SAMPLES) -> str:
+def describe_drops(ledger: Ledger, type: ProfileType) -> str:
     causes = (f"{cause} {count:,}" for cause, count in drops_by_cause(ledger).items() if count)
     return (
-        f"{ledger.dropped:,} of {ledger.recorded + ledger.dropped:,} {things} "
+        f"{ledger.dropped:,} of {ledger.recorded + ledger.dropped:,} {type.events} "
         f"({format_percent(ledger.drop_rate)}) were dropped: {', '.join(causes)}"
     )
 
 
-def things_of(totals: Totals) -> str:
-    """What its ledger counts."""
-    return _BLOCKS if totals.is_off_cpu else SAMPLES
-
-
-def remedy_for_drops(ledger: Ledger, things: str = SAMPLES) -> str:
+def remedy_for_drops(ledger: Ledger, type: ProfileType) -> str:
     drops = drops_by_cause(ledger)
-    if things == _BLOCKS:
-        return _REMEDY_FOR_BLOCKS
-    return _REMEDIES[max(drops, key=drops.__getitem__)]
+    return type.remedies[max(drops, key=drops.__getitem__)]
 
 
 def describe_left_out(totals: Totals) -> str:
@@ -51,13 +34,13 @@ def describe_left_out(totals: Totals) -> str:
         f"{left_out.intervals:,} of {left_out.intervals + kept.intervals:,} intervals "
         f"({seconds(left_out.duration_ns)} of {seconds(left_out.duration_ns + kept.duration_ns)}), "
         f"with {left_out.ledger.recorded:,} recorded and "
-        f"{left_out.ledger.dropped:,} dropped {things_of(totals)}"
+        f"{left_out.ledger.dropped:,} dropped {totals.type.events}"
     )
 
 
 def describe_rates(totals: Totals) -> str:
-    if totals.is_off_cpu:
-        return _describe_blocks(totals)
+    if not totals.type.is_periodic:
+        return _describe_thinning(totals)
     rates = totals.frequencies_hz
     if len(rates) < 2:
         return f"{rates[0]:,} Hz" if rates else "unknown" if totals.without_ledger else "none"
@@ -67,24 +50,41 @@ def describe_rates(totals: Totals) -> str:
     )
 
 
-def _describe_blocks(totals: Totals) -> str:
+def _describe_thinning(totals: Totals) -> str:
     if not totals.thinnings:
         return "none"
     shortest = sorted({min(totals.min_blocks_ns), max(totals.min_blocks_ns)})
-    length = f"of {' to '.join(f'{ns / 1e6:g}ms' for ns in shortest)} or more"
+    length = f" of {' to '.join(f'{ns / 1e6:g}ms' for ns in shortest)} or more"
+    length *= "min_block_ns" in totals.type.rate_fields
+    events = totals.type.events
     if (most := max(totals.thinnings)) == 1:
-        return f"every block {length}"
+        return f"every {events.removesuffix('s')}{length}"
     at_times = "at times only " if len(totals.thinnings) > 1 else ""
-    return f"{at_times}one in {most:,} blocks {length}, weighted to stand for all"
+    return f"{at_times}one in {most:,} {events}{length}, weighted to stand for all"
 
 
-def _time_off_cpu(totals: Totals) -> str:
+def _amounts(totals: Totals) -> dict[str, str]:
+    """The lines of the header that say how much there is. The first is the total."""
+    type, ledger = totals.type, totals.kept.ledger
+    if totals.unit == SAMPLES:
+        return {"Samples": totals.figure(ledger.recorded)}
+    if type.is_periodic:
+        return {"Total": f"{ledger.recorded:,} {printable(totals.unit)}"}
     shares = (
-        f"{format_percent(ns / totals.counted)} {state}"
-        for state, ns in totals.ns_by_state().items()
-        if ns
+        f"{format_percent(count / totals.counted)} {printable(value)}"
+        for value, count in totals.by_leaf_label().items()
+        if count
     )
-    return ", ".join((f"{totals.counted / 1e9:,.3f} s over all threads", *shares))
+    total = ", ".join((f"{totals.amount(totals.counted)} over all threads", *shares))
+    events = (f"{getattr(ledger, name):,} {name}" for name in ("recorded", *type.skipped_fields))
+    return {
+        _heading(type.title): f"{total}; figures are {totals.scale.unit}",
+        _heading(type.events): ", ".join(events),
+    }
+
+
+def _heading(words: str) -> str:
+    return words[0].upper() + words[1:]
 
 
 def describe_tax(totals: Totals) -> str:
@@ -113,24 +113,15 @@ def header(totals: Totals) -> Iterator[tuple[str, str]]:
     yield "Rate", describe_rates(totals)
     if tax := describe_tax(totals):
         yield "Tax", tax
-    if totals.is_off_cpu:
-        yield "Off-CPU", f"{_time_off_cpu(totals)}; figures are microseconds"
-        yield (
-            "Blocks",
-            f"{ledger.recorded:,} recorded, {ledger.short:,} short, {ledger.thinned:,} thinned",
-        )
-    elif totals.unit == SAMPLES:
-        yield "Samples", totals.figure(ledger.recorded)
-    else:
-        yield "Total", f"{ledger.recorded:,} {printable(totals.unit)}"
+    yield from _amounts(totals).items()
     sound = "unknown" if totals.without_ledger else "0"
-    drops = describe_drops(ledger, things_of(totals))
+    drops = describe_drops(ledger, totals.type)
     yield "Dropped", f"LOSSY: {drops}" if ledger.dropped else sound
     if totals.left_out.intervals:
         yield "Left out", describe_left_out(totals)
     for label, marker in (("Truncated", TRUNCATED), ("Incomplete", INCOMPLETE)):
         count = totals.samples_marked(marker)
-        amount = f"{count / 1e9:,.3f} s" if totals.is_off_cpu else totals.figure(count)
+        amount = totals.amount(count)
         yield label, f"{amount} ({format_percent(count / totals.counted)})" if count else sound
 
 
@@ -138,7 +129,8 @@ def describe_base(totals: Totals, base: Totals) -> Iterator[tuple[str, str]]:
     """What a comparison adds to the header. Shares alone would hide that everything got slower."""
     facts = dict(header(base))
     yield "Base", facts.get("Policy") or facts["File"]
-    for label in ("Only", "Missing", "Time", "Rate", "Samples", "Off-CPU", "Dropped"):
+    total = _heading(base.type.title)
+    for label in ("Only", "Missing", "Time", "Rate", "Samples", total, "Dropped"):
         if label in facts:
             yield f"  {label}", facts[label]
     if (before := base.cores_per_replica) and (after := totals.cores_per_replica):
@@ -158,7 +150,7 @@ def notices(totals: Totals) -> list[str]:
     if totals.coverage.missing:
         found.append(f"this profile is partial: {describe_missing(totals.coverage.missing)}")
     if ledger.dropped:
-        found.append(f"this profile is lossy: {describe_drops(ledger, things_of(totals))}")
+        found.append(f"this profile is lossy: {describe_drops(ledger, totals.type)}")
     if totals.without_ledger:
         found.append(
             f"the loss in {listing(totals.without_ledger)} is unknown: only fleetprof's own "
@@ -187,20 +179,17 @@ def notices(totals: Totals) -> list[str]:
 def why_empty(totals: Totals) -> str:
     """For totals in which no interval, kept or left out, has a sample."""
     ledger = totals.kept.ledger + totals.left_out.ledger
-    things = things_of(totals)
+    type = totals.type
     if ledger.dropped:
         return (
-            f"there are no {things}, because every one was lost "
-            f"({describe_drops(ledger, things)}). "
-            f"The targets did run: {remedy_for_drops(ledger, things)}."
+            f"there are no {type.events}, because every one was lost "
+            f"({describe_drops(ledger, type)}). "
+            f"The targets did run: {remedy_for_drops(ledger, type)}."
         )
-    if totals.is_off_cpu and totals.kept.intervals:
-        return (
-            "there are no blocks, because no target left a CPU for long enough in "
-            f"{seconds(totals.kept.duration_ns)} ({ledger.short:,} blocks were shorter than "
-            "offCPU.minBlock). A thread that was already blocked when the policy started shows "
-            "once it has run again."
-        )
+    why = type.why_none.format(time=seconds(totals.kept.duration_ns), ledger=ledger)
+    idle = f"there are no {type.events}, because {why}"
+    if type.skipped_fields and totals.kept.intervals:
+        return idle  # Whatever else is so, the reader should learn how many were passed over.
     if totals.without_ledger or totals.coverage.missing:
         return "there are no samples."
     if totals.coverage.narrowed:
@@ -212,11 +201,7 @@ def why_empty(totals: Totals) -> str:
             "there are no samples, because there were no targets, and so no timer ran. "
             "Check that the policy's target exists on the node."
         )
-    return (
-        "there are no samples, because the targets weren't on a CPU at any tick in "
-        f"{seconds(totals.kept.duration_ns)}. Nothing was lost. Time spent waiting shows only in "
-        "an off-CPU profile: add OffCPU to the policy's profiles, or record with --profiles OffCPU."
-    )
+    return idle
 
 
 def title(totals: Totals) -> str:

@@ -2,7 +2,7 @@
 
 A label is added where it is read, as `labels.updated({"thread": name})`. Both file formats, every
 merge and the resampling carry whatever labels there are, so one that a later release wrote is kept
-too. Grouping and filtering are `Interval.relabelled`, `.where` and `.totals_by`.
+too. Grouping and filtering are `Interval.relabelled`, `Interval.where` and `totals_by`.
 
 Many stacks share one set of labels. So make a set once for each process, and in a loop over stacks
 key a cache by the set: reading a label takes a search.

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from operator import itemgetter
@@ -167,13 +167,6 @@ class Interval:
     def value_of(self, labels: Labels) -> Value:
         return self.kind.type.value_named(labels.get(VALUE))
 
-    def totals_by(self, name: str) -> Counter[Label]:
-        """What the samples add up to, for each value of a label."""
-        totals, value_in = Counter[Label](), functools.cache(lambda labels: labels.get(name))
-        for stack, count in self.counts.items():
-            totals[value_in(stack.labels)] += count
-        return totals
-
     def where(self, keeps: Callable[[Labels], bool]) -> "Interval":
         """Only some samples. The ledger is left as it is, for the caller to share out."""
         kept = set(filter(keeps, self.label_sets()))
@@ -225,6 +218,14 @@ class Profile:
 
     def rewritten(self, rewrite: Callable[[Stack], Stack]) -> "Profile":
         return replace(self, intervals=[each.rewritten(rewrite) for each in self.intervals])
+
+
+def totals_by(counts: Mapping[Stack, int], name: str) -> Counter[Label]:
+    """What the samples add up to, for each value of a label."""
+    totals, value_in = Counter[Label](), functools.cache(lambda labels: labels.get(name))
+    for stack, count in counts.items():
+        totals[value_in(stack.labels)] += count
+    return totals
 
 
 def with_lines(stack: Stack) -> Stack:
