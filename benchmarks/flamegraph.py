@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.bench import Row
+from fleetprof.profiles.labels import process_labels
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Frame, Interval, Profile, Stack
 from fleetprof.profiles.pprof import write_profile
@@ -48,7 +49,9 @@ def _draw(folder: Path, stacks: int) -> float:
     while len(paths) < stacks:
         fresh = generator.randrange(2, _DEPTH // 2)
         paths.append((*generator.choices(frames, k=fresh), *generator.choice(paths)[fresh:]))
-    counts = Counter({Stack("server", 1, path): generator.randint(1, 9) for path in paths})
+    counts = Counter(
+        {Stack(path, process_labels("server", 1)): generator.randint(1, 9) for path in paths}
+    )
     interval = Interval(0, 10**9, 19, Ledger(counts.total(), 0, counts.total()), counts)
     write_profile(Profile("bench", "node", [interval]), folder / "profile")
     start_s = time.monotonic()

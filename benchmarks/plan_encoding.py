@@ -5,6 +5,7 @@ import string
 import time
 from collections import Counter
 
+from fleetprof.profiles.labels import process_labels
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Frame, FrameKind, Interval, Profile, Stack
 from fleetprof.profiles.pprof import encode
@@ -31,7 +32,7 @@ def synthetic(stacks: int, frames: int, timestamps: int = 0) -> Profile:
         while len(path) < frames:
             path.append(generator.choice(callees[path[-1]]))
         pid = 4000 + _THREADS * generator.randrange(_PROCESSES)
-        stack = Stack("server", pid, tuple(reversed(path)))
+        stack = Stack(tuple(reversed(path)), process_labels("server", pid))
         interval.counts[stack] = timestamps or generator.randint(1, 5)
         if timestamps:
             times_ns = sorted(

@@ -21,8 +21,9 @@ from fleetprof.api import agent_pb2
 from fleetprof.api.protocol import MAX_FETCH_S, MAX_UPLOAD_BYTES
 from fleetprof.errors import FleetprofError
 from fleetprof.profiles import pprof
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.model import Interval, Profile, ProfileKind
+from fleetprof.profiles.model import Interval, Profile
 from fleetprof.profiles.packed.writer import encode
 from fleetprof.profiles.stored import Stored
 from fleetprof_agent.store.child import working_on

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from benchmarks.bench import Row
+from fleetprof.profiles.labels import process_labels
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Interval, Profile, Stack
 from fleetprof.profiles.pprof import encode
@@ -63,7 +64,10 @@ def run() -> Iterator[Row]:
 
     def name_all() -> Counter[Stack]:
         symbolizer.prepare((image, (), stack) for stack in stacks).wait(300)
-        return Counter(Stack("a", 1, symbolizer.name(image, (), s, False, True)) for s in stacks)
+        return Counter(
+            Stack(symbolizer.name(image, (), s, False, True), process_labels("a", 1))
+            for s in stacks
+        )
 
     label = f"{STACKS} distinct stacks of {DEPTH} frames, among {ADDRESSES} addresses"
     yield Row(f"name {label}", f"{_median_ms(name_all):.1f} ms")

@@ -12,7 +12,8 @@ from collections import Counter
 from itertools import accumulate
 from typing import NamedTuple
 
-from fleetprof.profiles.model import Frame, FrameKind, Pod, Stack
+from fleetprof.profiles.labels import Pod, process_labels
+from fleetprof.profiles.model import Frame, FrameKind, Stack
 
 _SYLLABLES = [a + b + c for a in "bcdfghlmnprstvw" for b in "aeiou" for c in ("", "n", "r", "st")]
 _MIDDLEWARE_FRAMES = (6, 20, 120, 12, 40, 300, 10, 80)
@@ -60,7 +61,10 @@ class Node:
                 Pod("shop", f"{name}-{n}", "server", f"{name}:1", "Deployment", name, "5d8c7")
                 for n in range(_REPLICAS)
             ]
-            owners = [Stack(name, 1000 + 9 * number + n, (), pod) for n, pod in enumerate(pods)]
+            owners = [
+                Stack((), process_labels(name, 1000 + 9 * number + n, pod))
+                for n, pod in enumerate(pods)
+            ]
             self.pods += pods
             self._services.append((owners, routes))
         self._by_service = _skewed(len(self._services), 0.7)

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import click
 
+from fleetprof.base.private_files import write_privately
+from fleetprof.base.short_names import short_name
 from fleetprof.errors import BadInputError, FleetprofError
-from fleetprof.private_files import write_privately
 from fleetprof.profiles.model import Profile
 from fleetprof.profiles.pprof import SUFFIX, encode
-from fleetprof.short_names import short_name
 from fleetprof_cli.report_input import read_all
 from fleetprof_cli.report_output import LAYOUTS, View, layout_for, view_options, write_out
 from fleetprof_client.reporters.speedscope import Timelines

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
 
-from fleetprof.short_names import short_name
+from fleetprof.base.short_names import short_name
 
 _MAX_STEM = 225
 

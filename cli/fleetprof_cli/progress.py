@@ -6,7 +6,7 @@ import sys
 import time
 from typing import Self
 
-from fleetprof.escaping import printable
+from fleetprof.base.escaping import printable
 
 _REDRAW_S = 0.1
 _LOG_EVERY_S = 10.0

@@ -19,12 +19,13 @@ from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State
 from fleetprof.api.status import Condition, NodeEntry
 from fleetprof.api.units import parse_percent
+from fleetprof.base.escaping import printable
+from fleetprof.base.private_files import give_to_caller, write_privately
+from fleetprof.base.short_names import short_name
 from fleetprof.errors import BadInputError, FleetprofError
-from fleetprof.escaping import printable
-from fleetprof.private_files import give_to_caller, write_privately
-from fleetprof.profiles.model import Profile, ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
+from fleetprof.profiles.model import Profile
 from fleetprof.profiles.pprof import SUFFIX, write_profile
-from fleetprof.short_names import short_name
 from fleetprof.verdict.aliasing import aliasing_risk
 from fleetprof.verdict.conditions import BUDGET_CONDITIONS, NOT_MEASURED, OVER_BUDGET, THROTTLED
 from fleetprof.verdict.idle import why_empty

@@ -11,8 +11,8 @@ from pathlib import Path
 import click
 
 from fleetprof.api.protocol import GapReason
+from fleetprof.base.escaping import printable
 from fleetprof.errors import BadInputError
-from fleetprof.escaping import printable
 from fleetprof.profiles import merge
 from fleetprof.profiles.coverage import Coverage, Missing, describe_missing
 from fleetprof.profiles.header import NewerVersionError
@@ -103,7 +103,8 @@ def as_one(profiles: Iterable[Profile]) -> Profile:
         whole.exact_offsets &= profile.exact_offsets
         whole.coverage += profile.coverage
         for interval in profile.intervals:
-            merge.append(whole.intervals, interval.relabelled(lambda labels: labels.without(EXPORT)))
+            unmarked = interval.relabelled(lambda labels: labels.without(EXPORT))
+            merge.append(whole.intervals, unmarked)
     if whole is None:
         raise BadInputError("There is no profile to write.")
     return whole

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import click
 
+from fleetprof.base.private_files import write_privately
 from fleetprof.errors import BadInputError
-from fleetprof.private_files import write_privately
 from fleetprof.profiles.model import Profile
 from fleetprof_cli.report_input import refuse_if_lossy, refuse_if_partial, warn
 from fleetprof_client.reporters import wording

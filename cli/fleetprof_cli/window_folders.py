@@ -32,7 +32,8 @@ def each_sample_once(
     kind, *others = [each for each in ProfileKind if each in kinds] or [DEFAULT_KIND]
     if others:
         names = " or ".join(f"*.{each.lower()}.*" for each in others)
-        warn(f"reading only the {kind.type.title} profiles. For the others, name the files {names}.")
+        read = kind.type.title
+        warn(f"reading only the {read} profiles. For the others, name the files {names}.")
     for folder in of_agents:
         with contextlib.ExitStack() as holds:
             with contextlib.suppress(OSError):  # Not every file system has locks.

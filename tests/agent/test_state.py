@@ -6,8 +6,8 @@ import time
 import pytest
 
 from fleetprof.api import agent_pb2
+from fleetprof.base.private_files import write_privately
 from fleetprof.errors import FleetprofError
-from fleetprof.private_files import write_privately
 from fleetprof_agent.accounting.account import Account
 from fleetprof_agent.assignment import PolicyHistory, policies_from, policy_from
 from fleetprof_agent.budgets.enforcer import Breach

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from fleetprof.profiles.model import Frame, Pod, Profile
+from fleetprof.profiles.model import Frame, Profile
 from fleetprof.profiles.pprof import write_profile
 from tests.support.cli import fleetprof
 from tests.support.profiles import MAIN, PRICE, START_NS, VFS_READ, interval, stack, streamed
@@ -158,7 +158,9 @@ def test_an_empty_a_lossy_and_a_very_deep_profile_are_drawn(browser, draw):
 def replicas(count, frequency_hz, seconds, shares):
     """Each pod uses half a core."""
     counts = {
-        each._replace(pod=Pod("shop", f"pod-{number}")): round(share * frequency_hz * seconds / 2)
+        each.labelled(namespace="shop", pod=f"pod-{number}"): round(
+            share * frequency_hz * seconds / 2
+        )
         for number in range(count)
         for each, share in shares.items()
     }

@@ -3,9 +3,9 @@ import threading
 
 import pytest
 
-from fleetprof import debuginfod
-from fleetprof.debuginfod import Debuginfod, DebuginfodError, Limits, checked_url
 from fleetprof.errors import BadInputError
+from fleetprof.symbols import debuginfod
+from fleetprof.symbols.debuginfod import Debuginfod, DebuginfodError, Limits, checked_url
 from tests.support.debug_files import bucket
 
 

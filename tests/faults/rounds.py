@@ -5,7 +5,7 @@ from collections import Counter
 
 from elftools.elf.elffile import ELFFile
 
-from fleetprof.profiles.model import RUNNABLE
+from fleetprof.profiles.kinds import RUNNABLE
 from tests.faults.history import Round
 from tests.support.workloads import built
 

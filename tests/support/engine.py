@@ -10,7 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from fleetprof.api.policy import parse_spec
-from fleetprof.profiles.model import FrameKind, Profile, ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
+from fleetprof.profiles.model import FrameKind, Profile
 from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.collectors.sampler import Sampler
 from fleetprof_agent.engine.loop import Engine

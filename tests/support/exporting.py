@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fleetprof.api.policy import parse_spec
 from fleetprof.api.spec_model import validate
+from fleetprof.profiles.labels import Labels
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Frame, Interval, Stack
 from fleetprof_agent.assignment import AssignedPolicy
@@ -36,8 +37,9 @@ def config_file(folder, *destinations, **more):
     return path
 
 
-def stack(*names, process="app", pid=7, **more):
-    return Stack(process, pid, tuple(Frame(name, binary="/bin/app") for name in names), **more)
+def stack(*names, process="app", pid=7, pod=None, **more):
+    frames = tuple(Frame(name, binary="/bin/app") for name in names)
+    return Stack(frames, Labels.of(pod, process=process, pid=pid, **more))
 
 
 class Bench(contextlib.AbstractContextManager):

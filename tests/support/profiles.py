@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from fleetprof.profiles.kinds import ProfileKind
+from fleetprof.profiles.labels import process_labels
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import (
     INCOMPLETE,
@@ -10,7 +12,6 @@ from fleetprof.profiles.model import (
     FrameKind,
     Interval,
     Profile,
-    ProfileKind,
     Stack,
 )
 
@@ -24,11 +25,11 @@ VFS_READ = Frame("vfs_read", FrameKind.KERNEL, "[kernel]", "34dadc")
 
 
 def stack(*frames, process="shop", pid=4242, state=""):
-    return Stack(process, pid, frames, state=state)
+    return Stack(frames, process_labels(process, pid, state=state))
 
 
 def interval(number, counts, frequency_hz=19, filtered=0, **drops):
-    """The `number`th stretch of ten seconds."""
+    """The `number`th span of ten seconds."""
     recorded = sum(counts.values())
     ledger = Ledger(recorded + filtered + sum(drops.values()), filtered, recorded, **drops)
     start_ns = START_NS + number * TEN_SECONDS_NS

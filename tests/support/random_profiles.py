@@ -2,7 +2,8 @@
 
 from hypothesis import strategies as st
 
-from fleetprof.profiles.model import Frame, FrameKind, Pod, Profile, Stack
+from fleetprof.profiles.labels import Labels, Pod
+from fleetprof.profiles.model import Frame, FrameKind, Profile, Stack
 from tests.support.profiles import interval, streamed
 
 names = st.text(max_size=6)
@@ -20,16 +21,15 @@ pods = st.none() | st.builds(Pod, st.text(min_size=1, max_size=6), *[names] * 7)
 later_labels = st.dictionaries(
     st.sampled_from(["route", "thread"]), st.integers(0, 9) | st.just("x")
 )
-stacks = st.builds(
-    Stack,
-    names,
-    st.integers(0, 2**22),
-    st.lists(frames, max_size=4).map(tuple),
+labels = st.builds(
+    lambda pod, later, **own: Labels.of(pod, **own, **later),
     pods,
-    st.just(""),
-    later_labels.map(lambda labels: tuple(sorted(labels.items()))),
-    names,
+    later_labels,
+    process=names,
+    pid=st.integers(0, 2**22),
+    export=names,
 )
+stacks = st.builds(Stack, st.lists(frames, max_size=4).map(tuple), labels)
 intervals = st.builds(
     interval,
     st.integers(0, 100),

@@ -4,7 +4,9 @@ import io
 
 from fleetprof.api import reply
 from fleetprof.api.agent_pb2 import UploadEnd
-from fleetprof.profiles.model import Pod, Profile, ProfileKind, Stack
+from fleetprof.profiles.kinds import ProfileKind
+from fleetprof.profiles.labels import Pod, process_labels
+from fleetprof.profiles.model import Profile, Stack
 from fleetprof.profiles.pprof import encode
 from fleetprof_cli.progress import Progress
 from fleetprof_client.fetch.gathering import gather
@@ -14,7 +16,7 @@ from tests.support.profiles import MAIN, PRICE, START_NS, interval
 
 def in_pod(name, *frames, revision="a"):
     pod = Pod("shop", name, "server", "app:1", "Deployment", "checkout", revision)
-    return Stack("shop", 7, frames or (PRICE, MAIN), pod)
+    return Stack(frames or (PRICE, MAIN), process_labels("shop", 7, pod))
 
 
 def content_of(*intervals):

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from fleetprof.api import agent_pb2
 from fleetprof.coverage.record import SAMPLED, SOMETHING
+from fleetprof.profiles.labels import Pod, process_labels
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.model import Frame, Interval, Pod, Profile, Stack
+from fleetprof.profiles.model import Frame, Interval, Profile, Stack
 from fleetprof.profiles.pprof import decode
 from fleetprof_agent.store import clock, profile_store, queries
 from fleetprof_agent.store.compaction import Compactor
@@ -24,7 +25,7 @@ VAULT = Pod("vault", "vault-0", "keys", "vault:1", "StatefulSet", "vault", "bbb"
 
 
 def at(function, pod=WEB, process="app", pid=7):
-    return Stack(process, pid, (Frame(function), Frame("main")), pod)
+    return Stack((Frame(function), Frame("main")), process_labels(process, pid, pod))
 
 
 class Answer(NamedTuple):

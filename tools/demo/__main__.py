@@ -8,8 +8,8 @@ from pathlib import Path
 import click
 
 from fleetprof.api.units import format_percent
+from fleetprof.base.private_files import give_to_caller
 from fleetprof.errors import FleetprofError
-from fleetprof.private_files import give_to_caller
 from tools import host
 from tools.demo.clusters import Demo, fleetprof, kubectl, on_kubelets, on_this_host, step
 from tools.entry import run_tool

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from fleetprof.private_files import write_privately
+from fleetprof.base.private_files import write_privately
 from tools import releases
 
 _MEDIA = "application/vnd.oci.image"

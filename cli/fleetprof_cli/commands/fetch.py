@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from fleetprof.api.names import OBJECT_NAME
-from fleetprof.profiles.model import ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof_cli.delivery import Delivery, delivery_options
 from fleetprof_cli.options.cluster import cluster_options_with, policy_name
 from fleetprof_cli.progress import Progress

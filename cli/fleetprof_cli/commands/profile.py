@@ -10,7 +10,7 @@ from fleetprof.api.spec_model import FieldError
 from fleetprof.api.units import parse_duration
 from fleetprof.api.values import show
 from fleetprof.errors import BadInputError
-from fleetprof.profiles.model import ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof_cli.delivery import Delivery, delivery_options
 from fleetprof_cli.options.cluster import checked_namespace, cluster_options_with
 from fleetprof_cli.progress import Progress

@@ -16,7 +16,7 @@ _Command = TypeVar("_Command", bound=Callable[..., Any])
 def _urls(_context: click.Context, _option: click.Parameter, urls: tuple[str, ...]) -> object:
     if not urls:
         return ()
-    from fleetprof.debuginfod import checked_url
+    from fleetprof.symbols.debuginfod import checked_url
 
     return tuple(map(checked_url, urls))
 

@@ -18,7 +18,7 @@ from fleetprof.api.status import Condition, PolicyStatus
 from fleetprof.errors import FleetprofError
 from fleetprof.kube.errors import ApiError
 from fleetprof.kube.list_watch import Body
-from fleetprof.profiles.model import ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.verdict.conditions import READY
 from fleetprof_client.capture.workload import Workload
 from fleetprof_client.kube.cluster import Access, Cluster

@@ -12,7 +12,7 @@ from fleetprof.api.status import PolicyStatus, Summary
 from fleetprof.api.units import format_percent, parse_percent
 from fleetprof.errors import FleetprofError
 from fleetprof.kube.errors import ApiError
-from fleetprof.profiles.model import Profile, ProfileKind
+from fleetprof.profiles.model import Profile
 from fleetprof.verdict import conditions
 from fleetprof.verdict.conditions import counted
 from fleetprof_cli.delivery import Delivery

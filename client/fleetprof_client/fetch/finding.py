@@ -8,12 +8,13 @@ from fleetprof.api.names import POD_POLICY_KIND, POD_POLICY_PLURAL, POLICY_KIND,
 from fleetprof.api.reply import Absence, Answer, Event, Plan
 from fleetprof.api.spec_model import nearest
 from fleetprof.api.values import show
+from fleetprof.base.escaping import printable
 from fleetprof.errors import BadInputError
-from fleetprof.escaping import printable
 from fleetprof.kube.errors import ApiError
 from fleetprof.kube.list_watch import Body
 from fleetprof.profiles.coverage import some_names
-from fleetprof.profiles.model import Profile, ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
+from fleetprof.profiles.model import Profile
 from fleetprof_cli.options.cluster import PolicyName
 from fleetprof_cli.progress import Progress
 from fleetprof_client.fetch.client import Client

@@ -14,7 +14,7 @@ from fleetprof.profiles.coverage import Part
 from fleetprof.profiles.labels import PID, POD_LABELS, VALUE, Labels
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.merge import keep_worst_taxes, without_snapshots
-from fleetprof.profiles.model import Frame, Interval, Pod, Profile, Stack
+from fleetprof.profiles.model import Frame, Interval, Profile, Stack
 from fleetprof.profiles.resampling import Resampler
 
 MAX_BYTES = 64 << 20

@@ -13,7 +13,7 @@ from fleetprof.api.units import parse_duration
 from fleetprof.api.values import Text, show
 from fleetprof.errors import BadInputError
 from fleetprof.profiles.coverage import some_names
-from fleetprof.profiles.model import ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof_client.reporters.wording import timestamp
 
 DEFAULT_SINCE = "5m"

@@ -19,7 +19,8 @@ from fleetprof.errors import BadInputError
 from fleetprof.kube.errors import ApiError
 from fleetprof.kube.list_watch import Body
 from fleetprof.profiles.coverage import Coverage
-from fleetprof.profiles.model import Pod, Profile
+from fleetprof.profiles.labels import Pod
+from fleetprof.profiles.model import Profile
 from fleetprof_client.fetch.query import Query
 from fleetprof_client.kube.cluster import Access, Cluster
 

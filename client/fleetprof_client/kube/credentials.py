@@ -23,9 +23,9 @@ import yaml
 from kubernetes import config
 
 from fleetprof import __version__
+from fleetprof.base.escaping import printable
 from fleetprof.daemon.address import Address
 from fleetprof.errors import BadInputError, FleetprofError
-from fleetprof.escaping import printable
 
 _MAX_CAUSE = 400
 _POD_NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"

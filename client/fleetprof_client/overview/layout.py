@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fleetprof.escaping import printable
+from fleetprof.base.escaping import printable
 
 _GAP = "  "
 _LONGEST_PADDED_NAME = 48

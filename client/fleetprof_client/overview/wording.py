@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 from fleetprof.api.status import Dropped, LastBreach, Summary, format_time
-from fleetprof.listing import some
+from fleetprof.base.listing import some
 from fleetprof.verdict.conditions import counted
 from fleetprof_cli.exits import ExitCode
 from fleetprof_client.overview.layout import Span

@@ -8,7 +8,7 @@ from importlib import resources
 from string import Template
 
 from fleetprof.api.units import format_percent
-from fleetprof.escaping import printable
+from fleetprof.base.escaping import printable
 from fleetprof_client.reporters import wording
 from fleetprof_client.reporters.paths import UNNAMED, Paths
 from fleetprof_client.reporters.totals import Totals

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from fleetprof.escaping import printable
+from fleetprof.base.escaping import printable
 from fleetprof.profiles.coverage import describe_missing
 from fleetprof_client.reporters.totals import Totals, root_name
 

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fleetprof.escaping import printable
+from fleetprof.base.escaping import printable
 from fleetprof.profiles.model import Frame, FrameKind
 from fleetprof_client.reporters.totals import Totals, root_name
 

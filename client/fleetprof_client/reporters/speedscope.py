@@ -5,8 +5,8 @@ from collections import defaultdict
 from typing import Any
 
 from fleetprof import __version__
-from fleetprof.escaping import printable
-from fleetprof.profiles.model import SAMPLES, Frame, Interval, Profile, ProfileKind, Stack
+from fleetprof.base.escaping import printable
+from fleetprof.profiles.model import SAMPLES, Frame, Interval, Profile, Stack
 from fleetprof_client.reporters.totals import TIME, Totals, with_leaf
 from fleetprof_client.reporters.wording import title
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fleetprof.api.units import format_percent
-from fleetprof.escaping import printable
+from fleetprof.base.escaping import printable
 from fleetprof.profiles.model import FrameKind
 from fleetprof_client.reporters.flamegraph import HOW_TO_READ, facts_of
 from fleetprof_client.reporters.paths import DROPPED, PROCESS, UNNAMED, Function, Paths

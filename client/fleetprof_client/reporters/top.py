@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from fleetprof.api.units import format_percent
-from fleetprof.escaping import printable
+from fleetprof.base.escaping import printable
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Frame, FrameKind
 from fleetprof_client.reporters import wording
 from fleetprof_client.reporters.totals import Totals, drops_by_cause

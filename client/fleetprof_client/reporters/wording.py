@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from fleetprof.api.units import format_percent
-from fleetprof.escaping import printable
-from fleetprof.listing import some
+from fleetprof.base.escaping import printable
+from fleetprof.base.listing import some
 from fleetprof.profiles.coverage import describe_missing
 from fleetprof.profiles.kinds import ProfileType
 from fleetprof.profiles.ledger import Ledger

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 from elftools.dwarf.descriptions import describe_form_class
 from elftools.elf.elffile import ELFFile
 
-from fleetprof.demangling import demangle
+from fleetprof.symbols.demangling import demangle
 
 _SCOPES = ("DW_TAG_namespace", "DW_TAG_class_type", "DW_TAG_structure_type", "DW_TAG_module")
 _BLOCKS = ("DW_TAG_inlined_subroutine", "DW_TAG_lexical_block", "DW_TAG_try_block")

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from fleetprof.debuginfod import Debuginfod
 from fleetprof.errors import BadInputError
+from fleetprof.symbols.debuginfod import Debuginfod
 from fleetprof_agent.worker.elf_file import ElfFile
 from fleetprof_agent.worker.jobs import UnusableError
 

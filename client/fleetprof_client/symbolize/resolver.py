@@ -6,8 +6,8 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
-from fleetprof.debuginfod import DebuginfodError
 from fleetprof.profiles.model import Frame, FrameKind, Profile
+from fleetprof.symbols.debuginfod import DebuginfodError
 from fleetprof_agent.process.symbol_table import SymbolTable
 from fleetprof_agent.runtimes.binaries import symbol_table
 from fleetprof_agent.symbols.elf import debug_table

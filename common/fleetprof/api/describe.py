@@ -6,7 +6,7 @@ from fleetprof.api.pod_target import PodTarget
 from fleetprof.api.policy import OffCpu, PolicySpec
 from fleetprof.api.rates import nearest_safe_prime, worst_beat
 from fleetprof.api.selector import LabelSelector, Requirement
-from fleetprof.listing import some
+from fleetprof.base.listing import some
 
 # These words go into conditions, whose size is bounded.
 _MAX_NAMED = 3

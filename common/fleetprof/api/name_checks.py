@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 
 from fleetprof.api.agent_pb2 import NameCheck
-from fleetprof.profiles.model import Pod
+from fleetprof.profiles.labels import Pod
 
 FILTERS = ("namespace", "workload", "revision", "pod", "container")
 MAX_NEAREST = 3

@@ -13,7 +13,7 @@ from fleetprof.api import reply
 from fleetprof.api.agent_pb2 import Gap
 from fleetprof.api.protocol import GapReason
 from fleetprof.api.units import format_percent
-from fleetprof.escaping import printable
+from fleetprof.base.escaping import printable
 from fleetprof.profiles.coverage import Missing
 
 UNNAMED_NODE = "[another node]"

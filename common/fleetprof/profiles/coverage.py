@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fleetprof.escaping import printable
-from fleetprof.listing import some
+from fleetprof.base.escaping import printable
+from fleetprof.base.listing import some
 from fleetprof.profiles.ledger import Ledger
 
 _MAX_NAMED = 8

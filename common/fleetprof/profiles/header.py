@@ -19,9 +19,9 @@ from typing import Any
 
 from fleetprof.errors import BadInputError
 from fleetprof.profiles.coverage import Coverage, Part
-from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.labels import Pod
+from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import FrameKind, Interval, Profile
 
 VERSION = 3

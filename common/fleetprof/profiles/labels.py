@@ -90,6 +90,12 @@ class Labels(NamedTuple):
         return _pod_in(self)
 
 
+@functools.lru_cache(256)
+def process_labels(process: str, pid: int, pod: Pod | None = None, state: str = "") -> Labels:
+    """The same object for the stacks of one process, however far apart they are named."""
+    return Labels.of(pod, process=process, pid=pid, state=state)
+
+
 def _packed(labels: Mapping[str, Label]) -> Labels:
     names = _in_order(tuple([name for name, value in labels.items() if value]))
     return Labels(names, tuple(map(labels.__getitem__, names)))

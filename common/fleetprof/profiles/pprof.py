@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable
 from typing import BinaryIO
 
+from fleetprof.base.private_files import write_privately
 from fleetprof.errors import BadInputError
-from fleetprof.private_files import write_privately
 from fleetprof.profiles.model import Profile
 from fleetprof.profiles.packed.reader import MAX_STACKS_BYTES, decode_packed
 from fleetprof.profiles.packed.sections import MAGIC

@@ -9,8 +9,8 @@ from google.protobuf.message import DecodeError
 from fleetprof.errors import BadInputError
 from fleetprof.profiles import pprof_pb2, timeline
 from fleetprof.profiles.header import PREFIX, Header, parse_header
-from fleetprof.profiles.labels import VALUE, Labels
 from fleetprof.profiles.kinds import ProfileType
+from fleetprof.profiles.labels import VALUE, Labels
 from fleetprof.profiles.model import Frame, FrameKind, Profile, Stack
 
 MAX_BYTES = 128 << 20

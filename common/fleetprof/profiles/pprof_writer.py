@@ -73,8 +73,9 @@ def encode(profile: Profile) -> bytes:
         message.default_sample_type = strings[type.values[0].name]
     message.period_type.CopyFrom(message.sample_types[-1])
     if intervals := profile.intervals:
-        if any(interval.kind is not profile.kind for interval in intervals):
-            raise ValueError("a profile can't hold intervals of two kinds")
+        if titles := {interval.kind.type.title for interval in intervals} - {type.title}:
+            both = " and ".join(sorted({type.title, *titles}, reverse=True))
+            raise ValueError(f"a profile can't hold both {both} intervals")
         message.period = _cpu_ns(1, max(interval.frequency_hz for interval in intervals))
         message.start_ns = min(interval.start_ns for interval in intervals)
         end_ns = max(interval.start_ns + interval.duration_ns for interval in intervals)

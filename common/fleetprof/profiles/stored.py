@@ -1,7 +1,7 @@
 """The names in an agent's folder of one policy. They say all that is needed without opening a file.
 
     START_DURATIONus_FIRST-LAST_LEVEL.oncpu.stacks   a profile
-    START_DURATIONus.oncpu.REASON                    empty: a loss, before the coverage record
+    START_DURATIONus.oncpu.REASON                    empty: a loss, as the first release marks one
 
 Intervals are numbered as they are written, and a file holds those from FIRST to LAST. A merged file
 takes effect by one rename: from then on, any file whose numbers lie within its own is a leftover.
@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from fleetprof.api.protocol import GapReason
 from fleetprof.profiles import packed
-from fleetprof.profiles.model import ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
 
 _KINDS = {kind.lower(): kind for kind in ProfileKind}
 _REASONS = {reason.lower(): reason for reason in GapReason}
@@ -28,7 +28,6 @@ _KIND = f"({'|'.join(_KINDS)})"
 _NUMBERS = r"(\d{1,15})us_(\d{1,15})-(\d{1,15})_(\d)"
 _PROFILE = re.compile(rf"{_TIME}_{_NUMBERS}\.{_KIND}(\.[a-z0-9]+|\.pb\.gz)")
 _LOSS = re.compile(rf"{_TIME}_(\d{{1,17}})us\.{_KIND}\.({'|'.join(_REASONS)})")
-_UNNUMBERED = re.compile(rf"{_TIME}\.oncpu\.pb\.gz")
 
 
 class Stored(NamedTuple):
@@ -74,14 +73,6 @@ def parse_name(name: str) -> Stored | Loss | None:
         elif found := _LOSS.fullmatch(name):
             parsed = Loss(_KINDS[found[3]], *_times(found[1], found[2]), _REASONS[found[4]])
     return parsed if parsed and parsed.name == name else None
-
-
-def start_of_unnumbered(name: str) -> int | None:
-    """For START.oncpu.pb.gz, as agents without merging named an interval."""
-    with contextlib.suppress(ValueError):
-        if found := _UNNUMBERED.fullmatch(name):
-            return _times(found[1], "0")[0]
-    return None
 
 
 def leftovers(files: Iterable[Stored]) -> set[Stored]:

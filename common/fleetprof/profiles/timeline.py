@@ -53,8 +53,8 @@ def unpack(columns: bytes, samples: list[tuple[Stack, int]], kind: ProfileKind) 
     if len(columns) % _WEIGHTED.size:
         raise mismatch
     entries = _entries(columns, _WEIGHTED)
-    for stack, left in samples:
-        own = timeline.setdefault(stack, [])
+    for stack, count in samples:
+        own, left = timeline.setdefault(stack, []), count
         while left > 0 and (entry := next(entries, None)):
             own.append(entry)
             left -= entry[2]

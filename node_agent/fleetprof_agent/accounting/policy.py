@@ -18,8 +18,8 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import NamedTuple
 
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.model import ProfileKind
 from fleetprof.verdict.figures import cpu_tax
 from fleetprof_agent.accounting.account import (
     WINDOW_INTERVALS,

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.model import ProfileKind
 from fleetprof_agent.accounting.quality import Quality
 
 

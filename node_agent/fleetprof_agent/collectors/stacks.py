@@ -12,7 +12,9 @@ from collections.abc import Callable, Sequence
 from ctypes import sizeof
 from typing import Any, NamedTuple
 
-from fleetprof.profiles.model import STATES, FrameKind, Stack
+from fleetprof.profiles.kinds import STATES
+from fleetprof.profiles.labels import process_labels
+from fleetprof.profiles.model import FrameKind, Stack
 from fleetprof_agent.bpfload.layout import shared, unpacker
 from fleetprof_agent.process.mappings import BinaryCache, ProcessImage, read_process
 from fleetprof_agent.process.stat import read_stat
@@ -92,7 +94,8 @@ class RawStack:
             return self
         copy = RawStack(self._record, self.image, self.cgroup_id, self.covered_by)
         for state in STATES:
-            copy.in_state(state).named = named._replace(state=state)
+            labels = process_labels(named.process, named.pid, named.pod, state)
+            copy.in_state(state).named = Stack(named.frames, labels)
         return copy
 
     def decode(self) -> "Addresses":

@@ -12,7 +12,7 @@ from fleetprof.api.policy import PolicySpec, Target
 from fleetprof.api.protocol import GapReason, State
 from fleetprof.coverage.record import ANYONE, SAMPLED, SOMETHING
 from fleetprof.coverage.timeline import Value
-from fleetprof.profiles.model import ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.engine.admission import Decision
 from fleetprof_agent.engine.profiler import Profiler

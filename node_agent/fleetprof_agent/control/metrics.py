@@ -7,8 +7,8 @@ from prometheus_client.registry import Collector
 
 from fleetprof.api import agent_pb2
 from fleetprof.api.policy import PolicySpec
+from fleetprof.base.short_names import short_name
 from fleetprof.daemon.metrics import MetricTable
-from fleetprof.short_names import short_name
 from fleetprof.verdict.figures import cpu_tax, ledger_of, target_slowdown
 from fleetprof.verdict.quality import shares_of
 from fleetprof_agent.engine.snapshot import PolicyFacts, Snapshot

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from fleetprof.api import agent_pb2
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.merge import append
-from fleetprof.profiles.model import Interval, Profile, ProfileKind
+from fleetprof.profiles.model import Interval, Profile
 from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.engine.loop import Engine
 from fleetprof_agent.engine.options import Options

@@ -19,8 +19,8 @@ from typing import Any
 from google.protobuf import json_format
 
 from fleetprof.api import agent_pb2
+from fleetprof.base.private_files import write_privately
 from fleetprof.errors import FleetprofError
-from fleetprof.private_files import write_privately
 from fleetprof_agent.assignment import AssignedPolicy, PolicyHistory, policy_from
 from fleetprof_agent.budgets.enforcer import Breach
 from fleetprof_agent.engine.snapshot import PolicyFacts

@@ -4,8 +4,9 @@ Neither knows the other. What the profile's parts come to in the writer is given
 from here, and the tax that a profile states is given to it from here.
 """
 
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.model import Interval, ProfileKind
+from fleetprof.profiles.model import Interval
 from fleetprof_agent.accounting.open_interval import SwapPeriod
 from fleetprof_agent.accounting.policy import PolicyAccounts
 from fleetprof_agent.collectors.plan import BlockSettings, PolicyReading

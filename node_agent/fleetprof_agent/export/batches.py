@@ -14,12 +14,12 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from operator import attrgetter
 from typing import NamedTuple, Protocol, cast
 
 import zstandard
 
-from fleetprof.profiles.model import Interval
+from fleetprof.profiles.labels import EXPORT
+from fleetprof.profiles.model import Interval, totals_by
 from fleetprof_agent.export.marks import Owner
 from fleetprof_agent.export.series import Entry, Labels, Origin, Series, series_of
 
@@ -92,7 +92,7 @@ def requests(
         start_ns = interval.start_ns
         since_ns = max((each for each in portions if each < start_ns), default=0)
         is_lossy = bool(interval.ledger.dropped) or any(since_ns < n < start_ns for n in losses_ns)
-        ceded = sum(count for stack, count in interval.counts.items() if not stack.export)
+        ceded = totals_by(interval.counts, EXPORT)[""]
         origin = Origin(format.cluster, format.node, policy, interval, ceded, is_lossy)
         origin = _later(origin, _MS_FOR_A_PORTION * portions[start_ns])
         portions[start_ns] += 1
@@ -130,9 +130,14 @@ def _bodies(
             yield part, None
 
 
+def _in_order(entry: Entry) -> tuple[object, ...]:
+    """A cursor names the parts that were sent, so every release must halve a series alike."""
+    return entry.stack.process, entry.stack.frames, entry.stack.state
+
+
 def _halves(entries: Sequence[Entry], is_sorted: bool) -> tuple[Sequence[Entry], Sequence[Entry]]:
     if len(entries) > 1:
-        entries = entries if is_sorted else sorted(entries, key=attrgetter("stack"))
+        entries = entries if is_sorted else sorted(entries, key=_in_order)
         return entries[: len(entries) // 2], entries[len(entries) // 2 :]
     stack, events = entries[0].stack, sorted(entries[0].events)
     first, second = (

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from fleetprof.private_files import write_privately
-from fleetprof.profiles.model import ProfileKind
+from fleetprof.base.private_files import write_privately
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.stored import Stored
 
 VERSION = 1

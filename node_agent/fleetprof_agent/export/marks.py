@@ -1,16 +1,18 @@
 """What a stored sample says of its export, so that it can be sent long after its pod is gone.
 
-`Stack.export` is empty for a sample that is not its policy's to export. Otherwise it is JSON: the
+Only a sample that is its policy's to export has the label `export`. It is JSON: the
 version and, in a pod, the service, the pod's UID, the container's id and the chosen labels.
 """
 
 import json
+import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from fleetprof.errors import BadInputError
-from fleetprof.profiles.model import Pod, Stack
+from fleetprof.profiles.labels import EXPORT, Labels, Pod
+from fleetprof.profiles.model import Stack
 
 if TYPE_CHECKING:
     from fleetprof_agent.collectors.stacks import RawStack
@@ -45,7 +47,7 @@ def mark(
     settings: "Settings",
 ) -> None:
     """Rewrites the piece's interval. A stack that is exported for only some of it becomes two."""
-    marks: dict[int | None, str] = {}
+    marked: dict[tuple[Labels, int], Labels] = {}
     counts: Counter[Stack] = Counter()
     timeline: dict[Stack, list[tuple[int, ...]]] = {}
 
@@ -58,10 +60,10 @@ def mark(
         stack, exported = named[raw], piece.exported.get(raw, 0)
         events = piece.exported_timeline.get(raw, [])
         if exported:
-            key = raw.cgroup_id if stack.pod else None
-            if key not in marks:
-                marks[key] = _mark_of(stack.pod, identity_of(raw.cgroup_id), settings)
-            add(stack._replace(export=marks[key]), exported, events)
+            if (labels := marked.get(key := (stack.labels, raw.cgroup_id))) is None:
+                mark = _mark_of(stack.pod, identity_of(raw.cgroup_id), settings)
+                labels = marked[key] = stack.labels.updated({EXPORT: sys.intern(mark)})
+            add(Stack(stack.frames, labels), exported, events)
         if exported < count or not exported:
             others = Counter(piece.timeline.get(raw)) - Counter(events) if piece.timeline else None
             add(stack, count - exported, list(others.elements()) if others else [])

@@ -19,7 +19,10 @@ from opentelemetry.proto.profiles.v1development.profiles_pb2 import (
 )
 
 from fleetprof import __version__
-from fleetprof.profiles.model import Frame, FrameKind, ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
+from fleetprof.profiles.labels import PROCESS, STATE
+from fleetprof.profiles.labels import Labels as SampleLabels
+from fleetprof.profiles.model import Frame, FrameKind
 from fleetprof_agent.export.batches import Encoded
 from fleetprof_agent.export.marks import Owner, text
 from fleetprof_agent.export.series import Entry, Labels, Origin, Series
@@ -89,10 +92,10 @@ class _Dictionary:
         self._tables.attribute_table.add(key_strindex=self.strings[key], value=_any(value))
         return len(self._tables.attribute_table) - 1
 
-    def _process(self, process: tuple[str, str]) -> list[int]:
+    def _process(self, labels: SampleLabels) -> list[int]:
         attributes: list[_Attribute] = [
-            ("process.executable.name", process[0]),
-            ("fleetprof.thread.state", process[1]),
+            ("process.executable.name", labels.get(PROCESS)),
+            ("fleetprof.thread.state", labels.get(STATE)),
         ]
         return [self.attributes[each] for each in attributes if each[1]]
 
@@ -172,7 +175,7 @@ def _add_samples(profile: Profile, entries: Sequence[Entry], dictionary: _Dictio
     for stack, value, events in entries:
         sample = profile.samples.add(
             stack_index=dictionary.stacks[tuple(map(location_of, stack.frames))],
-            attribute_indices=dictionary.processes[stack.process, stack.state],
+            attribute_indices=dictionary.processes[stack.labels],
         )
         if not events:
             sample.values.append(value)

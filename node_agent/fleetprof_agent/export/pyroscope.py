@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fleetprof.profiles import pprof_writer
-from fleetprof.profiles.model import POD_LABELS, Profile, ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
+from fleetprof.profiles.labels import POD_LABELS
+from fleetprof.profiles.model import Profile
 from fleetprof_agent.export.batches import Encoded
 from fleetprof_agent.export.marks import Owner
 from fleetprof_agent.export.series import Entry, Labels, Origin, Series, label_name

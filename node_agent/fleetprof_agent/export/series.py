@@ -1,15 +1,19 @@
 """What is exported of one interval, sorted by the labels that a receiver will see."""
 
+import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from fleetprof.profiles.model import Frame, FrameKind, Interval, Pod, Stack
+from fleetprof.profiles.labels import EXPORT, PROCESS, STATE, VALUE
+from fleetprof.profiles.model import Frame, FrameKind, Interval, Stack
 from fleetprof_agent.export.marks import NOBODY, Owner, owner_of
 
 Labels = tuple[tuple[str, str], ...]
 
-DROPPED = Stack("", 0, (Frame("[dropped]", FrameKind.MARKER),))
+_SENT = (PROCESS, STATE, VALUE)
+"""The labels that a sample keeps within its series."""
+DROPPED = Stack((Frame("[dropped]", FrameKind.MARKER),))
 """With a value of 0, it stands in where every sample was lost: Parca refuses an empty profile."""
 
 
@@ -56,13 +60,20 @@ def series_of(origin: Origin, labels_of: Callable[[Origin, Owner], Labels]) -> l
     """
     interval = origin.interval
     by_labels: dict[Labels, dict[Stack, Entry]] = {}
-    by_owner: dict[tuple[str, str, Pod | None], dict[Stack, Entry]] = {}
+
+    @functools.cache
+    def entries_of(*owner: Any) -> dict[Stack, Entry]:
+        return by_labels.setdefault(labels_of(origin, owner_of(*owner)), {})
+
+    places = {
+        own: (entries_of(own.text(EXPORT), own.text(PROCESS), own.pod), own.only(_SENT))
+        for own in interval.label_sets()
+        if own.get(EXPORT)
+    }
     for stack, value in interval.counts.items():
-        if not stack.export:
+        if (place := places.get(stack.labels)) is None:
             continue
-        if (entries := by_owner.get(key := (stack.export, stack.process, stack.pod))) is None:
-            entries = by_owner[key] = by_labels.setdefault(labels_of(origin, owner_of(*key)), {})
-        bare = Stack(stack.process, 0, stack.frames, None, stack.state)
+        entries, bare = place[0], Stack(stack.frames, place[1])
         entry = Entry(bare, value, interval.timeline[stack] if interval.timeline else ())
         if (known := entries.setdefault(bare, entry)) is not entry:
             entries[bare] = Entry(bare, known.value + value, (*known.events, *entry.events))

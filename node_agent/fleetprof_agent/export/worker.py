@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fleetprof.errors import BadInputError
+from fleetprof.profiles.labels import EXPORT
 from fleetprof_agent.export.batches import Format, Request, Settled, requests
 from fleetprof_agent.store.folders import Source
 from fleetprof_agent.store.reading import in_parts
@@ -50,7 +51,7 @@ def _results(job: Job) -> Iterator[Result]:
     for source, policy, settled, losses_ns in job.files:
         made: list[Request] = []
         try:
-            intervals = in_parts(source, job.skew_ns, lambda owner: bool(owner.export))
+            intervals = in_parts(source, job.skew_ns, lambda labels: bool(labels.get(EXPORT)))
             for request in requests(job.format, policy, intervals, settled, losses_ns):
                 if room_bytes <= 0:
                     yield Result(made, is_whole=False)

@@ -7,7 +7,8 @@ symbol table, a runtime's record, or a newer list of generated code.
 
 from collections.abc import Callable
 
-from fleetprof.profiles.model import Pod, Stack
+from fleetprof.profiles.labels import Labels, Pod, process_labels
+from fleetprof.profiles.model import Stack
 from fleetprof_agent.accounting.quality import Quality
 from fleetprof_agent.collectors.stacks import RawStack
 from fleetprof_agent.pipeline.parts import IntervalPart
@@ -43,14 +44,19 @@ class Naming:
         """Fills in the part's interval. The names are returned only if it has some to export."""
         part, named = self._part, {}
         pods = {each: pod_of(each) for each in {raw.cgroup_id for raw in part.counts}}
+        up_to_date: dict[int, Labels] = {}
         counter = QualityCounter(self._symbolizer, part.uid)
         counts, timeline = part.interval.counts, part.interval.timeline
         for raw, count in part.counts.items():
-            stack = raw.named or self._name(raw)
+            pod = pods[raw.cgroup_id]
+            stack = raw.named or self._name(raw, pod)
             # More may be known of a pod by now than when the stack was first named.
-            if (pod := pods[raw.cgroup_id]) and pod != stack.pod:
-                stack = Stack(stack.process, stack.pid, stack.frames, pod, stack.state)
-                raw.named = raw.named and stack
+            if pod and stack.labels is not up_to_date.get(raw.cgroup_id):
+                if pod != stack.pod:
+                    labels = process_labels(stack.process, stack.pid, pod, raw.state)
+                    stack = Stack(stack.frames, labels)
+                    raw.named = raw.named and stack
+                up_to_date[raw.cgroup_id] = stack.labels
             if part.exported:
                 named[raw] = stack
             counter.add(raw, stack, _samples(raw, count))
@@ -63,7 +69,7 @@ class Naming:
                 timeline.setdefault(stack, []).extend(part.timeline[raw])
         return counter.quality, named
 
-    def _name(self, raw: RawStack) -> Stack:
+    def _name(self, raw: RawStack, pod: Pod | None) -> Stack:
         each = self._unnamed[raw]
         frames = self._symbolizer.name(
             raw.image, each.kernel, each.user, each.truncated, each.reached_null
@@ -74,7 +80,7 @@ class Naming:
             frames = raw.python.interleave(raw.image, frames, each.interpreted)
         if raw.state:
             frames = without_the_hook(frames)
-        stack = Stack(each.process, each.pid, frames, None, raw.state)
+        stack = Stack(frames, process_labels(each.process, each.pid, pod, raw.state))
         raw.named = stack if is_lasting else None
         return stack
 

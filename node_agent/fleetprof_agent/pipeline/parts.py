@@ -10,8 +10,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.model import Interval, ProfileKind
+from fleetprof.profiles.model import Interval
 from fleetprof_agent.accounting.receipt import Receipt, Written
 from fleetprof_agent.collectors.plan import PolicyReading, Timeline
 from fleetprof_agent.collectors.stacks import RawStack

@@ -14,7 +14,8 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from fleetprof.profiles.model import Interval, Pod, Stack
+from fleetprof.profiles.labels import Pod
+from fleetprof.profiles.model import Interval, Stack
 from fleetprof.profiles.stored import Stored
 from fleetprof_agent.accounting.quality import Quality
 from fleetprof_agent.accounting.receipt import Written

@@ -13,8 +13,8 @@ from collections import deque
 from pathlib import Path
 from typing import NamedTuple
 
-from fleetprof.private_files import write_privately
-from fleetprof.profiles.model import ProfileKind
+from fleetprof.base.private_files import write_privately
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.system.state_files import set_aside
 

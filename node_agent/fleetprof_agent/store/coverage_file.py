@@ -14,6 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 from fleetprof.api.protocol import GapReason
+from fleetprof.base.private_files import write_privately
 from fleetprof.coverage.gaps import RECORD_FULL
 from fleetprof.coverage.record import (
     ANYONE,
@@ -26,8 +27,7 @@ from fleetprof.coverage.record import (
 )
 from fleetprof.coverage.timeline import OPEN
 from fleetprof.errors import BadInputError
-from fleetprof.private_files import write_privately
-from fleetprof.profiles.model import ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.system.state_files import reason_of, set_aside
 

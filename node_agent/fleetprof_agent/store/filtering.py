@@ -13,7 +13,6 @@ What stays in doubt is left out, and reported as a gap.
 """
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -22,8 +21,9 @@ from fleetprof.api.name_checks import check_names, is_named
 from fleetprof.api.protocol import GapReason
 from fleetprof.api.workloads import WITH_RANDOM_POD_NAMES
 from fleetprof.coverage.gaps import Span
+from fleetprof.profiles.labels import PID, Labels, Pod
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.model import FrameKind, Interval, Pod, Stack
+from fleetprof.profiles.model import FrameKind, Interval, Stack
 from fleetprof_agent.store.jobs import Query
 from fleetprof_agent.targets.pods.recent import identified
 
@@ -43,21 +43,20 @@ class QueryFilter:
         self.doubts: dict[GapReason, Span] = {}
         """Within each span, samples were left out that may be what was asked for."""
 
-    def keeps(self, stack: Stack, interval: Interval) -> bool:
+    def keeps(self, labels: Labels, interval: Interval) -> bool:
         """By its pod and PID alone."""
         if not self._is_narrow:
             return True
-        pod = stack.pod and self._labels(stack.pod)
-        return bool(pod and self._is_asked_for(pod) and self._may_see(pod, stack.pid, interval))
+        pod = labels.pod and self._labels(labels.pod)
+        return bool(pod and self._is_asked_for(pod) and self._may_see(pod, _pid(labels), interval))
 
     def apply(self, interval: Interval) -> Interval:
         query, named = self._query, self._identified(interval)
         if not self._is_narrow:
             return replace(named, at_risk=None)
         kept_owners = self._sort_out(named)
-        counts = Counter({s: n for s, n in named.counts.items() if (s.pod, s.pid) in kept_owners})
-        timeline = {stack: named.timeline[stack] for stack in counts} if named.timeline else {}
-        part = replace(named, counts=counts, timeline=timeline, at_risk=None)
+        part = named.where(lambda labels: (labels.pod, _pid(labels)) in kept_owners)
+        counts, part.at_risk = part.counts, None
         self._has_kept |= bool(counts)
         # Exact on-CPU. Off-CPU, blocks are not counted by stack, so they are shared out as time is.
         whole, kept, total = interval.ledger, counts.total(), interval.counts.total()
@@ -83,14 +82,12 @@ class QueryFilter:
         return [] if self._has_kept else check_names(self._query.filters, self._seen)
 
     def _identified(self, interval: Interval) -> Interval:
-        if all(self._labels(pod) == pod for pod in {s.pod for s in interval.counts} if pod):
-            return interval
-        return interval.rewritten(lambda s: s._replace(pod=s.pod and self._labels(s.pod)))
+        return interval.relabelled(lambda own: own.with_pod(own.pod and self._labels(own.pod)))
 
     def _sort_out(self, interval: Interval) -> set[tuple[Pod, int]]:
         """The pods and processes to keep."""
         kept, reasons = set(), set()
-        for pod, pid in {(stack.pod, stack.pid) for stack in interval.counts}:
+        for pod, pid in {(labels.pod, _pid(labels)) for labels in interval.label_sets()}:
             if pod is None:
                 continue
             if not pod.namespace:
@@ -122,10 +119,10 @@ class QueryFilter:
     @functools.cached_property
     def _later_lives(self) -> set[tuple[str, int]]:
         return {
-            _life_of(pod, stack.pid)
+            _life_of(pod, _pid(labels))
             for interval in self._later()
-            for stack in interval.counts
-            if (pod := stack.pod) and _may_be_own(pod, self._query)
+            for labels in interval.label_sets()
+            if (pod := labels.pod) and _may_be_own(pod, self._query)
             if pod.namespace_uid or self._is_after_birth(interval)
         }
 
@@ -163,6 +160,10 @@ def _is_asked_for(pod: Pod, query: Query) -> bool:
         and query.pod in ("", pod.name)
         and query.container in ("", pod.container)
     )
+
+
+def _pid(labels: Labels) -> int:
+    return int(labels.get(PID) or 0)
 
 
 def _life_of(pod: Pod, pid: int) -> tuple[str, int]:

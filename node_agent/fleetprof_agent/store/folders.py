@@ -11,10 +11,10 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from fleetprof.base.short_names import short_name
 from fleetprof.coverage.record import namespace_of
-from fleetprof.profiles.model import ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.stored import Loss, Stored, leftovers, parse_name
-from fleetprof.short_names import short_name
 
 _BLOCK_BYTES = 4096
 _MAX_FILES = 32_768

@@ -22,7 +22,8 @@ from fleetprof.coverage.gaps import Gap, Question, Span, gaps_in
 from fleetprof.coverage.record import FILE_NAME
 from fleetprof.coverage.timeline import Value
 from fleetprof.profiles import merge
-from fleetprof.profiles.model import Interval, Profile, ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
+from fleetprof.profiles.model import Interval, Profile
 from fleetprof.profiles.packed.writer import encode
 from fleetprof.profiles.stored import Stored
 from fleetprof_agent.store.clock import Clock, ClockFile
@@ -124,7 +125,7 @@ class ProfileStore:
         """The writer's sink. Gives no file for an empty interval. Raises OSError if it is lost."""
         key, name = (policy, interval.kind), folder_name(policy)
         is_empty = not (interval.counts or interval.ledger.recorded or interval.ledger.dropped)
-        namespaces = {stack.pod.namespace for stack in interval.counts if stack.pod}
+        namespaces = {pod.namespace for pod in interval.pods()}
         content = b""
         with contextlib.suppress(OSError):  # It then fails again, where the loss is recorded.
             content = b"" if is_empty else encode(Profile(policy, self.node, [interval]))

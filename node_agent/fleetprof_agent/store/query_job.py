@@ -11,7 +11,8 @@ from fleetprof.api.protocol import MAX_UPLOAD_BYTES, FetchFailure
 from fleetprof.errors import BadInputError
 from fleetprof.profiles import resampling
 from fleetprof.profiles.header import NewerVersionError
-from fleetprof.profiles.model import Interval, Profile, Stack
+from fleetprof.profiles.labels import EXPORT, Labels
+from fleetprof.profiles.model import Interval, Profile
 from fleetprof.profiles.pprof import encode
 from fleetprof.profiles.stored import Stored
 from fleetprof_agent.store.filtering import QueryFilter
@@ -42,8 +43,8 @@ def answer(job: QueryJob) -> Found:
         from_ns, to_ns = span_of([interval], job.skew_ns)
         return query.span[0] < to_ns and from_ns < query.span[1]
 
-    def wanted(stack: Stack, interval: Interval) -> bool:
-        return is_in_span(interval) and query_filter.keeps(stack, interval)
+    def wanted(labels: Labels, interval: Interval) -> bool:
+        return is_in_span(interval) and query_filter.keeps(labels, interval)
 
     for source in job.sources:
         try:
@@ -60,7 +61,7 @@ def answer(job: QueryJob) -> Found:
             continue
         exact_offsets &= profile.exact_offsets
         for interval in filter(is_in_span, profile.intervals):
-            part = query_filter.apply(interval).without_export_marks()
+            part = query_filter.apply(interval).relabelled(lambda labels: labels.without(EXPORT))
             moments += sum(map(len, part.timeline.values()))
             joined.add(part)
             if joined.is_full:

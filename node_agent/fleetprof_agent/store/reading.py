@@ -1,17 +1,18 @@
 """Reads stored intervals, and joins them in bounded memory. Runs in a child process."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from fleetprof.errors import BadInputError
 from fleetprof.profiles import merge, packed, pprof_reader
+from fleetprof.profiles.labels import Labels
 from fleetprof.profiles.model import Frame, Interval, Profile, Stack
 from fleetprof.profiles.packed.reader import PackedFile, Wanted, everything
-from fleetprof.profiles.resampling import FRAME_BYTES, STACK_BYTES, Resampler, group_of
+from fleetprof.profiles.resampling import FRAME_BYTES, STACK_BYTES, Resampler
 from fleetprof_agent.store.folders import Source
 
 MAX_WEIGHT = 96 << 20
@@ -93,10 +94,7 @@ class JoinedIntervals:
             counts = [amount for each in self.intervals for amount in each.counts.values()]
             self._resampler.fit(counts, len(counts) * MAX_WEIGHT // (3 * before))
             for interval in self.intervals:
-                stacks, numbers = list(interval.counts), defaultdict[Stack, int](count().__next__)
-                groups = [numbers[group_of(stack)] for stack in stacks]
-                kept = self._resampler.pick(groups, list(interval.counts.values()))
-                interval.counts = Counter({stacks[at]: amount for at, amount in kept.items()})
+                self._resampler.thin(interval)
             self._weigh_again()
             if self._weight == before:
                 return
@@ -108,7 +106,7 @@ class JoinedIntervals:
         self._stacks_weight = sum(map(_weight_of, stacks))
 
 
-def in_parts(source: Source, skew_ns: int, wanted: Callable[[Stack], bool]) -> Iterator[Interval]:
+def in_parts(source: Source, skew_ns: int, wanted: Callable[[Labels], bool]) -> Iterator[Interval]:
     """Every wanted stack of a packed file, exactly and in a fixed order. Raises as `open_packed`.
 
     Each interval comes at least once, and all its parts have its time and ledger. The first also
@@ -117,17 +115,19 @@ def in_parts(source: Source, skew_ns: int, wanted: Callable[[Stack], bool]) -> I
     """
     file, shift_ns = open_packed(source, skew_ns)
     if not source.stored.level:
-        profile = file.read(True, 1 << 62, Resampler(), lambda stack, _: wanted(stack))
+        profile = file.read(True, 1 << 62, Resampler(), lambda labels, _: wanted(labels))
         _shift_timestamps(profile, shift_ns)
         yield from profile.intervals
         return
     outline = file.outline.intervals
     parts = {
-        number: Counter({stack: n for stack, n in interval.counts.items() if not wanted(stack)})
+        number: Counter(
+            {stack: n for stack, n in interval.counts.items() if not wanted(stack.labels)}
+        )
         for number, interval in enumerate(outline)
     }
     weight = 0
-    for number, stack, amount in file.each_stack(lambda stack, _: wanted(stack)):
+    for number, stack, amount in file.each_stack(lambda labels, _: wanted(labels)):
         if weight > _PART_WEIGHT:
             yield from (replace(outline[at], counts=parts.pop(at)) for at in sorted(parts))
             weight = 0

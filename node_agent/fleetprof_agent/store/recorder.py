@@ -24,7 +24,7 @@ from fleetprof.coverage.record import (
     unseen_since_ns,
 )
 from fleetprof.coverage.timeline import OPEN, Value
-from fleetprof.profiles.model import ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
 
 IN_TOUCH: Value = (GapReason.NOT_PROFILING,)
 """Of the agent: it had the operator's word, so a policy that it did not run was not for it."""

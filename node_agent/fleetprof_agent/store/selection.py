@@ -9,7 +9,7 @@ from fleetprof.api.names import NAMESPACE_NAME, OBJECT_NAME
 from fleetprof.api.protocol import FetchFailure
 from fleetprof.coverage.gaps import Question
 from fleetprof.coverage.record import ANYONE, Topic
-from fleetprof.profiles.model import ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.stored import Stored, held_still
 from fleetprof_agent.store.folders import Folders, folder_name
 from fleetprof_agent.store.jobs import FetchError, Query, QueryJob

@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 class Downloads:
     def __init__(self, urls: Sequence[str], scheduler: JobScheduler, kind: JobKind) -> None:
         # An agent with no debuginfod doesn't pay for urllib.
-        from fleetprof import debuginfod
+        from fleetprof.symbols import debuginfod
 
         self._client = debuginfod.Debuginfod(urls)
         self._failures = (debuginfod.DebuginfodError, OSError)

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
-from fleetprof.demangling import MAX_MANGLED_LENGTH, demangle
+from fleetprof.symbols.demangling import MAX_MANGLED_LENGTH, demangle
 from fleetprof_agent.process.symbol_table import MAX_FUNCTION_BYTES, MAX_NAME_BYTES, Function, pack
 from fleetprof_agent.symbols.metadata import MAX_LINK_BYTES, MAX_SEGMENTS, Metadata, Segment
 from fleetprof_agent.symbols.plt import stubs

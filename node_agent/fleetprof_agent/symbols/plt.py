@@ -4,7 +4,7 @@ import re
 import struct
 from collections.abc import Iterator
 
-from fleetprof.demangling import MAX_MANGLED_LENGTH
+from fleetprof.symbols.demangling import MAX_MANGLED_LENGTH
 from fleetprof_agent.worker.elf_file import ElfFile
 
 _MAX_BYTES = 16 << 20

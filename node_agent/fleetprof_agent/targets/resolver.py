@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fleetprof.api.policy import Target
-from fleetprof.listing import some
+from fleetprof.base.listing import some
 from fleetprof_agent.process.stat import read_cgroup, read_stat
 from fleetprof_agent.system.cgroups import CgroupTree, is_within
 from fleetprof_agent.system.host import nested_pid_namespace

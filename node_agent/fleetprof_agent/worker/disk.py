@@ -17,7 +17,7 @@ import threading
 from pathlib import Path
 
 from fleetprof import __version__
-from fleetprof.private_files import write_privately
+from fleetprof.base.private_files import write_privately
 from fleetprof_agent.process.files import Descriptor
 from fleetprof_agent.worker.messages import MAX_OVERHEAD_BYTES
 

@@ -17,10 +17,10 @@ from typing import NamedTuple
 
 from fleetprof.api.names import GROUP
 from fleetprof.api.profile_request import PLURAL
+from fleetprof.base.listing import some
 from fleetprof.daemon.backoff import Backoff
 from fleetprof.kube.errors import ApiError
 from fleetprof.kube.list_watch import Body, ListWatch
-from fleetprof.listing import some
 from fleetprof_operator.kube.client import MERGE_PATCH, Kube
 
 MAX_BYTES = 512 << 10

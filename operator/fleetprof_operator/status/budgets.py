@@ -8,7 +8,7 @@ from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import Cause
 from fleetprof.api.status import Condition
 from fleetprof.api.units import format_percent
-from fleetprof.listing import some
+from fleetprof.base.listing import some
 from fleetprof.verdict.conditions import (
     OVER_BUDGET,
     SAMPLES_DROPPED,

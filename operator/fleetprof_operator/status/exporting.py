@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fleetprof.api.protocol import in_force
 from fleetprof.api.status import Condition
-from fleetprof.listing import some
+from fleetprof.base.listing import some
 from fleetprof.verdict.conditions import EXPORT_FAILED, NOT_MEASURED, Verdict, counted
 from fleetprof.verdict.exports import severity
 from fleetprof_operator.status.node_state import NodeState

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fleetprof.api.protocol import REPORT_HEARTBEAT_S, Cause, State
 from fleetprof.api.status import NodeEntry
-from fleetprof.listing import some
+from fleetprof.base.listing import some
 from fleetprof.verdict.capped import ASK
 from fleetprof.verdict.conditions import AGENT_MISSING, Verdict
 from fleetprof.verdict.idle import Idle

@@ -15,7 +15,7 @@ from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import Cause
 from fleetprof.api.status import PolicyStatus, Summary
 from fleetprof.api.units import parse_percent
-from fleetprof.short_names import short_name
+from fleetprof.base.short_names import short_name
 from fleetprof.verdict.conditions import CAPPED, EXPORT_FAILED, POLICY_CONDITIONS, find
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.resources import Policy

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from fleetprof.api.describe import describe_nodes, describe_target
 from fleetprof.api.protocol import State
 from fleetprof.api.status import Condition
-from fleetprof.listing import some
+from fleetprof.base.listing import some
 from fleetprof.verdict.capped import ASK
 from fleetprof.verdict.conditions import (
     PROGRESSING,

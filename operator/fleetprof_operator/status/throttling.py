@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fleetprof.api.protocol import State
 from fleetprof.api.status import Condition
-from fleetprof.listing import some
+from fleetprof.base.listing import some
 from fleetprof.verdict.blocks import share_of_blocks
 from fleetprof.verdict.conditions import THROTTLED, Verdict, counted
 from fleetprof.verdict.restraint import NO_RATE_FITS, NOT_THROTTLED

@@ -5,8 +5,9 @@ import os
 
 import pytest
 
+from fleetprof.profiles.kinds import ProfileKind
+from fleetprof.profiles.labels import Pod
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.model import Pod, ProfileKind
 from fleetprof_agent.export import sender
 from fleetprof_agent.export.settings import MAX_POD_LABELS
 from fleetprof_agent.targets.pods.names import Identity
@@ -70,7 +71,7 @@ def test_a_profile_larger_than_pyroscopes_burst_gets_in(protocol):
 def test_stacks_that_otlp_says_once_count_as_often_as_pyroscope_spells_them_out():
     deep = [f"f{n}" for n in range(900)]
     shared = stack(*deep, pod=POD)
-    counts = {shared._replace(process=f"job{n}"): 1 for n in range(1400)}
+    counts = {shared.labelled(process=f"job{n}"): 1 for n in range(1400)}
     with sending(backend := Pyroscope(), "otlp-http") as bench:
         bench.offer(counts)
     assert totals(backend.compacted) == {tuple(deep): 1400}

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from fleetprof.profiles.model import ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.stored import Stored
 from fleetprof_agent.export.batches import Request
 from fleetprof_agent.export.cursors import Cursors

@@ -5,8 +5,10 @@ import random
 
 import pytest
 
+from fleetprof.profiles.kinds import ProfileKind
+from fleetprof.profiles.labels import Pod, process_labels
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.model import TRUNCATED, Frame, FrameKind, Pod, ProfileKind, Stack
+from fleetprof.profiles.model import TRUNCATED, Frame, FrameKind, Stack
 from fleetprof.profiles.pprof import decode
 from fleetprof_agent.targets.pods.names import Identity
 from tests.support.export_rules import totals
@@ -132,7 +134,7 @@ def test_odd_names_and_frames_stay_text_and_break_no_rule(protocol):
         Frame("a;b\n\udcff", binary="/bin/\udcfe", build_id="ab12", offset=1 << 63),
         TRUNCATED,
     )
-    counts = {Stack("/\udcff", 1, frames): 2, Stack("", 0, ()): 1}
+    counts = {Stack(frames, process_labels("/\udcff", 1)): 2, Stack(()): 1}
     far = export(protocol, counts)
 
     assert totals(far.profiles) == {("schedule", "handle", "a;b\n\\udcff", "[truncated]"): 2, (): 1}

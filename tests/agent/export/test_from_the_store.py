@@ -10,8 +10,10 @@ import time
 
 import pytest
 
+from fleetprof.profiles.kinds import ProfileKind
+from fleetprof.profiles.labels import Pod
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.model import Interval, Pod, Profile, ProfileKind
+from fleetprof.profiles.model import Interval, Profile
 from fleetprof.profiles.pprof import write_profile
 from fleetprof.profiles.stored import Stored
 from fleetprof_agent.export import catch_up, paced_child, sender
@@ -215,7 +217,7 @@ def test_a_merged_file_that_is_read_in_portions_has_no_two_parts_at_one_time(
     bench.merge()
     [source] = bench.store.sources("web", ON_CPU)
     monkeypatch.setattr(reading, "_PART_WEIGHT", 150_000)
-    portions = list(reading.in_parts(source, 0, lambda owner: bool(owner.export)))
+    portions = list(reading.in_parts(source, 0, lambda owner: bool(owner.get("export"))))
     made = requests(Format("otlp", "none", 1 << 20, 100, "", "worker-1"), "web", portions, {}, [])
     profiles = [profile for each in made for profile in read_otlp(each.body)]
 

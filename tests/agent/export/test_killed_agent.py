@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from fleetprof.profiles.model import ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.pprof import read_profile
 from fleetprof.profiles.stored import Stored, parse_name
 from tests.support.backends import Parca, Pyroscope

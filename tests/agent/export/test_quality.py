@@ -10,6 +10,7 @@ import pytest
 
 from fleetprof.api.policy import parse_spec
 from fleetprof.api.units import parse_percent
+from fleetprof.profiles.labels import process_labels
 from fleetprof.profiles.model import INCOMPLETE, Frame, Stack
 from fleetprof.verdict.node import node_entry
 from fleetprof_agent.pipeline import writer
@@ -109,7 +110,7 @@ def test_a_guess_at_the_end_of_a_stack_without_its_table_is_not_a_lack_of_symbol
             decode=lambda: addresses, image=None, python=None, named=None, nameless=None
         )
         counter = QualityCounter(None, "p")
-        counter.add(raw, Stack("app", 1, (*frames, INCOMPLETE)), 1)
+        counter.add(raw, Stack((*frames, INCOMPLETE), process_labels("app", 1)), 1)
         return {blame.problem.reason for blame in counter.quality.blames}
 
     assert reasons("main", "app+0x159f") == {"TableNotReady"}

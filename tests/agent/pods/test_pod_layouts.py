@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from fleetprof.api.policy import parse_spec
-from fleetprof.profiles.model import Pod
+from fleetprof.profiles.labels import Pod
 from fleetprof_agent.system.cgroups import CgroupTree
 from fleetprof_agent.targets import tracker
 from fleetprof_agent.targets.pods import names

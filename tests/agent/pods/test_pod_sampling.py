@@ -4,7 +4,8 @@ import secrets
 
 import pytest
 
-from fleetprof.profiles.model import FrameKind, Pod
+from fleetprof.profiles.labels import Pod
+from fleetprof.profiles.model import FrameKind
 from fleetprof_agent.targets.pods import feed, names
 from fleetprof_agent.targets.pods.selection import Scope
 from tests.support.engine import LiveEngine, by_pid, spec, tally

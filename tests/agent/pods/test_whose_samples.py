@@ -3,7 +3,7 @@
 import pytest
 
 from fleetprof.api import pod_digest
-from fleetprof.profiles.model import ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof_agent.store.filtering import QueryFilter
 from fleetprof_agent.store.jobs import Query
 from fleetprof_agent.targets.pods import feed

@@ -8,6 +8,7 @@ from collections import Counter
 
 import pytest
 
+from fleetprof.profiles.labels import process_labels
 from fleetprof.profiles.merge import compact
 from fleetprof.profiles.model import Frame, Stack
 from fleetprof.profiles.pprof import read_profile
@@ -193,7 +194,10 @@ worker.main()
 def test_a_file_too_large_for_memory_is_not_taken_for_corrupt(bench):
     frames = [Frame(f"f{number}") for number in range(100)]
     chance = random.Random(1)
-    stacks = {Stack("app", pid, tuple(chance.sample(frames, 100)) * 5): 1 for pid in range(4000)}
+    stacks = {
+        Stack(tuple(chance.sample(frames, 100)) * 5, process_labels("app", pid)): 1
+        for pid in range(4000)
+    }
     bench.sample(stacks)
     bench.sample({at("f"): 1})
     bench.wait(HOUR)

@@ -9,7 +9,8 @@ import pytest
 from fleetprof.coverage.gaps import MAX_GAPS, Question, gaps_in
 from fleetprof.coverage.record import ANYONE, NODE, SAMPLED, SOMETHING, Record, Topic
 from fleetprof.coverage.timeline import Timeline
-from fleetprof.profiles.model import Profile, ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
+from fleetprof.profiles.model import Profile
 from fleetprof.profiles.pprof import write_profile
 from fleetprof.profiles.stored import Loss, Stored
 from fleetprof_agent.store import coverage_file

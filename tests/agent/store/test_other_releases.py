@@ -94,7 +94,7 @@ def test_a_file_of_a_later_release_outlives_merges_and_is_no_corruption(bench, m
 
 def test_a_kind_of_frame_or_label_from_a_later_release_is_kept(bench, tmp_path):
     ruby = Frame("Cart#total", FrameKind("ruby"), file="cart.rb", line=3)
-    later = at("f")._replace(frames=(ruby,), labels=(("route", "/cart"), ("thread_id", 9)))
+    later = at("f").with_frames((ruby,)).labelled(route="/cart", thread_id=9)
     for _ in range(3):
         bench.sample({later: 2, at("f"): 1})
     bench.wait(HOUR)
@@ -109,7 +109,7 @@ def test_a_kind_of_frame_or_label_from_a_later_release_is_kept(bench, tmp_path):
 
 def test_a_stored_folder_becomes_one_pprof_file_without_export_marks(bench, tmp_path):
     for _ in range(3):
-        bench.sample({at("f")._replace(export="for a server"): 2})
+        bench.sample({at("f").labelled(export="for a server"): 2})
     assert fleetprof("report", bench.folder / "p", "-o", tmp_path / "p.pb.gz").returncode == 0
     with open(tmp_path / "p.pb.gz", "rb") as file:
         [interval] = pprof.decode(file, "p").intervals

@@ -8,8 +8,10 @@ from concurrent.futures import Future
 import pytest
 
 from fleetprof.api import agent_pb2
+from fleetprof.profiles.kinds import ProfileKind
+from fleetprof.profiles.labels import process_labels
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.model import Frame, FrameKind, ProfileKind, Stack
+from fleetprof.profiles.model import Frame, FrameKind, Stack
 from fleetprof.profiles.pprof import decode
 from fleetprof_agent.store import query_job, query_limits, reading
 from fleetprof_agent.store.filtering import QueryFilter
@@ -64,7 +66,7 @@ def test_filters_keep_what_matches_and_a_ledger_that_balances(filters, samples):
 
 
 def test_a_confined_answer_tells_nothing_of_anyone_else(bench):
-    inside = Stack("app", 7, (IN_KERNEL, *at("serve").frames), WEB)
+    inside = Stack((IN_KERNEL, *at("serve").frames), process_labels("app", 7, WEB))
     first = bench.interval({**MIXED, inside: 32, at("x", VAULT): 700}, filtered=5555, missed=100)
     first.cpu_tax = 0.0123
     bench.store.add("p", first)
@@ -127,7 +129,7 @@ def test_a_field_from_a_later_release_is_refused_not_ignored(bench):
 
 
 def test_off_cpu_is_kept_merged_and_narrowed_apart(bench):
-    asleep, other = (at("wait", pod)._replace(state="sleeping") for pod in (WEB, VAULT))
+    asleep, other = (at("wait", pod).labelled(state="sleeping") for pod in (WEB, VAULT))
     for number in range(3):
         bench.sample({at("f"): 1})
         # A long block is counted in every interval, and in the ledger of one.

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from fleetprof import debuginfod
+from fleetprof.symbols import debuginfod
 from fleetprof_agent.process.mappings import BinaryCache, read_process
 from fleetprof_agent.symbols import debug_files
 from fleetprof_agent.symbols.debug_files import DebugSources

@@ -12,7 +12,7 @@ import subprocess
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from fleetprof.demangling import MAX_LENGTH, demangle
+from fleetprof.symbols.demangling import MAX_LENGTH, demangle
 from fleetprof_agent.process.symbol_table import SymbolTable
 from fleetprof_agent.runtimes.binaries import functions, symbol_table
 from fleetprof_agent.symbols.elf import debug_table, read_symbols

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from fleetprof.api.reply import Missing, ReplyError
 from fleetprof.errors import BadInputError
-from fleetprof.profiles.model import ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.pprof import read_profile
 from fleetprof.profiles.pprof_pb2 import Profile as Message
 from fleetprof_cli.commands import report as report_command

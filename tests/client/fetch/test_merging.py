@@ -89,7 +89,7 @@ def test_replicas_of_one_program_share_their_stacks_before_any_is_resampled():
         merger.add(f"node-{number}", Profile("checkout", "", [interval(0, counts)]))
     [pooled] = merger.intervals
     assert pooled.counts == {
-        in_pod("", Frame(f"f{n}"), MAIN)._replace(pid=0): 40 for n in range(STACKS)
+        in_pod("", Frame(f"f{n}"), MAIN).labelled(pid=0): 40 for n in range(STACKS)
     }
     assert "don't say their node" in merger.note and "random" not in merger.note
 

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 import pytest
 
 from fleetprof.errors import BadInputError
-from fleetprof.profiles.model import ProfileKind
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof_client.fetch.query import Query, Span, span_of, workload_filter
 
 

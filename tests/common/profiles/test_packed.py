@@ -13,7 +13,7 @@ from fleetprof.errors import BadInputError
 from fleetprof.profiles import pprof
 from fleetprof.profiles.header import NewerVersionError
 from fleetprof.profiles.merge import compact
-from fleetprof.profiles.model import Frame, Pod, Profile
+from fleetprof.profiles.model import Frame, Profile
 from fleetprof.profiles.packed import joining, rows, sections
 from fleetprof.profiles.packed.reader import PackedFile, decode_packed
 from fleetprof.profiles.packed.writer import encode
@@ -122,7 +122,7 @@ def test_a_rare_stack_is_drawn_as_often_as_its_share():
 
 
 def test_only_the_wanted_owners_stacks_are_decoded():
-    ours, theirs = (stack(PRICE, MAIN)._replace(pod=Pod(name)) for name in ("ours", "theirs"))
+    ours, theirs = (stack(PRICE, MAIN).labelled(namespace=name) for name in ("ours", "theirs"))
     file = PackedFile(encode(Profile("p", "n", [interval(0, {ours: 2, theirs: 3})])), "the.file")
     [found] = file.read(True, 1 << 20, Resampler(), lambda s, _: s.pod == ours.pod).intervals
     assert found.counts == {ours: 2, theirs.with_frames(()): 3}

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 
 from fleetprof.errors import BadInputError
 from fleetprof.profiles import pprof_pb2, pprof_reader
+from fleetprof.profiles.labels import Labels
 from fleetprof.profiles.model import Frame, Profile
 from fleetprof.profiles.pprof import decode, encode, read_profile, write_profile
 from tests.support.profiles import MAIN, PRICE, START_NS, checkout, interval, stack, streamed
@@ -222,7 +223,7 @@ def test_a_later_releases_kind_of_frame_and_label_are_read_and_written_again():
             sample.labels.add(key=len(message.strings) - 2, text=len(message.strings) - 1)
 
     stacks = read(encode(read(edited(edit)))).intervals[0].counts
-    assert {each.labels for each in stacks} == {(("route", "/cart"),)}
+    assert {each.labels.without("process", "pid") for each in stacks} == {Labels.of(route="/cart")}
     assert [each.frames[0].name for each in stacks if each.frames[0].kind == "ruby"] == ["vfs_read"]
 
 

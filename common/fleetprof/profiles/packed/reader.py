@@ -176,9 +176,12 @@ class PackedFile:
             *self.rows.select([True] * len(self.owners))[:3], strict=True
         ):
             number, labels = self.owners[owner]
-            samples[number].append((stacks[row][1] if row in stacks else Stack((), labels), amount))
+            stack = stacks[row][1] if row in stacks else Stack((), labels)
+            samples[number].append((stack, amount))
         columns, end = expanded(self._sections[_TIMELINES]), 0
         for number, size in enumerate(self._timeline_sizes):
             if size:
                 own = columns[end : (end := end + size)]
-                intervals[number].timeline = timeline.unpack(own, samples[number], self.outline.kind)
+                intervals[number].timeline = timeline.unpack(
+                    own, samples[number], self.outline.kind
+                )

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fleetprof.profiles.kinds import RUNNABLE, SLEEPING, UNINTERRUPTIBLE
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.model import RUNNABLE, SLEEPING, UNINTERRUPTIBLE
 from fleetprof_agent.bpfload.layout import layout_of, shared, unpacker
 from fleetprof_agent.collectors.plan import Plan, PolicyReading, Slot
 from fleetprof_agent.collectors.stacks import RawStack

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import NamedTuple
 
-from fleetprof.profiles.model import Pod
+from fleetprof.profiles.labels import Pod
 from fleetprof_agent.targets.pods.inventory import PodInventory
 from fleetprof_agent.targets.pods.recent import unidentified
 from fleetprof_agent.targets.pods.record import PodRecord

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from fleetprof.api import pod_digest
-from fleetprof.profiles.model import Pod
+from fleetprof.profiles.labels import Pod
 from fleetprof_agent.targets.pods.record import GONE, PodRecord
 
 _KEPT_S = 25 * 3600

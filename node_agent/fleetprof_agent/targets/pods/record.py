@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from fleetprof.api import pod_digest
 from fleetprof.api.workloads import Workload, has_ended, workload_of
-from fleetprof.profiles.model import Pod
+from fleetprof.profiles.labels import Pod
 
 GONE = "gone"
 """In place of the UID of a namespace that has been removed, and whose UID was never read."""

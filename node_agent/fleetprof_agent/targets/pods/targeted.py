@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from fleetprof.profiles.model import Pod
+from fleetprof.profiles.labels import Pod
 from fleetprof_agent.targets.pods.record import PodRecord
 
 _KEPT_S = 600.0

@@ -1,0 +1,1 @@
+"""Names and files, handled safely. Nothing here knows of profiles or policies."""
