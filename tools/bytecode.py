@@ -2,7 +2,13 @@
 
 from fleetprof_agent.bpfload.btf import OFFSET_NAMES, SWITCH_OFFSET_NAMES
 from fleetprof_agent.bpfload.compiler import CACHE_VARIABLE, compiled
-from fleetprof_agent.bpfload.linker import HOST_CONSTANTS, NAMESPACE_CONSTANTS
+from fleetprof_agent.bpfload.layout import BPF_FOLDER
+from fleetprof_agent.bpfload.programs import (
+    HOST_CONSTANTS,
+    NAMESPACE_CONSTANTS,
+    STACK_SOURCES,
+    runtime_sources,
+)
 from fleetprof_agent.worker.disk import DiskCache
 from tools import host
 
@@ -15,7 +21,8 @@ def compile_all() -> None:
     disk = DiskCache(host.cache_folder() / "programs")
     full = (*HOST_CONSTANTS, *OFFSET_NAMES)
     for namespace in ((), NAMESPACE_CONSTANTS):
-        compiled("oncpu.c", (*HOST_CONSTANTS, *namespace), disk)
-        compiled("oncpu.c", (*full, *namespace), disk)
-        compiled("cpython.c", (*full, *namespace), disk)
-        compiled("offcpu.c", (*full, *SWITCH_OFFSET_NAMES, *namespace), disk)
+        compiled(("collectors/oncpu.c", *STACK_SOURCES), (*HOST_CONSTANTS, *namespace), disk)
+        compiled(("collectors/oncpu.c", *STACK_SOURCES), (*full, *namespace), disk)
+        for runtime in BPF_FOLDER.glob("runtimes/*.c"):
+            compiled(runtime_sources(runtime.stem), (*full, *namespace), disk)
+        compiled(["collectors/offcpu.c"], (*full, *SWITCH_OFFSET_NAMES, *namespace), disk)

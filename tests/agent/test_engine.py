@@ -25,7 +25,7 @@ def wait_for_one_timer_on_each_cpu(engine):
 @not_emulated.TICK_RATE
 def test_edits_lose_no_sample_and_compile_nothing(engine, workloads, monkeypatch):
     engine.apply(edited=spec(all=True), witness=spec(all=True))
-    monkeypatch.setattr(sampler, "load_programs", None)
+    monkeypatch.setattr(sampler, "Programs", None)
     target = workloads.start("app", "split")
     for depth in range(2, 42):
         engine.apply(edited=spec(all=True, depth=depth, collection={"maxStacks": 1000 + depth}))

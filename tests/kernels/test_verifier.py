@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from fleetprof_agent.bpfload import linker
+from fleetprof_agent.bpfload import linker, programs
 from fleetprof_agent.bpfload.layout import BPF_FOLDER
 from fleetprof_agent.collectors.offcpu.hook import Hook
 from fleetprof_agent.collectors.sampler import Sampler
@@ -21,8 +21,8 @@ pytestmark = pytest.mark.bpf
 MAP_BYTES = 64 << 20
 
 
-def programs_in(pattern):
-    source = "".join(path.read_text() for path in BPF_FOLDER.glob(pattern))
+def functions_in(*patterns):
+    source = "".join(path.read_text() for each in patterns for path in BPF_FOLDER.glob(each))
     return set(re.findall(r"^int (\w+)\(", source, re.MULTILINE))
 
 
@@ -35,14 +35,14 @@ def hardened():
 
 @pytest.fixture(params=["host", "nested"])
 def accepted(request, monkeypatch):
-    """The names of the programs that have been loaded, as for that PID namespace."""
+    """The names of the functions that have been loaded, as for that PID namespace."""
     if request.param == "nested":
         monkeypatch.setattr(host, "nested_pid_namespace", lambda: os.stat("/proc/self/ns/pid"))
     names, load = set(), linker.load_program
 
-    def noting(name, *arguments, **options):
-        fd = load(name, *arguments, **options)
-        names.add(name)
+    def noting(name, code, kind, functions, *log):
+        fd = load(name, code, kind, functions, *log)
+        names.update(functions)
         return fd
 
     monkeypatch.setattr(linker, "load_program", noting)
@@ -59,18 +59,18 @@ def test_all_programs_are_accepted_for_ticks_and_for_blocks(accepted):
     meter = Meter(lambda: (0, 0))
     with new_sampler(meter) as sampler:
         assert sampler.without_btf == ""
-        with contextlib.closing(Hook(sampler.maps, meter, None, MAP_BYTES, lambda: None)) as hook:
+        with contextlib.closing(Hook(sampler.programs, meter, MAP_BYTES, lambda: None)) as hook:
             hook.attach()
-            sampler.python_probe.serve(hook)
             sampler.python_probe.load()
             sampler.python_probe.close()  # It waits for the load.
             assert sampler.python_probe.failure == ""
-    assert accepted == programs_in("*.c")
+    # A runtime's entry is linked under its tag.
+    assert accepted - {"runtime_1"} == functions_in("*/*.c") - {"cpython_unwind"}
 
 
 def test_the_reduced_programs_are_accepted(accepted, monkeypatch):
     """Injected fault: the kernel has no BTF."""
-    monkeypatch.setattr(linker, "kernel_offsets", mock.Mock(side_effect=LookupError("no BTF")))
+    monkeypatch.setattr(programs, "kernel_offsets", mock.Mock(side_effect=LookupError("no BTF")))
     with new_sampler(Meter(lambda: (0, 0))) as sampler:
         assert sampler.without_btf == "no BTF"
-    assert accepted == programs_in("oncpu.c")
+    assert accepted == functions_in("collectors/oncpu.c", "collectors/stack.c", "*/user_stack.c")

@@ -26,7 +26,7 @@ def test_the_images_lock_has_every_dependency_at_the_tested_version_and_no_tool(
 @pytest.mark.parametrize(
     ("file", "rebuilds"),
     [
-        ("bpf/oncpu.c", True),
+        ("bpf/collectors/oncpu.c", True),
         ("node_agent/fleetprof_agent/added.py", True),
         ("Containerfile", True),
         ("node_agent/fleetprof_agent/__pycache__/added.pyc", False),

@@ -1,6 +1,6 @@
 """The child of compiler.py, and the only place where BCC is imported.
 
-Its arguments are the source, then the compiler's flags. It answers with JSON on stdout.
+It reads C from stdin, takes the compiler's flags as arguments, and answers with JSON on stdout.
 """
 
 import contextlib
@@ -34,20 +34,19 @@ def _import_bcc() -> Any:
     return BPF
 
 
-def _compile(source: Path, flags: list[str]) -> dict[str, object]:
+def _compile(text: str, flags: list[str]) -> dict[str, object]:
     try:
         bpf = _import_bcc()
     except (ImportError, OSError) as error:
         return {"missing": str(error)}
-    text = source.read_text(encoding="utf-8")
-    module, programs = bpf(text=text.encode(), cflags=flags), {}
+    module, functions = bpf(text=text.encode(), cflags=flags), {}
     for name in re.findall(r"^int (\w+)\(", text, re.MULTILINE):
         # BCC raises nothing more specific for one that an #if has left out.
         with contextlib.suppress(Exception):
-            programs[name] = module.dump_func(name).hex()
-    return {"programs": programs, "cpu_ns": time.process_time_ns()}
+            functions[name] = module.dump_func(name).hex()
+    return {"functions": functions, "cpu_ns": time.process_time_ns()}
 
 
 if __name__ == "__main__":
-    print(json.dumps(_compile(Path(sys.argv[1]), sys.argv[2:])), flush=True)
+    print(json.dumps(_compile(sys.stdin.buffer.read().decode(), sys.argv[1:])), flush=True)
     os._exit(0)  # Tearing LLVM down takes time, and frees nothing that exiting doesn't.

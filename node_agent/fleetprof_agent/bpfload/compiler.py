@@ -1,18 +1,20 @@
 """Compiles BPF programs in a short-lived child, and keeps the result on disk.
 
 BCC brings LLVM with it, about 90 MB that could never be given back. What it makes depends on no
-kernel and no agent: each map and constant is a placeholder, which linker.py fills in.
+kernel and no agent: each map, constant and call is a placeholder, which linker.py fills in.
 """
 
 import hashlib
+import itertools
 import json
 import os
 import platform
 import re
+import struct
 import subprocess
 import sys
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,8 +27,12 @@ from fleetprof_agent.worker.disk import DiskCache
 CACHE_VARIABLE = "FLEETPROF_PROGRAM_CACHE"
 CONSTANT = 15
 """In a wide load's source register. The kernel has no such kind, and refuses one left open."""
+INSTRUCTION = struct.Struct("<BBhI")
+"""Its operation, its two registers, an offset and a number."""
+CALL = 0x85
 
-_VERSION = 1
+_JUMP, _EXIT, _JUMP_CLASSES = 0x05, 0x95, (5, 6)
+_VERSION = 3
 _TIMEOUT_S = 300
 _MAX_BYTES = 8 << 20
 _CHILD_BYTES = 64 << 20
@@ -35,7 +41,7 @@ _MEMORY_PATIENCE_S = 10
 
 
 class Compiled(NamedTuple):
-    programs: dict[str, bytes]
+    functions: dict[str, bytes]
     cpu_ns: int = 0
 
 
@@ -43,12 +49,17 @@ def placeholder(name: str) -> int:
     return zlib.crc32(name.encode()) >> 1
 
 
-def compiled(source: str, constants: Iterable[str], disk: DiskCache | None = None) -> Compiled:
-    """`constants` become macros. Raises ProblemError."""
+def compiled(
+    sources: Sequence[str], constants: Iterable[str], disk: DiskCache | None = None
+) -> Compiled:
+    """Compiles files of bpf/ as one. `constants` become macros. Raises ProblemError."""
     texts = [path.read_text(encoding="utf-8") for path in sorted(BPF_FOLDER.rglob("*.[ch]"))]
-    maps = sorted(set(re.findall(r"\bMAP\(([A-Z_0-9]+)\)", "".join(texts))))
+    source = "".join(
+        f'#line 1 "{name}"\n{(BPF_FOLDER / name).read_text(encoding="utf-8")}' for name in sources
+    )
     flags = [f"-DFLEETPROF_{platform.machine().upper()}"]
-    flags += [f"-D{name}_FD={placeholder(name)}" for name in maps]
+    for macro, name in sorted(set(re.findall(r"\b(MAP|CALL)\((\w+)\)", "".join(texts)))):
+        flags.append(f"-D{macro}_{name}={placeholder(name)}")
     flags += [
         f"-D{name}=bpf_pseudo_fd({CONSTANT},{placeholder(name)})" for name in sorted(constants)
     ]
@@ -64,18 +75,18 @@ def compiled(source: str, constants: Iterable[str], disk: DiskCache | None = Non
     if content := disk.load(folder, entry, _MAX_BYTES):
         return Compiled(_from_hex(json.loads(content)))
     result = _compile(source, flags)
-    content = json.dumps({name: code.hex() for name, code in result.programs.items()}).encode()
+    content = json.dumps({name: code.hex() for name, code in result.functions.items()}).encode()
     disk.store(folder, entry, b"", content)
     return result
 
 
 def _compile(source: str, flags: list[str]) -> Compiled:
-    command = [sys.executable, "-P", "-m", f"{__package__}.bcc_child", str(BPF_FOLDER / source)]
+    command = [sys.executable, "-P", "-m", f"{__package__}.bcc_child"]
     try:
         with child_memory.reserve(_CHILD_BYTES, _CHILD_BYTES, _MEMORY_PATIENCE_S):
             child = subprocess.run(
                 [*command, f"-I{BPF_FOLDER}", *flags],
-                stdin=subprocess.DEVNULL,
+                input=source.encode(),
                 capture_output=True,
                 env={**os.environ, "BCC_KERNEL_SOURCE": str(BPF_FOLDER)},
                 timeout=_TIMEOUT_S,
@@ -103,8 +114,29 @@ def _compile(source: str, flags: list[str]) -> Compiled:
             f"BCC could not be loaded ({reply['missing']}). Install it: apt-get install "
             "python3-bpfcc. The PyPI package named bcc is something else.",
         )
-    return Compiled(_from_hex(reply["programs"]), reply["cpu_ns"])
+    functions = _from_hex(reply["functions"]).items()
+    return Compiled({name: _joined_by_jumps(code) for name, code in functions}, reply["cpu_ns"])
 
 
-def _from_hex(programs: dict[str, str]) -> dict[str, bytes]:
-    return {name: bytes.fromhex(code) for name, code in programs.items()}
+def _joined_by_jumps(code: bytes) -> bytes:
+    """Older verifiers refuse a loop whose last instruction falls into its first, and the compiler
+    lays some out so. This puts an empty jump wherever paths join, which the kernel takes out."""
+    old = list(INSTRUCTION.iter_unpack(code))
+    targets = {
+        at: at + 1 + offset
+        for at, (operation, _, offset, _) in enumerate(old)
+        if operation & 7 in _JUMP_CLASSES and operation not in (CALL, _EXIT)
+    }
+    joins = {at for at in targets.values() if at - 1 not in targets and old[at - 1][0] != _EXIT}
+    moved = list(itertools.accumulate(at in joins for at in range(len(old))))
+    new = bytearray()
+    for at, (operation, registers, offset, number) in enumerate(old):
+        if at in joins:
+            new += INSTRUCTION.pack(_JUMP, 0, 0, 0)
+        longer = moved[targets[at]] - moved[at] if at in targets else 0
+        new += INSTRUCTION.pack(operation, registers, offset + longer, number)
+    return bytes(new)
+
+
+def _from_hex(functions: dict[str, str]) -> dict[str, bytes]:
+    return {name: bytes.fromhex(code) for name, code in functions.items()}

@@ -6,6 +6,8 @@ import ctypes
 import errno
 import functools
 import os
+import struct
+from collections.abc import Iterable, Mapping
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p, sizeof
 from enum import IntEnum
 from typing import Any
@@ -16,7 +18,8 @@ NO_PREALLOC, VARIABLE_SIZE = 1, 1 << 12
 """A map's flags. The second lets the arrays in a map of maps differ in length."""
 
 _BATCH = 4096
-_LOG_BYTES = 4 << 20
+_BTF_INT, _BTF_FUNCTION, _BTF_PROTOTYPE, _BTF_GLOBAL = 1, 12, 13, 1
+_FIRST_FUNCTION_TYPE = 3
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_map_create": (c_int, c_int, c_char_p, c_uint32, c_uint32, c_uint32, c_void_p),
     "bpf_map_update_elem": (c_int, c_int, c_void_p, c_void_p, c_uint64),
@@ -27,6 +30,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_raw_tracepoint_open": (c_int, c_char_p, c_int),
     "bpf_map_update_batch": (c_int, c_int, *[c_void_p] * 4),
     "bpf_prog_load": (c_int, c_int, c_char_p, c_char_p, c_char_p, c_size_t, c_void_p),
+    "bpf_btf_load": (c_int, c_char_p, c_size_t, c_void_p),
     "libbpf_num_possible_cpus": (c_int,),
     "ring_buffer__new": (c_void_p, c_int, c_void_p, c_void_p, c_void_p),
     "ring_buffer__consume": (c_int, c_void_p),
@@ -74,8 +78,14 @@ def _checked(result: int, action: str) -> int:
 class _LoadOptions(ctypes.Structure):
     _fields_ = (
         ("size", c_size_t),
-        ("attempts_to_attach_fd", c_uint32 * 9),
-        ("fd_array_to_line_info_size", c_void_p * 5),
+        ("attempts_and_attach_type", c_uint32 * 2),
+        ("btf_fd", c_uint32),
+        ("flags_to_attach_fd", c_uint32 * 6),
+        ("fd_array", c_void_p),
+        ("functions", c_char_p),
+        ("function_count", c_uint32),
+        ("function_bytes", c_uint32),
+        ("line_info", c_void_p * 2),
         ("log_level", c_uint32),
         ("log_size", c_uint32),
         ("log", c_void_p),
@@ -96,25 +106,38 @@ def attach_to_tracepoint(name: str, program_fd: int) -> int:
 def load_program(
     name: str,
     code: bytes,
-    options: _LoadOptions | None = None,
     kind: ProgramType = ProgramType.PERF_EVENT,
+    functions: Mapping[str, int] | None = None,
+    log: ctypes.Array[ctypes.c_char] | None = None,
 ) -> int:
-    fd = library().bpf_prog_load(
-        kind, name.encode(), b"GPL", code, len(code) // 8, options and byref(options)
-    )
+    """`functions` says at which instruction each starts, the program's own first."""
+    options = _LoadOptions(sizeof(_LoadOptions))
+    if log:
+        # Level 4 has the verdict without the trace, which for these programs is too long to hold.
+        options.log_level, options.log_size, options.log = 4, len(log), ctypes.addressof(log)
+    with contextlib.ExitStack() as resources:
+        if functions and len(functions) > 1:
+            options.btf_fd = _declare(functions)
+            resources.callback(os.close, options.btf_fd)
+            places = enumerate(functions.values(), _FIRST_FUNCTION_TYPE)
+            options.functions = b"".join(struct.pack("II", at, type_id) for type_id, at in places)
+            options.function_count, options.function_bytes = len(functions), 8
+        fd = library().bpf_prog_load(
+            kind, name.encode(), b"GPL", code, len(code) // 8, byref(options)
+        )
     return _checked(fd, "loading a BPF program")
 
 
-def verifier_log(code: bytes, kind: ProgramType = ProgramType.PERF_EVENT) -> str:
-    """Why a program was refused."""
-    log = ctypes.create_string_buffer(_LOG_BYTES)
-    # Level 4 has the verdict without the trace, which for these programs is too long to hold.
-    options = _LoadOptions(
-        sizeof(_LoadOptions), log_level=4, log_size=_LOG_BYTES, log=ctypes.addressof(log)
-    )
-    with contextlib.suppress(OSError):
-        os.close(load_program("", code, options, kind))
-    return log.value.decode(errors="replace")
+def _declare(functions: Iterable[str]) -> int:
+    """Loads BTF that makes each a global `int name(void)`: only those are verified on their own."""
+    names = b"\0int\0"
+    types = struct.pack("7I", 1, _BTF_INT << 24, 4, 1 << 24 | 32, 0, _BTF_PROTOTYPE << 24, 1)
+    for name in functions:
+        types += struct.pack("3I", len(names), _BTF_FUNCTION << 24 | _BTF_GLOBAL, 2)
+        names += name.encode() + b"\0"
+    header = struct.pack("HBB5I", 0xEB9F, 1, 0, 24, 0, len(types), len(types), len(names))
+    btf = header + types + names
+    return _checked(library().bpf_btf_load(btf, len(btf), None), "declaring BPF functions")
 
 
 class MapType(IntEnum):

@@ -1,110 +1,76 @@
-"""Fills this kernel's offsets and this agent's maps into compiled programs, and loads them.
+"""Makes a program of a compiled function and all that it calls, and loads it.
 
-The agent holds only their descriptors, so they go when it does.
+The compiler leaves a placeholder for each map, constant and call. So one compilation serves every
+kernel, agent and type of program, and a runtime can be added without compiling the rest again.
 """
 
 import contextlib
+import ctypes
 import errno
 import os
-import struct
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
-from fleetprof_agent.bpfload.btf import kernel_offsets
-from fleetprof_agent.bpfload.compiler import CONSTANT, compiled, placeholder
-from fleetprof_agent.bpfload.libbpf import Map, ProgramType, load_program, verifier_log
-from fleetprof_agent.system import host
+from fleetprof_agent.bpfload.compiler import CALL, CONSTANT, INSTRUCTION, placeholder
+from fleetprof_agent.bpfload.libbpf import Map, ProgramType, load_program
 from fleetprof_agent.system.problems import ProblemError, kernel_problem
-from fleetprof_agent.worker.disk import DiskCache
 
-HOST_CONSTANTS = ("CLOCK_TICK_NS", "BOOTTIME_OFFSET_NS")
-NAMESPACE_CONSTANTS = ("PID_NAMESPACE_INODE", "PID_NAMESPACE_DEVICE")
-
-_WIDE_LOAD, _MAP_FD = 0x18, 1
-_INSTRUCTION_BYTES = 8
-_HALF = struct.Struct("<4xI")
+_WIDE_LOAD, _MOVE = 0x18, 0xB7
+_MAP_FD = _LOCAL_FUNCTION = 1
+_MAX_HELPER = 1 << 12
+_LOW_HALF = 0xFFFFFFFF
+_LOG_BYTES = 1 << 20
 
 
-@dataclass(frozen=True)
-class Programs:
-    fds: dict[str, int]
-    without_btf: str
-    """Why the reduced programs were loaded, which read no kernel structs. Empty for the full."""
-    cpu_ns: int
-    """The compiler's."""
+class Linked(NamedTuple):
+    code: bytes
+    starts: dict[str, int]
+    """The first instruction of each function."""
 
 
-def _host_constants() -> dict[str, int]:
-    values = (host.CLOCK_TICK_NS, host.boottime_offset_ns())
-    constants = dict(zip(HOST_CONSTANTS, values, strict=True))
-    if namespace := host.nested_pid_namespace():
-        device = os.major(namespace.st_dev) << 20 | os.minor(namespace.st_dev)
-        constants.update(zip(NAMESPACE_CONSTANTS, (namespace.st_ino, device), strict=True))
-    return constants
+def link(
+    name: str, functions: Mapping[str, bytes], constants: Mapping[str, int], maps: Iterable[Map]
+) -> Linked:
+    """A call to a function that is not there gives zero."""
+    values = {(CONSTANT, placeholder(each)): value for each, value in constants.items()}
+    values |= {(_MAP_FD, placeholder(each.name.upper())): each.fd for each in maps}
+    callees = {placeholder(each): each for each in functions}
+    code, starts, at = bytearray(functions[name]), {name: 0}, 0
+
+    def write(index: int, operation: int, registers: int, number: int) -> None:
+        fields = (operation, registers, 0, number & _LOW_HALF)
+        INSTRUCTION.pack_into(code, index * INSTRUCTION.size, *fields)
+
+    while at * INSTRUCTION.size < len(code):
+        operation, registers, _, number = INSTRUCTION.unpack_from(code, at * INSTRUCTION.size)
+        if operation == _WIDE_LOAD and (kind := registers >> 4):
+            value = values[kind, number]
+            write(at, operation, registers & 0x0F if kind == CONSTANT else registers, value)
+            write(at + 1, 0, 0, value >> 32)
+        elif operation == CALL and (callee := callees.get(number)):
+            if callee not in starts:
+                starts[callee] = len(code) // INSTRUCTION.size
+                code += functions[callee]
+            write(at, CALL, _LOCAL_FUNCTION << 4, starts[callee] - at - 1)
+        elif operation == CALL and number > _MAX_HELPER:
+            write(at, _MOVE, 0, 0)
+        at += 1
+    return Linked(bytes(code), starts)
 
 
-def load_programs(
-    source: str,
-    functions: Sequence[str],
-    maps: Sequence[Map],
-    disk: DiskCache | None,
-    kind: ProgramType = ProgramType.PERF_EVENT,
-    more_offsets: Mapping[str, int] | None = None,
-) -> Programs:
-    """Only a timer's programs have a reduced form."""
-    cpu_ns = 0
-
-    def load(constants: Mapping[str, int]) -> dict[str, int]:
-        nonlocal cpu_ns
-        programs, spent_ns = compiled(source, constants, disk)
-        cpu_ns += spent_ns
-        values = {(CONSTANT, placeholder(name)): value for name, value in constants.items()}
-        values |= {(_MAP_FD, placeholder(each.name.upper())): each.fd for each in maps}
-        fds = {}
-        with contextlib.ExitStack() as on_error:
-            for name in functions:
-                fds[name] = _load(name, _linked(programs[name], values), kind)
-                on_error.callback(os.close, fds[name])
-            on_error.pop_all()
-        return fds
-
+def load(name: str, program: Linked, kind: ProgramType) -> int:
+    """Raises ProblemError, with the verifier's reason."""
     try:
-        offsets = kernel_offsets()
-    except LookupError as error:
-        why = str(error)
-    else:
-        try:
-            constants = {**_host_constants(), **offsets, **(more_offsets or {})}
-            return Programs(load(constants), "", cpu_ns)
-        except ProblemError as error:
-            if error.problem.reason != "ProgramRefused" or kind is not ProgramType.PERF_EVENT:
-                raise
-            # Lockdown, for one, forbids reading kernel memory and allows the rest.
-            why = f"the kernel refused the programs that use it: {error}"
-    return Programs(load(_host_constants()), why, cpu_ns)
-
-
-def _linked(program: bytes, values: Mapping[tuple[int, int], int]) -> bytes:
-    code = bytearray(program)
-    for at in range(0, len(code), _INSTRUCTION_BYTES):
-        if code[at] == _WIDE_LOAD and (kind := code[at + 1] >> 4):
-            value = values[kind, _HALF.unpack_from(code, at)[0]] % (1 << 64)
-            if kind == CONSTANT:
-                code[at + 1] &= 0x0F
-            code[at + 4 : at + 8] = (value & 0xFFFFFFFF).to_bytes(4, "little")
-            code[at + 12 : at + 16] = (value >> 32).to_bytes(4, "little")
-    return bytes(code)
-
-
-def _load(name: str, code: bytes, kind: ProgramType) -> int:
-    try:
-        return load_program(name, code, kind=kind)
+        return load_program(name, program.code, kind, program.starts)
     except OSError as error:
         if error.errno == errno.EPERM:
             raise ProblemError(*kernel_problem(error)) from error
-        last_words = " ".join(verifier_log(code, kind).splitlines()[:3])[:400]
+        log = ctypes.create_string_buffer(_LOG_BYTES)
+        with contextlib.suppress(OSError):
+            os.close(load_program(name, program.code, kind, program.starts, log))
+        reason = " ".join(log.value.decode(errors="replace").splitlines()[:3])[:400]
         raise ProblemError(
             "ProgramRefused",
-            f"{name}: {error.strerror} ({last_words}). fleetprof needs BPF with perf events and "
+            f"{name}: {error.strerror} ({reason}). fleetprof needs BPF with perf events and "
             "ring buffers; run `fleetprof doctor` on the node.",
         ) from error

@@ -23,7 +23,7 @@ _SAMPLE_END = _SAMPLE_OFFSET + sizeof(shared.stream_sample)
 BYTES_PER_SAMPLE = -(-_SAMPLE_END // 8) * 8
 _BLOCK_END = _SAMPLE_OFFSET + sizeof(shared.block)
 _BYTES_PER_BLOCK = -(-_BLOCK_END // 8) * 8
-_RECORD_HEADER = struct.Struct("I2xH")
+_RECORD_HEADER = struct.Struct("I8xH")
 _CONTINUE = -2
 
 _RingCallback = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
@@ -120,8 +120,8 @@ class Stream:
         self.fds = [library().perf_buffer__buffer_fd(self._handle, at) for at in range(len(cpus))]
 
     def _on_record(self, _context: int, _cpu: int, record: int) -> int:
-        kind, size = _RECORD_HEADER.unpack(string_at(record, _RECORD_HEADER.size))
-        if kind == _RECORD_SAMPLE and size == _BYTES_PER_BLOCK:
+        kind, tag = _RECORD_HEADER.unpack(string_at(record, _RECORD_HEADER.size))
+        if kind == _RECORD_SAMPLE and tag == shared.RECORD_BLOCK:
             self._blocks.append(string_at(record, _BLOCK_END)[_SAMPLE_OFFSET:])
         elif kind == _RECORD_SAMPLE:
             self._samples.append(string_at(record, _SAMPLE_END)[_SAMPLE_OFFSET:])

@@ -32,7 +32,6 @@ class Maps:
         with contextlib.closing(Map("ring", MapType.RINGBUF, mmap.PAGESIZE)) as template:
             self.rings = add(Map("rings", MapType.ARRAY_OF_MAPS, 2, inner=template))
         self.buffers = add(Map("buffers", MapType.PERF_EVENT_ARRAY, both * possible_cpus()))
-        self.stages = add(Map("stages", MapType.PROG_ARRAY, 16))
         self.side_configs = [add(Map(f"config{n}", MapType.ARRAY, 1, shared.config)) for n in SIDES]
         self.active = add(Map("active", MapType.ARRAY_OF_MAPS, 1, inner=self.side_configs[0]))
         configs = add(Map("configs", MapType.ARRAY_OF_MAPS, 2, inner=self.side_configs[0]))

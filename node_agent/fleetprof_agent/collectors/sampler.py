@@ -10,38 +10,35 @@ idle side is given a new one, and the old one is drained and closed after the sw
 """
 
 import contextlib
-import os
 import platform
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
-from ctypes import sizeof
 
 from fleetprof_agent.bpfload.layout import layout_of, shared
-from fleetprof_agent.bpfload.libbpf import possible_cpus
-from fleetprof_agent.bpfload.linker import load_programs
+from fleetprof_agent.bpfload.libbpf import ProgramType, possible_cpus
+from fleetprof_agent.bpfload.programs import Programs
 from fleetprof_agent.collectors.balance import BalanceCheck
 from fleetprof_agent.collectors.buffers import Ring, Stream, stream_bytes
 from fleetprof_agent.collectors.maps import BYTES_PER_COUNT, SIDES, Maps
 from fleetprof_agent.collectors.offcpu import switches
-from fleetprof_agent.collectors.offcpu.blocks import BLOCK_BYTES, OpenBlocks, unpack_block
-from fleetprof_agent.collectors.offcpu.hook import WALKING_STAGES, Hook, needs_btf
+from fleetprof_agent.collectors.offcpu.blocks import OpenBlocks, unpack_block
+from fleetprof_agent.collectors.offcpu.hook import Hook, needs_btf
 from fleetprof_agent.collectors.oncpu.timers import SUPPORTED_ARCHITECTURES, Timers
 from fleetprof_agent.collectors.plan import FILLING, Plan, Reading
 from fleetprof_agent.collectors.side import Side
-from fleetprof_agent.collectors.stacks import StackTable, unpack_header
+from fleetprof_agent.collectors.stacks import StackTable, unpack_header, unpack_runtime_record
 from fleetprof_agent.runtimes.cpython.finder import Interpreters
 from fleetprof_agent.runtimes.cpython.probe import Probe
 from fleetprof_agent.runtimes.cpython.table import PythonTable
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import ProblemError, explaining_refusals
+from fleetprof_agent.unwind.ranges import CodeRanges
 from fleetprof_agent.unwind.unwinder import Unwinder
 from fleetprof_agent.worker.scheduler import JobScheduler
 
 _MAX_STREAMED = 100_000
-_STAGES = {**WALKING_STAGES, "oncpu_record": shared.STAGE_RECORD}
 _NOTICE = layout_of(shared.filling_notice)
-_TABLE_NOTICE = layout_of(shared.table_notice)
 _STREAMED = layout_of(shared.stream_sample)
 
 
@@ -65,23 +62,20 @@ class Sampler:
         self._binaries, self._meter, self._listen = binaries, meter, listen
         with explaining_refusals(), contextlib.ExitStack() as resources:
             self.maps = resources.enter_context(contextlib.closing(Maps()))
-            functions = ["oncpu_filter", "oncpu_calibrate", *_STAGES]
-            programs = load_programs(
-                "oncpu.c", functions, self.maps.named_in_programs, scheduler.disk
+            self.programs = Programs(self.maps.named_in_programs, scheduler.disk, meter)
+            resources.callback(self.programs.close)
+            fds = self.programs.load_collector("oncpu", ProgramType.PERF_EVENT)
+            self._code_ranges = resources.enter_context(
+                contextlib.closing(CodeRanges(self.programs))
             )
-            for fd in programs.fds.values():
-                resources.callback(os.close, fd)
-            for name, stage in _STAGES.items():
-                self.maps.stages.set(stage, programs.fds[name])
             self._resources = resources.pop_all()
-        meter.add_child_preparation(programs.cpu_ns)
-        self.timers = Timers(programs.fds["oncpu_filter"])
-        self.calibration_program_fd = programs.fds["oncpu_calibrate"]
-        self.without_btf = programs.without_btf
+        self.timers = Timers(fds["oncpu_filter"])
+        self.calibration_program_fd = fds["oncpu_calibrate"]
+        self.without_btf = self.programs.without_btf
         self.has_tables = not self.without_btf and platform.machine() == "x86_64"
         self._max_map_bytes = max_map_bytes
         self.unwinder = Unwinder(self.maps.unwind, scheduler, meter)
-        self.python_probe = Probe(self.maps, meter, scheduler.disk)
+        self.python_probe = Probe(self._code_ranges, meter)
         self.interpreters = Interpreters(scheduler, self.python_probe, self.without_btf)
         self._sides = [Side(index, self.maps, self._new_table()) for index in SIDES]
         self._active = self._sides[0]
@@ -104,7 +98,8 @@ class Sampler:
     @property
     def later_map_bytes(self) -> int:
         """Of the programs that are loaded only when they are needed."""
-        return self.python_probe.map_bytes + (self.hook.map_bytes if self.hook else 0)
+        runtimes = self.python_probe.map_bytes + self._code_ranges.map_bytes
+        return runtimes + (self.hook.map_bytes if self.hook else 0)
 
     @property
     def memory_is_short(self) -> bool:
@@ -133,7 +128,7 @@ class Sampler:
             with self._meter.working_for([uid]):
                 samples, blocks = stream.read()
                 for sample in _STREAMED.iter_unpack(b"".join(samples)):
-                    self._sides[sample[-1]].streamed.setdefault(uid, []).append(sample)
+                    self._sides[sample[1]].streamed.setdefault(uid, []).append(sample)
                 for block in map(unpack_block, blocks):
                     self._sides[block.epoch != self._sides[0].epoch].streamed_blocks.append(block)
 
@@ -141,9 +136,7 @@ class Sampler:
         """Must come before a plan that needs it."""
         if self.without_btf:
             raise needs_btf(self.without_btf)
-        disk = self.scheduler.disk
-        self.hook = Hook(self.maps, self._meter, disk, self._max_map_bytes, self.drain)
-        self.python_probe.serve(self.hook)
+        self.hook = Hook(self.programs, self._meter, self._max_map_bytes, self.drain)
 
     def swap(self, plan: Plan, suspect_cpus: Collection[int] = ()) -> Reading:
         """Timers on `suspect_cpus` are checked, and replaced if their CPU has been offline."""
@@ -188,21 +181,26 @@ class Sampler:
         started_ns = time.thread_time_ns()
         wanted_by: Counter[tuple[int, int]] = Counter()
         for record in ring.read():
-            if len(record) == sizeof(shared.filling_notice):
-                index, policy = _NOTICE.unpack(record)
-                self._sides[index].filling.update(self._sides[index].uids_in(1 << policy))
-            elif len(record) == _TABLE_NOTICE.size:
-                with self._meter.preparing():
-                    self.unwinder.take_notice(*_TABLE_NOTICE.unpack(record))
-            elif len(record) == BLOCK_BYTES:
-                self.open_blocks.note_end(record)
-                wanted_by[self._active.index, self._active.off_cpu_mask] += 1
-            else:
+            tag = record[0]
+            if tag == shared.RECORD_STACK:
                 header = unpack_header(record)
                 side, covered_by = self._sides[header.side], header.covered_by
                 covering = side.uids_in(covered_by) if covered_by else ()
                 side.table.add(header, record, covering, side.uids_in)
                 wanted_by[header.side, header.policies] += 1
+            elif tag == shared.RECORD_RUNTIME:
+                header = unpack_runtime_record(record)
+                self._sides[header.side].table.add_runtime_record(header, record)
+                wanted_by[header.side, header.policies] += 1
+            elif tag == shared.RECORD_FILLING:
+                _, index, policy = _NOTICE.unpack(record)
+                self._sides[index].filling.update(self._sides[index].uids_in(1 << policy))
+            elif tag == shared.RECORD_TABLE_WANTED:
+                with self._meter.preparing():
+                    self.unwinder.take_notice(record)
+            elif tag == shared.RECORD_BLOCK:
+                self.open_blocks.note_end(record)
+                wanted_by[self._active.index, self._active.off_cpu_mask] += 1
         spent_ns, records = time.thread_time_ns() - started_ns, wanted_by.total()
         for (index, mask), count in wanted_by.items():
             self._meter.charge(self._sides[index].uids_in(mask), spent_ns * count // records)

@@ -15,7 +15,7 @@ from fleetprof_agent.collectors.stacks import StackTable
 
 _RING_PATIENCE_S = 5.0
 
-Streamed = tuple[int, int, int, int]
+Streamed = tuple[int, int, int, int, int]
 """The fields of struct stream_sample."""
 
 
@@ -104,7 +104,7 @@ class Side:
         keys, counts = memoryview(packed_keys).cast("Q"), memoryview(packed_counts).cast("Q")
         stack_ids, stacks = keys[::2].tolist(), self.table.stacks
         streamed, self.streamed, self.filling = self.streamed, {}, set()
-        awaited = {each[1] for samples in streamed.values() for each in samples}.union(stack_ids)
+        awaited = {each[-1] for samples in streamed.values() for each in samples}.union(stack_ids)
         # A record that another CPU is still writing hides the finished ones behind it.
         deadline_s = time.monotonic() + _RING_PATIENCE_S
         while not awaited <= stacks.keys():
@@ -122,6 +122,6 @@ class Side:
         to_wall_ns = time.time_ns() - time.monotonic_ns()
         for uid, samples in streamed.items():
             policy = reading.policies[uid]
-            for time_ns, stack_id, thread, _ in samples:
+            for _, _, thread, time_ns, stack_id in samples:
                 policy.timeline[stacks[stack_id]].append((time_ns + to_wall_ns, thread))
             policy.counts = {stack: len(times) for stack, times in policy.timeline.items()}

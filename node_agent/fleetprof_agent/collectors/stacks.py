@@ -17,9 +17,8 @@ from fleetprof.profiles.labels import process_labels
 from fleetprof.profiles.model import FrameKind, Stack
 from fleetprof_agent.bpfload.layout import shared, unpacker
 from fleetprof_agent.process.mappings import BinaryCache, ProcessImage, read_process
-from fleetprof_agent.process.stat import read_stat
+from fleetprof_agent.process.stat import ProcessKey, read_stat
 from fleetprof_agent.runtimes.cpython.table import PythonTable
-from fleetprof_agent.system.host import CLOCK_TICK_NS
 from fleetprof_agent.unwind.stops import Stop, stop_in
 
 MAX_AGE_S = 300.0
@@ -30,6 +29,8 @@ _MAX_FUTILE_READS = 3
 
 _HEADER_BYTES = sizeof(shared.stack_header)
 unpack_header = unpacker(shared.stack_header)
+_RUNTIME_RECORD_BYTES = sizeof(shared.runtime_record)
+unpack_runtime_record = unpacker(shared.runtime_record)
 _ADDRESS = struct.Struct("Q")
 
 
@@ -52,7 +53,7 @@ class RawStack:
         "image",
         "named",
         "nameless",
-        "python",
+        "runtimes",
         "state",
     )
 
@@ -67,7 +68,7 @@ class RawStack:
         self.covered_by = covered_by
         """The policies whose targets included the process, if several did and any exports."""
         self.image = image
-        self.python: PythonTable | None = None
+        self.runtimes: PythonTable | None = None
         self.named: Stack | None = None
         """Filled in by whoever names it first."""
         self.nameless: Nameless | None = None
@@ -84,13 +85,13 @@ class RawStack:
             twin = self._by_state[state] = RawStack(
                 self._record, self.image, self.cgroup_id, self.covered_by
             )
-            twin.python, twin.state = self.python, state
+            twin.runtimes, twin.state = self.runtimes, state
         return self._by_state[state]
 
     def on_its_own(self) -> "RawStack":
         """Once it has been named off-CPU, a copy that holds no table of Python code."""
         named = next((each.named for each in (self._by_state or {}).values() if each.named), None)
-        if named is None or self.python is None:
+        if named is None or self.runtimes is None:
             return self
         copy = RawStack(self._record, self.image, self.cgroup_id, self.covered_by)
         for state in STATES:
@@ -100,19 +101,18 @@ class RawStack:
 
     def decode(self) -> "Addresses":
         header = unpack_header(self._record)
-        frames = memoryview(self._record)[_HEADER_BYTES:].cast("Q").tolist()
+        words = memoryview(self._record)[_HEADER_BYTES:].cast("Q").tolist()
         name = header.name.partition(b"\0")[0].decode(errors="backslashreplace")
-        without_kernel = header.flags & shared.STACK_WITHOUT_KERNEL
-        interpreted_words = header.interpreted_frames * shared.WORDS_PER_INTERPRETED_FRAME
+        flags, kernel_end = header.flags, header.kernel_frames
         return Addresses(
             self.image.name if self.image else name,
             header.pid,
-            [] if without_kernel else frames[: header.kernel_frames],
-            frames[header.kernel_frames + header.interpreted_words :],
-            bool(header.flags & shared.STACK_TRUNCATED),
-            bool(header.flags & shared.STACK_REACHED_NULL),
-            stop_in(header.flags),
-            frames[header.kernel_frames : header.kernel_frames + interpreted_words],
+            [] if flags & shared.STACK_WITHOUT_KERNEL else words[:kernel_end],
+            words[kernel_end : kernel_end + header.user_frames],
+            bool(flags & shared.STACK_TRUNCATED),
+            bool(flags & shared.STACK_REACHED_NULL),
+            stop_in(flags),
+            words[len(words) - header.runtime_frames * shared.RUNTIME_FRAME_WORDS :],
         )
 
 
@@ -126,7 +126,8 @@ class Addresses(NamedTuple):
     """Whether the unwind came to where the thread began: a null frame, or one marked outermost."""
     stop: Stop | None = None
     """Why it ended early, where that is known. Its last frame may be an entry function even so."""
-    interpreted: Sequence[int] = ()
+    runtime_words: Sequence[int] = ()
+    """Each struct runtime_frame as three words. The first has the tag in its low half."""
 
 
 Follow = Callable[[Any, ProcessImage, int, int], None]
@@ -143,9 +144,12 @@ class StackTable:
     """`follow` hears of each new stack that was unwound by table."""
 
     def __init__(
-        self, binaries: BinaryCache, follow: Follow | None = None, python: PythonTable | None = None
+        self,
+        binaries: BinaryCache,
+        follow: Follow | None = None,
+        runtimes: PythonTable | None = None,
     ) -> None:
-        self._follow, self._python = follow, python
+        self._follow, self._runtimes = follow, runtimes
         self.seed = int.from_bytes(os.urandom(8))
         self.stacks: dict[int, RawStack] = {}
         self._binaries = binaries
@@ -168,12 +172,10 @@ class StackTable:
         covered_by: Sequence[str] = (),
         uids_in: Callable[[int], Sequence[str]] = lambda _mask: (),
     ) -> None:
-        if self._python and header.flags & shared.STACK_IS_CODE:
-            self._bytes += self._python.codes.add(header.stack_id, record)
-        elif header.stack_id not in self.stacks:
+        if header.stack_id not in self.stacks:
             image = None
             if header.user_frames and header.pid:
-                (leaf,) = _ADDRESS.unpack_from(record, len(record) - 8 * header.user_frames)
+                (leaf,) = _ADDRESS.unpack_from(record, _HEADER_BYTES + 8 * header.kernel_frames)
                 image = self._image(header, leaf, uids_in)
                 if image and self._follow and header.flags & shared.STACK_BY_TABLES:
                     known = self._processes[header.pid, header.start_ns, header.exec_count]
@@ -181,8 +183,13 @@ class StackTable:
             stack = self.stacks[header.stack_id] = RawStack(
                 record, image, header.cgroup_id, covered_by
             )
-            stack.python = self._python
+            stack.runtimes = self._runtimes
             self._bytes += 2 * len(record) + _BYTES_PER_STACK
+
+    def add_runtime_record(self, header: Any, record: bytes) -> None:
+        if self._runtimes:
+            content = record[_RUNTIME_RECORD_BYTES:]
+            self._bytes += self._runtimes.add_record(header.runtime, header.id, content)
 
     def _image(
         self, header: Any, leaf: int, uids_in: Callable[[int], Sequence[str]]
@@ -197,28 +204,17 @@ class StackTable:
             if (previous and previous.covers(leaf)) or futile_reads >= _MAX_FUTILE_READS:
                 return previous
         image = read_process(header.pid, self._binaries, previous)
-        if image is None or not _is_still_the_same(header):
+        process = ProcessKey(*key, header.start_stack)
+        # Without BTF nothing tells whether the PID has been reused, or through an exec.
+        if image is None or (header.start_ns and not process.matches(read_stat(header.pid))):
             image = previous
         else:
             self._bytes += image.size_bytes
             image.owner.cgroup_id = header.cgroup_id
             image.owner.add(uids_in(header.policies))
-            if self._python:
-                self._python.note_process(header, image)
+            if self._runtimes:
+                self._runtimes.note_process(header, image)
         futile_reads += not (image and image.covers(leaf))
         announced_ns = max(header.announced_ns, known.announced_ns if known else 0)
         self._processes[key] = _Process(image, announced_ns, futile_reads)
         return image
-
-
-def _is_still_the_same(header: Any) -> bool:
-    """Whether the PID has been neither reused nor through an exec since the sample."""
-    if not header.start_ns:
-        return True
-    stat = read_stat(header.pid)
-    # The stack's address reads as zero once the first thread has exited.
-    return (
-        stat is not None
-        and stat.start_ticks == header.start_ns // CLOCK_TICK_NS
-        and stat.start_stack in (header.start_stack, 0)
-    )

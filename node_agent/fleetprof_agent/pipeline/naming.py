@@ -75,9 +75,9 @@ class Naming:
             raw.image, each.kernel, each.user, each.truncated, each.reached_null
         )
         is_lasting = self._has_symbols and self._symbolizer.is_lasting(raw.image, frames)
-        if each.interpreted and raw.python:
-            is_lasting = is_lasting and raw.python.has_code_of(each.interpreted)
-            frames = raw.python.interleave(raw.image, frames, each.interpreted)
+        if each.runtime_words and raw.runtimes:
+            is_lasting = is_lasting and raw.runtimes.has_code_of(each.runtime_words)
+            frames = raw.runtimes.interleave(raw.image, frames, each.runtime_words)
         if raw.state:
             frames = without_the_hook(frames)
         stack = Stack(frames, process_labels(each.process, each.pid, pod, raw.state))

@@ -150,10 +150,10 @@ class QualityCounter:
         )
 
     def _python_problem(self, raw: RawStack) -> Problem | None:
-        if raw.image is None or raw.python is None:
+        if raw.image is None or raw.runtimes is None:
             return None
         if raw.image not in self._of_python:
-            self._of_python[raw.image] = raw.python.interpreters.problem_of(raw.image)
+            self._of_python[raw.image] = raw.runtimes.interpreters.problem_of(raw.image)
         return self._of_python[raw.image]
 
     def _jit_problem(self, image: ProcessImage) -> Problem:

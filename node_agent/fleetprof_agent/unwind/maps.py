@@ -24,7 +24,6 @@ class UnwindMaps:
         with contextlib.closing(new_table(1)) as template:
             self.tables = add(Map("tables", MapType.HASH_OF_MAPS, MAX_TABLES, inner=template))
         add(Map("row_cache", MapType.ARRAY, shared.CACHED_ROWS, shared.cached_row))
-        add(Map("walk", MapType.PERCPU_ARRAY, 1, shared.walk))
 
 
 def new_table(rows: int) -> Map:

@@ -1,4 +1,4 @@
-"""The rows of bpf/rows_shared.h, and how the decoders hand them over."""
+"""The rows of bpf/unwind/rows_shared.h, and how the decoders hand them over."""
 
 import struct
 from collections.abc import Iterator, Sequence

@@ -14,6 +14,7 @@ from ctypes import create_string_buffer
 from dataclasses import dataclass
 from typing import Any
 
+from fleetprof_agent.bpfload.layout import layout_of, shared
 from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.process.stat import read_stat
 from fleetprof_agent.system.host import CLOCK_TICK_NS
@@ -25,6 +26,7 @@ from fleetprof_agent.unwind.store import RETRY_S, TableStore
 from fleetprof_agent.worker.scheduler import JobScheduler
 
 _CHECKED_PER_NEW_PROCESS, _CHECKED_PER_REVIEW = 2, 32
+_TABLE_NOTICE = layout_of(shared.table_notice)
 _ON_EVERY_STACK = re.compile(rb"/(libc[.-]|ld-musl-)[^/]*$")
 
 logger = logging.getLogger(__name__)
@@ -88,8 +90,9 @@ class Unwinder:
             if not at or start <= leaf < end or _ON_EVERY_STACK.search(binary.raw_path):
                 self._tables.request(files[at], binary, image)
 
-    def take_notice(self, file: int, pid: int) -> None:
-        """A stack of this process needed the table of this file."""
+    def take_notice(self, record: bytes) -> None:
+        """Takes a RECORD_TABLE_WANTED."""
+        *_, pid, file = _TABLE_NOTICE.unpack(record)
         process = self._processes.get(pid)
         if process and file in process.files:
             binary = process.image.mappings[process.files.index(file)].binary

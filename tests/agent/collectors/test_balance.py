@@ -1,6 +1,6 @@
 """A tick that goes astray in the kernel is a drop, for the policies that wanted it and no other.
 
-Injected fault: a stage is taken out of the program array, so that the kernel refuses the tail call.
+Injected fault: the record program is taken away, so that the kernel refuses the tail call.
 """
 
 import time
@@ -11,7 +11,6 @@ import pytest
 from benchmarks.sampler import bare_sampler
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.verdict.figures import block_ledger_of, ledger_of
-from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.collectors.plan import Plan
 from tests.support.engine import spec
 from tests.support.sampling import BLOCKS, plan_of, slot_for
@@ -31,8 +30,8 @@ def test_it_shows_in_the_report_and_the_profile_with_its_cause(engine, workloads
     engine.wait_for_samples("on", 5)
     assert "LedgerImbalance" not in engine.notices("on")
 
-    engine.sampler.maps.stages.delete(shared.STAGE_RECORD)
-    engine.sampler.hook.stages.delete(shared.STAGE_UNWIND)
+    engine.sampler.programs.recorders["oncpu"].delete(0)
+    engine.sampler.programs.recorders["offcpu"].delete(0)
     engine.wait(lambda: ledger_of(engine.report("on").measurement).missed, "missed ticks")
     engine.wait(lambda: block_ledger_of(engine.report("off").measurement).missed, "missed blocks")
     assert "tail call" in engine.notices("on")["LedgerImbalance"]
@@ -42,11 +41,10 @@ def test_it_shows_in_the_report_and_the_profile_with_its_cause(engine, workloads
     assert engine.profiles["on"].ledger.missed and engine.blocks["off"].ledger.missed
 
 
-@pytest.mark.parametrize("stage", ["UNWIND", "USER_STACK", "FRAME_POINTERS", "RECORD"])
-def test_each_such_tick_is_counted(workloads, stage):
+def test_each_such_tick_is_counted(workloads):
     target, asleep = workloads.start("app", "split"), workloads.hold("app", "true")
     with bare_sampler() as sampler:
-        sampler.maps.stages.delete(getattr(shared, f"STAGE_{stage}"))
+        sampler.programs.recorders["oncpu"].delete(0)
         plan = plan_of(p=slot_for(target.pid, 499), witness=slot_for(asleep.pid, 499))
         sampler.swap(plan)
         ledgers = {"p": Ledger(), "witness": Ledger()}

@@ -5,12 +5,10 @@ from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.runtimes.cpython import codes
 from fleetprof_agent.runtimes.cpython.codes import UNREAD, Codes
 
-HEADER = bytes(sizeof(shared.stack_header))
-
 
 def record(name):
     text = shared.cpython_text(bytes=len(name), width=1, data=name)
-    return HEADER + bytes(shared.cpython_code(minor=10, first_line=7, name=text)) + b"\xfe\x01"
+    return bytes(shared.cpython_code(minor=10, first_line=7, name=text)) + b"\xfe\x01"
 
 
 def test_a_frame_is_named_once_its_code_has_come():
@@ -41,7 +39,7 @@ def test_any_bytes_give_text_that_can_be_written():
         code = shared.cpython_code.from_buffer_copy(chance.randbytes(sizeof(shared.cpython_code)))
         code.minor, code.name.width, code.file.width = (chance.randrange(n) for n in (15, 8, 8))
         code.name.bytes = chance.randrange(257)
-        known.add(code_id, HEADER + bytes(code) + chance.randbytes(50))
+        known.add(code_id, bytes(code) + chance.randbytes(50))
         (frame,) = known.frames([code_id, chance.choice([0, 2**32 - 2])])
         assert frame.name.encode()
         assert len(frame.file.encode()) < 2000

@@ -1,4 +1,4 @@
-"""The programs of bpf/offcpu.c, their maps, and their link to sched_switch.
+"""The programs of bpf/collectors/offcpu.c, their maps, and their link to sched_switch.
 
 None of it exists until a policy first asks for OffCPU, and the link only while one does.
 """
@@ -6,32 +6,23 @@ None of it exists until a policy first asks for OffCPU, and the link only while 
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from fleetprof_agent.bpfload.btf import switch_offsets
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.libbpf import Map, MapType, ProgramType, attach_to_tracepoint
-from fleetprof_agent.bpfload.linker import load_programs
-from fleetprof_agent.collectors.maps import SIDES, Maps
+from fleetprof_agent.bpfload.programs import Programs
+from fleetprof_agent.collectors.maps import SIDES
 from fleetprof_agent.collectors.offcpu.call_cost import CallCost
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import ProblemError, explaining_refusals
-from fleetprof_agent.worker.disk import DiskCache
 
 MAX_OPEN_BLOCKS = 32768
 """Threads that are off the CPU at one moment, once for each policy that records them."""
 _MAP_BYTES_PER_OPEN_BLOCK = 2048
 """Of the node's ceiling, so that their map takes a fourteenth of it."""
 _DRAIN_EVERY_S = 0.02
-
-WALKING_STAGES = {
-    "oncpu_unwind": shared.STAGE_UNWIND,
-    "oncpu_user_stack": shared.STAGE_USER_STACK,
-    "oncpu_frame_pointers": shared.STAGE_FRAME_POINTERS,
-    "oncpu_tables": shared.STAGE_TABLES,
-}
-"""Those that read a stack, which is done alike for a tick and for a block."""
 
 logger = logging.getLogger(__name__)
 
@@ -44,14 +35,13 @@ class Hook:
 
     def __init__(
         self,
-        maps: Maps,
+        programs: Programs,
         meter: Meter,
-        disk: DiskCache | None,
         max_map_bytes: int,
         meanwhile: Callable[[], None],
     ) -> None:
         self._link: int | None = None
-        self._meter, self._disk, self._shared = meter, disk, maps
+        self._meter, self._programs = meter, programs
         self._own: list[Map] = []
         with explaining_refusals(), contextlib.ExitStack() as self._resources:
             per_cpu, both = MapType.PERCPU_ARRAY, len(SIDES) * shared.MAX_POLICIES
@@ -63,8 +53,6 @@ class Hook:
             self.block_ledgers = self._add(Map("block_ledgers", per_cpu, both, shared.block_ledger))
             self._clock = self._add(Map("hook_clock", per_cpu, 1, shared.hook_clock))
             gaps = self._add(Map("call_gaps", per_cpu, 1, shared.call_gaps))
-            # A tail call reaches only programs of the caller's type.
-            self.stages = self._add(Map("stages", MapType.PROG_ARRAY, maps.stages.entries))
             with ThreadPoolExecutor(1, thread_name_prefix="offcpu") as thread:
                 loading = thread.submit(self._load)
                 while not wait([loading], _DRAIN_EVERY_S).done:
@@ -79,11 +67,6 @@ class Hook:
     @property
     def map_bytes(self) -> int:
         return sum(each.bytes for each in self._own)
-
-    @property
-    def named_in_programs(self) -> list[Map]:
-        others = [each for each in self._shared.named_in_programs if each.name != self.stages.name]
-        return [*others, *self._own]
 
     @property
     def is_attached(self) -> bool:
@@ -120,22 +103,8 @@ class Hook:
                 offsets = switch_offsets()
             except LookupError as error:
                 raise needs_btf(str(error)) from None
-            functions = ["offcpu_switch", "offcpu_record", "offcpu_calibrate"]
-            fds = self._load_from("offcpu.c", functions, offsets)
-            fds |= self._load_from("oncpu.c", list(WALKING_STAGES), {})
-            for name, stage in {**WALKING_STAGES, "offcpu_record": shared.STAGE_RECORD}.items():
-                self.stages.set(stage, fds[name])
-            return fds
-
-    def _load_from(
-        self, source: str, functions: list[str], constants: Mapping[str, int]
-    ) -> dict[str, int]:
-        maps, kind = self.named_in_programs, ProgramType.RAW_TRACEPOINT
-        programs = load_programs(source, functions, maps, self._disk, kind, constants)
-        self._meter.add_child_preparation(programs.cpu_ns)
-        for fd in programs.fds.values():
-            self._resources.callback(os.close, fd)
-        return programs.fds
+            kind = ProgramType.RAW_TRACEPOINT
+            return self._programs.load_collector("offcpu", kind, self._own, offsets)
 
 
 def needs_btf(why: str) -> ProblemError:

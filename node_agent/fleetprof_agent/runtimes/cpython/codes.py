@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterator, Sequence
-from ctypes import c_int32, sizeof
+from ctypes import c_int32
 from typing import NamedTuple
 
 from fleetprof.profiles.model import Frame, FrameKind
@@ -14,7 +14,6 @@ UNREAD = Frame("[python]", FrameKind.PYTHON, "[python]")
 
 MAX_FRAMES_KEPT = 20_000
 _BYTES_PER_ID, _BYTES_PER_CODE = 120, 600
-_HEADER_BYTES = sizeof(shared.stack_header)
 _TEXT = f"III4x{shared.PYTHON_TEXT_ROOM}s"
 _CODE = struct.Struct(f"=II{_TEXT}{_TEXT}")
 # From 3.13 a call to a class may put a frame of this name and file below its __init__.
@@ -50,12 +49,12 @@ class Codes:
 
     def add(self, code_id: int, record: bytes) -> int:
         """Returns about how much memory that took."""
-        minor, first_line, *texts = _CODE.unpack_from(record, _HEADER_BYTES)
+        minor, first_line, *texts = _CODE.unpack_from(record)
         name, file = (
             _Text(data[:length], width, was_cut)
             for length, width, was_cut, data in (texts[:4], texts[4:])
         )
-        code = _Code(minor, first_line, name, file, record[_HEADER_BYTES + _CODE.size :])
+        code = _Code(minor, first_line, name, file, record[_CODE.size :])
         size = _BYTES_PER_ID * (code_id not in self._by_id)
         if code not in self._distinct:
             size += _BYTES_PER_CODE + 2 * (len(name.data) + len(file.data) + len(code.lines))

@@ -16,9 +16,10 @@ from fleetprof.profiles.model import Frame, FrameKind
 from fleetprof_agent.process.binaries import VDSO, Binary
 from fleetprof_agent.process.files import Identity
 from fleetprof_agent.process.mappings import ProcessImage
+from fleetprof_agent.process.stat import ProcessKey
 from fleetprof_agent.runtimes.cpython.builds import INSPECTION, Build, unpack_build
 from fleetprof_agent.runtimes.cpython.layouts import LAYOUTS
-from fleetprof_agent.runtimes.cpython.probe import MAX_PROCESSES, Probe, ProcessKey
+from fleetprof_agent.runtimes.cpython.probe import MAX_PROCESSES, Probe
 from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.system.recent import remember
 from fleetprof_agent.worker.jobs import Outcome
@@ -158,8 +159,12 @@ class Interpreters:
             self._found[image] = interpreter
         if interpreter.build.unsupported or self._without_btf:
             return
-        runtime = _runtime_address(image, interpreter)
-        if runtime is not None and not self._probe.add(key, interpreter.build, runtime):
+        base, build = _base_address(image, interpreter), interpreter.build
+        if base is None:
+            return
+        runtime = (base + build.code_offset + build.runtime) % 2**64
+        loop = [(base + start, base + end) for start, end in build.loop]
+        if not self._probe.add(key, build, runtime, loop):
             with self._lock:
                 self._left_out[image] = True
 
@@ -174,9 +179,10 @@ def _candidates(image: ProcessImage) -> list[tuple[Identity, Binary]]:
     ][:_MAX_CANDIDATES]
 
 
-def _runtime_address(image: ProcessImage, interpreter: Interpreter) -> int | None:
+def _base_address(image: ProcessImage, interpreter: Interpreter) -> int | None:
+    """Where the start of the file would be, by the mapping of its code."""
     binary, build = interpreter
     for start, end, offset, mapped in image.mappings:
         if mapped is binary and offset <= build.code_offset < offset + end - start:
-            return (start + build.code_offset - offset + build.runtime) % 2**64
+            return start - offset
     return None

@@ -1,4 +1,4 @@
-"""Where each version of CPython keeps what bpf/cpython.c reads, in a 64-bit build with the GIL.
+"""Where each version of CPython keeps what cpython.c reads, in a 64-bit build with the GIL.
 
 The figures come from each version's headers, and a test compiles against those to check them.
 """

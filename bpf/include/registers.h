@@ -27,9 +27,3 @@ struct registers {
 #define CODE_ADDRESS(word) ((word) & 0xffffffffffffULL)
 
 #endif
-
-struct tick {
-	struct registers regs;
-	u64 sample_period;
-	u64 addr;
-};

@@ -1,10 +1,10 @@
 /* Who is running. With BTF, the agent passes in the offsets of the kernel's structs. Without it,
  * only what the helpers give is known: no start time, and an exec shows as a change of name. */
 #pragma once
-#include "maps.h"
+#include "include/memory.h"
+#include "include/sample.h"
+#include "include/verifier.h"
 
-#define MIN_QUIET_NS 10000000ULL
-#define MAX_QUIET_NS 4000000000ULL
 #define MAX_PID_LEVELS 8
 
 #ifndef PID_NAMESPACE_INODE
@@ -13,22 +13,6 @@
 #endif
 
 #ifdef HAVE_BTF
-
-static __always_inline u64 read_u64(u64 address)
-{
-	u64 value = 0;
-
-	bpf_probe_read_kernel(&value, sizeof(value), (void *)address);
-	return value;
-}
-
-static __always_inline u32 read_u32(u64 address)
-{
-	u32 value = 0;
-
-	bpf_probe_read_kernel(&value, sizeof(value), (void *)address);
-	return value;
-}
 
 static __always_inline u64 current_leader(void)
 {
@@ -123,46 +107,3 @@ static __always_inline u64 identify(struct stack_header *header)
 }
 
 #endif
-
-/* Decides whether the agent must be woken to read this process's mappings: when the process is
- * new, and when they have changed. One that keeps changing them is heard ever less often.
- * Returns the hash that all of its stack ids start from. */
-static __always_inline u64 note_process(struct sample *sample, u64 seed, u64 now_ns)
-{
-	struct stack_header *header = &sample->header;
-	struct process_state next = {.announced_ns = now_ns, .quiet_ns = MIN_QUIET_NS};
-	struct process_state *last;
-	u64 key;
-
-	next.shape = identify(header);
-	key = mix(mix(mix(seed, header->pid), header->start_ns), header->exec_count);
-	last = bpf_map_lookup_elem(MAP(PROCESSES), &key);
-	sample->process_key = key;
-	sample->announce = 1;
-	sample->has_changed = 0;
-	if (last) {
-		s64 since_ns = now_ns - last->announced_ns;
-
-		if ((last->shape == next.shape && !last->is_doubted) ||
-		    since_ns < (s64)last->quiet_ns) {
-			sample->announce = 0;
-			sample->has_changed = last->shape != next.shape;
-			next.announced_ns = last->announced_ns;
-		} else if (since_ns < 2 * MAX_QUIET_NS) {
-			next.quiet_ns = last->quiet_ns << (last->quiet_ns < MAX_QUIET_NS / 2);
-		}
-	}
-	if (sample->announce)
-		bpf_map_update_elem(MAP(PROCESSES), &key, &next, BPF_ANY);
-	header->announced_ns = next.announced_ns;
-	return mix(key, next.announced_ns);
-}
-
-/* For a change of mappings that left their size as it was. */
-static __always_inline void announce_again(struct sample *sample)
-{
-	struct process_state *last = bpf_map_lookup_elem(MAP(PROCESSES), &sample->process_key);
-
-	if (last)
-		last->is_doubted = 1;
-}

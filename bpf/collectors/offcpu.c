@@ -1,9 +1,9 @@
 /* Off-CPU profiling, on the raw tracepoint sched_switch. It runs in the thread that is leaving the
- * CPU, so that is the only moment at which its stack can be read. The stages in between are those
- * of oncpu.c and cpython.c, loaded a second time as programs of this type.
+ * CPU, so that is the only moment at which its stack can be read.
  *
  * Interrupts are off here, so no tick can come and use the same per-CPU room. */
-#include "blocks.h"
+#include "collectors/offcpu_blocks.h"
+#include "collectors/stack.h"
 
 #define TASK_UNINTERRUPTIBLE 0x2
 #define TASK_DEAD 0x80
@@ -66,24 +66,24 @@ int offcpu_switch(struct switch_arguments *ctx)
 
 	if (!hook || !sample || !clock)
 		return 0;
-	sample->switched_ns = sample->walk_from_ns = started_ns;
+	sample->mark_ns = started_ns;
 	/* Some kernels skip the hook at a few switches to a task. Its block is then ended here. */
 	if (clock->switched_ns && clock->running != ctx->previous) {
-		clock->switched_ns = sample->ended_ns = started_ns - since_arrival_ns(ctx->previous);
+		clock->switched_ns = SWITCH(sample)->ended_ns = started_ns - since_arrival_ns(ctx->previous);
 		end_blocks(ctx, config, sample, ctx->previous);
 	}
 	BARRIER();
-	sample->ended_ns = started_ns;
+	SWITCH(sample)->ended_ns = started_ns;
 	end_blocks(ctx, config, sample, ctx->next);
 	BARRIER();
 	ran_ns = clock->switched_ns ? started_ns - clock->switched_ns : 0;
 	clock->switched_ns = started_ns;
 	clock->running = ctx->next;
-	ending_ns = sample->walk_from_ns - started_ns;
+	ending_ns = sample->mark_ns - started_ns;
 	hook->sample_ns += ending_ns;
 
 	sample->header.policies = 0;
-	if ((sample->state = state_of(ctx))) {
+	if ((SWITCH(sample)->block.state = state_of(ctx))) {
 		hook->blocks++;
 		wanted = wanted_by(config, config->with_off_cpu, &sample->header.cgroup_id);
 	}
@@ -104,46 +104,46 @@ int offcpu_switch(struct switch_arguments *ctx)
 	sample->header.side = config->side;
 	sample->filtered_at_ns = now_ns;
 	sample->is_in_kernel = 1;
-	sample->kernel_ip = sample->lanes = 0;
-	sample->waits_ns = earlier_waits_ns(ctx->previous);
-	sample->thread = current_thread();
-	go_to_stage(ctx, STAGE_UNWIND);
+	sample->kernel_ip = 0;
+	SWITCH(sample)->key = (struct block_key){.task = ctx->previous};
+	SWITCH(sample)->block = (struct block){
+		.tag = RECORD_BLOCK,
+		.state = SWITCH(sample)->block.state,
+		.cpu = bpf_get_smp_processor_id(),
+		.task = ctx->previous,
+		.since_ns = started_ns,
+		.queued_ns = earlier_waits_ns(ctx->previous),
+		.epoch = config->epoch,
+		.thread = current_thread(),
+	};
+	go_to_record(ctx);
 	return 0;
 }
 
 int offcpu_record(struct switch_arguments *ctx)
 {
-	u64 mark_ns = bpf_ktime_get_ns();
 	struct sample *sample = sample_in_progress();
 	struct config *config = sample ? config_of_side(sample->header.side) : NULL;
 	struct hook_ledger *hook = config ? hook_ledger_of(config->side) : NULL;
 	struct hook_clock *clock = array_entry(MAP(HOOK_CLOCK), 0);
-	u32 served;
 
 	if (!hook || !clock)
 		return 0;
-	sample->user_ns = mark_ns - sample->walk_from_ns;
-	served = sample->served;
-	for (u32 i = 0; i < MAX_POLICIES && served; i++, served >>= 1) {
-		struct block_ledger *ledger;
-		u64 now_ns;
+	begin_sample(ctx, config, sample);
+	for (u32 n = 0; n < MAX_POLICIES && has_next_policy(sample); n++) {
+		u32 i = next_policy();
+		struct block_ledger *ledger = block_ledger_of(config->side, i);
 
-		if (!(served & 1) || !(ledger = block_ledger_of(config->side, i)))
-			continue;
-		ledger->sample_ns += cut_for_policy(sample, config->policies[i].stack_depth,
-						    config->with_kernel_stacks >> i & 1,
-						    config->with_tables_only >> i & 1);
+		if (!ledger)
+			break;
+		AFRESH(sample);
+		AFRESH(config);
 		begin_block(sample, config, i, ledger);
 		ledger->begun++;
-		now_ns = bpf_ktime_get_ns();
-		ledger->sample_ns += now_ns - mark_ns;
-		mark_ns = now_ns;
+		ledger->sample_ns += policy_time_ns(sample);
 	}
-	sample->walk_from_ns = mark_ns;
-	if (sample->waiting)
-		go_to_stage(ctx, STAGE_USER_STACK);
-	hook->sample_ns += mark_ns - sample->filtered_at_ns;
-	clock->left_ns = mark_ns;
+	hook->sample_ns += sample->mark_ns - sample->filtered_at_ns;
+	clock->left_ns = sample->mark_ns;
 	return 0;
 }
 

@@ -1,5 +1,6 @@
-/* What cpython.c and the agent share. The agent parses this file as it does shared.h. */
+/* What cpython.c and the agent share. */
 #pragma once
+#include "include/records_shared.h"
 
 /* A frame is two words: the id of its code object, and its position. The low half of a position is
  * the instruction's offset in bytes, and the high half has these flags. */
@@ -13,10 +14,6 @@
 #define PYTHON_TEXT_ROOM 320
 #define MAX_PYTHON_LINES_BYTES 16384
 
-/* Slots in the program array that these programs have to themselves. */
-#define CPYTHON_STAGE_WALK 0
-#define CPYTHON_STAGE_IDENTIFY 1
-
 /* The same in every version. */
 #define PYTHON_OBJECT_TYPE 8
 #define PYTHON_OBJECT_LENGTH 16
@@ -29,14 +26,7 @@
 #define PYTHON_THREAD_PREVIOUS 0
 #define PYTHON_THREAD_NEXT 8
 
-struct cpython_key {
-	u64 pid;
-	u64 start_ns;
-	u64 exec_count;
-	u64 start_stack;
-};
-
-/* Where one process has _PyRuntime, and its layout, which interpreters/layouts.py describes. */
+/* Where one process has _PyRuntime, and its layout, which the agent's layouts.py describes. */
 struct cpython_process {
 	u64 runtime;
 	u32 minor;
@@ -82,8 +72,7 @@ struct cpython_text {
 	char data[PYTHON_TEXT_ROOM];
 };
 
-/* Goes through the ring buffer once for each code object, between a stack_header that has its id
- * and STACK_IS_CODE, and its line table. */
+/* The content of a RECORD_RUNTIME, which is sent once for each code object. Its line table follows. */
 struct cpython_code {
 	u32 minor;
 	u32 first_line;
@@ -100,12 +89,16 @@ struct cpython_walk {
 	u64 code_type;
 	u64 file;
 	u64 file_hash;
+	/* The latest frame. It is held back until its caller is known, which its flags depend on. */
+	u64 held_code;
+	u64 held_position;
+	u64 next_position;
 	u32 found;
-	u32 identified;
+	u32 is_done;
 	u32 sent_bytes;
 	u32 links;
 	char object[256];
-	struct stack_header header;
+	struct runtime_record record;
 	struct cpython_code code;
 	char lines[MAX_PYTHON_LINES_BYTES];
 };

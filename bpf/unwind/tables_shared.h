@@ -1,4 +1,4 @@
-/* What the table unwinder and the agent share. The rules of shared.h hold here too. */
+/* Where the table unwinder finds a process's mappings, their files, and the files' tables. */
 #pragma once
 
 #define PAGE_MAPPINGS 32
@@ -47,45 +47,16 @@ struct mapped_file {
 	u64 used_ns;
 };
 
-/* Goes through the ring buffer when a stack needs a table. It is told apart by its size. */
+/* RECORD_TABLE_WANTED: a stack of this process needs this file's table. */
 struct table_notice {
+	u16 tag;
+	u16 unused;
+	u32 pid;
 	u64 file;
-	u64 pid;
 };
 
 /* All CPUs share the cache with no lock. An entry that two of them tore fails its check. */
 struct cached_row {
 	u64 check;
 	u64 row;
-};
-
-/* Per-CPU room for the walk in progress. It is in a map so that it outlasts a tail call, and so
- * that the verifier knows nothing of it, and finds every frame's paths alike. */
-struct walk {
-	/* In a frame's order, so that one read sets both. */
-	u64 fp;
-	u64 ip;
-	u64 sp;
-	u64 cfa;
-	/* Where the frame pointer was saved, while nothing has needed it. */
-	u64 fp_at;
-	/* One where `ip` is a return address: its call may be the last instruction of a function. */
-	u64 after_call;
-	/* Whether the last step followed the frame pointer. */
-	u32 in_chain;
-	/* Why the latest such step had no row, as a STOP. */
-	u32 guessed_for;
-	u32 hops;
-	/* The process has mapped no code since the agent looked. */
-	u32 is_settled;
-	u32 low;
-	u32 count;
-	u64 row;
-	u32 rule;
-	u32 at_clone;
-	/* The leaf's struct registers. */
-	u64 registers[21];
-	struct page_key key;
-	struct mapping mapping;
-	struct mapped_file file;
 };

@@ -4,21 +4,12 @@
  * the GIL is in neither. Each PyThreadState holds its thread's pthread_self(), though, and the
  * kernel knows the thread pointer. That needs no libc's internals, and no PID namespace. */
 #pragma once
-#include "process.h"
-#include "cpython_shared.h"
+#include "include/task.h"
+#include "runtimes/cpython_shared.h"
 
 /* pthread_self() is the thread pointer on x86-64, and a little below it on aarch64. */
 #define MAX_PTHREAD_BYTES 4096
 #define MAX_SAMPLES_BETWEEN_SEARCHES 63
-
-/* Zero where the memory cannot be read. */
-static __always_inline u64 user_u64(u64 address)
-{
-	u64 value = 0;
-
-	bpf_probe_read_user(&value, sizeof(value), (void *)address);
-	return value;
-}
 
 static __always_inline bool runs_on(struct cpython_process *python, u64 state, u64 thread_pointer)
 {

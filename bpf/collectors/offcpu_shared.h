@@ -1,6 +1,7 @@
-/* What the off-CPU programs and the agent share. The rules of shared.h apply. */
+/* What the off-CPU programs count and send. */
 #pragma once
-#include "shared.h"
+
+#define RECORD_BLOCK 6
 
 /* A count's key has the policy's index, plus MAX_POLICIES times one of these. */
 #define STATE_SLEEPING 1
@@ -14,8 +15,11 @@ struct block_key {
 };
 
 /* One stay off the CPU, for one policy. It is in a map while it lasts. When it ends it is counted
- * in the kernel, or sent whole: in Stream mode, and if a swap came in between. */
+ * in the kernel, or sent as a RECORD_BLOCK: in Stream mode, and if a swap came in between. */
 struct block {
+	u16 tag;
+	u16 state;
+	u32 cpu;
 	u64 task;
 	u64 since_ns;
 	u64 until_ns;
@@ -28,9 +32,7 @@ struct block {
 	u32 epoch;
 	u32 policy;
 	u32 one_in;
-	u32 state;
 	u32 thread;
-	u32 cpu;
 };
 
 /* Per CPU, at the index of the side. */
@@ -50,7 +52,7 @@ struct hook_ledger {
 struct block_ledger {
 	u64 wanted;
 	u64 thinned;
-	/* Those that came through all stages. With the thinned, they must add up to the wanted. */
+	/* Those that came through both programs. With the thinned, they must add up to the wanted. */
 	u64 begun;
 	u64 too_short;
 	u64 recorded;

@@ -1,6 +1,10 @@
 /* Which policies want the running task. This runs before any stack is read. */
 #pragma once
-#include "process.h"
+#include "collectors/filter_shared.h"
+#include "include/config.h"
+#include "include/task.h"
+
+#define MAX_CGROUP_LEVELS 64
 
 static __always_inline struct filter_value *filter_entry(u32 side, u32 kind, u64 id, u64 start)
 {

@@ -1,26 +1,16 @@
 /* From an address in the running process to its file, and from there to its row of a table. */
 #pragma once
-#include "process.h"
-#include "tables_shared.h"
+#include "include/ring.h"
+#include "unwind/announce.h"
 
 #define USE_STAMP_NS 1000000000ULL
-
-/* 1 if a <= b, for values below 2^63, without a branch for the verifier to follow. */
-static __always_inline u64 at_most(u64 a, u64 b)
-{
-	u64 difference = b - a;
-
-	OPAQUE(difference);
-	return 1 - (difference >> 63);
-}
 
 static __always_inline void ask_for_table(struct sample *sample, struct walk *walk,
 					  struct mapped_file *file)
 {
-	struct table_notice notice = {.file = walk->mapping.file, .pid = sample->header.pid};
-	void *ring = array_entry(MAP(RINGS), sample->header.side);
+	struct table_notice notice = {RECORD_TABLE_WANTED, 0, sample->header.pid, walk->mapping.file};
 
-	if (ring && !bpf_ringbuf_output(ring, &notice, sizeof(notice), BPF_RB_FORCE_WAKEUP))
+	if (notify(sample->header.side, &notice, sizeof(notice)))
 		file->unasked = 0;
 }
 
@@ -32,8 +22,7 @@ static __always_inline bool is_still_mapped(struct sample *sample, struct walk *
 
 	if (!walk->file.mark)
 		return true;
-	if (bpf_probe_read_user(&mark, sizeof(mark),
-				(void *)(walk->mapping.base + walk->file.mark_distance)))
+	if (!READ_USER(&mark, sizeof(mark), walk->mapping.base + walk->file.mark_distance))
 		return walk->is_settled;
 	if (mark == walk->file.mark)
 		return true;

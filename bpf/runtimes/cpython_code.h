@@ -3,7 +3,8 @@
  * They are copied here, while a frame keeps the object alive. If the agent read them later, the
  * process could have exited, put another object at the address, or made the read wait for ever. */
 #pragma once
-#include "cpython_thread.h"
+#include "runtimes/cpython_shared.h"
+#include "unwind/handover.h"
 
 /* Up to and including the last member that is read, in any version. */
 #define CODE_BYTES 144
@@ -49,8 +50,8 @@ static __always_inline void copy_text(struct cpython_process *python, struct cpy
 	u64 width, bytes, data;
 
 	text->bytes = text->width = text->was_cut = 0;
-	if (bpf_probe_read_user(&head, PYTHON_TEXT_STATE + 1 - PYTHON_OBJECT_LENGTH,
-				(void *)(object + PYTHON_OBJECT_LENGTH)))
+	if (!READ_USER(&head, PYTHON_TEXT_STATE + 1 - PYTHON_OBJECT_LENGTH,
+		       object + PYTHON_OBJECT_LENGTH))
 		return;
 	data = object + python->compact_data;
 	if (!(head.state & PYTHON_TEXT_COMPACT_BIT))
@@ -65,7 +66,7 @@ static __always_inline void copy_text(struct cpython_process *python, struct cpy
 		bytes = MAX_PYTHON_TEXT_BYTES;
 		text->was_cut = 1;
 	}
-	if (bpf_probe_read_user(text->data, bytes, (void *)data))
+	if (!READ_USER(text->data, bytes, data))
 		return;
 	text->bytes = bytes;
 	text->width = width;
@@ -82,29 +83,23 @@ static __always_inline u64 copy_lines(struct cpython_walk *walk, u64 table, u64 
 	OPAQUE(bytes);
 	if (bytes > limit)
 		bytes = limit;
-	if (bpf_probe_read_user(walk->lines, bytes, (void *)(table + PYTHON_BYTES_DATA)))
+	if (!READ_USER(walk->lines, bytes, table + PYTHON_BYTES_DATA))
 		return 0;
 	return bytes;
 }
 
-/* Stacks come first: code objects take no more than half of the ring. */
-static __always_inline void send_code(struct cpython_walk *walk, u64 id, u64 table, u64 length)
+static __always_inline void send_code(struct sample *sample, struct cpython_walk *walk, u64 id,
+				      u64 table, u64 length)
 {
-	void *ring = array_entry(MAP(RINGS), walk->header.side);
-	u64 bytes, used, size;
+	void *ring = ring_for_runtime(sample);
+	u64 bytes;
 	u32 sent = 1;
 
 	if (!ring || walk->sent_bytes > MAX_BYTES_PER_SAMPLE)
 		return;
-	used = bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA);
-	size = bpf_ringbuf_query(ring, BPF_RB_RING_SIZE);
-	if (used > size / 2)
-		return;
 	bytes = copy_lines(walk, table, length, MAX_PYTHON_LINES_BYTES);
-	walk->header.stack_id = id;
 	walk->sent_bytes += sizeof(walk->code) + bytes;
-	if (bpf_ringbuf_output(ring, &walk->header, sizeof(walk->header) + sizeof(walk->code) + bytes,
-			       used > size / 4 ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP))
+	if (!send_runtime_record(sample, ring, &walk->record, id, sizeof(walk->code) + bytes))
 		return;
 	/* A page that is not in memory cannot be read now, and may be there the next time. */
 	if (walk->code.file.width && (bytes || !length))
@@ -114,12 +109,13 @@ static __always_inline void send_code(struct cpython_walk *walk, u64 id, u64 tab
 /* Returns zero for what is no code object. An address alone is no id: code that is compiled and
  * dropped in a loop lands at the same one, with its name and file at the same ones too. From 3.12
  * a code object has a serial number. Before, only its content tells it from the last. */
-static __always_inline u64 identify_code(struct cpython_walk *walk, u64 address)
+static __always_inline u64 identify_code(struct sample *sample, struct cpython_walk *walk,
+					 u64 address)
 {
 	struct cpython_process *python = &walk->process;
 	u64 id, type, version, table, length, file;
 
-	if (bpf_probe_read_user(walk->object, CODE_BYTES, (void *)address))
+	if (!READ_USER(walk->object, CODE_BYTES, address))
 		return 0;
 	type = MEMBER(u64, walk, PYTHON_OBJECT_TYPE);
 	if (type != walk->code_type) {
@@ -153,6 +149,6 @@ static __always_inline u64 identify_code(struct cpython_walk *walk, u64 address)
 			return id;
 	}
 	if (walk->code.name.width)
-		send_code(walk, id, table, length);
+		send_code(sample, walk, id, table, length);
 	return id;
 }

@@ -1,14 +1,12 @@
 /* Unwinding the user stack by table, for x86-64. A frame that has no row is left by its frame
  * pointer, and the walk goes on by table from there. Only addresses leave the kernel. */
-#pragma once
-#include "unwind.h"
+#include "unwind/walk.h"
 
 #if defined(HAVE_BTF) && defined(FLEETPROF_X86_64)
 
-#include "mappings.h"
-#include "rows_shared.h"
+#include "unwind/mappings.h"
+#include "unwind/rows_shared.h"
 
-#define FRAMES_PER_PROGRAM 32
 /* A register that points further above the stack pointer than this is not a frame pointer. */
 #define MAX_FRAME_BYTES (8 << 20)
 /* How far below its first stack pointer a program's entry code may have aligned it. */
@@ -32,29 +30,10 @@
 #define VALUE_OF(rule) ((s64)(s32)(rule) >> (32 - RULE_VALUE_BITS))
 #define RULE(kind, value) ((kind) | (value) << (32 - RULE_VALUE_BITS))
 
-#define REGISTERS(walk) ((struct registers *)(walk)->registers)
-#define READ_USER(to, size, from) (!bpf_probe_read_user(to, size, (void *)(from)))
-
-/* The functions that return a bool say whether the walk goes on. */
-static __always_inline bool end_walk(struct sample *sample, u32 flags)
-{
-	sample->stop_flags = STACK_BY_TABLES | flags;
-	return false;
-}
-
 /* After a guess, whatever goes wrong is put down to what made the guess necessary. */
 static __always_inline bool lose_the_way(struct sample *sample, struct walk *walk, u32 cause)
 {
 	return end_walk(sample, STOPPED(walk->guessed_for ?: cause));
-}
-
-static __always_inline void add_frame(struct sample *sample, u64 address)
-{
-	u64 at = sample->user_frames % MAX_USER_FRAMES;
-
-	user_frames_of(sample)[at] = address;
-	sample->hashes[at + 1] = mix(sample->hashes[at], address);
-	sample->user_frames = at + 1;
 }
 
 /* Whether the leaf is in a clone that gives the child a stack of its own, or has just come back
@@ -74,18 +53,19 @@ static __always_inline bool is_at_clone(struct registers *regs)
 	return number == SYS_CLONE3 || (number == SYS_CLONE && regs->si);
 }
 
-static __always_inline bool begin_walk(struct tick *ctx, struct sample *sample, struct walk *walk)
+int begin_by_tables(void)
 {
-	struct registers *regs = REGISTERS(walk);
+	struct sample *sample = sample_in_progress();
+	struct registers *regs;
+	struct walk *walk;
 
-	if (!read_user_registers(ctx, sample, regs))
+	if (!sample)
 		return false;
-	walk->ip = regs->ip;
-	walk->sp = regs->sp;
-	walk->fp = IS_32_BIT(*regs) ? 0 : regs->fp;
+	walk = &sample->walk;
+	regs = REGISTERS(walk);
 	/* A system call, too, can be the last instruction of a function. */
 	walk->after_call = regs->system_call >= 0;
-	walk->fp_at = walk->in_chain = walk->guessed_for = walk->hops = walk->mapping.length = 0;
+	walk->in_chain = walk->guessed_for = walk->mapping.length = 0;
 	walk->is_settled = !sample->has_changed;
 	walk->key.prefix_bits = 8 * (sizeof(walk->key) - sizeof(walk->key.prefix_bits));
 	walk->key.pid = sample->header.pid;
@@ -235,9 +215,8 @@ static __always_inline bool find_rule(struct sample *sample, struct walk *walk)
 	return true;
 }
 
-static __always_inline bool take_step(struct sample *sample, struct walk *walk)
+static __always_inline bool leave_frame(struct sample *sample, struct walk *walk)
 {
-	bool goes_on;
 	u32 kind;
 
 	if (!find_rule(sample, walk))
@@ -249,53 +228,42 @@ static __always_inline bool take_step(struct sample *sample, struct walk *walk)
 	add_frame(sample, walk->ip + (at_most(1, sample->user_frames) &
 				      (at_most(walk->after_call, 0) | at_most(kind ^ RULE_SIGNAL, 0))));
 
-	if (walk->fp_at && (kind != RULE_SP || FP_OF(walk->rule) == FP_AT_FP)) {
-		/* It reads as zero if it fails. */
-		bpf_probe_read_user(&walk->fp, sizeof(walk->fp), (void *)walk->fp_at);
-		walk->fp_at = 0;
-	}
+	if (walk->fp_at && (kind != RULE_SP || FP_OF(walk->rule) == FP_AT_FP))
+		load_frame_pointer(walk);
 	BARRIER();
 	kind = KIND_OF(walk->rule);
 	if (kind == RULE_NONE)
-		goes_on = leave_by_frame_pointer(sample, walk);
-	else if (kind == RULE_SIGNAL)
-		goes_on = leave_signal_frame(sample, walk);
-	else
-		goes_on = leave_by_rule(sample, walk);
-	if (!goes_on)
+		return leave_by_frame_pointer(sample, walk);
+	if (kind == RULE_SIGNAL)
+		return leave_signal_frame(sample, walk);
+	return leave_by_rule(sample, walk);
+}
+
+static __always_inline bool take_step(struct sample *sample, struct walk *walk)
+{
+	if (!leave_frame(sample, walk))
 		return false;
 	BARRIER();
 	walk->hops += at_most(walk->cfa, walk->sp);
-	walk->sp = walk->cfa;
 	walk->at_clone = 0;
-	if (walk->hops > MAX_STACK_HOPS)
-		return lose_the_way(sample, walk, STOP_UNREADABLE_STACK);
-	if (sample->user_frames >= sample->depth_wanted)
-		return end_walk(sample, STACK_TRUNCATED);
-	return true;
+	return finish_step(sample, walk, walk->guessed_for ?: STOP_UNREADABLE_STACK);
 }
 
-static __always_inline bool walk_by_tables(struct tick *ctx, struct sample *sample)
+int walk_tables(void)
 {
-	struct walk *walk = array_entry(MAP(WALK), 0);
+	struct sample *sample = sample_in_progress();
 
-	if (!walk || (!sample->user_frames && !begin_walk(ctx, sample, walk)))
+	if (!sample)
 		return false;
 #pragma nounroll
-	for (u32 i = 0; i < FRAMES_PER_PROGRAM; i++) {
-		BARRIER();
-		if (!take_step(sample, walk))
+	for (u32 i = 0; i < STEPS_PER_CALL; i++) {
+		AFRESH(sample);
+		if (!take_step(sample, &sample->walk))
 			return false;
+		if (find_owner(&sample->walk))
+			break;
 	}
 	return true;
-}
-
-#else
-
-/* The agent asks for no tables here. */
-static __always_inline bool walk_by_tables(struct tick *ctx, struct sample *sample)
-{
-	return false;
 }
 
 #endif

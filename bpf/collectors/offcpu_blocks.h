@@ -1,9 +1,18 @@
 /* The two ends of a block. Every block that a policy wants adds one to exactly one outcome in its
  * ledger, here or, if it outlasts a swap, in the agent. */
 #pragma once
-#include "filter.h"
-#include "offcpu_shared.h"
-#include "record.h"
+#include "collectors/filter.h"
+#include "collectors/offcpu_shared.h"
+#include "collectors/record.h"
+
+struct task_switch {
+	/* Of the thread that is leaving, for one policy after another. */
+	struct block block;
+	struct block_key key;
+	u64 ended_ns;
+};
+
+#define SWITCH(sample) ((struct task_switch *)(sample)->own)
 
 static __always_inline struct hook_ledger *hook_ledger_of(u32 side)
 {
@@ -56,25 +65,16 @@ static __always_inline u64 all_waits_ns(u64 task)
 static __always_inline void begin_block(struct sample *sample, struct config *config, u32 policy,
 					struct block_ledger *ledger)
 {
-	struct block_key key = {.task = bpf_get_current_task(), .lane = sample->lanes};
-	struct block block = {
-		.task = key.task,
-		.since_ns = sample->switched_ns,
-		.queued_ns = sample->waits_ns,
-		.policy_id = config->policies[policy].id,
-		.epoch = config->epoch,
-		.policy = policy,
-		.one_in = config->policies[policy].one_in,
-		.state = sample->state,
-		.thread = sample->thread,
-		.cpu = bpf_get_smp_processor_id(),
-	};
+	struct block *block = &SWITCH(sample)->block;
 
-	block.stack_id = send_stack(sample) ? sample->header.stack_id : 0;
-	if (bpf_map_update_elem(MAP(BLOCKS), &key, &block, BPF_ANY))
+	block->policy_id = config->policies[policy].id;
+	block->policy = policy;
+	block->one_in = config->policies[policy].one_in;
+	block->stack_id = send_stack(sample) ? sample->header.stack_id : 0;
+	if (bpf_map_update_elem(MAP(BLOCKS), &SWITCH(sample)->key, block, BPF_ANY))
 		ledger->map_full++;
 	else
-		sample->lanes++;
+		SWITCH(sample)->key.lane++;
 }
 
 static __always_inline u64 *total_of(struct config *config, struct block *block, u32 state)
@@ -120,9 +120,9 @@ static __always_inline void find_wait_for_cpu(struct block *block)
 }
 
 /* Only the agent knows how much of it has been shown, and whose it is by now. */
-static __always_inline void hand_over(struct config *config, struct block *block)
+static __always_inline void send_block(struct config *config, struct block *block)
 {
-	void *ring = array_entry(MAP(RINGS), config->side);
+	void *ring = ring_of(config->side);
 	struct block_ledger *ledger;
 	struct filter_value *policy;
 
@@ -163,7 +163,7 @@ static __always_inline void judge_block(void *ctx, struct config *config, struct
 	}
 }
 
-/* Ends a task's blocks at `ended_ns`, and moves `walk_from_ns` on by the time that this takes. */
+/* Ends a task's blocks at `ended_ns`, and moves `mark_ns` on by the time that this takes. */
 static __always_inline void end_blocks(void *ctx, struct config *config, struct sample *sample,
 				       u64 task)
 {
@@ -173,24 +173,23 @@ static __always_inline void end_blocks(void *ctx, struct config *config, struct 
 	for (u32 lane = 0; lane < MAX_POLICIES; lane++) {
 		struct block *open, block;
 		struct block_ledger *ledger;
-		u64 now_ns;
 
 		key.lane = lane;
 		if (!(open = bpf_map_lookup_elem(MAP(BLOCKS), &key)))
 			break;
 		block = *open;
-		block.until_ns = sample->ended_ns > block.since_ns ? sample->ended_ns : block.since_ns;
+		block.until_ns = SWITCH(sample)->ended_ns;
+		if (block.until_ns < block.since_ns)
+			block.until_ns = block.since_ns;
 		if (!(ledger = block_ledger_of(config->side, block.policy % MAX_POLICIES)))
 			break;
 		if (block.epoch == config->epoch)
 			judge_block(ctx, config, &block, ledger);
 		else
-			hand_over(config, &block);
+			send_block(config, &block);
 		/* Last, so that the agent finds it here or in the ring, whenever it looks. */
 		bpf_map_delete_elem(MAP(BLOCKS), &key);
-		now_ns = bpf_ktime_get_ns();
-		ledger->sample_ns += now_ns - sample->walk_from_ns;
-		sample->walk_from_ns = now_ns;
+		ledger->sample_ns += lap_ns(sample);
 		BARRIER();
 	}
 }

@@ -1,0 +1,34 @@
+/* Reading memory. A read never waits: a page that is not in memory fails it. */
+#pragma once
+
+#ifndef READ_USER
+/* Says whether it worked. For each call that BCC sees to this helper by name, it indexes all of the
+ * kernel's symbols anew, which took as long as the rest of the compile. */
+#define READ_USER(to, size, from) \
+	(!((int (*)(void *, u32, u64))BPF_FUNC_probe_read_user)(to, size, from))
+#endif
+
+/* These give zero where the memory cannot be read. */
+static __always_inline u64 user_u64(u64 address)
+{
+	u64 value = 0;
+
+	(void)READ_USER(&value, sizeof(value), address);
+	return value;
+}
+
+static __always_inline u64 read_u64(u64 address)
+{
+	u64 value = 0;
+
+	bpf_probe_read_kernel(&value, sizeof(value), (void *)address);
+	return value;
+}
+
+static __always_inline u32 read_u32(u64 address)
+{
+	u32 value = 0;
+
+	bpf_probe_read_kernel(&value, sizeof(value), (void *)address);
+	return value;
+}

@@ -1,0 +1,69 @@
+/* Handing the walk over to a language runtime, and taking it back.
+ *
+ * A runtime is the function `int NAME_unwind(void)` in runtimes/NAME.c. It is called at each
+ * frame whose address is in one of its ranges, with that frame's ip, sp and fp in the walk. It adds
+ * the frames that run there, and returns:
+ *
+ * - return_to(...), if it has found the caller, as a JIT compiler's runtime must;
+ * - zero, to have the frame unwound as any other, as an interpreter's loop is.
+ *
+ * It is called once more when the native frames have ended, so that an interpreter can add those of
+ * its frames that the walk did not reach. These are plain calls, so a stack may change hands at
+ * every frame.
+ *
+ * It has 4 levels of functions, and 256 bytes of stack, of which each takes a multiple of 32.
+ * The process owns all the memory that a runtime reads: bound each loop, and clamp each length. */
+#pragma once
+#include "include/ring.h"
+#include "unwind/walk.h"
+
+/* They wait behind the room of the other frames, until it is known where those end. */
+static __always_inline struct runtime_frame *runtime_frames_of(struct sample *sample)
+{
+	return (struct runtime_frame *)(sample->frames + MAX_KERNEL_FRAMES + MAX_USER_FRAMES);
+}
+
+/* Stacks that differ in a word are different stacks. */
+static __always_inline void add_runtime_frame(struct sample *sample, u64 first, u64 second)
+{
+	u64 at = sample->runtime_frames;
+
+	OPAQUE(at);
+	if (at >= MAX_RUNTIME_FRAMES)
+		return;
+	runtime_frames_of(sample)[at] =
+		(struct runtime_frame){sample->walk.owner, sample->user_frames, {first, second}};
+	sample->runtime_hashes[at + 1] =
+		mix(mix(sample->runtime_hashes[at] + sample->walk.owner, first), second);
+	sample->runtime_frames = at + 1;
+}
+
+/* An `ip` of zero says that the thread began here. */
+static __always_inline int return_to(struct walk *walk, u64 ip, u64 sp, u64 fp)
+{
+	walk->ip = CODE_ADDRESS(ip);
+	walk->cfa = sp;
+	walk->fp = fp;
+	walk->after_call = 1;
+	return true;
+}
+
+/* Stacks come first: runtimes' records take no more than half of the ring. */
+static __always_inline void *ring_for_runtime(struct sample *sample)
+{
+	void *ring = ring_of(sample->header.side);
+
+	if (!ring ||
+	    bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA) > bpf_ringbuf_query(ring, BPF_RB_RING_SIZE) / 2)
+		return NULL;
+	return ring;
+}
+
+/* Sends `record` and the `bytes` that follow it. Says whether there was room. */
+static __always_inline bool send_runtime_record(struct sample *sample, void *ring,
+						struct runtime_record *record, u64 id, u64 bytes)
+{
+	*record = (struct runtime_record){RECORD_RUNTIME, sample->header.side,
+					  sample->header.policies, sample->walk.owner, id};
+	return !bpf_ringbuf_output(ring, record, sizeof(*record) + bytes, waking_for(ring, false));
+}

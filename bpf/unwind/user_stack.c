@@ -1,0 +1,75 @@
+/* Reading the user stack into the sample, as deep as `depth_wanted`. Only addresses leave the
+ * kernel. */
+#include "unwind/walk.h"
+
+#ifdef HAVE_BTF
+
+/* Says whether the task has a user stack. Kernel threads and exiting tasks have no address space,
+ * and the kernel's I/O workers no user code. In an exec, the registers are the old program's
+ * until the new one has been loaded. Such a sample lacks nothing. */
+static __always_inline bool begin_walk(struct sample *sample, struct walk *walk)
+{
+	struct registers *regs = REGISTERS(walk);
+
+	sample->stop_flags = STACK_REACHED_NULL;
+	if (!sample->header.start_stack)
+		return false;
+	bpf_probe_read_kernel(regs, sizeof(*regs),
+			      (void *)bpf_task_pt_regs(bpf_get_current_task_btf()));
+	if (sample->is_in_kernel &&
+	    !read_u64(read_u64(bpf_get_current_task() + TASK_MM) + MM_END_CODE))
+		return false;
+	walk->ip = regs->ip;
+	walk->sp = regs->sp;
+	walk->fp = IS_32_BIT(*regs) ? 0 : regs->fp;
+	walk->after_call = walk->hops = walk->fp_at = walk->owner = walk->owners.ranges[0].length = 0;
+	return regs->ip && (!sample->by_tables || CALL(begin_by_tables));
+}
+
+/* Takes at least one step, and says whether the walk goes on. */
+static __always_inline bool take_turn(struct sample *sample)
+{
+	int outcome = sample->walk.owner ? CALL(offer_to_runtime) : UNWIND_NATIVELY;
+
+	if (outcome != UNWIND_NATIVELY)
+		return outcome == WAS_UNWOUND;
+	return sample->by_tables ? CALL(walk_tables) : CALL(walk_frame_pointers);
+}
+
+int read_user_stack(void)
+{
+	struct sample *sample = sample_in_progress();
+	bool goes_on;
+
+	if (!sample)
+		return 0;
+	sample->user_frames = sample->runtime_frames = sample->sure_frames = 0;
+	goes_on = begin_walk(sample, &sample->walk);
+	sample->walk.has_runtimes = CALL(find_runtimes);
+	for (u32 i = 0; goes_on && i < MAX_USER_FRAMES; i++)
+		goes_on = take_turn(sample);
+	if (sample->walk.has_runtimes)
+		CALL(finish_runtimes);
+	return 0;
+}
+
+#else
+
+/* The kernel has read the frames: see begin_sample. */
+int read_user_stack(void)
+{
+	struct sample *sample = sample_in_progress();
+	u64 *frames, count;
+
+	if (!sample)
+		return 0;
+	frames = user_frames_of(sample);
+	count = sample->user_frames;
+	for (u32 i = 0; i < MAX_USER_FRAMES && i < count; i++) {
+		sample->hashes[i + 1] = mix(sample->hashes[i], frames[i]);
+		OPAQUE(count);
+	}
+	return 0;
+}
+
+#endif

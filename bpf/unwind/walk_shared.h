@@ -1,0 +1,48 @@
+/* The walk of a user stack that is in progress. It is in a map so that all functions can reach it,
+ * and so that the verifier knows nothing of it, and finds every frame's paths alike. */
+#pragma once
+#include "unwind/handover_shared.h"
+#include "unwind/tables_shared.h"
+
+struct walk {
+	/* In a frame's order, so that one read sets both. */
+	u64 fp;
+	u64 ip;
+	u64 sp;
+	/* The caller's stack pointer, once it has been found. */
+	u64 cfa;
+	/* One where `ip` is a return address: its call may be the last instruction of a function. */
+	u64 after_call;
+	u64 hops;
+
+	/* The tag of the runtime whose turn it is, whether this is its first in the walk, and whether
+	 * the native frames have ended. */
+	u32 owner;
+	u32 is_first_turn;
+	u32 has_ended;
+	/* A bit for each runtime that has had a turn. */
+	u32 begun;
+	u64 has_runtimes;
+	struct process_key process;
+	struct code_ranges owners;
+
+	/* For the table unwinder. Where the frame pointer was saved, while nothing has needed it. */
+	u64 fp_at;
+	/* Whether the last step followed the frame pointer. */
+	u32 in_chain;
+	/* Why the latest such step had no row, as a STOP. */
+	u32 guessed_for;
+	/* The process has mapped no code since the agent looked. */
+	u32 is_settled;
+	u32 low;
+	u32 count;
+	u64 row;
+	u32 rule;
+	u64 at_clone;
+	struct page_key key;
+	struct mapping mapping;
+	struct mapped_file file;
+
+	/* The leaf's struct registers. */
+	u64 registers[34];
+};
