@@ -27,12 +27,14 @@ class Operator:
     name: str
     tls: ssl.SSLContext
     endings: Counter[str] = field(default_factory=Counter)
-    _turnstile: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_DIALS_A_TURN))
+    _decoding_slots: asyncio.Semaphore = field(
+        default_factory=lambda: asyncio.Semaphore(_DIALS_A_TURN)
+    )
 
     async def turn_to_dial(self) -> None:
         """Real agents have a CPU each, and these share one: were all to begin their handshakes in
         one turn of the loop, none would finish in time. Any number may await the operator."""
-        async with self._turnstile:
+        async with self._decoding_slots:
             await asyncio.sleep(0)
 
 
@@ -59,7 +61,7 @@ class Agent:
         self.report_bytes = 0
         self._fewer_reports = False
         self._last_sent: object = None
-        """The gist of the last report, unless that was left out."""
+        """The digest of the last report, unless that was left out."""
         self._call: Call | None = None
         self._timer: asyncio.TimerHandle | None = None
 
@@ -88,7 +90,7 @@ class Agent:
     async def _attempt(self, dial_s: float) -> bool:
         """Return whether the operator answered the dial in time, if only with a refusal."""
         operator = self._operator
-        call = self._call = Call(self._greet, self._obey)
+        call = self._call = Call(self._read_hello, self._obey)
         try:
             await call.dial(
                 self._address, operator.port, operator.tls, operator.name, self._token, dial_s
@@ -104,7 +106,7 @@ class Agent:
             call.close()
         return True
 
-    def _greet(self) -> None:
+    def _read_hello(self) -> None:
         hello = agent_pb2.Hello(node=self.node, agent_version=__version__)
         message = agent_pb2.AgentMessage(hello=hello, sent_s=time.monotonic())
         if self._call:
@@ -139,11 +141,11 @@ class Agent:
         if self._call is None or self.connected_s is None or self._call.is_writing:
             return
         states = [(uid, run.generation, run.measured_s is None) for uid, run in self.runs.items()]
-        gist = states, set(self.over_budget), self.timers
-        if self._fewer_reports and gist == self._last_sent:
+        digest = states, set(self.over_budget), self.timers
+        if self._fewer_reports and digest == self._last_sent:
             self._last_sent = None
             return
-        self._last_sent = gist
+        self._last_sent = digest
         now_s = self.reported_s = time.monotonic()
         parts = [
             reports.part(

@@ -16,7 +16,7 @@ from fleetprof.api.names import NODE_KIND
 from fleetprof.errors import FleetprofError
 from fleetprof.verdict.conditions import OVER_BUDGET, READY
 from fleetprof_operator.kube.client import MERGE_PATCH, POLICIES, PROFILING_NODES, Resource
-from fleetprof_operator.status.changes import HEARTBEAT_S, Cause, heartbeat_after
+from fleetprof_operator.status.changes import HEARTBEAT_S, WriteCause, heartbeat_after
 
 _PATIENCE_S = 180.0
 _WRITING_PATIENCE_S = 900.0
@@ -83,7 +83,7 @@ class Trial:
 
         async def is_quiet() -> bool:
             metric = await stage.metrics()
-            counts.append(metric("status_writes_total", kind=NODE_KIND, cause=Cause.VERDICT))
+            counts.append(metric("status_writes_total", kind=NODE_KIND, cause=WriteCause.VERDICT))
             return counts[-1] >= len(self._agents) and len(set(counts[-_QUIET_S - 1 :])) == 1
 
         is_hurried = self._is_short and len(self._agents) > _MOST_NODES_AWAITED
@@ -117,8 +117,8 @@ class Trial:
         writes = rate("status_writes_total") + rate("events_total", outcome="written")
         cores, how = cpu_s / took_s, ""
         if self._is_short:
-            writes -= rate("status_writes_total", kind=NODE_KIND, cause=Cause.VERDICT)
-            writes += heartbeats_per_s - rate("status_writes_total", cause=Cause.HEARTBEAT)
+            writes -= rate("status_writes_total", kind=NODE_KIND, cause=WriteCause.VERDICT)
+            writes += heartbeats_per_s - rate("status_writes_total", cause=WriteCause.HEARTBEAT)
             how = f" ({heartbeats_per_s:.1f} of them heartbeats, by calculation)"
         load = f"while it writes {rate('status_writes_total'):.1f} statuses a second"
         return [

@@ -31,7 +31,8 @@ from fleetprof_operator.term import Term, check_access
 __all__ = ["Options", "run"]
 
 _BLOCKED_S = 60.0
-_PULSE_S = 5.0
+_HEARTBEAT_S = 5.0
+_YIELD_S = 5.0
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 """Reports make no cycles, and at Python's default all that is kept of them is walked often."""
 
@@ -63,7 +64,7 @@ class _Operator:
         self._metrics.nodes.set_function(lambda: len(self._fleet().nodes))
         self._metrics.leader.set_function(lambda: self._term is not None)
         self._stopping = asyncio.Event()
-        self._pulse_s = time.monotonic()
+        self._heartbeat_s = time.monotonic()
 
     async def run(self) -> None:
         self._take_signals()
@@ -95,12 +96,12 @@ class _Operator:
                 options.metrics_address, metrics.registry, self._why_dead, self._why_not_ready
             )
             stack.callback(probes.close)
-            chores, security, keeper = [self._beat], None, None
+            loops, security, renewer = [self._heartbeat], None, None
             if channel := options.channel:
-                keeper = CertificateRenewer(kube, metrics, channel)
+                renewer = CertificateRenewer(kube, metrics, channel)
                 tokens = Tokens(kube, metrics, channel)
-                security = Security(await keeper.start(), tokens, channel.max_connections)
-                chores.append(functools.partial(keeper.run, self._leads))
+                security = Security(await renewer.start(), tokens, channel.max_connections)
+                loops.append(functools.partial(renewer.run, self._leads))
             server = ControlServer(None, metrics, security=security)
             listening = await server.start(options.listen)
             stack.push_async_callback(server.stop)
@@ -110,9 +111,9 @@ class _Operator:
                 "metrics_address": str(probes.address),
             }
             if options.fetch:
-                self._fetching = FetchService(options.fetch, server.uploads, keeper, self._audit)
+                self._fetching = FetchService(options.fetch, server.uploads, renewer, self._audit)
                 stack.callback(self._fetching.listener.close)
-                chores.append(self._fetching.listener.run)
+                loops.append(self._fetching.listener.run)
                 fields["fetch_listen"] = str(self._fetching.listener.address)
             if options.lease is None:
                 work = self._lead(server, "started", fields)
@@ -123,10 +124,10 @@ class _Operator:
                 stack.push_async_callback(election.release)
                 self._started = True
                 logger.info("started", extra=fields | {"identity": options.lease.identity})
-                work = self._take_turns(server, election)
-            await _until_one_ends(work, *(chore() for chore in chores))
+                work = self._stand_for_election(server, election)
+            await _until_one_ends(work, *(loop() for loop in loops))
 
-    async def _take_turns(self, server: ControlServer, election: Election) -> None:
+    async def _stand_for_election(self, server: ControlServer, election: Election) -> None:
         """A replica that loses the Lease stands by again: an API outage is no reason to restart."""
 
         async def hold() -> str:
@@ -141,10 +142,10 @@ class _Operator:
             except ApiError as error:
                 cause = str(error)
                 await election.release()
-                await asyncio.sleep(_PULSE_S)  # Lets the other replica try.
+                await asyncio.sleep(_YIELD_S)  # Lets the other replica try.
             logger.warning("no longer leading", extra={"cause": cause})
 
-    async def _lead(self, server: ControlServer, news: str, fields: dict[str, str]) -> None:
+    async def _lead(self, server: ControlServer, message: str, fields: dict[str, str]) -> None:
         kube = Kube(self._options.credentials, self._metrics, may_write=self._leads)
         term = self._term = Term(self._options, self._metrics, self._by_policy)
         self._metrics.terms.inc()
@@ -154,7 +155,7 @@ class _Operator:
             server.wake_all()
             self._started = True
             counts = {"policies": len(term.fleet.policies), "nodes": len(term.fleet.nodes)}
-            logger.info(news, extra={**fields, **counts})
+            logger.info(message, extra={**fields, **counts})
             fetching = [self._fetching.lead(kube, term.fleet)] if self._fetching else []
             if (fetch := self._options.fetch) and (name := self._options.reader_bindings):
                 fetching.append(Readers(kube, fetch.namespace, name).run())
@@ -168,13 +169,13 @@ class _Operator:
             self._metrics.conditions.clear()
             await kube.close()
 
-    async def _beat(self) -> None:
+    async def _heartbeat(self) -> None:
         while True:
-            self._pulse_s = time.monotonic()
-            await asyncio.sleep(_PULSE_S)
+            self._heartbeat_s = time.monotonic()
+            await asyncio.sleep(_HEARTBEAT_S)
 
     def _why_dead(self) -> str | None:
-        if self._started and time.monotonic() - self._pulse_s > _BLOCKED_S:
+        if self._started and time.monotonic() - self._heartbeat_s > _BLOCKED_S:
             return "the event loop is blocked"
         return term.watches.problem() if (term := self._term) else None
 

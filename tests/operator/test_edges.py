@@ -1,4 +1,4 @@
-"""The small parts at the operator's edge: the mirror, credentials, Events and heartbeats."""
+"""The small parts at the operator's edge: the cache, credentials, Events and heartbeats."""
 
 import asyncio
 
@@ -6,7 +6,7 @@ import pytest
 
 from fleetprof.errors import BadInputError
 from fleetprof_client.kube.credentials import Credentials
-from fleetprof_operator.kube import cache as mirror
+from fleetprof_operator.kube import cache as cache
 from fleetprof_operator.kube.client import NODES, log_in
 from fleetprof_operator.status.changes import heartbeat_after
 from fleetprof_operator.status.events import event_limits
@@ -30,18 +30,18 @@ class RacingApi:
 
 
 @pytest.fixture
-def mirrored(monkeypatch):
-    monkeypatch.setattr(mirror, "SETTLE_S", 0)
+def cached(monkeypatch):
+    monkeypatch.setattr(cache, "SETTLE_S", 0)
     copy = {}
 
     def put(found):
         copy[found["metadata"]["uid"]] = int(found["metadata"]["resourceVersion"])
 
-    return mirror.ObjectCache(NODES, put, lambda _name, uid: copy.pop(uid)), copy
+    return cache.ObjectCache(NODES, put, lambda _name, uid: copy.pop(uid)), copy
 
 
-def test_a_list_does_not_undo_what_the_watch_delivered_meanwhile(mirrored):
-    nodes, copy = mirrored
+def test_a_list_does_not_undo_what_the_watch_delivered_meanwhile(cached):
+    nodes, copy = cached
     listed = [body("edited", 1), body("deleted", 2)]
     asyncio.run(nodes.load(RacingApi(listed)))
 
@@ -56,8 +56,8 @@ def test_a_list_does_not_undo_what_the_watch_delivered_meanwhile(mirrored):
     assert copy == {"edited": 10, "made": 11}
 
 
-def test_a_list_overrules_the_copy_after_etcd_is_restored(mirrored):
-    nodes, copy = mirrored
+def test_a_list_overrules_the_copy_after_etcd_is_restored(cached):
+    nodes, copy = cached
     nodes.observe(body("a", 100))
     nodes.observe(body("b", 101))
     assert asyncio.run(nodes.check(RacingApi([body("a", 7)]))) == 2

@@ -11,13 +11,19 @@ from fleetprof.api.agent_pb2 import CpuLedger, Measurement
 from fleetprof.api.status import MAX_STATUS_NODES
 from fleetprof.verdict.figures import ledger_of
 from fleetprof.verdict.idle import idleness
-from fleetprof_operator.channel.assignment import assignment_for, identity
+from fleetprof_operator.channel.assignment import assignment_for, fingerprint
 from fleetprof_operator.metrics import Metrics
-from fleetprof_operator.state.fleet import AWAITED_CROWD, CROWD, CROWD_WITHIN_S, LARGE, SMALL_AGAIN
+from fleetprof_operator.state.fleet import (
+    LARGE,
+    MANY_AGENTS,
+    MANY_AWAITED,
+    MANY_WITHIN_S,
+    SMALL_AGAIN,
+)
 from fleetprof_operator.state.reports import Reading
 from fleetprof_operator.status import node_writer, policy_writer
-from fleetprof_operator.status.node_status import node_gist
-from fleetprof_operator.status.pacing import ROUND_S, SWEEP_MS_AT_ONCE, SWEEP_MS_PER_S, Agenda
+from fleetprof_operator.status.node_status import node_digest
+from fleetprof_operator.status.pacing import ROUND_S, SWEEP_MS_AT_ONCE, SWEEP_MS_PER_S, WorkQueue
 from tests.support.scripted_agent import measurement, throttled
 from tests.support.simulated_fleet import SimulatedFleet
 
@@ -48,7 +54,7 @@ def test_only_the_reports_of_nodes_that_a_status_shows_are_parsed_again(monkeypa
     monkeypatch.setattr(Reading, "report", property(lambda r: parsed.append(r) or parse(r)))
     sim.report(*NODES)
     for node in NODES:
-        node_gist(sim.fleet, node, sim.now_s)
+        node_digest(sim.fleet, node, sim.now_s)
     assert not parsed
     assert sim.status().summary.profiling_nodes == len(NODES)
     assert len(parsed) == MAX_STATUS_NODES
@@ -72,7 +78,7 @@ def test_nodes_that_report_alike_share_what_is_kept_of_it():
 )
 def test_trouble_is_told_once_as_it_begins_and_once_as_it_ends(trouble):
     sim, told = running("a"), []
-    sim.fleet.verdict_listeners.append(lambda *news: told.append(news))
+    sim.fleet.verdict_listeners.append(lambda *change: told.append(change))
     for fields in ({"tax": 0.005}, {"targets": 9}):
         sim.report("a", **fields)
     assert not told
@@ -81,9 +87,9 @@ def test_trouble_is_told_once_as_it_begins_and_once_as_it_ends(trouble):
     assert told == [("a", "p", True)] * 2
 
 
-def test_an_edit_and_its_first_measurement_are_news_but_no_trouble():
+def test_an_edit_and_its_first_measurement_are_changes_but_no_trouble():
     sim, told = running("a"), []
-    sim.fleet.verdict_listeners.append(lambda *news: told.append(news))
+    sim.fleet.verdict_listeners.append(lambda *change: told.append(change))
     sim.apply(priority=1)
     for fields in ({"measurement": None}, {"measurement": None}, {}, {}):
         sim.report("a", **fields)
@@ -102,7 +108,7 @@ def test_a_fleet_that_grows_large_is_asked_for_fewer_reports_until_it_is_well_be
     small = assignment()
     sim.node(names[-1])
     assert (small.fewer_reports, assignment().fewer_reports) == (False, True)
-    assert identity(small) != identity(assignment())
+    assert fingerprint(small) != fingerprint(assignment())
     assert woken >= set(names)
 
     woken.clear()
@@ -115,31 +121,31 @@ def test_a_fleet_that_grows_large_is_asked_for_fewer_reports_until_it_is_well_be
     assert names[0] in woken
 
 
-def test_while_many_agents_are_awaited_a_trickle_is_a_crowd_but_only_for_the_grace():
-    names = [f"node-{number}" for number in range(AWAITED_CROWD + CROWD)]
+def test_while_many_agents_are_awaited_a_trickle_counts_as_many_but_only_for_the_grace():
+    names = [f"node-{number}" for number in range(MANY_AWAITED + MANY_AGENTS)]
     sim = SimulatedFleet(*names)
-    assert sim.fleet.is_crowding_in(sim.now_s)
-    sim.wait(CROWD_WITHIN_S)
-    assert not sim.fleet.is_crowding_in(sim.now_s)
+    assert sim.fleet.are_many_connecting(sim.now_s)
+    sim.wait(MANY_WITHIN_S)
+    assert not sim.fleet.are_many_connecting(sim.now_s)
     sim.report(names[0])
-    assert sim.fleet.is_crowding_in(sim.now_s)
+    assert sim.fleet.are_many_connecting(sim.now_s)
     sim.wait(sim.fleet.grace_s)
     sim.report(names[1])
-    assert not sim.fleet.is_crowding_in(sim.now_s)
+    assert not sim.fleet.are_many_connecting(sim.now_s)
 
 
 class Rounds:
-    """An agenda over NODES, on a clock that moves only when told to."""
+    """A queue over NODES, on a clock that moves only when told to."""
 
     def __init__(self):
         self.now_s = 0.0
-        self.agenda = Agenda(lambda: NODES, lambda: self.now_s)
+        self.queue = WorkQueue(lambda: NODES, lambda: self.now_s)
 
     def next(self, look_ms=0.0, write_s=0.0):
         visited = []
-        for key in self.agenda.round():
+        for key in self.queue.round():
             visited.append(key)
-            self.agenda.charge(look_ms / 1000)
+            self.queue.charge(look_ms / 1000)
             self.now_s += write_s
         self.now_s += ROUND_S
         return visited
@@ -161,9 +167,9 @@ def test_a_dear_sweep_keeps_to_its_share_and_leaves_nothing_out():
 def test_what_is_urgent_goes_ahead_of_a_backlog_and_does_not_starve_it():
     rounds = Rounds()
     assert rounds.next(write_s=0.4 * ROUND_S) == NODES[:3]
-    assert rounds.agenda.is_behind
+    assert rounds.queue.is_behind
     for key in (NODES[-1], NODES[4], NODES[-1]):
-        rounds.agenda.hurry(key)
+        rounds.queue.prioritise(key)
     assert rounds.next(write_s=0.4 * ROUND_S) == [NODES[-1], NODES[4], NODES[3], *NODES[5:7]]
 
 
@@ -177,7 +183,7 @@ def test_an_edit_and_then_trouble_go_ahead_of_other_policies_but_trouble_once_in
     async def visit(uid):
         visited.append(uid)
         if uid in "abc":
-            writer._hear("a", "y", is_trouble=True)
+            writer._on_verdict("a", "y", is_trouble=True)
         if uid == "a":
             sim.apply("z", priority=1)
         if uid == "d":
@@ -249,14 +255,14 @@ def test_a_node_in_trouble_is_written_first_and_one_that_is_unheard_is_not_even_
     assert written == read == [NODES[-2], *NODES[-5:-2], NODES[-1]]
 
 
-def test_while_a_crowd_of_agents_arrives_only_trouble_is_written(sim):
+def test_while_many_agents_connect_only_trouble_is_written(sim):
     def arrive():
-        sim.report(*NODES[:CROWD])
+        sim.report(*NODES[:MANY_AGENTS])
         sim.report(NODES[7], tax=0.02)
 
     def hear_of_more_trouble():
         sim.report(NODES[8], tax=0.02)
-        sim.report(NODES[CROWD])
+        sim.report(NODES[MANY_AGENTS])
 
-    steps = (arrive, 1), (hear_of_more_trouble, 1), (lambda: sim.wait(CROWD_WITHIN_S), 2)
+    steps = (arrive, 1), (hear_of_more_trouble, 1), (lambda: sim.wait(MANY_WITHIN_S), 2)
     assert write(sim, *steps)[0] == [NODES[7], NODES[8], *NODES[:2]]

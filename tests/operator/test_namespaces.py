@@ -23,7 +23,7 @@ def test_only_the_nodes_of_a_policy_whose_selection_changed_are_told():
     assert (told, sim.assigned("a")[0].selected_namespaces) == (["a"], ["shop"])
 
 
-def test_the_late_news_of_a_deletion_spares_the_successor():
+def test_a_late_deletion_event_spares_the_successor():
     sim = SimulatedFleet("a")
     sim.apply(target={"pods": SELECTED})
     put(sim, "shop", PAYMENTS, uid="new")

@@ -80,7 +80,7 @@ def sim():
     return made
 
 
-def standing(sim):
+def ready_and_matched(sim):
     return sim.verdict("Ready"), sim.status().summary.matched_nodes
 
 
@@ -88,22 +88,22 @@ def test_a_tainted_node_is_not_waited_for_until_the_agent_tolerates_it(sim):
     sim.node("tainted", spec={"taints": [GPU]})
     sim.wait(2 * GRACE_S)
     sim.report("a")
-    assert standing(sim) == ("True/Profiling", 1)
+    assert ready_and_matched(sim) == ("True/Profiling", 1)
     sim.fleet.put_placement(placement(tolerations=[GPU]), sim.now_s)
-    assert standing(sim) == ("True/Profiling", 2)
+    assert ready_and_matched(sim) == ("True/Profiling", 2)
     sim.wait(GRACE_S + 1)
     sim.report("a")
-    assert standing(sim) == ("False/AgentMissing", 2)
+    assert ready_and_matched(sim) == ("False/AgentMissing", 2)
 
 
 def test_an_agent_that_a_new_taint_leaves_in_place_counts_until_it_goes(sim):
     sim.node("a", spec={"taints": [GPU]})
-    assert (standing(sim), len(sim.assigned("a"))) == (("True/Profiling", 1), 1)
+    assert (ready_and_matched(sim), len(sim.assigned("a"))) == (("True/Profiling", 1), 1)
     sim.restart_operator()
     sim.fleet.put_placement(placement(), sim.now_s)
-    assert standing(sim) == ("True/Profiling", 1)
+    assert ready_and_matched(sim) == ("True/Profiling", 1)
     sim.report("a")
-    assert standing(sim) == ("True/Profiling", 1)
+    assert ready_and_matched(sim) == ("True/Profiling", 1)
     sim.disconnect("a")
     sim.wait(2 * GRACE_S)
-    assert standing(sim) == ("True/NoNodes", 0)
+    assert ready_and_matched(sim) == ("True/NoNodes", 0)

@@ -165,7 +165,7 @@ def status_of(holder, type):
 
 def is_held_back(world):
     """A restarted operator keeps what is stored until it has heard from every node."""
-    return any(world.sim.fleet.is_unheard(node, world.sim.now_s) for node in NODES)
+    return any(world.sim.fleet.is_awaited(node, world.sim.now_s) for node in NODES)
 
 
 def check_each_node_is_judged_by_a_fresh_measurement_of_this_generation(world, status):

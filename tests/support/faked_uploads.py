@@ -8,7 +8,7 @@ from fleetprof.api import reply
 from fleetprof.api.agent_pb2 import Host, Report
 from fleetprof.api.profile_request import FORGERY
 from fleetprof_operator.channel import uploads
-from fleetprof_operator.channel.gate import Gate, Pass
+from fleetprof_operator.channel.admission import Admission, Identity
 from fleetprof_operator.channel.refusals import RefusalLog
 from fleetprof_operator.fetch.records import Records
 from fleetprof_operator.fetch.relay import Relay
@@ -19,21 +19,21 @@ from tests.support.simulated_fleet import SimulatedFleet
 
 
 class Nodes:
-    """Its gate admits nobody, so an upload passes only by the token of its own stream."""
+    """Its admission admits nobody, so an upload passes only by the token of its own stream."""
 
     def __init__(self, count, script):
         self.fleet = SimulatedFleet(*(f"n{number}" for number in range(count))).fleet
-        self.uploads = uploads.Uploads(Gate(None), RefusalLog(Metrics()))
+        self.uploads = uploads.Uploads(Admission(None), RefusalLog(Metrics()))
         self.script = script
         self.calls = set()
         self.most_calls = self.reads = 0
         for name in self.fleet.nodes:
             self.fleet.put_report(name, "1", 0, Report(host=Host(features=["Fetch"])), 0)
             wake = SimpleNamespace(set=lambda name=name: self._obey(name))
-            self.uploads.open(name, Pass(name, f"token-{name}"), wake)
+            self.uploads.open(name, Identity(name, f"token-{name}"), wake)
 
     def _obey(self, name):
-        if (parts := self.script(self.uploads.lines[name].next_order(), name)) is None:
+        if (parts := self.script(self.uploads.streams[name].next_query(), name)) is None:
             return
 
         async def read():

@@ -164,8 +164,8 @@ def events_of(response):
     return plan, [event for event in events if hasattr(event, "node")]
 
 
-def upload_of(order, node, *chunks, **end):
-    yield UploadPart(start=UploadStart(id=order.id, node=node))
+def upload_of(query, node, *chunks, **end):
+    yield UploadPart(start=UploadStart(id=query.id, node=node))
     yield from (UploadPart(chunk=chunk) for chunk in chunks)
     yield UploadPart(end=UploadEnd(**{"bytes": sum(map(len, chunks))} | end))
 
@@ -177,15 +177,15 @@ class ScriptedNode(Caller):
         self.token = token or site.token(site.pod(node))
         super().__init__(replica, site.bundle(), node, self.token)
         self.node = node
-        self.orders = []
+        self.queries = []
         self.reset()
         self.outbox.put(AgentMessage(report=Report(host=Host(features=features))))
         assert self.is_admitted()
         threading.Thread(target=self._obey, daemon=True).start()
 
     def reset(self):
-        self.orders.clear()
-        self.script = lambda order: upload_of(order, self.node, b"from ", self.node.encode())
+        self.queries.clear()
+        self.script = lambda query: upload_of(query, self.node, b"from ", self.node.encode())
 
     def upload(self, parts):
         call = self._channel.stream_unary(protocol.UPLOAD_METHOD, UploadPart.SerializeToString)
@@ -195,11 +195,11 @@ class ScriptedNode(Caller):
         calls = []  # gRPC cancels one that is let go.
         with contextlib.suppress(grpc.RpcError, ValueError):
             for message in filter(lambda message: message.HasField("fetch"), self.call):
-                self.orders.append(message.fetch)
+                self.queries.append(message.fetch)
                 if parts := self.script(message.fetch):
                     calls.append(self.upload(parts))
 
 
-def endless(order, node, size=protocol.MAX_CHUNK_BYTES):
-    start = UploadPart(start=UploadStart(id=order.id, node=node))
+def endless(query, node, size=protocol.MAX_CHUNK_BYTES):
+    start = UploadPart(start=UploadStart(id=query.id, node=node))
     return itertools.chain([start], itertools.repeat(UploadPart(chunk=bytes(size))))

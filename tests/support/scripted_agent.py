@@ -130,27 +130,27 @@ class ScriptedAgent:
     def _run(self):
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
         while not self._closed.is_set():
-            news = queue.SimpleQueue()
+            wakeups = queue.SimpleQueue()
             with grpc.insecure_channel(self._target, options) as channel:
-                self._call = open_stream(channel, self._messages(news))
+                self._call = open_stream(channel, self._messages(wakeups))
                 try:
                     for message in self._call:
                         self.assignments.append(message.assignment)
-                        news.put(True)
+                        wakeups.put(True)
                 except grpc.RpcError:
                     pass
-                news.put(False)
+                wakeups.put(False)
                 self.endings.append(self._call.code())
             while not self._closed.wait(0.1) and self.away:
                 pass
 
-    def _messages(self, news):
+    def _messages(self, wakeups):
         yield agent_pb2.AgentMessage(hello=agent_pb2.Hello(node=self.node, agent_version="0.0.1"))
         while True:
             if not self.silent:
                 yield agent_pb2.AgentMessage(report=self._report())
             try:
-                if not news.get(timeout=0.25):
+                if not wakeups.get(timeout=0.25):
                     return
             except queue.Empty:
                 pass

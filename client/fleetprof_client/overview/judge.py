@@ -132,7 +132,7 @@ def _notes(conditions: Sequence[Condition], verdict: Verdict, empty: bool) -> tu
     """`empty`: it was measured and has no samples, for a cause that Ready's message gives."""
     is_sampling = verdict not in (Verdict.IDLE, Verdict.NO_TARGETS)
 
-    def is_news(condition: Condition) -> bool:
+    def is_notable(condition: Condition) -> bool:
         if condition.type == READY:
             return condition.status != "True" or condition.reason in _NOT_SAMPLING or empty
         if condition.type in BUDGET_CONDITIONS:
@@ -142,11 +142,11 @@ def _notes(conditions: Sequence[Condition], verdict: Verdict, empty: bool) -> tu
         warnings = (THROTTLED, ALIASING_RISK, CAPPED)
         return condition.type in warnings and condition.status == "True"
 
-    news = sorted(filter(is_news, conditions), key=lambda c: c.type not in BUDGET_CONDITIONS)
+    notable = sorted(filter(is_notable, conditions), key=lambda c: c.type not in BUDGET_CONDITIONS)
     # A refused policy has one cause for all its conditions, and Ready gives it.
     if (cap := find(conditions, CAPPED)) and cap.status == "True" and cap.reason != ABOVE_CAP:
-        news = [condition for condition in news if condition.type == READY]
-    return tuple(Note(c.type, c.status, c.reason, c.message) for c in news)
+        notable = [condition for condition in notable if condition.type == READY]
+    return tuple(Note(c.type, c.status, c.reason, c.message) for c in notable)
 
 
 def _placement(node: str, entry: Figures, doubt: Note | None) -> Placement:

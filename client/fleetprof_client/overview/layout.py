@@ -50,10 +50,10 @@ def table(
     rows = [Row([Span(heading, "bold") for heading in headings]), *rows]
     grid = [[Span(printable(cell.text), cell.style) for cell in row.cells] for row in rows]
     widths = [max(len(cell.text) for cell in column) for column in zip(*grid, strict=True)]
-    room = _LONGEST_PADDED_NAME
+    longest = _LONGEST_PADDED_NAME
     if width is not None:
-        room = width - indent - sum(widths[1:]) - len(_GAP) * len(widths[1:])
-    fitting = (len(cells[0].text) for cells in grid if len(cells[0].text) <= room)
+        longest = width - indent - sum(widths[1:]) - len(_GAP) * len(widths[1:])
+    fitting = (len(cells[0].text) for cells in grid if len(cells[0].text) <= longest)
     widths[0] = max(len(headings[0]), *fitting, 0)
 
     for row, cells in zip(rows, grid, strict=True):

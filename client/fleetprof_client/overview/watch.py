@@ -23,7 +23,7 @@ from fleetprof_client.overview.text import overview_lines
 from fleetprof_client.overview.wording import conclusion
 
 _TICK_S = 1.0
-"""Without news too, since a status goes stale and a terminal changes its size."""
+"""Without a change too, since a status goes stale and a terminal changes its size."""
 _GATHER_S = 0.2
 _REST_PER_WORK = 4
 

@@ -69,16 +69,16 @@ def describe_spec(spec: PolicySpec) -> dict[str, str]:
     """Every setting, defaults included, under a heading each."""
     sampling, collection, budget = spec.sampling, spec.collection, spec.budget
     runs = f"for {spec.duration}" if spec.duration else "until it is deleted"
-    room = f"aggregated, every {collection.interval}, up to {collection.max_stacks} distinct stacks"
+    how = f"aggregated, every {collection.interval}, up to {collection.max_stacks} distinct stacks"
     if collection.mode == "Stream":
-        room = f"streamed, every {collection.interval}, {collection.buffer_pages}-page buffers"
+        how = f"streamed, every {collection.interval}, {collection.buffer_pages}-page buffers"
     rate = f"{sampling.frequency_hz} Hz, " if spec.takes_on_cpu else ""
     words = {
         "target": describe_target(spec),
         "nodes": describe_nodes(spec),
         "sampling": f"{rate}up to {sampling.stack_depth} user frames, "
         f"{'with' if sampling.kernel_stacks else 'without'} kernel stacks",
-        "collection": f"{room}, {'more if needed' if collection.auto_grow else 'never more'}",
+        "collection": f"{how}, {'more if needed' if collection.auto_grow else 'never more'}",
         "budget": f"a tax of {budget.max_cpu_tax}, a slowdown of {budget.max_target_slowdown}, "
         f"a drop rate of {budget.max_drop_rate}",
         "action": _ACTIONS[budget.action],

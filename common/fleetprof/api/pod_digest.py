@@ -34,7 +34,7 @@ def is_digest(data: bytes) -> bool:
     return len(data) % ROW_BYTES == 0 and len(data) <= MAX_ROWS * ROW_BYTES
 
 
-class Sought(NamedTuple):
+class PodFilter(NamedTuple):
     """The pods that a fetch asks for. What is empty matches any."""
 
     namespaces: frozenset[bytes] = frozenset()
@@ -42,7 +42,7 @@ class Sought(NamedTuple):
     workload: bytes = b""
 
     @classmethod
-    def of(cls, namespaces: Collection[str], pod: str | None, workload: str | None) -> "Sought":
+    def of(cls, namespaces: Collection[str], pod: str | None, workload: str | None) -> "PodFilter":
         """`workload` is NAME or KIND/NAME."""
         return cls(
             frozenset(map(_checksum, namespaces)),

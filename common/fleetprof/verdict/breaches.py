@@ -3,8 +3,8 @@
 from fleetprof.api import agent_pb2
 from fleetprof.api.protocol import Cause
 from fleetprof.api.units import format_percent
-from fleetprof.verdict.blocks import at_rates
 from fleetprof.verdict.figures import cpu_tax, ledger_of, target_slowdown
+from fleetprof.verdict.kinds import at_rates
 
 _NOUNS: dict[str, str] = {
     Cause.CPU_TAX: "CPU tax",
@@ -34,5 +34,5 @@ def describe_breach(node: str, breach: agent_pb2.Breach) -> str:
         return f"{noun} on {node} was over {budget}"
     text = format_percent(figure)
     text = f"just above {text}" if text == breach.budget else text
-    rates = at_rates(breach.measurement.frequency_hz, breach.measurement.off_cpu.one_in)
+    rates = at_rates(breach.measurement, breach.measurement.frequency_hz)
     return f"{noun} on {node} was {text}{rates}, over {budget}"

@@ -1,12 +1,12 @@
 """The figures in a measurement: the ledger, the tax, and whether they are within a budget."""
 
-from dataclasses import astuple, fields
+from dataclasses import fields
 from typing import NamedTuple
 
 from fleetprof.api import agent_pb2
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import Cause
-from fleetprof.api.status import Dropped, Microcores, Samples
+from fleetprof.api.status import Dropped, Microcores
 from fleetprof.profiles.ledger import Ledger
 
 FRESH_INTERVALS = 3
@@ -106,22 +106,6 @@ def microcores_of(measurement: agent_pb2.Measurement) -> Microcores | None:
         bpf=rate(cost.bpf_ns),
         agent=rate(cost.agent_work_ns + cost.agent_fixed_ns),
         preparation=rate(cost.preparation_ns),
-    )
-
-
-def samples_of(measurement: agent_pb2.Measurement) -> Samples:
-    """On-CPU only."""
-    ledger = ledger_of(measurement)
-    if measurement.HasField("off_cpu"):
-        pairs = zip(astuple(ledger), astuple(block_ledger_of(measurement)), strict=True)
-        ledger = Ledger(*(max(both - blocks, 0) for both, blocks in pairs))
-    return Samples(
-        ticks=storable(ledger.ticks),
-        filtered=storable(ledger.filtered),
-        recorded=storable(ledger.recorded),
-        truncated=storable(measurement.truncated),
-        incomplete=storable(measurement.incomplete),
-        dropped=dropped_of(ledger),
     )
 
 

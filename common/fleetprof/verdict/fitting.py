@@ -37,14 +37,14 @@ def fixed_ns(measurement: agent_pb2.Measurement) -> int:
 
 def fixed_tax(measurement: agent_pb2.Measurement) -> float:
     """What no lower rate would save."""
-    return (fixed_ns(measurement) + _off_cpu_ns(measurement)) / measurement.capacity_ns
+    return (fixed_ns(measurement) + off_cpu_ns(measurement)) / measurement.capacity_ns
 
 
 def costs_at(measurement: agent_pb2.Measurement, measured_hz: int, rate_hz: int) -> Costs:
     cost, ledger, ratio = measurement.cost, ledger_of(measurement), rate_hz / measured_hz
     colder = _COLD_SAMPLE_TICKS * (coldness(rate_hz) - coldness(measured_hz))
     cold_ns = colder * cost.interrupt_ns * ledger.recorded / (ledger.ticks or 1)
-    kernel_ns = cost.interrupt_ns + cost.bpf_ns - _off_cpu_ns(measurement) + cold_ns
+    kernel_ns = cost.interrupt_ns + cost.bpf_ns - off_cpu_ns(measurement) + cold_ns
     stacks_left = ledger.recorded * ratio / measurement.stacks if measurement.stacks else ratio
     spent_ns = kernel_ns * ratio + cost.agent_work_ns * min(max(stacks_left, ratio), 1)
     peak = MARGIN * max(1.0, measurement.peak_ratio)
@@ -56,5 +56,5 @@ def costs_at(measurement: agent_pb2.Measurement, measured_hz: int, rate_hz: int)
     )
 
 
-def _off_cpu_ns(measurement: agent_pb2.Measurement) -> int:
+def off_cpu_ns(measurement: agent_pb2.Measurement) -> int:
     return measurement.off_cpu.hook_ns + measurement.off_cpu.stacks_ns

@@ -15,7 +15,7 @@ from fleetprof.verdict.figures import ledger_of
 class Idle(Enum):
     """Why targets that exist gave no samples, in words without figures: those would keep moving."""
 
-    OFF_CPU = (
+    NOT_ON_CPU = (
         "No samples: the targets exist, but no tick found them on a CPU. "
         "If they are waiting, an OffCPU profile would show for what: add it to spec.profiles."
     )
@@ -30,7 +30,7 @@ class Idle(Enum):
 
 
 def in_words(idle: Idle, caps: Caps | None = None) -> str:
-    if idle is Idle.OFF_CPU and caps and "OffCPU" not in caps.profiles:
+    if idle is Idle.NOT_ON_CPU and caps and "OffCPU" not in caps.profiles:
         return f"{idle.value.rpartition(': ')[0]}: {ASK} let tenants take one."
     return idle.value
 
@@ -38,13 +38,13 @@ def in_words(idle: Idle, caps: Caps | None = None) -> str:
 def idleness(ledger: Ledger) -> Idle | None:
     if ledger.recorded:
         return None
-    return Idle.ALL_LOST if ledger.dropped else Idle.OFF_CPU
+    return Idle.ALL_LOST if ledger.dropped else Idle.NOT_ON_CPU
 
 
 def idleness_of(measurement: agent_pb2.Measurement, ledger: Ledger) -> Idle | None:
     """`ledger` is the measurement's. A block that began long ago fills a profile all the same."""
     idle = idleness(ledger)
-    if idle is Idle.OFF_CPU and measurement.HasField("off_cpu"):
+    if idle is Idle.NOT_ON_CPU and measurement.HasField("off_cpu"):
         return None if measurement.off_cpu.blocked_ns else Idle.NO_BLOCKS
     return idle
 
@@ -62,7 +62,7 @@ def why_empty(
     if report.state not in (State.PROFILING, State.NO_TARGETS):
         return ""
     idle = idleness_of(report.measurement, ledger_of(report.measurement))
-    is_idle = idle in (Idle.OFF_CPU, Idle.NO_BLOCKS)
+    is_idle = idle in (Idle.NOT_ON_CPU, Idle.NO_BLOCKS)
     if is_idle and report.state == State.NO_TARGETS and not had_targets:
         return f"No samples: there are no targets, since nothing matches {describe_target(spec)}."
     return in_words(idle, caps) if idle and report.HasField("measurement") else ""

@@ -9,7 +9,7 @@ from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State, in_force
 from fleetprof.api.status import NodeEntry
 from fleetprof.api.units import format_percent
-from fleetprof.verdict import blocks, cost, exports, remedies, restraint
+from fleetprof.verdict import cost, exports, remedies, throttling
 from fleetprof.verdict.conditions import (
     EXPORT_FAILED,
     MEASUREMENT_STALE,
@@ -28,14 +28,13 @@ from fleetprof.verdict.conditions import (
 from fleetprof.verdict.figures import (
     FRESH_INTERVALS,
     Limits,
-    block_ledger_of,
     cpu_tax,
     ledger_of,
     microcores_of,
-    samples_of,
     target_slowdown,
 )
 from fleetprof.verdict.idle import why_empty
+from fleetprof.verdict.kinds import kinds_of
 from fleetprof.verdict.quality import quality_of
 
 _MAX_NOTICES = 4
@@ -88,10 +87,10 @@ def node_entry(
             target_slowdown=None if slowdown is None else format_percent(slowdown),
             microcores=microcores_of(measurement),
             drop_rate=format_percent(ledger_of(measurement).drop_rate),
-            samples=samples_of(measurement) if spec.takes_on_cpu else None,
-            off_cpu=blocks.off_cpu_of(report),
             quality=quality_of(measurement),
         )
+        for kind in kinds_of(spec):
+            entry |= kind.status_fields(report)
         verdicts[OVER_BUDGET] = cost.over_budget(node_name, spec, report, caps)
         verdicts[SAMPLES_DROPPED] = _samples_dropped(node_name, spec, report, host.map_bytes, caps)
         if (
@@ -101,12 +100,12 @@ def node_entry(
         ):
             verdicts[READY] = verdicts[READY]._replace(message=f"{verdicts[READY].message} {why}")
 
-    verdicts[THROTTLED] = restraint.throttled(node_name, spec, report, age_s, host.max_tax, caps)
+    verdicts[THROTTLED] = throttling.throttled(node_name, spec, report, age_s, host.max_tax, caps)
     if report is not None and verdicts[THROTTLED].reason == State.BUDGET_SUSPENDED:
         breach = report.restraint.suspended_for
         verdicts[OVER_BUDGET] = cost.suspended_over_budget(node_name, spec, breach, caps)
     if report is not None and report.HasField("export"):
-        is_current = restraint.is_current(limits, report, age_s)
+        is_current = throttling.is_current(limits, report, age_s)
         verdicts[EXPORT_FAILED] = exports.export_failed(node_name, report.export, is_current)
 
     conditions = stamp(verdicts, generation, now, previous.conditions if previous else ())
@@ -132,10 +131,7 @@ def activity(spec: PolicySpec, state: str, where: str, frequency_hz: int, stack_
 
 
 def manner(spec: PolicySpec, frequency_hz: int) -> str:
-    words = [f"at {frequency_hz} Hz"] if spec.takes_on_cpu else []
-    if spec.takes_off_cpu:
-        words.append(f"for blocks of {spec.off_cpu.min_block} or more")
-    return " and ".join(words)
+    return " and ".join(kind.setting(spec, frequency_hz) for kind in kinds_of(spec))
 
 
 def notices_of(report: agent_pb2.PolicyReport) -> str:
@@ -187,20 +183,20 @@ def _samples_dropped(
     node: str, spec: PolicySpec, report: agent_pb2.PolicyReport, map_bytes: int, caps: Caps | None
 ) -> Verdict:
     budget = spec.budget.max_drop_rate
-    ledger = ledger_of(report.measurement)
+    ledger, kinds = ledger_of(report.measurement), kinds_of(spec)
+    nouns = " and ".join(kind.NOUN for kind in kinds)
     figure = (
         f"Drop rate on {node} is {beside(ledger.drop_rate, spec.budget.max_drop_rate_share)} "
-        f"({ledger.dropped} of {ledger.recorded + ledger.dropped} {blocks.counted_things(spec)})"
+        f"({ledger.dropped} of {ledger.recorded + ledger.dropped} {nouns})"
     )
     if not Limits.of(spec).dropping(ledger.drop_rate):
         return Verdict("False", WITHIN_BUDGET, f"{figure}, within the budget of {budget}.")
     if remedies.drop_cause(ledger) == "Unwritten":
         causes = (each.message for each in report.notices if each.reason == "ProfileNotWritten")
         remedy = next(causes, "The disk takes profiles again.")
-    elif not spec.takes_on_cpu or 2 * block_ledger_of(report.measurement).dropped > ledger.dropped:
-        remedy = blocks.drop_remedy(spec, report, caps)
     else:
-        remedy = remedies.drop_remedy(spec, report, ledger, map_bytes, caps)
+        worst = max(kinds, key=lambda kind: kind.ledger(report.measurement).dropped)
+        remedy = worst.drop_remedy(spec, report, map_bytes, caps)
     return Verdict(
         "True",
         remedies.drop_cause(ledger),

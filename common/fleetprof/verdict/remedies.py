@@ -1,4 +1,9 @@
-"""Why a node drops samples, and the settings that would stop it, each with its value."""
+"""Why a node drops samples, and the settings that would stop it, each with its value.
+
+Only remedies that apply are offered. A larger maxStacks is enough for every dropped sample to have
+been a new stack, and a larger bufferPages for all that the worst CPU lost. A lower rate, a shorter
+interval and a narrower target are in proportion to the load that did fit.
+"""
 
 import math
 
@@ -23,7 +28,7 @@ def highest_rate_up_to(limit_hz: float, caps: Caps | None = None) -> int | None:
 
 
 def measured_rate(spec: PolicySpec, report: agent_pb2.PolicyReport) -> int:
-    """An older agent names only the rate in force, which it never changes within a measurement."""
+    """A measurement of no samples may name none."""
     return report.measurement.frequency_hz or report.frequency_hz or spec.sampling.frequency_hz
 
 
@@ -63,11 +68,11 @@ def drop_remedy(
         see = f"{ASK} see" if caps else "see"
         return f"No setting of the policy will help: {see} LedgerImbalance in the node's status."
     fitting = 1 - ledger.drop_rate  # The share of the load that there is room for.
-    news = ""
+    context = ""
     remedies: list[str] = []
     if cause == "MapFull" and not streamed:
         fitting = _share_of_stacks_held(spec, report, ledger)
-        news, remedies = _more_stacks(spec, report, ledger, map_bytes, caps)
+        context, remedies = _more_stacks(spec, report, ledger, map_bytes, caps)
         # With autoGrow the agent reads early already.
         interval_s = math.floor(spec.collection.interval_s * fitting)
         shortest_s = parse_duration(caps.min_interval) if caps else 1
@@ -77,7 +82,7 @@ def drop_remedy(
         if streamed:
             worst = max(report.measurement.cpus, key=lambda cpu: cpu.buffer_full)
             fitting = min(fitting, worst.recorded / (worst.recorded + worst.buffer_full))
-            news, remedies = _more_pages(spec, report, worst.buffer_full, map_bytes)
+            context, remedies = _more_pages(spec, report, worst.buffer_full, map_bytes)
         # Half of a depth that few stacks reach would save nothing.
         depth = min(report.stack_depth or spec.sampling.stack_depth, 64)
         if depth > 1:
@@ -94,7 +99,7 @@ def drop_remedy(
         remedies.append(f"narrow the target{extent}")
     check = f"{ASK} check" if caps else "check"
     words = ", or ".join(remedies) or f"{check} the node's kernel.perf_event_max_sample_rate"
-    return f"{news}{words[0].upper()}{words[1:]}."
+    return f"{context}{words[0].upper()}{words[1:]}."
 
 
 def _share_of_stacks_held(
@@ -126,7 +131,7 @@ def _more_stacks(
         if asked < caps.max_stacks:
             return "", [f"raise collection.maxStacks to {min(needed, caps.max_stacks)}"]
         return "", [raise_cap("collection.maxStacks", caps.max_stacks)]
-    return _more_room(spec, report, "maxStacks", (asked, held, needed), map_bytes)
+    return _enlarge(spec, report, "maxStacks", (asked, held, needed), map_bytes)
 
 
 def _more_pages(
@@ -137,10 +142,10 @@ def _more_pages(
     held = report.buffer_pages or asked
     samples = min(held * _SAMPLES_PER_PAGE + lost, _ticks_per_interval(spec, report))
     needed = _larger(held, math.ceil(samples / _SAMPLES_PER_PAGE), MAX_BUFFER_PAGES)
-    return _more_room(spec, report, "bufferPages", (asked, held, needed), map_bytes)
+    return _enlarge(spec, report, "bufferPages", (asked, held, needed), map_bytes)
 
 
-def _more_room(
+def _enlarge(
     spec: PolicySpec,
     report: agent_pb2.PolicyReport,
     field: str,
@@ -149,22 +154,22 @@ def _more_room(
 ) -> tuple[str, list[str]]:
     """What the agent has done about the size, and what is left for the reader to do."""
     asked, held, needed = sizes
-    news, remedies = "", []
+    context, remedies = "", []
     if needed > held:
         raise_field = f"collection.{field} to {needed}"
         if report.cannot_grow or held < asked:
-            news = f"The node's ceiling on map memory holds {field} at {held}. "
+            context = f"The node's ceiling on map memory holds {field} at {held}. "
             # As if all of the node's map memory were this policy's, so it is never too little.
             mebibytes = math.ceil(map_bytes * needed / held / 2**20)
             words = f"raise the agent's --max-map-memory{f' to {mebibytes}Mi' if mebibytes else ''}"
             enough = spec.collection.auto_grow or needed <= asked
             remedies.append(words if enough else f"{words} and {raise_field}")
         else:
-            news = f"autoGrow has raised {field} to {held}. " if held > asked else ""
+            context = f"autoGrow has raised {field} to {held}. " if held > asked else ""
             remedies.append(f"raise {raise_field}")
     if not spec.collection.auto_grow and held >= asked:
         remedies.append("set collection.autoGrow to true")
-    return news, remedies
+    return context, remedies
 
 
 def _ticks_per_interval(spec: PolicySpec, report: agent_pb2.PolicyReport) -> int:

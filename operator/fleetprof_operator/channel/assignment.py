@@ -45,7 +45,7 @@ def assignment_for(fleet: Fleet, node: str, now: datetime) -> agent_pb2.Assignme
     return assignment
 
 
-def identity(assignment: agent_pb2.Assignment) -> bytes:
+def fingerprint(assignment: agent_pb2.Assignment) -> bytes:
     """What tells two assignments apart. The time that remains differs between any two."""
     parts = [(each.uid, each.generation, *each.selected_namespaces) for each in assignment.policies]
     return hashlib.sha256(repr((parts, assignment.fewer_reports)).encode()).digest()

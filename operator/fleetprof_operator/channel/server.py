@@ -18,13 +18,13 @@ from fleetprof.daemon.address import Address
 from fleetprof.daemon.bucket import Bucket
 from fleetprof.daemon.probes import listen
 from fleetprof.errors import FleetprofError
-from fleetprof_operator.channel.assignment import assignment_for, identity
+from fleetprof_operator.channel.admission import Admission, Identity
+from fleetprof_operator.channel.assignment import assignment_for, fingerprint
 from fleetprof_operator.channel.bounds import MAX_WORD, bounded, clip
-from fleetprof_operator.channel.gate import Gate, Pass
 from fleetprof_operator.channel.refusals import Reason, RefusalError, RefusalLog
 from fleetprof_operator.channel.tokens import Tokens
-from fleetprof_operator.channel.transit import Transit
-from fleetprof_operator.channel.uploads import CALLS_PER_CONNECTION, Line, Uploads
+from fleetprof_operator.channel.transit import SendClock
+from fleetprof_operator.channel.uploads import CALLS_PER_CONNECTION, AgentStream, Uploads
 from fleetprof_operator.kube.election import Leader
 from fleetprof_operator.metrics import Metrics
 from fleetprof_operator.state.fleet import Fleet
@@ -55,10 +55,10 @@ class _Stream:
     version: str
     connected_s: float
     fleet: Fleet
-    held: Pass
-    transit: Transit = field(default_factory=Transit)
+    identity: Identity
+    send_clock: SendClock = field(default_factory=SendClock)
     wake: asyncio.Event = field(default_factory=asyncio.Event)
-    ousted: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    ended: asyncio.Future[None] = field(default_factory=asyncio.Future)
     writing: asyncio.Future[None] | None = None
 
 
@@ -73,11 +73,11 @@ class ControlServer:
         """Without a fleet, it starts as a standby."""
         self._metrics = metrics
         self._security = security
-        self._gate = Gate(security.tokens if security else None)
+        self._admission = Admission(security.tokens if security else None)
         self._refusals = RefusalLog(metrics)
-        self.uploads = Uploads(self._gate, self._refusals)
+        self.uploads = Uploads(self._admission, self._refusals)
         self._streams: dict[str, _Stream] = {}
-        self._turnstile = asyncio.Semaphore(_MESSAGES_A_TURN)
+        self._decoding_slots = asyncio.Semaphore(_MESSAGES_A_TURN)
         metrics.agents.set_function(lambda: len(self._streams))
         if fleet is not None:
             self.lead(fleet)
@@ -88,7 +88,7 @@ class ControlServer:
         self._server = grpc.aio.server(
             handlers=[grpc.method_handlers_generic_handler(protocol.SERVICE, methods)],
             options=[
-                *(_bounds_on_strangers(security.max_connections) if security else ()),
+                *(_bounds_before_admission(security.max_connections) if security else ()),
                 ("grpc.so_reuseport", 0),  # Or a second operator would quietly share the port.
                 ("grpc.max_receive_message_length", protocol.MAX_MESSAGE_BYTES),
                 ("grpc.max_send_message_length", protocol.MAX_MESSAGE_BYTES),
@@ -127,13 +127,13 @@ class ControlServer:
 
     def lead(self, fleet: Fleet) -> None:
         fleet.listeners.append(self._wake)
-        self._gate.turn(fleet)
+        self._admission.set_leader(fleet)
 
     def stand_by(self, leader: Leader | None) -> None:
         """End every stream, and turn agents away."""
-        self._gate.turn(None, leader)
+        self._admission.set_leader(None, leader)
         while self._streams:
-            self._streams.popitem()[1].ousted.set_result(None)
+            self._streams.popitem()[1].ended.set_result(None)
 
     def _wake(self, nodes: Iterable[str]) -> None:
         for node in nodes:
@@ -146,10 +146,10 @@ class ControlServer:
     async def _connect(self, _requests: object, context: Context) -> None:
         peer = context.peer()
         try:
-            with self._gate.waiting_room():
-                held = await self._gate.admit(peer, context.invocation_metadata() or ())
+            with self._admission.count_waiting():
+                identity = await self._admission.admit(peer, context.invocation_metadata() or ())
                 await context.send_initial_metadata([(protocol.ADMITTED_KEY, "true")])
-                stream = await self._greet(context, held)
+                stream = await self._read_hello(context, identity)
             replaced = await self._serve(stream, context)
         except RefusalError as refusal:
             self._refusals.add(refusal, peer)
@@ -166,7 +166,7 @@ class ControlServer:
             context.set_code(grpc.StatusCode.ABORTED)
             context.set_details("another agent has connected for this node")
 
-    async def _greet(self, context: Context, held: Pass) -> _Stream:
+    async def _read_hello(self, context: Context, identity: Identity) -> _Stream:
         try:
             async with asyncio.timeout(_HELLO_TIMEOUT_S):
                 data = await context.read()
@@ -179,12 +179,12 @@ class ControlServer:
         if len(node) > OBJECT_NAME.max_length or not re.fullmatch(OBJECT_NAME.pattern, node):
             shown = clip(node, MAX_WORD)
             raise RefusalError(Reason.PROTOCOL, f"{shown!a} is not the name of a node")
-        if held.node not in (None, node):
+        if identity.node not in (None, node):
             raise RefusalError(
-                Reason.WRONG_NODE, f"the token is for the node {held.node}, not {node}"
+                Reason.WRONG_NODE, f"the token is for the node {identity.node}, not {node}"
             )
-        stream = _Stream(node, version, time.monotonic(), self._gate.leading(), held)
-        stream.transit.date(message.sent_s, stream.connected_s)
+        stream = _Stream(node, version, time.monotonic(), self._admission.leading(), identity)
+        stream.send_clock.sent_at(message.sent_s, stream.connected_s)
         return stream
 
     async def _serve(self, stream: _Stream, context: Context) -> bool:
@@ -192,21 +192,23 @@ class ControlServer:
         node, fleet = stream.node, stream.fleet
         if earlier := self._streams.get(node):
             logger.warning("a second stream replaces the first", extra={"node": node})
-            earlier.ousted.set_result(None)
+            earlier.ended.set_result(None)
         self._streams[node] = stream
         logger.info("agent connected", extra={"node": node, "version": stream.version})
         if fleet.synced_s is not None and node not in fleet.nodes:
             logger.warning("no Node has this agent's name; it gets no policy", extra={"node": node})
-        line = self.uploads.open(node, stream.held, stream.wake)
+        fetching = self.uploads.open(node, stream.identity, stream.wake)
         tasks = [
             asyncio.create_task(self._receive(stream, context)),
-            asyncio.create_task(self._send(stream, line, context)),
-            asyncio.create_task(self._gate.recheck(stream.held, lambda: len(fleet.agent_nodes))),
+            asyncio.create_task(self._send(stream, fetching, context)),
+            asyncio.create_task(
+                self._admission.recheck(stream.identity, lambda: len(fleet.agent_nodes))
+            ),
         ]
         refusal = None
         try:
             done, _ = await asyncio.wait(
-                [*tasks, stream.ousted], return_when=asyncio.FIRST_COMPLETED
+                [*tasks, stream.ended], return_when=asyncio.FIRST_COMPLETED
             )
             for error in [task.exception() for task in done]:
                 if isinstance(error, RefusalError):
@@ -216,7 +218,7 @@ class ControlServer:
         finally:
             for task in tasks:
                 task.cancel()
-            self.uploads.close(line)
+            self.uploads.close(fetching)
             self._forget(stream, counted=refusal is not None)
         # Ending the call with a write under way keeps gRPC from sending the status.
         if stream.writing:
@@ -224,12 +226,12 @@ class ControlServer:
             stream.writing.cancel()
         if refusal:
             raise refusal
-        self._gate.leading()
-        return stream.ousted.done()
+        self._admission.leading()
+        return stream.ended.done()
 
     def _forget(self, stream: _Stream, counted: bool) -> None:
-        if stream.ousted.done():
-            cause = "replaced" if stream.fleet is self._gate.fleet else "standby"
+        if stream.ended.done():
+            cause = "replaced" if stream.fleet is self._admission.fleet else "standby"
         else:
             cause = "closed"
             del self._streams[stream.node]
@@ -244,9 +246,9 @@ class ControlServer:
         volume = Bucket(_BYTES_PER_S, protocol.MAX_MESSAGE_BYTES)
         while isinstance(data := await context.read(), bytes):
             now_s, size = time.monotonic(), len(data)
-            async with self._turnstile:
+            async with self._decoding_slots:
                 await asyncio.sleep(0)
-                if stream.ousted.done():
+                if stream.ended.done():
                     return
                 self._take(stream, _decode(data), now_s)
             del data  # What a stream holds while it waits is held for every node.
@@ -257,27 +259,27 @@ class ControlServer:
     def _take(self, stream: _Stream, message: agent_pb2.AgentMessage, now_s: float) -> None:
         if message.HasField("report"):
             self._metrics.reports.inc()
-            report, at_s = bounded(message.report), stream.transit.date(message.sent_s, now_s)
+            report, at_s = bounded(message.report), stream.send_clock.sent_at(message.sent_s, now_s)
             stream.fleet.put_report(stream.node, stream.version, stream.connected_s, report, at_s)
         elif message.HasField("token"):  # Anything else is from a later release.
             if not re.fullmatch(protocol.TOKEN_PATTERN, message.token):
                 raise RefusalError(Reason.INVALID_TOKEN, "what was sent is not a token")
-            stream.held.token = message.token
+            stream.identity.token = message.token
 
-    async def _send(self, stream: _Stream, line: Line, context: Context) -> None:
+    async def _send(self, stream: _Stream, fetching: AgentStream, context: Context) -> None:
         """Only the newest assignment is ever sent, so a slow agent has no queue to work off."""
         sent = None
-        while not stream.ousted.done():
+        while not stream.ended.done():
             stream.wake.clear()
             sent = await self._assign(stream, sent, context)
-            while order := line.next_order():
-                await _write(stream, agent_pb2.OperatorMessage(fetch=order), context)
+            while query := fetching.next_query():
+                await _write(stream, agent_pb2.OperatorMessage(fetch=query), context)
             await stream.wake.wait()
 
     async def _assign(self, stream: _Stream, sent: bytes | None, context: Context) -> bytes | None:
-        """Return the identity of the last assignment that was sent."""
+        """Return the fingerprint of the last assignment that was sent."""
         assignment = assignment_for(stream.fleet, stream.node, datetime.now(UTC))
-        if assignment is None or (latest := identity(assignment)) == sent:
+        if assignment is None or (latest := fingerprint(assignment)) == sent:
             return sent
         await _write(stream, agent_pb2.OperatorMessage(assignment=assignment), context)
         self._metrics.assignments.inc()
@@ -290,7 +292,7 @@ async def _write(stream: _Stream, message: agent_pb2.OperatorMessage, context: C
     stream.writing = None
 
 
-def _bounds_on_strangers(max_connections: int) -> list[tuple[str, int]]:
+def _bounds_before_admission(max_connections: int) -> list[tuple[str, int]]:
     return [
         ("grpc.max_allowed_incoming_connections", max_connections),
         ("grpc.server_handshake_timeout_ms", 15_000),

@@ -32,35 +32,35 @@ _PATH = "/apis/authentication.k8s.io/v1/tokenreviews"
 _NODE_NAME = "authentication.kubernetes.io/node-name"
 
 
-class Verdict(NamedTuple):
+class Review(NamedTuple):
     """A node, or the arguments of a refusal."""
 
     node: str = ""
     refusal: tuple[Reason, str, str] | None = None
 
 
-def judge(status: dict[str, Any], user: str, audience: str) -> Verdict:
+def judge(status: dict[str, Any], user: str, audience: str) -> Review:
     """Read a TokenReview's status."""
     wrong_audience = f"the token is not for the audience {audience}"
     if status.get("authenticated") is not True:
         error = clip(str(status.get("error", "")), MAX_MESSAGE)
         if "audiences" in error:
-            return Verdict(refusal=(Reason.WRONG_AUDIENCE, wrong_audience, error))
+            return Review(refusal=(Reason.WRONG_AUDIENCE, wrong_audience, error))
         message = "the API server does not accept the token"
-        return Verdict(refusal=(Reason.INVALID_TOKEN, message, error))
+        return Review(refusal=(Reason.INVALID_TOKEN, message, error))
     found = status.get("user") or {}
     name = clip(str(found.get("username", "")), MAX_MESSAGE)
     # An authenticator that knows nothing of audiences passes any token of its own.
     if audience not in (status.get("audiences") or ()):
-        return Verdict(refusal=(Reason.WRONG_AUDIENCE, wrong_audience, name))
+        return Review(refusal=(Reason.WRONG_AUDIENCE, wrong_audience, name))
     if found.get("username") != user:
         message = f"the token is of {name}, which is not the agents' ServiceAccount"
-        return Verdict(refusal=(Reason.WRONG_ACCOUNT, message, f"expected {user}"))
+        return Review(refusal=(Reason.WRONG_ACCOUNT, message, f"expected {user}"))
     nodes = (found.get("extra") or {}).get(_NODE_NAME) or []
     if len(nodes) != 1 or not nodes[0]:
         message = "the token names no node: it must be projected into a pod, on Kubernetes 1.30+"
-        return Verdict(refusal=(Reason.NO_NODE, message, ""))
-    return Verdict(nodes[0])
+        return Review(refusal=(Reason.NO_NODE, message, ""))
+    return Review(nodes[0])
 
 
 class Tokens:
@@ -73,7 +73,7 @@ class Tokens:
         self._remember_s = min(_REMEMBER_S, options.recheck_s / 2)
         self._slots = asyncio.Semaphore(_CONCURRENT_REVIEWS)
         self._pace = Bucket(REVIEWS_PER_S, REVIEWS_PER_S)
-        self._verdicts: OrderedDict[bytes, tuple[float, Verdict]] = OrderedDict()
+        self._reviews: OrderedDict[bytes, tuple[float, Review]] = OrderedDict()
         self._failures = Buckets(_FAILURES_PER_S, FAILURES_AT_ONCE, _MAX_REMEMBERED)
 
     def recheck_after_s(self, nodes: int) -> float:
@@ -87,23 +87,23 @@ class Tokens:
         if not re.fullmatch(TOKEN_PATTERN, token):
             raise RefusalError(Reason.INVALID_TOKEN, "what was sent is not a token")
         key = hashlib.sha256(token.encode()).digest()
-        verdict = self._known(key, source)
-        if verdict is None:
+        review = self._known(key, source)
+        if review is None:
             async with self._slots:
-                verdict = self._known(key, source) or await self._review(token, key, source)
-        if verdict.refusal:
-            raise RefusalError(*verdict.refusal)
-        return verdict.node
+                review = self._known(key, source) or await self._review(token, key, source)
+        if review.refusal:
+            raise RefusalError(*review.refusal)
+        return review.node
 
-    def _known(self, key: bytes, source: str | None) -> Verdict | None:
+    def _known(self, key: bytes, source: str | None) -> Review | None:
         now_s = time.monotonic()
-        if (kept := self._verdicts.get(key)) and now_s < kept[0] + self._remember_s:
+        if (kept := self._reviews.get(key)) and now_s < kept[0] + self._remember_s:
             return kept[1]
         if source and not self._failures[source].has(now_s):
-            return Verdict(refusal=(Reason.OVERLOADED, "too many bad tokens from this address", ""))
+            return Review(refusal=(Reason.OVERLOADED, "too many bad tokens from this address", ""))
         return None
 
-    async def _review(self, token: str, key: bytes, source: str | None) -> Verdict:
+    async def _review(self, token: str, key: bytes, source: str | None) -> Review:
         # The address pays for a review that it hangs up on too, or that would be a free flood.
         failed = True
         try:
@@ -117,18 +117,18 @@ class Tokens:
             answer = await self._kube.request("POST", _PATH, body)
             status = answer.get("status") or {}
             status["error"] = str(status.get("error", "")).replace(token, "[token]")
-            verdict = judge(status, self._user, self._audience)
-            failed = verdict.refusal is not None
+            review = judge(status, self._user, self._audience)
+            failed = review.refusal is not None
         except ApiError as error:
             failed = False
             message = "the operator cannot have the token reviewed: see its log"
             detail = str(error).replace(token, "[token]")
-            return Verdict(refusal=(Reason.REVIEW_FAILED, message, detail))
+            return Review(refusal=(Reason.REVIEW_FAILED, message, detail))
         finally:
             if failed and source is not None:
                 self._failures[source].borrow(1, time.monotonic())
-        self._verdicts.pop(key, None)
-        self._verdicts[key] = time.monotonic(), verdict
-        if len(self._verdicts) > _MAX_REMEMBERED:
-            self._verdicts.popitem(last=False)
-        return verdict
+        self._reviews.pop(key, None)
+        self._reviews[key] = time.monotonic(), review
+        if len(self._reviews) > _MAX_REMEMBERED:
+            self._reviews.popitem(last=False)
+        return review

@@ -11,7 +11,7 @@ _MEMORY_S = 60.0
 """Longer than a stream outlives a partition. Clocks drift, and a paused machine's stands still."""
 
 
-class Transit:
+class SendClock:
     """For one stream."""
 
     __slots__ = ("_earlier_s", "_least_s", "_since_s")
@@ -20,7 +20,7 @@ class Transit:
         self._least_s = self._earlier_s = math.inf
         self._since_s = -math.inf
 
-    def date(self, sent_s: float, now_s: float) -> float:
+    def sent_at(self, sent_s: float, now_s: float) -> float:
         """`sent_s` is by the agent's clock, or zero where the message has none."""
         if not sent_s or not math.isfinite(sent_s):
             return now_s

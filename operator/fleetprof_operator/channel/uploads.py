@@ -1,4 +1,4 @@
-"""Orders a query down an agent's stream, and takes the Upload call that answers it.
+"""Sends a query down an agent's stream, and takes the Upload call that answers it.
 
 The handler only checks who calls. The fetch that asked then reads the call itself, as fast as its
 own reader takes the bytes, so gRPC's flow control holds the agent back and nothing piles up here.
@@ -20,7 +20,7 @@ from google.protobuf.message import DecodeError
 from fleetprof.api import protocol
 from fleetprof.api.agent_pb2 import Fetch, UploadEnd, UploadPart, UploadReceipt
 from fleetprof.api.reply import Absence
-from fleetprof_operator.channel.gate import Gate, Pass
+from fleetprof_operator.channel.admission import Admission, Identity
 from fleetprof_operator.channel.refusals import Reason, RefusalError, RefusalLog
 
 START_TIMEOUT_S = 15.0
@@ -47,8 +47,8 @@ class AbsentError(Exception):
 
 
 @dataclass(eq=False)
-class _Ask:
-    line: "Line"
+class _PendingQuery:
+    stream: "AgentStream"
     query: Fetch
     origin_s: float
     """The moment that the query's ages count back from."""
@@ -58,19 +58,19 @@ class _Ask:
     is_whole: bool = False
 
 
-class Line:
+class AgentStream:
     """One agent's stream, as fetches see it."""
 
-    def __init__(self, node: str, held: Pass, wake: asyncio.Event) -> None:
+    def __init__(self, node: str, identity: Identity, wake: asyncio.Event) -> None:
         self.node = node
-        self.held = held
+        self.identity = identity
         self.wake = wake
         self.is_open = True
-        self.unsent: deque[_Ask] = deque()
+        self.unsent: deque[_PendingQuery] = deque()
         self.turns = {confined: asyncio.Lock() for confined in (False, True)}
         """Tenants share one turn, so that none can keep a node from an administrator."""
 
-    def next_order(self) -> Fetch | None:
+    def next_query(self) -> Fetch | None:
         """To be sent at once, since its ages are of this moment."""
         if not self.unsent:
             return None
@@ -85,34 +85,34 @@ class Line:
 
 
 class Uploads:
-    def __init__(self, gate: Gate, refusals: RefusalLog) -> None:
-        self.lines: dict[str, Line] = {}
-        self.gate = gate
+    def __init__(self, admission: Admission, refusals: RefusalLog) -> None:
+        self.streams: dict[str, AgentStream] = {}
+        self.admission = admission
         self._refusals = refusals
-        self._asks: dict[str, _Ask] = {}
+        self._asks: dict[str, _PendingQuery] = {}
         self.handler: Any = grpc.stream_unary_rpc_method_handler(
             self._upload, response_serializer=UploadReceipt.SerializeToString
         )
 
-    def open(self, node: str, held: Pass, wake: asyncio.Event) -> Line:
-        line = self.lines[node] = Line(node, held, wake)
-        return line
+    def open(self, node: str, identity: Identity, wake: asyncio.Event) -> AgentStream:
+        stream = self.streams[node] = AgentStream(node, identity, wake)
+        return stream
 
-    def close(self, line: Line) -> None:
-        line.is_open = False
-        if self.lines.get(line.node) is line:
-            del self.lines[line.node]
+    def close(self, stream: AgentStream) -> None:
+        stream.is_open = False
+        if self.streams.get(stream.node) is stream:
+            del self.streams[stream.node]
         for ask in self._asks.values():
-            if ask.line is line and not ask.call.done():
+            if ask.stream is stream and not ask.call.done():
                 ask.call.set_result(None)
 
-    async def ask(self, line: Line, query: Fetch, origin_s: float, take: Take) -> Answered:
+    async def ask(self, stream: AgentStream, query: Fetch, origin_s: float, take: Take) -> Answered:
         """Give each chunk of the node's answer to `take`. Raises AbsentError."""
-        async with line.turns[bool(query.confined_to)]:
-            with self._ordered(line, query, origin_s) as ask:
+        async with stream.turns[bool(query.confined_to)]:
+            with self._queued(stream, query, origin_s) as ask:
                 try:
                     async with asyncio.timeout(START_TIMEOUT_S) as limit:
-                        if not line.is_open or (call := await ask.call) is None:
+                        if not stream.is_open or (call := await ask.call) is None:
                             raise AbsentError(Absence.BROKEN, "its agent went away")
                         limit.reschedule(asyncio.get_running_loop().time() + _END_TIMEOUT_S)
                         end = await _read_answer(call, take)
@@ -123,25 +123,27 @@ class Uploads:
                 return Answered(end, ask.origin_s)
 
     @contextlib.contextmanager
-    def _ordered(self, line: Line, query: Fetch, origin_s: float) -> Iterator[_Ask]:
+    def _queued(
+        self, stream: AgentStream, query: Fetch, origin_s: float
+    ) -> Iterator[_PendingQuery]:
         key = secrets.token_hex(16)
-        ask = self._asks[key] = _Ask(line, Fetch(), origin_s)
+        ask = self._asks[key] = _PendingQuery(stream, Fetch(), origin_s)
         ask.query.CopyFrom(query)
         ask.query.id = key
-        line.unsent.append(ask)
-        line.wake.set()
+        stream.unsent.append(ask)
+        stream.wake.set()
         try:
             yield ask
         finally:
             ask.over.set()
             del self._asks[key]
             with contextlib.suppress(ValueError):
-                line.unsent.remove(ask)
+                stream.unsent.remove(ask)
 
     async def _upload(self, _requests: object, context: Context) -> UploadReceipt:
         peer = context.peer()
         try:
-            with self.gate.waiting_room():
+            with self.admission.count_waiting():
                 ask = await self._match(context, await self._node_of(peer, context))
         except RefusalError as refusal:
             self._refusals.add(refusal, peer)
@@ -162,11 +164,11 @@ class Uploads:
         header = next((str(value) for key, value in metadata if key == protocol.TOKEN_KEY), "")
         token = header.removeprefix("Bearer ").encode()
         for ask in self._asks.values():
-            if token and hmac.compare_digest(token, ask.line.held.token.encode()):
-                return ask.line.held.node
-        return (await self.gate.admit(peer, metadata)).node
+            if token and hmac.compare_digest(token, ask.stream.identity.token.encode()):
+                return ask.stream.identity.node
+        return (await self.admission.admit(peer, metadata)).node
 
-    async def _match(self, context: Context, proven: str | None) -> _Ask | None:
+    async def _match(self, context: Context, proven: str | None) -> _PendingQuery | None:
         """None for an upload that comes too late, which is no fault of the agent's."""
         try:
             async with asyncio.timeout(START_TIMEOUT_S):
@@ -177,7 +179,7 @@ class Uploads:
             raise RefusalError(Reason.PROTOCOL, "an upload must begin with its start")
         if (ask := self._asks.get(part.start.id)) is None:
             return None
-        if part.start.node != ask.line.node or proven not in (None, ask.line.node):
+        if part.start.node != ask.stream.node or proven not in (None, ask.stream.node):
             message = "the upload answers a query that was sent to another node"
             raise RefusalError(Reason.WRONG_NODE, message, f"the token is for {proven}")
         return None if ask.call.done() else ask

@@ -88,7 +88,7 @@ class Audit:
         logger.info("fetch ended", extra=who | {"outcome": outcome} | figures)
 
     def refused(self, who: Fields, denial: DeniedError) -> None:
-        """Only strangers' lines are rationed, so a flood can't hide what a user did."""
+        """Only anonymous lines are rationed, so a flood can't hide what a user did."""
         reason = denial.reason
         self._refusals.labels(reason).inc()
         fields = who | {"reason": reason, "error": str(denial)}

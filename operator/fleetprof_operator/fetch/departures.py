@@ -35,7 +35,7 @@ class Departure(NamedTuple):
     """None where an earlier leader saw it."""
 
 
-class _Stay(NamedTuple):
+class _Present(NamedTuple):
     since: float
     node: Node | None
 
@@ -47,13 +47,13 @@ class Departures:
         self.left: dict[str, Departure] = {}
         """A node that is back stays in it, as it may have come back without its samples."""
         self.changes = 0
-        self._present: dict[str, _Stay] = {}
+        self._present: dict[str, _Present] = {}
 
     def look(self, fleet: Fleet, now: float) -> None:
         before, self._present = self._present, {}
         for name, node in fleet.nodes.items():
             if node.fit is Fit.RUNS or (node.fit is Fit.STAYS and name in fleet.agents):
-                self._present[name] = _Stay(before[name].since if name in before else now, node)
+                self._present[name] = _Present(before[name].since if name in before else now, node)
         for name, (since, last) in before.items():
             current = fleet.nodes.get(name)
             if current is None or (last and last.uid != current.uid):
@@ -82,7 +82,7 @@ class Departures:
             data = zlib.decompressobj().decompress(base64.b64decode(text), _MAX_RECORD_BYTES)
             record = json.loads(data)
             left = {str(name): Departure(float(at), None) for name, at in record["left"]}
-            present = dict.fromkeys(map(str, record["present"]), _Stay(0.0, None))
+            present = dict.fromkeys(map(str, record["present"]), _Present(0.0, None))
             self.since = float(record["since"])
         except (zlib.error, KeyError, TypeError) as error:
             raise ValueError(str(error)) from error
@@ -90,7 +90,7 @@ class Departures:
         self._present = present | self._present
 
 
-class Recorder:
+class DepartureWriter:
     """Keeps the record in its ConfigMap."""
 
     def __init__(self, fleet: Fleet, departures: Departures, stored: DataObject | None) -> None:

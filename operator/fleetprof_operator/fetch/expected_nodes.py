@@ -1,6 +1,6 @@
 """Decides which nodes a fetch must account for, and which of them a tenant may hear named.
 
-Every connected agent is asked, since its window outlives policies and their selectors. A node that
+Every connected agent is asked, since its store outlives policies and their selectors. A node that
 can't be asked is missing unless it can have nothing of the fetch. Nothing here reads a clock.
 """
 
@@ -22,7 +22,7 @@ class ExpectedNodes(NamedTuple):
     departures_unknown: bool
 
 
-def call_roll(scope: Scope, connected: Container[str]) -> ExpectedNodes:
+def nodes_to_ask(scope: Scope, connected: Container[str]) -> ExpectedNodes:
     fleet, departures = scope.records.fleet, scope.records.departures
     if scope.spec.nodes:
         names = set(scope.spec.nodes)
@@ -30,9 +30,9 @@ def call_roll(scope: Scope, connected: Container[str]) -> ExpectedNodes:
         names = {name for name in fleet.agents if can_answer(fleet, connected, name)}
         others = (fleet.nodes.keys() | departures.left.keys()) - names
         names.update(name for name in others if is_missed(scope, name))
-    order = sorted(names, key=lambda name: (not can_answer(fleet, connected, name), name))
+    askable_first = sorted(names, key=lambda name: (not can_answer(fleet, connected, name), name))
     return ExpectedNodes(
-        order, not scope.spec.nodes and scope.due_from_s < scope.at(departures.since)
+        askable_first, not scope.spec.nodes and scope.due_from_s < scope.at(departures.since)
     )
 
 

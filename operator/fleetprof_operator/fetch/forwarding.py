@@ -11,8 +11,8 @@ from fleetprof.api.profile_request import SECRET_HEADER, Denial
 from fleetprof.daemon.address import Address
 from fleetprof_operator.channel.tls.renewal import CertificateRenewer
 from fleetprof_operator.fetch.audit import DeniedError
-from fleetprof_operator.fetch.contexts import client_context
 from fleetprof_operator.fetch.relay import FETCH_TIMEOUT_S, STALL_S
+from fleetprof_operator.fetch.tls import client_context
 
 FORWARDED_HEADER = "Fleetprof-Forwarded"
 """Two standbys that each take the other for the leader must not pass a request to and fro."""
@@ -21,7 +21,10 @@ _TIMEOUT = aiohttp.ClientTimeout(total=FETCH_TIMEOUT_S + STALL_S, connect=5, soc
 
 
 async def forward(
-    request: web.BaseRequest, leader: Address, keeper: CertificateRenewer, trust: Callable[[], None]
+    request: web.BaseRequest,
+    leader: Address,
+    renewer: CertificateRenewer,
+    trust: Callable[[], None],
 ) -> web.StreamResponse:
     """Raises DeniedError where the leader can't be reached."""
     headers = {
@@ -37,8 +40,8 @@ async def forward(
             session.post(
                 f"https://{leader}{request.path}",
                 headers=headers,
-                ssl=client_context(keeper.trusted()),
-                server_hostname=keeper.name,
+                ssl=client_context(renewer.trusted()),
+                server_hostname=renewer.name,
                 allow_redirects=False,
             ) as answer,
         ):

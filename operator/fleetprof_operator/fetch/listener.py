@@ -1,7 +1,7 @@
 """The HTTPS port that the API server's proxy calls. Any pod may be able to reach it too.
 
-A connection carries one request. Until it has shown a secret it is a stranger's: each address may
-open only so many a second, each has a few seconds, and when there is no room the oldest gives way.
+A connection carries one request. Until it has shown a secret it is anonymous: each address may
+open only so many a second, each has a few seconds, and past a limit the oldest gives way.
 So holding connections open keeps nobody out.
 """
 
@@ -20,9 +20,9 @@ from fleetprof.daemon.bucket import Bucket, Buckets
 from fleetprof.daemon.probes import listen
 from fleetprof_operator.fetch.audit import Audit
 
-MAX_STRANGERS = 128
+MAX_ANONYMOUS = 128
 PER_ADDRESS_PER_S, PER_ADDRESS_AT_ONCE = 20, 60
-STRANGER_S = 10.0
+ANONYMOUS_S = 10.0
 _HANDSHAKES_PER_S = 100
 """Of all addresses together. They run on the control loop."""
 _MAX_ADDRESSES = 4096
@@ -30,7 +30,7 @@ _FLUSH_S = 30.0
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
-# aiohttp logs each malformed request, with its headers, at any stranger's pace.
+# aiohttp logs each malformed request, with its headers, at any caller's pace.
 _silent = logging.Logger("silent", logging.CRITICAL)
 
 
@@ -67,7 +67,7 @@ class Listener:
         self._audit = audit
         self._server = web.Server(self._answer, handler_cancellation=True)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._strangers: dict[web.RequestHandler, asyncio.Task[None]] = {}
+        self._anonymous: dict[web.RequestHandler, asyncio.Task[None]] = {}
         self._limits = Buckets(PER_ADDRESS_PER_S, PER_ADDRESS_AT_ONCE, _MAX_ADDRESSES)
 
     def close(self) -> None:
@@ -75,7 +75,7 @@ class Listener:
 
     def trust(self, request: web.BaseRequest) -> None:
         """The caller has shown a secret, so the connection lasts as long as its answer."""
-        self._strangers.pop(request.protocol, None)
+        self._anonymous.pop(request.protocol, None)
 
     async def run(self) -> None:
         pace = Bucket(_HANDSHAKES_PER_S, _HANDSHAKES_PER_S)
@@ -99,11 +99,11 @@ class Listener:
             await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _admit(self, accepted: socket.socket) -> None:
-        if len(self._strangers) >= MAX_STRANGERS:
-            self._strangers.pop(next(iter(self._strangers))).cancel()
+        if len(self._anonymous) >= MAX_ANONYMOUS:
+            self._anonymous.pop(next(iter(self._anonymous))).cancel()
             self._audit.dropped.labels("room").inc()
         connection = _Connection(self._server)
-        task = self._strangers[connection] = asyncio.create_task(self._hold(accepted, connection))
+        task = self._anonymous[connection] = asyncio.create_task(self._hold(accepted, connection))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -111,13 +111,13 @@ class Listener:
         transport = None
         try:
             try:
-                async with asyncio.timeout(STRANGER_S):
+                async with asyncio.timeout(ANONYMOUS_S):
                     transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
                         lambda: connection, accepted, ssl=self._tls()
                     )
                     await connection.lost.wait()
             except TimeoutError:
-                if connection in self._strangers:
+                if connection in self._anonymous:
                     self._audit.dropped.labels("slow").inc()
                     return
             await connection.answered.wait()
@@ -126,7 +126,7 @@ class Listener:
         except OSError:  # A failed handshake, or a reader that never took the last bytes.
             pass
         finally:
-            self._strangers.pop(connection, None)
+            self._anonymous.pop(connection, None)
             if transport is not None:
                 # Early releases of Python 3.11 raise this for a TLS transport closed twice.
                 with contextlib.suppress(AttributeError):

@@ -82,7 +82,7 @@ def allows_requests(role: Body) -> bool:
     )
 
 
-def within_room(granted: Mapping[str, set[Subject]], home: str) -> tuple[set[Subject], list[str]]:
+def within_limit(granted: Mapping[str, set[Subject]], home: str) -> tuple[set[Subject], list[str]]:
     """The subjects that fit in a binding, and the namespaces of those that don't.
 
     The cluster's own grants come first, and then the namespaces that ask for least, so one that
@@ -93,11 +93,11 @@ def within_room(granted: Mapping[str, set[Subject]], home: str) -> tuple[set[Sub
         return sum(len(json.dumps(subject.to_api())) for subject in subjects)
 
     chosen: set[Subject] = set()
-    room, left_out = MAX_BYTES, []
+    bytes_left, left_out = MAX_BYTES, []
     for namespace in sorted(granted, key=lambda n: (n not in ("", home), size(granted[n]), n)):
-        if (needed := size(granted[namespace] - chosen)) <= room:
+        if (needed := size(granted[namespace] - chosen)) <= bytes_left:
             chosen |= granted[namespace]
-            room -= needed
+            bytes_left -= needed
         else:
             left_out.append(namespace)
     return chosen, left_out
@@ -171,7 +171,7 @@ class Readers:
         for binding in self._all(_BINDINGS):
             if binding.role in self._roles:
                 granted[binding.key.namespace] |= binding.subjects - _NEVER_BOUND
-        wanted, left_out = within_room(granted, self._home)
+        wanted, left_out = within_limit(granted, self._home)
         if left_out and left_out != self._left_out:
             logger.warning(
                 "these namespaces have too many readers, who can't fetch; bind groups instead",

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from fleetprof_operator.fetch.departures import Departures
 from fleetprof_operator.fetch.lifetimes import Lifetimes
-from fleetprof_operator.fetch.presence import PodWatches, Presence
+from fleetprof_operator.fetch.pod_history import PodHistory, PodWatches
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.resources import Moment
 
@@ -18,7 +18,7 @@ class Records:
     fleet: Fleet
     departures: Departures
     lifetimes: Lifetimes
-    presence: Presence = field(default_factory=Presence)
+    pod_history: PodHistory = field(default_factory=PodHistory)
 
     @classmethod
     def starting(cls, fleet: Fleet, now: Moment) -> "Records":
@@ -27,10 +27,10 @@ class Records:
     def look(self, now: Moment) -> None:
         self.departures.look(self.fleet, now.wall.timestamp())
         self.lifetimes.look(self.fleet, now.wall.timestamp())
-        self.presence.look(self.fleet, self.departures.left, now.s)
+        self.pod_history.look(self.fleet, self.departures.left, now.s)
 
 
-async def keep_up(records: Records, watches: PodWatches) -> None:
+async def keep_current(records: Records, watches: PodWatches) -> None:
     records.fleet.lacks_pods = watches.lacks_pods
     try:
         while True:

@@ -6,6 +6,8 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 
+from prometheus_client import Gauge
+
 from fleetprof.api.profile_request import Denial, RequestSpec
 from fleetprof.daemon.bucket import Buckets
 from fleetprof_operator.channel.uploads import Uploads
@@ -17,14 +19,14 @@ from fleetprof_operator.fetch.audit import (
     DeniedError,
     Fields,
 )
-from fleetprof_operator.fetch.departures import Recorder
+from fleetprof_operator.fetch.departures import DepartureWriter
 from fleetprof_operator.fetch.options import FetchOptions
-from fleetprof_operator.fetch.presence import PodWatches
-from fleetprof_operator.fetch.records import Records, keep_up
+from fleetprof_operator.fetch.pod_history import PodWatches
+from fleetprof_operator.fetch.records import Records, keep_current
 from fleetprof_operator.fetch.relay import CutError, Relay
-from fleetprof_operator.fetch.requests import Requests, Ticket
+from fleetprof_operator.fetch.requests import PendingRequest, Requests
 from fleetprof_operator.fetch.scope import Scope
-from fleetprof_operator.fetch.tenancy import tenancy_of
+from fleetprof_operator.fetch.tenancy import read_tenant_namespace
 from fleetprof_operator.kube.client import Kube
 from fleetprof_operator.kube.data_object import DataObject
 from fleetprof_operator.state.fleet import Fleet
@@ -33,10 +35,41 @@ from fleetprof_operator.state.resources import Moment
 MAX_UNCONFINED = 4
 MAX_CONFINED, MAX_PER_TENANT = 6, 2
 _TENANT_PER_S, TENANT_AT_ONCE = 0.2, 30
-"""Each fetch is work for every agent, which a tenant must not be able to order without end."""
+"""Each fetch is work for every agent, which a tenant must not be able to cause without end."""
 _MAX_TENANTS = 4096
 
 Write = Callable[[bytes], Awaitable[None]]
+
+
+class FetchSlots:
+    """Tenants have slots of their own, so that they can keep no administrator out."""
+
+    def __init__(self, gauge: Gauge) -> None:
+        self._gauge = gauge
+        self._running: Counter[str] = Counter()
+        """By the namespace that each is confined to."""
+        self._limits = Buckets(_TENANT_PER_S, TENANT_AT_ONCE, _MAX_TENANTS)
+
+    @contextlib.contextmanager
+    def take(self, confined_to: str) -> Iterator[None]:
+        running = self._running
+        if confined_to:
+            tenants = running.total() - running[""]
+            is_full = running[confined_to] >= MAX_PER_TENANT or tenants >= MAX_CONFINED
+        else:
+            is_full = running[""] >= MAX_UNCONFINED
+        if is_full:
+            raise DeniedError(Denial.BUSY, "the operator is busy with other fetches")
+        if confined_to and not self._limits[confined_to].take(time.monotonic()):
+            raise DeniedError(Denial.BUSY, f"the namespace {confined_to} has fetched too often")
+        running[confined_to] += 1
+        try:
+            with self._gauge.track_inprogress():
+                yield
+        finally:
+            running[confined_to] -= 1
+            if not running[confined_to]:
+                del running[confined_to]
 
 
 class Redeemer:
@@ -50,26 +83,24 @@ class Redeemer:
         self.requests = Requests(kube, audit, self._home)
         name = options.nodes_configmap
         self._kube, self._records = kube, Records.starting(fleet, Moment.now())
-        self._watches = PodWatches(self._records.presence, kube)
+        self._watches = PodWatches(self._records.pod_history, kube)
         stored = DataObject(kube, "ConfigMap", self._home, name) if name else None
-        self.recorder = Recorder(fleet, self._records.departures, stored)
-        self._running: Counter[str] = Counter()
-        """By the namespace that each is confined to."""
-        self._limits = Buckets(_TENANT_PER_S, TENANT_AT_ONCE, _MAX_TENANTS)
+        self.departure_writer = DepartureWriter(fleet, self._records.departures, stored)
+        self._slots = FetchSlots(audit.running)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
             group.create_task(self.requests.run())
             group.create_task(self.requests.sweep())
-            group.create_task(self.recorder.run())
-            group.create_task(keep_up(self._records, self._watches))
+            group.create_task(self.departure_writer.run())
+            group.create_task(keep_current(self._records, self._watches))
 
-    async def serve(self, ticket: Ticket, who: Fields, write: Write) -> None:
+    async def serve(self, pending: PendingRequest, who: Fields, write: Write) -> None:
         """Raises DeniedError or ApiError, and only before the first write."""
-        confined_to = "" if ticket.namespace == self._home else ticket.namespace
-        with self.place(confined_to):
-            tenancy = await tenancy_of(self._kube, ticket) if confined_to else None
-            spec = await self.requests.redeem(ticket)
+        confined_to = "" if pending.namespace == self._home else pending.namespace
+        with self._slots.take(confined_to):
+            tenancy = await read_tenant_namespace(self._kube, pending) if confined_to else None
+            spec = await self.requests.redeem(pending)
             query = spec.model_dump(exclude={"requester", "secret_hash"}, exclude_defaults=True)
             who |= {"confined_to": confined_to, "query": query}
             self._check_reach(spec, confined_to)
@@ -77,7 +108,7 @@ class Redeemer:
                 who["confined_uid"] = tenancy.uid
             self._records.look(Moment.now())
             self._watches.confirm()
-            scope = Scope(self._records, spec, tenancy, ticket.created)
+            scope = Scope(self._records, spec, tenancy, pending.created)
             relay = Relay(scope, self._uploads)
             self._audit.started(who)
             outcome, began_s = CUT, time.monotonic()
@@ -100,24 +131,3 @@ class Redeemer:
                     f"a request in the namespace {confined_to} cannot read {asked}: "
                     f"create it in {asked}, or in {self._home}",
                 )
-
-    @contextlib.contextmanager
-    def place(self, confined_to: str) -> Iterator[None]:
-        running = self._running
-        if confined_to:
-            tenants = running.total() - running[""]
-            is_full = running[confined_to] >= MAX_PER_TENANT or tenants >= MAX_CONFINED
-        else:
-            is_full = running[""] >= MAX_UNCONFINED
-        if is_full:
-            raise DeniedError(Denial.BUSY, "the operator is busy with other fetches")
-        if confined_to and not self._limits[confined_to].take(time.monotonic()):
-            raise DeniedError(Denial.BUSY, f"the namespace {confined_to} has fetched too often")
-        running[confined_to] += 1
-        try:
-            with self._audit.running.track_inprogress():
-                yield
-        finally:
-            running[confined_to] -= 1
-            if not running[confined_to]:
-                del running[confined_to]

@@ -11,9 +11,9 @@ from fleetprof.api.protocol import NAMESPACE_UID_FEATURE
 from fleetprof.api.reply import Absence, Answer, Missing, Plan
 from fleetprof.api.shortfall import Asked, lacks
 from fleetprof_operator.channel.uploads import AbsentError, Answered, Take, Uploads
-from fleetprof_operator.fetch import expected_nodes as roll
+from fleetprof_operator.fetch import expected_nodes
 from fleetprof_operator.fetch.audit import ANSWERED, FAILED
-from fleetprof_operator.fetch.older_agents import OlderAgents
+from fleetprof_operator.fetch.first_release import FirstReleaseAgents
 from fleetprof_operator.fetch.scope import Scope
 
 NODES_AT_ONCE = 32
@@ -31,7 +31,7 @@ class Relay:
     def __init__(self, scope: Scope, uploads: Uploads) -> None:
         self._scope, self._uploads = scope, uploads
         self._fleet = scope.records.fleet
-        self._older = OlderAgents(scope)
+        self._first_release = FirstReleaseAgents(scope)
         self._deadline_s = time.monotonic() + FETCH_TIMEOUT_S
         self._writing = asyncio.Lock()
         self.outcomes: Counter[str] = Counter()
@@ -42,17 +42,17 @@ class Relay:
     async def run(self, write: Callable[[bytes], Awaitable[None]]) -> None:
         """Write the whole reply, or raise CutError."""
         self._write, scope = write, self._scope
-        called = roll.call_roll(scope, self._uploads.lines)
+        expected = expected_nodes.nodes_to_ask(scope, self._uploads.streams)
         plan = Plan(
-            len(called.nodes),
+            len(expected.nodes),
             scope.confined_to,
-            called.departures_unknown,
+            expected.departures_unknown,
             tuple(scope.refusals()),
             policy_exists=scope.policy is not None,
         )
         self._judge(plan)
         await self._send(reply.OPENING + reply.plan_frame(plan))
-        slots = enumerate(called.nodes)
+        slots = enumerate(expected.nodes)
         workers = [asyncio.create_task(self._work(slots)) for _ in range(NODES_AT_ONCE)]
         try:
             while True:
@@ -81,7 +81,7 @@ class Relay:
                 frame = reply.missing_frame(slot, event)
             else:
                 outcome = FAILED if end.HasField("failure") else ANSWERED
-                self._scope.excuse_gaps(node, end, sent_s)
+                self._scope.explain_gaps(node, end, sent_s)
                 has_samples = outcome == ANSWERED and end.bytes > 0
                 event = Answer(node if has_samples else self._shown(node), b"", end)
                 frame = reply.answer_frame(slot, event.node, end)
@@ -107,7 +107,7 @@ class Relay:
             await self._send(reply.chunk_frame(slot, chunk))
             self.bytes += len(chunk)
 
-        fleet, lines, scope = self._fleet, self._uploads.lines, self._scope
+        fleet, streams, scope = self._fleet, self._uploads.streams, self._scope
         nothing = Answered(UploadEnd(), scope.created_s)
         if scope.start_s >= scope.end_s:
             return nothing
@@ -117,43 +117,43 @@ class Relay:
         try:
             async with asyncio.timeout(left_s):
                 was_awaited = False
-                while roll.is_awaited(fleet, lines, node, time.monotonic()):
+                while expected_nodes.is_awaited(fleet, streams, node, time.monotonic()):
                     was_awaited = True
                     await asyncio.sleep(_POLL_S)
-                if roll.can_answer(fleet, lines, node):
+                if expected_nodes.can_answer(fleet, streams, node):
                     return await self._ask_agent(node, take)
         except TimeoutError:
             raise late from None
-        if was_awaited and not scope.spec.nodes and not roll.is_missed(scope, node):
+        if was_awaited and not scope.spec.nodes and not expected_nodes.is_missed(scope, node):
             return nothing  # Its pods have been looked at meanwhile.
-        raise AbsentError(*roll.absence_of(fleet, scope.records.departures, node))
+        raise AbsentError(*expected_nodes.absence_of(fleet, scope.records.departures, node))
 
     async def _ask_agent(self, node: str, take: Take) -> Answered:
-        scope, line = self._scope, self._uploads.lines[node]
+        scope, stream = self._scope, self._uploads.streams[node]
         is_current = NAMESPACE_UID_FEATURE in self._fleet.agents[node].head.host.features
 
         def ask(from_s: float, to_s: float, take: Take) -> Awaitable[Answered]:
             query = _query(scope, from_s, to_s, with_uid=is_current)
-            return self._uploads.ask(line, query, scope.created_s, take)
+            return self._uploads.ask(stream, query, scope.created_s, take)
 
         if is_current or not scope.tenancy:
             answered = await ask(scope.start_s, scope.end_s, take)
         elif not scope.may_have_had(node, scope.start_s, scope.end_s):
             # It would tell of others' drops.
             answered = Answered(UploadEnd(), scope.created_s)
-        elif self._older.need_care:
-            answered = await self._older.ask(ask, take)
+        elif self._first_release.may_hold_predecessor:
+            answered = await self._first_release.ask(ask, take)
         else:
             answered = await ask(scope.start_s, scope.end_s, take)
         if not is_current:
-            self._older.say_if_paused(answered)
+            self._first_release.note_pauses(answered)
         return answered
 
     def _shown(self, node: str) -> str:
         scope = self._scope
         if not scope.tenancy or node in scope.spec.nodes or scope.has_hosted(node):
             return node
-        return node if roll.hosts(self._fleet, node, scope.confined_to) else ""
+        return node if expected_nodes.hosts(self._fleet, node, scope.confined_to) else ""
 
     async def _send(self, frame: bytes) -> None:
         """`write` takes the whole frame before it waits, so a cancellation never splits one."""
@@ -182,5 +182,5 @@ def _query(scope: Scope, from_s: float, to_s: float, with_uid: bool) -> Fetch:
     )
     if scope.tenancy and with_uid:
         query.confined_uid = scope.tenancy.uid
-        query.confined_age_s = scope.created_s - scope.tenancy.born_s
+        query.confined_age_s = scope.created_s - scope.tenancy.created_s
     return query

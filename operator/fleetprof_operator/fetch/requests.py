@@ -40,7 +40,7 @@ _GONE = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
 logger = logging.getLogger(__name__)
 
 
-class Ticket(NamedTuple):
+class PendingRequest(NamedTuple):
     namespace: str
     name: str
     uid: str
@@ -51,7 +51,7 @@ class Ticket(NamedTuple):
     """Its creationTimestamp, which is rounded down."""
 
     @classmethod
-    def of(cls, body: Body, *, is_new: bool) -> "Ticket":
+    def of(cls, body: Body, *, is_new: bool) -> "PendingRequest":
         """Clocks are compared only for a request whose creation the watch did not see."""
         metadata, spec, created_s = body["metadata"], body.get("spec") or {}, time.monotonic()
         stamp = datetime.fromisoformat(metadata["creationTimestamp"])
@@ -97,38 +97,38 @@ class Requests(ListWatch[None]):
         self._last_failure = ""
         self._audit = audit
         self._home = home
-        self._tickets: dict[str, dict[str, Ticket]] = {}
-        self._surplus: deque[Ticket] = deque(maxlen=_MAX_SURPLUS)
+        self._pending: dict[str, dict[str, PendingRequest]] = {}
+        self._surplus: deque[PendingRequest] = deque(maxlen=_MAX_SURPLUS)
         """What falls out of it is found by the next list."""
         self._lookups = Bucket(_LOOKUPS_PER_S, _LOOKUPS_AT_ONCE)
 
-    async def find(self, namespace: str, name: str, secret: str) -> Ticket:
+    async def find(self, namespace: str, name: str, secret: str) -> PendingRequest:
         """Raises DeniedError or ApiError."""
         deadline_s = time.monotonic() + _WATCH_LAG_S
-        while not (ticket := self._held(namespace, name)) and time.monotonic() < deadline_s:
+        while not (pending := self._held(namespace, name)) and time.monotonic() < deadline_s:
             await asyncio.sleep(_WATCH_LAG_S / 20)
-        ticket = ticket or await self._look_up(namespace, name)
+        pending = pending or await self._look_up(namespace, name)
         shown = profile_request.hash_of(secret).encode()
-        if not hmac.compare_digest(shown, ticket.secret_hash.encode()):
+        if not hmac.compare_digest(shown, pending.secret_hash.encode()):
             raise unknown("the secret is wrong")
-        return ticket
+        return pending
 
-    async def redeem(self, ticket: Ticket) -> RequestSpec:
+    async def redeem(self, pending: PendingRequest) -> RequestSpec:
         """Use it up. Raises DeniedError or ApiError."""
-        if ticket.has_expired():
+        if pending.has_expired():
             raise unknown("it has expired")
-        is_pinned = await self._is_pinned(ticket.namespace)
+        is_pinned = await self._is_pinned(pending.namespace)
         try:
-            body = await self._kube.request("GET", ticket.path)
+            body = await self._kube.request("GET", pending.path)
             # With a finalizer it would outlast its deletion, and could be deleted again.
             if body["metadata"].get("deletionTimestamp"):
                 raise unknown("it is being deleted")
-            await self._delete(ticket, resourceVersion=body["metadata"]["resourceVersion"])
+            await self._delete(pending, resourceVersion=body["metadata"]["resourceVersion"])
         except ApiError as error:
             if error.status in _GONE:
                 raise unknown("it has been redeemed or deleted") from error
             raise
-        self._forget(ticket)
+        self._forget(pending)
         if not is_pinned:
             raise DeniedError(
                 Denial.UNPINNED,
@@ -154,30 +154,30 @@ class Requests(ListWatch[None]):
             raise
         return False
 
-    async def _look_up(self, namespace: str, name: str) -> Ticket:
+    async def _look_up(self, namespace: str, name: str) -> PendingRequest:
         """For when the watch is behind. All callers together get only a few of these."""
         if not self._lookups.take(time.monotonic()):
             raise DeniedError(Denial.BUSY, "too many callers name requests that are not known")
         path = f"{profile_request.requests_path(namespace)}/{name}"
         try:
-            return Ticket.of(await self._kube.request("GET", path), is_new=False)
+            return PendingRequest.of(await self._kube.request("GET", path), is_new=False)
         except ApiError as error:
             if error.status == HTTPStatus.NOT_FOUND:
                 raise unknown("there is no such request") from error
             raise
 
     async def list(self) -> None:
-        """A ticket whose object has gone stays until it expires, but can't be redeemed."""
+        """A request whose object has gone stays until it expires, but can't be redeemed."""
         await self._list_with(limit=_PAGE)
 
     def read(self, body: Body) -> None:
-        self._keep(Ticket.of(body, is_new=False))
+        self._keep(PendingRequest.of(body, is_new=False))
 
     def apply(self, type: str, body: Body) -> None:
         if type == "ADDED":
-            self._keep(Ticket.of(body, is_new=True))
+            self._keep(PendingRequest.of(body, is_new=True))
         elif type == "DELETED":
-            self._forget(Ticket.of(body, is_new=True))
+            self._forget(PendingRequest.of(body, is_new=True))
 
     def on_watch(self) -> None:
         self._last_failure = ""
@@ -190,36 +190,36 @@ class Requests(ListWatch[None]):
     async def sweep(self) -> None:
         while True:
             await asyncio.sleep(1)
-            held = [ticket for named in self._tickets.values() for ticket in named.values()]
-            due = [(ticket, "expired") for ticket in held if ticket.has_expired()]
+            held = [pending for named in self._pending.values() for pending in named.values()]
+            due = [(pending, "expired") for pending in held if pending.has_expired()]
             while self._surplus and len(due) < _REMOVALS_PER_S:
                 due.append((self._surplus.popleft(), "too_many"))
-            for ticket, cause in due[:_REMOVALS_PER_S]:
-                self._forget(ticket)
+            for pending, cause in due[:_REMOVALS_PER_S]:
+                self._forget(pending)
                 with contextlib.suppress(ApiError):  # If it is still there, the next list has it.
-                    await self._delete(ticket)
-                    self._audit.removed(ticket.fields, cause)
+                    await self._delete(pending)
+                    self._audit.removed(pending.fields, cause)
 
-    async def _delete(self, ticket: Ticket, **conditions: str) -> None:
-        options = {"preconditions": {"uid": ticket.uid, **conditions}}
-        await self._kube.request("DELETE", ticket.path, options, expected=HTTPStatus.CONFLICT)
+    async def _delete(self, pending: PendingRequest, **conditions: str) -> None:
+        options = {"preconditions": {"uid": pending.uid, **conditions}}
+        await self._kube.request("DELETE", pending.path, options, expected=HTTPStatus.CONFLICT)
 
-    def _held(self, namespace: str, name: str) -> Ticket | None:
-        return self._tickets.get(namespace, {}).get(name)
+    def _held(self, namespace: str, name: str) -> PendingRequest | None:
+        return self._pending.get(namespace, {}).get(name)
 
-    def _keep(self, ticket: Ticket) -> None:
-        namespace = ticket.namespace
-        if (held := self._held(namespace, ticket.name)) and held.uid == ticket.uid:
+    def _keep(self, pending: PendingRequest) -> None:
+        namespace = pending.namespace
+        if (held := self._held(namespace, pending.name)) and held.uid == pending.uid:
             return
-        named = self._tickets.get(namespace, {})
-        crowded = not named and namespace != self._home and len(self._tickets) >= _MAX_NAMESPACES
-        if crowded or len(named) >= MAX_PER_NAMESPACE:
-            self._surplus.append(ticket)
+        named = self._pending.get(namespace, {})
+        is_full = not named and namespace != self._home and len(self._pending) >= _MAX_NAMESPACES
+        if is_full or len(named) >= MAX_PER_NAMESPACE:
+            self._surplus.append(pending)
         else:
-            self._tickets.setdefault(namespace, {})[ticket.name] = ticket
+            self._pending.setdefault(namespace, {})[pending.name] = pending
 
-    def _forget(self, ticket: Ticket) -> None:
-        if (held := self._held(ticket.namespace, ticket.name)) and held.uid == ticket.uid:
-            del self._tickets[ticket.namespace][ticket.name]
-            if not self._tickets[ticket.namespace]:
-                del self._tickets[ticket.namespace]
+    def _forget(self, pending: PendingRequest) -> None:
+        if (held := self._held(pending.namespace, pending.name)) and held.uid == pending.uid:
+            del self._pending[pending.namespace][pending.name]
+            if not self._pending[pending.namespace]:
+                del self._pending[pending.namespace]

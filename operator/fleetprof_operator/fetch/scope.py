@@ -8,15 +8,15 @@ the pods that are asked for was there. Times are on the monotonic clock. Nothing
 from collections.abc import Iterator
 
 from fleetprof.api.agent_pb2 import Gap, UploadEnd
-from fleetprof.api.pod_digest import LINGER_S, Sought
+from fleetprof.api.pod_digest import LINGER_S, PodFilter
 from fleetprof.api.profile_request import RequestSpec
 from fleetprof.api.protocol import GapReason
 from fleetprof.api.reply import NO_NAMESPACE
 from fleetprof_operator.fetch.records import Records
-from fleetprof_operator.fetch.tenancy import Tenancy
+from fleetprof_operator.fetch.tenancy import TenantNamespace
 from fleetprof_operator.state.resources import Moment, Node
 
-_SUPPOSED = (
+_SAID_OF_ANY_POLICY = (
     GapReason.UNRECORDED,
     GapReason.EXPIRED,
     GapReason.READ_ONLY,
@@ -29,26 +29,26 @@ _ROUNDED_DOWN_S = 1.0
 """A creationTimestamp may be so much too early."""
 _EVER = float("inf")
 
-_Excuse = tuple[float, float, str]
+_NotDue = tuple[float, float, str]
 """A span in which nothing was due, and why."""
 
 
 class Scope:
     def __init__(
-        self, records: Records, spec: RequestSpec, tenancy: Tenancy | None, created: Moment
+        self, records: Records, spec: RequestSpec, tenancy: TenantNamespace | None, created: Moment
     ) -> None:
         self.records, self.spec, self.tenancy, self.created_s = records, spec, tenancy, created.s
         self._epoch_s = created.s - created.wall.timestamp()
         self.confined_to = tenancy.name if tenancy else ""
         self.asked_from_s = created.s - spec.from_age_ms / 1000
-        self.start_s = max(self.asked_from_s, tenancy.born_s if tenancy else -_EVER)
+        self.start_s = max(self.asked_from_s, tenancy.created_s if tenancy else -_EVER)
         self.end_s = created.s - spec.to_age_ms / 1000
         policies = records.fleet.policies.values()
         self.policy = next((each for each in policies if each.label == spec.policy), None)
         self._life = life = records.lifetimes.by_label.get(spec.policy)
         self.due_from_s = max(self.start_s, self.at(life.created) if life else -_EVER)
         """From when on samples can have been taken for it."""
-        self._sought = Sought.of(self._namespaces(), spec.pod, spec.workload)
+        self._pod_filter = PodFilter.of(self._namespaces(), spec.pod, spec.workload)
 
     def at(self, wall: float) -> float:
         return self._epoch_s + wall
@@ -75,8 +75,8 @@ class Scope:
 
     def has_hosted(self, name: str) -> bool:
         """Whether it is known that a pod of the tenant's was there."""
-        own = Sought.of([self.confined_to], None, None)
-        return bool(self.records.presence.has_had(name, own, self.start_s, self.created_s))
+        own = PodFilter.of([self.confined_to], None, None)
+        return bool(self.records.pod_history.has_had(name, own, self.start_s, self.created_s))
 
     def refusals(self) -> Iterator[tuple[float, float, str]]:
         """As ages at the request's creation."""
@@ -88,7 +88,7 @@ class Scope:
             if from_s < to_s and self._concerns_tenant(from_s, to_s):
                 yield self.created_s - from_s, self.created_s - to_s, each.reason
 
-    def excuse_gaps(self, name: str, end: UploadEnd, sent_s: float) -> None:
+    def explain_gaps(self, name: str, end: UploadEnd, sent_s: float) -> None:
         """Edits an answer, whose ages count back from `sent_s`."""
         gaps = []
         if self.asked_from_s < self.start_s:
@@ -96,9 +96,9 @@ class Scope:
             gaps.append(Gap(from_age_s=ages_s[0], to_age_s=ages_s[1], reason=NO_NAMESPACE))
         is_replaced = any(notice.reason == _REPLACED for notice in end.notices)
         for gap in end.gaps:
-            excuses = list(self._excuses(name, gap, is_replaced))
+            not_due = list(self._not_due(name, gap, is_replaced))
             span_s = sent_s - gap.from_age_s, sent_s - gap.to_age_s
-            for from_s, to_s, why in _split(*span_s, excuses):
+            for from_s, to_s, why in _split(*span_s, not_due):
                 ages_s = round(sent_s - from_s, 6), round(sent_s - to_s, 6)
                 part = Gap(from_age_s=ages_s[0], to_age_s=ages_s[1], reason=why)
                 if not why and gap.lost and not self.may_have_had(name, from_s, to_s):
@@ -109,11 +109,15 @@ class Scope:
         del end.gaps[:]
         end.gaps.extend(gaps)
 
-    def _excuses(self, name: str, gap: Gap, is_replaced: bool) -> Iterator[_Excuse]:
+    def _not_due(self, name: str, gap: Gap, is_replaced: bool) -> Iterator[_NotDue]:
         life, records = self._life, self.records
-        if life and not is_replaced and gap.reason in (*_SUPPOSED, GapReason.NOT_PROFILING):
+        if (
+            life
+            and not is_replaced
+            and gap.reason in (*_SAID_OF_ANY_POLICY, GapReason.NOT_PROFILING)
+        ):
             yield -_EVER, self.at(life.created) + _ROUNDED_DOWN_S, GapReason.NOT_CREATED
-        if gap.reason not in _SUPPOSED:
+        if gap.reason not in _SAID_OF_ANY_POLICY:
             return
         if life is None:
             yield self.at(records.lifetimes.since), _EVER, GapReason.NOT_PROFILING
@@ -136,9 +140,12 @@ class Scope:
         return any(self.may_have_had(name, from_s, to_s) for name in self.records.fleet.agent_nodes)
 
     def may_have_had(self, name: str, from_s: float, to_s: float, slack_s: float = 0.0) -> bool:
-        if not any(self._sought):
+        if not any(self._pod_filter):
             return True
-        return self.records.presence.has_had(name, self._sought, from_s, to_s, slack_s) is not False
+        return (
+            self.records.pod_history.has_had(name, self._pod_filter, from_s, to_s, slack_s)
+            is not False
+        )
 
     def _may_have_changed(self) -> bool:
         """Within the span, by an edit or by being made again."""
@@ -159,11 +166,11 @@ class Scope:
         return list(target.pods.namespaces) if only_pods and target.pods else []
 
 
-def _split(from_s: float, to_s: float, excuses: list[_Excuse]) -> Iterator[_Excuse]:
+def _split(from_s: float, to_s: float, not_due: list[_NotDue]) -> Iterator[_NotDue]:
     """Into parts, each with the first excuse that covers it, if any does."""
-    edges_s = sorted({at_s for each in excuses for at_s in each[:2] if from_s < at_s < to_s})
+    edges_s = sorted({at_s for each in not_due for at_s in each[:2] if from_s < at_s < to_s})
     for start_s, end_s in zip([from_s, *edges_s], [*edges_s, to_s], strict=True):
         covering = (
-            why for since_s, until_s, why in excuses if since_s <= start_s and end_s <= until_s
+            why for since_s, until_s, why in not_due if since_s <= start_s and end_s <= until_s
         )
         yield start_s, end_s, next(covering, "")

@@ -1,4 +1,4 @@
-"""Answers each call to the fetch port: at the desk while this replica leads, else by the leader."""
+"""Answers each call to the fetch port, or on a standby passes it on to the leader."""
 
 import re
 
@@ -14,13 +14,13 @@ from fleetprof_operator.channel.refusals import RefusalError
 from fleetprof_operator.channel.tls.renewal import CertificateRenewer
 from fleetprof_operator.channel.uploads import Uploads
 from fleetprof_operator.fetch.audit import STATUSES, Audit, DeniedError, Fields
-from fleetprof_operator.fetch.contexts import Serving
 from fleetprof_operator.fetch.forwarding import CLIENT_HEADER, FORWARDED_HEADER, forward
 from fleetprof_operator.fetch.listener import Listener
 from fleetprof_operator.fetch.options import FetchOptions
 from fleetprof_operator.fetch.redemption import Redeemer
 from fleetprof_operator.fetch.relay import CutError
 from fleetprof_operator.fetch.requests import unknown
+from fleetprof_operator.fetch.tls import Serving
 from fleetprof_operator.kube.client import Kube
 from fleetprof_operator.state.fleet import Fleet
 
@@ -33,25 +33,25 @@ class FetchService:
         self,
         options: FetchOptions,
         uploads: Uploads,
-        keeper: CertificateRenewer | None,
+        renewer: CertificateRenewer | None,
         audit: Audit,
     ) -> None:
         self._options = options
         self._uploads = uploads
-        self._keeper = keeper
+        self._renewer = renewer
         self._audit = audit
-        self._desk: Redeemer | None = None
-        self.listener = Listener(options.listen, Serving(keeper), self._answer, self._audit)
+        self._redeemer: Redeemer | None = None
+        self.listener = Listener(options.listen, Serving(renewer), self._answer, self._audit)
 
     async def lead(self, kube: Kube, fleet: Fleet) -> None:
         """For a term, once its first lists are complete."""
-        desk = Redeemer(self._options, kube, fleet, self._uploads, self._audit)
-        await desk.recorder.save()
-        self._desk = desk
+        redeemer = Redeemer(self._options, kube, fleet, self._uploads, self._audit)
+        await redeemer.departure_writer.save()
+        self._redeemer = redeemer
         try:
-            await desk.run()
+            await redeemer.run()
         finally:
-            self._desk = None
+            self._redeemer = None
 
     async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
         who: Fields = {"peer": request.remote}
@@ -78,18 +78,18 @@ class FetchService:
             raise unknown(f"{SECRET_HEADER} does not hold 32 to 256 characters")
         nobody = DeniedError(Denial.UNAVAILABLE, "no replica of the operator leads just now")
         try:
-            fleet = self._uploads.gate.leading()
+            fleet = self._uploads.admission.leading()
         except RefusalError as standby:
-            if not (standby.leader and self._keeper) or FORWARDED_HEADER in request.headers:
+            if not (standby.leader and self._renewer) or FORWARDED_HEADER in request.headers:
                 raise nobody from None
             leader = Address(standby.leader.host, self.listener.address.port)
             return await forward(
-                request, leader, self._keeper, lambda: self.listener.trust(request)
+                request, leader, self._renewer, lambda: self.listener.trust(request)
             )
-        if (desk := self._desk) is None or desk.fleet is not fleet:
+        if (redeemer := self._redeemer) is None or redeemer.fleet is not fleet:
             raise nobody
-        ticket = await desk.requests.find(namespace, name, secret)
-        who |= ticket.fields
+        pending = await redeemer.requests.find(namespace, name, secret)
+        who |= pending.fields
         self.listener.trust(request)
         response = web.StreamResponse(
             headers={"Content-Type": reply.CONTENT_TYPE, "Cache-Control": "no-store"}
@@ -98,12 +98,12 @@ class FetchService:
 
         async def write(data: bytes) -> None:
             # Or every node would be called missing, when the next leader can reach them all.
-            if self._uploads.gate.fleet is not fleet:
+            if self._uploads.admission.fleet is not fleet:
                 raise CutError
             await response.prepare(request)
             await response.write(data)
 
-        await desk.serve(ticket, who, write)
+        await redeemer.serve(pending, who, write)
         return response
 
 

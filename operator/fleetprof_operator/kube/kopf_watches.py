@@ -1,4 +1,4 @@
-"""Runs kopf's watches, feeds their events to the mirrors, and restarts them when they fail.
+"""Runs kopf's watches, feeds their events to the caches, and restarts them when they fail.
 
 Only `on.event` handlers are used: kopf's others put annotations or finalizers on the objects.
 A watch has failed when kopf exits, or when a list finds changes that it never delivered. After
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class _Watch:
-    mirror: ObjectCache
+    cache: ObjectCache
     is_wanted: bool = False
     failures_s: list[float] = field(default_factory=list)
     changes: int = 0
@@ -45,7 +45,7 @@ class _Watch:
     @property
     def selector(self) -> tuple[str, str, str]:
         """The group, which is empty under /api, the version and the plural."""
-        _, _, *group, version, plural = self.mirror.resource.path.split("/")
+        _, _, *group, version, plural = self.cache.resource.path.split("/")
         return "".join(group), version, plural
 
 
@@ -58,21 +58,21 @@ class _Forever:
 
 class Watches:
     def __init__(
-        self, mirrors: Sequence[ObjectCache], credentials: Credentials, metrics: Metrics
+        self, caches: Sequence[ObjectCache], credentials: Credentials, metrics: Metrics
     ) -> None:
         """None is watched until `want` says so."""
-        self._all = {mirror: _Watch(mirror) for mirror in mirrors}
+        self._all = {cache: _Watch(cache) for cache in caches}
         self._credentials = credentials
         self._metrics = metrics
         self._restart = asyncio.Event()
         self._logged_in_s = float("-inf")
 
-    def wants(self, mirror: ObjectCache) -> bool:
-        return self._all[mirror].is_wanted
+    def wants(self, cache: ObjectCache) -> bool:
+        return self._all[cache].is_wanted
 
-    def want(self, mirror: ObjectCache, is_wanted: bool = True) -> None:
-        if is_wanted != self.wants(mirror):
-            self._all[mirror].is_wanted = is_wanted
+    def want(self, cache: ObjectCache, is_wanted: bool = True) -> None:
+        if is_wanted != self.wants(cache):
+            self._all[cache].is_wanted = is_wanted
             self._restart.set()
 
     @property
@@ -124,13 +124,13 @@ class Watches:
                 await asyncio.sleep(_RETRY_S)
 
     async def verify(self, kube: Kube, interval_s: float) -> None:
-        """Check each mirror on every interval, and soon after kopf has had to list again."""
+        """Check each cache on every interval, and soon after kopf has had to list again."""
         async with asyncio.TaskGroup() as group:
             for watch in self._all.values():
                 group.create_task(self._verify(watch, kube, interval_s))
 
     async def _verify(self, watch: _Watch, kube: Kube, interval_s: float) -> None:
-        kind = watch.mirror.resource.kind
+        kind = watch.cache.resource.kind
         unreachable = False
         while True:
             due_s = time.monotonic() + (min(interval_s, _RETRY_S) if unreachable else interval_s)
@@ -143,7 +143,7 @@ class Watches:
             changes, excused = watch.changes, watch.relisted or unreachable
             watch.relisted = False
             try:
-                missed = await watch.mirror.check(kube)
+                missed = await watch.cache.check(kube)
             except ApiError as error:
                 if not unreachable:
                     logger.warning("cannot list", extra={"kind": kind, "error": str(error)})
@@ -219,9 +219,9 @@ async def _on_event(*, event: kopf.RawEvent, param: Any = None, **_: Any) -> Non
         watch.changes += 1
         watch.failures_s = []
     if event["type"] == "DELETED":
-        watch.mirror.forget(event["object"]["metadata"]["uid"])
+        watch.cache.forget(event["object"]["metadata"]["uid"])
     else:
-        watch.mirror.observe(cast(Body, event["object"]))
+        watch.cache.observe(cast(Body, event["object"]))
 
 
 def _settings() -> kopf.OperatorSettings:

@@ -12,7 +12,7 @@ from fleetprof.api import agent_pb2
 from fleetprof.api.caps import Caps
 from fleetprof.kube.list_watch import Body
 from fleetprof.verdict.tenant_wording import reword_for_tenant
-from fleetprof_operator.state.last_breach import Sighting
+from fleetprof_operator.state.last_breach import SeenBreach
 from fleetprof_operator.state.namespaces import Namespaces
 from fleetprof_operator.state.placement import Fit, Placement
 from fleetprof_operator.state.reports import NEVER, Agent, Reading, head_of, readings_of
@@ -27,9 +27,9 @@ from fleetprof_operator.state.resources import (
 )
 
 Listener = Callable[[Iterable[str]], None]
-"""Told of news that shouldn't wait, with the nodes whose assignment may have changed."""
+"""Told of a change that shouldn't wait, with the nodes whose assignment may have changed."""
 
-CROWD, CROWD_WITHIN_S, AWAITED_CROWD = 100, 4.0, 500
+MANY_AGENTS, MANY_WITHIN_S, MANY_AWAITED = 100, 4.0, 500
 LARGE, SMALL_AGAIN = 1500, 1200
 """In nodes. Apart, since each crossing sends every agent an assignment."""
 
@@ -56,9 +56,9 @@ class Fleet:
         """For each policy, the selected nodes that aren't NotReady, and when their grace began."""
         self.lacks_pods: Callable[[str, str], bool] = lambda _node, _namespace: False
         """Whether a node without an agent is known to have none of a namespace's pods now."""
-        self.breaches: dict[str, Sighting] = {}
+        self.breaches: dict[str, SeenBreach] = {}
         """For each policy, the latest breach heard of. It outlasts its node and its generation."""
-        self._first_reports_s: deque[float] = deque(maxlen=CROWD)
+        self._first_reports_s: deque[float] = deque(maxlen=MANY_AGENTS)
         self.listeners: list[Listener] = []
         self.edit_listeners: list[Callable[[str], None]] = []
         """Told the UID of each policy that is new or has a new generation."""
@@ -67,16 +67,19 @@ class Fleet:
 
     def mark_synced(self, now_s: float) -> None:
         self.synced_s = now_s
-        self._tell([])
+        self._notify([])
 
-    def put_policy(self, body: Body, now: Moment, no_room: Refusal | None = None) -> None:
+    def put_policy(self, body: Body, now: Moment, over_quota: Refusal | None = None) -> None:
         uid = body["metadata"]["uid"]
         if body["metadata"].get("deletionTimestamp"):
             self.remove_policy(uid)  # Someone's finalizer must not keep the fleet sampling.
             return
         previous = self.policies.get(uid)
-        policy = self.policies[uid] = read_policy(body, previous, now, self.caps, no_room)
-        if previous and (previous.generation, previous.no_room) == (policy.generation, no_room):
+        policy = self.policies[uid] = read_policy(body, previous, now, self.caps, over_quota)
+        if previous and (previous.generation, previous.over_quota) == (
+            policy.generation,
+            over_quota,
+        ):
             return
         self.namespaces.select(uid, policy.revision.spec.target.pods if policy.revision else None)
         before = self.matched.get(uid, {})
@@ -94,7 +97,7 @@ class Fleet:
                 self.selected[name].discard(uid)
         for listener in self.edit_listeners:
             listener(uid)
-        self._tell(affected)
+        self._notify(affected)
 
     def put_status(self, body: Body) -> None:
         """Take a known policy's stored status, but not its spec."""
@@ -109,17 +112,17 @@ class Fleet:
         self.breaches.pop(uid, None)
         for selected in self.selected.values():
             selected.discard(uid)
-        self._tell([] if policy.refusal else self.nodes)
+        self._notify([] if policy.refusal else self.nodes)
 
     def put_namespace(self, body: Body) -> None:
-        self._tell_nodes_of(self.namespaces.put(body))
+        self._notify_nodes_of(self.namespaces.put(body))
 
     def remove_namespace(self, name: str, uid: str) -> None:
-        self._tell_nodes_of(self.namespaces.remove(name, uid))
+        self._notify_nodes_of(self.namespaces.remove(name, uid))
 
-    def _tell_nodes_of(self, uids: set[str]) -> None:
+    def _notify_nodes_of(self, uids: set[str]) -> None:
         if uids:
-            self._tell([name for name, own in self.selected.items() if not own.isdisjoint(uids)])
+            self._notify([name for name, own in self.selected.items() if not own.isdisjoint(uids)])
 
     def put_placement(self, placement: Placement, now_s: float) -> None:
         if placement != self.placement:
@@ -136,7 +139,7 @@ class Fleet:
     def may_have_kept_agent(self, name: str, now_s: float) -> bool:
         """Such an agent may be on its way back after this operator's start."""
         node = self.nodes.get(name)
-        return node is not None and node.fit is Fit.STAYS and self.is_unheard(name, now_s)
+        return node is not None and node.fit is Fit.STAYS and self.is_awaited(name, now_s)
 
     def put_node(self, body: Body, now_s: float) -> None:
         previous = self.nodes.get(body["metadata"]["name"])
@@ -153,7 +156,7 @@ class Fleet:
         is_large = len(self.agent_nodes) > (SMALL_AGAIN if self.is_large else LARGE)
         if is_large != self.is_large:
             self.is_large = is_large
-            self._tell(self.nodes)
+            self._notify(self.nodes)
 
     def _rematch(self, name: str, now_s: float) -> None:
         """After its agent has come or gone."""
@@ -171,7 +174,7 @@ class Fleet:
             elif name not in self.matched[uid] or is_new:
                 self.matched[uid][name] = now_s
         self._note_size(name, self.expects_agent(node))
-        self._tell([name])
+        self._notify([name])
 
     def remove_node(self, name: str, uid: str) -> None:
         if name not in self.nodes or self.nodes[name].uid != uid:
@@ -182,7 +185,7 @@ class Fleet:
         if name in self.agents and self.agents[name].disconnected_s is not None:
             del self.agents[name]
         self._note_size(name, has_agent=False)
-        self._tell([name])
+        self._notify([name])
 
     def put_report(
         self, node: str, version: str, connected_s: float, report: agent_pb2.Report, now_s: float
@@ -197,38 +200,38 @@ class Fleet:
         changed = len(readings) != len(earlier)
         for uid, reading in readings.items():
             old, policy = earlier.get(uid), self.policies.get(uid)
-            is_news = old is None or _state(old) != _state(reading)
-            changed |= is_news
+            has_changed = old is None or _state(old) != _state(reading)
+            changed |= has_changed
             if policy is None:
                 continue
             if reading.breached_s > (self.breaches[uid].at_s if uid in self.breaches else NEVER):
                 breach = reading.report.last_breach
-                self.breaches[uid] = Sighting.of(reading.breached_s, node, breach)
+                self.breaches[uid] = SeenBreach.of(reading.breached_s, node, breach)
             is_trouble = _trouble(old, policy) != _trouble(reading, policy)
-            if is_trouble or is_news or (old and old.measured_s == NEVER != reading.measured_s):
+            if is_trouble or has_changed or (old and old.measured_s == NEVER != reading.measured_s):
                 for listener in self.verdict_listeners:
                     listener(node, uid, is_trouble)
         if previous is None and node in self.nodes:
             self._first_reports_s.append(now_s)
         if previous is None or previous.connected_s != connected_s:
             self._rematch(node, now_s)
-            self._tell([node])
+            self._notify([node])
         elif changed:
-            self._tell([])
+            self._notify([])
 
-    def is_crowding_in(self, now_s: float) -> bool:
+    def are_many_connecting(self, now_s: float) -> bool:
         """Whether agents are arriving in numbers, as a large fleet's do after a failover.
 
         While many are awaited, a trickle counts too: it may be other work that holds them up.
         """
         latest_s = self._first_reports_s
-        if len(latest_s) == CROWD and now_s < latest_s[0] + CROWD_WITHIN_S:
+        if len(latest_s) == MANY_AGENTS and now_s < latest_s[0] + MANY_WITHIN_S:
             return True
         return (
             self.synced_s is not None
-            and len(self.agent_nodes) - len(self.agents) >= AWAITED_CROWD
+            and len(self.agent_nodes) - len(self.agents) >= MANY_AWAITED
             and now_s < self.synced_s + self.grace_s
-            and now_s < (latest_s[-1] if latest_s else self.synced_s) + CROWD_WITHIN_S
+            and now_s < (latest_s[-1] if latest_s else self.synced_s) + MANY_WITHIN_S
         )
 
     def mark_disconnected(self, node: str, now_s: float) -> None:
@@ -239,7 +242,7 @@ class Fleet:
             self.agents[node] = replace(agent, disconnected_s=now_s)
             self._rematch(node, now_s)
 
-    def is_unheard(self, node: str, now_s: float) -> bool:
+    def is_awaited(self, node: str, now_s: float) -> bool:
         """Whether the node's agent may still be on its way back after this operator's start."""
         return (
             self.synced_s is not None
@@ -248,7 +251,7 @@ class Fleet:
             and now_s < self.synced_s + self.grace_s
         )
 
-    def _tell(self, nodes: Iterable[str]) -> None:
+    def _notify(self, nodes: Iterable[str]) -> None:
         for listener in self.listeners:
             listener(nodes)
 

@@ -16,18 +16,18 @@ _ROUNDING = timedelta(seconds=1)
 _CLOCK_SLACK = timedelta(seconds=60)
 
 
-class Sighting(NamedTuple):
+class SeenBreach(NamedTuple):
     at_s: float
     node: str
     breach: agent_pb2.Breach
 
     @classmethod
-    def of(cls, at_s: float, node: str, breach: agent_pb2.Breach) -> "Sighting":
+    def of(cls, at_s: float, node: str, breach: agent_pb2.Breach) -> "SeenBreach":
         """With a copy, since a part of a report keeps the whole report in memory."""
         return cls(at_s, node, agent_pb2.Breach.FromString(breach.SerializeToString()))
 
 
-def last_breach(status: PolicyStatus, seen: Sighting | None, now: Moment) -> LastBreach | None:
+def last_breach(status: PolicyStatus, seen: SeenBreach | None, now: Moment) -> LastBreach | None:
     stored = status.last_breach
     if seen is None:
         return stored

@@ -18,8 +18,8 @@ from fleetprof.verdict.breaches import breach_figure
 from fleetprof.verdict.figures import Limits, cpu_tax, ledger_of, target_slowdown
 from fleetprof.verdict.idle import Idle, idleness_of
 from fleetprof.verdict.quality import STEADY_SAMPLES, Shares, shares_of
-from fleetprof.verdict.restraint import is_budget_suspended, restraint_reason
-from fleetprof_operator.state.folding import folded_ledger
+from fleetprof.verdict.throttling import is_budget_suspended, throttle_reason
+from fleetprof_operator.state.merged_ledger import merged_ledger
 
 NEVER = float("-inf")
 QUIET_S = 600.0
@@ -51,7 +51,7 @@ class Facts(NamedTuple):
     frequency_hz: int
     stack_depth: int
     notices: tuple[str, ...]
-    restraint: str
+    throttle_reason: str
     """The reason of Throttled, or empty."""
     suspension: tuple[str, float | None] | None
     """The reason and the figure that it was suspended for."""
@@ -103,7 +103,7 @@ class Reading:
         found = (
             limits.cost_breach(figures.tax, figures.slowdown),
             bool(limits.dropping(figures.drop_rate)),
-            facts.restraint,
+            facts.throttle_reason,
             facts.state == _FAILED,
             facts.export_failed,
         )
@@ -147,7 +147,7 @@ def readings_of(
     """Index a report.
 
     An agent that has just restarted has no measurement, and may not know its policies yet. Its
-    last measurement and restraint are carried over and age, so that a rollout flaps no verdict.
+    last measurement and throttling are carried over and age, so that a rollout flaps no verdict.
     """
     parts = {part.uid: part for part in report.policies}
     for uid, forgotten in earlier.items():
@@ -174,7 +174,7 @@ def _read(part: agent_pb2.PolicyReport, old: Reading | None, now_s: float) -> Re
         in_force_s = now_s
     figures, measured_s = UNMEASURED, NEVER
     if part.HasField("measurement"):
-        measurement, seen = part.measurement, folded_ledger(data)
+        measurement, seen = part.measurement, merged_ledger(data)
         if has_dropped := bool(seen.map_full or seen.buffer_full or seen.missed or seen.unwritten):
             ledger = ledger_of(measurement)
         else:  # Without a drop, no figure depends on how many samples there are.
@@ -192,17 +192,17 @@ def _read(part: agent_pb2.PolicyReport, old: Reading | None, now_s: float) -> Re
 
 def _facts_of(part: agent_pb2.PolicyReport) -> Facts:
     notices, export = part.notices, part.export
-    restraint, suspension = restraint_reason(part), None
-    if restraint and restraint == State.BUDGET_SUSPENDED:
+    throttled_by, suspension = throttle_reason(part), None
+    if throttled_by and throttled_by == State.BUDGET_SUSPENDED:
         breach = part.restraint.suspended_for
-        suspension = breach.reason or restraint, breach_figure(breach)
+        suspension = breach.reason or throttled_by, breach_figure(breach)
     return _shared_facts(
         part.generation,
         part.state,
         part.frequency_hz,
         part.stack_depth,
         tuple([notice.message for notice in notices]) if notices else (),
-        restraint,
+        throttled_by,
         suspension,
         export.reason,
         export.failed,

@@ -149,7 +149,7 @@ class Policy:
         return bool(self.namespace), self.created, self.namespace, self.name
 
     @property
-    def no_room(self) -> Refusal | None:
+    def over_quota(self) -> Refusal | None:
         return self.refusal if self.refusal and self.refusal.reason == TOO_MANY_POLICIES else None
 
 
@@ -195,15 +195,18 @@ def read_status(body: Body) -> PolicyStatus:
 
 
 def read_policy(
-    body: Body, previous: Policy | None, now: Moment, caps: Caps, no_room: Refusal | None = None
+    body: Body, previous: Policy | None, now: Moment, caps: Caps, over_quota: Refusal | None = None
 ) -> Policy:
     """Whatever has a namespace is a tenant's, and is confined to it here."""
     metadata, status = body["metadata"], read_status(body)
     generation, namespace = metadata["generation"], metadata.get("namespace") or ""
-    if previous is not None and (previous.generation, previous.no_room) == (generation, no_room):
+    if previous is not None and (previous.generation, previous.over_quota) == (
+        generation,
+        over_quota,
+    ):
         return replace(previous, status=status)
 
-    revision, error, refusal = previous.revision if previous else None, None, no_room
+    revision, error, refusal = previous.revision if previous else None, None, over_quota
     try:
         if not namespace:
             revision = _read_revision(parse_spec(body.get("spec")), generation, status, now)

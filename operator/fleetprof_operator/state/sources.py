@@ -41,7 +41,7 @@ logger = logging.getLogger(__name__)
 
 
 class _Optional(NamedTuple):
-    mirror: ObjectCache
+    cache: ObjectCache
     group: str
     needs: tuple[tuple[str, str], ...]
     """Each a verb and a subresource."""
@@ -79,8 +79,8 @@ class Sources:
                 "no PodProfilingPolicy is followed",
             ),
         )
-        mirrors = self._policies, self._nodes, self._namespaces, self._pod_policies
-        self.watches = Watches(mirrors, credentials, metrics)
+        caches = self._policies, self._nodes, self._namespaces, self._pod_policies
+        self.watches = Watches(caches, credentials, metrics)
         self.watches.want(self._policies)
         self.watches.want(self._nodes)
 
@@ -146,28 +146,28 @@ class Sources:
                 logger.debug("cannot review access", extra={"error": str(error)})
 
     async def _review(self, optional: _Optional, kube: Kube) -> None:
-        mirror = optional.mirror
+        cache = optional.cache
         try:
             lack = await _denied(optional, kube)
-            if lack is None and self.watches.wants(mirror):
-                await kube.request("GET", mirror.resource.path, query={"limit": "1"})
+            if lack is None and self.watches.wants(cache):
+                await kube.request("GET", cache.resource.path, query={"limit": "1"})
             elif lack is None:
-                await mirror.load(kube)
-                self.watches.want(mirror)
+                await cache.load(kube)
+                self.watches.want(cache)
         except ApiError as error:
             if error.status == HTTPStatus.NOT_FOUND:
                 lack = "its CRD is not installed: run kubectl apply --server-side -f crds/"
-                mirror.clear()
-            elif error.status == HTTPStatus.FORBIDDEN and not self.watches.wants(mirror):
+                cache.clear()
+            elif error.status == HTTPStatus.FORBIDDEN and not self.watches.wants(cache):
                 lack = str(error)
             else:
                 raise
         if lack is not None:
             # What was read stays: an API server that is starting refuses everyone for a moment.
-            self.watches.want(mirror, False)
-        if mirror is self._namespaces:
+            self.watches.want(cache, False)
+        if cache is self._namespaces:
             self._fleet.namespaces.problem = lack
-        self._note(mirror.resource.kind, lack, optional.without)
+        self._note(cache.resource.kind, lack, optional.without)
 
     async def _follow_daemon_set(self, kube: Kube, interval_s: float) -> None:
         """Polled, so that a role can name the one object. The grace is far longer than a poll."""
@@ -209,7 +209,7 @@ class Sources:
 
 async def _denied(optional: _Optional, kube: Kube) -> str | None:
     """Asked first, since kopf ends all its watches when one of them is refused."""
-    plural = optional.mirror.resource.path.rpartition("/")[2]
+    plural = optional.cache.resource.path.rpartition("/")[2]
     denied = []
     for verb, part in optional.needs:
         what = {"group": optional.group, "resource": plural, "subresource": part, "verb": verb}

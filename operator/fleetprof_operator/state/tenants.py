@@ -124,7 +124,7 @@ class Tenants:
     def _admit(self, body: Body, refusal: Refusal | None, now: Moment) -> None:
         fleet, metadata = self._fleet, body["metadata"]
         policy = fleet.policies.get(metadata["uid"])
-        if policy and (policy.generation, policy.no_room) == (metadata["generation"], refusal):
+        if policy and (policy.generation, policy.over_quota) == (metadata["generation"], refusal):
             return
         must_stop = False
         if policy and policy.revision:

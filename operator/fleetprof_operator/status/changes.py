@@ -12,7 +12,7 @@ from fleetprof.api.status import MAX_STATUS_NODES, Condition, NodeEntry, PolicyS
 from fleetprof.verdict.conditions import CAPPED, OVER_BUDGET, READY, SAMPLES_DROPPED, is_true
 from fleetprof.verdict.quality import STEADY_SAMPLES, Shares
 from fleetprof_operator.status.node_state import NodeState
-from fleetprof_operator.status.node_status import Gist
+from fleetprof_operator.status.node_status import NodeDigest
 
 HEARTBEAT_S = 300.0
 _JITTER = 0.2
@@ -24,7 +24,7 @@ _DROP_RATE_FLOOR = 0.001
 _QUALITY_MOVE = 0.2
 
 
-class Cause(StrEnum):
+class WriteCause(StrEnum):
     VERDICT = "verdict"
     FIGURE = "figure"
     HEARTBEAT = "heartbeat"
@@ -35,38 +35,38 @@ def heartbeat_after(heartbeat_s: float, seed: str) -> float:
     return heartbeat_s * (1 - _JITTER * zlib.crc32(seed.encode()) / 2**32)
 
 
-def policy_change(old: PolicyStatus, new: PolicyStatus, heartbeat_s: float) -> Cause | None:
+def policy_change(old: PolicyStatus, new: PolicyStatus, heartbeat_s: float) -> WriteCause | None:
     if (old.observed_generation, old.expires_at, old.granted, _verdicts(old.conditions)) != (
         new.observed_generation,
         new.expires_at,
         new.granted,
         _verdicts(new.conditions),
     ):
-        return Cause.VERDICT
+        return WriteCause.VERDICT
     if (
         _messages(old.conditions) != _messages(new.conditions)
         or _summary_moved(old.summary or Summary(), new.summary or Summary())
         or _entries_moved(old, new)
-        or _breach_is_news(old, new, heartbeat_s)
+        or _is_new_breach(old, new, heartbeat_s)
     ):
-        return Cause.FIGURE
+        return WriteCause.FIGURE
     if old.measured_at is None or new.measured_at is None:
-        return None if old.measured_at == new.measured_at else Cause.HEARTBEAT
+        return None if old.measured_at == new.measured_at else WriteCause.HEARTBEAT
     # Either way round, since the clock may have been set back.
     elapsed_s = abs(new.measured_at.timestamp() - old.measured_at.timestamp())
-    return Cause.HEARTBEAT if elapsed_s >= heartbeat_s else None
+    return WriteCause.HEARTBEAT if elapsed_s >= heartbeat_s else None
 
 
-def node_change(old: Gist, new: Gist) -> Cause | None:
-    if (old.node_uid, old.host, old.standings.keys()) != (
+def node_change(old: NodeDigest, new: NodeDigest) -> WriteCause | None:
+    if (old.node_uid, old.host, old.node_states.keys()) != (
         new.node_uid,
         new.host,
-        new.standings.keys(),
+        new.node_states.keys(),
     ):
-        return Cause.VERDICT
-    pairs = [(standing, new.standings[key]) for key, standing in old.standings.items()]
+        return WriteCause.VERDICT
+    pairs = [(node_state, new.node_states[key]) for key, node_state in old.node_states.items()]
     if any(_facts(before) != _facts(after) for before, after in pairs):
-        return Cause.VERDICT
+        return WriteCause.VERDICT
     if _moved(old.total_tax, new.total_tax, _TAX_FLOOR) or any(
         _moved(before.tax, after.tax, _TAX_FLOOR)
         or _moved(before.drop_rate, after.drop_rate, _DROP_RATE_FLOOR)
@@ -79,28 +79,28 @@ def node_change(old: Gist, new: Gist) -> Cause | None:
         or _quality_moved(before.quality, after.quality)
         for before, after in pairs
     ):
-        return Cause.FIGURE
+        return WriteCause.FIGURE
     return None
 
 
-def _facts(standing: NodeState) -> tuple[object, ...]:
+def _facts(node_state: NodeState) -> tuple[object, ...]:
     return (
-        standing.phase,
-        standing.state,
-        standing.frequency_hz,
-        standing.one_in,
-        standing.stack_depth,
-        standing.notices,
-        standing.over_budget,
-        standing.breach,
-        standing.dropping,
-        standing.restraint,
-        standing.throttled,
-        standing.export,
+        node_state.phase,
+        node_state.state,
+        node_state.frequency_hz,
+        node_state.one_in,
+        node_state.stack_depth,
+        node_state.notices,
+        node_state.over_budget,
+        node_state.breach,
+        node_state.dropping,
+        node_state.throttle_reason,
+        node_state.throttled,
+        node_state.export,
     )
 
 
-def _breach_is_news(old: PolicyStatus, new: PolicyStatus, heartbeat_s: float) -> bool:
+def _is_new_breach(old: PolicyStatus, new: PolicyStatus, heartbeat_s: float) -> bool:
     """A breach that goes on, or keeps coming back, has a later time with every interval.
 
     That waits for the next write. Only one that no condition shows, after a lull, is worth its own.
@@ -114,7 +114,7 @@ def _breach_is_news(old: PolicyStatus, new: PolicyStatus, heartbeat_s: float) ->
 
 
 def _both(old: object, new: object) -> bool:
-    """A slowdown comes and goes as the targets run and rest, which is no news."""
+    """A slowdown comes and goes as the targets run and rest, which is no change."""
     return bool(old and new)
 
 
@@ -155,7 +155,7 @@ def _verdicts(conditions: Iterable[Condition]) -> set[tuple[str, str, str]]:
 
 
 def _messages(conditions: Iterable[Condition]) -> dict[str, str]:
-    """Those that hold no figures, so that any change in them is news."""
+    """Those that hold no figures, so that any change in them counts."""
     return {each.type: each.message for each in conditions if each.type in (READY, CAPPED)}
 
 

@@ -30,7 +30,7 @@ COMPONENT = "fleetprof-operator"
 
 _CLEARED = {OVER_BUDGET: "TaxWithinBudget", SAMPLES_DROPPED: "DropsWithinBudget"}
 _LOST = {OVER_BUDGET: "TaxUnknown", SAMPLES_DROPPED: "DropsUnknown"}
-_RESTRAINED = (THROTTLED, State.BUDGET_SUSPENDED)
+_THROTTLED_REASONS = (THROTTLED, State.BUDGET_SUSPENDED)
 _MAX_MESSAGE_BYTES = 1024
 _MAX_NAME_PREFIX = 200
 _BURST = 25
@@ -45,11 +45,11 @@ class Event(NamedTuple):
 
 
 def events_between(old: PolicyStatus, new: PolicyStatus) -> list[Event]:
-    """The steps that follow every edit, Progressing and NotMeasured, are not news."""
+    """The steps that follow every edit, Progressing and NotMeasured, get none."""
     events = []
     for condition in new.conditions:
         before = find(old.conditions, condition.type)
-        if not _is_news(before, condition):
+        if not _has_changed(before, condition):
             continue
         if condition.type == THROTTLED:
             if condition.status == "True":
@@ -67,7 +67,7 @@ def events_between(old: PolicyStatus, new: PolicyStatus) -> list[Event]:
             events.append(Event("Warning", ALIASING_RISK, condition.message))
         elif condition.type == CAPPED and condition.reason == ABOVE_CAP:
             events.append(Event("Warning", CAPPED, condition.message))
-        elif condition.type == READY and not _goes_without_saying(before, condition):
+        elif condition.type == READY and not _is_redundant(before, condition):
             type = "Normal" if condition.status == "True" else "Warning"
             events.append(Event(type, condition.reason, condition.message))
         elif condition.type in BUDGET_CONDITIONS:
@@ -80,14 +80,14 @@ def events_between(old: PolicyStatus, new: PolicyStatus) -> list[Event]:
     return events
 
 
-def _is_news(old: Condition | None, new: Condition) -> bool:
+def _has_changed(old: Condition | None, new: Condition) -> bool:
     return old is None or (old.status, old.reason) != (new.status, new.reason)
 
 
-def _goes_without_saying(old: Condition | None, ready: Condition) -> bool:
+def _is_redundant(old: Condition | None, ready: Condition) -> bool:
     """Throttled has Events of its own, which Ready's would repeat."""
     lifted = old is not None and old.reason == THROTTLED and ready.reason == State.PROFILING
-    return lifted or ready.reason in (PROGRESSING, *_RESTRAINED)
+    return lifted or ready.reason in (PROGRESSING, *_THROTTLED_REASONS)
 
 
 def event_body(policy: Policy, event: Event, now: datetime, suffix: str) -> dict[str, Any]:

@@ -12,13 +12,15 @@ from fleetprof_operator.status.readiness import OnNode
 
 
 def judge(
-    standings: Sequence[NodeState], stored: Condition | None, on_node: OnNode
+    node_states: Sequence[NodeState], stored: Condition | None, on_node: OnNode
 ) -> Verdict | None:
     """None where no agent has a destination. `stored` may be of an earlier generation."""
-    told = [standing for standing in standings if standing.export]
+    told = [node_state for node_state in node_states if node_state.export]
     if not told:
         # After an edit or a restart, until the first report, the condition must not vanish.
-        is_awaited = stored and standings and not any(in_force(each.state) for each in standings)
+        is_awaited = (
+            stored and node_states and not any(in_force(each.state) for each in node_states)
+        )
         unknown = Verdict("Unknown", NOT_MEASURED, "No node has reported on export yet.")
         return unknown if is_awaited else None
     # By reason, so that the policy's stays put while nodes come and go.
@@ -33,6 +35,6 @@ def judge(
     words = [verdict.message]
     if worst[1:]:
         words.append(f"Likewise {some((each.node for each in worst[1:]), 2)}.")
-    if failed and len(standings) > 1:
-        words.insert(0, f"Export failed on {len(failed)} of {counted(len(standings), 'node')}.")
+    if failed and len(node_states) > 1:
+        words.insert(0, f"Export failed on {len(failed)} of {counted(len(node_states), 'node')}.")
     return verdict._replace(message=" ".join(words))

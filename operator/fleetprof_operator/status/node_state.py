@@ -1,6 +1,6 @@
-"""Where one node stands with one policy.
+"""The state of one policy on one node.
 
-A standing is cheap, and is worked out for every node. Only the few nodes that appear in a status
+A NodeState is cheap, and is worked out for every node. Only the few nodes that appear in a status
 get a full entry, with its messages.
 """
 
@@ -62,7 +62,7 @@ class NodeState(NamedTuple):
     judged: float | None = None
     """The figure that OverBudget rests on: the one that is over, or else the tax."""
     dropping: bool | None = None
-    restraint: str = ""
+    throttle_reason: str = ""
     """The reason of Throttled as last reported, however long ago."""
     throttled: bool | None = None
     quality: Shares | None = None
@@ -71,7 +71,7 @@ class NodeState(NamedTuple):
     export_failed: bool | None = None
 
 
-def standing_of(fleet: Fleet, node: str, uid: str, revision: Revision, now_s: float) -> NodeState:
+def node_state_of(fleet: Fleet, node: str, uid: str, revision: Revision, now_s: float) -> NodeState:
     matched_s = fleet.matched[uid].get(node)
     if matched_s is None:
         matched_s = fleet.nodes[node].since_s
@@ -95,7 +95,7 @@ def standing_of(fleet: Fleet, node: str, uid: str, revision: Revision, now_s: fl
     tax, slowdown, drop_rate, idle, quality = reading.figures if fresh else UNMEASURED
     breach = limits.cost_breach(tax, slowdown)
     judged = slowdown if breach and breach == Cause.TARGET_SLOWDOWN else tax
-    # As verdict.restraint.is_current has it, which needs the report parsed.
+    # As verdict.throttling.is_current has it, which needs the report parsed.
     current = limits.is_fresh(now_s - reading.received_s) if facts.is_in_force else fresh
     if current and facts.suspension:
         breach, judged = facts.suspension
@@ -120,8 +120,8 @@ def standing_of(fleet: Fleet, node: str, uid: str, revision: Revision, now_s: fl
         breach=breach,
         judged=judged,
         dropping=limits.dropping(drop_rate),
-        restraint=facts.restraint,
-        throttled=bool(facts.restraint) if current else None,
+        throttle_reason=facts.throttle_reason,
+        throttled=bool(facts.throttle_reason) if current else None,
         export=facts.export,
         export_failed=facts.export_failed if current else None,
     )
@@ -162,23 +162,23 @@ def _phase(
 
 def entry_of(
     fleet: Fleet,
-    standing: NodeState,
+    node_state: NodeState,
     uid: str,
     revision: Revision,
     now: Moment,
     previous: NodeEntry | None,
 ) -> NodeEntry:
-    agent = fleet.agents.get(standing.node)
+    agent = fleet.agents.get(node_state.node)
     reading = agent.readings.get(uid) if agent else None
     return node_entry(
-        standing.node,
+        node_state.node,
         revision.spec,
         revision.generation,
         reading.report if reading else None,
         now.s - reading.received_s if reading else 0.0,
         now.wall,
         previous,
-        ready=absence(standing.phase, [standing.node], revision),
+        ready=absence(node_state.phase, [node_state.node], revision),
         host=agent.head.host if agent else None,
         caps=revision.caps,
     )

@@ -1,4 +1,4 @@
-"""A ProfilingNode's status, and the gist of it that tells cheaply whether to write it again."""
+"""A ProfilingNode's status, and the digest of it that tells cheaply whether to write it again."""
 
 import heapq
 from typing import NamedTuple
@@ -16,21 +16,21 @@ from fleetprof.api.units import format_percent
 from fleetprof.verdict.figures import cpu_tax, microcores_of, storable
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.resources import Moment, Policy, Revision
-from fleetprof_operator.status.node_state import NodeState, Phase, entry_of, standing_of
+from fleetprof_operator.status.node_state import NodeState, Phase, entry_of, node_state_of
 
 MAX_POLICY_ENTRIES = 64
 MAX_CPU_ENTRIES = 64
 
 
-class Gist(NamedTuple):
+class NodeDigest(NamedTuple):
     node_uid: str
     host: tuple[object, ...]
     total_tax: float | None
-    standings: dict[tuple[str, int], NodeState]
+    node_states: dict[tuple[str, int], NodeState]
     """By the policy's UID and generation."""
 
 
-def node_gist(fleet: Fleet, node: str, now_s: float) -> Gist:
+def node_digest(fleet: Fleet, node: str, now_s: float) -> NodeDigest:
     agent = fleet.agents.get(node)
     host: tuple[object, ...] = ()
     if agent is not None:
@@ -48,12 +48,14 @@ def node_gist(fleet: Fleet, node: str, now_s: float) -> Gist:
             *(problem.message for problem in facts.problems),
         )
     total = _fresh_total(fleet, node, now_s)
-    return Gist(
+    return NodeDigest(
         fleet.nodes[node].uid,
         host,
         None if total is None else cpu_tax(total),
         {
-            (policy.uid, revision.generation): standing_of(fleet, node, policy.uid, revision, now_s)
+            (policy.uid, revision.generation): node_state_of(
+                fleet, node, policy.uid, revision, now_s
+            )
             for policy, revision in _listed(fleet, node)
         },
     )
@@ -135,13 +137,15 @@ def _policy_entry(
     now: Moment,
     stored: PolicyEntry | None,
 ) -> PolicyEntry:
-    standing = standing_of(fleet, node, policy.uid, revision, now.s)
+    node_state = node_state_of(fleet, node, policy.uid, revision, now.s)
     previous = NodeEntry(name=node, conditions=stored.conditions) if stored else None
-    entry = entry_of(fleet, standing, policy.uid, revision, now, previous)
+    entry = entry_of(fleet, node_state, policy.uid, revision, now, previous)
     drops: tuple[CpuDrops, ...] = ()
-    if standing.drop_rate:
+    if node_state.drop_rate:
         drops = _drops_by_cpu(fleet.agents[node].readings[policy.uid].report.measurement)
-    state = "Unknown" if standing.phase is Phase.MISSING else standing.state or State.STARTING.value
+    state = (
+        "Unknown" if node_state.phase is Phase.MISSING else node_state.state or State.STARTING.value
+    )
     return PolicyEntry.model_validate(
         dict(entry)
         | {

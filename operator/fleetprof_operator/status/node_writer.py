@@ -1,6 +1,6 @@
 """Keeps one ProfilingNode for each node that can run an agent.
 
-Only the gist of each is held in memory. The stored object is read just before it is written, for
+Only the digest of each is held in memory. The stored object is read just before it is written, for
 its conditions' transition times and its owner.
 """
 
@@ -20,9 +20,9 @@ from fleetprof_operator.kube.client import MERGE_PATCH, PROFILING_NODES, Kube
 from fleetprof_operator.metrics import Metrics
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.resources import Moment, Node
-from fleetprof_operator.status.changes import Cause, heartbeat_after, node_change
-from fleetprof_operator.status.node_status import Gist, node_gist, node_status
-from fleetprof_operator.status.pacing import Agenda, Pace, write_backoff
+from fleetprof_operator.status.changes import WriteCause, heartbeat_after, node_change
+from fleetprof_operator.status.node_status import NodeDigest, node_digest, node_status
+from fleetprof_operator.status.pacing import Pacer, WorkQueue, write_backoff
 
 _CONCURRENT_WRITES = 8
 _FIGURE_GAP_S = 10.0
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 class _Written(NamedTuple):
-    gist: Gist | None
+    digest: NodeDigest | None
     """None: the object is an earlier operator's, and is left alone until the agent is back."""
     at_s: float
 
@@ -43,31 +43,31 @@ class NodeWriter:
         self._kube = kube
         self._metrics = metrics
         self._heartbeat_s = heartbeat_s
-        self._agenda = Agenda(lambda: sorted({*fleet.nodes, *self._written}))
-        self._pace = Pace(fleet, self._agenda)
+        self._queue = WorkQueue(lambda: sorted({*fleet.nodes, *self._written}))
+        self._pace = Pacer(fleet, self._queue)
         self._written: dict[str, _Written] = {}
         self._slots = asyncio.Semaphore(_CONCURRENT_WRITES)
         self._refused: dict[str, Backoff] = {}
         self._outage = write_backoff()
-        fleet.verdict_listeners.append(self._hear)
+        fleet.verdict_listeners.append(self._on_verdict)
 
-    def _hear(self, name: str, _uid: str, is_trouble: bool) -> None:
+    def _on_verdict(self, name: str, _uid: str, is_trouble: bool) -> None:
         """An edit changes every node's verdicts, and trouble must not queue behind those."""
         if is_trouble:
-            self._agenda.hurry(name)
+            self._queue.prioritise(name)
 
     async def run(self, list_interval_s: float) -> None:
         list_due_s = 0.0
         while True:
             if time.monotonic() >= list_due_s:
-                await self._take_stock()
+                await self._list_stored()
                 list_due_s = time.monotonic() + list_interval_s
             # Admitting agents takes both this process and the API server, and matters more.
-            only_urgent = self._fleet.is_crowding_in(time.monotonic())
+            only_urgent = self._fleet.are_many_connecting(time.monotonic())
             async with asyncio.TaskGroup() as group:
-                for name in self._agenda.round(only_urgent):
+                for name in self._queue.round(only_urgent):
                     if self._outage.is_waiting(time.monotonic()):
-                        self._agenda.hurry(name)
+                        self._queue.prioritise(name)
                         break
                     with self._pace.working(looking=True):
                         cause = self._cause(name)
@@ -82,7 +82,7 @@ class NodeWriter:
         node = self._fleet.nodes.get(name)
         return node if node is not None and self._fleet.expects_agent(node) else None
 
-    async def _take_stock(self) -> None:
+    async def _list_stored(self) -> None:
         """Find the objects that someone deleted, and those whose node went while we were away."""
         try:
             items = self._kube.items(PROFILING_NODES, metadata_only=True)
@@ -98,28 +98,28 @@ class NodeWriter:
         now_s = time.monotonic()
         for name in stored.keys() - self._written.keys():
             node = self._wanted(name)
-            if not node or (stored[name] == _owners(node) and self._fleet.is_unheard(name, now_s)):
+            if not node or (stored[name] == _owners(node) and self._fleet.is_awaited(name, now_s)):
                 self._written[name] = _Written(None, 0.0)
 
-    def _cause(self, name: str) -> Cause | None:
+    def _cause(self, name: str) -> WriteCause | None:
         written, now_s = self._written.get(name), time.monotonic()
         if name in self._refused and self._refused[name].is_waiting(now_s):
             return None
         if not self._wanted(name):
             awaited = self._fleet.may_have_kept_agent(name, now_s)
-            return Cause.VERDICT if written and not awaited else None
+            return WriteCause.VERDICT if written and not awaited else None
         if written is None:
-            return Cause.VERDICT
-        if written.gist is None:
-            return None if self._fleet.is_unheard(name, now_s) else Cause.VERDICT
+            return WriteCause.VERDICT
+        if written.digest is None:
+            return None if self._fleet.is_awaited(name, now_s) else WriteCause.VERDICT
         age_s = now_s - written.at_s
-        cause = node_change(written.gist, node_gist(self._fleet, name, now_s))
-        if cause is Cause.VERDICT or (cause and age_s >= _FIGURE_GAP_S):
+        cause = node_change(written.digest, node_digest(self._fleet, name, now_s))
+        if cause is WriteCause.VERDICT or (cause and age_s >= _FIGURE_GAP_S):
             return cause
         due = age_s >= heartbeat_after(self._heartbeat_s, f"{name}{written.at_s}")
-        return Cause.HEARTBEAT if due else None
+        return WriteCause.HEARTBEAT if due else None
 
-    async def _visit(self, name: str, cause: Cause) -> None:
+    async def _visit(self, name: str, cause: WriteCause) -> None:
         try:
             if node := self._wanted(name):
                 await self._write(node, cause)
@@ -157,14 +157,14 @@ class NodeWriter:
                 raise
         self._written.pop(name, None)
 
-    async def _write(self, node: Node, cause: Cause) -> None:
+    async def _write(self, node: Node, cause: WriteCause) -> None:
         body = await self._ensure(node)
         now = Moment.now()
         if not self._wanted(node.name):
             self._written[node.name] = _Written(None, now.s)
             return
-        ours = node.name in self._written and self._written[node.name].gist is not None
-        if body.get("status") and not ours and self._fleet.is_unheard(node.name, now.s):
+        ours = node.name in self._written and self._written[node.name].digest is not None
+        if body.get("status") and not ours and self._fleet.is_awaited(node.name, now.s):
             self._written[node.name] = _Written(None, now.s)
             return
         with self._pace.working():
@@ -172,11 +172,11 @@ class NodeWriter:
                 stored = ProfilingNodeStatus.model_validate(body.get("status") or {})
             except ValidationError:
                 stored = ProfilingNodeStatus()
-            gist = node_gist(self._fleet, node.name, now.s)
+            digest = node_digest(self._fleet, node.name, now.s)
             body["status"] = node_status(self._fleet, node.name, now, stored).to_api()
         path = f"{PROFILING_NODES.path}/{node.name}/status"
         await self._kube.request("PUT", path, body, accept=_METADATA_ONLY)
-        self._written[node.name] = _Written(gist, now.s)
+        self._written[node.name] = _Written(digest, now.s)
         self._metrics.writes.labels(NODE_KIND, cause).inc()
 
     async def _ensure(self, node: Node) -> dict[str, Any]:

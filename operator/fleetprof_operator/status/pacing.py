@@ -1,6 +1,6 @@
-"""The rhythm of the status writers.
+"""When the status writers look at each object.
 
-A writer sweeps over all its objects each second, or sooner on news, and so needs no timer for each
+A writer sweeps over all its objects each second, or sooner on a change, so it needs no timer for a
 measurement that may go stale. In a large fleet a sweep is held to a share of a core, and is spread
 over several rounds. Each round begins with the objects that can't wait for the sweep. Whatever the
 work, the writer rests in proportion to it, so the loop stays free for reports and assignments.
@@ -21,11 +21,11 @@ _GATHER_S = 0.05
 _SLICE_S = 0.01
 _LONGEST_WORK_S = 0.25
 """Anything longer was a pause of the whole process, which earns no rest."""
-_REST_PER_WORK, _REST_IN_A_CROWD = 3, 12
+_REST_PER_WORK, _REST_WHILE_MANY_CONNECT = 3, 12
 SWEEP_MS_PER_S, SWEEP_MS_AT_ONCE = 80, 250
 
 
-class Agenda:
+class WorkQueue:
     """Which objects to look at, round by round."""
 
     def __init__(
@@ -35,18 +35,18 @@ class Agenda:
         self._clock = clock
         self._urgent: dict[str, None] = {}
         self._sweep: deque[str] = deque()
-        self._allowance = Bucket(SWEEP_MS_PER_S, SWEEP_MS_AT_ONCE)
+        self._time_limit = Bucket(SWEEP_MS_PER_S, SWEEP_MS_AT_ONCE)
         self._is_sweeping = False
         self.is_behind = False
         """The last round ran out of time, so the next should follow at once."""
 
-    def hurry(self, key: str) -> None:
+    def prioritise(self, key: str) -> None:
         self._urgent[key] = None
 
     def charge(self, took_s: float) -> None:
         """What it cost to look at the latest object."""
         if self._is_sweeping:
-            self._allowance.borrow(1000 * took_s, self._clock())
+            self._time_limit.borrow(1000 * took_s, self._clock())
 
     def round(self, only_urgent: bool = False) -> Iterator[str]:
         """No object comes twice."""
@@ -59,7 +59,7 @@ class Agenda:
         self._is_sweeping, seen, end_s = True, set(urgent), self._clock() + ROUND_S
         if not self._sweep:
             self._sweep.extend(self._everything())
-        while self._sweep and self._allowance.has(now_s := self._clock()):
+        while self._sweep and self._time_limit.has(now_s := self._clock()):
             if now_s > end_s:
                 self.is_behind = True
                 return
@@ -67,20 +67,20 @@ class Agenda:
                 yield key
 
 
-class Pace:
-    def __init__(self, fleet: Fleet, agenda: Agenda) -> None:
-        self._fleet, self._agenda = fleet, agenda
-        self._news = asyncio.Event()
+class Pacer:
+    def __init__(self, fleet: Fleet, queue: WorkQueue) -> None:
+        self._fleet, self._queue = fleet, queue
+        self._changed = asyncio.Event()
         self._worked_s = 0.0
-        fleet.listeners.append(lambda _nodes: self._news.set())
+        fleet.listeners.append(lambda _nodes: self._changed.set())
 
     async def next_round(self) -> None:
-        if not self._agenda.is_behind:
+        if not self._queue.is_behind:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(ROUND_S):
-                    await self._news.wait()
-        await asyncio.sleep(_GATHER_S)  # Assignments go first, and news comes in bursts.
-        self._news.clear()
+                    await self._changed.wait()
+        await asyncio.sleep(_GATHER_S)  # Assignments go first, and changes come in bursts.
+        self._changed.clear()
 
     @contextlib.contextmanager
     def working(self, looking: bool = False) -> Iterator[None]:
@@ -93,13 +93,15 @@ class Pace:
             took_s = min(time.monotonic() - began_s, _LONGEST_WORK_S)
             self._worked_s += took_s
             if looking:
-                self._agenda.charge(took_s)
+                self._queue.charge(took_s)
 
     async def rest(self) -> None:
         if self._worked_s >= _SLICE_S:
             worked_s, self._worked_s = self._worked_s, 0.0
-            is_crowded = self._fleet.is_crowding_in(time.monotonic())
-            await asyncio.sleep((_REST_IN_A_CROWD if is_crowded else _REST_PER_WORK) * worked_s)
+            are_many_connecting = self._fleet.are_many_connecting(time.monotonic())
+            await asyncio.sleep(
+                (_REST_WHILE_MANY_CONNECT if are_many_connecting else _REST_PER_WORK) * worked_s
+            )
 
 
 def write_backoff() -> Backoff:

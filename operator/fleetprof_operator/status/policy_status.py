@@ -35,11 +35,11 @@ from fleetprof.verdict.conditions import (
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.last_breach import last_breach
 from fleetprof_operator.state.resources import INVALID_SPEC, Moment, Policy
-from fleetprof_operator.status import budgets, exporting, readiness, throttling
-from fleetprof_operator.status.node_state import BROKEN, NodeState, Phase, entry_of, standing_of
+from fleetprof_operator.status import budget_conditions, exporting, readiness, throttling
+from fleetprof_operator.status.node_state import BROKEN, NodeState, Phase, entry_of, node_state_of
 from fleetprof_operator.status.size import fit
 
-_BAD_NEWS = (STALLED, *BUDGET_CONDITIONS, THROTTLED, EXPORT_FAILED)
+_PROBLEMS = (STALLED, *BUDGET_CONDITIONS, THROTTLED, EXPORT_FAILED)
 
 
 def policy_status(fleet: Fleet, uid: str, now: Moment) -> PolicyStatus:
@@ -51,39 +51,39 @@ def policy_status(fleet: Fleet, uid: str, now: Moment) -> PolicyStatus:
         return _never_read(policy, breach, now)
 
     matched = sorted(fleet.matched[uid])
-    standings = [standing_of(fleet, node, uid, revision, now.s) for node in matched]
+    node_states = [node_state_of(fleet, node, uid, revision, now.s) for node in matched]
     if policy.namespace:  # A missing agent is no concern of a tenant that has no pod there.
-        standings = [
+        node_states = [
             each
-            for each in standings
+            for each in node_states
             if not (each.phase is Phase.MISSING and fleet.lacks_pods(each.node, policy.namespace))
-        ] or standings
+        ] or node_states
     stored_entries = {entry.name: entry for entry in stored.nodes}
     current = stored.observed_generation == policy.generation
     previous = {condition.type: condition for condition in stored.conditions if current}
 
     @cache
-    def entry(standing: NodeState) -> NodeEntry:
-        return entry_of(fleet, standing, uid, revision, now, stored_entries.get(standing.node))
+    def entry(node_state: NodeState) -> NodeEntry:
+        return entry_of(fleet, node_state, uid, revision, now, stored_entries.get(node_state.node))
 
-    def on_node(standing: NodeState, type: str) -> Verdict:
-        return next(_verdict(found) for found in entry(standing).conditions if found.type == type)
+    def on_node(node_state: NodeState, type: str) -> Verdict:
+        return next(_verdict(found) for found in entry(node_state).conditions if found.type == type)
 
     if policy.error is not None:
         verdicts = readiness.invalid(policy)
     else:
-        verdicts = readiness.readiness(revision, standings, previous.get(READY), on_node)
+        verdicts = readiness.readiness(revision, node_states, previous.get(READY), on_node)
         if selection := fleet.namespaces.selections.get(uid):
             verdicts = readiness.with_namespaces(verdicts, selection, fleet.namespaces.problem)
-    for budget in budgets.BUDGETS:
-        verdicts[budget.type] = budgets.judge(
-            budget, revision.spec, standings, previous.get(budget.type), on_node
+    for budget in budget_conditions.BUDGETS:
+        verdicts[budget.type] = budget_conditions.judge(
+            budget, revision.spec, node_states, previous.get(budget.type), on_node
         )
-    verdicts[THROTTLED] = throttling.judge(standings, previous.get(THROTTLED), on_node)
+    verdicts[THROTTLED] = throttling.judge(node_states, previous.get(THROTTLED), on_node)
     verdicts[ALIASING_RISK] = aliasing_risk(
         revision.spec.sampling.frequency_hz if revision.spec.takes_on_cpu else 0
     )
-    if export := exporting.judge(standings, find(stored.conditions, EXPORT_FAILED), on_node):
+    if export := exporting.judge(node_states, find(stored.conditions, EXPORT_FAILED), on_node):
         verdicts[EXPORT_FAILED] = export
     granted = None
     if revision.caps is not None:
@@ -91,13 +91,13 @@ def policy_status(fleet: Fleet, uid: str, now: Moment) -> PolicyStatus:
 
     # After a restart, the stored status knows more than this operator until the agents are back.
     # It is left alone, with its old measuredAt, unless there is something worse to tell.
-    awaited = any(fleet.is_unheard(node, now.s) for node in matched) or any(
+    awaited = any(fleet.is_awaited(node, now.s) for node in matched) or any(
         fleet.may_have_kept_agent(node, now.s) for node in stored_entries
     )
     if revision.inherited and current and awaited and granted == stored.granted:
-        if not _has_bad_news(verdicts, stored):
+        if not _has_new_problem(verdicts, stored):
             return stored
-        verdicts |= _bad_news_to_keep(verdicts, previous)
+        verdicts |= _problems_to_keep(verdicts, previous)
 
     return fit(
         PolicyStatus(
@@ -107,15 +107,17 @@ def policy_status(fleet: Fleet, uid: str, now: Moment) -> PolicyStatus:
             expires_at=revision.expires_at,
             last_breach=breach,
             granted=granted,
-            summary=_summary(standings, revision.spec),
-            nodes=tuple(map(entry, heapq.nlargest(MAX_STATUS_NODES, standings, key=_badness))),
+            summary=_summary(node_states, revision.spec),
+            nodes=tuple(map(entry, heapq.nlargest(MAX_STATUS_NODES, node_states, key=_badness))),
         )
     )
 
 
 def _never_read(policy: Policy, breach: LastBreach | None, now: Moment) -> PolicyStatus:
     verdicts = readiness.invalid(policy)
-    verdicts |= {budget.type: budgets.unreadable(budget) for budget in budgets.BUDGETS}
+    verdicts |= {
+        budget.type: budget_conditions.unreadable(budget) for budget in budget_conditions.BUDGETS
+    }
     unknown = Verdict("Unknown", INVALID_SPEC, "This is unknown without a valid spec.")
     verdicts |= {THROTTLED: unknown, ALIASING_RISK: unknown}
     if policy.refusal:
@@ -142,21 +144,21 @@ def _verdict(condition: Condition) -> Verdict:
     return Verdict(condition.status, condition.reason, condition.message)
 
 
-def _has_bad_news(verdicts: dict[str, Verdict], stored: PolicyStatus) -> bool:
+def _has_new_problem(verdicts: dict[str, Verdict], stored: PolicyStatus) -> bool:
     return any(
         verdicts[type].status == "True" and not is_true(stored.conditions, type)
-        for type in _BAD_NEWS
+        for type in _PROBLEMS
         if type in verdicts
     )
 
 
-def _bad_news_to_keep(
+def _problems_to_keep(
     verdicts: dict[str, Verdict], previous: dict[str, Condition]
 ) -> dict[str, Verdict]:
     """What a node that hasn't been heard from may be the cause of."""
     kept = [
         type
-        for type in _BAD_NEWS
+        for type in _PROBLEMS
         if is_true(previous.values(), type)
         and (type not in verdicts or verdicts[type].status != "True")
     ]
@@ -165,41 +167,43 @@ def _bad_news_to_keep(
     return {type: _verdict(previous[type]) for type in kept if type in previous}
 
 
-def _badness(standing: NodeState) -> tuple[bool, bool, bool, bool, float, float]:
+def _badness(node_state: NodeState) -> tuple[bool, bool, bool, bool, float, float]:
     return (
-        bool(standing.over_budget or standing.dropping),
-        standing.phase in BROKEN,
-        bool(standing.throttled or standing.export_failed),
-        standing.tax is None,
-        (standing.drop_rate or 0) if standing.dropping else 0,
-        standing.judged or 0,
+        bool(node_state.over_budget or node_state.dropping),
+        node_state.phase in BROKEN,
+        bool(node_state.throttled or node_state.export_failed),
+        node_state.tax is None,
+        (node_state.drop_rate or 0) if node_state.dropping else 0,
+        node_state.judged or 0,
     )
 
 
-def _rate_in_force_hz(standings: Sequence[NodeState], spec: PolicySpec) -> int | None:
+def _rate_in_force_hz(node_states: Sequence[NodeState], spec: PolicySpec) -> int | None:
     """While no node samples, the rate that one would start at."""
     if not spec.takes_on_cpu:
         return None
     rates_hz = (
-        0 if standing.restraint == State.BUDGET_SUSPENDED else standing.frequency_hz
-        for standing in standings
-        if standing.frequency_hz or standing.restraint == State.BUDGET_SUSPENDED
+        0 if node_state.throttle_reason == State.BUDGET_SUSPENDED else node_state.frequency_hz
+        for node_state in node_states
+        if node_state.frequency_hz or node_state.throttle_reason == State.BUDGET_SUSPENDED
     )
     return min(rates_hz, default=spec.sampling.frequency_hz)
 
 
-def _summary(standings: Sequence[NodeState], spec: PolicySpec) -> Summary:
-    taxes = [standing.tax for standing in standings if standing.tax is not None]
-    drop_rates = [standing.drop_rate for standing in standings if standing.drop_rate is not None]
+def _summary(node_states: Sequence[NodeState], spec: PolicySpec) -> Summary:
+    taxes = [node_state.tax for node_state in node_states if node_state.tax is not None]
+    drop_rates = [
+        node_state.drop_rate for node_state in node_states if node_state.drop_rate is not None
+    ]
     return Summary(
-        matched_nodes=len(standings),
-        profiling_nodes=sum(standing.state == State.PROFILING for standing in standings),
-        frequency_hz=_rate_in_force_hz(standings, spec),
-        unmeasured_nodes=len(standings) - len(taxes),
-        over_budget_nodes=sum(bool(standing.over_budget) for standing in standings),
-        throttled_nodes=sum(bool(standing.throttled) for standing in standings),
-        dropping_nodes=sum(bool(standing.dropping) for standing in standings),
-        targets=sum(standing.targets for standing in standings),
+        matched_nodes=len(node_states),
+        profiling_nodes=sum(node_state.state == State.PROFILING for node_state in node_states),
+        frequency_hz=_rate_in_force_hz(node_states, spec),
+        unmeasured_nodes=len(node_states) - len(taxes),
+        over_budget_nodes=sum(bool(node_state.over_budget) for node_state in node_states),
+        throttled_nodes=sum(bool(node_state.throttled) for node_state in node_states),
+        dropping_nodes=sum(bool(node_state.dropping) for node_state in node_states),
+        targets=sum(node_state.targets for node_state in node_states),
         worst_cpu_tax=format_percent(max(taxes)) if taxes else None,
         worst_drop_rate=format_percent(max(drop_rates)) if drop_rates else None,
     )

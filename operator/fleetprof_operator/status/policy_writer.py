@@ -22,8 +22,8 @@ from fleetprof_operator.metrics import Metrics
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.resources import Moment, Policy
 from fleetprof_operator.status import events
-from fleetprof_operator.status.changes import Cause, heartbeat_after, policy_change
-from fleetprof_operator.status.pacing import Agenda, Pace, write_backoff
+from fleetprof_operator.status.changes import WriteCause, heartbeat_after, policy_change
+from fleetprof_operator.status.pacing import Pacer, WorkQueue, write_backoff
 from fleetprof_operator.status.policy_metrics import PolicyMetrics
 from fleetprof_operator.status.policy_status import policy_status
 
@@ -57,18 +57,18 @@ class PolicyWriter:
         self._metrics = metrics
         self._heartbeat_s = heartbeat_s
         self._by_policy = by_policy
-        self._agenda = Agenda(self._by_rank)
-        self._pace = Pace(fleet, self._agenda)
+        self._queue = WorkQueue(self._by_rank)
+        self._pace = Pacer(fleet, self._queue)
         self._records: dict[str, _Record] = {}
         self._event_limits = events.event_limits()
         """A tenant's is its namespace's, so that making a policy anew earns no further Events."""
         self._edited: set[str] = set()
         self._troubled: set[str] = set()
-        fleet.edit_listeners += [self._edited.add, self._agenda.hurry]
-        fleet.verdict_listeners.append(self._hear)
+        fleet.edit_listeners += [self._edited.add, self._queue.prioritise]
+        fleet.verdict_listeners.append(self._on_verdict)
 
-    def _hear(self, _node: str, uid: str, is_trouble: bool) -> None:
-        self._agenda.hurry(uid)
+    def _on_verdict(self, _node: str, uid: str, is_trouble: bool) -> None:
+        self._queue.prioritise(uid)
         if is_trouble:
             self._troubled.add(uid)
 
@@ -78,7 +78,7 @@ class PolicyWriter:
         Nor does trouble, but only once in a round, since nodes near a budget keep crossing it.
         """
         jumped: set[str] = set()
-        for due in self._agenda.round():
+        for due in self._queue.round():
             served = {due}
             while ahead := self._edited - served or self._troubled - jumped - served:
                 served.add(uid := min(ahead))
@@ -93,7 +93,7 @@ class PolicyWriter:
     async def run(self) -> None:
         policies = self._fleet.policies
         for uid in self._by_rank():
-            self._agenda.hurry(uid)
+            self._queue.prioritise(uid)
         while True:
             self._by_policy.choose(self._fleet)
             for uid in self._round():
@@ -113,7 +113,7 @@ class PolicyWriter:
         if record.backoff.is_waiting(time.monotonic()) or (
             policy.namespace and time.monotonic() < record.written_s + _TENANT_GAP_S
         ):
-            self._agenda.hurry(uid)
+            self._queue.prioritise(uid)
             return
         try:
             await self._update(policy, record)
@@ -136,8 +136,8 @@ class PolicyWriter:
             cause = policy_change(policy.status, status, heartbeat_s)
         if cause is None:
             return
-        if cause is Cause.FIGURE and now.s < record.written_s + _FIGURE_GAP_S:
-            self._agenda.hurry(policy.uid)
+        if cause is WriteCause.FIGURE and now.s < record.written_s + _FIGURE_GAP_S:
+            self._queue.prioritise(policy.uid)
             return
         patch = [
             # The name may have passed to a new policy, of which this status says nothing.
@@ -149,9 +149,9 @@ class PolicyWriter:
         record.written_s = now.s
         self._metrics.writes.labels(policy.kind, cause).inc()
         logger.debug("wrote status", extra={"policy": policy.label, "cause": cause})
-        await self._announce(policy, status, now)
+        await self._write_events(policy, status, now)
 
-    async def _announce(self, policy: Policy, status: PolicyStatus, now: Moment) -> None:
+    async def _write_events(self, policy: Policy, status: PolicyStatus, now: Moment) -> None:
         for event in events.events_between(policy.status, status):
             level = logging.WARNING if event.type == "Warning" else logging.INFO
             fields = {"policy": policy.label, "reason": event.reason, "detail": event.message}

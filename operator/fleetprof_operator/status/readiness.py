@@ -1,4 +1,4 @@
-"""Ready, Reconciling and Stalled for a policy, from the standing of its nodes."""
+"""Ready, Reconciling and Stalled for a policy, from the states of its nodes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -52,17 +52,20 @@ def invalid(policy: Policy) -> dict[str, Verdict]:
 
 
 def readiness(
-    revision: Revision, standings: Sequence[NodeState], previous: Condition | None, on_node: OnNode
+    revision: Revision,
+    node_states: Sequence[NodeState],
+    previous: Condition | None,
+    on_node: OnNode,
 ) -> dict[str, Verdict]:
-    """`previous` is this generation's stored Ready condition. `standings` are sorted by name."""
+    """`previous` is this generation's stored Ready condition. `node_states` are sorted by name."""
     by_phase: dict[Phase, list[NodeState]] = defaultdict(list)
-    for standing in standings:
-        by_phase[standing.phase].append(standing)
+    for node_state in node_states:
+        by_phase[node_state.phase].append(node_state)
     running = by_phase[Phase.IN_FORCE]
     waiting = by_phase[Phase.IN_GRACE] + by_phase[Phase.STARTING]
     progress = (
         f"Generation {revision.generation} is in force on {len(running)} of "
-        f"{counted(len(standings), 'node')}."
+        f"{counted(len(node_states), 'node')}."
     )
 
     causes = [_cause(by_phase[phase], revision, on_node) for phase in BROKEN if by_phase[phase]]
@@ -70,11 +73,11 @@ def readiness(
         message = " ".join([*(cause.message for cause in causes), progress])
         return _with_progress(Verdict("False", causes[0].reason, message), stalled=True)
 
-    awaited = f"Waiting for the agent on {some(standing.node for standing in waiting)}."
+    awaited = f"Waiting for the agent on {some(node_state.node for node_state in waiting)}."
     was_ready = previous is not None and previous.status == "True"
     if not all(
-        standing.phase is Phase.IN_GRACE and (was_ready or (standing.joining and running))
-        for standing in waiting
+        node_state.phase is Phase.IN_GRACE and (was_ready or (node_state.joining and running))
+        for node_state in waiting
     ):
         message = f"{progress} {awaited} The target is {describe_target(revision.spec)}."
         return _with_progress(Verdict("False", PROGRESSING, message))
@@ -82,7 +85,9 @@ def readiness(
     if running:
         reason, message = _activity(revision, running)
         # A node whose agent is restarting counts too, so that a rollout changes no reason.
-        if reason == State.PROFILING and any(standing.restraint for standing in standings):
+        if reason == State.PROFILING and any(
+            node_state.throttle_reason for node_state in node_states
+        ):
             reason = THROTTLED
     elif waiting:
         kept = previous is not None and previous.reason != NO_NODES
@@ -131,7 +136,7 @@ def _with_progress(ready: Verdict, stalled: bool = False) -> dict[str, Verdict]:
 
 
 def _cause(broken: Sequence[NodeState], revision: Revision, on_node: OnNode) -> Verdict:
-    names = [standing.node for standing in broken]
+    names = [node_state.node for node_state in broken]
     if verdict := absence(broken[0].phase, names, revision):
         return verdict
     verdict = on_node(broken[0], READY)
@@ -140,32 +145,32 @@ def _cause(broken: Sequence[NodeState], revision: Revision, on_node: OnNode) -> 
 
 
 def _activity(revision: Revision, running: Sequence[NodeState]) -> tuple[str, str]:
-    states = Counter(standing.state for standing in running)
+    states = Counter(node_state.state for node_state in running)
     telling = (state.value for state in (State.PROFILING, State.BUDGET_SUSPENDED) if states[state])
     state = next(telling, states.most_common(1)[0][0])
-    alike = [standing for standing in running if standing.state == state]
+    alike = [node_state for node_state in running if node_state.state == state]
     sampling = revision.spec.sampling
     words = [
         activity(
             revision.spec,
             state,
             f"on {counted(len(alike), 'node')}",
-            max(standing.frequency_hz for standing in alike) or sampling.frequency_hz,
-            max(standing.stack_depth for standing in alike) or sampling.stack_depth,
+            max(node_state.frequency_hz for node_state in alike) or sampling.frequency_hz,
+            max(node_state.stack_depth for node_state in alike) or sampling.stack_depth,
         )
     ]
     if state == State.PROFILING:
         words += _why_empty(alike, revision)
-        if held := [standing.node for standing in running if standing.restraint]:
+        if held := [node_state.node for node_state in running if node_state.throttle_reason]:
             words.append(f"Throttled or suspended on {some(held, 1)}, to hold a budget.")
     if state != State.NO_TARGETS and states[State.NO_TARGETS]:
-        idle = (standing.node for standing in running if standing.state == State.NO_TARGETS)
+        idle = (node_state.node for node_state in running if node_state.state == State.NO_TARGETS)
         words.append(f"Zero targets on {some(idle, 1)}.")
 
     noticed: dict[str, list[str]] = defaultdict(list)
-    for standing in running:
-        for notice in dict.fromkeys(standing.notices):
-            noticed[notice].append(standing.node)
+    for node_state in running:
+        for notice in dict.fromkeys(node_state.notices):
+            noticed[notice].append(node_state.node)
     commonest = sorted(noticed.items(), key=lambda item: -len(item[1]))
     words += [f"On {some(on, 1)}: {sentence(notice)}" for notice, on in commonest[:_MAX_NOTICES]]
     if len(commonest) > _MAX_NOTICES:
@@ -177,8 +182,8 @@ def _activity(revision: Revision, running: Sequence[NodeState]) -> tuple[str, st
 
 def _why_empty(profiling: Sequence[NodeState], revision: Revision) -> list[str]:
     """Only if no node has samples: in a fleet, which of them are idle changes all the time."""
-    causes = {standing.idle for standing in profiling if standing.drop_rate is not None}
+    causes = {node_state.idle for node_state in profiling if node_state.drop_rate is not None}
     if not causes or None in causes:
         return []
-    worst_first = (Idle.ALL_LOST, Idle.NO_BLOCKS, Idle.OFF_CPU)
+    worst_first = (Idle.ALL_LOST, Idle.NO_BLOCKS, Idle.NOT_ON_CPU)
     return [next(in_words(cause, revision.caps) for cause in worst_first if cause in causes)]

@@ -74,9 +74,9 @@ def test_replicas_that_race_agree_on_one_ca_that_suits_wrong_clocks(
     site, options, with_kube, tmp_path
 ):
     async def race(kube):
-        keepers = [CertificateRenewer(kube, Metrics(), options) for _ in range(6)]
-        await asyncio.gather(*(keeper.start() for keeper in keepers))
-        return [keeper._serving for keeper in keepers]
+        renewers = [CertificateRenewer(kube, Metrics(), options) for _ in range(6)]
+        await asyncio.gather(*(renewer.start() for renewer in renewers))
+        return [renewer._serving for renewer in renewers]
 
     pairs, bundle = with_kube(race), site.bundle()
     assert bundle.count("BEGIN CERTIFICATE") == 1

@@ -38,7 +38,7 @@ def test_one_of_many_wins_and_its_release_lets_one_more_in(site, with_kube):
             await until(lambda: len(heard) > 10)
             assert sum(task.done() for task in tasks) == winners
             [leader] = [each for each in all_of_them if each.leads()]
-            assert {str(news.address) for news in heard if news} <= {"[::1]:7443"}
+            assert {str(leader.address) for leader in heard if leader} <= {"[::1]:7443"}
             await leader.release()
 
     with_kube(scene)

@@ -27,7 +27,7 @@ from fleetprof.api.profile_request import ADMISSION_POLICY
 from fleetprof.api.reply import Answer, ReplyError, read_reply
 from fleetprof_client.kube.credentials import Credentials
 from fleetprof_operator.fetch.audit import Audit
-from fleetprof_operator.fetch.listener import MAX_STRANGERS
+from fleetprof_operator.fetch.listener import MAX_ANONYMOUS
 from fleetprof_operator.fetch.redemption import MAX_PER_TENANT
 from fleetprof_operator.fetch.requests import Requests
 from fleetprof_operator.kube.client import Kube
@@ -107,8 +107,8 @@ def recorded_nodes(site):
 def held_open(world, release):
     """Node a starts its uploads, and ends them when told."""
 
-    def script(order):
-        yield UploadPart(start=UploadStart(id=order.id, node="a"))
+    def script(query):
+        yield UploadPart(start=UploadStart(id=query.id, node="a"))
         release.wait()
         yield UploadPart(end={})
 
@@ -119,7 +119,7 @@ def test_a_certificate_user_reads_every_node_and_is_logged_by_name(world):
     profile = os.urandom(3 * protocol.MAX_CHUNK_BYTES)
     chunks = [profile[at : at + 100_000] for at in range(0, len(profile), 100_000)]
     gap = Gap(from_age_s=900, to_age_s=63, reason="Evicted", lost=True)
-    world.a.script = lambda order: upload_of(order, "a", *chunks, gaps=[gap])
+    world.a.script = lambda query: upload_of(query, "a", *chunks, gaps=[gap])
     filters = {"namespace": "n", "workload": "Job/w", "revision": "r", "pod": "o", "container": "c"}
     issued = world.admin.create(HOME, profile="OffCPU", toAgeMs=60_000, **filters)
     plan, events = events_of(world.admin.redeem(issued))
@@ -127,11 +127,11 @@ def test_a_certificate_user_reads_every_node_and_is_logged_by_name(world):
     assert (plan.nodes, plan.confined_to) == (2, "")
     assert outcomes(events) == [("a", profile), ("b", b"from b")]
     assert [list(event.end.gaps) for event in events if event.node == "a"] == [[gap]]
-    [order] = world.b.orders
-    assert {name: getattr(order, name) for name in filters} == filters
-    assert (order.policy, order.kind, order.confined_to) == ("p", "OffCPU", "")
-    assert order.to_age_s > 60
-    assert order.from_age_s - order.to_age_s == pytest.approx(240)
+    [query] = world.b.queries
+    assert {name: getattr(query, name) for name in filters} == filters
+    assert (query.policy, query.kind, query.confined_to) == ("p", "OffCPU", "")
+    assert query.to_age_s > 60
+    assert query.from_age_s - query.to_age_s == pytest.approx(240)
     [record] = logged(world.leader, "fetch ended", issued)
     assert (record["requester"], record["outcome"]) == ("ada", "partial")
     assert record["causes"] == ["Evicted"]
@@ -141,12 +141,12 @@ def test_a_certificate_user_reads_every_node_and_is_logged_by_name(world):
 
 
 def test_a_token_user_is_confined_and_hears_only_of_nodes_with_its_samples(world):
-    world.b.script = lambda order: upload_of(order, "b")
+    world.b.script = lambda query: upload_of(query, "b")
     issued = world.tenant.create("shop")
     plan, events = events_of(world.tenant.redeem(issued))
     assert plan.confined_to == "shop"
     assert outcomes(events) == [("", b""), ("a", b"from a")]
-    assert [order.confined_to for order in world.a.orders + world.b.orders] == ["shop", "shop"]
+    assert [query.confined_to for query in world.a.queries + world.b.queries] == ["shop", "shop"]
     [record] = logged(world.leader, "fetch started", issued)
     assert record["requester"] == "system:serviceaccount:shop:team"
 
@@ -155,7 +155,7 @@ def test_a_token_user_is_confined_and_hears_only_of_nodes_with_its_samples(world
 def test_a_tenant_is_refused_another_namespace(world, reach):
     issued = world.tenant.create("shop", **reach)
     status, body = status_of(world.tenant.redeem(issued))
-    assert (status, body["reason"], world.a.orders) == (403, "Forbidden", [])
+    assert (status, body["reason"], world.a.queries) == (403, "Forbidden", [])
     assert "cannot read vault" in body["message"]
     assert logged(world.leader, "fetch refused", issued)[0]["requester"] == world.tenant.name
 
@@ -196,7 +196,7 @@ def test_a_pod_gets_nothing_without_the_secret_and_spoils_nothing(world):
     tries += [Issued(HOME, tenants.name, tenants.secret), Issued(HOME, "..", issued.secret)]
     answers = [status_of(direct(world, world.leader, each)) for each in tries]
     assert answers == [(404, answers[0][1])] * len(tries)
-    assert world.a.orders == []
+    assert world.a.queries == []
     assert not [r for r in logged(world.leader, "fetch refused", issued) if "requester" in r]
     assert len(events_of(world.admin.redeem(issued))[1]) == 2
 
@@ -228,7 +228,7 @@ def test_of_many_who_redeem_at_once_at_both_replicas_one_succeeds(world):
 
     with ThreadPoolExecutor(4) as pool:
         statuses = sorted(pool.map(attempt, [world.leader, world.standby] * 2))
-    assert (statuses, len(world.a.orders)) == ([200, 404, 404, 404], 1)
+    assert (statuses, len(world.a.queries)) == ([200, 404, 404, 404], 1)
     assert issued.name not in world.site.kubectl("get", "preq")
 
 
@@ -266,33 +266,33 @@ def test_without_the_admission_policy_nothing_is_served(world):
     # Its finalizer keeps it until the policy is back, and it must not work then either.
     assert "grace" in world.cluster.kubectl("-n", "shop", "get", "preq", forged.name).stdout
     assert status_of(world.tenant.redeem(forged))[0] == 404
-    assert world.a.orders == []
+    assert world.a.queries == []
 
 
 def test_an_upload_is_taken_only_from_the_node_that_was_asked(world):
-    world.a.script = lambda order: None
+    world.a.script = lambda query: None
     authorities = world.site.bundle()
     with world.admin.redeem(world.admin.create(HOME, nodes=["a"])) as response:
-        [order] = wait_for(lambda: world.a.orders)
+        [query] = wait_for(lambda: world.a.queries)
         for claimed in "ab":
-            forged = world.b.upload(upload_of(order, claimed, b"forged"))
+            forged = world.b.upload(upload_of(query, claimed, b"forged"))
             assert forged.code() == grpc.StatusCode.PERMISSION_DENIED
         with Caller(world.leader, authorities, "a", "") as stranger:
-            forged = ScriptedNode.upload(stranger, upload_of(order, "a", b"forged"))
+            forged = ScriptedNode.upload(stranger, upload_of(query, "a", b"forged"))
             assert forged.code() == grpc.StatusCode.UNAUTHENTICATED
-        assert world.a.upload(upload_of(order, "a", b"real")).code() == grpc.StatusCode.OK
+        assert world.a.upload(upload_of(query, "a", b"real")).code() == grpc.StatusCode.OK
         assert outcomes(events_of(response)[1]) == [("a", b"real")]
-    assert world.a.upload(upload_of(order, "a", b"again")).code() == grpc.StatusCode.ABORTED
-    assert world.b.orders == []
+    assert world.a.upload(upload_of(query, "a", b"again")).code() == grpc.StatusCode.ABORTED
+    assert world.b.queries == []
 
 
 BAD_UPLOADS = {
-    "endless": lambda order: endless(order, "a"),
-    "endless and empty": lambda order: endless(order, "a", 0),
-    "one large chunk": lambda order: upload_of(order, "a", bytes(protocol.MAX_CHUNK_BYTES + 1)),
-    "a large end": lambda order: upload_of(order, "a", notices=[Notice(message="x" * 70_000)]),
-    "a wrong size": lambda order: upload_of(order, "a", b"half", bytes=8),
-    "no end": lambda order: list(upload_of(order, "a", b"half"))[:-1],
+    "endless": lambda query: endless(query, "a"),
+    "endless and empty": lambda query: endless(query, "a", 0),
+    "one large chunk": lambda query: upload_of(query, "a", bytes(protocol.MAX_CHUNK_BYTES + 1)),
+    "a large end": lambda query: upload_of(query, "a", notices=[Notice(message="x" * 70_000)]),
+    "a wrong size": lambda query: upload_of(query, "a", b"half", bytes=8),
+    "no end": lambda query: list(upload_of(query, "a", b"half"))[:-1],
 }
 
 
@@ -311,7 +311,7 @@ def test_a_tenant_that_hogs_its_places_keeps_no_administrator_out(world):
             assert (
                 stack.enter_context(world.tenant.redeem(world.tenant.create("shop"))).status == 200
             )
-        wait_for(lambda: world.a.orders)
+        wait_for(lambda: world.a.queries)
         world.a.reset()
         waiting = world.tenant.create("shop")
         assert status_of(world.tenant.redeem(waiting))[1]["reason"] == "Busy"
@@ -341,10 +341,10 @@ def test_junk_and_a_flood_from_one_address_leave_no_mark(world):
     assert '"level": "error"' not in world.leader.log[before:]
 
 
-def test_strangers_who_hold_every_connection_keep_nobody_out(world):
+def test_anonymous_callers_who_hold_every_connection_keep_nobody_out(world):
     with contextlib.ExitStack() as stack:
         with world.cluster.entered():
-            for number in range(MAX_STRANGERS + 8):
+            for number in range(MAX_ANONYMOUS + 8):
                 source = (f"127.0.1.{number}", 0)
                 target = (world.leader.address, gateway.PORT)
                 stack.enter_context(socket.create_connection(target, source_address=source))
@@ -367,7 +367,7 @@ def test_a_failover_cuts_a_reply_redeems_nothing_twice_and_forgets_no_node(world
 
     release = threading.Event()
     held_open(world, release)
-    begun, standing = admin.create(HOME), admin.create(HOME, nodes=["a", "gone", "nowhere"])
+    begun, unredeemed = admin.create(HOME), admin.create(HOME, nodes=["a", "gone", "nowhere"])
     with admin.redeem(begun) as response:
         events = read_reply(response.read)
         next(events)
@@ -379,7 +379,7 @@ def test_a_failover_cuts_a_reply_redeems_nothing_twice_and_forgets_no_node(world
     gateway.route(cluster, [world.standby.address])
     with ScriptedNode(site, world.standby, "a", token=world.a.token):
         assert status_of(admin.redeem(begun))[0] == 404
-        assert outcomes(events_of(admin.redeem(standing))[1]) == [
+        assert outcomes(events_of(admin.redeem(unredeemed))[1]) == [
             ("a", b"from a"),
             ("gone", "LeftCluster"),
             ("nowhere", "UnknownNode"),

@@ -10,15 +10,14 @@ from fleetprof.api import reply
 from fleetprof_operator.channel import uploads
 from fleetprof_operator.fetch import relay
 from fleetprof_operator.fetch.audit import Audit, DeniedError
-from fleetprof_operator.fetch.options import FetchOptions
-from fleetprof_operator.fetch.redemption import MAX_CONFINED, TENANT_AT_ONCE, Redeemer
+from fleetprof_operator.fetch.redemption import MAX_CONFINED, TENANT_AT_ONCE, FetchSlots
 from fleetprof_operator.fetch.relay import NODES_AT_ONCE, CutError
 from tests.support.faked_uploads import Nodes
 from tests.support.gateway import endless, upload_of
 
 
 def test_each_of_5000_nodes_is_asked_once_and_only_a_few_at_a_time():
-    nodes = Nodes(5000, lambda order, name: upload_of(order, name, name.encode(), b"!"))
+    nodes = Nodes(5000, lambda query, name: upload_of(query, name, name.encode(), b"!"))
     events = asyncio.run(nodes.fetch())
     profiles = {event.node: event.profile for event in events if isinstance(event, reply.Answer)}
     assert profiles == {name: f"{name}!".encode() for name in nodes.fleet.nodes}
@@ -46,9 +45,9 @@ def test_a_reader_that_stalls_holds_the_nodes_back_and_is_then_cut_off(monkeypat
 @pytest.mark.parametrize(
     ("module", "limit", "script"),
     [
-        (uploads, "START_TIMEOUT_S", lambda order, name: None),
-        (uploads, "_END_TIMEOUT_S", lambda order, name: iter([next(upload_of(order, name))])),
-        (relay, "FETCH_TIMEOUT_S", lambda order, name: None),
+        (uploads, "START_TIMEOUT_S", lambda query, name: None),
+        (uploads, "_END_TIMEOUT_S", lambda query, name: iter([next(upload_of(query, name))])),
+        (relay, "FETCH_TIMEOUT_S", lambda query, name: None),
     ],
     ids=["never starts", "never ends", "the whole fetch"],
 )
@@ -63,22 +62,22 @@ def test_a_silent_node_times_out_and_the_reader_hears_meanwhile(monkeypatch, mod
 
 
 def test_an_agent_that_goes_away_is_not_waited_for():
-    def leave(order, name):
-        asyncio.get_running_loop().call_soon(nodes.uploads.close, nodes.uploads.lines[name])
+    def leave(query, name):
+        asyncio.get_running_loop().call_soon(nodes.uploads.close, nodes.uploads.streams[name])
 
     nodes = Nodes(1, leave)
     assert asyncio.run(nodes.fetch())[-1].reason == "Broken"
 
 
 @pytest.fixture
-def desk():
-    return Redeemer(FetchOptions(None, "home"), None, None, None, Audit(CollectorRegistry()))
+def slots():
+    return FetchSlots(Audit(CollectorRegistry()).running)
 
 
-def test_a_tenant_cannot_fetch_without_end(desk, monkeypatch):
+def test_a_tenant_cannot_fetch_without_end(slots, monkeypatch):
     def fetch(confined_to, times):
         for _ in range(times):
-            with desk.place(confined_to):
+            with slots.take(confined_to):
                 pass
 
     monkeypatch.setattr("fleetprof_operator.fetch.redemption._TENANT_PER_S", 1e-9)
@@ -89,10 +88,10 @@ def test_a_tenant_cannot_fetch_without_end(desk, monkeypatch):
     fetch("", 2 * TENANT_AT_ONCE)
 
 
-def test_all_tenants_together_leave_room_for_an_administrator(desk):
+def test_all_tenants_together_leave_room_for_an_administrator(slots):
     with contextlib.ExitStack() as stack:
         for number in range(MAX_CONFINED):
-            stack.enter_context(desk.place(f"team-{number}"))
+            stack.enter_context(slots.take(f"team-{number}"))
         with pytest.raises(DeniedError, match="busy"):
-            stack.enter_context(desk.place("one-more"))
-        stack.enter_context(desk.place(""))
+            stack.enter_context(slots.take("one-more"))
+        stack.enter_context(slots.take(""))

@@ -72,10 +72,10 @@ def run(cluster):
 
 def test_an_abandoned_request_stops_working_and_is_removed(run, monkeypatch, caplog):
     async def work(it):
-        ticket = await it.known.find("default", await it.create(), SECRET)
+        pending = await it.known.find("default", await it.create(), SECRET)
         monkeypatch.setattr(requests, "LIFETIME_S", 0)
         with pytest.raises(DeniedError) as denial:
-            await it.known.redeem(ticket)
+            await it.known.redeem(pending)
         assert denial.value.detail == "it has expired"
         it.start()
         await it.until_left(0)

@@ -5,11 +5,10 @@ import pytest
 from fleetprof.api import pod_digest
 from fleetprof.api.agent_pb2 import Report, UploadEnd
 from fleetprof.api.profile_request import FORGERY
-from fleetprof_operator.fetch import expected_nodes as roll
-from fleetprof_operator.fetch import presence
+from fleetprof_operator.fetch import expected_nodes, pod_history
 from fleetprof_operator.fetch.records import Records
 from fleetprof_operator.fetch.scope import Scope
-from fleetprof_operator.fetch.tenancy import Tenancy
+from fleetprof_operator.fetch.tenancy import TenantNamespace
 from fleetprof_operator.state.placement import Placement
 from fleetprof_operator.status.policy_status import policy_status
 from tests.support.simulated_fleet import SimulatedFleet
@@ -18,7 +17,7 @@ WEB, DB = ("shop", "web-1", "web"), ("vault", "db-0", "db")
 
 
 class Site(SimulatedFleet):
-    """No agent can be asked, so each node on the roll is one that would be called missing."""
+    """No agent can be asked, so each expected node is one that would be called missing."""
 
     def __init__(self):
         super().__init__("a", "b")
@@ -38,17 +37,19 @@ class Site(SimulatedFleet):
                 self.fleet.put_report(node, "1", 0, report, self.now_s)
             self.records.look(self.now)
 
-    def scope(self, since_s, tenant=None, born_s=-1e6, **spec):
+    def scope(self, since_s, tenant=None, created_s=-1e6, **spec):
         spec = FORGERY.model_copy(update={"policy": "p", "from_age_ms": since_s * 1000} | spec)
-        return Scope(self.records, spec, tenant and Tenancy(tenant, "uid", born_s), self.now)
+        return Scope(
+            self.records, spec, tenant and TenantNamespace(tenant, "uid", created_s), self.now
+        )
 
     def missed(self, *arguments, **spec):
-        return roll.call_roll(self.scope(*arguments, **spec), ()).nodes
+        return expected_nodes.nodes_to_ask(self.scope(*arguments, **spec), ()).nodes
 
     def gaps(self, node, reason, since_s, until_s=0, notices=(), **spec):
         gap = {"from_age_s": since_s, "to_age_s": until_s, "reason": reason, "lost": True}
         end = UploadEnd(gaps=[gap], notices=[{"reason": each} for each in notices])
-        self.scope(since_s, **spec).excuse_gaps(node, end, self.now_s)
+        self.scope(since_s, **spec).explain_gaps(node, end, self.now_s)
         return [(round(g.from_age_s), round(g.to_age_s), g.reason, g.lost) for g in end.gaps]
 
 
@@ -82,7 +83,7 @@ def test_a_pod_that_came_later_does_not_count_for_an_earlier_span(site):
 
 @pytest.mark.parametrize("cause", ["before the record", "a hole", "since the last report", "churn"])
 def test_where_a_node_s_pods_are_not_known_it_counts(site, monkeypatch, cause):
-    monkeypatch.setattr(presence, "MAX_CHANGES", 4)
+    monkeypatch.setattr(pod_history, "MAX_CHANGES", 4)
     site.run(100)
     assert site.missed(50, "empty") == []
     if cause == "churn":
@@ -107,7 +108,7 @@ def test_a_node_that_is_left_out_counts_only_for_the_time_before(site):
     site.run(100)
     assert (site.missed(110), site.missed(90)) == (["a", "b"], ["a"])
     assert site.missed(110, pod="web-1") == ["a"]
-    assert roll.absence_of(site.fleet, site.records.departures, "b")[0] == "AgentRemoved"
+    assert expected_nodes.absence_of(site.fleet, site.records.departures, "b")[0] == "AgentRemoved"
 
 
 def test_a_node_that_never_had_an_agent_never_counts(site):
@@ -171,9 +172,9 @@ def test_a_gap_concerns_only_those_whose_pods_were_on_the_node(site):
 
 
 def test_a_tenant_s_span_starts_with_its_namespace(site):
-    scope = site.scope(300, "shop", born_s=site.now_s - 8)
+    scope = site.scope(300, "shop", created_s=site.now_s - 8)
     assert scope.start_s == site.now_s - 8
-    scope.excuse_gaps("a", end := UploadEnd(), site.now_s)
+    scope.explain_gaps("a", end := UploadEnd(), site.now_s)
     assert [(g.from_age_s, g.to_age_s, g.lost) for g in end.gaps] == [(300, 8, False)]
 
 

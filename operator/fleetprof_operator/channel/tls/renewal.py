@@ -44,7 +44,7 @@ class CertificateRenewer:
             raise FleetprofError(
                 f"cannot set up TLS: {error}. See docs/troubleshooting.md"
             ) from error
-        self._take_up()
+        self._install()
         fetch: Any = self._fetch  # The stubs leave out None.
         return grpc.dynamic_ssl_server_credentials(self._fresh.pop(), fetch)
 
@@ -62,7 +62,7 @@ class CertificateRenewer:
                     logger.error("cannot refresh TLS; the last certificate stays", extra=fields)
             last_error = cause
             self._metrics.tls_failing.set(cause is not None)
-            self._take_up()
+            self._install()
 
     def serving(self) -> Pair:
         assert self._serving is not None
@@ -81,7 +81,7 @@ class CertificateRenewer:
                 if error.status != HTTPStatus.CONFLICT or not tries_left:
                     raise
 
-    def _take_up(self) -> None:
+    def _install(self) -> None:
         pair = self._source.serving()
         if self._serving is not None and pair.chain == self._serving.chain:
             return

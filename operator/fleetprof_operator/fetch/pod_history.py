@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 
 from fleetprof.api import pod_digest
-from fleetprof.api.pod_digest import LINGER_S, Sought
+from fleetprof.api.pod_digest import LINGER_S, PodFilter
 from fleetprof.api.workloads import has_ended, workload_of
 from fleetprof.daemon.backoff import Backoff
 from fleetprof.kube.errors import ApiError
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class _History:
+class _NodeHistory:
     since_s: float
     seen_s: float
     digest: bytes = b""
@@ -52,52 +52,52 @@ class _History:
                 self.changes = self.changes[excess:]
         self.seen_s = now_s
 
-    def shows(self, sought: Sought, from_s: float, to_s: float) -> bool:
-        present = set(filter(sought.matches, pod_digest.rows_in(self.digest)))
+    def shows(self, pod_filter: PodFilter, from_s: float, to_s: float) -> bool:
+        present = set(filter(pod_filter.matches, pod_digest.rows_in(self.digest)))
         for at_s, row in _CHANGE.iter_unpack(self.changes):
-            if at_s >= from_s and sought.matches(row):
+            if at_s >= from_s and pod_filter.matches(row):
                 if at_s <= to_s:
                     return True
                 present ^= {row}
         return bool(present)
 
 
-class Presence:
+class PodHistory:
     """Times are on the monotonic clock."""
 
     def __init__(self) -> None:
-        self._histories: dict[str, _History] = {}
+        self._histories: dict[str, _NodeHistory] = {}
         self._nodes: set[str] | None = None
 
     def look(self, fleet: Fleet, departed: Container[str], now_s: float) -> None:
         if self._nodes is not None:  # Nothing has run yet on a node that has just joined.
             for name in fleet.nodes.keys() - self._nodes - self._histories.keys():
                 if name not in departed:
-                    self._histories[name] = _History(float("-inf"), now_s)
+                    self._histories[name] = _NodeHistory(float("-inf"), now_s)
         self._nodes = set(fleet.nodes)
         for name in self._histories.keys() - self._nodes:
             if name not in departed:
                 del self._histories[name]
         for name, agent in fleet.agents.items():
             history = self._histories.get(name)
-            is_news = history is None or agent.received_s > history.seen_s
-            if is_news and agent.pods is not None:
+            has_changed = history is None or agent.received_s > history.seen_s
+            if has_changed and agent.pods is not None:
                 self.see(name, agent.pods, agent.received_s)
 
     def see(self, node: str, digest: bytes, now_s: float) -> None:
         history = self._histories.get(node)
         if history is None or now_s > history.seen_s + LINGER_S:
-            self._histories[node] = _History(now_s, now_s, digest)
+            self._histories[node] = _NodeHistory(now_s, now_s, digest)
         else:
             history.see(digest, now_s)
 
     def has_had(
-        self, node: str, sought: Sought, from_s: float, to_s: float, slack_s: float = 0.0
+        self, node: str, pod_filter: PodFilter, from_s: float, to_s: float, slack_s: float = 0.0
     ) -> bool | None:
         """None where that is not known. The last sighting holds for `slack_s` longer."""
         if (history := self._histories.get(node)) is None:
             return None
-        if history.shows(sought, from_s, to_s):
+        if history.shows(pod_filter, from_s, to_s):
             return True
         return False if history.since_s < from_s and to_s <= history.seen_s + slack_s else None
 
@@ -105,11 +105,13 @@ class Presence:
 class _NodePods(ListWatch[bytes]):
     """One node's pods, as rows of a digest."""
 
-    def __init__(self, node: str, kube: Kube, presence: Presence, warn: Callable[[], None]) -> None:
+    def __init__(
+        self, node: str, kube: Kube, pod_history: PodHistory, warn: Callable[[], None]
+    ) -> None:
         transport = kube.transport(expected=HTTPStatus.FORBIDDEN)
         backoff = Backoff(_RETRY_S, _RETRY_S, jitter=False)
         super().__init__(transport, _PODS, backoff, {"fieldSelector": f"spec.nodeName={node}"})
-        self._node, self._presence, self._warn = node, presence, warn
+        self._node, self._pod_history, self._warn = node, pod_history, warn
         self.is_live = False
         self.task = asyncio.create_task(self.run())
 
@@ -139,14 +141,14 @@ class _NodePods(ListWatch[bytes]):
 
     def confirm(self) -> None:
         if self.is_live and (digest := pod_digest.digest_of(self.objects.values())) is not None:
-            self._presence.see(self._node, digest, time.monotonic())
+            self._pod_history.see(self._node, digest, time.monotonic())
 
 
 class PodWatches:
     """Of the nodes whose agents don't tell."""
 
-    def __init__(self, presence: Presence, kube: Kube) -> None:
-        self._presence, self._kube = presence, kube
+    def __init__(self, pod_history: PodHistory, kube: Kube) -> None:
+        self._pod_history, self._kube = pod_history, kube
         self._watches: dict[str, _NodePods] = {}
         self._has_warned = False
 
@@ -166,7 +168,7 @@ class PodWatches:
             self._watches.pop(name).task.cancel()
         for name in wanted:
             if name not in self._watches:
-                self._watches[name] = _NodePods(name, self._kube, self._presence, self._warn)
+                self._watches[name] = _NodePods(name, self._kube, self._pod_history, self._warn)
 
     def confirm(self) -> None:
         """A live watch that has told of no change has seen none."""
@@ -176,7 +178,7 @@ class PodWatches:
     def lacks_pods(self, node: str, namespace: str) -> bool:
         if (watch := self._watches.get(node)) is None or not watch.is_live:
             return False
-        return not any(map(Sought.of([namespace], None, None).matches, watch.objects.values()))
+        return not any(map(PodFilter.of([namespace], None, None).matches, watch.objects.values()))
 
     def close(self) -> None:
         while self._watches:

@@ -5,11 +5,11 @@ from fleetprof.api.caps import Caps
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import Cause, State, in_force
 from fleetprof.api.units import format_percent
-from fleetprof.verdict.blocks import share_of_blocks
 from fleetprof.verdict.breaches import describe_breach
 from fleetprof.verdict.capped import make_room_on_node, raise_slowdown_budget, raise_tax_budget
 from fleetprof.verdict.conditions import THROTTLED, Verdict
 from fleetprof.verdict.figures import FRESH_INTERVALS, Limits
+from fleetprof.verdict.kinds import kinds_of
 
 NO_RATE_FITS = "NoRateFits"
 NOT_THROTTLED = "NotThrottled"
@@ -20,7 +20,7 @@ def is_budget_suspended(report: agent_pb2.PolicyReport) -> bool:
     return report.state == State.BUDGET_SUSPENDED or report.restraint.HasField("suspended_for")
 
 
-def restraint_reason(report: agent_pb2.PolicyReport) -> str:
+def throttle_reason(report: agent_pb2.PolicyReport) -> str:
     """The reason of Throttled where it is True, and otherwise empty."""
     if is_budget_suspended(report):
         return State.BUDGET_SUSPENDED.value
@@ -32,7 +32,7 @@ def restraint_reason(report: agent_pb2.PolicyReport) -> str:
 def is_current(limits: Limits, report: agent_pb2.PolicyReport, age_s: float) -> bool:
     """Whether a report that was received `age_s` ago still tells what the agent is doing.
 
-    While an agent restarts, its last restraint stands for as long as its last measurement.
+    While an agent restarts, its last throttling stands for as long as its last measurement.
     """
     if in_force(report.state):
         return limits.is_fresh(age_s)
@@ -55,24 +55,19 @@ def throttled(
             f"{node} has not reported this generation in force in the last "
             f"{FRESH_INTERVALS} intervals.",
         )
-    reason, asked_hz = restraint_reason(report), spec.sampling.frequency_hz
+    reason, kinds = throttle_reason(report), kinds_of(spec)
     if not reason:
         return Verdict("False", NOT_THROTTLED, f"Not throttled on {node}.")
     if reason == State.BUDGET_SUSPENDED:
-        stopped = f"samples at 0 Hz instead of {asked_hz} Hz"
         return Verdict(
             "True",
             reason,
             f"{describe_breach(node, report.restraint.suspended_for)}, so it "
-            f"{'records nothing' if spec.takes_off_cpu else stopped} (budget.action: Suspend). "
+            f"{kinds[-1].suspension(spec)} (budget.action: Suspend). "
             "Any change to the spec ends the suspension; a restart of the agent does not.",
         )
-    rates = f"{report.frequency_hz} Hz instead of" if report.frequency_hz else "less than"
-    doing = [f"records {share_of_blocks(report.one_in)}"] if report.one_in > 1 else []
-    if not doing or 0 < report.frequency_hz < asked_hz:
-        doing.insert(
-            0, f"samples at {rates} {asked_hz} Hz" if spec.takes_on_cpu else "thins blocks"
-        )
+    lowered = [kind for kind in kinds if kind.is_throttled(spec, report)] or kinds[:1]
+    doing = [kind.throttling(spec, report) for kind in lowered]
     purpose, remedy = _purpose_and_remedy(spec, report.restraint.cause, ceiling, caps)
     outlook = (
         f"No rate can fit, not even this lowest one: {remedy}."
@@ -99,10 +94,10 @@ def _purpose_and_remedy(
             )
         case Cause.NODE_CEILING:
             figure = f" of {format_percent(ceiling)}" if ceiling else ""
-            order = f"The lowest priority gives way first, and this policy's is {spec.priority}"
+            who = f"The lowest priority gives way first, and this policy's is {spec.priority}"
             return (
                 f"to keep all its policies together within the node's ceiling{figure}. "
-                + ("Tenants give way first" if caps else order),
+                + ("Tenants give way first" if caps else who),
                 make_room_on_node(caps),
             )
     return f"to hold a budget ({cause or 'the agent did not say which'})", "raise that budget"

@@ -10,7 +10,7 @@ from fleetprof_operator.channel.bounds import bounded
 from fleetprof_operator.state.last_breach import last_breach
 from fleetprof_operator.state.resources import Moment
 from fleetprof_operator.status.changes import node_change
-from fleetprof_operator.status.node_status import node_gist
+from fleetprof_operator.status.node_status import node_digest
 from tests.support.scripted_agent import breach, budget_suspended, measurement, throttled
 from tests.support.simulated_fleet import EPOCH, SimulatedFleet
 
@@ -75,7 +75,7 @@ def test_a_suspension_holds_the_breach_until_an_edit():
 
 
 @pytest.mark.parametrize("held", [throttled(499), budget_suspended()], ids=["slowed", "stopped"])
-def test_a_restart_of_the_agent_or_the_operator_flaps_no_restraint(held):
+def test_a_restart_of_the_agent_or_the_operator_flaps_no_throttling(held):
     sim = running("a", "b")
     sim.report("a", **held)
     sim.status()
@@ -182,13 +182,13 @@ def test_a_policy_is_called_idle_only_when_no_node_has_samples():
 
 def test_a_target_that_idles_on_and_off_causes_no_stream_of_writes():
     sim = running("a")
-    gist, node_writes = node_gist(sim.fleet, "a", sim.now_s), 0
+    digest, node_writes = node_digest(sim.fleet, "a", sim.now_s), 0
     for step in range(120):
         sim.wait(10)
         sim.report("a", **(slowed(0.01) if step % 4 == 3 else IDLE))
         sim.status()
-        if node_change(gist, now := node_gist(sim.fleet, "a", sim.now_s)):
-            gist, node_writes = now, node_writes + 1
+        if node_change(digest, now := node_digest(sim.fleet, "a", sim.now_s)):
+            digest, node_writes = now, node_writes + 1
     assert (sim.writes, sim.events) == (["figure"] * 2 + ["heartbeat"] * 3, [])
     assert node_writes == 2
     sim.wait(601)

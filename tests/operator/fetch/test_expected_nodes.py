@@ -3,8 +3,7 @@
 import pytest
 
 from fleetprof.api.profile_request import FORGERY
-from fleetprof_operator.fetch import departures
-from fleetprof_operator.fetch import expected_nodes as roll
+from fleetprof_operator.fetch import departures, expected_nodes
 from fleetprof_operator.fetch.departures import KEPT_S
 from fleetprof_operator.fetch.records import Records
 from fleetprof_operator.fetch.scope import Scope
@@ -14,7 +13,7 @@ WEB = {"nodeSelector": {"matchLabels": {"pool": "web"}}}
 
 
 class Pools(SimulatedFleet):
-    """No agent is connected, so each node on the roll is one that would be called missing."""
+    """No agent is connected, so each expected node is one that would be called missing."""
 
     def __init__(self):
         super().__init__("db")
@@ -30,10 +29,10 @@ class Pools(SimulatedFleet):
     def look(self):
         self.records.look(self.now)
 
-    def roll(self, since_s=300, **spec):
+    def expected(self, since_s=300, **spec):
         self.look()
         spec = FORGERY.model_copy(update={"policy": "p", "from_age_ms": since_s * 1000} | spec)
-        return roll.call_roll(Scope(self.records, spec, None, self.now), ())
+        return expected_nodes.nodes_to_ask(Scope(self.records, spec, None, self.now), ())
 
 
 @pytest.fixture
@@ -42,17 +41,17 @@ def sim():
 
 
 def test_a_silent_node_counts_unless_the_policy_rules_it_out(sim):
-    assert sim.roll().nodes == ["db", "web"]  # The policy may have been deleted.
+    assert sim.expected().nodes == ["db", "web"]  # The policy may have been deleted.
     sim.apply(**WEB)
-    assert sim.roll().nodes == ["web"]
-    assert sim.roll(nodes=("db", "db")).nodes == ["db"]
+    assert sim.expected().nodes == ["web"]
+    assert sim.expected(nodes=("db", "db")).nodes == ["db"]
 
 
 def test_an_edit_within_the_span_rules_out_nothing(sim):
     sim.apply()
     sim.apply(**WEB)
     sim.wait(100)
-    assert (sim.roll(101).nodes, sim.roll(99).nodes) == (["db", "web"], ["web"])
+    assert (sim.expected(101).nodes, sim.expected(99).nodes) == (["db", "web"], ["web"])
 
 
 def test_a_node_that_was_last_heard_running_the_policy_counts(sim):
@@ -60,7 +59,7 @@ def test_a_node_that_was_last_heard_running_the_policy_counts(sim):
     sim.report("web")
     sim.disconnect("web")
     sim.node("web", {"pool": "spare"})
-    assert sim.roll().nodes == ["web"]
+    assert sim.expected().nodes == ["web"]
 
 
 def test_a_node_that_has_left_counts_for_the_spans_that_it_was_in(sim):
@@ -69,8 +68,8 @@ def test_a_node_that_has_left_counts_for_the_spans_that_it_was_in(sim):
     sim.remove_node("db")
     sim.look()
     sim.wait(100)
-    assert (sim.roll(101).nodes, sim.roll(99).nodes) == (["web"], [])
-    assert roll.absence_of(sim.fleet, sim.departures, "web")[0] == "LeftCluster"
+    assert (sim.expected(101).nodes, sim.expected(99).nodes) == (["web"], [])
+    assert expected_nodes.absence_of(sim.fleet, sim.departures, "web")[0] == "LeftCluster"
 
 
 def test_a_new_leader_learns_who_left_before_it_and_while_nobody_led(sim):
@@ -80,10 +79,10 @@ def test_a_new_leader_learns_who_left_before_it_and_while_nobody_led(sim):
     sim.wait(1000)
     sim.remove_node("web")
     sim.records = Records.starting(sim.fleet, sim.now)
-    assert sim.roll(900) == ([], True)
+    assert sim.expected(900) == ([], True)
     sim.departures.restore(stored)
-    assert sim.roll(900) == (["web"], False)
-    assert sim.roll(1001).nodes == ["db", "web"]
+    assert sim.expected(900) == (["web"], False)
+    assert sim.expected(1001).nodes == ["db", "web"]
 
 
 @pytest.mark.parametrize("text", ["", "not base64!", "eJyLjgUAARUAuQ=="])
@@ -104,18 +103,21 @@ def test_a_span_that_reaches_what_was_forgotten_says_so(sim, monkeypatch, bound)
     sim.look()
     sim.wait(wait_s)
     sim.remove_node("web")
-    assert (sim.roll(wait_s + 1), sim.roll(wait_s - 1)) == ((["web"], True), (["web"], False))
+    assert (sim.expected(wait_s + 1), sim.expected(wait_s - 1)) == (
+        (["web"], True),
+        (["web"], False),
+    )
 
 
 def test_an_agent_is_awaited_only_just_after_a_start_or_its_own_going(sim):
     def awaited():
-        return roll.is_awaited(sim.fleet, (), "web", sim.now_s)
+        return expected_nodes.is_awaited(sim.fleet, (), "web", sim.now_s)
 
     assert awaited()
-    sim.wait(roll.REDIAL_S + 1)
+    sim.wait(expected_nodes.REDIAL_S + 1)
     assert not awaited()
     sim.report("web")
     sim.disconnect("web")
     assert awaited()
-    sim.wait(roll.REDIAL_S + 1)
+    sim.wait(expected_nodes.REDIAL_S + 1)
     assert not awaited()

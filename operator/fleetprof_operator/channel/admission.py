@@ -1,6 +1,6 @@
 """Decides who gets a stream: only the leader admits anyone, and with TLS only on a token.
 
-Nothing that a peer sends is read until its token has passed, so a stranger costs one connection
+Nothing that a peer sends is read until its token has passed, so it costs one connection
 and its headers. While no leader is known, a standby holds callers instead of refusing them: they
 are then in place the moment that it wins, and the fleet doesn't redial meanwhile.
 """
@@ -26,7 +26,7 @@ _UNREVIEWED_S = 600.0
 
 
 @dataclass
-class Pass:
+class Identity:
     """What a peer has proved. Without TLS, nothing."""
 
     node: str | None = None
@@ -34,7 +34,7 @@ class Pass:
     """The latest that it sent."""
 
 
-class Gate:
+class Admission:
     def __init__(self, tokens: Tokens | None) -> None:
         self.fleet: Fleet | None = None
         """Set while this replica leads."""
@@ -43,7 +43,7 @@ class Gate:
         self._settled = asyncio.Event()
         self._waiting = 0
 
-    def turn(self, fleet: Fleet | None, leader: Leader | None = None) -> None:
+    def set_leader(self, fleet: Fleet | None, leader: Leader | None = None) -> None:
         self.fleet, self._leader = fleet, leader
         if fleet is None and leader is None:
             self._settled.clear()
@@ -51,7 +51,7 @@ class Gate:
             self._settled.set()
 
     @contextlib.contextmanager
-    def waiting_room(self) -> Iterator[None]:
+    def count_waiting(self) -> Iterator[None]:
         if self._waiting >= MAX_WAITING:
             raise RefusalError(Reason.OVERLOADED, "too many peers are waiting to be admitted")
         self._waiting += 1
@@ -66,19 +66,19 @@ class Gate:
             raise RefusalError(Reason.STANDBY, "this operator is not the leader", leader=address)
         return self.fleet
 
-    async def admit(self, peer: str, metadata: Iterable[tuple[str, str | bytes]]) -> Pass:
+    async def admit(self, peer: str, metadata: Iterable[tuple[str, str | bytes]]) -> Identity:
         if not self._settled.is_set():
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_HOLD_S * random.uniform(0.8, 1.0)):
                     await self._settled.wait()
         self.leading()
         if self._tokens is None:
-            return Pass()
+            return Identity()
         header = next((str(value) for key, value in metadata if key == TOKEN_KEY), "")
         token = header.removeprefix("Bearer ")
-        return Pass(await self._tokens.node_of(token, unquote(peer).rpartition(":")[0]), token)
+        return Identity(await self._tokens.node_of(token, unquote(peer).rpartition(":")[0]), token)
 
-    async def recheck(self, held: Pass, nodes: Callable[[], int]) -> None:
+    async def recheck(self, identity: Identity, nodes: Callable[[], int]) -> None:
         """Raises RefusalError once the latest token has expired, or its pod has gone."""
         if self._tokens is None:
             await asyncio.Event().wait()
@@ -90,14 +90,14 @@ class Gate:
             await asyncio.sleep(self._tokens.recheck_after_s(nodes()) * share)
             share = random.uniform(0.9, 1.0)
             try:
-                node = await self._tokens.node_of(held.token, None)
+                node = await self._tokens.node_of(identity.token, None)
             except RefusalError as refusal:
                 overdue = time.monotonic() >= passed_s + _UNREVIEWED_S
                 if overdue or refusal.reason is not Reason.REVIEW_FAILED:
                     raise
                 continue
-            if node != held.node:
+            if node != identity.node:
                 raise RefusalError(
-                    Reason.WRONG_NODE, f"the new token is for the node {node}, not {held.node}"
+                    Reason.WRONG_NODE, f"the new token is for the node {node}, not {identity.node}"
                 )
             passed_s = time.monotonic()

@@ -10,8 +10,8 @@ import pytest
 from fleetprof.api import reply
 from fleetprof.api.agent_pb2 import UploadPart
 from fleetprof.api.profile_request import FORGERY
-from fleetprof_operator.fetch import older_agents
-from fleetprof_operator.fetch.tenancy import Tenancy
+from fleetprof_operator.fetch import first_release
+from fleetprof_operator.fetch.tenancy import TenantNamespace
 from tests.support.faked_uploads import Nodes
 from tests.support.gateway import upload_of
 from tests.support.store import VAULT, Bench, answer_of, ask, at
@@ -28,20 +28,20 @@ def fetch(bench, policy="p"):
     """The node's last event, and all that the operator sent."""
     began_s, boot_ns, sent = time.monotonic(), bench.boot_ns, []
 
-    def script(order, name):
-        assert not (order.confined_uid or order.confined_age_s)  # It would refuse the query.
+    def script(query, name):
+        assert not (query.confined_uid or query.confined_age_s)  # It would refuse the query.
         elapsed_ns = boot_ns + round((time.monotonic() - began_s) * 1e9) - bench.boot_ns
         bench.wall_ns, bench.boot_ns = bench.wall_ns + elapsed_ns, bench.boot_ns + elapsed_ns
         with ThreadPoolExecutor(1) as pool:
-            answer = pool.submit(asyncio.run, ask(bench.queries(), order)).result()
-        *parts, _ = upload_of(order, name, *filter(None, [answer.content]))
+            answer = pool.submit(asyncio.run, ask(bench.queries(), query)).result()
+        *parts, _ = upload_of(query, name, *filter(None, [answer.content]))
         return iter([*parts, UploadPart(end=answer.end)])
 
     async def write(data):
         sent.append(data)
 
     spec = FORGERY.model_copy(update={"policy": policy, "from_age_ms": 300_000})
-    tenancy = Tenancy("shop", "new", began_s - BORN_AGO_S)
+    tenancy = TenantNamespace("shop", "new", began_s - BORN_AGO_S)
     events = asyncio.run(Nodes(1, script).fetch(write, spec, tenancy))
     chunks = [each[9:] for each in sent if each.startswith(b"C")]
     *_, last = (each for each in events if not isinstance(each, reply.Waiting))
@@ -82,7 +82,7 @@ def test_a_policy_s_name_gives_only_what_was_sampled_since_the_namespace_was_mad
 
 
 def test_what_is_held_back_is_bounded(bench, monkeypatch):
-    monkeypatch.setattr(older_agents, "MAX_HELD_BYTES", 10)
+    monkeypatch.setattr(first_release, "MAX_HELD_BYTES", 10)
     bench.sample({at("serve"): 2})
     event, sent = fetch(bench)
     assert (event.reason, sent) == (reply.Absence.AGENT_TOO_OLD, b"")

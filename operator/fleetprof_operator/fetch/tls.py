@@ -12,15 +12,15 @@ from fleetprof_operator.channel.tls.renewal import CertificateRenewer
 
 
 class Serving:
-    """Follows the keeper. Without one, a throwaway certificate still encrypts the hop."""
+    """Follows the renewer. Without one, a throwaway certificate still encrypts the hop."""
 
-    def __init__(self, keeper: CertificateRenewer | None) -> None:
-        self._keeper = keeper
-        self._pair = keeper.serving() if keeper else _throwaway()
+    def __init__(self, renewer: CertificateRenewer | None) -> None:
+        self._renewer = renewer
+        self._pair = renewer.serving() if renewer else _throwaway()
         self._context = _server_context(self._pair)
 
     def __call__(self) -> ssl.SSLContext:
-        if self._keeper and (pair := self._keeper.serving()) is not self._pair:
+        if self._renewer and (pair := self._renewer.serving()) is not self._pair:
             self._pair, self._context = pair, _server_context(pair)
         return self._context
 

@@ -15,7 +15,7 @@ from fleetprof_operator.fetch.scope import Scope
 
 MAX_HELD_BYTES = 16 << 20
 """For one fetch."""
-_WINDOW_S = 26 * 3600
+_STORED_S = 26 * 3600
 """Such an agent has nothing that is older, even within a merged file."""
 _INSTANT_S, _CLEAR_S = 0.001, 0.25
 _LAG_S = 5.0
@@ -25,12 +25,12 @@ Ask = Callable[[float, float, Take], Awaitable[Answered]]
 """Takes a span on the monotonic clock."""
 
 
-class OlderAgents:
+class FirstReleaseAgents:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self._born_s = scope.tenancy.born_s if scope.tenancy else float("-inf")
+        self._namespace_created_s = scope.tenancy.created_s if scope.tenancy else float("-inf")
         self._held_bytes = 0
-        self.need_care = self._born_s > scope.created_s - _WINDOW_S
+        self.may_hold_predecessor = self._namespace_created_s > scope.created_s - _STORED_S
 
     async def ask(self, ask: Ask, take: Take) -> Answered:
         """Raises AbsentError."""
@@ -55,7 +55,7 @@ class OlderAgents:
         self._forget_predecessors_policies(answered.end)
         return answered
 
-    def say_if_paused(self, answered: Answered) -> None:
+    def note_pauses(self, answered: Answered) -> None:
         """Such an agent does not know whether a pause was for want of targets, or its own stop."""
         end, sent_s = answered
         due_age_s = sent_s - self._scope.due_from_s
@@ -72,14 +72,16 @@ class OlderAgents:
         if self._is_safe(answered.end, start_s, let_go):
             return answered
         # Intervals only grow, so one that has nothing now had nothing a moment ago.
-        probe = await ask(self._born_s, self._born_s + _INSTANT_S, _discard)
+        probe = await ask(
+            self._namespace_created_s, self._namespace_created_s + _INSTANT_S, _discard
+        )
         if probe.end.HasField("failure"):
             let_go()
             return probe
         if not (probe.end.bytes or any(gap.lost for gap in probe.end.gaps)):
             return answered
         let_go()
-        clear_s = min(self._born_s + probe.end.late_s + _CLEAR_S, end_s)
+        clear_s = min(self._namespace_created_s + probe.end.late_s + _CLEAR_S, end_s)
         answered = Answered(UploadEnd(clock_ns=probe.end.clock_ns), probe.sent_s)
         if clear_s < end_s:
             answered = await ask(clear_s, end_s, hold)
@@ -94,7 +96,7 @@ class OlderAgents:
     def _is_safe(self, end: UploadEnd, start_s: float, let_go: Callable[[], None]) -> bool:
         if end.HasField("failure"):
             let_go()
-        return not end.bytes or start_s - end.early_s >= self._born_s
+        return not end.bytes or start_s - end.early_s >= self._namespace_created_s
 
     def _forget_predecessors_policies(self, end: UploadEnd) -> None:
         scope, lives = self._scope, self._scope.records.lifetimes.by_label
@@ -102,7 +104,9 @@ class OlderAgents:
             label
             for label in end.policies
             if (life := lives.get(label))
-            and (life.deleted is None or scope.at(life.deleted) > self._born_s + _LAG_S)
+            and (
+                life.deleted is None or scope.at(life.deleted) > self._namespace_created_s + _LAG_S
+            )
         ]
 
 

@@ -43,7 +43,7 @@ def _part_class() -> Any:
 _Part = _part_class()
 
 
-def folded_ledger(part: bytes) -> agent_pb2.CpuLedger:
+def merged_ledger(part: bytes) -> agent_pb2.CpuLedger:
     """Of a PolicyReport that we serialised. A count is zero only if it is on every CPU."""
     ledger: agent_pb2.CpuLedger = _Part.FromString(part).measurement.cpus
     return ledger

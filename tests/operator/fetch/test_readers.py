@@ -5,7 +5,7 @@ import json
 import pytest
 
 from fleetprof.api import profile_request
-from fleetprof_operator.fetch.readers import MAX_BYTES, Subject, within_room
+from fleetprof_operator.fetch.readers import MAX_BYTES, Subject, within_limit
 from tests.support.gateway import HOME, ChartSite, User
 from tests.support.waiting import wait_for
 from tools.localcluster import gateway
@@ -80,8 +80,8 @@ class TestOnACluster:
 
     def test_a_tenant_cannot_open_the_port_to_everyone(self, site):
         everyone = ("--group=system:authenticated", "--group=system:unauthenticated")
-        bind(site, "everyone", READER, *everyone, "--user=system:anonymous", "--user=witness")
-        wait_for(lambda: "witness" in bound(site))
+        bind(site, "everyone", READER, *everyone, "--user=system:anonymous", "--user=named")
+        wait_for(lambda: "named" in bound(site))
         assert not bound(site) & {"system:authenticated", "system:unauthenticated"}
         assert not bound(site) & {"system:anonymous", "system:masters"}
         site.cluster.kubectl("-n", "shop", "delete", "rolebinding", "everyone")
@@ -112,6 +112,6 @@ def test_a_namespace_with_too_many_readers_crowds_out_only_itself():
         return {Subject("User", f"{prefix}-{number:0200}") for number in range(count)}
 
     granted = {"a-flood": users("a", 2000), "": users("admin", 1000), "shop": users("shop", 50)}
-    chosen, left_out = within_room(granted, HOME)
+    chosen, left_out = within_limit(granted, HOME)
     assert (chosen, left_out) == (granted[""] | granted["shop"], ["a-flood"])
     assert len(json.dumps([each.to_api() for each in granted["a-flood"]])) < MAX_BYTES

@@ -20,7 +20,7 @@ from fleetprof_operator.status.node_state import NodeState
 from fleetprof_operator.status.readiness import NO_NODES, OnNode
 
 
-class Budget(NamedTuple):
+class BudgetCondition(NamedTuple):
     type: str
     noun: str
     limit: Callable[[PolicySpec], str]
@@ -29,14 +29,14 @@ class Budget(NamedTuple):
 
 
 BUDGETS = (
-    Budget(
+    BudgetCondition(
         OVER_BUDGET,
         "CPU tax",
         attrgetter("budget.max_cpu_tax"),
         attrgetter("judged"),
         attrgetter("over_budget"),
     ),
-    Budget(
+    BudgetCondition(
         SAMPLES_DROPPED,
         "drop rate",
         attrgetter("budget.max_drop_rate"),
@@ -46,60 +46,64 @@ BUDGETS = (
 )
 
 
-def unreadable(budget: Budget) -> Verdict:
+def unreadable(budget: BudgetCondition) -> Verdict:
     return Verdict("Unknown", INVALID_SPEC, f"The {budget.noun} is unknown without a valid spec.")
 
 
-def unsettling(
+def blocking_unknowns(
     unknown: Sequence[NodeState], any_known: bool, previous: Condition | None
 ) -> list[NodeState]:
     """A node that has just joined doesn't unsettle a verdict that the others support."""
     settled = any_known and previous is not None and previous.status != "Unknown"
-    return [standing for standing in unknown if not (settled and standing.joining)]
+    return [node_state for node_state in unknown if not (settled and node_state.joining)]
 
 
 def judge(
-    budget: Budget,
+    budget: BudgetCondition,
     spec: PolicySpec,
-    standings: Sequence[NodeState],
+    node_states: Sequence[NodeState],
     previous: Condition | None,
     on_node: OnNode,
 ) -> Verdict:
     """`previous` is this generation's stored condition of the same type."""
-    limit, nodes = budget.limit(spec), counted(len(standings), "node")
-    if not standings:
+    limit, nodes = budget.limit(spec), counted(len(node_states), "node")
+    if not node_states:
         return Verdict(
             "Unknown", NO_NODES, f"No node matches, so there is no {budget.noun} (budget {limit})."
         )
-    unknown = [standing for standing in standings if budget.breached(standing) is None]
-    known = [standing for standing in standings if budget.breached(standing) is not None]
-    known.sort(key=lambda standing: -(budget.figure(standing) or 0))
+    unknown = [node_state for node_state in node_states if budget.breached(node_state) is None]
+    known = [node_state for node_state in node_states if budget.breached(node_state) is not None]
+    known.sort(key=lambda node_state: -(budget.figure(node_state) or 0))
 
-    def with_figure(standing: NodeState) -> str:
-        figure = budget.figure(standing)
+    def with_figure(node_state: NodeState) -> str:
+        figure = budget.figure(node_state)
         if figure is None:
-            return standing.node
-        slowed = budget.type == OVER_BUDGET and standing.breach == Cause.TARGET_SLOWDOWN
-        return f"{standing.node} ({'slowdown ' if slowed else ''}{format_percent(figure)})"
+            return node_state.node
+        slowed = budget.type == OVER_BUDGET and node_state.breach == Cause.TARGET_SLOWDOWN
+        return f"{node_state.node} ({'slowdown ' if slowed else ''}{format_percent(figure)})"
 
-    if breached := [standing for standing in known if budget.breached(standing)]:
+    if breached := [node_state for node_state in known if budget.breached(node_state)]:
         if budget.type == OVER_BUDGET:
             # A tax and a slowdown don't compare. The tax comes first, as it does on one node.
-            breached.sort(key=lambda standing: (standing.breach != Cause.CPU_TAX, standing.breach))
+            breached.sort(
+                key=lambda node_state: (node_state.breach != Cause.CPU_TAX, node_state.breach)
+            )
         worst = on_node(breached[0], budget.type)
         words = [worst.message]
         if len(breached) > 1:
             words.append(f"Also over: {some(breached[1:], 2, show=with_figure)}.")
-        if len(standings) > 1:
+        if len(node_states) > 1:
             words.insert(0, f"Over budget on {len(breached)} of {nodes}.")
         return worst._replace(message=" ".join(words))
 
-    if lacking := unsettling(unknown, bool(known), previous):
-        # A measurement that has gone stale is news. One that is yet to come isn't.
-        first = max(lacking, key=lambda standing: (standing.stale, standing.drop_rate is not None))
+    if lacking := blocking_unknowns(unknown, bool(known), previous):
+        # A measurement that has gone stale is named before one that is yet to come.
+        first = max(
+            lacking, key=lambda node_state: (node_state.stale, node_state.drop_rate is not None)
+        )
         verdict = on_node(first, budget.type)
         words = [verdict.message]
-        if others := [standing.node for standing in unknown if standing is not first]:
+        if others := [node_state.node for node_state in unknown if node_state is not first]:
             words.append(f"It is also unknown on {some(others, 2)}.")
         if known:
             words.append(f"The highest that is known is on {with_figure(known[0])}.")
@@ -110,6 +114,6 @@ def judge(
     if len(known) > 1:
         words.append(f"That is the highest of {counted(len(known), 'node')}.")
     if unknown:
-        joined = some(standing.node for standing in unknown)
+        joined = some(node_state.node for node_state in unknown)
         words.append(f"Just joined, and not measured yet: {joined}.")
     return worst._replace(message=" ".join(words))
