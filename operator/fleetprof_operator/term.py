@@ -1,4 +1,7 @@
-"""All that a replica knows and does while it leads. Each term starts from nothing."""
+"""All that a replica knows and does while it leads. Each term starts from nothing.
+
+Nothing is assigned until the first lists are complete, since an empty assignment stops a node.
+"""
 
 import asyncio
 import contextlib

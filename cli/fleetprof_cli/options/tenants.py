@@ -3,18 +3,18 @@
 import functools
 import re
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any
 
 import click
 
 from fleetprof.api.caps import MAX_TENANT_POLICIES, Caps
-from fleetprof.api.policy import MAX_FREQUENCY_HZ, MAX_STACK_DEPTH, MAX_STACKS, ProfileKind
-from fleetprof.api.values import Duration, Kind, OneOf, Percentage, WholeNumber, show
+from fleetprof.api.policy import MAX_FREQUENCY_HZ, MAX_STACK_DEPTH, MAX_STACKS, PROFILE_KINDS
+from fleetprof.api.values import Duration, OneOf, Percentage, ValueType, WholeNumber, show
 from fleetprof.errors import BadInputError
 
 _PERCENT = Percentage(zero_allowed=False)
 # For each field of Caps: its flag, a name for its value, what checks one, and the help.
-_FLAGS: dict[str, tuple[str, str, Kind, str]] = {
+_FLAGS: dict[str, tuple[str, str, ValueType, str]] = {
     "rates_hz": (
         "--tenant-rates",
         "HZ,...",
@@ -48,7 +48,7 @@ _FLAGS: dict[str, tuple[str, str, Kind, str]] = {
     "profiles": (
         "--tenant-profiles",
         "KIND,...",
-        OneOf(get_args(ProfileKind)),
+        OneOf(PROFILE_KINDS),
         "The kinds of profile that a tenant may take.",
     ),
     "min_interval": (

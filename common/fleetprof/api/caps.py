@@ -1,15 +1,15 @@
 """The most that a tenant's policy may ask for, and what one that asks for more runs with."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from fleetprof.api.policy import (
     DEFAULT_STACK_DEPTH,
     MAX_FREQUENCY_HZ,
     MAX_STACK_DEPTH,
     MAX_STACKS,
+    PROFILE_KINDS,
     PolicySpec,
-    ProfileKind,
 )
 from fleetprof.api.units import parse_duration, parse_percent
 
@@ -38,7 +38,7 @@ class Caps:
     @classmethod
     def widest(cls) -> "Caps":
         rates_hz = tuple(range(1, MAX_FREQUENCY_HZ + 1))
-        kinds = get_args(ProfileKind)
+        kinds = PROFILE_KINDS
         return cls(
             rates_hz, MAX_STACK_DEPTH, "100%", "100%", MAX_TENANT_POLICIES, kinds, "1s", MAX_STACKS
         )

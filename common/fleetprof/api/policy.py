@@ -28,6 +28,7 @@ from fleetprof.api.values import (
     cel,
     closed,
 )
+from fleetprof.profiles.kinds import ProfileKind
 
 MAX_LIST_ENTRIES = 1000
 MAX_FREQUENCY_HZ = 10_000
@@ -41,7 +42,7 @@ MAX_PRIORITY = 1000
 MAX_PROFILES = 8
 _UNSTATED_STACK_DEPTH = 64
 
-ProfileKind = Literal["OnCPU", "OffCPU"]
+PROFILE_KINDS = tuple(kind.value for kind in ProfileKind)
 Unwind = Literal["Auto", "FramePointer", "Dwarf"]
 Mode = Literal["Aggregate", "Stream"]
 Action = Literal["Flag", "Throttle", "Suspend"]
@@ -285,7 +286,7 @@ class PolicySpec(SpecModel):
         "all: true. Nothing outside the agent's --cgroup-root is ever sampled."
     )
     profiles: Annotated[
-        tuple[Annotated[ProfileKind, OneOf(get_args(ProfileKind))], ...],
+        tuple[Annotated[str, OneOf(PROFILE_KINDS)], ...],
         Entries(MAX_PROFILES, "[OnCPU]", if_empty=_PROFILES_NEEDED),
     ] = Field(
         default=("OnCPU",),

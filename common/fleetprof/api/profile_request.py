@@ -17,11 +17,12 @@ import hashlib
 import secrets
 from collections.abc import Mapping
 from enum import StrEnum
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
 from fleetprof.api.names import API_VERSION, CONTAINER_NAME, GROUP, NAMESPACE_NAME, OBJECT_NAME
+from fleetprof.api.policy import PROFILE_KINDS
 from fleetprof.api.spec_model import SpecModel, validate
 from fleetprof.api.values import Entries, Flag, OneOf, Text, WholeNumber, cel
 from fleetprof.errors import FleetprofError
@@ -90,7 +91,7 @@ class RequestSpec(SpecModel):
         description="Whose samples: a ProfilingPolicy's NAME, or a PodProfilingPolicy's "
         "NAMESPACE/NAME. It need not exist any more."
     )
-    profile: Annotated[Literal["OnCPU", "OffCPU"], OneOf(("OnCPU", "OffCPU"))] = Field(
+    profile: Annotated[str, OneOf(PROFILE_KINDS)] = Field(
         description="The kind of profile: OnCPU or OffCPU."
     )
     from_age_ms: Annotated[int, _AGE] = Field(

@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from fleetprof.api.names import LABEL_KEY, LABEL_VALUE
 from fleetprof.api.spec_model import SpecModel
-from fleetprof.api.values import Entries, Kind, Schema, cel, closed
+from fleetprof.api.values import Entries, Schema, ValueType, cel, closed
 
 MAX_SELECTOR_TERMS = 32
 MAX_SELECTOR_VALUES = 256
@@ -29,7 +29,7 @@ _UNDER_MATCH_LABELS = (
 )
 
 
-class _Labels(Kind):
+class _Labels(ValueType):
     def check(self, value: object) -> object:
         if not isinstance(value, dict):
             raise ValueError("must be a mapping of labels, such as {pool: web}")

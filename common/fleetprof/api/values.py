@@ -1,6 +1,6 @@
-"""The kinds of value that a spec holds.
+"""The types of value that a spec holds.
 
-Each kind is checked twice: here for the CLI and the agent, and by the API server from the schema
+Each is checked twice: here for the CLI and the agent, and by the API server from the schema
 that it gives to the CRD. The two checks stand side by side and share their message.
 """
 
@@ -75,7 +75,7 @@ def show(value: object) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
 
 
-class Kind(ABC):
+class ValueType(ABC):
     """Annotates a field's type, and replaces pydantic's own check and schema for it."""
 
     @abstractmethod
@@ -96,7 +96,7 @@ class Kind(ABC):
 
 
 @dataclass(frozen=True)
-class WholeNumber(Kind):
+class WholeNumber(ValueType):
     low: int
     high: int
     example: int
@@ -142,7 +142,7 @@ class PowerOfTwo(WholeNumber):
 
 
 @dataclass(frozen=True)
-class OneOf(Kind):
+class OneOf(ValueType):
     words: tuple[str, ...]
 
     @property
@@ -159,7 +159,7 @@ class OneOf(Kind):
         return {"type": "string", "enum": list(self.words)}
 
 
-class Flag(Kind):
+class Flag(ValueType):
     def check(self, value: object) -> bool:
         if not isinstance(value, bool):
             raise ValueError("must be true or false, without quotes")
@@ -170,7 +170,7 @@ class Flag(Kind):
 
 
 @dataclass(frozen=True)
-class Percentage(Kind):
+class Percentage(ValueType):
     zero_allowed: bool
 
     @property
@@ -199,7 +199,7 @@ class Percentage(Kind):
 
 
 @dataclass(frozen=True)
-class Duration(Kind):
+class Duration(ValueType):
     low: str
     high: str
     example: str
@@ -232,7 +232,7 @@ class Duration(Kind):
 
 
 @dataclass(frozen=True)
-class Text(Kind):
+class Text(ValueType):
     pattern: str
     max_length: int
     message: str
@@ -253,7 +253,7 @@ class Text(Kind):
         return {"type": "string", "maxLength": self.max_length, **cel((rule, self.message))}
 
 
-class CgroupPath(Kind):
+class CgroupPath(ValueType):
     def check(self, value: object) -> str:
         if not isinstance(value, str):
             raise ValueError("must be a cgroup path, such as /system.slice")
@@ -275,7 +275,7 @@ class CgroupPath(Kind):
 
 
 @dataclass(frozen=True)
-class Entries(Kind):
+class Entries(ValueType):
     """A list. Its length is checked before its entries, so a huge one is refused quickly."""
 
     limit: int

@@ -9,6 +9,7 @@ from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State, in_force
 from fleetprof.api.status import NodeEntry
 from fleetprof.api.units import format_percent
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.verdict import cost, exports, remedies, throttling
 from fleetprof.verdict.conditions import (
     EXPORT_FAILED,
@@ -184,7 +185,7 @@ def _samples_dropped(
 ) -> Verdict:
     budget = spec.budget.max_drop_rate
     ledger, kinds = ledger_of(report.measurement), kinds_of(spec)
-    nouns = " and ".join(kind.NOUN for kind in kinds)
+    nouns = " and ".join(kind.type.events for kind in ProfileKind if kind in spec.profiles)
     figure = (
         f"Drop rate on {node} is {beside(ledger.drop_rate, spec.budget.max_drop_rate_share)} "
         f"({ledger.dropped} of {ledger.recorded + ledger.dropped} {nouns})"

@@ -3,6 +3,9 @@
 Nothing that a peer sends is read until its token has passed, so it costs one connection
 and its headers. While no leader is known, a standby holds callers instead of refusing them: they
 are then in place the moment that it wins, and the fleet doesn't redial meanwhile.
+
+An agent sends each renewed token down its open stream, and the latest is reviewed again now and
+then. Whoever can make a pod with the agents' ServiceAccount can speak for that pod's node alone.
 """
 
 import asyncio

@@ -1,4 +1,13 @@
-"""The gRPC server: one two-way stream for each agent, with assignments down and reports up."""
+"""The gRPC server: one two-way stream for each agent, with assignments down and reports up.
+
+Each message is the node's whole state, so a lost or repeated one harms nothing, and a second stream
+for a node simply replaces the first. A standby refuses an agent with the leader's address, which
+the agent dials directly, so an ordinary Service is enough.
+
+A stream past its rate of messages or bytes is read more slowly. Handshakes, idle connections and
+the wait for a Hello have deadlines. A peer that keeps opening connections can still take all of
+--max-connections: only a NetworkPolicy prevents that.
+"""
 
 import asyncio
 import logging

@@ -2,6 +2,9 @@
 
 The handler only checks who calls. The fetch that asked then reads the call itself, as fast as its
 own reader takes the bytes, so gRPC's flow control holds the agent back and nothing piles up here.
+
+An upload is admitted by the token of the stream that was asked, or by a review of another. It is
+taken only from that stream's node, once, under the query's random id.
 """
 
 import asyncio

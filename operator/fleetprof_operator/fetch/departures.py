@@ -2,6 +2,9 @@
 
 A ConfigMap holds the record along with the nodes that were present. So a new leader also learns
 of those that left while nobody led, and takes them to have left just now.
+
+Its key `nodes-v1` holds base64 of zlib of JSON: `since`, from when the record is complete;
+`present`, the names; and `left`, pairs of a name and a Unix time, oldest first.
 """
 
 import asyncio

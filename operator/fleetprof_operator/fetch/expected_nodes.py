@@ -2,6 +2,9 @@
 
 Every connected agent is asked, since its store outlives policies and their selectors. A node that
 can't be asked is missing unless it can have nothing of the fetch. Nothing here reads a clock.
+
+That is known where the policy, unedited within the span, did not select the node or was not
+running; where the policy or the node did not exist yet; or where none of the pods was there.
 """
 
 from collections.abc import Container

@@ -1,8 +1,10 @@
-"""Answers a tenant from an agent that knows namespaces only by their names.
+"""Answers a tenant from an agent of the first release, which knows namespaces only by name.
 
 Such an agent never splits a stored interval, so one that spans the namespace's making may bring a
 predecessor's stacks. Its answer is held back until its end shows how far back it reaches. If that
 is too far, and the interval has anything of that name, the node is asked again from its end.
+
+Such an agent lacks the feature NamespaceUID. This goes when no upgrade starts from that release.
 """
 
 from collections.abc import Awaitable, Callable

@@ -3,6 +3,10 @@
 A watch keeps every request's hash in memory, so a caller without a secret costs the API server
 nothing. Redeeming is deleting, on condition that the object is unchanged: etcd lets one deletion
 succeed, whichever replicas believe that they lead.
+
+Only the admission policy vouches for the requester's name. So each redemption first tries to create
+a request in a false name, as a dry run, and goes on only if that policy refuses it. A request that
+was made while the policy was off can still be redeemed in its minute, under an unproven name.
 """
 
 import asyncio

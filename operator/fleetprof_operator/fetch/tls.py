@@ -1,4 +1,8 @@
-"""The control channel's certificate and CAs, in the form that Python's own TLS takes."""
+"""The control channel's certificate and CAs, in the form that Python's own TLS takes.
+
+The API server's proxy checks no certificate, so its hop is safe from listeners, but not from
+someone who can redirect it. A standby does check the leader's.
+"""
 
 import os
 import ssl

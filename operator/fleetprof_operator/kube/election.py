@@ -4,6 +4,10 @@ No replica reads another's clock. A standby takes the Lease once it has itself s
 for the whole duration. The leader counts from just before it sent its last renewal, which is
 earlier than any standby can have seen it, and stops well short of the duration. Every write names
 the version that it read, so of two candidates one fails.
+
+The leader renews every 2 s, and after 7 s without success stops writing and ends its streams. A
+standby looks every second, and takes the Lease after 10 s, or at once when it has been released.
+Every write of the leader's asks `leads` first, so one that was frozen writes nothing when it wakes.
 """
 
 import asyncio

@@ -2,6 +2,9 @@
 
 It does no I/O and reads no clock. A report or a node's change costs time in proportion to the
 number of policies; only a policy's change visits every node.
+
+A policy matches the nodes that it selects, that should run an agent and that are not NotReady. A
+large fleet's agents are asked to leave out reports that could change no verdict.
 """
 
 from collections import deque

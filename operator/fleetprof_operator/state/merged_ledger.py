@@ -10,7 +10,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from fleetprof.api import agent_pb2
 
-_PACKAGE = "fleetprof.folded"
+_PACKAGE = "fleetprof.merged"
 
 
 def _holder(name: str, like: Any, field: str, type_name: str) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def _part_class() -> Any:
         _holder("Part", agent_pb2.PolicyReport, "measurement", f"{_PACKAGE}.Measurement"),
     ]
     file = descriptor_pb2.FileDescriptorProto(
-        name="fleetprof/folded.proto",
+        name="fleetprof/merged.proto",
         package=_PACKAGE,
         syntax="proto3",
         dependency=[agent_pb2.DESCRIPTOR.name],

@@ -1,6 +1,9 @@
 """When a status is worth writing: a verdict changed, a figure moved, or the heartbeat is due.
 
 The comparison is always with what was last written, so a slow drift adds up to a write.
+
+A figure has moved when it leaves or reaches zero, or differs from the written one by a quarter and
+by a floor. So the figures in status can lag by that much.
 """
 
 import zlib

@@ -1,4 +1,8 @@
-"""The one function from the fleet's state to a policy's status."""
+"""The one function from the fleet's state to a policy's status.
+
+A restarted operator leaves a status as it is until every matched node has reported or the grace is
+over. Only a new breach, throttling or failure is written sooner.
+"""
 
 import heapq
 from collections.abc import Sequence

@@ -69,18 +69,18 @@ def test_an_agent_that_goes_away_is_not_waited_for():
     assert asyncio.run(nodes.fetch())[-1].reason == "Broken"
 
 
-@pytest.fixture
-def slots():
+def new_slots():
     return FetchSlots(Audit(CollectorRegistry()).running)
 
 
-def test_a_tenant_cannot_fetch_without_end(slots, monkeypatch):
+def test_a_tenant_cannot_fetch_without_end(monkeypatch):
     def fetch(confined_to, times):
         for _ in range(times):
             with slots.take(confined_to):
                 pass
 
     monkeypatch.setattr("fleetprof_operator.fetch.redemption._TENANT_PER_S", 1e-9)
+    slots = new_slots()
     fetch("shop", TENANT_AT_ONCE)
     with pytest.raises(DeniedError, match="shop has fetched too often"):
         fetch("shop", 1)
@@ -88,7 +88,8 @@ def test_a_tenant_cannot_fetch_without_end(slots, monkeypatch):
     fetch("", 2 * TENANT_AT_ONCE)
 
 
-def test_all_tenants_together_leave_room_for_an_administrator(slots):
+def test_all_tenants_together_leave_room_for_an_administrator():
+    slots = new_slots()
     with contextlib.ExitStack() as stack:
         for number in range(MAX_CONFINED):
             stack.enter_context(slots.take(f"team-{number}"))

@@ -10,15 +10,13 @@ from typing import Protocol
 from fleetprof.api.agent_pb2 import Measurement, PolicyReport
 from fleetprof.api.caps import Caps
 from fleetprof.api.policy import PolicySpec
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.verdict.kinds import off_cpu, on_cpu
 
 
-class Kind(Protocol):
+class KindVerdicts(Protocol):
     """A module's contents. Each phrase is empty where it does not apply."""
-
-    NOUN: str
-    """What it records, in the plural."""
 
     def ledger(self, measurement: Measurement) -> Ledger:
         """Its part of the measurement's."""
@@ -57,14 +55,14 @@ class Kind(Protocol):
         """`map_bytes` is the node's, or zero if not known."""
 
 
-KINDS: dict[str, Kind] = {"OnCPU": on_cpu, "OffCPU": off_cpu}
+KINDS: dict[ProfileKind, KindVerdicts] = {ProfileKind.ON_CPU: on_cpu, ProfileKind.OFF_CPU: off_cpu}
 
 
-def kinds_of(spec: PolicySpec) -> list[Kind]:
+def kinds_of(spec: PolicySpec) -> list[KindVerdicts]:
     return [kind for name, kind in KINDS.items() if name in spec.profiles]
 
 
-def costliest(measurement: Measurement) -> Kind:
+def costliest(measurement: Measurement) -> KindVerdicts:
     """Of two that cost the same, the later."""
     costs_ns = {kind: kind.kernel_ns(measurement) for kind in reversed(KINDS.values())}
     measured_ns = {kind: cost_ns for kind, cost_ns in costs_ns.items() if cost_ns is not None}

@@ -15,8 +15,6 @@ from fleetprof.verdict.capped import raise_cap
 from fleetprof.verdict.figures import Limits, block_ledger_of, dropped_of, storable, target_slowdown
 from fleetprof.verdict.fitting import fixed_ns, off_cpu_ns
 
-NOUN = "blocks"
-
 
 def ledger(measurement: Measurement) -> Ledger:
     return block_ledger_of(measurement)

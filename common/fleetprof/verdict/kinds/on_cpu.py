@@ -14,8 +14,6 @@ from fleetprof.verdict.capped import raise_slowdown_budget, raise_tax_budget
 from fleetprof.verdict.figures import Limits, block_ledger_of, dropped_of, ledger_of, storable
 from fleetprof.verdict.remedies import highest_rate_up_to
 
-NOUN = "samples"
-
 
 def ledger(measurement: Measurement) -> Ledger:
     """On the wire, it is what the other kinds leave of the whole. So is its cost."""

@@ -3,6 +3,12 @@
 With a third of its life left, a CA gets a successor. That is published for the overlap before it
 signs, and the old one stays published for the overlap after. Each replica signs its own serving
 certificate, whose key never leaves its memory.
+
+The Secret's format 1 has `version`, `ca.crt` and `ca.key`; during a rotation also `next.crt` and
+`next.key`, or `previous.crt`. Every write names the version that it read, so a race leaves one CA.
+A Secret that is empty or corrupt gets a new CA at once. One with a `tls.key` or a later version is
+left alone. Overlaps are timed on this process's monotonic clock, and certificates are valid from
+the year 2000, so with the defaults an agent's clock may be years behind, or 15 days ahead.
 """
 
 import base64
