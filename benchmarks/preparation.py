@@ -13,7 +13,7 @@ from fleetprof.errors import FleetprofError
 from fleetprof_agent.process.files import Descriptor
 from fleetprof_agent.process.mappings import BinaryCache, read_process
 from fleetprof_agent.process.symbol_table import SymbolTable
-from fleetprof_agent.runtimes.perfmap.maps import PERF_MAP
+from fleetprof_agent.runtimes.perfmap.runtime import PERF_MAP
 from fleetprof_agent.symbols.loader import SYMBOLS
 from fleetprof_agent.worker.disk import DiskCache
 from fleetprof_agent.worker.jobs import Outcome

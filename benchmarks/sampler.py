@@ -9,6 +9,7 @@ from benchmarks.solo import Ground
 from fleetprof_agent.collectors.plan import BlockSettings, Plan, Slot
 from fleetprof_agent.collectors.sampler import Sampler
 from fleetprof_agent.process.binaries import BinaryCache
+from fleetprof_agent.runtimes.registry import Runtimes
 from fleetprof_agent.system import host
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.targets.resolver import Resolved
@@ -20,7 +21,8 @@ _STACKS = 16384
 @contextlib.contextmanager
 def bare_sampler() -> Iterator[Sampler]:
     with contextlib.closing(JobScheduler(BinaryCache())) as scheduler:
-        sampler = Sampler(scheduler, Meter(lambda: (0, 0)), lambda _fd: None, 64 << 20)
+        meter = Meter(lambda: (0, 0))
+        sampler = Sampler(scheduler, Runtimes(scheduler, meter), meter, lambda _fd: None, 64 << 20)
         with contextlib.closing(sampler):
             yield sampler
 

@@ -16,6 +16,7 @@ from fleetprof.profiles.model import Interval, Profile, Stack
 from fleetprof.profiles.pprof import encode
 from fleetprof_agent.process.mappings import BinaryCache, read_process
 from fleetprof_agent.symbols.symbolizer import Symbolizer
+from fleetprof_agent.worker.scheduler import JobScheduler
 
 STACKS, DEPTH, ADDRESSES = 190, 24, 500
 
@@ -39,15 +40,15 @@ def run() -> Iterator[Row]:
     paths = list(filter(None, [shutil.which("node")]))
     mapped = [_map_as_code(path) for path in paths]
     binaries = BinaryCache()
-    symbolizer = Symbolizer(binaries)
+    symbolizer = Symbolizer(JobScheduler(binaries))
     image = read_process(os.getpid(), binaries)
     assert image is not None
     mappings = {os.path.basename(mapping.binary.path): mapping for mapping in image.mappings}
 
     def build(label: str, kernel: list[int], user: list[int]) -> Row:
-        before_ns, before_bytes = symbolizer.worker_cpu_ns, binaries.table_bytes
+        before_ns, before_bytes = symbolizer.scheduler.worker_cpu_ns, binaries.table_bytes
         symbolizer.prepare([(image, kernel, user)]).wait(300)
-        spent_ms = (symbolizer.worker_cpu_ns - before_ns) / 1e6
+        spent_ms = (symbolizer.scheduler.worker_cpu_ns - before_ns) / 1e6
         size_kb = (binaries.table_bytes - before_bytes) / 1e3
         return Row(label, f"{spent_ms:.0f} ms, {size_kb:,.0f} kB")
 

@@ -27,7 +27,7 @@ def test_the_off_cpu_programs_load_and_see_a_process_sleep():
     with contextlib.ExitStack() as stack:
         sampler = stack.enter_context(bare_sampler())
         sampler.load_hook()
-        sampler.python_probe.load()
+        sampler.runtimes.by_name["cpython"].probe.load()
         sleeper = stack.enter_context(
             subprocess.Popen(["sh", "-c", "read go; exec sleep 0.5"], stdin=subprocess.PIPE)
         )
@@ -36,9 +36,12 @@ def test_the_off_cpu_programs_load_and_see_a_process_sleep():
         sleeper.communicate(b"\n")
         elapsed_ns = time.monotonic_ns() - started_ns
         reading = sampler.swap(Plan()).policies["off"].off_cpu
-        sampler.python_probe.close()  # It waits for the loading.
+        sampler.runtimes.by_name["cpython"].probe.close()  # It waits for the loading.
 
-    assert sampler.python_probe.map_bytes and not sampler.python_probe.failure
+    assert (
+        sampler.runtimes.by_name["cpython"].probe.map_bytes
+        and not sampler.runtimes.by_name["cpython"].probe.failure
+    )
     asleep = Counter({raw: ns for raw, ns in reading.counts.items() if raw.state == "sleeping"})
     ((longest, asleep_ns),) = asleep.most_common(1)
     assert 0.4e9 < asleep_ns < elapsed_ns

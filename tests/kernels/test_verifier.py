@@ -12,6 +12,7 @@ from fleetprof_agent.bpfload.layout import BPF_FOLDER
 from fleetprof_agent.collectors.offcpu.hook import Hook
 from fleetprof_agent.collectors.sampler import Sampler
 from fleetprof_agent.process.binaries import BinaryCache
+from fleetprof_agent.runtimes.registry import Runtimes
 from fleetprof_agent.system import host
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.worker.scheduler import JobScheduler
@@ -50,8 +51,9 @@ def accepted(request, monkeypatch):
 
 
 def new_sampler(meter):
+    scheduler = JobScheduler(BinaryCache())
     return contextlib.closing(
-        Sampler(JobScheduler(BinaryCache()), meter, lambda _: None, MAP_BYTES)
+        Sampler(scheduler, Runtimes(scheduler, meter), meter, lambda _: None, MAP_BYTES)
     )
 
 
@@ -61,9 +63,9 @@ def test_all_programs_are_accepted_for_ticks_and_for_blocks(accepted):
         assert sampler.without_btf == ""
         with contextlib.closing(Hook(sampler.programs, meter, MAP_BYTES, lambda: None)) as hook:
             hook.attach()
-            sampler.python_probe.load()
-            sampler.python_probe.close()  # It waits for the load.
-            assert sampler.python_probe.failure == ""
+            sampler.runtimes.by_name["cpython"].probe.load()
+            sampler.runtimes.by_name["cpython"].probe.close()  # It waits for the load.
+            assert sampler.runtimes.by_name["cpython"].probe.failure == ""
     # A runtime's entry is linked under its tag.
     assert accepted - {"runtime_1"} == functions_in("*/*.c") - {"cpython_unwind"}
 

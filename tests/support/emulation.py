@@ -63,7 +63,7 @@ def accommodate():
     from fleetprof_agent.pipeline import writer
     from fleetprof_agent.system.pacing import Pace
 
-    recording._SYMBOL_PATIENCE_S = writer._SYMBOL_PATIENCE_S = PATIENCE_S
+    recording._SYMBOL_PATIENCE_S = writer._SYMBOL_WAIT_S = PATIENCE_S
     client.MAX_BLOCKED_S = client.MAX_STALL_S = PATIENCE_S
     Pace.next_start = PreparationPace.next_start = lambda *_, **__: 0.0
     start = client.WorkerClient.start

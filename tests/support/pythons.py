@@ -83,7 +83,7 @@ def share(counts, condition):
 
 
 def probe_of(engine):
-    return engine._engine._profiler.kernel.sampler.python_probe
+    return engine._engine._profiler.kernel.sampler.runtimes.by_name["cpython"].probe
 
 
 def gather(engine, policy, samples):

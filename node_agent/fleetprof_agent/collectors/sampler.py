@@ -28,9 +28,7 @@ from fleetprof_agent.collectors.oncpu.timers import SUPPORTED_ARCHITECTURES, Tim
 from fleetprof_agent.collectors.plan import FILLING, Plan, Reading
 from fleetprof_agent.collectors.side import Side
 from fleetprof_agent.collectors.stacks import StackTable, unpack_header, unpack_runtime_record
-from fleetprof_agent.runtimes.cpython.finder import Interpreters
-from fleetprof_agent.runtimes.cpython.probe import Probe
-from fleetprof_agent.runtimes.cpython.table import PythonTable
+from fleetprof_agent.runtimes.registry import Runtimes
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import ProblemError, explaining_refusals
 from fleetprof_agent.unwind.ranges import CodeRanges
@@ -51,6 +49,7 @@ class Sampler:
     def __init__(
         self,
         scheduler: JobScheduler,
+        runtimes: Runtimes,
         meter: Meter,
         listen: Callable[[int], None],
         max_map_bytes: int,
@@ -75,8 +74,8 @@ class Sampler:
         self.has_tables = not self.without_btf and platform.machine() == "x86_64"
         self._max_map_bytes = max_map_bytes
         self.unwinder = Unwinder(self.maps.unwind, scheduler, meter)
-        self.python_probe = Probe(self._code_ranges, meter)
-        self.interpreters = Interpreters(scheduler, self.python_probe, self.without_btf)
+        self.runtimes = runtimes
+        runtimes.attach(self._code_ranges)
         self._sides = [Side(index, self.maps, self._new_table()) for index in SIDES]
         self._active = self._sides[0]
         self._rings: list[Ring] = []
@@ -98,7 +97,7 @@ class Sampler:
     @property
     def later_map_bytes(self) -> int:
         """Of the programs that are loaded only when they are needed."""
-        runtimes = self.python_probe.map_bytes + self._code_ranges.map_bytes
+        runtimes = self.runtimes.map_bytes + self._code_ranges.map_bytes
         return runtimes + (self.hook.map_bytes if self.hook else 0)
 
     @property
@@ -161,13 +160,13 @@ class Sampler:
             return reading
         finally:
             self._release_unused()
-            self.interpreters.review(is_sampling=bool(self.plan.slots))
+            self.runtimes.review(is_sampling=bool(self.plan.slots))
             if not self.plan.uses_tables:
                 self.unwinder.review(max_bytes=0)
 
     def close(self) -> None:
         self.timers.keep_only((), ())
-        self.python_probe.close()
+        self.runtimes.close()
         if self.hook:
             self.hook.close()
         self.unwinder.close()
@@ -233,7 +232,7 @@ class Sampler:
         return max(self._max_map_bytes - taken - streams - self.later_map_bytes, 1)
 
     def _new_table(self) -> StackTable:
-        return StackTable(self._binaries, self.unwinder.follow, PythonTable(self.interpreters))
+        return StackTable(self._binaries, self.unwinder.follow, self.runtimes.new_table())
 
     def _open_stream(self, uid: str, pages: int, cpus: tuple[int, ...]) -> Stream:
         taken = {stream.first_key for stream in self._streams}

@@ -18,7 +18,7 @@ from fleetprof.profiles.model import FrameKind, Stack
 from fleetprof_agent.bpfload.layout import shared, unpacker
 from fleetprof_agent.process.mappings import BinaryCache, ProcessImage, read_process
 from fleetprof_agent.process.stat import ProcessKey, read_stat
-from fleetprof_agent.runtimes.cpython.table import PythonTable
+from fleetprof_agent.runtimes.registry import RuntimeTable
 from fleetprof_agent.unwind.stops import Stop, stop_in
 
 MAX_AGE_S = 300.0
@@ -68,7 +68,7 @@ class RawStack:
         self.covered_by = covered_by
         """The policies whose targets included the process, if several did and any exports."""
         self.image = image
-        self.runtimes: PythonTable | None = None
+        self.runtimes: RuntimeTable | None = None
         self.named: Stack | None = None
         """Filled in by whoever names it first."""
         self.nameless: Nameless | None = None
@@ -89,7 +89,7 @@ class RawStack:
         return self._by_state[state]
 
     def on_its_own(self) -> "RawStack":
-        """Once it has been named off-CPU, a copy that holds no table of Python code."""
+        """Once it has been named off-CPU, a copy that holds nothing that runtimes were sent."""
         named = next((each.named for each in (self._by_state or {}).values() if each.named), None)
         if named is None or self.runtimes is None:
             return self
@@ -147,7 +147,7 @@ class StackTable:
         self,
         binaries: BinaryCache,
         follow: Follow | None = None,
-        runtimes: PythonTable | None = None,
+        runtimes: RuntimeTable | None = None,
     ) -> None:
         self._follow, self._runtimes = follow, runtimes
         self.seed = int.from_bytes(os.urandom(8))

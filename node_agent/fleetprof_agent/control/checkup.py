@@ -14,7 +14,7 @@ from fleetprof_agent.control import capabilities
 from fleetprof_agent.control.recording import Recording
 from fleetprof_agent.engine.admission import usable_rate_hz
 from fleetprof_agent.engine.options import Options
-from fleetprof_agent.symbols.symbolizer import kernel_symbols_problem
+from fleetprof_agent.symbols.kallsyms import kernel_symbols_problem
 from fleetprof_agent.system import host
 from fleetprof_agent.system.problems import ProblemError
 from fleetprof_agent.targets.resolver import NO_CGROUP_V2, Resolver

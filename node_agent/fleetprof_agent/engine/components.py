@@ -16,6 +16,7 @@ from fleetprof_agent.engine.run import Run
 from fleetprof_agent.pipeline.parts import OpenParts
 from fleetprof_agent.pipeline.writer import Sink, Writer
 from fleetprof_agent.process.binaries import VDSO, BinaryCache
+from fleetprof_agent.runtimes.registry import Runtimes
 from fleetprof_agent.symbols.symbolizer import Symbolizer
 from fleetprof_agent.system import host
 from fleetprof_agent.system.meter import Meter
@@ -43,8 +44,9 @@ class Components:
         cpus = len(host.read_busy_ns())
         pace = PreparationPace(options.max_node_tax, cpus, options.preparation_pace)
         scheduler = JobScheduler(binaries, pace, options.disk_cache)
-        symbolizer = Symbolizer(binaries, scheduler=scheduler, debug_sources=options.debug_sources)
         self.meter = Meter(lambda: (scheduler.cpu_ns, scheduler.worker_cpu_ns))
+        runtimes = Runtimes(scheduler, self.meter)
+        symbolizer = Symbolizer(scheduler, runtimes, options.debug_sources)
         self.resolver = Resolver(options.cgroup_root, options.speaks_for_node)
         self.tracker = TargetTracker(self.resolver, options.pod_feed, options.excluded_namespaces)
         names = self.tracker.pods.names
@@ -55,7 +57,7 @@ class Components:
         self.writer = Writer(
             symbolizer, self.meter, sink, on_written, names.pod_of, export, targeted=targeted
         )
-        self.kernel = Kernel(scheduler, self.meter, listen, options.max_map_bytes)
+        self.kernel = Kernel(scheduler, runtimes, self.meter, listen, options.max_map_bytes)
         if ready := options.on_worker_ready:
             # The smallest job that has it import all that a real one needs.
             scheduler.request(binaries.binary(b"[vdso]", VDSO), UNWIND_TABLE, lambda _: ready())

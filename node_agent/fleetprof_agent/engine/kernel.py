@@ -10,6 +10,7 @@ from fleetprof_agent.collectors.oncpu.calibration import Calibration
 from fleetprof_agent.collectors.oncpu.tick_cost import read_tick_costs_ns, where_ticks_land
 from fleetprof_agent.collectors.sampler import Sampler
 from fleetprof_agent.engine.admission import NodeCapacity, usable_rate_hz
+from fleetprof_agent.runtimes.registry import Runtimes
 from fleetprof_agent.system import host
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import Problem, ProblemError
@@ -28,12 +29,13 @@ class Kernel:
     def __init__(
         self,
         scheduler: JobScheduler,
+        runtimes: Runtimes,
         meter: Meter,
         listen: Callable[[int], None],
         max_map_bytes: int,
     ) -> None:
         self._scheduler, self._meter, self._listen = scheduler, meter, listen
-        self._max_map_bytes = max_map_bytes
+        self._runtimes, self._max_map_bytes = runtimes, max_map_bytes
         self._failure: Problem | None = None
         self._backoff = Backoff(_FIRST_RETRY_S, _LAST_RETRY_S, jitter=False)
         self._hook_failure: Problem | None = None
@@ -140,7 +142,7 @@ class Kernel:
         try:
             with self._meter.preparing():
                 self.sampler = Sampler(
-                    self._scheduler, self._meter, self._listen, self._max_map_bytes
+                    self._scheduler, self._runtimes, self._meter, self._listen, self._max_map_bytes
                 )
         except ProblemError as error:
             self._failure = error.problem

@@ -76,8 +76,9 @@ class Naming:
         )
         is_lasting = self._has_symbols and self._symbolizer.is_lasting(raw.image, frames)
         if each.runtime_words and raw.runtimes:
-            is_lasting = is_lasting and raw.runtimes.has_code_of(each.runtime_words)
-            frames = raw.runtimes.interleave(raw.image, frames, each.runtime_words)
+            kernel, user = frames[: len(each.kernel)], frames[len(each.kernel) :]
+            user, is_final = raw.runtimes.interleave(raw.image, user, each.runtime_words)
+            frames, is_lasting = kernel + user, is_lasting and is_final
         if raw.state:
             frames = without_the_hook(frames)
         stack = Stack(frames, process_labels(each.process, each.pid, pod, raw.state))

@@ -165,7 +165,7 @@ class Writer:
         if part.interval.ledger.dropped:
             part.interval.at_risk = self._targeted(part.uid, part.interval.start_ns)
         store = functools.partial(self._sink, part.policy, part.interval)
-        self.problems = tuple(Problem(*each) for each in self._symbolizer.problems())
+        self.problems = tuple(self._symbolizer.problems())
         try:
             if self._export:
                 self._export(part, named, store)

@@ -3,6 +3,10 @@
 A process can map a file from a FUSE server that never answers, hold a lease on it, or put a FIFO
 at its path. So files are held by O_PATH descriptors, which open nothing; paths are walked only
 through the kernel's cache; and attributes are the cached ones. The worker does the real open.
+
+/proc/PID/map_files gives the file that is really mapped, even if it was deleted or replaced. That
+takes CAP_SYS_ADMIN or CAP_CHECKPOINT_RESTORE; without them the path is tried under the process's
+root, and only the same device and inode will do.
 """
 
 import ctypes

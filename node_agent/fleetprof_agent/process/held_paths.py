@@ -1,4 +1,8 @@
-"""Folders and files of a process that are held so that they can be read after it has gone."""
+"""Folders and files of a process that are held so that they can be read after it has gone.
+
+They go with its last image, some minutes after its last sample. Until then they keep the space of a
+deleted file or a removed container in use.
+"""
 
 import itertools
 import threading
@@ -13,12 +17,10 @@ serials = itertools.count(1)
 class HeldPath:
     """An O_PATH descriptor, shared by the processes that have the same folder or file."""
 
-    __slots__ = ("__weakref__", "descriptor", "latest_starts", "serial")
+    __slots__ = ("__weakref__", "descriptor", "serial")
 
     def __init__(self, descriptor: Descriptor) -> None:
         self.descriptor, self.serial = descriptor, next(serials)
-        self.latest_starts: dict[int, tuple[int, int]] = {}
-        """For a /tmp: by own PID, the start and the node's PID of the latest with a map there."""
 
 
 class HeldPaths:

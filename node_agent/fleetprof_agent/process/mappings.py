@@ -4,19 +4,17 @@ It parses no file and waits for no filesystem. It only takes hold of what is map
 process can be named after it has gone.
 """
 
-import contextlib
 import os
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fleetprof_agent.process.binaries import ANONYMOUS, VDSO, Binary, BinaryCache
 from fleetprof_agent.process.files import Descriptor, MappedFile, hold
 from fleetprof_agent.process.held_paths import HeldPath
-from fleetprof_agent.process.jit_process import JitProcess, note_jit_process, runtime_among
 from fleetprof_agent.process.stat import parse_stat
 from fleetprof_agent.process.symbol_table import text
 
@@ -27,7 +25,6 @@ MAX_MAPS_BYTES = 8 << 20
 _MAX_PATH_BYTES = 4096
 _MAX_THREADS_TRIED = 8
 _MAPPING_BYTES = 200
-_MAX_STATUS_BYTES = 1 << 20
 _VSYSCALL = 0xFFFFFFFFFF600000
 # Shared memory, which a runtime maps twice so that no page is both writable and executable.
 _SHARED_MEMORY = (b"/memfd:", b"/dev/zero", b"/dev/shm/")
@@ -64,9 +61,11 @@ class ProcessImage:
     name: str
     mappings: tuple[Mapping, ...]
     starts: tuple[int, ...]
-    jit: JitProcess | None = None
-    """Where it has generated code, or a runtime that will."""
+    root: HeldPath | None = None
+    has_generated_code: bool = False
     owner: Owner = field(default_factory=Owner)
+    runtime_state: dict[object, Any] = field(default_factory=dict)
+    """What each runtime has learnt of the process. Like the owner, it passes to the next image."""
 
     @property
     def size_bytes(self) -> int:
@@ -77,6 +76,13 @@ class ProcessImage:
         index = bisect_right(self.starts, address) - 1
         if index >= 0 and address < self.mappings[index].end:
             return self.mappings[index]
+        return None
+
+    def address_of(self, binary: Binary, offset: int) -> int | None:
+        """Where the process has the code at this offset of a file."""
+        for start, end, first, mapped in self.mappings:
+            if mapped is binary and first <= offset < first + end - start:
+                return start + offset - first
         return None
 
     def covers(self, address: int) -> bool:
@@ -106,16 +112,16 @@ def read_process(
     if previous is not None:
         mappings += islice(_unmapped_since(previous, mappings), MAX_MAPPINGS - len(mappings))
         mappings.sort(key=_start)
-    jit = previous.jit if previous else None
-    runtime = runtime_among(each.binary.path for each in mappings)
-    if runtime or any(map(_is_generated, mappings)):
-        with contextlib.suppress(OSError):
-            stat, status = _read(leader, "stat", 4096), _read(leader, "status", _MAX_STATUS_BYTES)
-            now = note_jit_process(pid, stat, status, runtime, root, binaries.held_paths)
-            # A process that is exiting has lost its root and its stack before the rest.
-            jit = now if now and (not jit or (now.root and now.start_stack)) else jit
-    owner = previous.owner if previous else Owner()
-    return ProcessImage(pid, name, tuple(mappings), tuple(map(_start, mappings)), jit, owner)
+    return ProcessImage(
+        pid,
+        name,
+        tuple(mappings),
+        tuple(map(_start, mappings)),
+        root,
+        any(map(_is_generated, mappings)),
+        previous.owner if previous else Owner(),
+        previous.runtime_state if previous else {},
+    )
 
 
 def reopen(image: ProcessImage, mapping: Mapping, binaries: BinaryCache) -> Descriptor | None:

@@ -59,6 +59,10 @@ def parse_stat(text: bytes) -> ProcessStat | None:
     )
 
 
+def read_status(pid: int) -> bytes:
+    return _read(f"/proc/{pid}/status", 1 << 20)  # Its list of groups can be long.
+
+
 def read_cgroup(pid: int) -> str | None:
     """Its cgroup v2 path."""
     for line in _read(f"/proc/{pid}/cgroup").split(b"\n"):
@@ -67,9 +71,9 @@ def read_cgroup(pid: int) -> str | None:
     return None
 
 
-def _read(path: str) -> bytes:
+def _read(path: str, max_bytes: int = 1 << 16) -> bytes:
     try:
         with open(path, "rb", buffering=0) as file:
-            return file.read(1 << 16)
+            return file.read(max_bytes)
     except OSError:
         return b""

@@ -1,7 +1,9 @@
 """Looks for a binary's separate debug file, once a stack has an address that it leaves unnamed.
 
-It tries the process's own root, then the host's configured folders, then debuginfod. A table is
-kept for the binary *and the root*, so what one container holds never names another's frames.
+It tries the process's own root, then the host's configured folders, then debuginfod: in each by
+build ID, and then by .gnu_debuglink. A table is kept for the binary *and the root*, so what one
+container holds never names another's frames. But a workload that claims another's build ID gets
+that program's names from the host's folders and debuginfod, which must hold nothing secret.
 """
 
 import os
@@ -13,6 +15,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
+from fleetprof.api.reasons import StackReason
 from fleetprof_agent.process.binaries import Binary, TableKey
 from fleetprof_agent.process.files import Descriptor, path_of
 from fleetprof_agent.process.held_paths import HeldPath
@@ -21,7 +24,6 @@ from fleetprof_agent.process.symbol_table import SymbolTable
 from fleetprof_agent.symbols import causes
 from fleetprof_agent.symbols.downloads import Downloads
 from fleetprof_agent.symbols.metadata import Metadata, unpack_metadata
-from fleetprof_agent.symbols.pending import Awaited
 from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.system.recent import remember
 from fleetprof_agent.worker.jobs import JobKind, Outcome
@@ -35,7 +37,7 @@ FAILURE_RETRY_S = 120.0
 _DEBUG_FOLDER = b"/usr/lib/debug"
 _BY_BUILD_ID = -1
 _NOT_DOWNLOADED = Problem(
-    "DebuginfodFailed",
+    StackReason.DEBUGINFOD_FAILED,
     f"Some of its functions have no names: debuginfod failed, and is asked again. {causes.LATER}",
 )
 
@@ -70,10 +72,9 @@ class DebugFiles:
         self,
         scheduler: JobScheduler,
         sources: DebugSources,
-        awaited: Awaited,
         keep: Callable[[TableKey, str, SymbolTable], None],
     ) -> None:
-        self._scheduler, self._awaited, self._keep = scheduler, awaited, keep
+        self._scheduler, self._awaited, self._keep = scheduler, scheduler.awaited, keep
         self._folders = sources.folders
         urls = sources.debuginfod_urls
         self._downloads = Downloads(urls, scheduler, DEBUG_SYMBOLS) if urls else None
@@ -135,7 +136,7 @@ class DebugFiles:
                 folder = Descriptor(os.open(path, os.O_PATH | os.O_DIRECTORY))
             except OSError as error:
                 self._scheduler.report(
-                    "DebugFileUnusable",
+                    StackReason.DEBUG_FILE_UNUSABLE,
                     f"Some frames may have no names: --debug-dir {path} cannot be opened "
                     f"({error.strerror}). Mount it, or correct that flag.",
                 )
@@ -174,7 +175,7 @@ class DebugFiles:
             found = os.fsdecode(search.paths[outcome.path_index])
             remedy = "Install the debug file of the very build that is running."
             lookup.problem = Problem(
-                "DebugFileUnusable",
+                StackReason.DEBUG_FILE_UNUSABLE,
                 f"Some of its functions have no names: {found[-120:]!a} is not used, since "
                 f"{outcome.problem}. {remedy if outcome.is_final else causes.LATER}",
             )

@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from queue import SimpleQueue
 from typing import IO
 
+from fleetprof.api.reasons import StackReason
 from fleetprof_agent.process.files import Descriptor
 from fleetprof_agent.process.held_paths import serials
 from fleetprof_agent.process.mappings import Owner
@@ -80,7 +81,7 @@ class Downloads:
                 if not isinstance(error, self._failures):
                     logger.exception("could not ask debuginfod")
                 self._scheduler.report(
-                    "DebuginfodFailed",
+                    StackReason.DEBUGINFOD_FAILED,
                     f"Some frames have no names, since debuginfod failed: {error}. It is asked "
                     "again later; `fleetprof report` can also name them, by their build IDs.",
                 )
@@ -96,8 +97,8 @@ class Downloads:
     def _table(self, arguments: _Arguments, owner: Owner) -> Outcome:
         disk, kind = self._scheduler.disk, self._kind
         folder = disk.open() if disk else None
-        label = hashlib.sha256(repr(arguments).encode()).digest()
-        name = entry_name(entry_prefix("debuginfod", kind.version), label)
+        cache_key = hashlib.sha256(repr(arguments).encode()).digest()
+        name = entry_name(entry_prefix("debuginfod", kind.version), cache_key)
         if disk and folder and (content := disk.load(folder, name, kind.max_bytes)):
             return Outcome(content, was_cached=True)
         outcome = Outcome(None)

@@ -23,6 +23,9 @@ class FrameCache:
     def __len__(self) -> int:
         return len(self._young) + len(self._old)
 
+    def clear(self) -> None:
+        self._old, self._young, self._young_bytes = {}, {}, 0
+
     def get(self, key: Key) -> Frame | None:
         frame = self._young.get(key)
         if frame is None and (frame := self._old.pop(key, None)) is not None:

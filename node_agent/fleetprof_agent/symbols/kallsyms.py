@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from itertools import islice, pairwise
 
+from fleetprof.api.reasons import StackReason
 from fleetprof_agent.process.build_id import build_id_in
 from fleetprof_agent.process.symbol_table import MAX_FUNCTION_BYTES, Function, pack
+from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.worker.messages import KALLSYMS
 
 NOTES = "/sys/kernel/notes"
@@ -83,21 +85,21 @@ def loaded_modules() -> list[tuple[bytes, ...]]:
         return []
 
 
-def kernel_symbols_problem() -> tuple[str, str] | None:
-    """A reason and a message, if kernel frames can't be named on this host."""
+def kernel_symbols_problem() -> Problem | None:
+    """If kernel frames can't be named on this host."""
     try:
         with open(KALLSYMS, "rb") as lines:
             code = (line for line in lines if line.split()[1] in _CODE)
             if any(int(line.split()[0], 16) for line in islice(code, 16)):
                 return None
     except OSError as error:
-        return (
-            "KernelSymbolsUnavailable",
+        return Problem(
+            StackReason.KERNEL_SYMBOLS_UNAVAILABLE,
             f"Kernel frames have no names: cannot read {KALLSYMS} ({error.strerror}). "
             "Use a kernel with CONFIG_KALLSYMS, or set sampling.kernelStacks to false.",
         )
-    return (
-        "KernelSymbolsHidden",
+    return Problem(
+        StackReason.KERNEL_SYMBOLS_HIDDEN,
         f"Kernel frames have no names: {KALLSYMS} hides its addresses. Give the agent CAP_SYSLOG "
         "and set the sysctl kernel.kptr_restrict to 0 or 1, or set sampling.kernelStacks to false.",
     )

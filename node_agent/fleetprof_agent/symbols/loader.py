@@ -4,13 +4,13 @@ import threading
 import time
 from functools import partial
 
+from fleetprof.api.reasons import StackReason
 from fleetprof_agent.process.binaries import KERNEL, Binary, TableKey
 from fleetprof_agent.process.files import Identity
 from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.process.symbol_table import SymbolTable, pack
 from fleetprof_agent.symbols import causes
 from fleetprof_agent.symbols.metadata import Metadata, unpack_metadata
-from fleetprof_agent.symbols.pending import Awaited
 from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.system.recent import remember
 from fleetprof_agent.worker.fair_queue import KERNEL_TURN
@@ -20,12 +20,16 @@ from fleetprof_agent.worker.scheduler import RETRY_S, JobScheduler
 
 SYMBOLS = JobKind("symbols", 2, "fleetprof_agent.runtimes.binaries:symbol_table")
 KERNEL_SYMBOLS = JobKind("kallsyms", 1, "fleetprof_agent.symbols.kallsyms:kernel_table")
-CACHE_FULL = "SymbolCacheFull"
+CACHE_FULL = StackReason.SYMBOL_CACHE_FULL
 
 
 class Loader:
-    def __init__(self, scheduler: JobScheduler, awaited: Awaited) -> None:
-        self._scheduler, self._binaries, self._awaited = scheduler, scheduler.binaries, awaited
+    def __init__(self, scheduler: JobScheduler) -> None:
+        self._scheduler, self._binaries, self._awaited = (
+            scheduler,
+            scheduler.binaries,
+            scheduler.awaited,
+        )
         self._lock = threading.Lock()
         self._built_at: dict[TableKey, float] = {}
 

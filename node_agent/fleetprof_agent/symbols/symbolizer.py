@@ -1,38 +1,34 @@
-"""Turns addresses into frames. It never waits: `prepare` gives what to wait for."""
+"""Turns addresses into frames. It never waits: `prepare` gives what to wait for.
 
-import time
+A frame gets a name only if its address lies within that function's stated size, and is otherwise
+`file+0xoffset`. Either way it keeps its build ID and offset, so that names and lines can be added
+when the profile is read. A binary's own table comes first, then that of its debug file.
+"""
+
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from weakref import WeakKeyDictionary
 
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Frame, FrameKind, unnamed
-from fleetprof_agent.process.binaries import ANONYMOUS, KERNEL, VDSO, Binary, BinaryCache
+from fleetprof_agent.process.binaries import ANONYMOUS, KERNEL, VDSO, Binary
 from fleetprof_agent.process.mappings import Mapping, ProcessImage, reopen
-from fleetprof_agent.process.symbol_table import SymbolTable
-from fleetprof_agent.runtimes.perfmap.maps import JitMaps, MapReport, MapState
 from fleetprof_agent.symbols import causes
 from fleetprof_agent.symbols.debug_files import DebugFiles, DebugSources
 from fleetprof_agent.symbols.entry_points import ends_at_entry
 from fleetprof_agent.symbols.frame_cache import FrameCache
-from fleetprof_agent.symbols.kallsyms import kernel_build_id, kernel_symbols_problem, loaded_modules
+from fleetprof_agent.symbols.generated import GeneratedCode
+from fleetprof_agent.symbols.kernel import KernelSymbols
 from fleetprof_agent.symbols.loader import CACHE_FULL, Loader
-from fleetprof_agent.symbols.pending import Awaited, Pending
-from fleetprof_agent.system.pacing import Pace
 from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.worker.pending import Pending
 from fleetprof_agent.worker.scheduler import JobScheduler
 
-__all__ = ["Symbolizer", "kernel_symbols_problem"]
-
-MODULE_CHECK_S = 10.0
 _MAX_ADDRESSES = 50_000
 
 _ANONYMOUS_PATH, _JIT_PATH = ANONYMOUS.decode(), "[jit]"
-_KERNEL_PATH = "[kernel]"
 _UNLISTED = Mapping(0, 0, 0, Binary(ANONYMOUS, None))
-# It carries no address, which would give away where the kernel was loaded.
-_UNNAMED_KERNEL = Frame(_KERNEL_PATH, FrameKind.KERNEL, _KERNEL_PATH)
 # All that is left of a task that is exiting or in an exec, under a policy without kernel stacks.
 _NO_USER_STACK = Frame("[no user stack]", FrameKind.MARKER)
 
@@ -42,42 +38,24 @@ class Symbolizer:
 
     def __init__(
         self,
-        binaries: BinaryCache,
-        pace: Pace | None = None,
-        scheduler: JobScheduler | None = None,
+        scheduler: JobScheduler,
+        generated: GeneratedCode | None = None,
         debug_sources: DebugSources | None = None,
     ) -> None:
-        self._binaries = binaries
-        self.scheduler = scheduler or JobScheduler(binaries, pace)
-        self._awaited = Awaited()
-        self._loader = Loader(self.scheduler, self._awaited)
-        self._debug_files = DebugFiles(
-            self.scheduler, debug_sources or DebugSources(), self._awaited, self._loader.keep
-        )
+        self.scheduler, self.generated = scheduler, generated or GeneratedCode()
+        self._binaries = scheduler.binaries
+        self._loader = Loader(scheduler)
+        sources = debug_sources or DebugSources()
+        self._debug_files = DebugFiles(scheduler, sources, self._loader.keep)
         self._late_finds = 0
-        self._jit_maps = JitMaps(self.scheduler, self._awaited)
-        self._kernel_build_id = kernel_build_id()
         self._frames = FrameCache()
         self._by_address = WeakKeyDictionary[ProcessImage, dict[int, Frame]]()
         self._addresses_kept = 0
-        self._kernel = Binary(_KERNEL_PATH.encode(), KERNEL)
-        self._kernel_problem: tuple[str, str] | None = None
-        self._modules: list[tuple[bytes, ...]] | None = None
-        self._kernel_checked_at = float("-inf")
-
-    @property
-    def preparation_ns(self) -> int:
-        """CPU time spent building tables so far, in workers and in this process."""
-        return self.scheduler.cpu_ns
-
-    @property
-    def worker_cpu_ns(self) -> int:
-        """CPU time of child processes so far, finished and running."""
-        return self.scheduler.worker_cpu_ns
+        self.kernel = KernelSymbols(self._binaries, self._loader, self._frames)
 
     def call_on_arrival(self, callback: Callable[[], None]) -> None:
         """It is called from another thread whenever something that was pending has come."""
-        self._awaited.on_arrival = callback
+        self.scheduler.awaited.on_arrival = callback
 
     def prepare(
         self,
@@ -85,18 +63,14 @@ class Symbolizer:
         policy: str = "",
     ) -> Pending:
         """Asks for the tables that these stacks need, at the cost of the policy with this UID."""
-        self._jit_maps.evict()
-        needs, pending = self._needs_of(stacks, policy), Pending(self._awaited)
-        for key, image in needs.jit_processes.items():
-            assert image.jit is not None
-            self._jit_maps.refresh(image.jit, image.owner)
-            pending.add(key)
+        needs, pending = self._needs_of(stacks, policy), Pending(self.scheduler.awaited)
+        self.generated.request_names(needs.generated, pending)
         for binary, mappers in needs.mappers.items():
             self._request_table(binary, mappers)
         for binary, (image, offsets) in needs.offsets.items():
             pending.add(binary.identity, partial(self._use_table, binary, image, offsets))
         if needs.kernel:
-            self._request_kernel()
+            self.kernel.request()
             pending.add(KERNEL)
         return pending
 
@@ -106,7 +80,7 @@ class Symbolizer:
             return
         samples = Counter[tuple[Binary, ProcessImage]]()
         for image, addresses, count in stacks:
-            for binary in {mapping.binary for mapping, _ in _places(image, addresses)}:
+            for binary in {mapping.binary for mapping, _ in self._places(image, addresses)}:
                 samples[binary, image] += count
         for (binary, image), count in samples.items():
             self.scheduler.want(binary, image, count)
@@ -121,7 +95,7 @@ class Symbolizer:
     ) -> tuple[Frame, ...]:
         """Kernel frames, user frames, then TRUNCATED or INCOMPLETE where one applies."""
         kernel = [
-            self._kernel_frame(address - 1 if depth else address)
+            self.kernel.frame_at(address - 1 if depth else address)
             for depth, address in enumerate(kernel_addresses)
         ]
         user = self._user_frames(image, user_addresses) if image and user_addresses else []
@@ -137,7 +111,7 @@ class Symbolizer:
 
     def is_lasting(self, image: ProcessImage | None, frames: Sequence[Frame]) -> bool:
         """False for names that are to be looked up anew each time, as generated code's are."""
-        if image is None or image.jit is None:
+        if image is None or not self._generates_code(image):
             return True
         return not any(each.kind is FrameKind.JIT or each == INCOMPLETE for each in frames)
 
@@ -150,20 +124,9 @@ class Symbolizer:
             own = None  # Its table has gone since, but it was seen to leave functions out.
         return own or self._debug_files.problem_of(binary, policy)
 
-    def why_kernel_unnamed(self, policy: str) -> Problem | None:
-        if self._kernel_problem:
-            return Problem(*self._kernel_problem)
-        return self._loader.problem_of(KERNEL, policy)
-
-    def perf_map_of(self, image: ProcessImage) -> MapReport:
-        """As of the last `prepare` that met generated code of this process."""
-        if image.jit is None:
-            return MapReport(MapState.UNREAD, "", "It ended before its perf map could be found.")
-        return self._jit_maps.report(image.jit)
-
-    def problems(self) -> list[tuple[str, str]]:
-        """Those of the whole node: each a reason, and a message with the remedy."""
-        return ([self._kernel_problem] if self._kernel_problem else []) + self.scheduler.problems()
+    def problems(self) -> list[Problem]:
+        """Those of the whole node."""
+        return [*filter(None, [self.kernel.problem]), *self.scheduler.problems()]
 
     def close(self) -> None:
         self._debug_files.close()
@@ -180,13 +143,13 @@ class Symbolizer:
             needs.kernel = needs.kernel or bool(kernel_addresses)
             if image is None or visited[image].issuperset(user_addresses):
                 continue
-            places = list(_places(image, user_addresses))
+            places = list(self._places(image, user_addresses))
             visited[image].update(user_addresses[: len(places) + 1])
             for mapping, offset in places:
                 binary = mapping.binary
                 if binary.identity is None:
-                    if image.jit and binary.raw_path == ANONYMOUS:
-                        needs.jit_processes[image.jit.key] = image
+                    if binary.raw_path == ANONYMOUS:
+                        needs.generated.add(image)
                 elif not (frame := self._frames.get((binary.serial, offset))) or not frame.is_named:
                     needs.offsets.setdefault(binary, (image, set()))[1].add(offset)
                     if frame is None:
@@ -212,7 +175,8 @@ class Symbolizer:
 
     def _forget_unnamed_if_found(self, _: Pending) -> None:
         if self._late_finds != self._debug_files.late_finds:
-            self._late_finds, self._frames = self._debug_files.late_finds, FrameCache()
+            self._late_finds = self._debug_files.late_finds
+            self._frames.clear()
             self._by_address.clear()
 
     def _request_table(self, binary: Binary, mappers: dict[ProcessImage, Mapping]) -> None:
@@ -223,32 +187,6 @@ class Symbolizer:
             self._loader.request(binary, next(iter(mappers)))
             for image in mappers:
                 self.scheduler.want(binary, image)
-
-    def _request_kernel(self) -> None:
-        now = time.monotonic()
-        if now >= self._kernel_checked_at + MODULE_CHECK_S:
-            self._kernel_checked_at = now
-            if self._modules is None or self._kernel_problem:
-                self._kernel_problem = kernel_symbols_problem()
-            modules = loaded_modules()
-            if self._modules is not None and modules != self._modules:
-                self._binaries.discard(KERNEL)
-                # A new serial number leaves the cached frames behind.
-                self._kernel = Binary(self._kernel.raw_path, KERNEL)
-            self._modules = modules
-        if not self._kernel_problem and self._binaries.table(KERNEL) is None:
-            self._loader.request(self._kernel)
-
-    def _kernel_frame(self, address: int) -> Frame:
-        key = (self._kernel.serial, address)
-        frame = self._frames.get(key)
-        if frame is None:
-            table = self._binaries.table(KERNEL)
-            if table is None:
-                return _UNNAMED_KERNEL
-            frame = _name_in_kernel(table, address, self._kernel_build_id)
-            self._frames.put(key, frame)
-        return frame
 
     def _user_frames(self, image: ProcessImage, addresses: Sequence[int]) -> list[Frame]:
         """New stacks are mostly old addresses in a new order, so those cost one lookup each."""
@@ -265,15 +203,16 @@ class Symbolizer:
             self._by_address.clear()
             self._addresses_kept = 0
         frames: list[Frame] = []
-        before = len(known)
-        for key, (mapping, offset) in zip(keys, _places(image, addresses), strict=False):
+        before, serial = len(known), None
+        for key, (mapping, offset) in zip(keys, self._places(image, addresses), strict=False):
             frame = known.get(key) or self._frames.get((mapping.binary.serial, offset))
             if frame:
                 known[key] = frame
             elif mapping.binary.raw_path == ANONYMOUS:
-                frame = self._generated_frame(image, offset)
-                # A leaf is code for certain. A caller is if the perf map says so.
-                is_expected = not frames and image.jit and image.jit.runtime
+                serial = self.generated.names_serial(image) if serial is None else serial
+                frame = self._generated_frame(image, serial, offset)
+                # A leaf is code for certain. A caller is if a runtime has a name for it.
+                is_expected = not frames and self.generated.has_compiler(image)
                 if mapping is _UNLISTED and not (frame.is_named or is_expected):
                     break
             frames.append(frame or self._user_frame(mapping.binary, offset))
@@ -295,19 +234,46 @@ class Symbolizer:
             self._frames.put((binary.serial, offset), frame)
         return frame
 
-    def _generated_frame(self, image: ProcessImage, address: int) -> Frame:
-        jit_map = self._jit_maps.get(image.jit) if image.jit else None
-        key = (jit_map.serial if jit_map else 0, address)
-        frame = self._frames.get(key)
+    def _generated_frame(self, image: ProcessImage, serial: int, address: int) -> Frame:
+        frame = self._frames.get((serial, address))
         if frame is None:
-            if name := jit_map and jit_map.find(address):
+            if name := serial and self.generated.name_at(image, address):
                 # Its address means nothing once the process has gone.
                 frame = Frame(name, FrameKind.JIT, _JIT_PATH)
             else:
                 name = unnamed(_ANONYMOUS_PATH, address)
                 frame = Frame(name, FrameKind.JIT, _ANONYMOUS_PATH, offset=address)
-            self._frames.put(key, frame)
+            self._frames.put((serial, address), frame)
         return frame
+
+    def _generates_code(self, image: ProcessImage) -> bool:
+        return image.has_generated_code or self.generated.has_compiler(image)
+
+    def _places(
+        self, image: ProcessImage, addresses: Sequence[int]
+    ) -> Iterator[tuple[Mapping, int]]:
+        """Each address's mapping and file offset, up to the first that is not in code.
+
+        A frame-pointer walk through code without frame pointers yields garbage, and nothing beyond
+        the first sign of it can be trusted. But the kernel keeps no count of code that is also
+        writable, so a JIT compiler may have added some unnoticed: that is left to the caller.
+        """
+        mapping = None
+        start = end = shift = 0
+        # A call can be its function's last instruction, so a return address may be in the next one.
+        step_back = 0
+        for raw_address in addresses:
+            address = raw_address - step_back
+            step_back = 1
+            if mapping is None or not start <= address < end:
+                mapping = image.mapping_at(address)
+                if mapping is None:
+                    if not self._generates_code(image):
+                        return
+                    yield _UNLISTED, address
+                    continue
+                start, end, shift = mapping.start, mapping.end, mapping.offset - mapping.start
+            yield mapping, address + shift
 
 
 @dataclass
@@ -320,39 +286,4 @@ class _Needs:
     mappers: defaultdict[Binary, dict[ProcessImage, Mapping]] = field(
         default_factory=lambda: defaultdict(dict)
     )
-    jit_processes: dict[Hashable, ProcessImage] = field(default_factory=dict)
-
-
-def _places(image: ProcessImage, addresses: Sequence[int]) -> Iterator[tuple[Mapping, int]]:
-    """Each address's mapping and file offset, up to the first that is not in code.
-
-    A frame-pointer walk through code that has no frame pointers yields garbage, and nothing beyond
-    the first sign of it can be trusted. But the kernel keeps no count of code that is also
-    writable, so a JIT compiler may have added some unnoticed: that is left to the caller.
-    """
-    mapping = None
-    start = end = shift = 0
-    # A call can be its function's last instruction, so a return address may be in the next one.
-    step_back = 0
-    for raw_address in addresses:
-        address = raw_address - step_back
-        step_back = 1
-        if mapping is None or not start <= address < end:
-            mapping = image.mapping_at(address)
-            if mapping is None:
-                if image.jit is None:
-                    return
-                yield _UNLISTED, address
-                continue
-            start, end, shift = mapping.start, mapping.end, mapping.offset - mapping.start
-        yield mapping, address + shift
-
-
-def _name_in_kernel(table: SymbolTable, address: int, build_id: str) -> Frame:
-    found = table.find(address)
-    if found is None:
-        return _UNNAMED_KERNEL
-    name, _, module = found[0].partition("\t")
-    if module:
-        return Frame(name, FrameKind.KERNEL, module)
-    return Frame(name, FrameKind.KERNEL, _KERNEL_PATH, build_id)
+    generated: set[ProcessImage] = field(default_factory=set)

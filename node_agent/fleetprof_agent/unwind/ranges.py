@@ -38,6 +38,11 @@ class CodeRanges:
         self._map: Map | None = None
 
     @property
+    def without_btf(self) -> str:
+        """Why no runtime can be loaded."""
+        return self._programs.without_btf
+
+    @property
     def map_bytes(self) -> int:
         return self._map.bytes if self._map else 0
 

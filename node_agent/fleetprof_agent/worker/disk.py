@@ -45,8 +45,8 @@ def entry_prefix(name: str, version: int) -> str:
     return f"{name}-v{version}-{_code_digest()}"
 
 
-def entry_name(prefix: str, label: bytes) -> str:
-    return f"{prefix}-{label.hex()}"
+def entry_name(prefix: str, cache_key: bytes) -> str:
+    return f"{prefix}-{cache_key.hex()}"
 
 
 def read_entry(folder: Descriptor, name: str, max_content_bytes: int) -> bytes:

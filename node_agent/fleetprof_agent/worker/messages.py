@@ -55,7 +55,7 @@ class Answer(NamedTuple):
     status: Status
     problem: str = ""
     content: bytes = b""
-    label: bytes = b""
+    cache_key: bytes = b""
     proof: bytes = b""
     path_index: int = -1
     modified_ns: int = 0
@@ -63,7 +63,7 @@ class Answer(NamedTuple):
     def parts(self) -> tuple[bytes, ...]:
         problem = self.problem.encode(errors="backslashreplace")[:MAX_PROBLEM_BYTES]
         rest = (problem, self.proof, self.content)
-        facts = (self.status, self.path_index, self.modified_ns, self.label)
+        facts = (self.status, self.path_index, self.modified_ns, self.cache_key)
         return _ANSWER.pack(*facts, *map(len, rest)), *rest
 
 
@@ -72,7 +72,7 @@ def parse_answer(raw: bytearray | memoryview) -> Answer:
     if len(raw) < _ANSWER.size:
         raise ValueError("the answer has no header")
     *facts, problem_size, proof_size, size = _ANSWER.unpack_from(raw)
-    status, path_index, modified_ns, label = facts
+    status, path_index, modified_ns, cache_key = facts
     proof_at = _ANSWER.size + problem_size
     content_at = proof_at + proof_size
     if content_at + size != len(raw):
@@ -80,4 +80,4 @@ def parse_answer(raw: bytearray | memoryview) -> Answer:
     view = memoryview(raw)
     problem = str(view[_ANSWER.size : proof_at][:MAX_PROBLEM_BYTES], "utf-8", "backslashreplace")
     content, proof = bytes(view[content_at:]), bytes(view[proof_at:content_at])
-    return Answer(Status(status), problem, content, label, proof, path_index, modified_ns)
+    return Answer(Status(status), problem, content, cache_key, proof, path_index, modified_ns)

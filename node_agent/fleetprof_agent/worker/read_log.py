@@ -1,7 +1,7 @@
 """Proof that a cached result is what this very file would give.
 
 Anyone can put any build ID in a file, and a stripped copy has the same one as the original. So an
-entry is only *found* by a label: a hash of the file's size and beginning, where the build ID is. It
+entry is only *found* by a key: a hash of the file's size and beginning, where the build ID is. It
 is *trusted* by its proof: the ranges that its function read, and a hash of what they held. A file
 with the same bytes there gives the same result, and one that differs gets its own. The hash is of
 the reads themselves, so changing a file while it is being read gains nothing either.
@@ -15,15 +15,15 @@ from typing import Any
 
 from fleetprof_agent.worker.messages import MAX_PROOF_BYTES
 
-_LABELLED_BYTES = 1 << 16
+_KEYED_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 20
 _RANGE = struct.Struct("=QQ")
 _DIGEST_BYTES = 32
 
 
-def label_of(fd: int, size: int, arguments: object) -> bytes:
+def cache_key_of(fd: int, size: int, arguments: object) -> bytes:
     return hashlib.sha256(
-        f"{size} {arguments}".encode() + os.pread(fd, min(size, _LABELLED_BYTES), 0)
+        f"{size} {arguments}".encode() + os.pread(fd, min(size, _KEYED_BYTES), 0)
     ).digest()
 
 

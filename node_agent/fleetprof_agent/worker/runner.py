@@ -160,7 +160,7 @@ class Runner:
             return Outcome(None, answer.problem, is_final, answer.path_index)
         was_cached = answer.status == Status.CACHED
         if cache_prefix and self._disk and (folder := self._disk.open()):
-            name = entry_name(cache_prefix, answer.label)
+            name = entry_name(cache_prefix, answer.cache_key)
             if was_cached:
                 self._disk.note_use(folder, name)
             elif answer.proof:

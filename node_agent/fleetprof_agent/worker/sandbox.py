@@ -15,7 +15,7 @@ from fleetprof_agent.system import confinement
 from fleetprof_agent.worker.disk import decode_entry, entry_name, read_entry
 from fleetprof_agent.worker.jobs import UnusableError
 from fleetprof_agent.worker.messages import KALLSYMS, Answer, Job, Source, Status
-from fleetprof_agent.worker.read_log import LoggedFile, label_of, matches
+from fleetprof_agent.worker.read_log import LoggedFile, cache_key_of, matches
 
 Function = Callable[..., bytes]
 
@@ -86,20 +86,22 @@ def _candidates(job: Job, folder: Descriptor) -> Iterator[tuple[int, Descriptor]
 
 def _read_file(job: Job, function: Function, fd: int, cache_fd: int | None) -> Answer:
     size = os.fstat(fd).st_size
-    label, entry = b"", b""
+    cache_key, entry = b"", b""
     if cache_fd is not None:
-        label = label_of(fd, size, job.arguments)
-        entry = read_entry(Descriptor(cache_fd), entry_name(job.cache_prefix, label), job.max_bytes)
+        cache_key = cache_key_of(fd, size, job.arguments)
+        entry = read_entry(
+            Descriptor(cache_fd), entry_name(job.cache_prefix, cache_key), job.max_bytes
+        )
     confinement.confine()
     cached = decode_entry(entry)
     del entry
     if cached and matches(fd, size, cached[0]):
-        result = Answer(Status.CACHED, content=cached[1], label=label)
+        result = Answer(Status.CACHED, content=cached[1], cache_key=cache_key)
     else:
         del cached
         file = LoggedFile(fd, size)
         stream = io.BufferedReader(file)
-        result = _build(job, function, stream)._replace(label=label, proof=file.proof())
+        result = _build(job, function, stream)._replace(cache_key=cache_key, proof=file.proof())
     # A descriptor keeps a file from being deleted or replaced, but not from being written to.
     now = os.fstat(fd)
     if job.source == Source.FILE and (now.st_size, now.st_mtime_ns) != (job.size, job.modified_ns):

@@ -20,10 +20,12 @@ from fleetprof_agent.process.binaries import KERNEL, VDSO, Binary, BinaryCache
 from fleetprof_agent.process.files import Identity
 from fleetprof_agent.process.mappings import Owner, ProcessImage
 from fleetprof_agent.system.pacing import Pace
+from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.system.recent import remember
 from fleetprof_agent.worker.disk import DiskCache
 from fleetprof_agent.worker.fair_queue import KERNEL_TURN, Candidate, FairQueue
 from fleetprof_agent.worker.jobs import JobKind, Outcome
+from fleetprof_agent.worker.pending import Awaited
 from fleetprof_agent.worker.runner import Runner
 from fleetprof_agent.worker.tasks import BinaryTask, Callback, Search, SearchTask, Task
 
@@ -56,6 +58,8 @@ class JobScheduler:
         self._pace, self.disk = pace or Pace(), disk
         self.namespace_of: Callable[[int], str] = lambda _cgroup_id: ""
         """Empty for a cgroup outside pods. It must not wait."""
+        self.awaited = Awaited()
+        """What those who ask for jobs have yet to get, by keys of their own."""
         self._runner = Runner(disk)
         self._changed = threading.Condition()
         self._queue = FairQueue()
@@ -65,7 +69,7 @@ class JobScheduler:
         self._failures: dict[Hashable, Outcome] = {}
         self._retry_at: dict[Hashable, float] = {}
         self._delays: dict[str, tuple[Delay, float]] = {}
-        self._problems: dict[str, tuple[str, float]] = {}
+        self._problems: dict[str, tuple[Problem, float]] = {}
         self._own_cpu_ns = self._other_threads_ns = 0
         self._own_clocks: set[int] = set()
         """Read as they run, so that a task under way is not taken for the agent's overhead."""
@@ -151,13 +155,13 @@ class JobScheduler:
     def report(self, reason: str, message: str) -> None:
         """For a problem of the whole node. Every cluster policy is told, so name no workload."""
         with self._changed:
-            self._problems[reason] = (message, time.monotonic() + RETRY_S)
+            self._problems[reason] = (Problem(reason, message), time.monotonic() + RETRY_S)
 
-    def problems(self) -> list[tuple[str, str]]:
+    def problems(self) -> list[Problem]:
         """The latest of each reason, for a few minutes after it last arose."""
         now = time.monotonic()
         with self._changed:
-            return [(reason, text) for reason, (text, end) in self._problems.items() if now < end]
+            return [problem for problem, until_s in self._problems.values() if now < until_s]
 
     def close(self) -> None:
         with self._changed:

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED
-from fleetprof_agent.runtimes.cpython import probe
+from fleetprof_agent.unwind import ranges
 from tests.support import pythons
 from tests.support.engine import LiveEngine, by_pid, names, spec, tally
 from tests.support.pythons import SNAKE, functions, gather, python, python_frames, share, where
@@ -153,7 +153,7 @@ def test_other_versions_and_builds_have_native_frames_and_say_why(scene, version
 
 def test_a_process_beyond_the_limit_says_so(scene, monkeypatch):
     scene.engine.wait(lambda: not scene.probe.pids)
-    monkeypatch.setattr(probe, "MAX_PROCESSES", 1)
+    monkeypatch.setattr(ranges, "MAX_PROCESSES", 1)
     first = scene.read("3.12", "forever")
     scene.start(python("3.12"), SNAKE, "forever")
     scene.wait_for_status("TooManyPythonProcesses", str(python("3.12")))

@@ -21,6 +21,7 @@ from fleetprof_agent.symbols.symbolizer import Symbolizer
 from fleetprof_agent.system.pacing import Pace
 from fleetprof_agent.worker import scheduler
 from fleetprof_agent.worker.client import WorkerClient
+from fleetprof_agent.worker.scheduler import JobScheduler
 from tests.support.puppet import compile_library, descriptors_under
 from tests.support.waiting import wait_for
 
@@ -138,7 +139,7 @@ def test_the_pace_allows_a_burst_and_then_its_share():
 
 def test_at_the_cap_tables_wait_and_the_status_says_so(subject_of, binaries, tmp_path):
     pace = Pace(share=1e-6, burst_s=600)
-    symbolizer = Symbolizer(binaries, pace)
+    symbolizer = Symbolizer(JobScheduler(binaries, pace))
     try:
         (first, one), (second, other) = subject_of("first"), subject_of("second")
         assert symbolizer.prepare([(first, [], [one])]).wait(120)
@@ -186,9 +187,9 @@ def test_worker_time_is_what_the_kernel_charged(subject_of, symbolizer, frame_at
     before_ns = children_ns()
     for subject in subjects:
         frame_at(*subject)
-    while_running_ns = symbolizer.worker_cpu_ns
+    while_running_ns = symbolizer.scheduler.worker_cpu_ns
     symbolizer.close()
-    assert while_running_ns <= symbolizer.worker_cpu_ns < symbolizer.preparation_ns
+    assert while_running_ns <= symbolizer.scheduler.worker_cpu_ns < symbolizer.scheduler.cpu_ns
     assert while_running_ns == pytest.approx(children_ns() - before_ns, rel=0.1)
 
 
@@ -216,7 +217,10 @@ for name, attempt in attempts.items():
 
 
 def test_the_agent_does_not_import_the_elf_parser():
-    script = "import sys, fleetprof_agent.symbols.symbolizer; print(*sys.modules)"
+    script = (
+        "import sys, fleetprof_agent.symbols.symbolizer, fleetprof_agent.runtimes as runtimes\n"
+        "list(runtimes.modules_named('runtime')); print(*sys.modules)"
+    )
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "fleetprof_agent.worker.client" in modules
     assert "elftools" not in modules

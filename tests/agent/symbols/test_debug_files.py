@@ -23,7 +23,7 @@ class Namer:
     def __init__(self, cache=None, folders=(), urls=()):
         self.binaries = BinaryCache()
         scheduler = JobScheduler(self.binaries, disk=cache and DiskCache(cache))
-        self.symbolizer = Symbolizer(self.binaries, None, scheduler, DebugSources(folders, urls))
+        self.symbolizer = Symbolizer(scheduler, None, DebugSources(folders, urls))
 
     def meet(self, puppet):
         return read_process(puppet.pid, self.binaries), [], [puppet.address("subject")]

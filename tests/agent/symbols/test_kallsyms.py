@@ -5,9 +5,8 @@ import pytest
 
 from fleetprof.profiles.model import FrameKind
 from fleetprof_agent.process.symbol_table import SymbolTable, pack
-from fleetprof_agent.symbols import kallsyms
-from fleetprof_agent.symbols import symbolizer as symbolizer_module
-from fleetprof_agent.symbols.symbolizer import kernel_symbols_problem
+from fleetprof_agent.symbols import kallsyms, kernel
+from fleetprof_agent.symbols.kallsyms import kernel_symbols_problem
 
 # Written to the format, since the kernel under test may have no modules.
 LISTING = b"""\
@@ -71,12 +70,12 @@ def test_the_table_is_built_again_when_modules_change(
     """/proc/modules is replaced by a file, since loading a module would change the host."""
     modules = tmp_path / "modules"
     monkeypatch.setattr(kallsyms, "MODULES", modules)
-    monkeypatch.setattr(symbolizer_module, "MODULE_CHECK_S", 0)
+    monkeypatch.setattr(kernel, "MODULE_CHECK_S", 0)
     stacks, tables = [(None, [address_of("schedule")], [])], []
     for listing in ("xfs 10 0 - Live 0xc0", "xfs 10 7 - Live 0xc0", "xfs 10 7 - Live 0xd0"):
         modules.write_text(listing)
         assert symbolizer.prepare(stacks).wait(120)
-        tables.append(binaries.table(symbolizer_module.KERNEL))
+        tables.append(binaries.table(kernel.KERNEL))
     assert tables[0] is tables[1] is not tables[2] is not None
 
 

@@ -147,7 +147,7 @@ def test_an_unnamed_frame_is_not_remembered_once_the_table_is_there(
     puppet = start(app)
     image, address = read_process(puppet.pid, binaries), puppet.address("subject")
     assert symbolizer.name(image, [], [address], False, True)[0].name.startswith("app+0x")
-    assert symbolizer.worker_cpu_ns == 0
+    assert symbolizer.scheduler.worker_cpu_ns == 0
     assert frame_at(image, address).name == "subject"
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from fleetprof_agent.runtimes.binaries import unwind_spans
-from fleetprof_agent.runtimes.go import pclntab
+from fleetprof_agent.runtimes.go import binary
 from fleetprof_agent.unwind.rows import FP_AT_FP, FP_LOST, FP_UNCHANGED, ROW, Kind, read_rows
 from fleetprof_agent.worker.elf_file import ElfFile
 from fleetprof_agent.worker.jobs import UnusableError
@@ -175,7 +175,7 @@ def test_a_stripped_go_program_has_the_names_that_its_symbols_had(tmp_path, goph
         content[at + 24 : at + 32] = bytes(8)
     elf = ElfFile(io.BytesIO(content))
     [(start, _, offset)] = elf.code
-    found = {(at - offset + start, name.decode()) for at, _, name in pclntab.functions(elf)}
+    found = {(at - offset + start, name.decode()) for at, _, name in binary.functions(elf)}
     assert len(symbols) >= 4
     assert {(int(address, 16), name) for address, name in symbols} <= found
 

@@ -121,6 +121,7 @@ def test_the_worker_gets_its_share_of_a_saturated_cpu(asker):
     assert each_s < 3 * 0.3, "at nice 10, each of them gets nine times what the worker does"
 
 
+@pytest.mark.root
 def test_waiting_for_a_cpu_under_a_pods_small_weight_is_not_taken_for_a_hang(asker, monkeypatch):
     (worker,) = workers()
     with cgroup_under("cpu") as pod, saturated(worker, spinners=1):

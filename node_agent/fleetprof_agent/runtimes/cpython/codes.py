@@ -1,15 +1,22 @@
-"""The code objects that the kernel has sent, by id, and the frames that are made of them."""
+"""The code objects that the kernel has sent, by id, and the frames that are made of them.
+
+CPython reuses their addresses, so an id is made of more: from 3.12 a serial number, and before that
+a hash of the name, the file and the lines. Names, files and line tables are cut to a fixed size.
+"""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from ctypes import c_int32
 from typing import NamedTuple
 
 from fleetprof.profiles.model import Frame, FrameKind
 from fleetprof_agent.bpfload.layout import shared
+from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.runtimes.cpython.lines import Lines
+from fleetprof_agent.runtimes.interface import FrameNamer
 
-UNREAD = Frame("[python]", FrameKind.PYTHON, "[python]")
+PYTHON = FrameKind("python")
+UNREAD = Frame("[python]", PYTHON, "[python]")
 """For a code object that was not in memory, or found no room in the ring buffer."""
 
 MAX_FRAMES_KEPT = 20_000
@@ -37,45 +44,42 @@ class _Code(NamedTuple):
     lines: bytes
 
 
-class Codes:
-    """One thread adds, and another names."""
-
+class Codes(FrameNamer):
     def __init__(self) -> None:
         self._by_id: dict[int, _Code] = {}
         # Forked workers have the same code under ids of their own.
         self._distinct: dict[_Code, _Code] = {}
         self._decoded: dict[_Code, tuple[str, str, Lines]] = {}
-        self._frames: dict[tuple[int, int], Frame | None] = {}
+        self._frames: dict[tuple[int, int], list[Frame]] = {}
 
-    def add(self, code_id: int, record: bytes) -> int:
-        """Returns about how much memory that took."""
-        minor, first_line, *texts = _CODE.unpack_from(record)
+    def add_record(self, code_id: int, payload: bytes) -> int:
+        minor, first_line, *texts = _CODE.unpack_from(payload)
         name, file = (
             _Text(data[:length], width, was_cut)
             for length, width, was_cut, data in (texts[:4], texts[4:])
         )
-        code = _Code(minor, first_line, name, file, record[_CODE.size :])
+        code = _Code(minor, first_line, name, file, payload[_CODE.size :])
         size = _BYTES_PER_ID * (code_id not in self._by_id)
         if code not in self._distinct:
             size += _BYTES_PER_CODE + 2 * (len(name.data) + len(file.data) + len(code.lines))
         self._by_id[code_id] = self._distinct.setdefault(code, code)
         return size
 
-    def has_all(self, code_ids: Sequence[int]) -> bool:
-        return all(map(self._by_id.__contains__, code_ids))
+    def is_final(self, words: Sequence[tuple[int, int]]) -> bool:
+        """A later sample may bring a code object that is missing."""
+        return all(code_id in self._by_id for code_id, _ in words)
 
-    def frames(self, words: Sequence[int]) -> Iterator[Frame | None]:
-        """One for each pair of words. None stands for a frame that CPython itself hides."""
-        for key in zip(words[::2], words[1::2], strict=True):
-            try:
-                yield self._frames[key]
-            except KeyError:
-                yield self._frame(*key)
+    def frames(
+        self, image: ProcessImage | None, words: Sequence[tuple[int, int]]
+    ) -> list[list[Frame]]:
+        """The words are a code object's id and a position in it."""
+        known = self._frames
+        return [known.get(each) or self._frame(*each) for each in words]
 
-    def _frame(self, code_id: int, position: int) -> Frame | None:
+    def _frame(self, code_id: int, position: int) -> list[Frame]:
         code = self._by_id.get(code_id)
         if code is None:
-            return UNREAD
+            return [UNREAD]
         if len(self._frames) >= MAX_FRAMES_KEPT:
             self._frames.clear()
         if code not in self._decoded:
@@ -83,8 +87,8 @@ class Codes:
             self._decoded[code] = (str(code.name), str(code.file), lines)
         name, file, lines = self._decoded[code]
         line = lines.shown_at(c_int32(position).value)
-        frame = Frame(name, FrameKind.PYTHON, file=file, line=line) if name else UNREAD
-        shown = None if name == file == _TRAMPOLINE else frame
+        frame = Frame(name, PYTHON, file=file, line=line) if name else UNREAD
+        shown = [] if name == file == _TRAMPOLINE else [frame]
         self._frames[code_id, position] = shown
         return shown
 

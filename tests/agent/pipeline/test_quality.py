@@ -88,7 +88,7 @@ def test_a_policy_that_waits_for_symbols_holds_up_no_other_and_is_told_why(workl
         def next_start(self, policies=(), reserve_s=0.0):
             return math.inf if set(policies) == {"waits"} else 0
 
-    monkeypatch.setattr(writer, "_SYMBOL_PATIENCE_S", 1e5)
+    monkeypatch.setattr(writer, "_SYMBOL_WAIT_S", 1e5)
     for name in ("waits", "goes"):
         workloads.hold(name, built("shapes", f"-D{name}"), "bursts").go()
     with LiveEngine(workloads.root, preparation_pace=NotForOne()) as engine:
@@ -107,7 +107,7 @@ def test_a_guess_at_the_end_of_a_stack_without_its_table_is_not_a_lack_of_symbol
         frames = [Frame(name, binary="/app", offset=0x159F) for name in names]
         addresses = SimpleNamespace(stop=Stop.TABLE_NOT_READY)
         raw = SimpleNamespace(
-            decode=lambda: addresses, image=None, python=None, named=None, nameless=None
+            decode=lambda: addresses, image=None, runtimes=None, named=None, nameless=None
         )
         counter = QualityCounter(None, "p")
         counter.add(raw, Stack((*frames, INCOMPLETE), process_labels("app", 1)), 1)

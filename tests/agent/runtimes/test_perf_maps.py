@@ -12,14 +12,29 @@ import pytest
 
 from fleetprof.profiles.model import INCOMPLETE, FrameKind
 from fleetprof_agent.process.mappings import read_process
+from fleetprof_agent.process.stat import ProcessKey
 from fleetprof_agent.process.symbol_table import SymbolTable
-from fleetprof_agent.runtimes.perfmap import maps as jit_maps
 from fleetprof_agent.runtimes.perfmap import parser as perf_map
-from fleetprof_agent.runtimes.perfmap.maps import JitMap, MapState
+from fleetprof_agent.runtimes.perfmap import runtime as jit_maps
 from fleetprof_agent.runtimes.perfmap.parser import PROGRESS, read_map
+from fleetprof_agent.runtimes.perfmap.runtime import JitMap, MapState
+from fleetprof_agent.runtimes.registry import Runtimes
+from fleetprof_agent.symbols.symbolizer import Symbolizer
+from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.worker.scheduler import JobScheduler
 from tests.support.waiting import wait_for
 
 CONTAINER = ("unshare", "--pid", "--kill-child", "--mount", "--propagation", "private")
+
+
+def perf_maps(symbolizer):
+    return symbolizer.generated.by_name["perfmap"]
+
+
+def noted(pid, symbolizer):
+    image = read_process(pid, symbolizer.scheduler.binaries)
+    perf_maps(symbolizer).note_process(ProcessKey(pid, 0, 0, 0), image)
+    return image
 
 
 class Guest:
@@ -37,7 +52,7 @@ class Guest:
         self.look()
 
     def look(self):
-        self.image = read_process(self.pid, self._binaries)
+        self.image = noted(self.pid, self._symbolizer)
 
     def line(self, offset, size, name):
         return b"%x %x %s\n" % (self.code + offset, size, name)
@@ -57,12 +72,24 @@ class Guest:
         return frame.name if frame.is_named else None
 
     @property
-    def report(self):
-        return self._symbolizer.perf_map_of(self.image)
+    def state(self):
+        return perf_maps(self._symbolizer).state_of(self.image)
+
+    @property
+    def message(self):
+        return self._symbolizer.generated.why_unnamed(self.image, "").message
 
     def end(self):
         self.puppet.end()
         wait_for(lambda: read_process(self.pid, self._binaries) is None)
+
+
+@pytest.fixture
+def symbolizer(binaries):
+    scheduler = JobScheduler(binaries)
+    symbolizer = Symbolizer(scheduler, Runtimes(scheduler, Meter(lambda: (0, 0))))
+    yield symbolizer
+    symbolizer.close()
 
 
 @pytest.fixture
@@ -84,8 +111,8 @@ def guest(new_guest):
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_a_map_is_followed_as_it_appears_grows_and_is_written_anew(on_disk, new_guest, shared_tmp):
     guest = new_guest(shared_tmp if on_disk else None)
-    assert (guest.name(), guest.report.state) == (None, MapState.MISSING)
-    assert "/tmp/perf-1.map" in guest.report.message
+    assert (guest.name(), guest.state) == (None, MapState.MISSING)
+    assert "/tmp/perf-1.map" in guest.message
     half = guest.line(64, 16, b"second of two")
     guest.append(guest.line(0, 32, b"first") + half[:-8])
     assert [guest.name(each) for each in (0, 31, 32, 64)] == ["first", "first", None, None]
@@ -93,14 +120,14 @@ def test_a_map_is_followed_as_it_appears_grows_and_is_written_anew(on_disk, new_
     assert [guest.name(each) for each in (0, 16, 64)] == [None, "in its place", "second of two"]
     guest.map.write_bytes(guest.line(0, 8, b"anew" * 50))
     assert [guest.name(each) for each in (0, 16, 64)] == ["anew" * 50, None, None]
-    assert guest.report.state is MapState.READ
+    assert guest.state is MapState.READ
 
 
 def test_a_map_that_has_not_changed_is_not_read_again(guest, symbolizer):
     guest.append(guest.line(0, 8, b"first"))
     assert guest.name() == "first"
     symbolizer.close()  # No reading can start after this.
-    assert (guest.name(), guest.report.state) == ("first", MapState.READ)
+    assert (guest.name(), guest.state) == ("first", MapState.READ)
 
 
 def test_many_readings_are_joined_and_an_evicted_map_is_read_again(guest, monkeypatch):
@@ -112,7 +139,7 @@ def test_many_readings_are_joined_and_an_evicted_map_is_read_again(guest, monkey
     assert guest.name(8) == "f1"
     monkeypatch.setattr(jit_maps, "MAX_BYTES", 10)
     assert guest.name(8) is None
-    assert "don't fit" in guest.report.message
+    assert "don't fit" in guest.message
 
 
 def test_a_map_that_costs_too_much_waits_its_turn(guest, monkeypatch):
@@ -124,14 +151,15 @@ def test_a_map_that_costs_too_much_waits_its_turn(guest, monkeypatch):
     assert (guest.name(), guest.name(8)) == ("first", None)
 
 
-def test_code_in_shared_memory_counts_as_generated(binaries):
+def test_code_in_shared_memory_counts_as_generated(symbolizer):
     with open(os.memfd_create("doublemapper"), "wb") as memory:
         memory.truncate(4096)
         with mmap.mmap(memory.fileno(), 0, mmap.MAP_SHARED, mmap.PROT_READ | mmap.PROT_EXEC):
-            image = read_process(os.getpid(), binaries)
+            image = noted(os.getpid(), symbolizer)
             listing = Path("/proc/self/maps").read_text()
     start = int(re.search(r"^(\w+)-.*doublemapper", listing, re.MULTILINE)[1], 16)
-    assert (image.mapping_at(start).binary.path, image.jit.pid) == ("[anon]", os.getpid())
+    process = perf_maps(symbolizer).process_of(image)
+    assert (image.mapping_at(start).binary.path, process.pid) == ("[anon]", os.getpid())
 
 
 @pytest.mark.parametrize("fate", ["written at exit", "deleted"])
@@ -157,9 +185,9 @@ def test_what_is_not_a_sound_map_is_refused(trap, guest):
     else:
         os.chown(real.rename(guest.map), 1234 if trap == "another user's" else 0, 0)
     guest.look()
-    assert (guest.name(), guest.report.state) == (None, MapState.UNUSABLE)
+    assert (guest.name(), guest.state) == (None, MapState.UNUSABLE)
     words = {"another user's": "another user", "no entries": "no sound entry"}
-    assert words.get(trap, "not a regular file") in guest.report.message
+    assert words.get(trap, "not a regular file") in guest.message
 
 
 def test_of_a_huge_map_only_the_end_is_read(guest):
@@ -184,10 +212,10 @@ def test_processes_with_one_pid_never_get_each_others_names(new_guest, shared_tm
         written_ns = second.map.stat().st_mtime_ns
         file.write(second.line(0, 8, b"left over"))
     os.utime(second.map, ns=(written_ns, written_ns))
-    assert (second.name(), second.report.state) == (None, MapState.STALE)
+    assert (second.name(), second.state) == (None, MapState.STALE)
     second.map.write_bytes(first.line(0, 8, b"not the first's") + second.line(0, 8, b"its own"))
     assert second.name() == "its own"
-    assert (first.name(), first.report.state) == (None, MapState.STALE)
+    assert (first.name(), first.state) == (None, MapState.STALE)
 
 
 def test_code_that_was_mapped_unnoticed_counts_only_if_the_map_has_it(guest):

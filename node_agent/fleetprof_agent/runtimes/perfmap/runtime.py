@@ -1,29 +1,44 @@
-"""The perf maps of processes with generated code, kept up to date and within a bound on memory.
+"""Names generated code from /tmp/perf-PID.map, kept up to date and within a bound on memory.
 
-Each reading of a map gives a table of what was added since the last. A lookup goes through them
-from the latest, and once there are many the map is read whole again.
+A map is read at the end of each interval, from where the last reading stopped, and also after its
+process has exited. Each reading gives a table of what was added. A lookup goes through them from
+the latest, and once there are many the map is read whole again. A map has no times, so code that is
+replaced within an interval gets the later name. It is not used unless it is a regular file of root
+or of the process's user, written since the process started.
 """
 
 import struct
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import partial
-from typing import NamedTuple
 
+from fleetprof.api.reasons import StackReason
 from fleetprof_agent.process.files import describe, open_inside
 from fleetprof_agent.process.held_paths import serials
-from fleetprof_agent.process.jit_process import JVM, NODE, JitProcess
-from fleetprof_agent.process.mappings import Owner
-from fleetprof_agent.process.stat import read_stat
+from fleetprof_agent.process.mappings import Owner, ProcessImage
+from fleetprof_agent.process.stat import ProcessKey
 from fleetprof_agent.process.symbol_table import SymbolTable
+from fleetprof_agent.runtimes.interface import Runtime
+from fleetprof_agent.runtimes.perfmap.location import (
+    JVM,
+    NODE,
+    JitProcess,
+    compiler_among,
+    has_successor,
+    locate,
+)
 from fleetprof_agent.runtimes.perfmap.parser import PROGRESS
-from fleetprof_agent.symbols.pending import Awaited
+from fleetprof_agent.runtimes.probe import Probe
+from fleetprof_agent.symbols import causes
 from fleetprof_agent.system.host import CLOCK_TICK_NS
 from fleetprof_agent.system.pacing import Pace
+from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.worker.jobs import JobKind, Outcome
+from fleetprof_agent.worker.pending import Pending
 from fleetprof_agent.worker.scheduler import JobScheduler
 from fleetprof_agent.worker.tasks import Search
 
@@ -64,14 +79,13 @@ class MapState(StrEnum):
     READ = "read"
 
 
-class MapReport(NamedTuple):
-    """Why a process's generated code may have no names."""
-
-    state: MapState
-    runtime: str = ""
-    """Such as "JVM" or "Node.js". Empty for one that isn't known."""
-    message: str = ""
-    """Whole sentences about "it", the process, with the remedy."""
+_WHY_UNNAMED = {
+    MapState.MISSING: "It has no {path}. {how}",
+    MapState.UNUSABLE: "Its {path} is not used, since {problem}. {how}",
+    MapState.POSTPONED: "Its {path} was not read, since {problem}. It is tried again.",
+    MapState.STALE: "Its {path} is that of another process with the same PID. {how}",
+    MapState.READ: "Its {path} leaves some code out. {how}",
+}
 
 
 @dataclass
@@ -103,9 +117,10 @@ class JitMap:
         return None
 
 
-class JitMaps:
-    def __init__(self, scheduler: JobScheduler, awaited: Awaited) -> None:
-        self._scheduler, self._awaited = scheduler, awaited
+class PerfMaps(Runtime):
+    def __init__(self, scheduler: JobScheduler, probe: Probe) -> None:
+        super().__init__(scheduler, probe)
+        self._awaited = scheduler.awaited
         self._lock = threading.Lock()
         self._maps = OrderedDict[tuple[int, int, int], JitMap]()
 
@@ -114,10 +129,56 @@ class JitMaps:
         with self._lock:
             return sum(each.size_bytes for each in self._maps.values())
 
-    def get(self, process: JitProcess) -> JitMap | None:
-        return self._maps.get(process.key)
+    def note_process(self, key: ProcessKey, image: ProcessImage) -> None:
+        compiler = compiler_among(each.binary.path for each in image.mappings)
+        if compiler or image.has_generated_code:
+            now = locate(key, compiler, image.root, self.scheduler.binaries.held_paths)
+            # A process that is exiting has lost its root and its stack before the rest.
+            if now and (self not in image.runtime_state or (now.root and now.start_stack)):
+                image.runtime_state[self] = now
 
-    def refresh(self, process: JitProcess, owner: Owner) -> None:
+    def process_of(self, image: ProcessImage) -> JitProcess | None:
+        return image.runtime_state.get(self)
+
+    def has_compiler(self, image: ProcessImage) -> bool:
+        return bool((process := self.process_of(image)) and process.compiler)
+
+    def request_names(self, images: Collection[ProcessImage], pending: Pending) -> None:
+        self._evict()
+        found = {own.key: (own, each.owner) for each in images if (own := self.process_of(each))}
+        for process, owner in found.values():
+            self._refresh(process, owner)
+            pending.add(process.key)
+
+    def names_serial(self, image: ProcessImage) -> int:
+        return known.serial if (known := self._map_of(image)) else 0
+
+    def name_at(self, image: ProcessImage, address: int) -> str | None:
+        return known.find(address) if (known := self._map_of(image)) else None
+
+    def state_of(self, image: ProcessImage) -> MapState:
+        process, known = self.process_of(image), self._map_of(image)
+        is_settled = process and process.key not in self._awaited
+        return known.state if known and is_settled else MapState.UNREAD
+
+    def why_unnamed(self, image: ProcessImage, policy: str) -> Problem:
+        state, detail = self.state_of(image), "It ended before its perf map could be found."
+        if process := self.process_of(image):
+            if state is MapState.UNREAD:
+                return causes.waiting(self.scheduler, policy)
+            detail = _WHY_UNNAMED[state].format(
+                path=f"/tmp/{process.map_name.decode()}",
+                problem=(self._map_of(image) or JitMap()).problem,
+                how=_HOW_TO_WRITE[process.compiler],
+            )
+        is_missing = state is MapState.MISSING
+        reason = StackReason.PERF_MAP_MISSING if is_missing else StackReason.PERF_MAP_INCOMPLETE
+        return Problem(reason, f"Its generated code has no names. {detail}")
+
+    def _map_of(self, image: ProcessImage) -> JitMap | None:
+        return self._maps.get(process.key) if (process := self.process_of(image)) else None
+
+    def _refresh(self, process: JitProcess, owner: Owner) -> None:
         """Its key is awaited until what the map holds by now has been read."""
         with self._lock:
             known = self._maps.setdefault(process.key, JitMap())
@@ -125,7 +186,7 @@ class JitMaps:
             known.used_at_s, known.owner = time.monotonic(), owner
         if process.key in self._awaited or known.used_at_s < known.pace.next_start():
             return
-        if _has_successor(process):
+        if has_successor(process):
             known.state = MapState.READ if known.readings else MapState.STALE
             return
         seen_as = _glance(process, known)
@@ -133,7 +194,7 @@ class JitMaps:
             self._awaited.add(process.key)
             self._read(process, known, seen_as, _searches(process, known))
 
-    def evict(self) -> None:
+    def _evict(self) -> None:
         """For between intervals, so that no map goes after it is read and before it is used."""
         size_bytes, oldest_s = self.size_bytes, time.monotonic() - KEPT_FOR_S
         with self._lock:
@@ -143,26 +204,11 @@ class JitMaps:
                     break
                 size_bytes -= self._maps.pop(key).size_bytes
 
-    def report(self, process: JitProcess) -> MapReport:
-        known = self.get(process) or JitMap()
-        path, how = f"/tmp/{process.map_name.decode()}", _HOW_TO_WRITE[process.runtime]
-        state = MapState.UNREAD if process.key in self._awaited else known.state
-        message = {
-            MapState.UNREAD: f"Its {path} has not been read yet.",
-            MapState.MISSING: f"It has no {path}. {how}",
-            MapState.UNUSABLE: f"Its {path} is not used, since {known.problem}. {how}",
-            MapState.POSTPONED: f"Its {path} was not read, since {known.problem}. It is tried "
-            "again.",
-            MapState.STALE: f"Its {path} is that of another process with the same PID. {how}",
-            MapState.READ: f"Its {path} leaves some code out. {how}",
-        }[state]
-        return MapReport(state, process.runtime, message)
-
     def _read(
         self, process: JitProcess, known: JitMap, seen_as: object, searches: list[Search]
     ) -> None:
         done = partial(self._was_read, process, known, seen_as, searches[1:])
-        if not (searches and self._scheduler.search(searches[0], PERF_MAP, done, known.owner)):
+        if not (searches and self.scheduler.search(searches[0], PERF_MAP, done, known.owner)):
             if not known.problem:
                 known.state, known.problem = MapState.POSTPONED, "its /tmp could not be reached"
             self._awaited.discard(process.key)
@@ -190,7 +236,7 @@ class JitMaps:
             return MapState.POSTPONED, outcome.problem
         if outcome.content is None:
             return (MapState.UNUSABLE if outcome.problem else MapState.MISSING), outcome.problem
-        if outcome.modified_ns < _started_ns(process) - _CLOCK_SLACK_NS or _has_successor(process):
+        if outcome.modified_ns < _started_ns(process) - _CLOCK_SLACK_NS or has_successor(process):
             return MapState.STALE, ""
         try:
             table = SymbolTable(outcome.content)
@@ -213,7 +259,7 @@ class JitMaps:
 def _searches(process: JitProcess, known: JitMap) -> list[Search]:
     # The JVM writes its whole map each time.
     starts_over = (
-        process.runtime == JVM
+        process.compiler == JVM
         or len(known.readings) >= MAX_READINGS
         or (len(known.readings) > 1 and known.size_bytes > PERF_MAP.max_bytes)
     )
@@ -243,16 +289,9 @@ def _glance(process: JitProcess, known: JitMap) -> object:
     return folder if is_settled else None
 
 
-def _has_successor(process: JitProcess) -> bool:
-    """Whether a later process has its PID and its /tmp, and so may have written the map."""
-    # Two can start within one clock tick, and PIDs then give their order.
-    latest = process.tmp.latest_starts.get(process.own_pid) if process.tmp else None
-    if latest and latest > (process.start_ticks, process.pid):
-        return True
-    now = read_stat(process.pid) if process.pid == process.own_pid else None
-    return now is not None and now.start_ticks != process.start_ticks
-
-
 def _started_ns(process: JitProcess) -> int:
     booted_ns = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
     return booted_ns + process.start_ticks * CLOCK_TICK_NS
+
+
+RUNTIME = PerfMaps

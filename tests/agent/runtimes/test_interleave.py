@@ -4,14 +4,15 @@ import pytest
 
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Frame, FrameKind
 from fleetprof_agent.bpfload.layout import shared
-from fleetprof_agent.runtimes.cpython.interleave import weave
+from fleetprof_agent.runtimes.cpython.interleave import place_runs
+from fleetprof_agent.runtimes.registry import merge
 
 MARKERS = {"...": TRUNCATED, "?": INCOMPLETE}
 ENDS = {"whole": shared.PYTHON_OUTERMOST, "cut": 0, "lost": shared.PYTHON_CALLER_LOST}
 
 
 @pytest.mark.parametrize(
-    ("native", "python", "end", "woven"),
+    ("native", "python", "end", "expected"),
     [
         ("add L sort L main", "f KEY g MAIN", "whole", "add f KEY sort g MAIN main"),
         ("add L sort ?", "f KEY g MAIN", "whole", "add f KEY sort g MAIN ?"),
@@ -26,12 +27,14 @@ ENDS = {"whole": shared.PYTHON_OUTERMOST, "cut": 0, "lost": shared.PYTHON_CALLER
         ("add L sort L main", "f", "lost", "add f ?"),
     ],
 )
-def test_runs_of_python_frames_take_the_places_of_their_loops(native, python, end, woven):
+def test_runs_of_python_frames_take_the_places_of_their_loops(native, python, end, expected):
     frames = [MARKERS.get(name, Frame(name)) for name in native.split()]
     flags = [shared.PYTHON_CALLED_FROM_C * name.isupper() for name in python.split()]
     flags[-1] |= ENDS[end]
-    own = [Frame(name, FrameKind.PYTHON) for name in python.split()]
-    found = weave(frames, lambda frame: frame.name == "L", own, flags)
+    own = [[Frame(name, FrameKind.PYTHON)] for name in python.split()]
+    marker = frames.pop() if frames[-1].kind is FrameKind.MARKER else None
+    loops = [at for at, frame in enumerate(frames) if frame.name == "L"]
+    found = merge(frames, marker, [place_runs(loops, len(frames), not marker, own, flags)])
     assert [frame.name for frame in found] == [
-        MARKERS[name].name if name in MARKERS else name for name in woven.split()
+        MARKERS[name].name if name in MARKERS else name for name in expected.split()
     ]

@@ -4,14 +4,15 @@ import contextlib
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from fleetprof_agent.process.files import open_inside
 from fleetprof_agent.process.held_paths import HeldPath, HeldPaths
-from fleetprof_agent.process.stat import parse_stat
+from fleetprof_agent.process.stat import ProcessKey, read_stat, read_status
 from fleetprof_agent.system.recent import remember
 
 JVM, NODE = "JVM", "Node.js"
-_RUNTIMES = {
+_COMPILERS = {
     "libjvm": JVM,
     "node": NODE,
     "nodejs": NODE,
@@ -21,6 +22,9 @@ _RUNTIMES = {
 }
 _OWN_PID = re.compile(rb"^NSpid:.*\t(\d+)$", re.MULTILINE)
 _USERS = re.compile(rb"^Uid:\t(.*)$", re.MULTILINE)
+
+_latest_starts = WeakKeyDictionary[HeldPath, dict[int, tuple[int, int]]]()
+"""For each /tmp, by own PID: the start and the node's PID of the latest with a map there."""
 
 
 class JitProcess(NamedTuple):
@@ -32,7 +36,8 @@ class JitProcess(NamedTuple):
     """In its own PID namespace."""
     owners: tuple[int, ...]
     """Who may have written its map. Anyone can put a file in a shared /tmp."""
-    runtime: str
+    compiler: str
+    """Such as "JVM". Empty for one that isn't known."""
     root: HeldPath | None
     tmp: HeldPath | None
     """A container's /tmp can't be reached from its root once its mounts are gone."""
@@ -48,26 +53,33 @@ class JitProcess(NamedTuple):
         return b"perf-%d.map" % self.own_pid
 
 
-def note_jit_process(
-    pid: int,
-    stat: bytes,
-    status: bytes,
-    runtime: str,
-    root: HeldPath | None,
-    held_paths: HeldPaths,
+def locate(
+    key: ProcessKey, compiler: str, root: HeldPath | None, held_paths: HeldPaths
 ) -> JitProcess | None:
-    """From what /proc says of it. Paths are walked only through the kernel's cache."""
-    fields, users = parse_stat(stat), _USERS.search(status)
-    if fields is None or users is None:
+    """None if the process has gone. Paths are walked only through the kernel's cache."""
+    pid = key.pid
+    status, stat = read_status(pid), read_stat(pid)
+    users = _USERS.search(status)
+    if stat is None or users is None or (key.start_ns and not key.matches(stat)):
         return None
     own_pid = int(found[1]) if (found := _OWN_PID.search(status)) else pid
     owners = tuple({0, *map(int, users[1].split())})
-    start_ticks, start_stack = fields[:2]
-    process = JitProcess(pid, start_ticks, start_stack, own_pid, owners, runtime, root, None, None)
     tmp = _hold(root, b"tmp", held_paths, follows_links=True)
-    if tmp and tmp.latest_starts.get(own_pid, (0, 0)) < (start_ticks, pid):
-        remember(tmp.latest_starts, own_pid, (start_ticks, pid), limit=1024)
-    return process._replace(tmp=tmp, map_file=_hold(tmp, process.map_name, held_paths))
+    starts = _latest_starts.setdefault(tmp, {}) if tmp else {}
+    if starts.get(own_pid, (0, 0)) < (stat.start_ticks, pid):
+        remember(starts, own_pid, (stat.start_ticks, pid), limit=1024)
+    process = JitProcess(pid, *stat[:2], own_pid, owners, compiler, root, tmp, None)
+    return process._replace(map_file=_hold(tmp, process.map_name, held_paths))
+
+
+def has_successor(process: JitProcess) -> bool:
+    """Whether a later process has its PID and its /tmp, and so may have written the map."""
+    # Two can start within one clock tick, and PIDs then give their order.
+    latest = _latest_starts[process.tmp].get(process.own_pid) if process.tmp else None
+    if latest and latest > (process.start_ticks, process.pid):
+        return True
+    now = read_stat(process.pid) if process.pid == process.own_pid else None
+    return now is not None and now.start_ticks != process.start_ticks
 
 
 def _hold(
@@ -79,7 +91,7 @@ def _hold(
     return None
 
 
-def runtime_among(paths: Iterable[str]) -> str:
+def compiler_among(paths: Iterable[str]) -> str:
     """Empty unless one of these files is that of a known JIT compiler."""
     names = {path.rpartition("/")[2].partition(".so")[0] for path in paths}
-    return next((runtime for name, runtime in _RUNTIMES.items() if name in names), "")
+    return next((compiler for name, compiler in _COMPILERS.items() if name in names), "")

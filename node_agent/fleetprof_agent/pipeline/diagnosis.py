@@ -1,0 +1,122 @@
+"""Why a stack ends early or has frames without names, in words for one policy, with the remedy."""
+
+from functools import cached_property
+
+from fleetprof.api.policy import MAX_STACK_DEPTH
+from fleetprof.api.reasons import StackReason
+from fleetprof_agent.accounting.quality import NO_SYMBOLS
+from fleetprof_agent.process.binaries import Binary
+from fleetprof_agent.process.mappings import ProcessImage
+from fleetprof_agent.symbols import causes
+from fleetprof_agent.symbols.symbolizer import Symbolizer
+from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.unwind.product import UNWIND_TABLE
+from fleetprof_agent.unwind.stops import Stop
+from fleetprof_agent.worker.jobs import Outcome
+from fleetprof_agent.worker.runner import FILE_GONE
+
+_STOPS = {
+    Stop.TABLE_NOT_READY: Problem(
+        StackReason.TABLE_NOT_READY,
+        "Its stacks stop early while its unwind table is on its way. That passes, unless its "
+        "processes end first.",
+    ),
+    Stop.NO_UNWIND_INFO: Problem(
+        StackReason.NO_UNWIND_INFO,
+        "Stacks stop in code that it does not describe. Build it with "
+        "-fasynchronous-unwind-tables or -fno-omit-frame-pointer.",
+    ),
+    Stop.UNSUPPORTED_RULE: Problem(
+        StackReason.UNSUPPORTED_RULE,
+        "Stacks stop in frames that an unwind table can't express, as in some hand-written "
+        "assembly. Only a build without that code helps.",
+    ),
+    Stop.UNREADABLE_STACK: Problem(
+        StackReason.UNREADABLE_STACK,
+        "Its callers' frames were not in memory. That comes of swapping, or of coroutines whose "
+        "stacks have no marked beginning.",
+    ),
+    Stop.NO_TABLE_MEMORY: Problem(
+        StackReason.NO_TABLE_MEMORY,
+        "Its unwind table does not fit. Raise the agent's --max-map-memory.",
+    ),
+    Stop.BROKEN_CHAIN: Problem(
+        StackReason.NO_FRAME_POINTERS,
+        "Stacks stop where it keeps no frame pointers. Set sampling.unwind: Auto, build it with "
+        "-fno-omit-frame-pointer, or start a JVM with -XX:+PreserveFramePointer.",
+    ),
+    Stop.UNKNOWN_CODE: Problem(
+        StackReason.UNKNOWN_CODE,
+        "It was called from code that is no longer mapped, or its process ended before the agent "
+        "saw it. Profile a process that lives longer.",
+    ),
+}
+_TOO_DEEP = Problem(
+    StackReason.TRUNCATED,
+    f"Its stacks are cut at sampling.stackDepth, which goes up to {MAX_STACK_DEPTH}.",
+)
+_PAST_ANY_DEPTH = Problem(
+    StackReason.TRUNCATED,
+    f"Its stacks are cut short at {MAX_STACK_DEPTH} frames, which is the most that can be kept. "
+    "Look for a recursion among their innermost frames.",
+)
+_NO_KERNEL_SYMBOLS = Problem(
+    StackReason.NO_KERNEL_SYMBOLS,
+    "Some kernel frames have no names: they are in generated code, such as BPF programs. Set "
+    "sampling.kernelStacks to false to leave the kernel's frames out.",
+)
+
+
+class Diagnosis:
+    """Of one part of a profile, so that what it says of a process is up to date."""
+
+    def __init__(self, symbolizer: Symbolizer, policy: str) -> None:
+        """`policy` is a UID."""
+        self._symbolizer, self._policy = symbolizer, policy
+        self._of_files: dict[tuple[ProcessImage | None, str, Stop | None], Problem] = {}
+        self._of_generated: dict[ProcessImage, Problem] = {}
+
+    @cached_property
+    def of_kernel(self) -> Problem:
+        return self._symbolizer.kernel.why_unnamed(self._policy) or _NO_KERNEL_SYMBOLS
+
+    def of_generated_code(self, image: ProcessImage) -> Problem:
+        if image not in self._of_generated:
+            why = self._symbolizer.generated.why_unnamed(image, self._policy)
+            self._of_generated[image] = why or NO_SYMBOLS
+        return self._of_generated[image]
+
+    def of_file(self, image: ProcessImage | None, path: str, stop: Stop | None = None) -> Problem:
+        """Why stacks stop in it, or else why it has frames with no name."""
+        key = (image, path, stop)
+        if key not in self._of_files:
+            mapped = (each.binary for each in (image.mappings if image else ()))
+            binary = next((each for each in mapped if each.path == path), None)
+            if stop:
+                self._of_files[key] = (binary and self._why_no_table(binary, stop)) or _STOPS[stop]
+            else:
+                why = binary and self._symbolizer.why_unnamed(binary, self._policy)
+                self._of_files[key] = why or NO_SYMBOLS
+        return self._of_files[key]
+
+    def _why_no_table(self, binary: Binary, stop: Stop) -> Problem | None:
+        if stop not in (Stop.TABLE_NOT_READY, Stop.NO_UNWIND_INFO):
+            return None
+        if binary.identity is None:
+            return causes.UNOPENED
+        scheduler, passing = self._symbolizer.scheduler, _STOPS[Stop.TABLE_NOT_READY]
+        lack = causes.lack_of(scheduler, binary.identity, UNWIND_TABLE, self._policy, passing)
+        if lack is FILE_GONE:
+            return causes.UNOPENED
+        if not isinstance(lack, Outcome):
+            return lack
+        again = "" if lack.is_final else " It is tried again within a few minutes."
+        return Problem(
+            StackReason.UNWIND_TABLE_FAILED,
+            f"Its unwind table could not be built: {lack.problem}.{again} With "
+            "-fno-omit-frame-pointer it needs none.",
+        )
+
+
+def of_truncation(depth: int) -> Problem:
+    return _PAST_ANY_DEPTH if depth >= MAX_STACK_DEPTH else _TOO_DEEP

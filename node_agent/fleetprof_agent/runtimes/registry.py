@@ -1,0 +1,133 @@
+"""All registered runtimes as one, which is how the rest of the agent sees them."""
+
+from collections.abc import Collection, Iterable, Sequence
+from itertools import count
+from typing import Any
+
+from fleetprof.profiles.model import Frame, FrameKind
+from fleetprof_agent.process.mappings import ProcessImage
+from fleetprof_agent.process.stat import ProcessKey
+from fleetprof_agent.runtimes import modules_named
+from fleetprof_agent.runtimes.interface import Placement, RawFrames, Runtime
+from fleetprof_agent.runtimes.probe import Probe
+from fleetprof_agent.symbols.generated import GeneratedCode
+from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.unwind.ranges import CodeRanges
+from fleetprof_agent.worker.pending import Pending
+from fleetprof_agent.worker.scheduler import JobScheduler
+
+_TAG_MASK, _PLACE_SHIFT = 0xFFFFFFFF, 32
+
+
+class Runtimes(GeneratedCode):
+    """Where several could answer, the one that was registered first does."""
+
+    def __init__(self, scheduler: JobScheduler, meter: Meter) -> None:
+        self.by_name: dict[str, Runtime] = {}
+        tags = count(1)
+        for name, module in modules_named("runtime"):
+            maps = module.RUNTIME.MAPS
+            probe = Probe(name, next(tags) if maps else 0, maps, meter)
+            self.by_name[name] = module.RUNTIME(scheduler, probe)
+        self._all = list(self.by_name.values())
+
+    @property
+    def map_bytes(self) -> int:
+        return sum(each.probe.map_bytes for each in self._all)
+
+    def attach(self, ranges: CodeRanges) -> None:
+        """Call once the sampler's programs are loaded, before any process is noted."""
+        for each in self._all:
+            each.probe.attach(ranges)
+
+    def new_table(self) -> "RuntimeTable":
+        return RuntimeTable(self._all)
+
+    def review(self, is_sampling: bool) -> None:
+        for each in self._all:
+            each.probe.sweep(is_sampling)
+            each.review(is_sampling)
+
+    def close(self) -> None:
+        for each in self._all:
+            each.probe.close()
+
+    def has_compiler(self, image: ProcessImage) -> bool:
+        return any(each.has_compiler(image) for each in self._all)
+
+    def request_names(self, images: Collection[ProcessImage], pending: Pending) -> None:
+        for each in self._all:
+            each.request_names(images, pending)
+
+    def names_serial(self, image: ProcessImage) -> int:
+        return max(each.names_serial(image) for each in self._all)
+
+    def name_at(self, image: ProcessImage, address: int) -> str | None:
+        return next(filter(None, (each.name_at(image, address) for each in self._all)), None)
+
+    def why_unnamed(self, image: ProcessImage, policy: str) -> Problem | None:
+        return next(filter(None, (each.why_unnamed(image, policy) for each in self._all)), None)
+
+
+class RuntimeTable:
+    """The runtimes' part of one table of stacks. What they were sent goes when that table does."""
+
+    def __init__(self, runtimes: Sequence[Runtime]) -> None:
+        self._runtimes = runtimes
+        self._namers = {each.probe.tag: namer for each in runtimes if (namer := each.new_namer())}
+
+    def note_process(self, header: Any, image: ProcessImage) -> None:
+        key = ProcessKey(header.pid, header.start_ns, header.exec_count, header.start_stack)
+        for each in self._runtimes:
+            each.note_process(key, image)
+
+    def add_record(self, tag: int, record_id: int, payload: bytes) -> int:
+        return self._namers[tag].add_record(record_id, payload)
+
+    def problems_of(self, image: ProcessImage) -> list[Problem]:
+        return [problem for each in self._runtimes if (problem := each.problem_of(image))]
+
+    def interleave(
+        self, image: ProcessImage | None, frames: Sequence[Frame], words: Sequence[int]
+    ) -> tuple[tuple[Frame, ...], bool]:
+        """Puts the runtimes' frames among a stack's user frames, and says if their names are final.
+
+        `words` has three for each frame: struct runtime_frame.
+        """
+        marker = frames[-1] if frames and frames[-1].kind is FrameKind.MARKER else None
+        native = frames[:-1] if marker else frames
+        heads, pairs = words[::3], list(zip(words[1::3], words[2::3], strict=True))
+        placements, is_final = [], True
+        for tag, namer in self._namers.items():
+            places = [head >> _PLACE_SHIFT for head in heads if head & _TAG_MASK == tag]
+            if not places:
+                continue
+            own = pairs
+            if len(places) < len(heads):
+                own = [
+                    pair for head, pair in zip(heads, pairs, strict=True) if head & _TAG_MASK == tag
+                ]
+            # First, since a record may come while the frames are being named.
+            is_final = is_final and namer.is_final(own)
+            placements.append(namer.place(image, native, not marker, RawFrames(places, own)))
+        return merge(native, marker, placements), is_final
+
+
+def merge(
+    native: Sequence[Frame], marker: Frame | None, placements: Iterable[Placement]
+) -> tuple[Frame, ...]:
+    runs: dict[int, list[Frame]] = {}
+    end = len(native)
+    for each in placements:
+        for at, run in each.runs.items():
+            runs.setdefault(min(at, len(native)), []).extend(run)
+        end, marker = min(end, end if each.end is None else each.end), each.marker or marker
+    merged: list[Frame] = []
+    taken = 0
+    for at in sorted(runs):
+        if at < end or end == len(native):
+            merged += native[taken:at]
+            merged += runs[at]
+            taken = at + 1
+    return (*merged, *native[taken:end], *((marker,) if marker else ()))
