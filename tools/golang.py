@@ -3,14 +3,12 @@
 import re
 import shutil
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from fleetprof.errors import FleetprofError
 from tools import conda, host
 from tools.debian import unpack
-
-_DEBIAN_ENTRY = "go-debian"
-_CONDA_ENTRY = "go-conda"
 
 
 def find_go() -> Path:
@@ -18,16 +16,10 @@ def find_go() -> Path:
     if found := shutil.which("go"):
         return Path(found).absolute()
     sources = [
-        ("the distribution", _DEBIAN_ENTRY, _unpack_packages),
-        ("conda-forge", _CONDA_ENTRY, _install_with_conda),
+        host.Source("the distribution", "go-debian", _unpack_packages),
+        host.Source("conda-forge", "go-conda", partial(conda.install, ["go-nocgo"])),
     ]
-    failures = []
-    for source, entry, fill in sorted(sources, key=lambda source: not host.is_cached(source[1])):
-        try:
-            return (host.cached(entry, fill) / "bin" / "go").resolve()
-        except FleetprofError as error:
-            failures.append(f"\n  from {source}: {error}")
-    raise FleetprofError(f"could not get Go. Put it on PATH.{''.join(failures)}")
+    return (host.cached_from(sources, "could not get Go. Put it on PATH.") / "bin/go").resolve()
 
 
 def build_go(source: Path, output: Path, flags: Sequence[str] = ()) -> Path:
@@ -44,7 +36,3 @@ def _unpack_packages(folder: Path) -> None:
         raise FleetprofError("apt knows no golang-go; run `apt-get update`")
     unpack([f"golang-{named[1]}-{part}" for part in ("go", "src")], folder)
     (folder / "bin").symlink_to(f"usr/lib/go-{named[1]}/bin")
-
-
-def _install_with_conda(folder: Path) -> None:
-    conda.install(["go-nocgo"], folder)

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from fleetprof.errors import FleetprofError
 
@@ -99,3 +100,20 @@ def cached(name: str, fill: Callable[[Path], None]) -> Path:
                 raise
             (entry / ".complete").touch()
     return entry
+
+
+class Source(NamedTuple):
+    name: str
+    entry: str
+    fill: Callable[[Path], None]
+
+
+def cached_from(sources: Sequence[Source], failure: str) -> Path:
+    """The entry of a source that is cached already, or else of the first that works."""
+    reasons = []
+    for source in sorted(sources, key=lambda source: not is_cached(source.entry)):
+        try:
+            return cached(source.entry, source.fill)
+        except FleetprofError as error:
+            reasons.append(f"  from {source.name}: {error}")
+    raise FleetprofError("\n".join([failure, *reasons]))

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from fleetprof.errors import FleetprofError
 from tools import conda, host, releases
 
 
@@ -20,16 +19,11 @@ class Release:
 def fetch(name: str, version: str, conda_package: str, release: Release) -> Path:
     install = partial(conda.install, [f"{conda_package}={version}"])
     sources = [
-        ("conda-forge", f"{name}-{version}-conda", install),
-        ("the official release", f"{name}-{version}", partial(_download, name, release)),
+        host.Source("conda-forge", f"{name}-{version}-conda", install),
+        host.Source("the official release", f"{name}-{version}", partial(_download, name, release)),
     ]
-    failures = []
-    for source, entry, fill in sorted(sources, key=lambda source: not host.is_cached(source[1])):
-        try:
-            return host.cached(entry, fill) / "bin" / name
-        except FleetprofError as error:
-            failures.append(f"\n  from {source}: {error}")
-    raise FleetprofError(f"could not get {name} {version}. Put it on PATH.{''.join(failures)}")
+    failure = f"could not get {name} {version}. Put it on PATH."
+    return host.cached_from(sources, failure) / "bin" / name
 
 
 def _download(name: str, release: Release, folder: Path) -> None:

@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from fleetprof.errors import FleetprofError
@@ -16,8 +17,6 @@ from tools import host, releases
 VERSION = "2.53.0"
 OFFICIAL_SITE = "https://github.com/prometheus/prometheus/releases/download"
 
-_DEBIAN_ENTRY = "promtool-debian"
-_RELEASE_ENTRY = f"promtool-{VERSION}"
 _PACKAGES = ("promtool", "prometheus")
 """Some releases of Debian give it a package of its own."""
 
@@ -27,16 +26,10 @@ def find_promtool(site: str = OFFICIAL_SITE) -> Path:
     if found := shutil.which("promtool"):
         return Path(found).absolute()
     sources = [
-        ("the distribution", _DEBIAN_ENTRY, _unpack_package),
-        ("the official release", _RELEASE_ENTRY, lambda folder: _download(site, folder)),
+        host.Source("the distribution", "promtool-debian", _unpack_package),
+        host.Source("the official release", f"promtool-{VERSION}", partial(_download, site)),
     ]
-    failures = []
-    for source, entry, fill in sorted(sources, key=lambda source: not host.is_cached(source[1])):
-        try:
-            return host.cached(entry, fill) / "promtool"
-        except FleetprofError as error:
-            failures.append(f"\n  from {source}: {error}")
-    raise FleetprofError(f"could not get promtool. Put it on PATH.{''.join(failures)}")
+    return host.cached_from(sources, "could not get promtool. Put it on PATH.") / "promtool"
 
 
 def _unpack_package(folder: Path) -> None:

@@ -8,9 +8,9 @@ import os
 import shutil
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from fleetprof.errors import FleetprofError
 from tools import conda, host, releases
 
 KUBERNETES_VERSION = "1.34.3"
@@ -39,28 +39,18 @@ OFFICIAL_SITES = ReleaseSites()
 
 def find_binaries(sites: ReleaseSites = OFFICIAL_SITES) -> Binaries:
     """Try PATH, KUBEBUILDER_ASSETS, the cache, conda-forge, then the official releases."""
-    folders = [os.environ.get("KUBEBUILDER_ASSETS", "")] + [
-        str(host.cache_folder() / entry / "bin")
-        for entry in (_CONDA_ENTRY, _RELEASE_ENTRY)
-        if host.is_cached(entry)
-    ]
-    for search_path in (_path_from_api_server(), *folders):
+    for search_path in (_path_from_api_server(), os.environ.get("KUBEBUILDER_ASSETS", "")):
         if found := _in(search_path):
             return found
-
-    failures = []
-    for source, entry, fill in (
-        ("conda-forge", _CONDA_ENTRY, _install_with_conda),
-        ("the official releases", _RELEASE_ENTRY, lambda folder: _download(sites, folder)),
-    ):
-        try:
-            return Binaries(*(host.cached(entry, fill) / "bin" / name for name in _NAMES))
-        except FleetprofError as error:
-            failures.append(f"\n  from {source}: {error}")
-    raise FleetprofError(
+    folder = host.cached_from(
+        [
+            host.Source("conda-forge", _CONDA_ENTRY, _install_with_conda),
+            host.Source("the official releases", _RELEASE_ENTRY, partial(_download, sites)),
+        ],
         "could not get etcd, kube-apiserver and kubectl. Put all three on PATH, or in a folder "
-        f"that KUBEBUILDER_ASSETS names.{''.join(failures)}"
+        "that KUBEBUILDER_ASSETS names.",
     )
+    return Binaries(*(folder / "bin" / name for name in _NAMES))
 
 
 def _path_from_api_server() -> str:

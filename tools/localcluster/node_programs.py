@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,9 +19,6 @@ _CONTAINERD = ("containerd", "containerd-shim-runc-v2", "ctr")
 _INSTALLED = ("runc", "iptables", "conntrack", "gcc")
 _CNI_FOLDERS = ("/usr/lib/cni", "/usr/libexec/cni", "/opt/cni/bin")
 
-_Source = tuple[str, str, Callable[[Path], None]]
-"""Where programs come from, the cache entry for them, and what fills it."""
-
 
 @dataclass(frozen=True)
 class NodePrograms:
@@ -36,38 +33,31 @@ def find_node_programs(control_plane: Binaries) -> NodePrograms:
         names = ", ".join(missing if cni else [*missing, "the CNI plugins"])
         raise FleetprofError(f"not installed: {names}; run `make setup-kubelets`")
     # Only those beside the API server are sure to be of its version.
+    nodes = f"kubernetes-{KUBERNETES_VERSION}-nodes"
     paths = _find(
         _KUBERNETES,
         str(control_plane.api_server.parent),
-        [("the official release", f"kubernetes-{KUBERNETES_VERSION}-nodes", _download_kubernetes)],
+        host.Source("the official release", nodes, _download_kubernetes),
     )
-    search_path = os.environ["PATH"]
+    path = os.environ["PATH"]
     paths |= _find(
-        _CONTAINERD, search_path, [("the distribution", "containerd-debian", _unpack_containerd)]
+        _CONTAINERD, path, host.Source("the distribution", "containerd-debian", _unpack_containerd)
     )
     paths |= _find(
         ["coredns"],
-        search_path,
-        [
-            ("conda-forge", "coredns-conda", _install_coredns),
-            ("the official release", f"coredns-{COREDNS_VERSION}", _download_coredns),
-        ],
+        path,
+        host.Source("conda-forge", "coredns-conda", _install_coredns),
+        host.Source("the official release", f"coredns-{COREDNS_VERSION}", _download_coredns),
     )
     return NodePrograms(paths, cni)
 
 
-def _find(names: Sequence[str], search_path: str, sources: list[_Source]) -> dict[str, Path]:
+def _find(names: Sequence[str], search_path: str, *sources: host.Source) -> dict[str, Path]:
     found = {name: shutil.which(name, path=search_path) for name in names}
     if all(found.values()):
         return {name: Path(str(path)).absolute() for name, path in found.items()}
-    failures = []
-    for source, entry, fill in sorted(sources, key=lambda source: not host.is_cached(source[1])):
-        try:
-            folder = host.cached(entry, fill)
-            return {name: folder / "bin" / name for name in names}
-        except FleetprofError as error:
-            failures.append(f"\n  from {source}: {error}")
-    raise FleetprofError(f"could not get {', '.join(names)}.{''.join(failures)}")
+    folder = host.cached_from(sources, f"could not get {', '.join(names)}.")
+    return {name: folder / "bin" / name for name in names}
 
 
 def _download_kubernetes(folder: Path) -> None:
