@@ -10,7 +10,7 @@ import click
 
 from fleetprof import __version__
 from fleetprof.errors import BadInputError, FleetprofError
-from fleetprof_cli.exits import ExitCode, FlaggedError
+from fleetprof_client.outcomes import ExitCode, FlaggedError
 
 # Each is a module with a click command named `command`. Only the one that runs is imported, so
 # the agent never loads the operator's libraries.

@@ -6,6 +6,8 @@ import sys
 import time
 from typing import Self
 
+import click
+
 from fleetprof.base.escaping import printable
 
 _REDRAW_S = 0.1
@@ -13,7 +15,7 @@ _LOG_EVERY_S = 10.0
 _ERASE = "\r\x1b[K"
 
 
-class Progress:
+class StderrProgress:
     def __init__(self) -> None:
         self._is_live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self._due_s = 0.0 if self._is_live else time.monotonic() + _LOG_EVERY_S
@@ -26,7 +28,6 @@ class Progress:
         self._erase()
 
     def update(self, text: str) -> None:
-        """What holds for now. It may be skipped."""
         if (now_s := time.monotonic()) < self._due_s:
             return
         self._due_s = now_s + (_REDRAW_S if self._is_live else _LOG_EVERY_S)
@@ -39,7 +40,6 @@ class Progress:
             self.say(text)
 
     def say(self, text: str) -> None:
-        """A line that stays."""
         self._erase()
         _write(f"{printable(text)}\n")
 
@@ -47,6 +47,10 @@ class Progress:
         if self._is_drawn:
             self._is_drawn = False
             _write(_ERASE)
+
+
+def warn(notice: str) -> None:
+    click.echo(f"fleetprof: {printable(notice)}", err=True)
 
 
 def _write(text: str) -> None:

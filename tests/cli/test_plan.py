@@ -165,6 +165,7 @@ def test_measure_takes_costs_from_this_host_with_no_compiler(tmp_path):
 
 
 @pytest.mark.bpf
+@pytest.mark.shares
 def test_measure_without_privileges_says_what_is_missing():
     powerless = ("setpriv", "--bounding-set=-bpf,-perfmon,-sys_admin", "--inh-caps=-all")
     result = fleetprof("plan", "--measure", under=powerless)

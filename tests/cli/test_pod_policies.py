@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from fleetprof.errors import BadInputError
 from fleetprof_cli.commands import operator, plan, record, validate
-from fleetprof_cli.options.cluster import policy_name
+from fleetprof_client.policy_names import policy_name
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TEAM = (EXAMPLES / "team.yaml").read_text()

@@ -93,6 +93,7 @@ def test_drops_are_flagged_and_report_refuses_that_profile(workloads, tmp_path):
 
 
 @pytest.mark.bpf
+@pytest.mark.shares
 def test_a_recording_of_a_pid_ends_when_it_exits(workloads, tmp_path):
     target = workloads.hold("app", built("shapes"), "split", 0, 1)
     with start("--pid", target.pid, "--name", "mine", "--out", tmp_path) as process:
@@ -162,7 +163,7 @@ def test_the_worker_that_builds_tables_starts_before_the_command(workloads, tmp_
     """At 1 Hz, no sample has asked for a table yet."""
     siblings = "for pid in $(cat /proc/$PPID/task/*/children); do cat /proc/$pid/cmdline; done"
     flags = ("--hz", 1, "--cgroup-root", workloads.root, "--out", tmp_path)
-    assert "preparation.worker" in fleetprof("record", *flags, "--", "sh", "-c", siblings).stdout
+    assert "worker.fork_server" in fleetprof("record", *flags, "--", "sh", "-c", siblings).stdout
 
 
 @pytest.mark.bpf
@@ -202,6 +203,7 @@ def test_budget_actions_hold_in_a_recording_too(workloads, tmp_path):
 
 
 @pytest.mark.bpf
+@pytest.mark.shares
 def test_an_earlier_recording_is_kept(workloads, tmp_path):
     flags = ("--out", tmp_path, "--cgroup-root", workloads.root, "--budget", "100%")
     (tmp_path / "profile.oncpu.pb.gz.old1").write_text("the oldest")

@@ -13,7 +13,9 @@ import pytest
 
 from fleetprof.profiles.model import Frame, Profile, unnamed
 from fleetprof.profiles.pprof import write_profile
-from fleetprof_client.symbolize.files import DebugFileFinder, build_id_of
+from fleetprof_agent.standalone import elf_reader
+from fleetprof_agent.standalone.elf_reader import build_id_of
+from fleetprof_client.symbolize.files import DebugFileFinder
 from fleetprof_client.symbolize.resolver import Resolver
 from tests.support.cli import fleetprof
 from tests.support.profiles import interval, stack
@@ -69,7 +71,7 @@ def own_cache(tmp_path, monkeypatch):
 
 
 def resolved(profile, *places):
-    with Resolver(DebugFileFinder(places, ()), pytest.fail) as resolver:
+    with Resolver(DebugFileFinder(places, (), elf_reader), pytest.fail) as resolver:
         return [each.frames for each in resolver.resolve(profile).intervals[0].counts]
 
 

@@ -4,8 +4,8 @@ import json
 
 import click
 
-from fleetprof_cli.exits import ExitCode
 from fleetprof_cli.options.host import cgroup_root_option, require_linux
+from fleetprof_client.outcomes import ExitCode
 
 
 @click.command("doctor")

@@ -1,4 +1,4 @@
-"""`fleetprof fetch`: a policy's profile from the nodes' windows, merged."""
+"""`fleetprof fetch`: a policy's profile from the nodes' stores, merged."""
 
 import time
 from typing import Any
@@ -7,10 +7,12 @@ import click
 
 from fleetprof.api.names import OBJECT_NAME
 from fleetprof.profiles.kinds import ProfileKind
-from fleetprof_cli.delivery import Delivery, delivery_options
-from fleetprof_cli.options.cluster import cluster_options_with, policy_name
-from fleetprof_cli.progress import Progress
+from fleetprof_cli.options.cluster import cluster_options_with
+from fleetprof_cli.options.report import delivery_options
+from fleetprof_cli.progress import StderrProgress, warn
 from fleetprof_client.fetch.query import DEFAULT_SINCE, Query, checked, span_of, workload_filter
+from fleetprof_client.policy_names import policy_name
+from fleetprof_client.reporting.delivery import Delivery
 
 
 @click.command("fetch")
@@ -61,7 +63,7 @@ def command(
     """
     name = policy_name(policy, namespace)
     span = span_of(since, start, end, time.time())
-    delivery = Delivery(**viewing)
+    delivery = Delivery(**viewing, warn=warn)
     query = Query(
         checked("the policy's name", OBJECT_NAME, name.name),
         ProfileKind.OFF_CPU if off_cpu else ProfileKind.ON_CPU,
@@ -78,6 +80,6 @@ def command(
     from fleetprof_client.fetch.finding import fetch_named
     from fleetprof_client.kube.cluster import Cluster
 
-    with Progress() as progress:
+    with StderrProgress() as progress:
         profile = fetch_named(Cluster(kubeconfig, context), name, query, progress)
         delivery.deliver(profile, progress.say)

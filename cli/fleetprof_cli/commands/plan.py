@@ -7,19 +7,16 @@ import click
 from fleetprof.api.policy import DEFAULT_STACK_DEPTH, MAX_STACK_DEPTH, Mode, PolicySpec, parse_spec
 from fleetprof.api.spec_model import FieldError
 from fleetprof.errors import BadInputError
-from fleetprof_cli.exits import ExitCode
 from fleetprof_cli.options.host import percentage, require_linux
-from fleetprof_client.manifests.policy_file import check_names_differ, read_policy_file
+from fleetprof_cli.progress import warn
+from fleetprof_client.outcomes import ExitCode
 from fleetprof_client.planning import output, wording
 from fleetprof_client.planning.costs import stored_costs
 from fleetprof_client.planning.forecast import forecast
-from fleetprof_client.planning.model import MAX_POLICIES, Export, Fleet, Unwinder
+from fleetprof_client.planning.model import Export, Fleet, Unwinder
+from fleetprof_client.planning.policies import policies_to_plan
 
 _MAX_NODES, _MAX_CORES, _MAX_DISTINCT_STACKS = 1_000_000, 8192, 10**9
-_OFF_CPU_UNKNOWN = (
-    "the cost of OffCPU follows how often a node switches threads, which no plan can foretell. "
-    "Measure it on one node, or set budget.action: Throttle"
-)
 _FIELDS = {
     "--hz": ("sampling", "frequencyHz"),
     "--depth": ("sampling", "stackDepth"),
@@ -129,54 +126,24 @@ def command(
         raise BadInputError(
             f"a policy file has its own settings, so it can't be combined with {', '.join(given)}"
         )
-    specs = _read(files) if files else {"The policy": _spec(given)}
+    specs = policies_to_plan(files, warn) if files else {"The policy": _spec(given)}
     costs = stored_costs()
     if measure:
         require_linux("plan --measure")
-        from fleetprof_cli.plan_measure import measured
+        from fleetprof_agent.standalone.record import sample_briefly
+        from fleetprof_client.planning.measuring import measured
 
-        click.echo("fleetprof: measuring this host for a few seconds", err=True)
-        costs = measured(costs)
+        warn("measuring this host for a few seconds")
+        costs = measured(costs, sample_briefly)
 
     fleet = Fleet(nodes, cores, busy, target_share, stacks, frames or depth, unwinder, export)
     plan = forecast(specs, fleet, costs)
     click.echo(output.as_json(plan) if as_json else "\n".join(output.text_lines(plan)))
     for warning in wording.warnings(plan):
-        click.echo(f"fleetprof: {warning}", err=True)
+        warn(warning)
     flagged = plan.over_ceiling or any(each.over_budget or each.drops for each in plan.policies)
     if flagged and (files or budget):
         raise click.exceptions.Exit(ExitCode.FLAGGED)
-
-
-def _read(paths: tuple[str, ...]) -> dict[str, PolicySpec]:
-    files = [read_policy_file(path) for path in dict.fromkeys(paths)]
-    policies = [policy for file in files for policy in file.policies]
-    check_names_differ(policies)
-    running = {policy.label: policy.spec for policy in policies if not policy.spec.suspend}
-    if not running:
-        raise BadInputError("nothing to plan: every policy has suspend: true")
-    off_cpu = [label for label, spec in running.items() if spec.takes_off_cpu]
-    running = {label: spec for label, spec in running.items() if spec.takes_on_cpu}
-    if not running:
-        raise BadInputError(f"nothing to plan: no policy takes OnCPU, and {_OFF_CPU_UNKNOWN}")
-    if len(running) > MAX_POLICIES:
-        raise BadInputError(
-            f"a node holds at most {MAX_POLICIES} policies, and these are {len(running)}. "
-            "Plan those of each group of nodes apart."
-        )
-    notices = [notice for file in files for notice in file.notices]
-    notices += [
-        f"{each.where}: left out, as it has suspend: true" for each in policies if each.spec.suspend
-    ]
-    notices += [
-        f"{each.where}: planned as written; the cluster's caps for tenants may change it"
-        for each in policies
-        if each.tenant_spec is not None and not each.spec.suspend
-    ]
-    notices += [f"{label}: its OffCPU is left out, since {_OFF_CPU_UNKNOWN}" for label in off_cpu]
-    for notice in notices:
-        click.echo(f"fleetprof: {notice}", err=True)
-    return running
 
 
 def _spec(given: dict[str, int | str]) -> PolicySpec:

@@ -1,4 +1,4 @@
-"""`fleetprof profile`: checks its input, then hands over to capturing/run.py."""
+"""`fleetprof profile`: checks its input, then hands over to the client's capture."""
 
 from typing import Any
 
@@ -11,10 +11,12 @@ from fleetprof.api.units import parse_duration
 from fleetprof.api.values import show
 from fleetprof.errors import BadInputError
 from fleetprof.profiles.kinds import ProfileKind
-from fleetprof_cli.delivery import Delivery, delivery_options
-from fleetprof_cli.options.cluster import checked_namespace, cluster_options_with
-from fleetprof_cli.progress import Progress
+from fleetprof_cli.options.cluster import cluster_options_with
+from fleetprof_cli.options.report import delivery_options
+from fleetprof_cli.progress import StderrProgress, warn
 from fleetprof_client.fetch.query import checked, kind_of
+from fleetprof_client.policy_names import checked_namespace
+from fleetprof_client.reporting.delivery import Delivery
 
 _DEFAULT_HZ = 97
 _MAX_DURATION_S = 3600
@@ -83,7 +85,7 @@ def command(
         budget={"maxCPUTax": budget, "maxTargetSlowdown": max_slowdown},
     )
     duration_s, namespace = _duration_s(duration), checked_namespace(namespace)
-    delivery = Delivery(**viewing)
+    delivery = Delivery(**viewing, warn=warn)
 
     # The Kubernetes library is slow to import, and neither --help nor a bad flag needs it.
     from fleetprof_client.capture.policy import Settings
@@ -93,7 +95,7 @@ def command(
     cluster = Cluster(kubeconfig, context)
     target = (kind, name, namespace or cluster.default_namespace())
     settings = Settings(profile, duration_s, container, parts)
-    with Progress() as progress:
+    with StderrProgress() as progress:
         run_capture(cluster, target, settings, delivery, progress)
 
 

@@ -1,6 +1,7 @@
-"""`fleetprof record`: checks its input, then hands over to recorder.py."""
+"""`fleetprof record`: checks its input, then hands over to the agent's code."""
 
 import contextlib
+import functools
 import shutil
 from pathlib import Path
 
@@ -18,8 +19,9 @@ from fleetprof_cli.options.host import (
     require_linux,
 )
 from fleetprof_cli.options.symbols import symbol_options, user_cache_dir
-from fleetprof_client.manifests.policy_file import check_names_differ, read_policy_file
-from fleetprof_client.manifests.standalone import check_runs_alone
+from fleetprof_cli.progress import warn
+from fleetprof_client.manifests.standalone import read_standalone
+from fleetprof_client.outcomes import FlaggedError
 
 _DEFAULT_NAME = "profile"
 _FLAGS = {
@@ -122,7 +124,7 @@ def command(
                 "--cgroup, --profiles, --min-block, --hz, --depth, --unwind, --budget, --name or "
                 "a command"
             )
-        specs = _read(files)
+        specs = read_standalone(files, warn)
     elif argv and argv[0].endswith((".yaml", ".yml", ".json")) and not shutil.which(argv[0]):
         raise BadInputError(f"{argv[0]!r} is not a command. For a policy file, write -f before it")
     elif pids or cgroups or argv:
@@ -136,10 +138,11 @@ def command(
     require_linux("record")
 
     from fleetprof_agent.engine.options import Options
+    from fleetprof_agent.standalone.record import check_processes, record
+    from fleetprof_agent.standalone.record_files import prepare_folder
     from fleetprof_agent.symbols.debug_files import DebugSources
     from fleetprof_agent.targets.command import HeldCommand
     from fleetprof_agent.worker.disk import DiskCache
-    from fleetprof_cli.recorder import check_processes, prepare_folder, record
 
     check_processes(pids)
     prepare_folder(out)
@@ -161,7 +164,9 @@ def command(
             disk_cache=DiskCache(cache_dir, max_cache_bytes) if cache_dir else None,
             debug_sources=DebugSources(debug_dirs, debuginfod_urls),
         )
-        record(specs, options, duration_s, held, out)
+        say = functools.partial(click.echo, err=True)
+        if flagged := record(specs, options, duration_s, held, out, say):
+            raise FlaggedError("\nfleetprof: ".join(flagged))
 
 
 def _duration_s(text: str | None) -> float | None:
@@ -180,16 +185,6 @@ def _checked_name(name: str) -> str:
     except ValueError as error:
         raise BadInputError(f"--name {error}") from None
     return name
-
-
-def _read(paths: tuple[str, ...]) -> dict[str, PolicySpec]:
-    files = [read_policy_file(path) for path in dict.fromkeys(paths)]
-    policies = [policy for file in files for policy in file.policies]
-    check_runs_alone(policies)
-    check_names_differ(policies)
-    for notice in (notice for file in files for notice in file.notices):
-        click.echo(f"fleetprof: {notice}", err=True)
-    return {policy.name: policy.spec for policy in policies}
 
 
 def _spec(pids: tuple[int, ...], cgroups: tuple[str, ...], settings: _Settings) -> PolicySpec:

@@ -7,9 +7,12 @@ import click
 
 from fleetprof.profiles.model import Profile, with_lines
 from fleetprof.profiles.pprof import SUFFIX, encode
-from fleetprof_cli.report_input import as_one, read_all, resolved
-from fleetprof_cli.report_output import LAYOUTS, View, layout_for, view_options, write_out
+from fleetprof_cli.options.report import view_options
+from fleetprof_cli.progress import warn
 from fleetprof_client.reporters.speedscope import Timelines
+from fleetprof_client.reporting.inputs import as_one, read_all
+from fleetprof_client.reporting.output import write_out
+from fleetprof_client.reporting.view import LAYOUTS, View, layout_for
 
 
 @click.command("report")
@@ -48,12 +51,17 @@ def command(
     """
     asked = layout or ("top" if viewing["as_json"] else None)
     otherwise = "pprof" if viewing["output"].endswith(SUFFIX) else "top"
-    view = View(layout_for(asked, viewing["output"], otherwise), **viewing)
+    view = View(layout_for(asked, viewing["output"], otherwise), **viewing, warn=warn)
 
     def read(names: Iterable[str]) -> Iterator[Profile]:
-        profiles = read_all(names, view.output, timestamps=view.layout in ("speedscope", "pprof"))
+        profiles = read_all(names, view.output, view.layout in ("speedscope", "pprof"), warn)
         if symbols or debuginfod or by_line:
-            profiles = resolved(profiles, symbols, debuginfod)
+            # The ELF and DWARF readers are slow to import, and most reports need neither.
+            from fleetprof_agent.standalone import elf_reader
+            from fleetprof_client.symbolize.files import DebugFileFinder
+            from fleetprof_client.symbolize.resolver import resolved
+
+            profiles = resolved(profiles, DebugFileFinder(symbols, debuginfod, elf_reader), warn)
         return (each.rewritten(with_lines) if by_line else each for each in profiles)
 
     if view.layout == "pprof":

@@ -6,7 +6,8 @@ import click
 
 from fleetprof.api.units import parse_duration
 from fleetprof.errors import BadInputError
-from fleetprof_cli.options.cluster import checked_namespace, cluster_options, policy_name
+from fleetprof_cli.options.cluster import cluster_options
+from fleetprof_client.policy_names import checked_namespace, policy_name
 
 DEFAULT_LIMIT = 10
 

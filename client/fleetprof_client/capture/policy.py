@@ -22,7 +22,8 @@ from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.verdict.conditions import READY
 from fleetprof_client.capture.workload import Workload
 from fleetprof_client.kube.cluster import Access, Cluster
-from fleetprof_client.overview.objects import label_of, read_policy, reference
+from fleetprof_client.overview.objects import read_policy
+from fleetprof_client.policy_names import label_of, reference
 
 LABEL = f"{names.GROUP}/capture"
 START_S = 30

@@ -15,16 +15,16 @@ from fleetprof.kube.errors import ApiError
 from fleetprof.profiles.model import Profile
 from fleetprof.verdict import conditions
 from fleetprof.verdict.conditions import counted
-from fleetprof_cli.delivery import Delivery
-from fleetprof_cli.exits import FlaggedError
-from fleetprof_cli.progress import Progress
 from fleetprof_client.capture.policy import START_S, Capture, Settings, condition
 from fleetprof_client.capture.workload import Workload
 from fleetprof_client.fetch.client import Client
 from fleetprof_client.fetch.gathering import gather
 from fleetprof_client.fetch.query import Query, Span
 from fleetprof_client.kube.cluster import Access, Cluster
+from fleetprof_client.outcomes import FlaggedError
+from fleetprof_client.progress import Progress
 from fleetprof_client.reporters.wording import timestamp
+from fleetprof_client.reporting.delivery import Delivery
 
 _STARTING_POLL_S = 0.25
 _POLL_S = 1.0

@@ -15,14 +15,13 @@ from fleetprof.kube.list_watch import Body
 from fleetprof.profiles.coverage import some_names
 from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.model import Profile
-from fleetprof_cli.options.cluster import PolicyName
-from fleetprof_cli.progress import Progress
 from fleetprof_client.fetch.client import Client
 from fleetprof_client.fetch.gathering import gather
 from fleetprof_client.fetch.query import Query
 from fleetprof_client.fetch.spelling import Spelling
 from fleetprof_client.kube.cluster import Access, Cluster
-from fleetprof_client.overview.objects import label_of, reference
+from fleetprof_client.policy_names import PolicyName, label_of, reference
+from fleetprof_client.progress import Progress
 
 _MAX_HELD = 1000
 _MAX_LABEL = 317

@@ -19,9 +19,9 @@ from fleetprof.profiles.coverage import Coverage, Missing, by_cause
 from fleetprof.profiles.model import Profile
 from fleetprof.profiles.pprof import decode
 from fleetprof.verdict.conditions import counted
-from fleetprof_cli.progress import Progress
 from fleetprof_client.fetch.merging import Merger, total_ns
 from fleetprof_client.fetch.query import Query
+from fleetprof_client.progress import Progress
 
 _MAX_WAITING_BYTES = 64 << 20
 _MAX_NOTICES = 4

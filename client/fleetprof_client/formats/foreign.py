@@ -1,6 +1,6 @@
 """Reads what other tools write: any pprof, and folded stacks. Neither says what was lost."""
 
-import codecs
+import json
 from typing import BinaryIO
 
 from google.protobuf.message import DecodeError
@@ -17,7 +17,6 @@ from fleetprof_client.formats.folded_reader import from_folded
 
 MAX_FRAMES = 50_000_000
 
-_BYTE_ORDER_MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _NS_PER_UNIT = {"nanoseconds": 1, "microseconds": 10**3, "milliseconds": 10**6, "seconds": 10**9}
 
 
@@ -31,7 +30,7 @@ def decode_any(stream: BinaryIO, source: str, timestamps: bool = True) -> Profil
     except DecodeError:
         message = None
     if message is None or not message.sample_types or message.strings[:1] != [b""]:
-        encoding = _BYTE_ORDER_MARKS.get(content[:2], "utf-8")
+        encoding = json.detect_encoding(content)
         return from_folded(content.decode(encoding, "backslashreplace"), source)
     if any(text.startswith(PREFIX.encode()) for text in message.strings):
         return from_message(message, source, timestamps)

@@ -5,7 +5,6 @@ silently, forgets lines, recurses without bound, and reads some scalars differen
 (`n`, `1e3`, `1:30`, dates).
 """
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -72,16 +71,8 @@ def read_documents(raw: bytes) -> list[tuple[int, object]]:
 
 
 def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in raw[:2]:
-        encoding = "utf-16-le" if raw[0] else "utf-16-be"
-    else:
-        encoding = "utf-8"
     # A stray byte does no harm in a comment. In a value, the replacement character is refused.
-    text = re.sub(r"\r\n?", "\n", raw.decode(encoding, errors="replace"))
+    text = re.sub(r"\r\n?", "\n", raw.decode(json.detect_encoding(raw), errors="replace"))
     # Files that were joined with cat keep their byte-order marks.
     text = re.sub(r"(?m)^\ufeff+", "", text)
     if found := yaml.reader.Reader.NON_PRINTABLE.search(text):

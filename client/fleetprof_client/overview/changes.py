@@ -7,7 +7,7 @@ from fleetprof.api.status import format_time
 from fleetprof_client.overview import document, wording
 from fleetprof_client.overview.layout import Span
 from fleetprof_client.overview.model import NodeView, Note, Overview, Placement, PolicyView
-from fleetprof_client.overview.objects import reference
+from fleetprof_client.policy_names import reference
 
 _FIGURE_NAMES = ("tax", "slowdown", "drops", "hz")
 

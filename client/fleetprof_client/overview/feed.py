@@ -23,11 +23,11 @@ from fleetprof.daemon.backoff import Backoff
 from fleetprof.errors import BadInputError, FleetprofError
 from fleetprof.kube.errors import ApiError
 from fleetprof.kube.list_watch import Body, ListWatch, run_blocking
-from fleetprof_cli.options.cluster import PolicyName
 from fleetprof_client.kube.cluster import Access, Cluster
 from fleetprof_client.overview.judge import overview_of
 from fleetprof_client.overview.model import Overview
-from fleetprof_client.overview.objects import Node, Policy, label_of, read_node, read_policy
+from fleetprof_client.overview.objects import Node, Policy, read_node, read_policy
+from fleetprof_client.policy_names import PolicyName, label_of
 
 T = TypeVar("T")
 

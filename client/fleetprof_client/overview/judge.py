@@ -36,7 +36,8 @@ from fleetprof_client.overview.model import (
     Verdict,
     share,
 )
-from fleetprof_client.overview.objects import Node, Policy, label_of
+from fleetprof_client.overview.objects import Node, Policy
+from fleetprof_client.policy_names import label_of
 
 MAX_STATUS_AGE = timedelta(minutes=10)
 """Two of the operator's longest heartbeats."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fleetprof.api.protocol import State
 from fleetprof.api.status import CpuDrops, Figures, ProfilingNodeStatus, Summary
 from fleetprof.api.units import parse_percent
-from fleetprof_cli.exits import ExitCode
+from fleetprof_client.outcomes import ExitCode
 from fleetprof_client.overview.objects import Policy
 
 

@@ -11,6 +11,7 @@ from pydantic import Field, ValidationError
 
 from fleetprof.api.policy import Budget, Sampling
 from fleetprof.api.status import PolicyStatus, ProfilingNodeStatus, StatusModel
+from fleetprof_client.policy_names import label_of
 
 _DEFAULTS = Budget()
 
@@ -40,16 +41,6 @@ class Policy(NamedTuple):
     @property
     def label(self) -> str:
         return label_of(self.namespace, self.name)
-
-
-def label_of(namespace: str | None, name: str) -> str:
-    """What tells a policy from every other, of either kind."""
-    return f"{namespace}/{name}" if namespace else name
-
-
-def reference(label: str) -> str:
-    """As `fleetprof status` takes it."""
-    return f"{'ppp' if '/' in label else 'pp'}/{label}"
 
 
 class Node(NamedTuple):

@@ -8,7 +8,7 @@ from fleetprof.verdict.quality import quality_lines
 from fleetprof_client.overview import wording
 from fleetprof_client.overview.layout import Line, Row, Span, paragraph, table
 from fleetprof_client.overview.model import FLAGGED, NodeView, Note, Overview, Placement, PolicyView
-from fleetprof_client.overview.objects import reference
+from fleetprof_client.policy_names import reference
 
 _INDENT = 2
 

@@ -13,7 +13,7 @@ from rich.live import Live
 from fleetprof.api.status import format_time
 from fleetprof.base.escaping import printable
 from fleetprof.errors import FleetprofError
-from fleetprof_cli.exits import ExitCode
+from fleetprof_client.outcomes import ExitCode
 from fleetprof_client.overview import output
 from fleetprof_client.overview.changes import change_json, change_lines, changes_between, event
 from fleetprof_client.overview.feed import Feed

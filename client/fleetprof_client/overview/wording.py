@@ -6,7 +6,7 @@ from datetime import datetime
 from fleetprof.api.status import Dropped, LastBreach, Summary, format_time
 from fleetprof.base.listing import some
 from fleetprof.verdict.conditions import counted
-from fleetprof_cli.exits import ExitCode
+from fleetprof_client.outcomes import ExitCode
 from fleetprof_client.overview.layout import Span
 from fleetprof_client.overview.model import (
     FLAGGED,

@@ -1,6 +1,5 @@
 """Finds the binaries and debug files that have a profile's build IDs."""
 
-import contextlib
 import os
 import re
 import tempfile
@@ -8,36 +7,48 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import BinaryIO, Protocol
 
 from fleetprof.errors import BadInputError
 from fleetprof.symbols.debuginfod import Debuginfod
-from fleetprof_agent.worker.elf_file import ElfFile
-from fleetprof_agent.worker.jobs import UnusableError
 
 MAX_FILES_SEARCHED = 100_000
 SYSTEM_FOLDER = Path("/usr/lib/debug")
 _BUILD_ID = re.compile(r"([0-9a-f]{2}){2,64}")
 
 
-def build_id_of(path: Path) -> str:
-    """Empty for whatever is not an ELF file with one."""
-    with contextlib.suppress(OSError, ValueError, UnusableError):
-        if path.is_file():
-            with path.open("rb") as stream:
-                return ElfFile(stream).build_id().hex()
-    return ""
+class Symbols(Protocol):
+    def name_at(self, offset: int) -> str:
+        """Empty where no symbol covers this offset in the binary."""
+
+    def address_at(self, offset: int) -> int | None:
+        """As DWARF has it. None outside the code."""
+
+
+class ElfReader(Protocol):
+    """The caller gives the agent's own, so that a frame gets the name that a node would give it."""
+
+    def build_id_of(self, path: Path) -> str:
+        """Empty for whatever is not an ELF file with one."""
+
+    def has_dwarf(self, stream: BinaryIO) -> bool:
+        """Raises ValueError for a file that is of no use."""
+
+    def symbols_in(self, build_id: str, streams: Sequence[BinaryIO]) -> Symbols:
+        """Takes binaries and debug files of one build."""
 
 
 class DebugFileFinder:
     """A file is used only if it has the build ID, whatever its name and place."""
 
-    def __init__(self, places: Sequence[str], servers: Sequence[str]) -> None:
+    def __init__(self, places: Sequence[str], servers: Sequence[str], elf: ElfReader) -> None:
+        self.elf = elf
         self._places = [Path(place) for place in places]
         self._servers = Debuginfod(servers) if servers else None
         for place in self._places:
             if not os.access(place, os.R_OK):
                 raise BadInputError(f"--symbols {place} does not exist, or cannot be read.")
-            if not place.is_dir() and not build_id_of(place):
+            if not place.is_dir() and not elf.build_id_of(place):
                 raise BadInputError(
                     f"--symbols {place} is not an ELF file with a build ID, so it can't be "
                     "matched to a profile. Link with -Wl,--build-id."
@@ -50,7 +61,7 @@ class DebugFileFinder:
         candidates.append(_download_folder() / build_id)
         if recorded_path.startswith("/"):
             candidates.append(Path(recorded_path))
-        found = [path for path in candidates if build_id_of(path) == build_id]
+        found = [path for path in candidates if self.elf.build_id_of(path) == build_id]
         return [*self._index.get(build_id, ()), *found]
 
     def places_without(self, build_ids: Iterable[str]) -> list[Path]:
@@ -66,7 +77,9 @@ class DebugFileFinder:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".") as file:
             partial = Path(file.name)
-            if not self._servers.fetch(build_id, file, lambda: build_id_of(partial) == build_id):
+            if not self._servers.fetch(
+                build_id, file, lambda: self.elf.build_id_of(partial) == build_id
+            ):
                 return None
             path.unlink(missing_ok=True)
             path.hardlink_to(partial)
@@ -81,7 +94,7 @@ class DebugFileFinder:
                     f"--symbols covers more than {MAX_FILES_SEARCHED:,} files. Name a smaller "
                     "folder, or the files themselves."
                 )
-            index[build_id_of(path)].append(path)
+            index[self.elf.build_id_of(path)].append(path)
         return index
 
     def _files(self) -> Iterator[Path]:

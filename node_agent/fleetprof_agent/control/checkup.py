@@ -77,7 +77,8 @@ def _trial() -> Iterator[Finding]:
             pass
         time.sleep(_TRIAL_NAP_S)
     results = recording.stop()
-    profile, report, _ = results["doctor"]
+    profiles, report, _ = results["doctor"]
+    [profile] = profiles.values()
     if report.state != State.PROFILING:
         yield Finding("BPF", "failed", report.notices[0].message)
         return

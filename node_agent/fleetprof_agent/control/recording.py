@@ -22,8 +22,8 @@ _SYMBOL_PATIENCE_S = 30.0
 
 
 class Recorded(NamedTuple):
-    profile: Profile
-    """On-CPU."""
+    profiles: dict[ProfileKind, Profile]
+    """Of each kind that the policy takes."""
     report: agent_pb2.PolicyReport
     """Its sample counts cover the whole recording."""
     host: agent_pb2.Host
@@ -34,11 +34,14 @@ class Recording:
 
     def __init__(self, specs: Mapping[str, PolicySpec], node: str, options: Options) -> None:
         self._specs = specs
-        self._profiles = {name: Profile(name, node) for name in specs}
-        self.off_cpu = {
-            name: Profile(name, node, kind_if_empty=ProfileKind.OFF_CPU) for name in specs
+        self._profiles = {
+            name: {
+                kind: Profile(name, node, kind_if_empty=kind)
+                for kind in ProfileKind
+                if kind in spec.profiles
+            }
+            for name, spec in specs.items()
         }
-        """Whole once `stop` has returned."""
         self._last_sampling: dict[str, agent_pb2.PolicyReport] = {}
         self._started = threading.Event()
         # Someone is waiting for the result, so its tables are not held to the node's ceiling.
@@ -84,8 +87,7 @@ class Recording:
         return results
 
     def _keep(self, policy: str, interval: Interval) -> None:
-        profiles = self.off_cpu if interval.kind is ProfileKind.OFF_CPU else self._profiles
-        append(profiles[policy].intervals, interval)
+        append(self._profiles[policy][interval.kind].intervals, interval)
 
     def _on_snapshot(self, snapshot: Snapshot) -> None:
         self.report = snapshot.report

@@ -16,8 +16,9 @@ from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.pprof import read_profile
 from fleetprof.profiles.pprof_pb2 import Profile as Message
 from fleetprof_cli.commands import report as report_command
-from fleetprof_cli.delivery import Delivery
-from fleetprof_cli.exits import FlaggedError
+from fleetprof_cli.progress import warn
+from fleetprof_client.outcomes import FlaggedError
+from fleetprof_client.reporting.delivery import Delivery
 from tests.support.profiles import MAIN, blocked, interval, stack
 from tests.support.replies import content_of, gathered, in_pod, one_pod, reply_of
 
@@ -33,7 +34,9 @@ def here(tmp_path, monkeypatch):
 def delivery(output, layout=None, **flags):
     switches = dict.fromkeys(("as_json", "allow_lossy", "skip_lossy", "allow_partial"), False)
     return Delivery(
-        layout, **({"output": output, "base_files": (), "limit": None} | switches | flags)
+        layout,
+        warn=warn,
+        **({"output": output, "base_files": (), "limit": None} | switches | flags),
     )
 
 

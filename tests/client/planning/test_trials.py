@@ -71,7 +71,7 @@ def test_the_workload_has_the_stacks_that_it_was_asked_for_and_ends_with_the_tri
         try:
             wait_for(lambda: ledger_of(recording.report.policies[0].measurement).recorded > 200)
         finally:
-            profile = recording.stop()["p"].profile
+            [profile] = recording.stop()["p"].profiles.values()
     stacks = Counter()
     for interval in profile.intervals:
         for stack, count in interval.counts.items():

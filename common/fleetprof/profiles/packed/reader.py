@@ -61,12 +61,14 @@ class PackedFile:
             """Its stacks have no frames: there is one for each owner, with its total."""
             self.owners: list[Owner] = []
             self.totals: list[int] = []
-            shared = [Labels.parse(each).as_dict() for each in index["labels"]]
-            labels_of = functools.cache(
-                lambda process, pid, which: Labels.of(
-                    **shared[which] | {PROCESS: str(process), PID: int(pid)}
-                )
-            )
+            shared = [
+                Labels.parse(each).without(PROCESS, PID).as_dict() for each in index["labels"]
+            ]
+
+            @functools.cache
+            def labels_of(process: str, pid: int, which: int) -> Labels:
+                return Labels.of(process=str(process), pid=int(pid), **shared[which])
+
             intervals = dict(enumerate(self.outline.intervals))
             for number, process, pid, which, total in index["owners"]:
                 labels = labels_of(process, pid, which)

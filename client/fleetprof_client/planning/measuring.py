@@ -1,33 +1,34 @@
-"""`fleetprof plan --measure`: the trials, through the agent's own code on this host."""
+"""`fleetprof plan --measure`: the trials, on this host."""
 
 import contextlib
-import logging
 import os
 import platform
-import time
+from collections.abc import Callable, Mapping
 
 from fleetprof.api import agent_pb2
-from fleetprof.api.policy import parse_spec
+from fleetprof.api.policy import PolicySpec, parse_spec
 from fleetprof.api.protocol import State
 from fleetprof.errors import FleetprofError
 from fleetprof.verdict.figures import ledger_of
 from fleetprof.verdict.fitting import fixed_ns
-from fleetprof_agent.control.recording import Recording
-from fleetprof_agent.engine.options import Options
 from fleetprof_client.planning.costs import THIS_HOST, Costs
 from fleetprof_client.planning.trials import TRIALS, Observed, Trial, sampling_costs, staged
 
 _RUN_S = 3.0
 
+Sample = Callable[
+    [Mapping[str, PolicySpec], float, Callable[[], None]], Mapping[str, agent_pb2.PolicyReport]
+]
+"""Runs policies for so many seconds, makes the call, stops them, and gives their reports."""
 
-def measured(costs: Costs) -> Costs:
+
+def measured(costs: Costs, sample: Sample) -> Costs:
     """The costs that take minutes to measure stay as they are."""
-    logging.getLogger("fleetprof_agent").addHandler(logging.NullHandler())
     source = f"measured just now, on {platform.node()} (Linux {platform.release()})"
-    return costs.with_values(sampling_costs(_run_together()), THIS_HOST, source)
+    return costs.with_values(sampling_costs(_run_together(sample)), THIS_HOST, source)
 
 
-def _run_together() -> dict[Trial, Observed]:
+def _run_together(sample: Sample) -> dict[Trial, Observed]:
     """The agent charges each policy what it would cost alone, so one recording does for all."""
     trials = {f"trial-{number}": trial for number, trial in enumerate(TRIALS)}
     one_cpu = {max(os.sched_getaffinity(0))}
@@ -36,15 +37,8 @@ def _run_together() -> dict[Trial, Observed]:
         for name, trial in trials.items():
             specs[name] = parse_spec(cleanup.enter_context(staged(trial, spinners=1)))
             os.sched_setaffinity(specs[name].target.pids[0], one_cpu)
-        recording = Recording(specs, "", Options(speaks_for_node=False))
-        try:
-            recording.start()
-            if all(policy.state == State.PROFILING for policy in recording.report.policies):
-                time.sleep(_RUN_S)
-        finally:
-            cleanup.close()
-            results = recording.stop()
-    return {trial: _observed(trial, results[name].report) for name, trial in trials.items()}
+        reports = sample(specs, _RUN_S, cleanup.close)
+    return {trial: _observed(trial, reports[name]) for name, trial in trials.items()}
 
 
 def _observed(trial: Trial, report: agent_pb2.PolicyReport) -> Observed:

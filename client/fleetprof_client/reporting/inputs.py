@@ -1,50 +1,29 @@
-"""The profiles that `fleetprof report` is given: found, read, resolved, and refused if lossy."""
+"""Finds and reads the profiles that a report is given: files, folders at any depth, or stdin."""
 
 import contextlib
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import click
-
 from fleetprof.api.protocol import GapReason
-from fleetprof.base.escaping import printable
 from fleetprof.errors import BadInputError
 from fleetprof.profiles import merge
-from fleetprof.profiles.coverage import Coverage, Missing, describe_missing
+from fleetprof.profiles.coverage import Coverage, Missing
 from fleetprof.profiles.header import NewerVersionError
 from fleetprof.profiles.labels import EXPORT
 from fleetprof.profiles.model import Profile
 from fleetprof.profiles.packed import SUFFIX as PACKED
 from fleetprof.profiles.packed.reader import MAX_STACKS_BYTES
 from fleetprof.profiles.pprof import SUFFIX, read_profile
-from fleetprof_cli.exits import FlaggedError
-from fleetprof_cli.window_folders import LOST_BY_AGENT, each_sample_once
 from fleetprof_client.formats.foreign import decode_any
-from fleetprof_client.reporters import wording
-from fleetprof_client.reporters.totals import Totals
+from fleetprof_client.progress import Warn
+from fleetprof_client.reporting.store_folders import each_sample_once
 
 
-def warn(notice: str) -> None:
-    click.echo(f"fleetprof: {printable(notice)}", err=True)
-
-
-def resolved(
-    profiles: Iterable[Profile], places: Sequence[str], servers: Sequence[str]
-) -> Iterator[Profile]:
-    # The ELF and DWARF readers are slow to import, and most reports need neither.
-    from fleetprof_client.symbolize.files import DebugFileFinder
-    from fleetprof_client.symbolize.resolver import Resolver
-
-    with Resolver(DebugFileFinder(places, servers), warn) as resolver:
-        yield from map(resolver.resolve, profiles)
-        resolver.warn_of_unused()
-
-
-def read_all(files: Iterable[str], output: str, timestamps: bool) -> Iterator[Profile]:
+def read_all(files: Iterable[str], output: str, timestamps: bool, warn: Warn) -> Iterator[Profile]:
     """One at a time, so that memory follows the distinct stacks and not the number of files."""
     seen = set()
     output_path = None if output == "-" else os.path.realpath(output)
@@ -61,12 +40,14 @@ def read_all(files: Iterable[str], output: str, timestamps: bool) -> Iterator[Pr
         if name == "-":
             yield decode_any(sys.stdin.buffer, "stdin", timestamps)
         elif os.path.isdir(name):
-            yield from _read_folder(name, read_once)
+            yield from _read_folder(name, read_once, warn)
         else:
             yield from read_once(name)
 
 
-def _read_folder(folder: str, read: Callable[[str, int], Iterator[Profile]]) -> Iterator[Profile]:
+def _read_folder(
+    folder: str, read: Callable[[str, int], Iterator[Profile]], warn: Warn
+) -> Iterator[Profile]:
     """What it lacks comes last, as a profile with no intervals."""
     sizes, missing, newer = _profiles_under(folder), list[Missing](), list[NewerVersionError]()
     all_bytes, outline = max(sum(sizes.values()), 1), None
@@ -131,33 +112,3 @@ def _profiles_under(folder: str) -> dict[str, int]:
     if not sizes:
         raise BadInputError(f"There is no profile (*{SUFFIX} or *{PACKED}) under {folder}.")
     return sizes
-
-
-def refuse_if_lossy(totals: Totals) -> None:
-    ledger = totals.kept.ledger
-    whole = ledger + totals.left_out.ledger
-    type = totals.type
-    if whole.dropped and not (whole.recorded or totals.counted):
-        raise FlaggedError(wording.why_empty(totals))
-    if ledger.dropped:
-        raise FlaggedError(
-            f"refusing a lossy profile of {wording.title(totals)}: "
-            f"{wording.describe_drops(ledger, type)}. "
-            f"To lose none, {wording.remedy_for_drops(ledger, type)}. "
-            "To read it anyway, pass --allow-lossy, or --skip-lossy for its sound intervals alone."
-        )
-    if totals.left_out.intervals and not totals.counted:
-        raise FlaggedError(
-            f"--skip-lossy leaves no {type.events}: in the lossy intervals, "
-            f"{wording.describe_drops(totals.left_out.ledger, type)}. "
-            "Pass --allow-lossy to read them."
-        )
-
-
-def refuse_if_partial(totals: Totals) -> None:
-    """A folder is asked for what it holds, so time that its agent lost is only marked."""
-    if missing := [each for each in totals.coverage.missing if each.reason != LOST_BY_AGENT]:
-        raise FlaggedError(
-            f"refusing a partial profile of {wording.title(totals)}: {describe_missing(missing)}. "
-            "To read what there is, pass --allow-partial."
-        )

@@ -1,18 +1,20 @@
-"""How a command that has profiles shows them: the flags, the formats and the file."""
+"""How profiles are to be shown, and the refusal to show those that have lost something.
 
-import contextlib
+A full map loses the rare stacks and keeps the common ones, so a lossy profile is biased as well as
+smaller. A partial one may lack the very node that matters. Either is shown only if the reader
+allows it, and every format then carries a mark.
+"""
+
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
-import click
-
-from fleetprof.base.private_files import write_privately
 from fleetprof.errors import BadInputError
+from fleetprof.profiles.coverage import describe_missing
 from fleetprof.profiles.model import Profile
-from fleetprof_cli.report_input import refuse_if_lossy, refuse_if_partial, warn
+from fleetprof_client.outcomes import FlaggedError
+from fleetprof_client.progress import Warn
 from fleetprof_client.reporters import wording
 from fleetprof_client.reporters.diff import diff_folded_lines, diff_json, diff_lines
 from fleetprof_client.reporters.flamegraph import flamegraph_html
@@ -21,47 +23,11 @@ from fleetprof_client.reporters.speedscope import Timelines, speedscope_json
 from fleetprof_client.reporters.svg import flamegraph_svg
 from fleetprof_client.reporters.top import top_json, top_lines
 from fleetprof_client.reporters.totals import Totals
-
-Command = TypeVar("Command", bound=Callable[..., Any])
+from fleetprof_client.reporting.output import write_out
+from fleetprof_client.reporting.store_folders import LOST_BY_AGENT
 
 DEFAULT_LIMIT = 20
 LAYOUTS = ("top", "folded", "flamegraph", "svg", "speedscope")
-
-
-def view_options(command: Command) -> Command:
-    """The fields of a View, but for its layout."""
-    options = (
-        click.option(
-            "--diff",
-            "base_files",
-            metavar="BASE",
-            multiple=True,
-            help="Show how each function's share has changed from this profile, or folder of them.",
-        ),
-        click.option(
-            "-o", "--output", metavar="FILE", default="-", help="Write here, not to stdout."
-        ),
-        click.option(
-            "--limit",
-            type=click.IntRange(min=0),
-            help=f"Rows of the table; 0 for all.  [default: {DEFAULT_LIMIT}]",
-        ),
-        click.option("--json", "as_json", is_flag=True, help="Print the table as JSON."),
-        click.option(
-            "--allow-lossy",
-            is_flag=True,
-            help="Report a profile with drops, or a partial one, marked as such.",
-        ),
-        click.option("--skip-lossy", is_flag=True, help="Leave out the intervals that have drops."),
-        click.option(
-            "--allow-partial",
-            is_flag=True,
-            help="Report a profile that lacks some node's samples, marked as partial.",
-        ),
-    )
-    for option in reversed(options):
-        command = option(command)
-    return command
 
 
 @dataclass(frozen=True)
@@ -74,6 +40,7 @@ class View:
     allow_lossy: bool
     skip_lossy: bool
     allow_partial: bool
+    warn: Warn
 
     def __post_init__(self) -> None:
         if self.allow_lossy and self.skip_lossy:
@@ -97,11 +64,11 @@ class View:
             if timelines:
                 timelines.add(profile)
         if not self.allow_lossy:
-            refuse_if_lossy(totals)
+            _refuse_if_lossy(totals)
             if not self.allow_partial:
-                refuse_if_partial(totals)
+                _refuse_if_partial(totals)
         for notice in wording.notices(totals):
-            warn(role + notice)
+            self.warn(role + notice)
         return totals
 
     def show(self, totals: Totals, base: Totals | None, timelines: Timelines) -> None:
@@ -144,33 +111,31 @@ def _check_comparable(totals: Totals, base: Totals) -> None:
         raise BadInputError("--diff needs samples in both profiles.")
 
 
-def write_out(content: bytes, output: str) -> None:
-    """A file is replaced whole, and is its owner's alone: it shows as much as the profile does."""
-    if output == "-":
-        sys.stdout.buffer.write(content)
-        sys.stdout.buffer.flush()
-        return
-    try:
-        if _is_replaceable(output):
-            write_privately(os.path.realpath(output), content)
-            return
-        with open(os.open(output, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            if os.path.isfile(output):
-                with contextlib.suppress(PermissionError):
-                    os.fchmod(file.fileno(), 0o600)
-            file.write(content)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise BadInputError(f"Cannot write {output}: {error.strerror}.") from None
+def _refuse_if_lossy(totals: Totals) -> None:
+    ledger = totals.kept.ledger
+    whole = ledger + totals.left_out.ledger
+    type = totals.type
+    if whole.dropped and not (whole.recorded or totals.counted):
+        raise FlaggedError(wording.why_empty(totals))
+    if ledger.dropped:
+        raise FlaggedError(
+            f"refusing a lossy profile of {wording.title(totals)}: "
+            f"{wording.describe_drops(ledger, type)}. "
+            f"To lose none, {wording.remedy_for_drops(ledger, type)}. "
+            "To read it anyway, pass --allow-lossy, or --skip-lossy for its sound intervals alone."
+        )
+    if totals.left_out.intervals and not totals.counted:
+        raise FlaggedError(
+            f"--skip-lossy leaves no {type.events}: in the lossy intervals, "
+            f"{wording.describe_drops(totals.left_out.ledger, type)}. "
+            "Pass --allow-lossy to read them."
+        )
 
 
-def _is_replaceable(output: str) -> bool:
-    """Not so a pipe, a device, an open descriptor, or a file in a folder that is another's."""
-    path = os.path.realpath(output)
-    return (
-        not os.path.abspath(output).startswith(("/dev/std", "/dev/fd/", "/proc/"))
-        and (os.path.isfile(path) or not os.path.exists(path))
-        and not os.path.ismount(path)
-        and os.access(os.path.dirname(path), os.W_OK)
-    )
+def _refuse_if_partial(totals: Totals) -> None:
+    """A folder is asked for what it holds, so time that its agent lost is only marked."""
+    if missing := [each for each in totals.coverage.missing if each.reason != LOST_BY_AGENT]:
+        raise FlaggedError(
+            f"refusing a partial profile of {wording.title(totals)}: {describe_missing(missing)}. "
+            "To read what there is, pass --allow-partial."
+        )

@@ -13,12 +13,13 @@ from fleetprof.errors import BadInputError
 from fleetprof.profiles.coverage import Missing
 from fleetprof.profiles.kinds import DEFAULT_KIND, ProfileKind
 from fleetprof.profiles.stored import Loss, Stored, held_still, leftovers, parse_name
+from fleetprof_client.progress import Warn
 
 LOST_BY_AGENT = "LostByAgent"
 
 
 def each_sample_once(
-    paths: list[str], warn: Callable[[str], None], lacks: Callable[[Missing], None]
+    paths: list[str], warn: Warn, lacks: Callable[[Missing], None]
 ) -> Iterator[str]:
     """Takes the profiles found under a folder. Each must be read before the next is asked for."""
     of_agents = defaultdict[str, set[ProfileKind]](set)

@@ -5,33 +5,19 @@ import shlex
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-import click
+from typing import Any
 
 from fleetprof.base.private_files import write_privately
 from fleetprof.base.short_names import short_name
-from fleetprof.errors import BadInputError, FleetprofError
+from fleetprof.errors import FleetprofError
 from fleetprof.profiles.model import Profile
 from fleetprof.profiles.pprof import SUFFIX, encode
-from fleetprof_cli.report_input import read_all
-from fleetprof_cli.report_output import LAYOUTS, View, layout_for, view_options, write_out
 from fleetprof_client.reporters.speedscope import Timelines
+from fleetprof_client.reporting.inputs import read_all
+from fleetprof_client.reporting.output import check_writable, write_out
+from fleetprof_client.reporting.view import View, layout_for
 
-Command = TypeVar("Command", bound=Callable[..., Any])
-
-_BY_ENDING = {".folded": "folded", ".speedscope.json": "speedscope", ".json": "top", ".txt": "top"}
-
-
-def delivery_options(command: Command) -> Command:
-    layout = click.option(
-        "--format",
-        "layout",
-        type=click.Choice(("pprof", *LAYOUTS)),
-        help="The profile itself, or a report of it.  [default: top on stdout. For -o, by its "
-        f"ending: .html, .svg, {', '.join(_BY_ENDING)}; with any other, pprof]",
-    )
-    return layout(view_options(command))
+BY_ENDING = {".folded": "folded", ".speedscope.json": "speedscope", ".json": "top", ".txt": "top"}
 
 
 class Delivery:
@@ -39,13 +25,13 @@ class Delivery:
 
     def __init__(self, layout: str | None, **viewing: Any) -> None:
         output = viewing["output"]
-        named = (each for ending, each in _BY_ENDING.items() if output.lower().endswith(ending))
+        named = (each for ending, each in BY_ENDING.items() if output.lower().endswith(ending))
         otherwise = next(named, "top" if output == "-" else "pprof")
         layout = layout_for(layout or ("top" if viewing["as_json"] else None), output, otherwise)
         viewing["as_json"] |= layout == "top" and output.lower().endswith(".json")
         self._view = view = View(layout, **viewing)
-        _check_writable(output)
-        base = read_all(view.base_files, output, timestamps=False)
+        check_writable(output)
+        base = read_all(view.base_files, output, timestamps=False, warn=view.warn)
         self._base = view.add_up(base, role="in the base, ") if view.base_files else None
 
     @property
@@ -63,7 +49,7 @@ class Delivery:
             else:
                 view.show(view.add_up([profile], timelines), self._base, timelines)
         except FleetprofError as error:
-            # The window moves on, and an incident does not come again.
+            # Nodes keep it only so long, and an incident does not come again.
             if kept is None and profile.intervals:
                 kept = _keep(profile, view.output)
             if kept not in (None, "-"):
@@ -74,19 +60,6 @@ class Delivery:
             raise
         if view.output != "-":
             say(f"Wrote {view.output}.")
-
-
-def _check_writable(output: str) -> None:
-    if output == "-":
-        return
-    path = os.path.realpath(output)
-    folder = os.path.dirname(path)
-    if os.path.isdir(path) or output.endswith(os.sep):
-        raise BadInputError(f"Cannot write {output}: it is a folder. Name a file in it.")
-    if not os.path.isdir(folder):
-        raise BadInputError(f"Cannot write {output}: its folder does not exist.")
-    if not (os.access(output, os.W_OK) or os.access(folder, os.W_OK)):
-        raise BadInputError(f"Cannot write {output}: permission denied.")
 
 
 def _keep(profile: Profile, output: str) -> str | None:

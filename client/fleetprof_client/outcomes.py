@@ -1,4 +1,4 @@
-"""Exit codes, which scripts depend on."""
+"""How a command can end. Scripts depend on these as exit codes."""
 
 from enum import IntEnum
 

@@ -1,0 +1,1 @@
+"""What commands run on their own host through the agent's code, with no operator."""
