@@ -10,6 +10,8 @@ from benchmarks.bench import Row, build_workload
 from benchmarks.sampler import bare_sampler, plan_for
 from benchmarks.solo import Ground, SoloAgent
 from fleetprof.api.policy import DEFAULT_STACK_DEPTH
+from fleetprof.profiles.kinds import ProfileKind
+from fleetprof_agent.collectors.oncpu.settings import OnCpuSettings
 from fleetprof_agent.collectors.plan import Plan
 
 _DEPTHS = (64, DEFAULT_STACK_DEPTH)
@@ -41,10 +43,10 @@ def _bpf_time(ground: Ground, unwind: str) -> Row:
     with bare_sampler() as sampler:
 
         def sample_us(depth: int) -> float:
-            plan = plan_for(ground, _HZ, depth, unwind=unwind)
+            plan = plan_for(ground, ProfileKind.ON_CPU, OnCpuSettings(_HZ), depth, unwind=unwind)
             sampler.swap(plan)
             time.sleep(_SHORT_TURN_S)
-            reading = sampler.swap(plan).policies["bench"]
+            reading = sampler.swap(plan).policies["bench"][ProfileKind.ON_CPU]
             return reading.sample_ns / max(sum(reading.counts.values()), 1) / 1e3
 
         _in_turns(_SHORT_TURNS // 4, sample_us)  # For the unwind tables.
@@ -70,12 +72,14 @@ def _memory(ground: Ground) -> Iterator[Row]:
     maps_kb, ring_bytes = [], []
     for depth in _DEPTHS:
         with bare_sampler() as sampler:
-            sampler.swap(plan_for(ground, _HZ, depth))
+            sampler.swap(plan_for(ground, ProfileKind.ON_CPU, OnCpuSettings(_HZ), depth))
             time.sleep(2)
             maps_kb.append(sampler.map_bytes / 1024)
-            (ring,) = sampler._rings
+            (ring,) = sampler._buffers.rings
             sent_bytes = ring.positions()[1]
-            ring_bytes.append(sent_bytes / len(sampler.swap(Plan()).policies["bench"].counts))
+            ring_bytes.append(
+                sent_bytes / len(sampler.swap(Plan()).policies["bench"][ProfileKind.ON_CPU].counts)
+            )
     yield _ratio("map memory", maps_kb, "KB")
     yield _ratio("the ring's room for a new stack", ring_bytes, "bytes")
 

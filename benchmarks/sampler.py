@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from benchmarks.bench import require_cgroup_mount
 from benchmarks.solo import Ground
-from fleetprof_agent.collectors.plan import BlockSettings, Plan, Slot
+from fleetprof.profiles.kinds import ProfileKind
+from fleetprof_agent.collectors.plan import Plan, Settings, Slot
 from fleetprof_agent.collectors.sampler import Sampler
 from fleetprof_agent.process.binaries import BinaryCache
 from fleetprof_agent.runtimes.registry import Runtimes
@@ -29,13 +30,15 @@ def bare_sampler() -> Iterator[Sampler]:
 
 def plan_for(
     ground: Ground,
-    hz: int,
+    kind: ProfileKind,
+    settings: Settings,
     depth: int,
-    blocks: BlockSettings | None = None,
     unwind: str = "FramePointer",
 ) -> Plan:
     """One policy, `bench`, for the cgroup `target`."""
     folder = f"{require_cgroup_mount()}{ground.root}"
     targets = Resolved(cgroups=frozenset({os.stat(f"{folder}/target").st_ino}))
-    slots = {"bench": Slot(hz, depth, True, _STACKS, 0, False, False, targets, unwind, blocks)}
+    slots = {
+        "bench": Slot({kind: settings}, depth, True, _STACKS, 0, False, False, targets, unwind)
+    }
     return Plan(slots, host.read_limits().cpus, os.stat(folder).st_ino, _STACKS, 2 << 20)

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from benchmarks.bench import build_workload
 from benchmarks.sampler import bare_sampler, plan_for
 from benchmarks.solo import Ground
-from fleetprof_agent.collectors.plan import BlockSettings, Plan
+from fleetprof.profiles.kinds import ProfileKind
+from fleetprof_agent.collectors.offcpu.settings import OffCpuSettings
+from fleetprof_agent.collectors.plan import Plan
 
 TOLERANCE = 0.20
 
@@ -23,8 +25,8 @@ def filtered_switch(turns: int) -> SwitchCost:
     """The hook is on and off in turns of a tenth of a second, since the machine's pace drifts."""
     felt_ns, charged_ns = [], []
     with Ground() as ground, bare_sampler() as sampler:
-        sampler.load_hook()
-        plan = plan_for(ground, 0, 64, BlockSettings(10**6, 1, ""))
+        sampler.load(ProfileKind.OFF_CPU)
+        plan = plan_for(ground, ProfileKind.OFF_CPU, OffCpuSettings(10**6), 64)
         program = build_workload(Path("benchmarks/round_trips.c"), ground.folder)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
         with ground.running([program], "bystander", max(os.sched_getaffinity(0)), **pipes) as game:
@@ -36,10 +38,9 @@ def filtered_switch(turns: int) -> SwitchCost:
                 game.stdin.write(b"x")
                 felt_ns.append((int(game.stdout.readline()) - off_ns) / 2)
                 game.stdin.write(b"xxxx")  # It plays on during the read, as a workload does.
-                reading = sampler.swap(Plan()).policies["bench"].off_cpu
+                reading = sampler.swap(Plan()).policies["bench"][ProfileKind.OFF_CPU]
                 for _ in range(4):
                     game.stdout.readline()
-                assert reading
                 switches = sum(ledger.ticks for ledger in reading.ledgers.values())
                 charged_ns.append(reading.filter_ns / switches)
     return SwitchCost(statistics.median(felt_ns), statistics.median(charged_ns))

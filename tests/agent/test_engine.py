@@ -7,7 +7,8 @@ import os
 import pytest
 
 from fleetprof.verdict.figures import cpu_tax
-from fleetprof_agent.collectors import sampler, stacks
+from fleetprof_agent.bpfload import programs
+from fleetprof_agent.collectors import stacks
 from fleetprof_agent.collectors.oncpu import timers
 from fleetprof_agent.collectors.stacks import RawStack
 from tests.support import not_emulated
@@ -24,15 +25,15 @@ def wait_for_one_timer_on_each_cpu(engine):
 
 @not_emulated.TICK_RATE
 def test_edits_lose_no_sample_and_compile_nothing(engine, workloads, monkeypatch):
-    engine.apply(edited=spec(all=True), witness=spec(all=True))
-    monkeypatch.setattr(sampler, "Programs", None)
+    engine.apply(edited=spec(all=True), unedited=spec(all=True))
+    monkeypatch.setattr(programs, "compiled", None)
     target = workloads.start("app", "split")
     for depth in range(2, 42):
         engine.apply(edited=spec(all=True, depth=depth, collection={"maxStacks": 1000 + depth}))
     target.kill()
     engine.stop()
 
-    assert engine.profiles["edited"].ledger == engine.profiles["witness"].ledger
+    assert engine.profiles["edited"].ledger == engine.profiles["unedited"].ledger
     assert engine.profiles["edited"].ledger.recorded > 100
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks.sampler import bare_sampler
 from fleetprof_agent.collectors.plan import Plan
-from tests.support.sampling import BLOCKS, plan_of, slot_for
+from tests.support.sampling import BLOCKS, OFF_CPU, plan_of, slot_for
 
 pytestmark = pytest.mark.bpf
 
@@ -26,7 +26,7 @@ def span_of(function):
 def test_the_off_cpu_programs_load_and_see_a_process_sleep():
     with contextlib.ExitStack() as stack:
         sampler = stack.enter_context(bare_sampler())
-        sampler.load_hook()
+        sampler.load(OFF_CPU)
         sampler.runtimes.by_name["cpython"].probe.load()
         sleeper = stack.enter_context(
             subprocess.Popen(["sh", "-c", "read go; exec sleep 0.5"], stdin=subprocess.PIPE)
@@ -35,7 +35,7 @@ def test_the_off_cpu_programs_load_and_see_a_process_sleep():
         started_ns = time.monotonic_ns()
         sleeper.communicate(b"\n")
         elapsed_ns = time.monotonic_ns() - started_ns
-        reading = sampler.swap(Plan()).policies["off"].off_cpu
+        reading = sampler.swap(Plan()).policies["off"][OFF_CPU]
         sampler.runtimes.by_name["cpython"].probe.close()  # It waits for the loading.
 
     assert (

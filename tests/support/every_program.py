@@ -3,6 +3,7 @@
 import os
 import subprocess
 
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.model import FrameKind
 from fleetprof_agent.control.capabilities import drop_unneeded
 from tests.support.emulation import accommodate
@@ -36,7 +37,8 @@ def _sample(pid):
             for policy, whole in (("tables", True), ("pointers", False)):
                 wanted = (profiles[policy], function, whole)
                 engine.wait(lambda wanted=wanted: seen(*wanted), f"{function} in {policy}")
-        assert engine.snapshot.report.host.tick_cost_ns and engine.sampler.hook.call_cost.of_each(0)
+        hook = engine.sampler.collectors[ProfileKind.OFF_CPU].hook
+        assert engine.snapshot.report.host.tick_cost_ns and hook.call_cost.of_each(0)
 
 
 if __name__ == "__main__":

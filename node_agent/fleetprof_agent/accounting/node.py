@@ -1,5 +1,6 @@
 """The node's accounts: the time between swaps, and all that profiling cost the node in it.
 
+Each hook counts once, and so does every nanosecond of the agent, its start and fetches included.
 Work done once is spread over a whole minute, also where sampling has lasted for less.
 """
 
@@ -55,14 +56,7 @@ class NodeAccounts:
             # Time without a policy would water down the cost of the first one.
             self._accounts.clear()
         self._was_sampling = bool(plan.slots)
-        account = Account(
-            duration_ns,
-            duration_ns * period.cpus,
-            interrupts=reading.ticks,
-            filter_ns=reading.filter_ns,
-            sample_ns=reading.sample_ns,
-            agent=spent,
-        )
+        account = Account(duration_ns, duration_ns * period.cpus, reading.node, agent=spent)
         minute, whole = (_slide(each, account) for each in (self._accounts, self._agent_accounts))
         capacity_ns = max(whole.capacity_ns, _WINDOW_NS * period.cpus)
         self.overhead_tax = whole.agent.fixed_ns / capacity_ns

@@ -1,5 +1,7 @@
 """One policy's accounts on this node: the interval that is open, and the window of closed ones.
 
+A policy is charged what it would cost alone, so no other policy can put it over its budget.
+
 A closed interval is settled once its profile has been written, since the writing is part of what it
 cost, and only the names show which stacks are complete. A slow writer is not waited for long:
 what it does later is added to the interval then, and never flags a later one.
@@ -18,7 +20,6 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import NamedTuple
 
-from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.verdict.figures import cpu_tax
 from fleetprof_agent.accounting.account import (
@@ -31,6 +32,7 @@ from fleetprof_agent.accounting.account import (
 from fleetprof_agent.accounting.debt import Debt
 from fleetprof_agent.accounting.open_interval import OpenInterval
 from fleetprof_agent.accounting.receipt import Receipt, Written
+from fleetprof_agent.collectors.usage import Usage
 from fleetprof_agent.system.meter import AgentTime, Meter
 
 _SETTLE_WITHIN_S = 0.8
@@ -99,7 +101,7 @@ class PolicyAccounts:
 
     def enter_receipt(self, receipt: Receipt) -> None:
         """For a part of the open interval."""
-        self.open.account.add_to_kind(receipt.overflow, receipt.kind is ProfileKind.OFF_CPU)
+        self.open.account.add_usage(receipt.kind, Usage(receipt.overflow))
         if receipt.written:
             self._writing.append(_Writing(self.open.account, receipt, receipt.written))
 
@@ -174,13 +176,11 @@ class PolicyAccounts:
     def _count_unwritten(self, writing: _Writing, is_late: bool) -> None:
         """Counters can't fall, so in the lifetime those that were settled as recorded stay so."""
         lost = {cpu: each.recorded for cpu, each in writing.receipt.ledgers.items()}
-        is_blocks = writing.receipt.kind is ProfileKind.OFF_CPU
-        writing.account.add_to_kind(
-            {cpu: Ledger(recorded=-n, unwritten=n) for cpu, n in lost.items()}, is_blocks
-        )
+        moved = {cpu: Ledger(recorded=-n, unwritten=n) for cpu, n in lost.items()}
+        writing.account.add_usage(writing.receipt.kind, Usage(moved))
         if is_late:
             again = {cpu: Ledger(n, unwritten=n) for cpu, n in lost.items()}
-            self.lifetime.add_to_kind(again, is_blocks)
+            self.lifetime.add_usage(writing.receipt.kind, Usage(again))
 
     def _without_warm_up(self, spent: AgentTime, stacks: int) -> AgentTime:
         """What the first stacks take beyond any later ones, such as meeting their processes, is
@@ -192,8 +192,8 @@ class PolicyAccounts:
 
     def _add_to_totals(self, account: Account, whole: bool) -> None:
         self.lifetime.add(account)
-        if account.rates not in ((0, 0), self._at_newer_rate.rates):
+        if account.settings and account.rates_hz != self._at_newer_rate.rates_hz:
             self._at_newer_rate = Account()
         self._at_newer_rate.add(account)
-        if whole or not any(self.at_last_rate.rates):
+        if whole or not self.at_last_rate.settings:
             self.at_last_rate = self._at_newer_rate

@@ -21,9 +21,9 @@ class Receipt(NamedTuple):
     weight: int
     ledgers: Mapping[int, Ledger]
     """By CPU, as the profile has them."""
-    overflow: Mapping[int, Ledger]
+    overflow: dict[int, Ledger]
     """Entries that turn the samples into drops, where the writer had no room for them."""
     is_judged: bool
-    """Whether its quality is the policy's: that of the on-CPU samples, where there are any."""
+    """Whether its quality is the policy's: that of the first of its kinds."""
     written: Future[Written] | None
     """None if the writer did not even take its ledger."""

@@ -15,10 +15,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fleetprof.api.protocol import Cause
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof_agent.budgets.ladder import LOWEST_HZ, rung_at_most
-from fleetprof_agent.budgets.load import Load
 from fleetprof_agent.budgets.raising import HEADROOM_DOWN, HEADROOM_UP, RaiseDelay
 from fleetprof_agent.budgets.throttle import Cap
+from fleetprof_agent.collectors.usage import Load
+
+Key = tuple[str, ProfileKind]
+"""A policy's UID, and one of its kinds."""
 
 
 class Demand(NamedTuple):
@@ -28,79 +32,81 @@ class Demand(NamedTuple):
     load: Load
     is_tenant: bool = False
     has_timer: bool = True
-    """False for a policy's blocks, which are thinned on their own."""
+    """A kind that has none is thinned for each policy on its own."""
 
 
-def sampling_tax(demands: Mapping[str, Demand], rates_hz: Mapping[str, int]) -> float:
+def sampling_tax(demands: Mapping[Key, Demand], rates_hz: Mapping[Key, int]) -> float:
     """Of the policies in `rates_hz`, with each timer counted once."""
     timers: dict[int, float] = {}
     own = 0.0
-    for uid, rate_hz in rates_hz.items():
-        load = demands[uid].load
+    for key, rate_hz in rates_hz.items():
+        load = demands[key].load
         timers[rate_hz] = max(timers.get(rate_hz, 0), rate_hz * load.timer_per_hz)
         own += rate_hz * load.own_per_hz
     return own + sum(timers.values())
 
 
-def rates_within(demands: Mapping[str, Demand], room: float) -> dict[str, int]:
-    rates_hz = {uid: demand.frequency_hz for uid, demand in demands.items()}
+def rates_within(demands: Mapping[Key, Demand], available: float) -> dict[Key, int]:
+    rates_hz = {key: demand.frequency_hz for key, demand in demands.items()}
     timers = defaultdict(list)
-    for uid, rate_hz in rates_hz.items():
-        timers[rate_hz if demands[uid].has_timer else uid, demands[uid].is_tenant].append(uid)
+    for key, rate_hz in rates_hz.items():
+        timers[rate_hz if demands[key].has_timer else key, demands[key].is_tenant].append(key)
 
-    def claim(uids: list[str]) -> tuple[float, float]:
-        cost = sampling_tax(demands, {uid: rates_hz[uid] for uid in uids})
-        if demands[uids[0]].is_tenant:
+    def claim(keys: list[Key]) -> tuple[float, float]:
+        cost = sampling_tax(demands, {key: rates_hz[key] for key in keys})
+        if demands[keys[0]].is_tenant:
             return -math.inf, -cost
-        return max(demands[uid].priority for uid in uids), -cost
+        return max(demands[key].priority for key in keys), -cost
 
-    while sampling_tax(demands, rates_hz) > room:
-        movable = [uids for uids in timers.values() if rates_hz[uids[0]] > LOWEST_HZ]
+    while sampling_tax(demands, rates_hz) > available:
+        movable = [keys for keys in timers.values() if rates_hz[keys[0]] > LOWEST_HZ]
         if not movable:
             break
-        uids = min(movable, key=claim)
-        rates_hz |= dict.fromkeys(uids, rung_at_most(rates_hz[uids[0]] - 1))
+        keys = min(movable, key=claim)
+        rates_hz |= dict.fromkeys(keys, rung_at_most(rates_hz[keys[0]] - 1))
     return rates_hz
 
 
 @dataclass
 class Ceiling:
     max_tax: float
-    caps: dict[str, Cap] = field(default_factory=dict)
-    _patience: RaiseDelay = field(default_factory=RaiseDelay)
-    _peaks: dict[str, Load] = field(default_factory=dict)
+    caps: dict[Key, Cap] = field(default_factory=dict)
+    _raise_delay: RaiseDelay = field(default_factory=RaiseDelay)
+    _peaks: dict[Key, Load] = field(default_factory=dict)
 
-    def review(self, demands: Mapping[str, Demand], fixed: float, intervals: float) -> None:
+    def review(self, demands: Mapping[Key, Demand], fixed: float, intervals: float) -> None:
         """`fixed` is the node's overhead, and `intervals` the time since the last review."""
-        room = self.max_tax - fixed
-        self.caps = {uid: cap for uid, cap in self.caps.items() if uid in demands}
-        in_force = {uid: self._in_force_hz(uid, demand) for uid, demand in demands.items()}
-        if sampling_tax(demands, in_force) > room:
-            self._patience.stepped_down()
-            self._set(demands, rates_within(demands, HEADROOM_DOWN * room), room)
+        available = self.max_tax - fixed
+        self.caps = {key: cap for key, cap in self.caps.items() if key in demands}
+        in_force = {key: self._in_force_hz(key, demand) for key, demand in demands.items()}
+        if sampling_tax(demands, in_force) > available:
+            self._raise_delay.stepped_down()
+            self._set(demands, rates_within(demands, HEADROOM_DOWN * available), available)
             self._peaks = {}
             return
         self._peaks = {
-            uid: demand.load.peak(self._peaks.get(uid, Load())) for uid, demand in demands.items()
+            key: demand.load.peak(self._peaks.get(key, Load())) for key, demand in demands.items()
         }
-        if self._patience.may_look_up(intervals):
-            at_peak = {uid: each._replace(load=self._peaks[uid]) for uid, each in demands.items()}
+        if self._raise_delay.may_look_up(intervals):
+            at_peak = {key: each._replace(load=self._peaks[key]) for key, each in demands.items()}
             self._peaks = {}
-            higher = rates_within(at_peak, HEADROOM_UP * room) if self.caps else in_force
-            if higher == in_force or any(higher[uid] < in_force[uid] for uid in demands):
+            higher = rates_within(at_peak, HEADROOM_UP * available) if self.caps else in_force
+            if higher == in_force or any(higher[key] < in_force[key] for key in demands):
                 higher = in_force
             else:
-                self._patience.climbed()
-            self._set(demands, higher, room)
+                self._raise_delay.climbed()
+            self._set(demands, higher, available)
 
-    def _in_force_hz(self, uid: str, demand: Demand) -> int:
-        cap = self.caps.get(uid)
+    def _in_force_hz(self, key: Key, demand: Demand) -> int:
+        cap = self.caps.get(key)
         return min(demand.frequency_hz, cap.frequency_hz) if cap else demand.frequency_hz
 
-    def _set(self, demands: Mapping[str, Demand], rates_hz: Mapping[str, int], room: float) -> None:
-        nothing_fits = sampling_tax(demands, rates_hz) > room
+    def _set(
+        self, demands: Mapping[Key, Demand], rates_hz: Mapping[Key, int], available: float
+    ) -> None:
+        nothing_fits = sampling_tax(demands, rates_hz) > available
         self.caps = {
-            uid: Cap(rate_hz, Cause.NODE_CEILING, nothing_fits)
-            for uid, rate_hz in rates_hz.items()
-            if rate_hz < demands[uid].frequency_hz
+            key: Cap(rate_hz, Cause.NODE_CEILING, nothing_fits)
+            for key, rate_hz in rates_hz.items()
+            if rate_hz < demands[key].frequency_hz
         }

@@ -1,4 +1,9 @@
-"""Holds one policy to its own budgets. It runs in the agent, so it holds with the operator away."""
+"""Holds one policy to its own budgets. It runs in the agent, so it holds with the operator away.
+
+An action answers maxCPUTax and maxTargetSlowdown; drops are only flagged. Under Throttle each kind
+of profile has a throttle of its own, and may use an even share of the budget, and whatever the
+others leave at their full rates. A suspension lasts until the spec changes, through restarts.
+"""
 
 import time
 from collections import deque
@@ -7,12 +12,13 @@ from dataclasses import dataclass, replace
 from fleetprof.api import agent_pb2
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import Cause
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.verdict.figures import cpu_tax, target_slowdown
 from fleetprof_agent.accounting.account import Account, measurement, total
-from fleetprof_agent.budgets.load import Load, load_of
 from fleetprof_agent.budgets.raising import CHECK_EVERY_S
-from fleetprof_agent.budgets.thinning import EVERY_BLOCK_HZ, beside, block_load_of
-from fleetprof_agent.budgets.throttle import Cap, Throttle
+from fleetprof_agent.budgets.throttle import Throttle
+from fleetprof_agent.collectors.registry import collectors_for
+from fleetprof_agent.collectors.usage import Load
 
 _SHORTEST_TO_SUSPEND_NS = 2_500_000_000
 """A suspension lasts, so it never rests on one busy second."""
@@ -38,27 +44,19 @@ class BudgetEnforcer:
         self, spec: PolicySpec, generation: int, suspension: Breach | None, last: Breach | None
     ) -> None:
         self._budget, self._generation = spec.budget, generation
-        self._limits = (spec.budget.max_cpu_tax_share, spec.budget.max_target_slowdown_share)
-        self._throttle = Throttle(spec.sampling.frequency_hz, *self._limits)
-        self._thinning = Throttle(EVERY_BLOCK_HZ, *self._limits)
+        limits = (spec.budget.max_cpu_tax_share, spec.budget.max_target_slowdown_share)
+        self.throttles = {
+            kind: Throttle(collector.asked_hz(spec), *limits)
+            for kind, collector in collectors_for(spec).items()
+        }
         still_holds = suspension is not None and suspension.details.generation == generation
         self.suspension = suspension if still_holds else None
         self.last_breach = last
         self._interval_s = spec.collection.interval_s
         self._checked: deque[Account] = deque()
-        self.load: Load | None = None
-        """Of its last check or whole interval."""
-        self.block_load: Load | None = None
-        self.hook_tax = 0.0
-        """What the hook took on all of the node's switches, in that interval."""
-
-    @property
-    def block_cap(self) -> Cap | None:
-        return self._thinning.cap
-
-    @property
-    def cap(self) -> Cap | None:
-        return self._throttle.cap
+        self.loads: dict[ProfileKind, Load] = {}
+        """Of its last check or whole interval, without the agent's overhead."""
+        self._overhead_tax = 0.0
 
     def after_check(
         self,
@@ -72,7 +70,7 @@ class BudgetEnforcer:
 
         `closed` is the intervals that its status shows, and `window` those with the open one.
         """
-        if not any(latest.rates):
+        if not latest.settings:
             return
         self._weigh(latest, window, tick_cost_ns)
         if self._budget.action == "Throttle":
@@ -98,7 +96,7 @@ class BudgetEnforcer:
 
     def _recent(self, latest: Account) -> Account:
         checked = self._checked
-        if checked and checked[-1].rates != latest.rates:
+        if checked and checked[-1].rates_hz != latest.rates_hz:
             checked.clear()
         checked.append(latest)
         while len(checked) > 1 and total(checked).duration_ns > CHECK_EVERY_S * 1e9:
@@ -108,13 +106,11 @@ class BudgetEnforcer:
     def after_interval(
         self, interval: Account, window: Account, ended_s: float, tick_cost_ns: int
     ) -> None:
-        has_dropped = interval.ledger.dropped or interval.blocks.ledger.dropped
-        drop_rate = (window.ledger + window.blocks.ledger).drop_rate
-        if has_dropped and drop_rate > self._budget.max_drop_rate_share:
+        if interval.ledger.dropped and window.ledger.drop_rate > self._budget.max_drop_rate_share:
             self._note(Cause.DROP_RATE, window, ended_s, tick_cost_ns)
         self._checked.clear()
-        if not any(interval.rates):
-            self.load = self.block_load = None
+        if not interval.settings:
+            self.loads = {}
             return
         self._weigh(interval, window, tick_cost_ns)
         share_of_window = interval.capacity_ns / window.capacity_ns
@@ -136,24 +132,46 @@ class BudgetEnforcer:
                 self.suspension = self.last_breach
 
     def _weigh(self, account: Account, window: Account, tick_cost_ns: int) -> None:
-        self.load = load_of(account, window, tick_cost_ns) if account.frequency_hz else None
-        self.hook_tax = account.blocks.filter_ns / account.capacity_ns
-        self.block_load = block_load_of(account, window) if account.blocks.one_in else None
+        # It is taken from the whole window, since it comes in lumps.
+        self._overhead_tax = window.agent.fixed_ns / window.capacity_ns
+        self.loads = {
+            kind: settings.load(
+                account.usage(kind),
+                window.usage(kind),
+                account.work_ns(kind),
+                account.capacity_ns,
+                tick_cost_ns,
+            )
+            for kind, settings in account.settings.items()
+        }
 
     def _adjust(self, was_over: bool, intervals: int = 1) -> None:
-        ticks, blocks = self.load, self.block_load
-        if ticks and blocks:
-            ticks, blocks = (
-                beside(ticks, blocks, EVERY_BLOCK_HZ, self._limits),
-                beside(blocks, ticks, self._throttle.asked_hz, self._limits),
-            )
-        if ticks:
-            self._throttle.after_interval(ticks, was_over, intervals)
-        if blocks:
-            self._thinning.after_interval(blocks, was_over, intervals)
+        for kind in self.loads:
+            self.throttles[kind].after_interval(self._among_others(kind), was_over, intervals)
+
+    def _among_others(self, kind: ProfileKind) -> Load:
+        """The kind's load, with all that its own rate cannot change as fixed."""
+        loads, budget = self.loads, self._budget
+        others = [(self.throttles[k].asked_hz, load) for k, load in loads.items() if k is not kind]
+
+        def taken(limit: float, fixed: float, by_others: float) -> float:
+            return fixed + min(by_others, max(limit - fixed, 0) * len(others) / len(loads))
+
+        return loads[kind]._replace(
+            fixed=taken(
+                budget.max_cpu_tax_share,
+                self._overhead_tax + sum(load.fixed for load in loads.values()),
+                sum(hz * load.tax_per_hz for hz, load in others),
+            ),
+            fixed_slowdown=taken(
+                budget.max_target_slowdown_share,
+                sum(load.fixed_slowdown for load in loads.values()),
+                sum(hz * load.slowdown_per_hz for hz, load in others),
+            ),
+        )
 
     def _over(self, account: Account, tick_cost_ns: int) -> Cause | None:
-        """Preparation is left out: it takes only the room that there is."""
+        """Preparation is left out: it takes only what the budget has left."""
         if account.tax(tick_cost_ns) > self._budget.max_cpu_tax_share:
             return Cause.CPU_TAX
         figures = measurement(account.on_one_cpu(), tick_cost_ns)

@@ -1,11 +1,12 @@
 """Holds the whole node to its ceiling: by capping policies' rates, and by pacing preparation."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from operator import attrgetter
 
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof_agent.accounting.node import WINDOW_S, NodeAccounts
-from fleetprof_agent.budgets.ceiling import Ceiling, Demand
+from fleetprof_agent.budgets.ceiling import Ceiling, Demand, Key
 from fleetprof_agent.budgets.preparation import RESERVED_SHARE, PreparationPace
 from fleetprof_agent.budgets.raising import CHECK_EVERY_S
 from fleetprof_agent.budgets.throttle import Cap
@@ -19,27 +20,30 @@ class NodeBudget:
         self._accounts, self._ceiling = accounts, Ceiling(max_tax)
         self._reviewed_at_s = time.monotonic()
 
-    def cap(self, key: str, own: Cap | None) -> Cap | None:
+    def cap(self, key: Key, own: Cap | None) -> Cap | None:
         """The lower of a policy's own cap and the node's."""
         caps = filter(None, (own, self._ceiling.caps.get(key)))
         return min(caps, key=attrgetter("frequency_hz"), default=None)
 
-    def lift_caps(self, keys: Collection[str]) -> None:
-        for key in keys:
-            self._ceiling.caps.pop(key, None)
+    def lift_caps(self, uid: str) -> None:
+        for kind in ProfileKind:
+            self._ceiling.caps.pop((uid, kind), None)
 
     def review_caps(
-        self,
-        demands: Mapping[str, Demand],
-        hook_tax: float,
-        longest_interval_s: float,
-        loaded_at_s: float,
+        self, demands: Mapping[Key, Demand], longest_interval_s: float, loaded_at_s: float
     ) -> None:
+        """Overhead and one-time work take at most half of the ceiling from the policies, so that
+        a burst of edits or fetches never throttles a cheap one."""
         now_s = time.monotonic()
         intervals = min((now_s - self._reviewed_at_s) / min(longest_interval_s, CHECK_EVERY_S), 1)
         beside = self._accounts.overhead_tax + self._one_time_tax(loaded_at_s)
         beside = min(beside, (1 - RESERVED_SHARE) * self.max_tax)
-        self._ceiling.review(demands, beside + hook_tax, intervals)
+        # What a hook costs at any rate, the node pays once for all of its policies.
+        hooks_tax = sum(
+            max((each.load.fixed for key, each in demands.items() if key[1] is kind), default=0)
+            for kind in ProfileKind
+        )
+        self._ceiling.review(demands, beside + hooks_tax, intervals)
         self._reviewed_at_s = now_s
 
     def review_pace(self, tick_cost_ns: int, loaded_at_s: float) -> None:

@@ -33,8 +33,8 @@ class PreparationPace(Pace):
     def follow(self, steady_tax: float, one_time_tax: float, cpus: int, now_s: float) -> None:
         """The two taxes are all that the node paid in the last minute."""
         other_tax = steady_tax + max(one_time_tax - self.own_tax(cpus, now_s), 0)
-        room = max(_USABLE_SHARE * self._max_tax - other_tax, RESERVED_SHARE * self._max_tax)
-        self.share, self.burst_s = room * cpus, room * cpus * WINDOW_S
+        allowed = max(_USABLE_SHARE * self._max_tax - other_tax, RESERVED_SHARE * self._max_tax)
+        self.share, self.burst_s = allowed * cpus, allowed * cpus * WINDOW_S
 
     def own_tax(self, cpus: int, now_s: float) -> float:
         with self._lock:
@@ -54,15 +54,15 @@ class PreparationPace(Pace):
     def next_start(self, policies: Collection[str] = (), reserve_s: float = 0.0) -> float:
         if self._fixed:
             return self._fixed.next_start(policies, reserve_s)
-        for_node_s = self._has_room_at_s(self.usable_s(reserve_s))
-        own_s = (debt.has_room_at_s(reserve_s) for debt in self._debts_of(policies))
+        for_node_s = self._allows_more_at_s(self.usable_s(reserve_s))
+        own_s = (debt.allows_more_at_s(reserve_s) for debt in self._debts_of(policies))
         return max(for_node_s, min(own_s, default=for_node_s))
 
-    def _has_room_at_s(self, room_s: float) -> float:
+    def _allows_more_at_s(self, left_s: float) -> float:
         with self._lock:
             for at_s, cpu_s in reversed(self._spent):
-                room_s -= cpu_s
-                if room_s <= 0:
+                left_s -= cpu_s
+                if left_s <= 0:
                     return at_s + WINDOW_S
         return float("-inf")
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from fleetprof.api.protocol import Cause
 from fleetprof_agent.budgets.ladder import LOWEST_HZ, rung_at_most
-from fleetprof_agent.budgets.load import Load
 from fleetprof_agent.budgets.raising import HEADROOM_DOWN, HEADROOM_UP, RaiseDelay
+from fleetprof_agent.collectors.usage import Load
 
 
 @dataclass(frozen=True)
@@ -21,24 +21,28 @@ class Throttle:
     max_tax: float
     max_slowdown: float
     cap: Cap | None = None
-    _patience: RaiseDelay = field(default_factory=RaiseDelay)
+    _raise_delay: RaiseDelay = field(default_factory=RaiseDelay)
     _peak: Load = field(default_factory=Load)
+
+    @property
+    def rate_hz(self) -> int:
+        return self.cap.frequency_hz if self.cap else self.asked_hz
 
     def after_interval(self, load: Load, was_over: bool, intervals: float = 1) -> None:
         """`was_over`: the interval broke a budget at the rate that it ran at."""
         if was_over:
-            self._patience.stepped_down()
+            self._raise_delay.stepped_down()
             self.cap, self._peak = self._fitting(load, HEADROOM_DOWN), Load()
             return
         self._peak = self._peak.peak(load)
-        if self._patience.may_look_up(intervals):
+        if self._raise_delay.may_look_up(intervals):
             peak, self._peak = self._peak, Load()
             if self.cap:
                 self._climb(self.cap, self._fitting(peak, HEADROOM_UP))
 
     def _climb(self, cap: Cap, higher: Cap | None) -> None:
         if higher is None or higher.frequency_hz > cap.frequency_hz:
-            self._patience.climbed()
+            self._raise_delay.climbed()
             self.cap = higher
         else:
             self.cap = Cap(cap.frequency_hz, cap.cause)
@@ -52,5 +56,4 @@ class Throttle:
             return None
         rate_hz = min(rung_at_most(headroom * limit_hz), self.asked_hz)
         # That is said only of a rate that has been tried: overhead can be a passing lump.
-        tried_hz = self.cap.frequency_hz if self.cap else self.asked_hz
-        return Cap(rate_hz, cause, no_rate_fits=limit_hz < tried_hz <= LOWEST_HZ)
+        return Cap(rate_hz, cause, no_rate_fits=limit_hz < self.rate_hz <= LOWEST_HZ)

@@ -11,7 +11,7 @@ import time
 from dataclasses import replace
 
 from fleetprof.profiles.ledger import Ledger
-from fleetprof_agent.collectors.plan import PolicyReading, Reading
+from fleetprof_agent.collectors.plan import Reading
 from fleetprof_agent.system.problems import Problem
 
 _REPORTED_FOR_S = 600.0
@@ -36,26 +36,16 @@ class BalanceCheck:
     def settle(self, reading: Reading) -> None:
         """Leaves every ledger in balance."""
         astray = 0
-        for policy in reading.policies.values():
-            _keep_to_the_counts(policy)
-            for kind in policy.of_each_kind:
-                for cpu, ledger in kind.ledgers.items():
+        for kinds in reading.policies.values():
+            for ledgers in (each.ledgers for each in kinds.values()):
+                for cpu, ledger in ledgers.items():
                     if not ledger.balanced:
-                        kind.ledgers[cpu] = _balanced(ledger)
-                        astray += kind.ledgers[cpu].missed - ledger.missed
+                        ledgers[cpu] = _balanced(ledger)
+                        astray += ledgers[cpu].missed - ledger.missed
         if astray:
             if not self.problems:
                 logger.error("the ledger does not balance", extra={"missed": astray})
             self._failed_at_s = time.monotonic()
-
-
-def _keep_to_the_counts(policy: PolicyReading) -> None:
-    """A sample is recorded only if a stack has it. The counts don't say on which CPU."""
-    lacking = sum(each.recorded for each in policy.ledgers.values()) - sum(policy.counts.values())
-    for cpu, ledger in policy.ledgers.items():
-        if taken := min(lacking, ledger.recorded):  # Below zero where the counts have more.
-            policy.ledgers[cpu] = replace(ledger, recorded=ledger.recorded - taken)
-            lacking -= taken
 
 
 def _balanced(ledger: Ledger) -> Ledger:

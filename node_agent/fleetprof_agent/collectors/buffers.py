@@ -5,12 +5,12 @@ import errno
 import mmap
 import os
 import struct
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p, sizeof, string_at
 
-from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.libbpf import Map, MapType, library, possible_cpus
-from fleetprof_agent.collectors.oncpu.timers import ATTRIBUTES, TYPE_SOFTWARE
+from fleetprof_agent.collectors.perf_events import ATTRIBUTES, TYPE_SOFTWARE
 
 _RING_BYTES_PER_CPU = 256 << 10
 _MIN_RING_BYTES, _MAX_FIRST_RING_BYTES = 2 << 20, 4 << 20
@@ -19,11 +19,9 @@ _BPF_OUTPUT, _SAMPLE_RAW, _WATERMARK = 10, 1 << 10, 1 << 14
 _RECORD_SAMPLE = 9
 _SAMPLE_OFFSET = 12
 """A perf record's header, and the size of its raw data."""
-_SAMPLE_END = _SAMPLE_OFFSET + sizeof(shared.stream_sample)
-BYTES_PER_SAMPLE = -(-_SAMPLE_END // 8) * 8
-_BLOCK_END = _SAMPLE_OFFSET + sizeof(shared.block)
-_BYTES_PER_BLOCK = -(-_BLOCK_END // 8) * 8
-_RECORD_HEADER = struct.Struct("I8xH")
+_PADDING = 4
+"""After a record of whole words, the kernel pads to the next."""
+_RECORD_HEADER = struct.Struct("I2xH")
 _CONTINUE = -2
 
 _RingCallback = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
@@ -48,7 +46,7 @@ class Ring:
         self.fullest = 0.0
         """The largest share of it that one read has found in use. The owner may reset it."""
         self._records: list[bytes] = []
-        self._room = 0
+        self._unread_bytes = 0
         self._callback = _RingCallback(self._on_record)
         self._handle = library().ring_buffer__new(self.map.fd, self._callback, None, None)
         if not self._handle:
@@ -57,14 +55,14 @@ class Ring:
 
     def _on_record(self, _context: int, data: int, size: int) -> int:
         self._records.append(string_at(data, size))
-        self._room -= size
-        return 0 if self._room > 0 else -errno.EAGAIN
+        self._unread_bytes -= size
+        return 0 if self._unread_bytes > 0 else -errno.EAGAIN
 
     def read(self) -> list[bytes]:
         """All that is in the ring, but no more than one ringful, however fast it refills."""
-        self._room = self.map.entries
+        self._unread_bytes = self.map.entries
         library().ring_buffer__consume(self._handle)
-        self.fullest = max(self.fullest, 1 - self._room / self.map.entries)
+        self.fullest = max(self.fullest, 1 - self._unread_bytes / self.map.entries)
         records, self._records = self._records, []
         return records
 
@@ -95,8 +93,9 @@ class Stream:
         self.first_key, self.pages, self.cpus = first_key, pages, cpus
         self.fullest = 0.0
         """As for a Ring, of the fullest CPU."""
-        self._samples: list[bytes] = []
-        self._blocks: list[bytes] = []
+        self.map_bytes = stream_bytes(pages, len(cpus))
+        self._records: defaultdict[int, list[bytes]] = defaultdict(list)
+        self._read_bytes = 0
         self._callback = _BufferCallback(self._on_record)
         wake_bytes = pages * mmap.PAGESIZE // 4
         attributes = ATTRIBUTES.pack(
@@ -120,28 +119,66 @@ class Stream:
         self.fds = [library().perf_buffer__buffer_fd(self._handle, at) for at in range(len(cpus))]
 
     def _on_record(self, _context: int, _cpu: int, record: int) -> int:
-        kind, tag = _RECORD_HEADER.unpack(string_at(record, _RECORD_HEADER.size))
-        if kind == _RECORD_SAMPLE and tag == shared.RECORD_BLOCK:
-            self._blocks.append(string_at(record, _BLOCK_END)[_SAMPLE_OFFSET:])
-        elif kind == _RECORD_SAMPLE:
-            self._samples.append(string_at(record, _SAMPLE_END)[_SAMPLE_OFFSET:])
+        kind, size = _RECORD_HEADER.unpack(string_at(record, _RECORD_HEADER.size))
+        if kind == _RECORD_SAMPLE:
+            data = string_at(record + _SAMPLE_OFFSET, size - _SAMPLE_OFFSET - _PADDING)
+            self._records[data[0]].append(data)
+            self._read_bytes += size
         return _CONTINUE
 
-    def read(self) -> tuple[list[bytes], list[bytes]]:
-        """Each struct stream_sample, and each struct block."""
+    def read(self) -> dict[int, list[bytes]]:
+        """By their tag."""
         for at in range(len(self.cpus)):
-            before = self._held_bytes()
+            self._read_bytes = 0
             library().perf_buffer__consume_buffer(self._handle, at)
-            used_bytes = self._held_bytes() - before
-            self.fullest = max(self.fullest, used_bytes / (self.pages * mmap.PAGESIZE))
-        held, self._samples, self._blocks = (self._samples, self._blocks), [], []
-        return held
-
-    def _held_bytes(self) -> int:
-        return len(self._samples) * BYTES_PER_SAMPLE + len(self._blocks) * _BYTES_PER_BLOCK
+            self.fullest = max(self.fullest, self._read_bytes / (self.pages * mmap.PAGESIZE))
+        records, self._records = self._records, defaultdict(list)
+        return records
 
     def close(self) -> None:
         library().perf_buffer__free(self._handle)
+
+
+class Buffers:
+    """All that are open. `listen` is given the descriptors of each new one."""
+
+    def __init__(self, array: Map, listen: Callable[[int], None]) -> None:
+        self._array, self._listen = array, listen
+        self.rings: list[Ring] = []
+        self.streams: dict[Stream, str] = {}
+        """Each with its policy's UID."""
+
+    @property
+    def bytes(self) -> int:
+        rings = sum(ring.map.bytes for ring in self.rings)
+        return rings + sum(stream.map_bytes for stream in self.streams)
+
+    def ring(self, size_bytes: int, current: Ring | None) -> Ring:
+        """The current one if it will do, and otherwise a new one. Likewise `stream`."""
+        if current and current.map.entries == size_bytes:
+            return current
+        self.rings.append(ring := Ring(size_bytes))
+        self._listen(ring.map.fd)
+        return ring
+
+    def stream(self, uid: str, pages: int, cpus: Sequence[int], current: Stream | None) -> Stream:
+        if current and (current.pages, current.cpus) == (pages, cpus):
+            return current
+        taken = {stream.first_key for stream in self.streams}
+        keys = range(0, self._array.entries, possible_cpus())
+        stream = Stream(self._array, next(key for key in keys if key not in taken), pages, cpus)
+        self.streams[stream] = uid
+        for fd in stream.fds:
+            self._listen(fd)
+        return stream
+
+    def keep_only(self, ring: Ring | None, streams: Collection[Stream]) -> None:
+        for stream in self.streams.keys() - set(streams):
+            del self.streams[stream]
+            stream.close()
+        for other in [each for each in self.rings if each is not ring]:
+            self.rings.remove(other)
+            other.close()
 
 
 def _failure(action: str) -> OSError:

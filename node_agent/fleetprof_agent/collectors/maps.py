@@ -8,38 +8,38 @@ from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.libbpf import Map, MapType, map_bytes, possible_cpus
 from fleetprof_agent.unwind.maps import UnwindMaps
 
-SIDES = (0, 1)
+MAP_SETS = (0, 1)
 MAX_FILTER_ENTRIES = 8192
 """Cgroups and PIDs, of all policies together."""
 
 _SENT_STACKS = 32768
 _PROCESSES = 8192
-BYTES_PER_COUNT = len(SIDES) * (map_bytes(MapType.HASH, sizeof(shared.count_key), 8, 1) + 16)
+BYTES_PER_COUNT = len(MAP_SETS) * (map_bytes(MapType.HASH, sizeof(shared.count_key), 8, 1) + 16)
 """At most: the kernel rounds the number of buckets up to a power of two."""
 
 
 class Maps:
     def __init__(self) -> None:
         self._fixed: list[Map] = []
-        self.side_counts: list[Map] = []
+        self.counts: list[Map] = []
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
             self._create()
             on_error.pop_all()
 
     def _create(self) -> None:
-        add, both = self._add, len(SIDES) * shared.MAX_POLICIES
+        add, both = self._add, len(MAP_SETS) * shared.MAX_POLICIES
         with contextlib.closing(Map("ring", MapType.RINGBUF, mmap.PAGESIZE)) as template:
             self.rings = add(Map("rings", MapType.ARRAY_OF_MAPS, 2, inner=template))
         self.buffers = add(Map("buffers", MapType.PERF_EVENT_ARRAY, both * possible_cpus()))
-        self.side_configs = [add(Map(f"config{n}", MapType.ARRAY, 1, shared.config)) for n in SIDES]
-        self.active = add(Map("active", MapType.ARRAY_OF_MAPS, 1, inner=self.side_configs[0]))
-        configs = add(Map("configs", MapType.ARRAY_OF_MAPS, 2, inner=self.side_configs[0]))
-        for side in SIDES:
-            configs.set(side, self.side_configs[side].fd)
-            self.side_counts.append(_new_counts(0))
-        self._counts = add(Map("counts", MapType.ARRAY_OF_MAPS, 2, inner=self.side_counts[0]))
-        entries = len(SIDES) * (MAX_FILTER_ENTRIES + shared.MAX_POLICIES)
+        self.configs = [add(Map(f"config{n}", MapType.ARRAY, 1, shared.config)) for n in MAP_SETS]
+        self.active = add(Map("active", MapType.ARRAY_OF_MAPS, 1, inner=self.configs[0]))
+        configs = add(Map("configs", MapType.ARRAY_OF_MAPS, 2, inner=self.configs[0]))
+        for index in MAP_SETS:
+            configs.set(index, self.configs[index].fd)
+            self.counts.append(_new_counts(0))
+        self._counts_by_set = add(Map("counts", MapType.ARRAY_OF_MAPS, 2, inner=self.counts[0]))
+        entries = len(MAP_SETS) * (MAX_FILTER_ENTRIES + shared.MAX_POLICIES)
         filters = (entries, shared.filter_value, shared.filter_key)
         self.filters = add(Map("filters", MapType.HASH, *filters))
         per_cpu = MapType.PERCPU_ARRAY
@@ -66,20 +66,20 @@ class Maps:
 
     @property
     def bytes(self) -> int:
-        return self.fixed_bytes + sum(each.bytes for each in self.side_counts)
+        return self.fixed_bytes + sum(each.bytes for each in self.counts)
 
-    def resize_counts(self, side: int, entries: int) -> None:
-        """The side must be idle and read."""
-        if self.side_counts[side].entries != max(entries, 1):
+    def resize_counts(self, index: int, entries: int) -> None:
+        """That map set must be idle and read."""
+        if self.counts[index].entries != max(entries, 1):
             resized = _new_counts(entries)
-            self._counts.set(side, resized.fd)
-            self.side_counts[side].close()
-            self.side_counts[side] = resized
+            self._counts_by_set.set(index, resized.fd)
+            self.counts[index].close()
+            self.counts[index] = resized
 
     def close(self) -> None:
-        for each in self._fixed + self.side_counts:
+        for each in self._fixed + self.counts:
             each.close()
 
 
 def _new_counts(entries: int) -> Map:
-    return Map("side_counts", MapType.HASH, max(entries, 1), c_uint64, shared.count_key)
+    return Map("set_counts", MapType.HASH, max(entries, 1), c_uint64, shared.count_key)

@@ -1,38 +1,82 @@
 """What the kernel is asked to do, and what comes back. Plain data."""
 
 import mmap
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from fleetprof.api import agent_pb2
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.ledger import Ledger
+from fleetprof.profiles.model import Interval
 from fleetprof_agent.collectors.stacks import RawStack
+from fleetprof_agent.collectors.usage import Load, Usage
 from fleetprof_agent.targets.resolver import Resolved
 
 FILLING = 0.5
 """A map or buffer that is this full is read early and grown, under autoGrow."""
 
 Timeline = defaultdict[RawStack, list[tuple[int, ...]]]
-"""For each stack, its samples' times since the Unix epoch, and their threads.
-
-Off-CPU, also their nanoseconds.
-"""
+"""For each stack, its samples' times since the Unix epoch, their threads, and any weights."""
 
 
-@dataclass(frozen=True)
-class BlockSettings:
-    min_block_ns: int
-    one_in: int
-    terms: object
-    """While this stays equal, the policy still wants the blocks that it has begun."""
+class Settings(ABC):
+    """How one policy takes one kind of profile. Each kind has a frozen dataclass of its own."""
+
+    @property
+    @abstractmethod
+    def rate_hz(self) -> float:
+        """As budgets see it. When it changes, the policy's figures start afresh."""
+
+    @property
+    def hook(self) -> Hashable:
+        """Equal for the policies that one attachment to the kernel serves."""
+        return None
+
+    @property
+    @abstractmethod
+    def export_rank(self) -> int:
+        """Between policies that are otherwise equal, the lowest exports what both cover."""
+
+    @property
+    @abstractmethod
+    def log_fields(self) -> dict[str, object]: ...
+
+    @abstractmethod
+    def interval(self, start_ns: int, duration_ns: int) -> Interval:
+        """An empty one, which states these settings."""
+
+    @abstractmethod
+    def load(
+        self, latest: Usage, window: Usage, work_ns: int, capacity_ns: int, tick_cost_ns: int
+    ) -> Load:
+        """`latest` was taken at these settings, and the agent did `work_ns` on it."""
+
+    def estimate_missed(
+        self,
+        ledgers: Mapping[int, Ledger],
+        busy_ns: Mapping[int, int],
+        duration_ns: int,
+        throttled_ns: Mapping[int, int],
+    ) -> dict[int, int]:
+        """By CPU, the targets' events that never reached a program."""
+        return {}
+
+    @abstractmethod
+    def report(self, report: agent_pb2.PolicyReport) -> None:
+        """Fills in the kind's own fields."""
+
+    @abstractmethod
+    def measure(self, usage: Usage, measurement: agent_pb2.Measurement) -> None:
+        """Likewise. Its ledgers and its cost are there already, added to those of other kinds."""
 
 
 @dataclass(frozen=True)
 class Slot:
-    """One policy's settings in force."""
+    """One policy's settings in force. Its kinds share its quota and its buffers."""
 
-    frequency_hz: int
-    """Zero for a policy that takes only OffCPU."""
+    kinds: Mapping[ProfileKind, Settings]
     stack_depth: int
     kernel_stacks: bool
     max_stacks: int
@@ -40,12 +84,10 @@ class Slot:
     """Zero in Aggregate mode."""
     auto_grow: bool
     can_grow: bool
-    """False once the node's memory or the field's range leaves no more room."""
+    """False once the node's memory or the field's range allows no more."""
     targets: Resolved
     unwind: str = "FramePointer"
     """As in the spec."""
-    blocks: BlockSettings | None = None
-    """For a policy that takes OffCPU."""
 
 
 @dataclass(frozen=True)
@@ -63,26 +105,24 @@ class Plan:
     """By UID, what ranks each policy that exports: being a tenant's, its priority, its name."""
 
     @property
-    def rates_hz(self) -> list[int]:
-        return sorted({slot.frequency_hz for slot in self.slots.values()} - {0})
-
-    @property
-    def needs_hook(self) -> bool:
-        return any(slot.blocks for slot in self.slots.values())
-
-    @property
     def uses_tables(self) -> bool:
         return any(slot.unwind != "FramePointer" for slot in self.slots.values())
 
+    def uids_in(self, mask: int) -> list[str]:
+        """To the programs, a set of policies is a bit mask of their positions."""
+        return [uid for at, uid in enumerate(self.slots) if mask >> at & 1]
+
+    def mask_of(self, kind: ProfileKind) -> int:
+        return sum(1 << at for at, slot in enumerate(self.slots.values()) if kind in slot.kinds)
+
     def within(self, other: "Plan") -> "Plan":
-        """The part of this plan that needs no timer and no memory beyond what `other` has."""
-        rates_hz = other.rates_hz
+        """The part of this plan that needs no hook and no memory beyond what `other` has."""
+        attached = {hook for slot in other.slots.values() for hook in _hooks(slot)}
         slots = {
             uid: slot
             for uid, slot in self.slots.items()
             if uid in other.slots
-            and slot.frequency_hz in (0, *rates_hz)
-            and (other.needs_hook or not slot.blocks)
+            and _hooks(slot) <= attached
             and slot.buffer_pages == other.slots[uid].buffer_pages
         }
         other = replace(other, exporters=self.exporters)
@@ -91,30 +131,20 @@ class Plan:
         )
 
 
+def _hooks(slot: Slot) -> set[Hashable]:
+    return {(kind, settings.hook) for kind, settings in slot.kinds.items()}
+
+
 @dataclass
-class PolicyReading:
-    ledgers: dict[int, Ledger] = field(default_factory=dict)
-    """By CPU."""
-    throttled_ns: Mapping[int, int] = field(default_factory=dict)
-    """By CPU, for how long the kernel held its timer still."""
-    filter_ns: int = 0
-    """BPF time that the policies on its timer share."""
-    filter_on_targets_ns: int = 0
-    sample_ns: int = 0
-    """BPF time of its own."""
+class PolicyReading(Usage):
+    """One policy's usage of one kind, with the stacks."""
+
     counts: dict[RawStack, int] = field(default_factory=dict)
     timeline: Timeline = field(default_factory=lambda: defaultdict(list))
-    stream_fullest: float = 0.0
+    throttled_ns: Mapping[int, int] = field(default_factory=dict)
+    """By CPU, for how long the kernel held its hook still."""
     exported: Sequence[RawStack] = ()
     """The stacks that it is this policy's to export."""
-    off_cpu: "PolicyReading | None" = None
-    """The same for its blocks, whose counts are nanoseconds. The rest here is on-CPU."""
-    ran_ns: int = 0
-    """In an off-CPU reading, the targets' own CPU time."""
-
-    @property
-    def of_each_kind(self) -> list["PolicyReading"]:
-        return [self, self.off_cpu] if self.off_cpu else [self]
 
     @property
     def weight(self) -> int:
@@ -128,11 +158,9 @@ class Reading:
 
     swapped_at_s: float
     """On the monotonic clock."""
-    policies: dict[str, PolicyReading] = field(default_factory=dict)
-    tickless_cpus: set[int] = field(default_factory=set)
-    """Where some timer never fired: the CPU was idle, or the timer is dead."""
-    ticks: int = 0
-    """Of all timers, each counted once; likewise the BPF times, with those of the hook."""
-    filter_ns: int = 0
-    sample_ns: int = 0
+    policies: dict[str, dict[ProfileKind, PolicyReading]] = field(default_factory=dict)
+    node: dict[ProfileKind, Usage] = field(default_factory=dict)
+    """What the node paid, with each hook counted once."""
     ring_fullest: float = 0.0
+    streams_fullest: dict[str, float] = field(default_factory=dict)
+    """By UID. Both are the largest share that one read found in use."""

@@ -19,7 +19,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fleetprof_agent.bpfload.libbpf import load_program
-from fleetprof_agent.collectors.oncpu.timers import SUPPORTED_ARCHITECTURES, Timer
+from fleetprof_agent.collectors.oncpu.timers import Timer
+from fleetprof_agent.collectors.perf_events import SUPPORTED_ARCHITECTURES
 from fleetprof_agent.symbols.kallsyms import kernel_symbols_problem
 from fleetprof_agent.system import host
 from fleetprof_agent.system.privileges import forbid_new_privileges, prctl, set_capabilities

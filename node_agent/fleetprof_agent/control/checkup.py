@@ -10,9 +10,9 @@ from fleetprof.api import agent_pb2
 from fleetprof.api.policy import MAX_FREQUENCY_HZ, Target, parse_spec
 from fleetprof.api.protocol import State
 from fleetprof.verdict.figures import block_ledger_of
+from fleetprof_agent.collectors.oncpu.timers import usable_rate_hz
 from fleetprof_agent.control import capabilities
 from fleetprof_agent.control.recording import Recording
-from fleetprof_agent.engine.admission import usable_rate_hz
 from fleetprof_agent.engine.options import Options
 from fleetprof_agent.symbols.kallsyms import kernel_symbols_problem
 from fleetprof_agent.system import host

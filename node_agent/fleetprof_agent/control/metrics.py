@@ -11,6 +11,7 @@ from fleetprof.base.short_names import short_name
 from fleetprof.daemon.metrics import MetricTable
 from fleetprof.verdict.figures import cpu_tax, ledger_of, target_slowdown
 from fleetprof.verdict.quality import shares_of
+from fleetprof_agent.collectors.registry import COLLECTORS, FIRST_KIND
 from fleetprof_agent.engine.snapshot import PolicyFacts, Snapshot
 
 _MAX_LABEL_LENGTH = 63
@@ -47,15 +48,7 @@ _POLICY_METRICS = MetricTable(
         "named_frames_ratio": ("The share of frames that have a name.",),
         "incomplete_samples_total": ("Samples whose unwinding stopped early.", "cause"),
         "budget_ratio": ("The budgets: cpu_tax, target_slowdown and drop_rate.", "budget"),
-        "ticks_total": (
-            "Timer ticks: filtered, recorded, or dropped as map_full, buffer_full, missed or "
-            "unwritten.",
-            "outcome",
-        ),
-        "blocks_total": (
-            "With OffCPU, the times that a thread left a CPU: as ticks, or short or thinned.",
-            "outcome",
-        ),
+        **{each.metric.name: (each.metric.meaning, "outcome") for each in COLLECTORS.values()},
         "one_block_in": ("With OffCPU, the N of the one block in N that is looked at.",),
         "cost_seconds_total": (
             "CPU time charged: interrupt, bpf and agent, which add up to the tax, and "
@@ -144,13 +137,12 @@ def _policy_values(
     for cause, samples in life.quality.stops.items():
         yield "incomplete_samples_total", [cause], samples
     drops = ("map_full", "buffer_full", "missed", "unwritten")
-    for outcome in ("filtered", "recorded", *drops):
-        yield "ticks_total", [outcome], getattr(life.ledger, outcome)
-    if life.blocks.one_in:
-        for outcome in ("filtered", "short", "thinned", "recorded", *drops):
-            yield "blocks_total", [outcome], getattr(life.blocks.ledger, outcome)
-    hook_ns = life.blocks.filter_ns + life.blocks.sample_ns
+    for kind, collector in COLLECTORS.items():
+        if kind is FIRST_KIND or kind in life.settings:
+            ledger = life.usage(kind).ledger
+            for outcome in ("filtered", *kind.type.skipped_fields, "recorded", *drops):
+                yield collector.metric.name, [outcome], getattr(ledger, outcome)
     yield "cost_seconds_total", ["interrupt"], life.interrupt_ns / 1e9
-    yield "cost_seconds_total", ["bpf"], (life.filter_ns + life.sample_ns + hook_ns) / 1e9
+    yield "cost_seconds_total", ["bpf"], life.bpf_ns / 1e9
     yield "cost_seconds_total", ["agent"], sum(agent) / 1e9
     yield "cost_seconds_total", ["preparation"], agent.preparation_ns / 1e9

@@ -1,5 +1,11 @@
-"""How much more room autoGrow asks for. Pure; admission decides how much of it there is."""
+"""How much larger autoGrow makes a policy's quota or buffers. Pure; admission may grant less.
 
+The kernel wakes the agent when half of maxStacks is used, or a quarter of a buffer. Growing takes
+tens of milliseconds, so one that fills faster still loses some samples first. Growth lasts until
+the next edit or restart, and where the node's memory stops it, the early reads go on.
+"""
+
+from collections.abc import Collection
 from typing import NamedTuple
 
 from fleetprof.api.policy import MAX_BUFFER_PAGES, MAX_STACKS
@@ -14,20 +20,25 @@ class Size(NamedTuple):
     buffer_pages: int
 
 
-def grown(size: Size, slot: Slot, reading: PolicyReading, share_of_interval: float) -> Size:
-    """`size` is what was asked for, and `slot` what was granted for the time of `reading`."""
+def grown(
+    size: Size,
+    slot: Slot,
+    readings: Collection[PolicyReading],
+    stream_fullest: float,
+    share_of_interval: float,
+) -> Size:
+    """`size` is what was asked for, and `slot` what was granted for the time of the readings."""
     if not slot.auto_grow:
         return size
-    parts = reading.of_each_kind
-    ledger = sum((each for part in parts for each in part.ledgers.values()), Ledger())
+    ledger = sum((each.ledger for each in readings), Ledger())
     if slot.buffer_pages:
-        if reading.stream_fullest < FILLING:
+        if stream_fullest < FILLING:
             return size
         # What was lost shows how much had to wait at once.
         factor = 2 + 2 * ledger.buffer_full / max(ledger.recorded, 1) + 2 * bool(ledger.buffer_full)
         pages = _leap(slot.buffer_pages, factor, MAX_BUFFER_PAGES)
         return size._replace(buffer_pages=max(size.buffer_pages, pages))
-    wanted = sum(len(part.counts) for part in parts) + ledger.map_full
+    wanted = sum(len(each.counts) for each in readings) + ledger.map_full
     if wanted < FILLING * slot.max_stacks:
         return size
     # Enough for a whole interval at this pace to leave the quota short of filling.

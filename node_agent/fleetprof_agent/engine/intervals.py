@@ -4,12 +4,12 @@ Neither knows the other. What the profile's parts come to in the writer is given
 from here, and the tax that a profile states is given to it from here.
 """
 
+from collections.abc import Mapping
+
 from fleetprof.profiles.kinds import ProfileKind
-from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.model import Interval
 from fleetprof_agent.accounting.open_interval import SwapPeriod
 from fleetprof_agent.accounting.policy import PolicyAccounts
-from fleetprof_agent.collectors.plan import BlockSettings, PolicyReading
+from fleetprof_agent.collectors.plan import PolicyReading, Settings
 from fleetprof_agent.pipeline.parts import OpenParts
 from fleetprof_agent.system.meter import Meter
 
@@ -22,25 +22,18 @@ class Intervals:
     def enter(
         self,
         period: SwapPeriod,
-        reading: PolicyReading | None,
-        frequency_hz: int,
-        blocks: BlockSettings | None = None,
+        settings: Mapping[ProfileKind, Settings],
+        readings: Mapping[ProfileKind, PolicyReading],
     ) -> None:
-        """`reading` is None where the policy was not in the kernel."""
+        """Both are empty where the policy was not in the kernel."""
         self._node_tax = period.node_tax
-        if reading is None or self._parts.is_large:
+        if not readings or self._parts.is_large:
             self.write()
-        self.accounts.open.enter(period, reading, frequency_hz, blocks)
-        if reading is None:
-            return
-        when = period.wall_start_ns, period.duration_ns
-        with self._meter.working_for([self.accounts.uid]):
-            if frequency_hz:
-                self._parts.add(Interval(*when, frequency_hz, Ledger()), reading)
-            if blocks and reading.off_cpu:
-                span = Interval(*when, 0, Ledger(), kind=ProfileKind.OFF_CPU)
-                span.min_block_ns, span.one_in = blocks.min_block_ns, blocks.one_in
-                self._parts.add(span, reading.off_cpu)
+        self.accounts.open.enter(period, settings, readings)
+        for kind, reading in readings.items():
+            with self._meter.working_for([self.accounts.uid]):
+                span = settings[kind].interval(period.wall_start_ns, period.duration_ns)
+                self._parts.add(span, reading)
 
     def write(self) -> None:
         """Sends what has been counted to the writer, and leaves the interval open."""
@@ -48,9 +41,9 @@ class Intervals:
             self.accounts.enter_receipt(receipt)
 
     def flush(self) -> None:
-        """As `write`, with the ticks that the interval is known to have missed so far."""
-        if part := self._parts.by_kind.get(ProfileKind.ON_CPU):
-            part.add_ledgers(self.accounts.open.enter_missed())
+        """As `write`, with the events that the interval is known to have missed so far."""
+        for kind, part in self._parts.by_kind.items():
+            part.add_ledgers(self.accounts.open.enter_missed(kind))
         self.write()
 
     def close(self, now_s: float, whole: bool) -> None:

@@ -1,15 +1,22 @@
-"""The sampler, made when a policy first needs it, and the calibration that goes with it."""
+"""The sampler and its collectors, each loaded when a policy first needs it.
+
+A load that failed is tried again ever more rarely, since compiling takes seconds of CPU time.
+"""
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
+from fleetprof.api.policy import PolicySpec
 from fleetprof.daemon.backoff import Backoff
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof_agent.collectors.buffers import first_ring_bytes
-from fleetprof_agent.collectors.oncpu.calibration import Calibration
-from fleetprof_agent.collectors.oncpu.tick_cost import read_tick_costs_ns, where_ticks_land
+from fleetprof_agent.collectors.collector import Collector
+from fleetprof_agent.collectors.registry import FIRST_KIND, collectors_for
 from fleetprof_agent.collectors.sampler import Sampler
-from fleetprof_agent.engine.admission import NodeCapacity, usable_rate_hz
+from fleetprof_agent.engine.admission import NodeCapacity
 from fleetprof_agent.runtimes.registry import Runtimes
 from fleetprof_agent.system import host
 from fleetprof_agent.system.meter import Meter
@@ -17,7 +24,6 @@ from fleetprof_agent.system.problems import Problem, ProblemError
 from fleetprof_agent.worker.scheduler import JobScheduler
 
 _FIRST_RETRY_S, _LAST_RETRY_S = 10.0, 600.0
-_HOOK_RETRY_S = 240.0
 _MAX_RING_BYTES = 64 << 20
 _KEPT_FOR_TABLES = 1 / 8
 """Of the memory that policies could have. Unwind tables also get what the policies leave."""
@@ -36,20 +42,23 @@ class Kernel:
     ) -> None:
         self._scheduler, self._meter, self._listen = scheduler, meter, listen
         self._runtimes, self._max_map_bytes = runtimes, max_map_bytes
-        self._failure: Problem | None = None
-        self._backoff = Backoff(_FIRST_RETRY_S, _LAST_RETRY_S, jitter=False)
-        self._hook_failure: Problem | None = None
-        self._retry_hook_at_s = 0.0
-        self._max_rate_hz, self._has_calibrated = 1, False
+        self._failures: dict[ProfileKind, Problem] = {}
+        self._backoffs: defaultdict[ProfileKind, Backoff] = defaultdict(
+            lambda: Backoff(_FIRST_RETRY_S, _LAST_RETRY_S, jitter=False)
+        )
+        self._limits: host.Limits | None = None
         self._busy_ns: Mapping[int, int] = {}
-        self.calibration = Calibration(self._read_tick_costs_ns)
         self.sampler: Sampler | None = None
         self.loaded_at_s = float("inf")
         self.ring_bytes = 0
 
     @property
+    def collectors(self) -> Iterable[Collector[Any]]:
+        return self.sampler.collectors.values() if self.sampler else ()
+
+    @property
     def tick_cost_ns(self) -> int | None:
-        return self.calibration.tick_cost_ns
+        return next(filter(None, (each.tick_cost_ns for each in self.collectors)), None)
 
     @property
     def ring_can_grow(self) -> bool:
@@ -59,11 +68,10 @@ class Kernel:
         for _ in range(times):
             self.ring_bytes <<= self.ring_can_grow
 
-    def room(self) -> NodeCapacity:
+    def capacity(self) -> NodeCapacity:
         """Raises ProblemError where this node cannot sample at all."""
-        limits = host.read_limits()
-        self._max_rate_hz = usable_rate_hz(limits)
-        sampler = self.sampler or self._load()
+        limits = self._limits = host.read_limits()
+        sampler = self._load(FIRST_KIND)
         if not sampler.plan.slots:
             self.ring_bytes = first_ring_bytes()
         free_bytes = self._max_map_bytes - sampler.maps.fixed_bytes - self.ring_bytes
@@ -74,80 +82,66 @@ class Kernel:
             limits, not sampler.without_btf, free_bytes, has_tables=sampler.has_tables
         )
 
-    def load_hook(self) -> Problem | None:
-        """For the first policy that takes OffCPU. Returns why there can be none."""
+    def load_collectors(self, spec: PolicySpec) -> Problem | None:
+        """Those that the sampler does not come with. Returns why one cannot be had."""
         try:
-            sampler = self.sampler or self._load()
+            for kind in collectors_for(spec).keys() - {FIRST_KIND}:
+                self._load(FIRST_KIND)
+                self._load(kind)
         except ProblemError as error:
             return error.problem
-        if sampler.hook is None and time.monotonic() >= self._retry_hook_at_s:
-            try:
-                with self._meter.preparing():
-                    sampler.load_hook()
-            except ProblemError as error:
-                self._hook_failure = error.problem
-                self._retry_hook_at_s = time.monotonic() + _HOOK_RETRY_S
-        return None if sampler.hook else self._hook_failure
+        return None
 
-    def note_stretch(self, ticks: int, busy_ns: Mapping[int, int]) -> None:
-        self.calibration.count_ticks(ticks)
+    def note_busy(self, busy_ns: Mapping[int, int]) -> None:
         if any(busy_ns.values()):
             self._busy_ns = busy_ns
 
-    def follow_timers(self) -> None:
-        """Call after a swap."""
-        if self.sampler and (timers_hz := sum(self.sampler.plan.rates_hz)):
-            with self._meter.preparing():
-                self.calibration.follow(timers_hz, self._max_rate_hz)
+    def calibrate(self) -> None:
+        """Call after a turn."""
+        if self.sampler and self._limits:
+            for collector in self.collectors:
+                collector.calibrate(self.sampler.plan, self._limits, self._busy_ns)
 
-    def refresh_calibration(self) -> None:
-        """Does so only now and then, and only while something is sampled."""
-        if self.sampler and self.sampler.plan.rates_hz and self.calibration.is_due:
-            self.calibration.refresh(self._max_rate_hz)
-
-    def _read_tick_costs_ns(self, rate_hz: int, readings: int) -> list[float]:
-        assert self.sampler is not None
-        program_fd, ledger = self.sampler.calibration_program_fd, self.sampler.maps.calibration
-        self._has_calibrated = True
-        try:
-            with where_ticks_land(self._busy_ns, sum(self.sampler.plan.rates_hz)):
-                return read_tick_costs_ns(program_fd, ledger, rate_hz, readings)
-        except OSError as error:
-            logger.warning("could not calibrate", extra={"error": error})
-            return []
+    def recalibrate(self) -> None:
+        for collector in self.collectors:
+            collector.recalibrate()
 
     @property
     def problems(self) -> list[Problem]:
         if self.sampler is None:
-            return [self._failure] if self._failure else []
-        noisy = self.calibration.problem if self._has_calibrated else None
-        problems = [*([noisy] if noisy else ()), *self.sampler.unwinder.problems]
-        problems += self.sampler.balance.problems
+            return list(self._failures.values())
         if not self.sampler.without_btf:
-            return problems
+            return self.sampler.problems
         message = (
             f"Running without BTF ({self.sampler.without_btf}), so stacks follow only frame "
             "pointers, and a reused PID or an exec may be noticed late. Use a kernel from 5.15 on "
             "with CONFIG_DEBUG_INFO_BTF, and no lockdown=confidentiality."
         )
-        return [Problem("NoBTF", message), *problems]
+        return [Problem("NoBTF", message), *self.sampler.problems]
 
     def close(self) -> None:
         if self.sampler:
             self.sampler.close()
 
-    def _load(self) -> Sampler:
-        if self._failure and self._backoff.is_waiting(time.monotonic()):
-            raise ProblemError(*self._failure)
+    def _load(self, kind: ProfileKind) -> Sampler:
+        if self.sampler and kind in self.sampler.collectors:
+            return self.sampler
+        if self._backoffs[kind].is_waiting(time.monotonic()):
+            raise ProblemError(*self._failures[kind])
         try:
             with self._meter.preparing():
-                self.sampler = Sampler(
-                    self._scheduler, self._runtimes, self._meter, self._listen, self._max_map_bytes
-                )
+                sampler = self.sampler = self.sampler or self._new_sampler()
+                sampler.load(kind)
         except ProblemError as error:
-            self._failure = error.problem
-            self._backoff.fail(time.monotonic())
+            self._failures[kind] = error.problem
+            self._backoffs[kind].fail(time.monotonic())
             raise
+        return sampler
+
+    def _new_sampler(self) -> Sampler:
+        sampler = Sampler(
+            self._scheduler, self._runtimes, self._meter, self._listen, self._max_map_bytes
+        )
         self.loaded_at_s = time.monotonic()
-        logger.info("loaded the BPF programs", extra={"btf": not self.sampler.without_btf})
-        return self.sampler
+        logger.info("loaded the BPF programs", extra={"btf": not sampler.without_btf})
+        return sampler

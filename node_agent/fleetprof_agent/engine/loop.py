@@ -24,7 +24,7 @@ _LONGEST_HELD_REPORT_S = 0.5
 _BETWEEN_SURVEYS_S = 0.05
 """A burst of changes to pods and cgroups is looked at together."""
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
-"""Stacks make no cycles, and at Python's default the collector took a tenth of their cost."""
+"""Stacks make no cycles, and at Python's default, collecting garbage took a tenth of their cost."""
 
 
 class Engine:
@@ -155,7 +155,7 @@ class Engine:
             or now_s >= self._next_report_s()
         )
         if due and not filling:
-            profiler.kernel.refresh_calibration()
+            profiler.kernel.recalibrate()
         # An edit is work done once. Any other turn is paid for by the policies that called for it.
         if policies is not None:
             charging = meter.preparing()

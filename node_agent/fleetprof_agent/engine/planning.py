@@ -22,7 +22,7 @@ def make_plan(runs: Mapping[str, Run], node: Components) -> tuple[Plan, dict[str
         wanted = run.spec_or_decision(now_s)
         if isinstance(wanted, Decision):
             decisions[uid] = wanted
-        elif wanted.takes_off_cpu and (problem := node.kernel.load_hook()):
+        elif problem := node.kernel.load_collectors(wanted):
             decisions[uid] = failed(problem)
         else:
             specs[uid] = wanted
@@ -35,7 +35,7 @@ def make_plan(runs: Mapping[str, Run], node: Components) -> tuple[Plan, dict[str
     if not specs:
         return Plan(), decisions
     try:
-        root_cgroup, capacity = node.resolver.root_id(), node.kernel.room()
+        root_cgroup, capacity = node.resolver.root_id(), node.kernel.capacity()
     except ProblemError as error:
         return Plan(), decisions | dict.fromkeys(specs, failed(error.problem))
 
@@ -49,7 +49,7 @@ def make_plan(runs: Mapping[str, Run], node: Components) -> tuple[Plan, dict[str
         else:
             namespace = run.policy.scope.namespace
             desired[uid] = DesiredSampling(
-                specs[uid], found, run.size, run.cap, namespace, run.block_cap, run.is_sampling
+                specs[uid], found, run.size, run.caps, namespace, run.is_sampling
             )
     pod_parents = node.tracker.pods.parents
     admission = admit(desired, capacity._replace(own_entries=len(pod_parents)))

@@ -29,7 +29,6 @@ class Profiler:
         self.runs: dict[str, Run] = {}
         """By the policy's UID."""
         self._leaving: list[Run] = []
-        self._tickless_cpus: set[int] = set()
 
     @property
     def swapped_at_s(self) -> float:
@@ -58,7 +57,7 @@ class Profiler:
             for uid, run in self.runs.items():
                 run.follow(decisions[uid], self.swapped_at_s)
             self._on_turn(self)
-        self.kernel.follow_timers()
+        self.kernel.calibrate()
         self.node.budget.review_pace(self.kernel.tick_cost_ns or 0, self.kernel.loaded_at_s)
 
     def settle(self) -> None:
@@ -77,7 +76,6 @@ class Profiler:
         asking = {run: demands for run in runs if (demands := run.demands())}
         self.node.budget.review_caps(
             {key: each for own in asking.values() for key, each in own.items()},
-            max((run.enforcer.hook_tax for run in asking if run.enforcer), default=0),
             max((run.interval_s for run in asking), default=float("inf")),
             self.kernel.loaded_at_s,
         )
@@ -105,10 +103,9 @@ class Profiler:
         if sampler is None or not (plan.slots or sampler.plan.slots):
             return self._pass_on(Plan(), Reading(swapped_at_s=time.monotonic()))
         old, memory_is_short = sampler.plan, sampler.memory_is_short
-        suspect_cpus = plan.cpus if cpus_changed else tuple(self._tickless_cpus)
         for attempt in (plan, plan.within(old), Plan()):
             try:
-                reading = sampler.swap(attempt, suspect_cpus)
+                reading = sampler.swap(attempt, cpus_changed)
                 break
             except ProblemError as error:
                 if not attempt.slots:
@@ -125,12 +122,10 @@ class Profiler:
         """`plan` was in force until the swap that gave `reading`."""
         share_out(plan, reading)
         period = self.node.accounts.enter(plan, reading, self.kernel.tick_cost_ns)
-        self._tickless_cpus = reading.tickless_cpus
-        self.kernel.note_stretch(reading.ticks, period.busy_ns)
+        self.kernel.note_busy(period.busy_ns)
         must_grow = False
         for run in (*self.runs.values(), *self._leaving):
-            uid = run.policy.uid
-            must_grow |= run.enter(period, plan.slots.get(uid), reading.policies.get(uid))
+            must_grow |= run.enter(period, plan.slots.get(run.policy.uid), reading)
         may_grow = any(slot.auto_grow for slot in plan.slots.values()) and plan.ring_can_grow
         if may_grow and reading.ring_fullest >= FILLING:
             self.kernel.grow_ring(times=2)

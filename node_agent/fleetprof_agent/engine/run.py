@@ -9,15 +9,16 @@ import math
 
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State, in_force
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof_agent.accounting.open_interval import SwapPeriod
 from fleetprof_agent.assignment import AssignedPolicy, PolicyHistory
-from fleetprof_agent.budgets.ceiling import Demand
+from fleetprof_agent.budgets.ceiling import Demand, Key
 from fleetprof_agent.budgets.enforcer import BudgetEnforcer
 from fleetprof_agent.budgets.node import NodeBudget
 from fleetprof_agent.budgets.raising import CHECK_EVERY_S
-from fleetprof_agent.budgets.thinning import EVERY_BLOCK_HZ
 from fleetprof_agent.budgets.throttle import Cap
-from fleetprof_agent.collectors.plan import PolicyReading, Slot
+from fleetprof_agent.collectors.plan import Reading, Slot
+from fleetprof_agent.collectors.registry import COLLECTORS
 from fleetprof_agent.engine.admission import Decision, failed
 from fleetprof_agent.engine.growth import Size, grown
 from fleetprof_agent.engine.intervals import Intervals
@@ -62,49 +63,45 @@ class Run:
         return spec.collection.interval_s if isinstance(spec, PolicySpec) else _IDLE_INTERVAL_S
 
     @property
-    def cap(self) -> Cap | None:
-        return self._node.cap(self.policy.uid, self.enforcer.cap if self.enforcer else None)
-
-    @property
-    def block_cap(self) -> Cap | None:
-        return self._node.cap(self.blocks_key, self.enforcer.block_cap if self.enforcer else None)
+    def caps(self) -> dict[ProfileKind, Cap]:
+        throttles = self.enforcer.throttles if self.enforcer else {}
+        return {
+            kind: cap
+            for kind, throttle in throttles.items()
+            if (cap := self._node.cap((self.policy.uid, kind), throttle.cap))
+        }
 
     @property
     def limits(self) -> object:
         """All that budgets impose on it. When this changes, so must the plan."""
-        return self.cap, self.block_cap, self.history.suspension
+        return self.caps, self.history.suspension
 
     def take(self, policy: AssignedPolicy) -> None:
         is_edit = (policy.generation, policy.spec) != (self.policy.generation, self.policy.spec)
         self.policy = policy
         if is_edit:
             self._begin_generation()
-            self._node.lift_caps([policy.uid, self.blocks_key])
+            self._node.lift_caps(policy.uid)
 
     def remove(self, now_s: float) -> None:
         self.intervals.close(now_s, whole=False)
         logger.info("policy removed", extra={"policy": self.policy.full_name})
 
-    @property
-    def blocks_key(self) -> str:
-        """What the node's ceiling knows its blocks by. Its ticks go by its UID."""
-        return f"{self.policy.uid} OffCPU"
-
-    def demands(self) -> dict[str, Demand]:
+    def demands(self) -> dict[Key, Demand]:
         """What it asks of the node's ceiling, if it is sampling and has been measured."""
-        spec, enforcer = self.policy.spec, self.enforcer
-        if isinstance(spec, Problem) or enforcer is None:
+        policy, enforcer = self.policy, self.enforcer
+        if enforcer is None or enforcer.suspension or not self.is_sampling:
             return {}
-        if enforcer.suspension or not self.is_sampling:
-            return {}
-        found, is_tenant = {}, self.policy.is_tenant
-        if enforcer.load:
-            rate_hz = enforcer.cap.frequency_hz if enforcer.cap else spec.sampling.frequency_hz
-            found[self.policy.uid] = Demand(rate_hz, spec.priority, enforcer.load, is_tenant)
-        if load := enforcer.block_load:
-            rate_hz = enforcer.block_cap.frequency_hz if enforcer.block_cap else EVERY_BLOCK_HZ
-            found[self.blocks_key] = Demand(rate_hz, spec.priority, load, is_tenant, False)
-        return found
+        return {
+            (policy.uid, kind): Demand(
+                enforcer.throttles[kind].rate_hz,
+                policy.priority,
+                load,
+                policy.is_tenant,
+                COLLECTORS[kind].has_timer,
+            )
+            for kind, load in enforcer.loads.items()
+        }
 
     def _begin_generation(self) -> None:
         spec, (pins, suspension, last_breach) = self.policy.spec, self.history
@@ -155,15 +152,17 @@ class Run:
             return self.due_s
         return min(self.due_s, deadline_s)
 
-    def enter(self, period: SwapPeriod, slot: Slot | None, reading: PolicyReading | None) -> bool:
+    def enter(self, period: SwapPeriod, slot: Slot | None, reading: Reading) -> bool:
         """Enters the time up to a swap. Returns whether its maps or buffers must grow."""
         if self.generation is None:
             return False
-        rate_hz, blocks = (slot.frequency_hz, slot.blocks) if slot else (0, None)
-        self.intervals.enter(period, reading, rate_hz, blocks)
-        if slot is None or reading is None or self.generation != self.policy.generation:
+        readings = reading.policies.get(self.policy.uid, {})
+        self.intervals.enter(period, slot.kinds if slot else {}, readings)
+        if slot is None or self.generation != self.policy.generation:
             return False
-        size = grown(self.size, slot, reading, period.duration_ns / 1e9 / self.interval_s)
+        fullest = reading.streams_fullest.get(self.policy.uid, 0.0)
+        share_of_interval = period.duration_ns / 1e9 / self.interval_s
+        size = grown(self.size, slot, readings.values(), fullest, share_of_interval)
         wants_more, self.size = size != self.size, size
         self._has_grown |= wants_more
         return wants_more
@@ -203,12 +202,12 @@ class Run:
 def _for_the_log(decision: Decision) -> dict[str, object]:
     notices, slot = [each.message for each in decision.notices], decision.slot
     fields: dict[str, object] = {"state": decision.state.value, "notices": notices}
-    for name in ("frequency_hz", "max_stacks", "buffer_pages") if slot else ():
-        fields[name] = getattr(slot, name)
+    if slot:
+        for settings in slot.kinds.values():
+            fields |= settings.log_fields
+        fields |= {"max_stacks": slot.max_stacks, "buffer_pages": slot.buffer_pages}
     if decision.cap:
         fields["throttled_for"] = decision.cap.cause.value
-    if slot and slot.blocks:
-        fields["one_block_in"] = str(slot.blocks.one_in)
     return fields
 
 
@@ -216,7 +215,7 @@ def _on_grid(at_s: float, step_s: float) -> float:
     return math.ceil(at_s / step_s) * step_s
 
 
-def _rate_and_depth(slot: Slot | None) -> tuple[int, int, int] | None:
+def _rate_and_depth(slot: Slot | None) -> object:
     if slot is None:
         return None
-    return slot.frequency_hz, slot.blocks.one_in if slot.blocks else 0, slot.stack_depth
+    return {kind: each.rate_hz for kind, each in slot.kinds.items()}, slot.stack_depth

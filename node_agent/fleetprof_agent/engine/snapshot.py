@@ -80,14 +80,13 @@ def take_snapshot(profiler: Profiler, whole_run: bool = False) -> Snapshot:
             online_cpus=node.accounts.online_cpus,
             features=[name for name, present in features.items() if present],
             problems=map(_notice, [*lacking, *dict.fromkeys(refusals.values()), *of_targets]),
-            tick_cost_ns=kernel.tick_cost_ns,
-            timers=len(sampler.timers) if sampler else 0,
-            switch_hook=bool(sampler and sampler.hook and sampler.hook.is_attached),
             map_bytes=sampler.map_bytes if sampler else 0,
             max_tax=node.budget.max_tax,
         ),
         total=measurement(node.accounts.last_minute, kernel.tick_cost_ns),
     )
+    for collector in kernel.collectors:
+        collector.report(report.host)
     if (pods := node.tracker.pods.digest) is not None:
         report.pods = pods
     report.total.age_s = now_s - profiler.swapped_at_s
@@ -115,8 +114,11 @@ def _whole_run(accounts: PolicyAccounts) -> Account:
     """The counts of the policy's whole life, and the cost at the rate that it ended on."""
     life = accounts.lifetime
     at_rate = accounts.at_last_rate if accounts.at_last_rate.duration_ns else life
-    blocks = replace(at_rate.blocks, ledgers=life.blocks.ledgers, blocked_ns=life.blocks.blocked_ns)
-    return replace(at_rate, ledgers=life.ledgers, quality=life.quality, blocks=blocks)
+    kinds = {
+        kind: replace(at_rate.usage(kind), ledgers=usage.ledgers, counted=usage.counted)
+        for kind, usage in life.kinds.items()
+    }
+    return replace(at_rate, kinds=kinds, quality=life.quality)
 
 
 def _policy_report(run: Run, node_problems: list[Problem]) -> agent_pb2.PolicyReport:
@@ -129,8 +131,9 @@ def _policy_report(run: Run, node_problems: list[Problem]) -> agent_pb2.PolicyRe
         notices=map(_notice, notices),
     )
     if slot:
-        report.frequency_hz, report.stack_depth = slot.frequency_hz, slot.stack_depth
-        report.one_in = slot.blocks.one_in if slot.blocks else 0
+        for settings in slot.kinds.values():
+            settings.report(report)
+        report.stack_depth = slot.stack_depth
         report.max_stacks, report.targets = slot.max_stacks, slot.targets.count
         report.buffer_pages, report.cannot_grow = (
             slot.buffer_pages,

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from fleetprof.profiles.labels import Labels, Pod, process_labels
 from fleetprof.profiles.model import Stack
 from fleetprof_agent.accounting.quality import Quality
+from fleetprof_agent.collectors.registry import COLLECTORS
 from fleetprof_agent.collectors.stacks import RawStack
 from fleetprof_agent.pipeline.parts import IntervalPart
 from fleetprof_agent.pipeline.quality import QualityCounter
-from fleetprof_agent.symbols.blocked import without_the_hook
 from fleetprof_agent.symbols.symbolizer import Symbolizer
 
 
@@ -21,6 +21,7 @@ class Naming:
     """Making one asks for the symbols that the part needs. Nothing here waits for them."""
 
     def __init__(self, symbolizer: Symbolizer, part: IntervalPart) -> None:
+        self._collector = COLLECTORS[part.interval.kind]
         self._symbolizer, self._part = symbolizer, part
         self._unnamed = unnamed = {raw: raw.decode() for raw in part.counts if raw.named is None}
         self._pending = None
@@ -29,7 +30,7 @@ class Naming:
                 ((raw.image, each.kernel, each.user) for raw, each in unnamed.items()), part.uid
             )
             symbolizer.note_waiting(
-                (raw.image, each.user, _samples(raw, part.counts[raw]))
+                (raw.image, each.user, self._samples(part.counts[raw]))
                 for raw, each in unnamed.items()
                 if raw.image
             )
@@ -59,7 +60,7 @@ class Naming:
                 up_to_date[raw.cgroup_id] = stack.labels
             if part.exported:
                 named[raw] = stack
-            counter.add(raw, stack, _samples(raw, count))
+            counter.add(raw, stack, self._samples(count))
             # Hashing a stack is dear, and most are new to the interval.
             known = len(counts)
             earlier = counts.setdefault(stack, count)
@@ -79,13 +80,10 @@ class Naming:
             kernel, user = frames[: len(each.kernel)], frames[len(each.kernel) :]
             user, is_final = raw.runtimes.interleave(raw.image, user, each.runtime_words)
             frames, is_lasting = kernel + user, is_lasting and is_final
-        if raw.state:
-            frames = without_the_hook(frames)
+        frames = self._collector.trim(frames)
         stack = Stack(frames, process_labels(each.process, each.pid, pod, raw.state))
         raw.named = stack if is_lasting else None
         return stack
 
-
-def _samples(raw: RawStack, count: int) -> int:
-    """Off-CPU, a count is nanoseconds, and a millisecond weighs as a sample."""
-    return max(round(count / 1e6), 1) if raw.state else count
+    def _samples(self, count: int) -> int:
+        return round(count / self._collector.count_per_sample) or 1

@@ -14,16 +14,14 @@ from fleetprof_agent.collectors.plan import Plan, PolicyReading, Reading
 
 def share_out(plan: Plan, reading: Reading) -> None:
     """Marks what each policy exports of the reading that was taken under this plan."""
-    on_cpu, off_cpu = {}, {}
-    for uid, (is_tenant, priority, name) in plan.exporters.items():
-        # A plan that the kernel refused in part has lost some of its policies.
-        if (slot := plan.slots.get(uid)) and (own := reading.policies.get(uid)):
-            if slot.frequency_hz:
-                on_cpu[is_tenant, -priority, -slot.frequency_hz, name, uid] = own
-            if slot.blocks and own.off_cpu:
-                off_cpu[is_tenant, -priority, slot.blocks.min_block_ns, name, uid] = own.off_cpu
-    _share_out(on_cpu)
-    _share_out(off_cpu)
+    for kind in reading.node:
+        by_rank = {}
+        for uid, (is_tenant, priority, name) in plan.exporters.items():
+            # A plan that the kernel refused in part has lost some of its policies.
+            if own := reading.policies.get(uid, {}).get(kind):
+                rank = plan.slots[uid].kinds[kind].export_rank
+                by_rank[is_tenant, -priority, rank, name, uid] = own
+        _share_out(by_rank)
 
 
 def _share_out(by_rank: Mapping[tuple[bool, int, int, str, str], PolicyReading]) -> None:

@@ -16,6 +16,7 @@ from fleetprof.profiles.model import Interval
 from fleetprof_agent.accounting.receipt import Receipt, Written
 from fleetprof_agent.collectors.plan import PolicyReading, Timeline
 from fleetprof_agent.collectors.stacks import RawStack
+from fleetprof_agent.collectors.usage import add_ledgers
 
 _MAX_WEIGHT = 50_000
 
@@ -49,8 +50,7 @@ class IntervalPart:
                 self.exported_timeline[stack] += reading.timeline[stack]
 
     def add_ledgers(self, ledgers: Mapping[int, Ledger]) -> None:
-        for cpu, ledger in ledgers.items():
-            self.ledgers[cpu] = self.ledgers[cpu] + ledger if cpu in self.ledgers else ledger
+        self.ledgers = add_ledgers(self.ledgers, ledgers)
 
 
 class Queue(Protocol):
@@ -105,6 +105,6 @@ def _all_lost(part: IntervalPart) -> dict[int, Ledger]:
     """The writer's queue is a buffer too."""
     ledgers = part.ledgers
     if any(part.counts.values()) and not any(n.recorded or n.dropped for n in ledgers.values()):
-        # It held only more of blocks that were recorded before.
+        # It held only more of long events that were recorded before.
         return {0: Ledger(1, buffer_full=1)}
     return {cpu: Ledger(recorded=-n.recorded, buffer_full=n.recorded) for cpu, n in ledgers.items()}

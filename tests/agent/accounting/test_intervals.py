@@ -10,9 +10,8 @@ from fleetprof.profiles.ledger import Ledger
 from fleetprof_agent.accounting.open_interval import SwapPeriod
 from fleetprof_agent.accounting.quality import Quality
 from fleetprof_agent.accounting.receipt import Written
-from fleetprof_agent.collectors.plan import PolicyReading
 from fleetprof_agent.system.meter import Meter
-from tests.support.writers import InstantWriter, policy_intervals
+from tests.support.writers import InstantWriter, on_cpu, policy_intervals
 
 SECOND_NS = 1_000_000_000
 
@@ -35,10 +34,8 @@ def test_every_tick_is_in_the_accounts_and_in_one_profile_exactly_once(steps):
     for ledgers, event, has_room, busy_ns in [*steps, ({}, "end", True, 0)]:
         writer.has_room = has_room
         recorded = sum(ledgers.values(), Ledger()).recorded
-        reading = PolicyReading(ledgers, counts={object(): recorded})
-        intervals.enter(
-            SwapPeriod(0, SECOND_NS, 4, dict.fromkeys(range(4), busy_ns)), reading, rate_hz
-        )
+        reading = on_cpu(rate_hz, ledgers, counts={object(): recorded})
+        intervals.enter(SwapPeriod(0, SECOND_NS, 4, dict.fromkeys(range(4), busy_ns)), *reading)
         counted = sum(ledgers.values(), counted)
         if event != "read early":
             intervals.close(0.0, whole=event == "end")
@@ -64,9 +61,7 @@ def test_the_window_is_the_last_six_intervals():
     intervals = policy_intervals(InstantWriter())
     accounts = intervals.accounts
     for ticks in range(1, 10):
-        intervals.enter(
-            SwapPeriod(0, SECOND_NS, 1, {}), PolicyReading({0: Ledger(ticks, ticks)}), 19
-        )
+        intervals.enter(SwapPeriod(0, SECOND_NS, 1, {}), *on_cpu(19, {0: Ledger(ticks, ticks)}))
         intervals.close(0.0, whole=True)
         list(accounts.settle(5000))
     assert accounts.window_total.ledger.ticks == 4 + 5 + 6 + 7 + 8 + 9
@@ -79,10 +74,8 @@ def test_work_that_the_writer_does_late_is_not_charged_to_the_settings_that_came
     accounts = intervals.accounts
 
     def interval(stacks):
-        reading = PolicyReading(
-            {0: Ledger(stacks, 0, stacks)}, counts=dict.fromkeys(range(stacks), 1)
-        )
-        intervals.enter(SwapPeriod(0, SECOND_NS, 1, {}), reading, 19)
+        reading = on_cpu(19, {0: Ledger(stacks, 0, stacks)}, counts=dict.fromkeys(range(stacks), 1))
+        intervals.enter(SwapPeriod(0, SECOND_NS, 1, {}), *reading)
         intervals.close(0.0, whole=True)
         list(accounts.settle(5000))
 
@@ -101,7 +94,7 @@ def test_a_flushed_interval_has_its_missed_ticks_so_far_and_none_is_counted_twic
     writer = InstantWriter()
     intervals = policy_intervals(writer)
     for end in (intervals.flush, lambda: intervals.close(0.0, whole=True)):
-        reading = PolicyReading({0: Ledger(400, 0, 400)}, counts={object(): 400})
-        intervals.enter(SwapPeriod(0, SECOND_NS, 1, {0: SECOND_NS}), reading, 1000)
+        reading = on_cpu(1000, {0: Ledger(400, 0, 400)}, counts={object(): 400})
+        intervals.enter(SwapPeriod(0, SECOND_NS, 1, {0: SECOND_NS}), *reading)
         end()
     assert [each.interval.ledger for each in writer.parts] == [Ledger(1000, 0, 400, missed=600)] * 2

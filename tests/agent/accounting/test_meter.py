@@ -4,7 +4,9 @@ import time
 
 import pytest
 
+from fleetprof.profiles.kinds import ProfileKind
 from fleetprof_agent.accounting.account import Account, measurement
+from fleetprof_agent.collectors.usage import Usage
 from fleetprof_agent.system.meter import Meter
 
 
@@ -94,6 +96,6 @@ def test_a_collection_of_everyones_garbage_is_not_the_work_of_whoever_set_it_off
 
 
 def test_without_a_calibration_the_tax_is_unknown_rather_than_low():
-    account = Account(10**9, 10**9, interrupts=100, sample_ns=5)
+    account = Account(10**9, 10**9, {ProfileKind.ON_CPU: Usage(interrupts=100, sample_ns=5)})
     assert not measurement(account, None).HasField("cost")
     assert measurement(account, 7000).cost.interrupt_ns == 700_000

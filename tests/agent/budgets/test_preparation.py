@@ -1,4 +1,4 @@
-"""Preparation that never runs out, on a simulated clock, through the real books and pace."""
+"""Preparation that never runs out, on a simulated clock, through the real accounts and pace."""
 
 import pytest
 
@@ -8,8 +8,7 @@ from fleetprof_agent.accounting.account import measurement
 from fleetprof_agent.accounting.debt import Debt
 from fleetprof_agent.accounting.open_interval import SwapPeriod
 from fleetprof_agent.budgets.preparation import PreparationPace
-from fleetprof_agent.collectors.plan import PolicyReading
-from tests.support.writers import InstantWriter, policy_intervals
+from tests.support.writers import InstantWriter, on_cpu, policy_intervals
 
 CPUS, CEILING, JOB_S, TICK_NS = 2, 0.05, 0.05, 10_000
 SAMPLING_TAX = 0.002
@@ -32,8 +31,8 @@ def simulate(budget, minutes, work_s=float("inf")):
             work_s -= JOB_S
         if step % 200 == 199:
             ticks = round(SAMPLING_TAX * CPUS * 1e10 / TICK_NS)
-            reading = PolicyReading({0: Ledger(ticks, ticks)})
-            intervals.enter(SwapPeriod(0, 10**10, CPUS, {}), reading, 199)
+            reading = on_cpu(199, {0: Ledger(ticks, ticks)})
+            intervals.enter(SwapPeriod(0, 10**10, CPUS, {}), *reading)
             intervals.close(now_s, whole=True)
             list(accounts.settle(TICK_NS))
             taxes.append(cpu_tax(measurement(accounts.window_total, TICK_NS)))

@@ -10,12 +10,15 @@ from fleetprof.api.units import format_percent
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.verdict.figures import cpu_tax, target_slowdown
 from fleetprof.verdict.node import node_entry
-from fleetprof_agent.accounting.account import Account, BlockAccount, measurement
+from fleetprof_agent.accounting.account import Account, measurement
 from fleetprof_agent.budgets.enforcer import BudgetEnforcer
-from fleetprof_agent.budgets.thinning import one_in
+from fleetprof_agent.collectors.registry import COLLECTORS
+from fleetprof_agent.collectors.usage import Usage
+from fleetprof_agent.system.host import Limits
 from tests.support import not_emulated
 from tests.support.engine import LiveEngine
 from tests.support.not_emulated import TICK_COST
+from tests.support.sampling import OFF_CPU, ON_CPU
 from tests.support.sleepers import Sleeper, off_cpu_spec
 
 SECOND_NS, TICK_NS = 10**9, 10_000
@@ -23,18 +26,25 @@ SECOND_NS, TICK_NS = 10**9, 10_000
 
 def second_of(enforcer, spec, hook, stacks):
     """On one CPU that the target keeps busy. `stacks` is the share that every block would take."""
-    rate_hz = (enforcer.cap or spec.sampling).frequency_hz * spec.takes_on_cpu
-    thinning, hook_ns = one_in(enforcer.block_cap), round(hook * SECOND_NS)
-    stacks_ns = round(stacks * SECOND_NS / thinning)
-    return Account(
-        SECOND_NS,
-        SECOND_NS,
-        {0: Ledger(rate_hz, recorded=rate_hz)},
-        interrupts=rate_hz,
-        frequency_hz=rate_hz,
-        target_ticks=rate_hz,
-        blocks=BlockAccount({}, hook_ns, stacks_ns, hook_ns, SECOND_NS, 0, thinning),
+    settings = {
+        kind: COLLECTORS[kind].settings_for(spec, throttle.rate_hz, Limits((0,), 100_000, 127))[0]
+        for kind, throttle in enforcer.throttles.items()
+    }
+    hook_ns, stacks_ns = (
+        round(hook * SECOND_NS),
+        round(stacks * SECOND_NS / settings[OFF_CPU].one_in),
     )
+    kinds = {
+        OFF_CPU: Usage(
+            {}, 0, hook_ns, stacks_ns, filter_on_targets_ns=hook_ns, target_cpu_ns=SECOND_NS
+        )
+    }
+    if ON_CPU in settings:
+        ticks = settings[ON_CPU].frequency_hz
+        kinds[ON_CPU] = Usage(
+            {0: Ledger(ticks, recorded=ticks)}, ticks, interrupts_on_targets=ticks
+        )
+    return Account(SECOND_NS, SECOND_NS, kinds, settings)
 
 
 def settled(budget, hook, stacks, intervals=3, enforcer=None, **settings):
@@ -49,16 +59,16 @@ def settled(budget, hook, stacks, intervals=3, enforcer=None, **settings):
 
 def test_blocks_are_thinned_to_fit_and_no_longer_when_the_load_falls():
     enforcer, figures = settled({"maxCPUTax": "2%"}, hook=0.005, stacks=0.3)
-    assert 0.01 < cpu_tax(figures) <= 0.02 and enforcer.block_cap.cause == "CPUTax"
+    assert 0.01 < cpu_tax(figures) <= 0.02 and enforcer.throttles[OFF_CPU].cap.cause == "CPUTax"
     enforcer, figures = settled({"maxCPUTax": "2%"}, 0.005, 0.001, intervals=8, enforcer=enforcer)
-    assert figures.off_cpu.one_in == 1 and enforcer.block_cap is None
+    assert figures.off_cpu.one_in == 1 and enforcer.throttles[OFF_CPU].cap is None
 
 
 def test_a_cheap_kind_keeps_its_rate_and_two_dear_ones_share():
     enforcer, figures = settled({}, hook=0.005, stacks=0.3, both=True, hz=97)
-    assert enforcer.cap is None and 0.025 < target_slowdown(figures) <= 0.05
+    assert enforcer.throttles[ON_CPU].cap is None and 0.025 < target_slowdown(figures) <= 0.05
     enforcer, figures = settled({}, hook=0.005, stacks=0.002, both=True, hz=9973)
-    assert enforcer.block_cap is None and 0.025 < target_slowdown(figures) <= 0.05
+    assert enforcer.throttles[OFF_CPU].cap is None and 0.025 < target_slowdown(figures) <= 0.05
     enforcer, figures = settled({}, hook=0.005, stacks=0.3, both=True, hz=9973)
     assert min(figures.cost.interrupt_ns, figures.off_cpu.stacks_ns) > 0.01 * SECOND_NS
     assert target_slowdown(figures) <= 0.05
@@ -66,7 +76,7 @@ def test_a_cheap_kind_keeps_its_rate_and_two_dear_ones_share():
 
 def test_nothing_fits_where_the_hook_alone_is_over_the_budget():
     enforcer, _ = settled({"maxCPUTax": "1%"}, hook=0.02, stacks=0.1)
-    assert enforcer.block_cap.no_rate_fits
+    assert enforcer.throttles[OFF_CPU].cap.no_rate_fits
 
 
 def ping_pong(workloads, cgroup):

@@ -11,8 +11,10 @@ from fleetprof_agent.accounting.account import Account, total
 from fleetprof_agent.budgets.ceiling import Ceiling, Demand, rates_within
 from fleetprof_agent.budgets.enforcer import BudgetEnforcer
 from fleetprof_agent.budgets.ladder import LADDER_HZ
-from fleetprof_agent.budgets.load import Load
 from fleetprof_agent.budgets.throttle import Throttle
+from fleetprof_agent.collectors.oncpu.settings import OnCpuSettings
+from fleetprof_agent.collectors.usage import Load, Usage
+from tests.support.sampling import ON_CPU
 
 seeded = settings(derandomize=True, deadline=None)
 RATES = st.integers(1, 10_000)
@@ -96,20 +98,20 @@ def demand(rate_hz, priority=0, own=0.0):
 
 
 def test_the_lowest_priority_gives_way_first_however_cheap_it_is():
-    rates = rates_within({"low": demand(997, -1), "high": demand(3001, 5)}, room=0.034)
+    rates = rates_within({"low": demand(997, -1), "high": demand(3001, 5)}, available=0.034)
     assert rates == {"low": 379, "high": 3001}
 
 
 def test_among_equals_the_costliest_gives_way():
-    rates = rates_within({"cheap": demand(997), "dear": demand(499, own=1e-4)}, room=0.04)
+    rates = rates_within({"cheap": demand(997), "dear": demand(499, own=1e-4)}, available=0.04)
     assert rates == {"cheap": 997, "dear": 257}
 
 
 def test_a_shared_timer_counts_once_and_moves_whole_at_its_highest_priority():
     demands = {"a": demand(2999, -9), "b": demand(2999, 9), "c": demand(1999)}
-    assert rates_within(demands, room=0.05) == {"a": 2999, "b": 2999, "c": 1999}
-    assert rates_within(demands, room=0.04) == {"a": 2999, "b": 2999, "c": 997}
-    assert rates_within(demands, room=0.02) == {"a": 1949, "b": 1949, "c": 2}
+    assert rates_within(demands, available=0.05) == {"a": 2999, "b": 2999, "c": 1999}
+    assert rates_within(demands, available=0.04) == {"a": 2999, "b": 2999, "c": 997}
+    assert rates_within(demands, available=0.02) == {"a": 1949, "b": 1949, "c": 2}
 
 
 @seeded
@@ -134,9 +136,9 @@ def test_a_check_steps_down_when_dearer_ticks_have_put_the_reported_figure_over(
     budget = {"maxCPUTax": "1%", "action": "Throttle"}
     spec = parse_spec({"target": {"all": True}, "sampling": {"frequencyHz": 997}, "budget": budget})
     enforcer = BudgetEnforcer(spec, 1, None, None)
-    closed = Account(10**10, 10**10, interrupts=9970, frequency_hz=997)
-    quiet = Account(10**10, 10**10, interrupts=100, frequency_hz=997)
+    closed = Account(10**10, 10**10, {ON_CPU: Usage(interrupts=9970)}, {ON_CPU: OnCpuSettings(997)})
+    quiet = Account(10**10, 10**10, {ON_CPU: Usage(interrupts=100)}, {ON_CPU: OnCpuSettings(997)})
     enforcer.after_check(quiet, closed, total([closed, quiet]), 0, tick_cost_ns=10_000)
-    assert enforcer.cap is None
+    assert enforcer.throttles[ON_CPU].cap is None
     enforcer.after_check(quiet, closed, total([closed, quiet]), 0, tick_cost_ns=11_000)
-    assert enforcer.cap.frequency_hz == 757
+    assert enforcer.throttles[ON_CPU].cap.frequency_hz == 757

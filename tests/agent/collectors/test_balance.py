@@ -13,7 +13,7 @@ from fleetprof.profiles.ledger import Ledger
 from fleetprof.verdict.figures import block_ledger_of, ledger_of
 from fleetprof_agent.collectors.plan import Plan
 from tests.support.engine import spec
-from tests.support.sampling import BLOCKS, plan_of, slot_for
+from tests.support.sampling import BLOCKS, OFF_CPU, ON_CPU, plan_of, slot_for
 from tests.support.sleepers import Sleeper, off_cpu_spec
 from tests.support.waiting import wait_for
 
@@ -45,17 +45,17 @@ def test_each_such_tick_is_counted(workloads):
     target, asleep = workloads.start("app", "split"), workloads.hold("app", "true")
     with bare_sampler() as sampler:
         sampler.programs.recorders["oncpu"].delete(0)
-        plan = plan_of(p=slot_for(target.pid, 499), witness=slot_for(asleep.pid, 499))
+        plan = plan_of(p=slot_for(target.pid, 499), bystander=slot_for(asleep.pid, 499))
         sampler.swap(plan)
-        ledgers = {"p": Ledger(), "witness": Ledger()}
+        ledgers = {"p": Ledger(), "bystander": Ledger()}
         while ledgers["p"].ticks - ledgers["p"].filtered < 10:
             time.sleep(0.05)
             for name, reading in sampler.swap(plan).policies.items():
-                ledgers[name] = sum(reading.ledgers.values(), ledgers[name])
+                ledgers[name] = sum(reading[ON_CPU].ledgers.values(), ledgers[name])
     ticks, filtered = ledgers["p"].ticks, ledgers["p"].filtered
     assert ledgers == {
         "p": Ledger(ticks, filtered, missed=ticks - filtered),
-        "witness": Ledger(ticks, filtered=ticks),
+        "bystander": Ledger(ticks, filtered=ticks),
     }
 
 
@@ -64,11 +64,11 @@ def test_so_is_a_sample_that_a_stream_buffer_loses(workloads, monkeypatch):
     target = workloads.start("app", "split")
     with bare_sampler() as sampler:
         sampler.swap(plan_of(p=slot_for(target.pid, 499, pages=64)))
-        monkeypatch.setattr("fleetprof_agent.collectors.buffers.Stream.read", lambda _: ([], []))
+        monkeypatch.setattr("fleetprof_agent.collectors.buffers.Stream.read", lambda _: {})
         until_s = time.clock_gettime(~target.pid << 3 | 2) + 0.1
         while time.clock_gettime(~target.pid << 3 | 2) < until_s:
             time.sleep(0.05)
-        ledger = sum(sampler.swap(Plan()).policies["p"].ledgers.values(), Ledger())
+        ledger = sum(sampler.swap(Plan()).policies["p"][ON_CPU].ledgers.values(), Ledger())
     assert (ledger.recorded, ledger.balanced) == (0, True) and ledger.missed > 0
 
 
@@ -76,18 +76,23 @@ def test_the_lost_end_of_a_long_block_is_a_drop_of_its_own_policy_alone(workload
     """Injected fault: the ring is gone. The policies have changed places since the block began."""
     gated, asleep = workloads.hold("app", "sleep", "infinity"), workloads.hold("app", "true")
     with bare_sampler() as sampler:
-        sampler.load_hook()
+        sampler.load(OFF_CPU)
         own, other = slot_for(gated.pid, blocks=BLOCKS), slot_for(asleep.pid, blocks=BLOCKS)
         sampler.swap(plan_of(own=own, other=other))
         gated.go()
         status = Path(f"/proc/{gated.pid}/stat")
-        wait_for(lambda: "(sleep) S" in status.read_text() and sampler.hook.blocks.read_all()[0])
+        wait_for(
+            lambda: (
+                "(sleep) S" in status.read_text()
+                and sampler.collectors[OFF_CPU].hook.blocks.read_all()[0]
+            )
+        )
         sampler.swap(plan := plan_of(other=other, own=own))
         sampler.maps.rings.delete(sampler._active.index)
         gated.kill()
         readings = sampler.swap(plan).policies
     lost = {
-        name: sum(ledger.buffer_full for ledger in reading.off_cpu.ledgers.values())
+        name: sum(ledger.buffer_full for ledger in reading[OFF_CPU].ledgers.values())
         for name, reading in readings.items()
     }
     assert lost["own"] > 0 == lost["other"]

@@ -11,6 +11,7 @@ from fleetprof.profiles.model import FrameKind
 from fleetprof.verdict.figures import block_ledger_of
 from fleetprof_agent.control.metrics import AgentMetrics
 from tests.support.engine import LiveEngine, by_pid, counts_of, descriptors, names, spec
+from tests.support.sampling import OFF_CPU
 from tests.support.sleepers import Sleeper, blocked_ns, kernel_names, off_cpu_spec, read_out
 from tests.support.workloads import Workloads
 from tools import host
@@ -170,8 +171,8 @@ def test_a_long_block_shows_while_it_lasts_and_is_counted_once(workloads, engine
     assert engine.blocks["long_only"].ledger.recorded == 1
     assert shown_ns("removed") == shown_ns("edited") == until_the_edit_ns < shown_ns("kept")
     assert shown_ns("late") < truth_ns / 10
-    sampler = engine.sampler
-    assert (len(sampler.open_blocks), sampler.hook.blocks.read_all()) == (0, (b"", b""))
+    collector = engine.sampler.collectors[OFF_CPU]
+    assert (len(collector.open_blocks), collector.hook.blocks.read_all()) == (0, (b"", b""))
 
 
 def test_python_frames_are_read_and_the_hook_leaves_with_the_last_policy(workloads, engine):

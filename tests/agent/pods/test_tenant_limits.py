@@ -14,8 +14,8 @@ from fleetprof_agent.accounting.account import Account
 from fleetprof_agent.assignment import PolicyHistory, policy_from
 from fleetprof_agent.budgets.ceiling import Demand, rates_within
 from fleetprof_agent.budgets.ladder import LOWEST_HZ
-from fleetprof_agent.budgets.load import Load
 from fleetprof_agent.collectors.maps import BYTES_PER_COUNT
+from fleetprof_agent.collectors.usage import Load
 from fleetprof_agent.control.metrics import AgentMetrics
 from fleetprof_agent.control.state import StateFolder
 from fleetprof_agent.engine.admission import DesiredSampling, NodeCapacity, admit
@@ -29,10 +29,10 @@ from tests.support.engine import spec
 LIMITS = Limits(cpus=(0, 1), max_sample_rate_hz=100_000, max_stack=127)
 
 
-def wish(namespace):
+def sampling_of(namespace):
     targets = Resolved(pods=frozenset(frozenset({pod}) for pod in range(500)))
     return DesiredSampling(
-        parse_spec(spec(pods={"all": True})), targets, Size(8192, 1), None, namespace
+        parse_spec(spec(pods={"all": True})), targets, Size(8192, 1), {}, namespace
     )
 
 
@@ -53,27 +53,30 @@ def facts(*namespaces):
 
 
 def test_a_cluster_policy_takes_a_slot_from_a_tenant_that_came_first():
-    wishes = {f"t{n}": wish("shop") for n in range(32)} | {"cluster": wish("")}
-    decisions = admit(wishes, NodeCapacity(LIMITS, True, 64 << 20)).decisions
+    desired = {f"t{n}": sampling_of("shop") for n in range(32)} | {"cluster": sampling_of("")}
+    decisions = admit(desired, NodeCapacity(LIMITS, True, 64 << 20)).decisions
     assert [uid for uid, each in decisions.items() if each.state != "Profiling"] == ["t31"]
 
 
 @settings(derandomize=True, deadline=None)
 @given(st.integers(0, 4 << 20), st.integers(1, 20))
 def test_tenants_get_only_the_map_memory_that_cluster_policies_leave(free_bytes, count):
-    room, cluster = NodeCapacity(LIMITS, True, free_bytes), {"a": wish(""), "b": wish("")}
-    shared = admit({f"t{n}": wish("shop") for n in range(count)} | cluster, room)
-    assert admit(cluster, room).decisions.items() <= shared.decisions.items()
+    capacity, cluster = (
+        NodeCapacity(LIMITS, True, free_bytes),
+        {"a": sampling_of(""), "b": sampling_of("")},
+    )
+    shared = admit({f"t{n}": sampling_of("shop") for n in range(count)} | cluster, capacity)
+    assert admit(cluster, capacity).decisions.items() <= shared.decisions.items()
     assert shared.map_entries * BYTES_PER_COUNT <= free_bytes
 
 
 def test_a_tenant_neither_rides_a_cluster_timer_nor_outranks_it_at_the_ceiling():
     load = Load(timer_per_hz=1e-5, own_per_hz=1e-4)
     demands = {"cluster": Demand(97, -1000, load), "tenant": Demand(97, 1000, load, True)}
-    assert rates_within(demands, room=0.021) == {"cluster": 97, "tenant": 97}
+    assert rates_within(demands, available=0.021) == {"cluster": 97, "tenant": 97}
     # The cluster's costs 0.01067, which leaves the tenant 39 Hz on a timer of its own.
-    assert rates_within(demands, room=0.015) == {"cluster": 97, "tenant": 37}
-    assert rates_within(demands, room=0.005) == {"cluster": 43, "tenant": LOWEST_HZ}
+    assert rates_within(demands, available=0.015) == {"cluster": 97, "tenant": 37}
+    assert rates_within(demands, available=0.005) == {"cluster": 43, "tenant": LOWEST_HZ}
 
 
 def test_tenants_policies_are_read_back_also_from_the_first_releases_own_list(tmp_path):

@@ -180,7 +180,7 @@ def test_a_table_that_does_not_fit_says_so_and_gets_an_idle_ones_room(
     field.engine.apply(tight=unwinding(all=True))
     field.wait("tight", 10, process="O1")
     room, sampler = field.unwinder.bytes * 3 // 2, field.engine._engine._profiler.kernel.sampler
-    monkeypatch.setattr(sampler, "_room_for_tables", lambda _: room)
+    monkeypatch.setattr(sampler, "_bytes_for_tables", lambda _: room)
     monkeypatch.setattr(store, "RETRY_S", 0.5)
     field.engine.apply(tight=unwinding(all=True))
 
@@ -215,7 +215,7 @@ def test_a_namespace_whose_tables_fill_the_room_gives_up_some_for_another(
     for name in ("S1", "S2"):
         field.wait("full", 10, process=name)
     room = field.unwinder.bytes * 5 // 4
-    monkeypatch.setattr(field.engine.sampler, "_room_for_tables", lambda _: room)
+    monkeypatch.setattr(field.engine.sampler, "_bytes_for_tables", lambda _: room)
 
     field.engine.apply(full=unwinding(all=True))
     assert field.wait("full", 100, process="S3").complete_share >= 0.99

@@ -7,7 +7,7 @@ the ledger once: when it is first shown, or when it ends without having been.
 """
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from typing import Any
 from fleetprof.profiles.kinds import RUNNABLE, SLEEPING, UNINTERRUPTIBLE
 from fleetprof.profiles.ledger import Ledger
 from fleetprof_agent.bpfload.layout import layout_of, shared, unpacker
-from fleetprof_agent.collectors.plan import Plan, PolicyReading, Slot
+from fleetprof_agent.collectors.offcpu.settings import OffCpuSettings
+from fleetprof_agent.collectors.plan import PolicyReading
 from fleetprof_agent.collectors.stacks import RawStack
 
 STATES = {
@@ -49,20 +50,21 @@ class _Open:
     is_in_ledger: bool = False
 
 
-class Shower:
-    """Adds stretches of blocks to readings. Its times are the kernel's."""
+class BlockCounter:
+    """Adds parts of blocks to the policies' readings. Its times are the kernel's."""
 
-    def __init__(self, cut_s: float) -> None:
+    def __init__(
+        self, readings: Mapping[str, PolicyReading], streaming: Collection[str], cut_s: float
+    ) -> None:
+        self._readings, self._streaming = readings, streaming
         offset_ns = monotonic_offset_ns()
         self.cut_ns = round(cut_s * 1e9) - offset_ns
         """Where the reading ends."""
         self._to_wall_ns = time.time_ns() - time.monotonic_ns() + offset_ns
 
-    def show(
-        self, reading: PolicyReading, slot: Slot, stack: RawStack, block: Any, span: tuple[int, int]
-    ) -> None:
+    def add(self, uid: str, stack: RawStack, block: Any, span: tuple[int, int]) -> None:
         """A wait for a CPU comes at a block's end, and is known only then."""
-        from_ns, to_ns = span
+        reading, (from_ns, to_ns) = self._readings[uid], span
         woken_ns = block.until_ns - block.queued_ns if block.until_ns else to_ns
         woken_ns = min(max(woken_ns, from_ns), to_ns)
         for state, start_ns, end_ns in (
@@ -72,9 +74,15 @@ class Shower:
             if weight_ns := (end_ns - start_ns) * block.one_in:
                 key = stack.in_state(state)
                 reading.counts[key] = reading.counts.get(key, 0) + weight_ns
-                if slot.buffer_pages:
+                if uid in self._streaming:
                     entry = (start_ns + self._to_wall_ns, block.thread, weight_ns)
                     reading.timeline[key].append(entry)
+
+    def enter(self, each: _Open, outcome: Ledger) -> None:
+        """In its policy's ledger, unless it is there already."""
+        if not each.is_in_ledger:
+            each.is_in_ledger, ledgers = True, self._readings[each.uid].ledgers
+            ledgers[each.block.cpu] = ledgers.get(each.block.cpu, Ledger()) + outcome
 
 
 class OpenBlocks:
@@ -105,39 +113,35 @@ class OpenBlocks:
         return [block for block in seen.values() if block.epoch == epoch]
 
     def adopt(
-        self, blocks: Iterable[Any], plan: Plan, stack_of: Callable[[int], RawStack | None]
+        self, blocks: Iterable[Any], uids: Sequence[str], stack_of: Callable[[int], RawStack | None]
     ) -> None:
-        """`plan` is the one that they began under."""
-        uids = list(plan.slots)
+        """`uids` are those of the plan that they began under."""
         for block in blocks:
             stack = stack_of(block.stack_id)
             self._open[_key(block)] = _Open(block, uids[block.policy], stack, block.since_ns)
 
-    def show(self, readings: dict[str, PolicyReading], plan: Plan, shower: Shower) -> None:
-        """Adds what has passed of each block to its policy's off-CPU reading."""
+    def count(self, counter: BlockCounter, settings: Mapping[str, OffCpuSettings]) -> None:
+        """Adds what has passed of each block."""
         for key, each in list(self._open.items()):
-            block, reading, slot = each.block, readings[each.uid], plan.slots[each.uid]
-            assert slot.blocks is not None
-            has_ended = 0 < block.until_ns <= shower.cut_ns
+            block = each.block
+            has_ended = 0 < block.until_ns <= counter.cut_ns
             # An end that the kernel noticed late may lie before what has been shown.
-            to_ns = max(block.until_ns if has_ended else shower.cut_ns, each.shown_until_ns)
-            if to_ns - block.since_ns >= slot.blocks.min_block_ns:
-                _enter(reading, each, _RECORDED if each.stack else _LOST)
+            to_ns = max(block.until_ns if has_ended else counter.cut_ns, each.shown_until_ns)
+            if to_ns - block.since_ns >= settings[each.uid].min_block_ns:
+                counter.enter(each, _RECORDED if each.stack else _LOST)
                 if each.stack:
-                    shower.show(reading, slot, each.stack, block, (each.shown_until_ns, to_ns))
+                    counter.add(each.uid, each.stack, block, (each.shown_until_ns, to_ns))
                 each.shown_until_ns = to_ns
             if has_ended:
-                _enter(reading, each, _SHORT)
+                counter.enter(each, _SHORT)
                 del self._open[key]
 
-    def keep_for(self, readings: dict[str, PolicyReading], old: Plan, new: Plan) -> None:
-        """Ends the blocks of policies that have gone, or that might no longer want them."""
-        gone = {uid for uid in readings if _terms(old, uid) != _terms(new, uid)}
-        if gone:
-            for key, each in list(self._open.items()):
-                if each.uid in gone:
-                    _enter(readings[each.uid], each, _SHORT)
-                    del self._open[key]
+    def end_all_of(self, uids: Collection[str], counter: BlockCounter) -> None:
+        """For policies that have gone, or that might no longer want their blocks."""
+        for key, each in list(self._open.items()) if uids else ():
+            if each.uid in uids:
+                counter.enter(each, _SHORT)
+                del self._open[key]
 
     def let_go_of_tables(self) -> None:
         """Call when the table of stacks is replaced, lest a long sleep keep all of it alive."""
@@ -154,14 +158,3 @@ _RECORDED, _SHORT, _LOST = Ledger(1, recorded=1), Ledger(1, short=1), Ledger(1, 
 
 def _key(block: Any) -> _Key:
     return block.task, block.since_ns, block.policy
-
-
-def _terms(plan: Plan, uid: str) -> object:
-    slot = plan.slots.get(uid)
-    return slot.blocks.terms if slot and slot.blocks else None
-
-
-def _enter(reading: PolicyReading, each: _Open, outcome: Ledger) -> None:
-    if not each.is_in_ledger:
-        each.is_in_ledger, cpu = True, each.block.cpu
-        reading.ledgers[cpu] = reading.ledgers.get(cpu, Ledger()) + outcome

@@ -8,12 +8,13 @@ import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
 
 from fleetprof_agent.bpfload.btf import switch_offsets
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.libbpf import Map, MapType, ProgramType, attach_to_tracepoint
 from fleetprof_agent.bpfload.programs import Programs
-from fleetprof_agent.collectors.maps import SIDES
+from fleetprof_agent.collectors.maps import MAP_SETS
 from fleetprof_agent.collectors.offcpu.call_cost import CallCost
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import ProblemError, explaining_refusals
@@ -44,12 +45,14 @@ class Hook:
         self._meter, self._programs = meter, programs
         self._own: list[Map] = []
         with explaining_refusals(), contextlib.ExitStack() as self._resources:
-            per_cpu, both = MapType.PERCPU_ARRAY, len(SIDES) * shared.MAX_POLICIES
-            room = max(min(MAX_OPEN_BLOCKS, max_map_bytes // _MAP_BYTES_PER_OPEN_BLOCK), 1)
+            per_cpu, both = MapType.PERCPU_ARRAY, len(MAP_SETS) * shared.MAX_POLICIES
+            entries = max(min(MAX_OPEN_BLOCKS, max_map_bytes // _MAP_BYTES_PER_OPEN_BLOCK), 1)
             self.blocks = self._add(
-                Map("blocks", MapType.HASH, room, shared.block, shared.block_key)
+                Map("blocks", MapType.HASH, entries, shared.block, shared.block_key)
             )
-            self.ledgers = self._add(Map("hook_ledgers", per_cpu, len(SIDES), shared.hook_ledger))
+            self._ledgers = self._add(
+                Map("hook_ledgers", per_cpu, len(MAP_SETS), shared.hook_ledger)
+            )
             self.block_ledgers = self._add(Map("block_ledgers", per_cpu, both, shared.block_ledger))
             self._clock = self._add(Map("hook_clock", per_cpu, 1, shared.hook_clock))
             gaps = self._add(Map("call_gaps", per_cpu, 1, shared.call_gaps))
@@ -77,11 +80,20 @@ class Hook:
             # A block that was open when the hook last left has ended unseen.
             self.blocks.take_all()
             self._clock.take(0)
-            for side in SIDES:
-                self.ledgers.take(side)
+            for index in MAP_SETS:
+                self._ledgers.take(index)
             for index in range(self.block_ledgers.entries):
                 self.block_ledgers.take(index)
             self._link = attach_to_tracepoint("sched_switch", self._program_fd)
+
+    def take_ledger(self, map_set: int) -> list[Any]:
+        """Each CPU's struct hook_ledger, with what the kernel's calls of the hook cost."""
+        rows = list(self._ledgers.take(map_set))
+        call_ns = self.call_cost.of_each(sum(row.switches for row in rows))
+        for row in rows:
+            row.filter_ns += row.switches * call_ns
+            row.wanted_filter_ns += row.wanted * call_ns
+        return rows
 
     def detach(self) -> None:
         if self._link is not None:

@@ -1,4 +1,7 @@
-"""The cpu-clock perf events that drive the programs: one for each distinct rate and online CPU."""
+"""The cpu-clock perf events that drive the programs: one for each distinct rate and online CPU.
+
+They are per CPU rather than per cgroup, which would slow every switch between cgroups.
+"""
 
 import ctypes
 import errno
@@ -8,19 +11,23 @@ import platform
 import struct
 from collections.abc import Collection
 
-_PERF_EVENT_OPEN = {"x86_64": 298, "aarch64": 241}
-SUPPORTED_ARCHITECTURES = frozenset(_PERF_EVENT_OPEN)
+from fleetprof_agent.collectors.perf_events import ATTRIBUTES, SYSCALL_NUMBERS, TYPE_SOFTWARE
+from fleetprof_agent.system.host import Limits
 
-TYPE_SOFTWARE, _CPU_CLOCK = 1, 0
+_CPU_CLOCK = 0
 _DISABLED, _EXCLUDE_IDLE = 1 << 0, 1 << 7
 _FLAG_CLOEXEC = 8
 _WITH_TIME_ENABLED = 1
 _TIMES = struct.Struct("QQ")
 _IOC_ENABLE, _IOC_DISABLE, _IOC_SET_BPF = 0x2400, 0x2401, 0x40042408
-ATTRIBUTES = struct.Struct("=IIQQQQQI76x")
-"""perf_event_attr: type, size, config, period, sample type, read format, flags and wake-up."""
+# The kernel throttles a timer that nears its limit within one scheduler tick, so keep clear of it.
+_USABLE_SHARE_OF_RATE_LIMIT = 0.75
 
 _libc = ctypes.CDLL(None, use_errno=True)
+
+
+def usable_rate_hz(limits: Limits) -> int:
+    return max(int(limits.max_sample_rate_hz * _USABLE_SHARE_OF_RATE_LIMIT), 1)
 
 
 def period_ns(frequency_hz: int) -> int:
@@ -47,7 +54,7 @@ class Timer:
         )
         where = (0, -1) if cpu is None else (-1, cpu)
         arguments = map(ctypes.c_long, (*where, -1, _FLAG_CLOEXEC))
-        number = ctypes.c_long(_PERF_EVENT_OPEN[platform.machine()])
+        number = ctypes.c_long(SYSCALL_NUMBERS[platform.machine()])
         self._fd: int = _libc.syscall(number, ctypes.create_string_buffer(attributes), *arguments)
         if self._fd < 0:
             code = ctypes.get_errno()
@@ -118,11 +125,10 @@ class Timers:
             if hz not in rates_hz or cpu not in cpus:
                 self._open.pop((hz, cpu)).close()
 
-    def close_stopped(self, cpus: Collection[int]) -> bool:
-        """Returns whether there were any."""
-        stopped = [
-            key for key, timer in self._open.items() if key[1] in cpus and timer.has_stopped()
-        ]
+    def close_stopped(self, cpus: Collection[int] | None) -> bool:
+        """Among those on these CPUs, or on any. Returns whether there were some."""
+        suspects = [key for key in self._open if cpus is None or key[1] in cpus]
+        stopped = [key for key in suspects if self._open[key].has_stopped()]
         for key in stopped:
             self._open.pop(key).close()
         return bool(stopped)

@@ -6,35 +6,27 @@ from collections.abc import Mapping
 from typing import Any
 
 from fleetprof_agent.bpfload.layout import shared
-from fleetprof_agent.collectors.oncpu.timers import period_ns
 from fleetprof_agent.collectors.plan import FILLING, Plan
 
 FilterKey = tuple[int, int, int]
-"""The fields of struct filter_key after the side."""
+"""The fields of struct filter_key after the map set."""
 
 
-def config_for(plan: Plan, side: int, seed: int, first_buffers: Mapping[str, int]) -> Any:
-    config = shared.config(side=side, seed=seed, root_cgroup=plan.root_cgroup)
+def config_for(
+    plan: Plan, map_set: int, seed: int, epoch: int, first_buffers: Mapping[str, int]
+) -> Any:
+    config = shared.config(side=map_set, seed=seed, epoch=epoch, root_cgroup=plan.root_cgroup)
     if len(plan.slots) > 1 and plan.exporters:
         config.contenders, config.lineup = (1 << len(plan.slots)) - 1, hash(tuple(plan.slots))
-    rates_hz = plan.rates_hz
     for at, (uid, slot) in enumerate(plan.slots.items()):
         bit, targets = 1 << at, slot.targets
-        if slot.frequency_hz:
-            timer = config.timers[rates_hz.index(slot.frequency_hz)]
-            timer.period_ns = period_ns(slot.frequency_hz)
-            timer.policies |= bit
         config.policies[at] = shared.policy_config(
             stack_depth=slot.stack_depth,
             max_stacks=slot.max_stacks,
             first_buffer=first_buffers.get(uid, 0),
             wake_at=math.ceil(FILLING * slot.max_stacks) * slot.auto_grow,
+            id=_id_of(uid),
         )
-        if slot.blocks:
-            config.with_off_cpu |= bit
-            config.policies[at].min_block_ns = slot.blocks.min_block_ns
-            config.policies[at].one_in = slot.blocks.one_in
-            config.policies[at].id = _id_of(uid)
         config.with_stream |= bit * bool(slot.buffer_pages)
         config.with_all |= bit * targets.everything
         by_cgroup = (targets.cgroups, targets.pods, targets.excluded, targets.held, targets.guards)
@@ -47,7 +39,7 @@ def config_for(plan: Plan, side: int, seed: int, first_buffers: Mapping[str, int
 
 
 def filters_for(plan: Plan, with_start_times: bool) -> dict[FilterKey, tuple[int, ...]]:
-    """For each cgroup, process and off-CPU policy, the fields of its struct filter_value."""
+    """For each cgroup, process and policy, the fields of its struct filter_value."""
     filters: defaultdict[FilterKey, Counter[str]] = defaultdict(Counter)
 
     def of_cgroup(cgroup_id: int) -> Counter[str]:
@@ -57,8 +49,7 @@ def filters_for(plan: Plan, with_start_times: bool) -> dict[FilterKey, tuple[int
         of_cgroup(cgroup_id)["has_pods"] = 1
     for at, (uid, slot) in enumerate(plan.slots.items()):
         targets = slot.targets
-        if slot.blocks:
-            filters[shared.FILTER_POLICY, _id_of(uid), 0]["include"] = at
+        filters[shared.FILTER_POLICY, _id_of(uid), 0]["include"] = at
         for mask, cgroup_ids in (
             ("include", targets.cgroups.union(*targets.pods)),
             ("exclude", targets.excluded),

@@ -1,9 +1,10 @@
 """Estimates the ticks that the kernel withheld, which no program can count.
 
 A timer that was throttled says for how long, so even a few such ticks are known. For the other
-causes, the kernel keeps no count. A CPU that was busy for B seconds owes B x Hz ticks. Both that
-count and the kernel's figure for B are samples, so a shortfall is believed only when it is well
-beyond their noise.
+causes, the kernel keeps no count: a CPU has no timer, or the program is skipped while the task on
+the CPU is itself in a BPF map operation or another tool's probe. A CPU that was busy for B seconds
+owes B x Hz ticks. Both that count and the kernel's figure for B are samples, so a shortfall is
+believed only when it is well beyond their noise.
 """
 
 import math

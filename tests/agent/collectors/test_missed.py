@@ -1,7 +1,7 @@
 import random
 
 from fleetprof.profiles.ledger import Ledger
-from fleetprof_agent.accounting.missed import estimate_missed
+from fleetprof_agent.collectors.oncpu.missed import estimate_missed
 
 SECOND_NS = 1_000_000_000
 

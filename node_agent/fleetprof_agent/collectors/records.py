@@ -1,0 +1,78 @@
+"""Empties the buffers, and takes each record to whoever its tag says it is for.
+
+The agent's time on a record is charged to the policies that wanted it.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from fleetprof_agent.bpfload.layout import layout_of, shared
+from fleetprof_agent.collectors.buffers import Buffers, Ring
+from fleetprof_agent.collectors.collector import Collector
+from fleetprof_agent.collectors.map_set import MapSet
+from fleetprof_agent.collectors.stacks import unpack_header, unpack_runtime_record
+from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.unwind.unwinder import Unwinder
+
+_NOTICE = layout_of(shared.filling_notice)
+
+
+class RecordReader:
+    def __init__(
+        self, buffers: Buffers, map_sets: Sequence[MapSet], unwinder: Unwinder, meter: Meter
+    ) -> None:
+        self._buffers, self._map_sets = buffers, map_sets
+        self._unwinder, self._meter = unwinder, meter
+        self._collectors: dict[int, Collector[Any]] = {}
+
+    def add(self, collector: Collector[Any]) -> None:
+        self._collectors[collector.record_tag] = collector
+
+    def drain(self, active: MapSet) -> None:
+        for ring in self._buffers.rings:
+            self._drain_ring(ring, active)
+        for stream, uid in self._buffers.streams.items():
+            with self._meter.working_for([uid]):
+                for tag, records in stream.read().items():
+                    self._collectors[tag].take_streamed(uid, records)
+
+    def catch_up(self, active: MapSet) -> None:
+        """A record that another CPU is still writing hides the finished ones behind it."""
+        for ring in self._buffers.rings:
+            read, reserved = ring.positions()
+            while read < reserved:
+                self._drain_ring(ring, active)
+                read = ring.positions()[0]
+
+    def _drain_ring(self, ring: Ring, active: MapSet) -> None:
+        started_ns = time.thread_time_ns()
+        wanted_by: Counter[tuple[int, int]] = Counter()
+        masks = {tag: active.plan.mask_of(each.kind) for tag, each in self._collectors.items()}
+        for record in ring.read():
+            tag = record[0]
+            if tag == shared.RECORD_STACK:
+                header = unpack_header(record)
+                map_set, covered_by = self._map_sets[header.side], header.covered_by
+                covering = map_set.plan.uids_in(covered_by) if covered_by else ()
+                map_set.table.add(header, record, covering, map_set.plan.uids_in)
+                wanted_by[header.side, header.policies] += 1
+            elif tag == shared.RECORD_RUNTIME:
+                header = unpack_runtime_record(record)
+                self._map_sets[header.side].table.add_runtime_record(header, record)
+                wanted_by[header.side, header.policies] += 1
+            elif tag == shared.RECORD_FILLING:
+                _, index, policy = _NOTICE.unpack(record)
+                map_set = self._map_sets[index]
+                map_set.filling.update(map_set.plan.uids_in(1 << policy))
+            elif tag == shared.RECORD_TABLE_WANTED:
+                with self._meter.preparing():
+                    self._unwinder.take_notice(record)
+            else:
+                self._collectors[tag].take_record(record)
+                wanted_by[active.index, masks[tag]] += 1
+        spent_ns, records = time.thread_time_ns() - started_ns, wanted_by.total()
+        for (index, mask), count in wanted_by.items():
+            uids = self._map_sets[index].plan.uids_in(mask)
+            self._meter.charge(uids, spent_ns * count // records)
