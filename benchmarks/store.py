@@ -26,7 +26,7 @@ from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Interval, Profile
 from fleetprof.profiles.packed.writer import encode
 from fleetprof.profiles.stored import Stored
-from fleetprof_agent.store.child import working_on
+from fleetprof_agent.store.child import MERGE, in_child
 from fleetprof_agent.store.folders import Source
 from fleetprof_agent.store.jobs import MergeJob
 from fleetprof_agent.store.profile_store import ProfileStore
@@ -113,8 +113,8 @@ async def _merged(
 ) -> list[Source]:
     blocks = groupby(files, lambda each: each.stored.start_ns // (_LENGTHS_S[level] * 10**9))
     jobs, merged = [MergeJob("p", level, list(own), "node", 0) for _, own in blocks], []
-    async with working_on(jobs, costs_ns.append) as child:
-        while result := await child.next_result():
+    async with in_child(MERGE, jobs, costs_ns.append) as next_result:
+        while result := await next_result():
             if result.stored:
                 merged.append(_saved(folder, result.stored, result.content))
             else:

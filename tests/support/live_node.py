@@ -75,6 +75,6 @@ class Node:
         for children in Path(f"/proc/{self.agent.pid}/task").glob("*/children"):
             with contextlib.suppress(OSError):
                 for pid in children.read_text().split():
-                    if b"store.worker" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                    if b"fleetprof_agent.store." in Path(f"/proc/{pid}/cmdline").read_bytes():
                         found.append(int(pid))
         return found

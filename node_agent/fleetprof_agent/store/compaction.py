@@ -24,7 +24,7 @@ from typing import NamedTuple
 from fleetprof.api.protocol import GapReason
 from fleetprof.profiles import packed
 from fleetprof.profiles.stored import Stored, held_still
-from fleetprof_agent.store.child import working_on
+from fleetprof_agent.store.child import MERGE, in_child
 from fleetprof_agent.store.folders import folder_name
 from fleetprof_agent.store.jobs import Merged, MergeJob
 from fleetprof_agent.store.profile_store import ProfileStore
@@ -126,8 +126,8 @@ class Compactor:
                 self._debts.append(_Debt(folder, owed_ns, ns_per_s, time.monotonic()))
 
         try:
-            async with asyncio.timeout(_LONGEST_ROUND_S), working_on(jobs, owe) as child:
-                while merged := await child.next_result():
+            async with asyncio.timeout(_LONGEST_ROUND_S), in_child(MERGE, jobs, owe) as next_result:
+                while merged := await next_result():
                     shares[merged.folder] += merged.cpu_ns
                     sampled_ns[merged.folder] += sum(s.end_ns - s.start_ns for s in merged.sources)
                     if merged.folder not in being_read and not await self._commit(merged):

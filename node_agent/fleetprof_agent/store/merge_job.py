@@ -20,6 +20,11 @@ from fleetprof_agent.store.reading import open_packed, span_of
 MAX_JOIN_BYTES = 160 << 20
 
 
+def run(jobs: list[MergeJob]) -> Iterator[Merged]:
+    for job in jobs:
+        yield from merged(job)
+
+
 def merged(job: MergeJob) -> Iterator[Merged]:
     """More than one where the frames are too many, or the files not alike. The rest stay."""
     sources = job.sources[::-1]
@@ -27,9 +32,9 @@ def merged(job: MergeJob) -> Iterator[Merged]:
     for max_bytes in (MAX_JOIN_BYTES, MAX_JOIN_BYTES // 3):
         with contextlib.suppress(MemoryError, BadInputError):
             while sources:
-                run = _next_run(job, left := sources.copy(), max_bytes)
+                result = _next_run(job, left := sources.copy(), max_bytes)
                 sources = left
-                yield run
+                yield result
 
 
 def _next_run(job: MergeJob, sources: list[Source], max_bytes: int) -> Merged:

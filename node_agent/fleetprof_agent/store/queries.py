@@ -20,7 +20,7 @@ from concurrent.futures import Future
 from fleetprof.api import agent_pb2
 from fleetprof.api.protocol import MAX_FETCH_S, FetchFailure, GapReason
 from fleetprof.coverage.gaps import Gap
-from fleetprof_agent.store.child import working_on
+from fleetprof_agent.store.child import QUERY, in_child
 from fleetprof_agent.store.clock import read_clocks
 from fleetprof_agent.store.compaction import Charge
 from fleetprof_agent.store.filtering import check_recent
@@ -112,8 +112,8 @@ class Queries:
             self._limits.spend(job.query.confined_to, cpu_ns)
             self._charge((), cpu_ns)
 
-        async with working_on(job, spend) as child:
-            result = await child.next_result()
+        async with in_child(QUERY, job, spend) as next_result:
+            result = await next_result()
         if isinstance(result, Found):
             return result
         raise result or FetchError(

@@ -32,6 +32,15 @@ _NO_TIMESTAMPS = (
 )
 
 
+def run(job: QueryJob) -> Iterator[Found | FetchError]:
+    try:
+        yield answer(job)
+    except MemoryError:
+        yield TOO_LARGE
+    except FetchError as error:
+        yield error
+
+
 def answer(job: QueryJob) -> Found:
     query, joined = job.query, JoinedIntervals()
     query_filter = QueryFilter(query, job.skew_ns, lambda: _after_birth(job))

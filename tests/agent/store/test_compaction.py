@@ -184,10 +184,10 @@ def test_a_nearly_full_window_merges_its_large_holders_sooner(bench):
 
 SHORT_OF_MEMORY = """
 import resource, sys
-from fleetprof_agent.store import worker
+from fleetprof_agent.store import merge_job
+from fleetprof_agent.worker import child_main
 in_use = int(open("/proc/self/statm").read().split()[5]) * resource.getpagesize()
-worker.MAX_MEMORY_BYTES = in_use + (int(sys.argv[1]) << 20)
-worker.main()
+child_main.main(f"{merge_job.__name__}:run", in_use + (int(sys.argv[1]) << 20))
 """
 
 
@@ -201,7 +201,7 @@ def test_a_file_too_large_for_memory_is_not_taken_for_corrupt(bench):
     bench.sample(stacks)
     bench.sample({at("f"): 1})
     bench.wait(HOUR)
-    work = pickle.dumps(plan_merges(bench.store, only_if_pressed=False))
+    work = pickle.dumps([plan_merges(bench.store, only_if_pressed=False)])
 
     def merge_in(megabytes):
         argv = [sys.executable, "-c", SHORT_OF_MEMORY, str(megabytes)]
