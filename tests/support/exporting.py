@@ -15,6 +15,7 @@ from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.collectors.stacks import RawStack
 from fleetprof_agent.export.exporter import Exporter
 from fleetprof_agent.export.settings import Settings
+from fleetprof_agent.pipeline.export_labels import label_exported
 from fleetprof_agent.pipeline.parts import IntervalPart
 from fleetprof_agent.store.compaction import commit, plan_merges
 from fleetprof_agent.store.merge_job import merged
@@ -62,11 +63,11 @@ class Bench(contextlib.AbstractContextManager):
         )
         self._closing.callback(self.exporter.close)
         spec = parse_spec({"target": {"pods": {"all": True}}})
-        self.orders = {
+        self.policies = {
             "web": AssignedPolicy("web", "web", 1, spec),
             "shop/own": AssignedPolicy("shop/own", "own", 1, spec, scope=Scope("shop")),
         }
-        self.exporter.assign(list(self.orders.values()))
+        self.exporter.assign(list(self.policies.values()))
 
     def __exit__(self, *_):
         self._closing.close()
@@ -84,19 +85,20 @@ class Bench(contextlib.AbstractContextManager):
         series = policy, more.get("kind")
         start_ns = more.pop("start_ns", None) or self.next_ns.get(series, START_NS)
         self.next_ns[series] = start_ns + DURATION_NS
-        piece = IntervalPart(policy, policy, Interval(start_ns, DURATION_NS, hz, ledger, **more))
+        part = IntervalPart(policy, policy, Interval(start_ns, DURATION_NS, hz, ledger, **more))
         named = {}
         for each, count in counts.items():
             if (each.pod, each.pid) not in self._cgroups:
                 self._cgroups.append((each.pod, each.pid))
             raw = RawStack(b"", None, self._cgroups.index((each.pod, each.pid)))
-            named[raw], piece.counts[raw], piece.interval.counts[each] = each, count, count
+            named[raw], part.counts[raw], part.interval.counts[each] = each, count, count
             if own := count - (ceded or {}).get(each, 0):
-                piece.exported[raw] = own
+                part.exported[raw] = own
             if timeline:
-                piece.timeline[raw] = piece.interval.timeline[each] = timeline[each]
-                piece.exported_timeline[raw] = timeline[each][: None if each.state else own]
-        self.exporter.offer(piece, named, lambda: self.store.add(policy, piece.interval))
+                part.timeline[raw] = part.interval.timeline[each] = timeline[each]
+                part.exported_timeline[raw] = timeline[each][: None if each.state else own]
+        label_exported(part, named, self.exporter.label_of)
+        self.exporter.add(policy, policy, part.interval, self.store.add)
 
     def merge(self):
         """One round of the store's merges, as the compactor does them."""
@@ -108,7 +110,7 @@ class Bench(contextlib.AbstractContextManager):
         wait_for(lambda: not self.metric("queue_bytes") + self.metric("behind_seconds"), 90)
 
     def report(self, policy="web", interval_s=100.0):
-        return self.exporter.report(self.orders[policy], interval_s)
+        return self.exporter.report(self.policies[policy], interval_s)
 
     def metric(self, name, **labels):
         return sum(

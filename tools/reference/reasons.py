@@ -9,7 +9,7 @@ from types import ModuleType
 
 from fleetprof.api import profile_request, protocol, reasons, reply
 from fleetprof.verdict import conditions
-from fleetprof_agent.export import answers
+from fleetprof_agent.export import failures
 from fleetprof_agent.unwind.stops import Stop
 from fleetprof_client.overview.model import Verdict
 from fleetprof_operator.channel import refusals
@@ -21,7 +21,7 @@ SECTIONS: dict[str, list[type[StrEnum]]] = {
     "Notices": [reasons.NoticeReason],
     "Budgets": [protocol.Cause, reasons.BudgetReason, reasons.SpecReason],
     "Stack quality": [reasons.StackReason, Stop],
-    "Export": [reasons.ExportReason, answers.Reason],
+    "Export": [reasons.ExportReason, failures.Reason],
     "Missing from a fetch": [
         reply.Absence,
         protocol.GapReason,
@@ -56,8 +56,8 @@ def page() -> Iterator[str]:
         yield f"## {title}"
         for enum in enums:
             meanings = _docstrings(enum)
-            if enum is answers.Reason:
-                meanings = {reason.value: remedy for reason, remedy in answers.REMEDIES.items()}
+            if enum is failures.Reason:
+                meanings = {reason.value: remedy for reason, remedy in failures.REMEDIES.items()}
             yield text(enum.__doc__ or "")
             rows = ((code(member.value), meanings.get(member, "")) for member in enum)
             yield table(("reason", "meaning and remedy"), rows)

@@ -52,10 +52,9 @@ class Components:
         names = self.tracker.pods.names
         scheduler.namespace_of = names.namespace_of
         self.exporter = options.export.start(self.meter, names) if options.export else None
-        export = self.exporter.offer if self.exporter else None
         targeted = self.tracker.targeted.since
         self.writer = Writer(
-            symbolizer, self.meter, sink, on_written, names.pod_of, export, targeted=targeted
+            symbolizer, self.meter, sink, on_written, names.pod_of, self.exporter, targeted=targeted
         )
         self.kernel = Kernel(scheduler, runtimes, self.meter, listen, options.max_map_bytes)
         if ready := options.on_worker_ready:

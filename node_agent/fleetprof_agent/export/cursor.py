@@ -4,6 +4,10 @@ New intervals go first, so after an outage there may be several spans. Times are
 file is unsent if its middle lies in a span, which holds for a merged file too, since no merge
 crosses the edge of one. A span always starts where a file did: if that file is no longer there,
 it has left the store unsent.
+
+A cursor is the file STATE_DIR/v1/export/DESTINATION/DIGEST.KIND.json, with `version`, `policy`,
+`kind`, `seenNs`, `unsent` as [start, end, profiles], and `settled`: by a file's name and a part's
+number (encoding.py), a bit in hex for each series of which that part is done with.
 """
 
 import bisect
@@ -18,13 +22,11 @@ from typing import NamedTuple
 from fleetprof.base.private_files import write_privately
 from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.stored import Stored
+from fleetprof_agent.store.folders import Key
 
 VERSION = 1
 _BLOCK_BYTES = 4096
 UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
-
-Key = tuple[str, ProfileKind]
-"""The policy as the store knows it, and the kind."""
 
 
 class Span(NamedTuple):
@@ -106,16 +108,13 @@ def middle_of(stored: Stored) -> int:
 
 def save(path: Path, key: Key, cursor: Cursor) -> None:
     """Raises OSError."""
-    _write(path, _encoded(key, cursor))
-
-
-def _encoded(key: Key, cursor: Cursor) -> bytes:
     settled = {
         name: {part: f"{bits:x}" for part, bits in parts.items()}
         for name, parts in cursor.settled.items()
     }
     fields = {"seenNs": cursor.seen_ns, "unsent": cursor.unsent, "settled": settled}
-    return json.dumps({"version": VERSION, "policy": key[0], "kind": key[1], **fields}).encode()
+    head = {"version": VERSION, "policy": key[0], "kind": key[1]}
+    _write(path, json.dumps(head | fields).encode())
 
 
 def load(path: Path) -> tuple[Key, Cursor]:
@@ -138,7 +137,7 @@ def load(path: Path) -> tuple[Key, Cursor]:
 
 
 def _write(path: Path, content: bytes) -> None:
-    """Over the file's own block if it fits. That needs no room, and no kill leaves it half done.
+    """Over the file's own block if it fits. A full disk allows that, and no kill cuts it short.
 
     It is done after each request, and a rename would have the file system flush each time.
     """

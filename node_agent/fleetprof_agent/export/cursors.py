@@ -14,17 +14,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fleetprof.profiles.stored import Stored
-from fleetprof_agent.export.batches import Request, Settled
 from fleetprof_agent.export.cursor import (
     UNREADABLE,
     Claim,
     Cursor,
-    Key,
     Span,
     load,
     middle_of,
     save,
 )
+from fleetprof_agent.export.encoding import Request, Settled
+from fleetprof_agent.store.folders import Key
 
 _SLACK_NS = 10**6
 """A file's name, and a merge, move its times by a microsecond or two."""
@@ -53,8 +53,8 @@ class Cursors:
                 )
                 _remove(path)
 
-    def keys(self) -> list[Key]:
-        return list(self._cursors)
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._cursors.copy())
 
     def oldest_ns(self, policy: str | None = None) -> int | None:
         """The start of what is unsent."""

@@ -1,18 +1,18 @@
-"""Sends profiles to the chart's destinations. Nothing imports this unless there is one.
+"""The sink in front of the store: it stores each interval, and encodes it while it is at hand.
 
-The engine's thread decides whose samples are whose (pipeline/overlap.py). The writer's marks them
-so, stores the interval, and encodes it while it is at hand. Each destination's own threads send
-that from memory, and move its cursors on. What they don't get to is read back from the store
-(catch_up.py).
+Each destination's own threads send that from memory, and move its cursors on. What they don't get
+to is read back from the store (catch_up.py). Encoding and sending a new interval are in the tax of
+its policy.
 """
 
 import contextlib
 import functools
+import json
 import logging
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,24 +20,22 @@ from prometheus_client.core import Metric
 
 from fleetprof.api import agent_pb2
 from fleetprof.api.policy import PolicySpec
-from fleetprof.profiles.model import Stack
+from fleetprof.profiles.labels import EXPORT, Pod
+from fleetprof.profiles.model import Interval
 from fleetprof.profiles.stored import Stored
 from fleetprof.verdict import exports
 from fleetprof_agent.assignment import AssignedPolicy
-from fleetprof_agent.collectors.stacks import RawStack
-from fleetprof_agent.export import coverage, marks
-from fleetprof_agent.export.answers import Failure, Reason, Transport
-from fleetprof_agent.export.backlog import Batch
-from fleetprof_agent.export.batches import Format, Request, requests
-from fleetprof_agent.export.catch_up import CatchUp, sources_of
-from fleetprof_agent.export.cursor import Key
+from fleetprof_agent.export.backlog import Queued
+from fleetprof_agent.export.catch_up import CatchUp
 from fleetprof_agent.export.cursors import Cursors
+from fleetprof_agent.export.encoding import Format, Request, requests
+from fleetprof_agent.export.failures import Failure, Reason, Transport
 from fleetprof_agent.export.sender import Sender
+from fleetprof_agent.export.series import LABEL_VERSION
 from fleetprof_agent.export.settings import Destination, Settings
-from fleetprof_agent.export.tally import Tally, metrics_of
-from fleetprof_agent.export.troubles import trouble_of
-from fleetprof_agent.pipeline.parts import IntervalPart
-from fleetprof_agent.store.folders import folder_name
+from fleetprof_agent.export.status import metrics_of, trouble_of
+from fleetprof_agent.export.stored import adjoin, losses_before, sources_of
+from fleetprof_agent.store.folders import Key, folder_name
 from fleetprof_agent.store.profile_store import ProfileStore
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.targets.pods.names import Identity, PodNames
@@ -73,7 +71,7 @@ class Exporter:
         identity_of: Callable[[int], Identity],
     ) -> None:
         self._settings, self._store, self._identity_of = settings, store, identity_of
-        self._orders: dict[str, AssignedPolicy] = {}
+        self._policies: dict[str, AssignedPolicy] = {}
         """Of the policies that export."""
         self._have_samples: set[str] = set()
         """The UIDs of those that have had something to export."""
@@ -96,45 +94,57 @@ class Exporter:
         store.split_for_merge = self._split_for_merge
         self._catch_up.start([(each, key) for key, own in self._formats.items() for each in own])
 
-    def assign(self, orders: Sequence[AssignedPolicy]) -> None:
-        self._orders = {order.uid: order for order in orders if not _why_not(order, self._settings)}
+    def assign(self, policies: Sequence[AssignedPolicy]) -> None:
+        self._policies = {
+            policy.uid: policy for policy in policies if not _why_not(policy, self._settings)
+        }
         self._ends_ns = {}
-        self._have_samples.intersection_update(self._orders)
+        self._have_samples.intersection_update(self._policies)
         for sender in self._senders:
-            sender.health.track_only({order.full_name for order in self._orders.values()})
+            sender.health.track_only({policy.full_name for policy in self._policies.values()})
 
-    def offer(
+    def label_of(self, pod: Pod | None, cgroup_id: int) -> str:
+        """The label `export`, as series.py reads it."""
+        fields: list[object] = [LABEL_VERSION]
+        if pod:
+            identity, settings = self._identity_of(cgroup_id), self._settings
+            labels = identity.labels
+            service = next(filter(None, map(labels.get, settings.service_name_labels)), "")
+            chosen = {key: labels[key] for key in settings.pod_labels if labels.get(key)}
+            fields += service, identity.pod_uid, identity.container_id, chosen
+        return json.dumps(fields, separators=(",", ":"))
+
+    def add(
         self,
-        piece: IntervalPart,
-        named: Mapping[RawStack, Stack],
-        store: Callable[[], Stored | None],
+        uid: str,
+        policy: str,
+        interval: Interval,
+        sink: Callable[[str, Interval], Stored | None],
     ) -> None:
-        """For the writer's thread. It waits for no destination, and raises what `store` does."""
-        interval, stored = piece.interval, None
-        key = piece.policy, interval.kind
-        if not piece.exported and not (interval.ledger.dropped and piece.uid in self._orders):
-            if stored := store():
+        """For the writer's thread. It waits for no destination, and raises what `sink` does."""
+        key, stored = (policy, interval.kind), None
+        if any(EXPORT in stack.labels.names for stack in interval.counts):
+            self._have_samples.add(uid)
+        elif not (interval.ledger.dropped and uid in self._policies):
+            if stored := sink(policy, interval):
                 for sender in self._senders:
                     sender.cursors.pass_over(key, stored)
             return
-        if piece.exported:
-            self._have_samples.add(piece.uid)
-            marks.mark(piece, named, self._identity_of, self._settings)
         for sender in self._senders:
             sender.cursors.open(key, max(interval.start_ns - self._store.clock.skew_ns, 0))
         try:
-            stored = store()
+            stored = sink(policy, interval)
         finally:
             losses_ns = self._losses_before(key, stored) if stored else []
             for format, senders in self._formats.items():
-                _queue(piece, stored, losses_ns, format, senders)
+                _queue(uid, policy, interval, stored, losses_ns, format, senders)
 
-    def report(self, order: AssignedPolicy, interval_s: float) -> agent_pb2.Export:
-        if why_not := _why_not(order, self._settings):
+    def report(self, policy: AssignedPolicy, interval_s: float) -> agent_pb2.Export:
+        if why_not := _why_not(policy, self._settings):
             return why_not
-        policy, has_samples = order.full_name, order.uid in self._have_samples
+        name, has_samples = policy.full_name, policy.uid in self._have_samples
         found = (
-            trouble_of(sender, order, interval_s, self._behind_s(sender, policy), has_samples)
+            trouble_of(sender, policy, interval_s, self._behind_s(sender, name), has_samples)
             for sender in self._senders
         )
         if troubles := [each for each in found if each]:
@@ -144,7 +154,7 @@ class Exporter:
         return agent_pb2.Export(reason=exports.EXPORTING, message=message)
 
     def metrics(self) -> list[Metric]:
-        return list(metrics_of([self._tally(sender) for sender in self._senders]))
+        return list(metrics_of({each: self._behind_s(each) for each in self._senders}))
 
     def close(self) -> None:
         """Sends what is in memory, to all destinations at once, for `flushTimeout` at most."""
@@ -156,7 +166,7 @@ class Exporter:
             sender.join()
 
     def _recovered(self, cursors: Cursors) -> Cursors:
-        for key in cursors.keys():  # noqa: SIM118 (it is no mapping)
+        for key in cursors:
             if "/" in key[0] and not self._settings.tenants:
                 cursors.close(key, even_if_unsent=True)
             else:
@@ -165,18 +175,18 @@ class Exporter:
 
     def _losses_before(self, key: Key, stored: Stored) -> list[int]:
         last_ns, self._ends_ns[key] = self._ends_ns.get(key, 0), stored.end_ns
-        if coverage.adjoin(last_ns, stored.start_ns):
+        if adjoin(last_ns, stored.start_ns):
             return []
         files = [each.stored for each in self._store.sources(*key)]
-        return coverage.losses_before(self._store, key, stored, files)
+        return losses_before(self._store, key, stored, files)
 
-    def _is_exporting(self, policy: str) -> bool:
-        return any(order.full_name == policy for order in self._orders.values())
+    def _is_exporting(self, name: str) -> bool:
+        return any(each.full_name == name for each in self._policies.values())
 
     def _split_for_merge(self, folder: str, group: list[Stored]) -> list[list[Stored]]:
         groups = [group]
         for cursors in (sender.cursors for sender in self._senders):
-            for key in cursors.keys():  # noqa: SIM118
+            for key in cursors:
                 if group and (folder_name(key[0]), key[1]) == (folder, group[0].kind):
                     groups = [run for each in groups for run in cursors.split(key, each)]
         return groups
@@ -186,25 +196,21 @@ class Exporter:
             return 0.0
         return max(time.time_ns() - self._store.clock.skew_ns - oldest_ns, 0) / 1e9
 
-    def _tally(self, sender: Sender) -> Tally:
-        health, destination = sender.health, sender.destination
-        counts = health.accepted, health.given_up, health.sent_bytes, health.failures
-        queue = sender.queue_bytes, destination.max_queue_bytes
-        return Tally(destination.name, *counts, *queue, self._behind_s(sender))
 
-
-def _why_not(order: AssignedPolicy, settings: Settings) -> agent_pb2.Export | None:
-    if isinstance(order.spec, PolicySpec) and not order.spec.export:
+def _why_not(policy: AssignedPolicy, settings: Settings) -> agent_pb2.Export | None:
+    if isinstance(policy.spec, PolicySpec) and not policy.spec.export:
         message = "keeps its profiles to itself, since spec.export is false."
         return agent_pb2.Export(reason=exports.OPTED_OUT, message=message)
-    if order.is_tenant and not settings.tenants:
+    if policy.is_tenant and not settings.tenants:
         message = "exports no tenant's profiles, since the chart's export.tenants is false."
         return agent_pb2.Export(reason=exports.TENANTS_NOT_EXPORTED, message=message)
     return None
 
 
 def _queue(
-    piece: IntervalPart,
+    uid: str,
+    policy: str,
+    interval: Interval,
     stored: Stored | None,
     losses_ns: list[int],
     format: Format,
@@ -213,16 +219,16 @@ def _queue(
     made: list[Request] = []
     failure = None
     try:
-        made.extend(requests(format, piece.policy, [piece.interval], {}, losses_ns))
+        made.extend(requests(format, policy, [interval], {}, losses_ns))
     except Exception as error:  # Sampling must outlive whatever a profile provokes.
-        logger.exception("could not encode a profile", extra={"policy": piece.policy})
+        logger.exception("could not encode a profile", extra={"policy": policy})
         failure = Failure(Reason.AGENT_FAULT, type(error).__name__)
-    key, now_s = (piece.policy, piece.interval.kind), time.monotonic()
+    key, now_s = (policy, interval.kind), time.monotonic()
     for sender in senders:
         if failure:
-            sender.health.give_up(piece.policy, 1, failure)
+            sender.health.give_up(policy, 1, failure)
         claim = sender.cursors.enter(key, stored, len(made)) if stored and made else None
-        sender.put(Batch(piece.policy, piece.uid, each, claim, now_s) for each in made)
+        sender.put(Queued(policy, uid, each, claim, now_s) for each in made)
 
 
 def _forget_all_but(destinations: Sequence[str], folder: Path) -> None:
@@ -243,9 +249,9 @@ def _format(destination: Destination, cluster: str, node: str) -> Format:
 
 def _transport(destination: Destination) -> Transport:
     if destination.protocol == "otlp-grpc":
-        from fleetprof_agent.export.over_grpc import GrpcTransport
+        from fleetprof_agent.export.grpc_transport import GrpcTransport
 
         return GrpcTransport(destination)
-    from fleetprof_agent.export.over_http import HttpTransport
+    from fleetprof_agent.export.http_transport import HttpTransport
 
     return HttpTransport(destination)

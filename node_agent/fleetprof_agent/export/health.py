@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
-from fleetprof_agent.export.answers import Failure, Reason
+from fleetprof_agent.export.failures import Failure, Reason
 
 _FORGOTTEN_AFTER_S = 600.0
-"""A loss is no longer news by then, even if there has been nothing more to send."""
+"""A loss is no longer shown by then, even if there has been nothing more to send."""
 _BETWEEN_LOGS_S = 60.0
 
 logger = logging.getLogger(__name__)

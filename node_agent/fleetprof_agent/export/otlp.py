@@ -1,5 +1,8 @@
 """Encodes a series as an OTLP request.
 
+The messages are `v1development`, which still change between releases of opentelemetry-proto. An
+interval's ledger is repeated in each of its profiles, but for the later parts of one that was cut.
+
 Entry 0 of every table is its zero value, and no other entry is there twice.
 """
 
@@ -19,24 +22,20 @@ from opentelemetry.proto.profiles.v1development.profiles_pb2 import (
 )
 
 from fleetprof import __version__
-from fleetprof.profiles.kinds import ProfileKind
-from fleetprof.profiles.labels import PROCESS, STATE
-from fleetprof.profiles.labels import Labels as SampleLabels
+from fleetprof.profiles.kinds import Value
+from fleetprof.profiles.labels import PROCESS, STATE, Labels
 from fleetprof.profiles.model import Frame, FrameKind
-from fleetprof_agent.export.batches import Encoded
-from fleetprof_agent.export.marks import Owner, text
-from fleetprof_agent.export.series import Entry, Labels, Origin, Series
+from fleetprof_agent.export.encoding import Encoded
+from fleetprof_agent.export.series import Entry, Origin, Owner, Series, SeriesLabels, text
 
 _Key = TypeVar("_Key", bound=Hashable)
 _Value = TypeVar("_Value")
 _Attribute = tuple[str, str | int | float]
 
-_FRAME_TYPES = {
-    FrameKind.NATIVE: "native",
-    FrameKind.KERNEL: "kernel",
-    FrameKind.PYTHON: "cpython",
-    FrameKind.JIT: "jit",  # A perf map does not say which runtime wrote it.
-}
+_FRAME_TYPES = {FrameKind.PYTHON: "cpython", FrameKind.MARKER: ""}
+"""Any other kind of frame goes by its own name."""
+_SAMPLE_ATTRIBUTES = {PROCESS: "process.executable.name", STATE: "fleetprof.thread.state"}
+"""So does any other label."""
 _WORKLOAD_KINDS = ("Deployment", "ReplicaSet", "StatefulSet", "DaemonSet", "Job", "CronJob")
 _LEDGER = (
     *("ticks", "filtered", "recorded", "dropped", "map_full", "buffer_full", "missed"),
@@ -70,7 +69,7 @@ class _Dictionary:
         tables.stack_table.add()
         self.strings, self.attributes = _Memo(self._string), _Memo(self._attribute)
         self.locations, self.stacks = _Memo(self._location), _Memo(self._stack)
-        self.processes = _Memo(self._process)
+        self.sample_attributes = _Memo(self._sample_attributes)
         self._mappings, self._functions = _Memo(self._mapping), _Memo(self._function)
         self.strings[""] = self.stacks[()] = self._mappings["", ""] = self._functions["", ""] = 0
 
@@ -78,8 +77,10 @@ class _Dictionary:
         """The tables refer back to this object, and would wait for the cycle collector."""
         vars(self).clear()
 
-    def value_type(self, type: str, unit: str) -> ValueType:
-        return ValueType(type_strindex=self.strings[type], unit_strindex=self.strings[unit])
+    def value_type(self, value: Value) -> ValueType:
+        return ValueType(
+            type_strindex=self.strings[value.name], unit_strindex=self.strings[value.unit]
+        )
 
     def _string(self, string: str) -> int:
         if (clean := text(string)) != string:
@@ -92,12 +93,9 @@ class _Dictionary:
         self._tables.attribute_table.add(key_strindex=self.strings[key], value=_any(value))
         return len(self._tables.attribute_table) - 1
 
-    def _process(self, labels: SampleLabels) -> list[int]:
-        attributes: list[_Attribute] = [
-            ("process.executable.name", labels.get(PROCESS)),
-            ("fleetprof.thread.state", labels.get(STATE)),
-        ]
-        return [self.attributes[each] for each in attributes if each[1]]
+    def _sample_attributes(self, labels: Labels) -> list[int]:
+        pairs = labels.as_dict().items()
+        return [self.attributes[_SAMPLE_ATTRIBUTES.get(name, name), value] for name, value in pairs]
 
     def _mapping(self, file: tuple[str, str]) -> int:
         binary, build_id = file
@@ -124,7 +122,7 @@ class _Dictionary:
             address=frame.offset,
             lines=[Line(function_index=self._functions[frame.name, frame.file], line=frame.line)],
         )
-        if frame_type := _FRAME_TYPES.get(frame.kind):
+        if frame_type := _FRAME_TYPES.get(frame.kind, frame.kind.value):
             location.attribute_indices.append(self.attributes["profile.frame.type", frame_type])
         return len(self._tables.location_table) - 1
 
@@ -133,7 +131,7 @@ class _Dictionary:
         return len(self._tables.stack_table) - 1
 
 
-def labels(origin: Origin, owner: Owner) -> Labels:
+def labels(origin: Origin, owner: Owner) -> SeriesLabels:
     return tuple((key, value) for key, value in _of_resource(origin, owner) if value)
 
 
@@ -151,15 +149,12 @@ def encode(origin: Origin, series: Series, id: bytes) -> Encoded:
         duration_nano=interval.duration_ns,
         attribute_indices=[dictionary.attributes[each] for each in _of_interval(origin)],
     )
-    if interval.kind is ProfileKind.ON_CPU:
-        profile.sample_type.CopyFrom(dictionary.value_type("samples", "count"))
-        profile.period_type.CopyFrom(dictionary.value_type("cpu", "nanoseconds"))
-        profile.period = round(1e9 / interval.frequency_hz)
-    else:
-        # Parca wants a period's type, and Pyroscope tells off-CPU by a period of 0.
-        profile.sample_type.CopyFrom(dictionary.value_type("off_cpu", "nanoseconds"))
-        profile.period_type.CopyFrom(profile.sample_type)
-    _add_samples(profile, series.entries, dictionary)
+    type = interval.kind.type
+    profile.sample_type.CopyFrom(dictionary.value_type(type.values[0]))
+    # Parca wants a period's type in any case, and Pyroscope tells off-CPU by a period of 0.
+    profile.period_type.CopyFrom(dictionary.value_type(type.period or type.values[0]))
+    profile.period = round(1e9 / interval.frequency_hz) if type.is_periodic else 0
+    _add_samples(profile, series.entries, dictionary, type.is_periodic)
     # Pyroscope's limits count it as pprof, where no two samples share a stack.
     frames = sum(len(each.stack.frames) for each in series.entries)
     growth = _PPROF_FRAME_BYTES * (frames - sum(map(len, dictionary.stacks)))
@@ -168,22 +163,24 @@ def encode(origin: Origin, series: Series, id: bytes) -> Encoded:
     return Encoded(body, len(body) + growth + _PPROF_SAMPLE_BYTES * len(series.entries))
 
 
-def _add_samples(profile: Profile, entries: Sequence[Entry], dictionary: _Dictionary) -> None:
+def _add_samples(
+    profile: Profile, entries: Sequence[Entry], dictionary: _Dictionary, is_periodic: bool
+) -> None:
     first_ns = profile.time_unix_nano
     last_ns = first_ns + max(profile.duration_nano - 1, 0)
     location_of = dictionary.locations.__getitem__
     for stack, value, events in entries:
         sample = profile.samples.add(
             stack_index=dictionary.stacks[tuple(map(location_of, stack.frames))],
-            attribute_indices=dictionary.processes[stack.labels],
+            attribute_indices=dictionary.sample_attributes[stack.labels],
         )
         if not events:
             sample.values.append(value)
             continue
         # The spec wants each time within the profile's, and a block may have begun before it.
         sample.timestamps_unix_nano.extend([min(max(e[0], first_ns), last_ns) for e in events])
-        # A time with no value counts as 1. Pyroscope refuses on-CPU samples that have both.
-        if stack.state:
+        # A time with no value counts as 1. Pyroscope refuses periodic samples that have both.
+        if not is_periodic:
             sample.values.extend([each[2] for each in events])
 
 
@@ -199,11 +196,8 @@ def _of_interval(origin: Origin) -> Iterator[_Attribute]:
         for name in _LEDGER:
             yield f"fleetprof.ledger.{name}", getattr(interval.ledger, name)
         yield "fleetprof.ceded", origin.ceded
-    if interval.kind is ProfileKind.ON_CPU:
-        yield "fleetprof.frequency_hz", interval.frequency_hz
-    else:
-        yield "fleetprof.min_block_ns", interval.min_block_ns
-        yield "fleetprof.one_in", interval.one_in
+    for name in interval.kind.type.rate_fields:
+        yield f"fleetprof.{name}", getattr(interval, name)
     if interval.cpu_tax is not None:
         yield "fleetprof.cpu_tax", float(interval.cpu_tax)
 

@@ -6,12 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fleetprof.profiles import pprof_writer
-from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.labels import POD_LABELS
 from fleetprof.profiles.model import Profile
-from fleetprof_agent.export.batches import Encoded
-from fleetprof_agent.export.marks import Owner
-from fleetprof_agent.export.series import Entry, Labels, Origin, Series, label_name
+from fleetprof_agent.export.encoding import Encoded
+from fleetprof_agent.export.series import Entry, Origin, Owner, Series, SeriesLabels, label_name
 from fleetprof_agent.export.wire import field
 
 _SERIES = 1  # of PushRequest
@@ -20,7 +18,7 @@ _NAME, _VALUE = 1, 2  # of LabelPair
 _RAW_PROFILE, _ID = 1, 2  # of RawSample
 
 
-def labels(origin: Origin, owner: Owner) -> Labels:
+def labels(origin: Origin, owner: Owner) -> SeriesLabels:
     return tuple(sorted((name, value) for name, value in _labels(origin, owner) if value))
 
 
@@ -40,7 +38,7 @@ def _pprof(origin: Origin, entries: Sequence[Entry]) -> bytes:
     """A file like any of ours, so its ledger counts the other owners' samples as filtered."""
     counts = Counter({stack: value for stack, value, _ in entries})
     ledger = origin.interval.ledger
-    if origin.interval.kind is ProfileKind.ON_CPU:
+    if origin.interval.kind.type.is_periodic:
         own = counts.total()
         ledger = replace(ledger, recorded=own, filtered=ledger.filtered + ledger.recorded - own)
     interval = replace(origin.interval, ledger=ledger, counts=counts, timeline={}, at_risk=None)
@@ -49,7 +47,7 @@ def _pprof(origin: Origin, entries: Sequence[Entry]) -> bytes:
 
 def _labels(origin: Origin, owner: Owner) -> Iterator[tuple[str, str]]:
     interval = origin.interval
-    yield "__name__", "process_cpu" if interval.kind is ProfileKind.ON_CPU else "off_cpu"
+    yield "__name__", interval.kind.type.series_name
     yield "service_name", owner.service
     yield "cluster", origin.cluster
     yield "node", origin.node

@@ -14,10 +14,10 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from fleetprof.daemon.backoff import Backoff
-from fleetprof_agent.export.answers import MISCONFIGURED, Failure, Reason, Transport
-from fleetprof_agent.export.backlog import Backlog, Batch, Source
+from fleetprof_agent.export.backlog import Backlog, Provenance, Queued
 from fleetprof_agent.export.credentials import Credentials, CredentialsError, read_credentials
 from fleetprof_agent.export.cursors import Cursors
+from fleetprof_agent.export.failures import MISCONFIGURED, Failure, Reason, Transport
 from fleetprof_agent.export.health import Health
 from fleetprof_agent.export.settings import Destination
 from fleetprof_agent.system.meter import Meter
@@ -42,12 +42,12 @@ class Sender:
         new_transport: Callable[[], Transport],
         cursors: Cursors,
         meter: Meter,
-        on_room: Callable[[], None],
+        on_drained: Callable[[], None],
     ) -> None:
-        """`on_room` is called when it may be time to read more from the store."""
+        """`on_drained` is called when it may be time to read more from the store."""
         self.destination, self.cursors, self.health = destination, cursors, Health(destination.name)
-        self._new_transport, self._meter, self._on_room = new_transport, meter, on_room
-        self._news = threading.Condition()
+        self._new_transport, self._meter, self._on_drained = new_transport, meter, on_drained
+        self._changed = threading.Condition()
         self._backlog = Backlog(destination.max_queue_bytes)
         self._backoff = Backoff(_FIRST_BACKOFF_S, _LONGEST_BACKOFF_S)
         self._retry_at_s = self._allowed_at_s = self._failed_at_s = -math.inf
@@ -69,43 +69,43 @@ class Sender:
         """In an outage only if there is nothing to try with, and no new request is pushed out."""
         backlog = self._backlog
         most_bytes = 0 if self.health.outage else backlog.max_bytes // 4
-        return not backlog.sources[Source.READ_BACK] and backlog.bytes <= most_bytes
+        return not backlog.provenances[Provenance.READ_BACK] and backlog.bytes <= most_bytes
 
     def holds(self, policy: str) -> bool:
         return policy in self._backlog.policies
 
-    def put(self, batches: Iterable[Batch]) -> None:
-        for batch in batches:
-            if batch.request.body is None:
-                self._finish(batch, _ONE_HUGE_STACK)
+    def put(self, requests: Iterable[Queued]) -> None:
+        for queued in requests:
+            if queued.request.body is None:
+                self._finish(queued, _ONE_HUGE_STACK)
                 continue
-            with self._news:
-                evicted = list(self._backlog.put(batch))
-                self._news.notify()
-            self._let_go(evicted)
+            with self._changed:
+                evicted = list(self._backlog.put(queued))
+                self._changed.notify()
+            self._release(evicted)
 
     def stop_by(self, deadline_s: float) -> None:
         """Until then it hurries, though never past a wait that the receiver has asked for.
 
         It does not wait for a receiver that has long been away, if the next agent can send it all.
         """
-        with self._news:
+        with self._changed:
             now_s, outage = time.monotonic(), self.health.outage
             is_futile = outage and now_s - outage.since_s > _LONG_OUTAGE_S
-            if is_futile and not self._backlog.sources[Source.UNSTORED]:
+            if is_futile and not self._backlog.provenances[Provenance.UNSTORED]:
                 deadline_s = now_s
             self._stop_at_s, self._retry_at_s = deadline_s, -math.inf
             self._backoff = Backoff(_BACKOFF_AT_STOP_S, _BACKOFF_AT_STOP_S)
-            put_off = list(self._backlog.take_older_than(math.inf, Source.READ_BACK))
-            self._news.notify_all()
-        self._let_go(put_off)
+            put_off = list(self._backlog.take_older_than(math.inf, Provenance.READ_BACK))
+            self._changed.notify_all()
+        self._release(put_off)
 
     def join(self) -> None:
-        with self._news:
-            self._news.wait_for(lambda: not self._threads, self._stop_at_s - time.monotonic())
+        with self._changed:
+            self._changed.wait_for(lambda: not self._threads, self._stop_at_s - time.monotonic())
             left = list(self._backlog.take_older_than(math.inf))
             left += [each for each in self._backlog.sending if each.claim is None]
-        self._let_go(left)
+        self._release(left)
         if self.cursors.oldest_ns() is not None:
             fields = {"destination": self.destination.name}
             logger.warning("stopped with profiles left in the store to export", extra=fields)
@@ -116,60 +116,60 @@ class Sender:
         threading.Thread(target=self._main, args=[transport], name=name, daemon=True).start()
 
     def _main(self, transport: Transport | None) -> None:
-        patience_s = math.inf if transport else _SPARE_THREAD_ENDS_S
+        idle_s = math.inf if transport else _SPARE_THREAD_ENDS_S
         transport = transport or self._new_transport()
         try:
-            while batch := self._next(time.monotonic() + patience_s):
+            while queued := self._next(time.monotonic() + idle_s):
                 began_s, began_ns = time.monotonic(), time.thread_time_ns()
                 meter = self._meter
-                with meter.attending_to([batch.uid]) if batch.uid else meter.preparing():
-                    self._settle(batch, self._attempt(transport, batch), began_s)
-                if not batch.uid:
+                with meter.attending_to([queued.uid]) if queued.uid else meter.preparing():
+                    self._settle(queued, self._attempt(transport, queued), began_s)
+                if not queued.uid:
                     self.read_back_ns += time.thread_time_ns() - began_ns
             transport.close()
         finally:
-            with self._news:
+            with self._changed:
                 self._threads -= 1
-                self._news.notify_all()
+                self._changed.notify_all()
 
-    def _next(self, until_s: float) -> Batch | None:
+    def _next(self, until_s: float) -> Queued | None:
         backlog, life_s = self._backlog, self.destination.retry_for_s
         while True:
-            with self._news:
+            with self._changed:
                 now_s = time.monotonic()
                 if not (expired := list(backlog.take_older_than(now_s - life_s))):
-                    batch, due_s = backlog.next, max(self._retry_at_s, self._allowed_at_s)
-                    if max(now_s, due_s if batch else math.inf) >= self._stop_at_s != math.inf:
+                    queued, due_s = backlog.next, max(self._retry_at_s, self._allowed_at_s)
+                    if max(now_s, due_s if queued else math.inf) >= self._stop_at_s != math.inf:
                         return None
                     is_slow = min(self._answers_s) > _SLOW_ANSWER_S and not self.health.outage
-                    if batch is None or (backlog.sending and not is_slow):
+                    if queued is None or (backlog.sending and not is_slow):
                         due_s = math.inf
                     elif now_s >= due_s:
-                        backlog.begin(batch)
+                        backlog.begin(queued)
                         if is_slow and backlog.next:
                             self._call_for_help()
-                        return batch
+                        return queued
                     if now_s >= until_s:
-                        self._news.notify()  # This thread may have been the one woken for a batch.
+                        self._changed.notify()  # It may have been the one woken for a request.
                         return None
                     wake_s = min(due_s, backlog.oldest_s + life_s, until_s, self._stop_at_s)
-                    self._news.wait(None if wake_s == math.inf else wake_s - now_s)
-            self._let_go(expired)
+                    self._changed.wait(None if wake_s == math.inf else wake_s - now_s)
+            self._release(expired)
 
     def _call_for_help(self) -> None:
         if self._threads > len(self._backlog.sending):
-            self._news.notify()
+            self._changed.notify()
         elif self._threads < _MAX_THREADS:
             self._add_thread()
 
-    def _attempt(self, transport: Transport, batch: Batch) -> Failure | None:
-        if self.too_old and batch.request.start_ns < self.too_old.oldest_ns:
+    def _attempt(self, transport: Transport, queued: Queued) -> Failure | None:
+        if self.too_old and queued.request.start_ns < self.too_old.oldest_ns:
             return self.too_old
         timeout_s = max(min(self.destination.timeout_s, self._stop_at_s - time.monotonic()), 0.01)
         credentials = Credentials()
         try:
             credentials = read_credentials(self.destination)
-            failure = transport.send(batch.request.body or b"", credentials, timeout_s)
+            failure = transport.send(queued.request.body or b"", credentials, timeout_s)
         except CredentialsError as error:
             failure = Failure(Reason.CREDENTIALS_UNREADABLE, str(error), may_retry=True)
         except Exception as error:  # This thread must outlive whatever a receiver provokes.
@@ -179,58 +179,58 @@ class Sender:
             self.health.log(logging.ERROR, "could not send", failure._replace(detail=trace))
         return failure and failure._replace(detail=_brief(credentials.redact(failure.detail)))
 
-    def _settle(self, batch: Batch, failure: Failure | None, began_s: float) -> None:
+    def _settle(self, queued: Queued, failure: Failure | None, began_s: float) -> None:
         if failure and failure.is_warning:
             self.health.log(logging.WARNING, "a destination warns", failure)
             failure = None
         if failure and (failure.may_retry or failure.reason in MISCONFIGURED):
             self.health.note_failure(failure, is_retried=True)
-            self._retry(batch, failure, began_s)
+            self._retry(queued, failure, began_s)
             return
         if failure and failure is not self.too_old:
             self.health.note_failure(failure, is_retried=False)
             self.too_old = failure if failure.oldest_ns else self.too_old
         answer_s = time.monotonic() - began_s
-        self._finish(batch, failure)
-        with self._news:
-            self._backlog.end(batch)
+        self._finish(queued, failure)
+        with self._changed:
+            self._backlog.end(queued)
             self._backoff.reset()
             self._answers_s.append(answer_s)
-        is_drained = not (batch.uid and self.queue_bytes)
+        is_drained = not (queued.uid and self.queue_bytes)
         if is_drained and self.wants_more and self.cursors.oldest_ns() is not None:
-            self._on_room()
+            self._on_drained()
 
-    def _retry(self, batch: Batch, failure: Failure, began_s: float) -> None:
-        with self._news:
+    def _retry(self, queued: Queued, failure: Failure, began_s: float) -> None:
+        with self._changed:
             now_s = time.monotonic()
-            batch.refusals += failure.reason is Reason.UNAVAILABLE
-            if behind_others := batch.refusals >= _REFUSALS_BEFORE_OTHERS:
-                batch.refusals = 0
-            self._backlog.keep(batch, behind_others)
+            queued.refusals += failure.reason is Reason.UNAVAILABLE
+            if behind_others := queued.refusals >= _REFUSALS_BEFORE_OTHERS:
+                queued.refusals = 0
+            self._backlog.keep(queued, behind_others)
             asked_s = now_s + min(failure.retry_after_s, _LONGEST_ASKED_WAIT_S)
             self._allowed_at_s = max(self._allowed_at_s, asked_s)
             if began_s < self._failed_at_s:
                 return  # Those that were on their way together count as one.
             self._failed_at_s, self._retry_at_s = now_s, now_s + self._backoff.fail()
 
-    def _finish(self, batch: Batch, failure: Failure | None) -> None:
-        if batch.claim:
-            self.cursors.settle(batch.claim, batch.request)
+    def _finish(self, queued: Queued, failure: Failure | None) -> None:
+        if queued.claim:
+            self.cursors.settle(queued.claim, queued.request)
         if failure:
-            self.health.give_up(batch.policy, 1, failure)
+            self.health.give_up(queued.policy, 1, failure)
         else:
-            self.health.note_accepted(batch.policy, len(batch.request.body or b""))
+            self.health.note_accepted(queued.policy, len(queued.request.body or b""))
 
-    def _let_go(self, batches: list[Batch]) -> None:
+    def _release(self, requests: list[Queued]) -> None:
         """They leave memory, and are lost only if the store lacks them."""
-        for batch in batches:
-            if batch.claim:
-                self.cursors.put_back(batch.claim)
+        for queued in requests:
+            if queued.claim:
+                self.cursors.put_back(queued.claim)
             else:
                 outage = self.health.outage
-                self.health.give_up(batch.policy, 1, outage.failure if outage else _TOO_SLOW)
-        if batches and self.wants_more:
-            self._on_room()
+                self.health.give_up(queued.policy, 1, outage.failure if outage else _TOO_SLOW)
+        if requests and self.wants_more:
+            self._on_drained()
 
 
 def _brief(words: str) -> str:

@@ -5,21 +5,21 @@ written in order only within a policy. Whatever goes wrong with one costs that p
 is counted as unwritten, and sampling goes on.
 """
 
-import functools
 import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from fleetprof.profiles.labels import Pod
-from fleetprof.profiles.model import Interval, Stack
+from fleetprof.profiles.model import Interval
 from fleetprof.profiles.stored import Stored
 from fleetprof_agent.accounting.quality import Quality
 from fleetprof_agent.accounting.receipt import Written
-from fleetprof_agent.collectors.stacks import RawStack
+from fleetprof_agent.pipeline.export_labels import label_exported
 from fleetprof_agent.pipeline.naming import Naming
 from fleetprof_agent.pipeline.parts import IntervalPart
 from fleetprof_agent.symbols.symbolizer import Symbolizer
@@ -37,8 +37,11 @@ Sink = Callable[[str, Interval], Stored | None]
 logger = logging.getLogger(__name__)
 
 
-Export = Callable[[IntervalPart, Mapping[RawStack, Stack], Callable[[], Stored | None]], None]
-"""Takes a part, the names of its stacks, and the call of the sink, which it makes."""
+class Export(Protocol):
+    def label_of(self, pod: Pod | None, cgroup_id: int) -> str: ...
+
+    def add(self, uid: str, policy: str, interval: Interval, sink: Sink) -> None:
+        """It calls the sink itself, so that it knows which file holds what it sends."""
 
 
 @dataclass
@@ -164,13 +167,13 @@ class Writer:
         quality, named = naming.finish(self._pod_of)
         if part.interval.ledger.dropped:
             part.interval.at_risk = self._targeted(part.uid, part.interval.start_ns)
-        store = functools.partial(self._sink, part.policy, part.interval)
         self.problems = tuple(self._symbolizer.problems())
         try:
             if self._export:
-                self._export(part, named, store)
+                label_exported(part, named, self._export.label_of)
+                self._export.add(part.uid, part.policy, part.interval, self._sink)
             else:
-                store()
+                self._sink(part.policy, part.interval)
         except OSError as error:
             logger.error("could not write a profile", extra={"policy": part.policy, "error": error})
             self._note_loss(part, str(error.strerror))

@@ -24,7 +24,7 @@ from fleetprof.coverage.record import (
     unseen_since_ns,
 )
 from fleetprof.coverage.timeline import OPEN, Value
-from fleetprof.profiles.kinds import ProfileKind
+from fleetprof.profiles.kinds import DEFAULT_KIND, ProfileKind
 
 IN_TOUCH: Value = (GapReason.NOT_PROFILING,)
 """Of the agent: it had the operator's word, so a policy that it did not run was not for it."""
@@ -40,7 +40,7 @@ _MAX_NAMESPACES = 256
 class Assigned(NamedTuple):
     uid: str
     generation: int = 1
-    kinds: tuple[ProfileKind, ...] = (ProfileKind.ON_CPU,)
+    kinds: tuple[ProfileKind, ...] = (DEFAULT_KIND,)
     reach: Value = (SOMETHING, ANYONE)
     """The namespaces that it can have targets in."""
     created_ns: int | None = None

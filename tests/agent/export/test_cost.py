@@ -32,7 +32,7 @@ def test_an_agent_imports_only_what_its_destinations_need(tmp_path):
         found = {name.removeprefix("fleetprof_agent.") for name in names}
         return {n for n in found if n.startswith(("export.", "opentelemetry"))}
 
-    assert of_export(modules(tmp_path)) == {"export.writer", "export.quality"}
+    assert of_export(modules(tmp_path)) == set()
     pushed = {"name": "a", "protocol": "pyroscope", "endpoint": "http://127.0.0.1:4040"}
     loaded = of_export(modules(tmp_path, f"--export-config={config_file(tmp_path, pushed)}"))
     assert "export.pyroscope" in loaded

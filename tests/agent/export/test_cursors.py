@@ -8,8 +8,8 @@ import pytest
 
 from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.stored import Stored
-from fleetprof_agent.export.batches import Request
 from fleetprof_agent.export.cursors import Cursors
+from fleetprof_agent.export.encoding import Request
 
 KEY = "web", ProfileKind.ON_CPU
 SECOND_NS = 10**9
@@ -42,7 +42,7 @@ class History:
 
     def die(self):
         self.cursors, self.queue = Cursors(self.folder), []
-        for key in self.cursors.keys():  # noqa: SIM118
+        for key in self.cursors:
             self.cursors.recover(key, self.files)
 
     def send(self):
@@ -68,7 +68,7 @@ class History:
                 self.files[self.files.index(run[0]) : self.files.index(run[-1]) + 1] = [joined]
 
     def read_back(self):
-        for key in self.cursors.keys():  # noqa: SIM118
+        for key in self.cursors:
             seen_ns = self.cursors.seen_ns(key)
             self.counted += len(self.cursors.take_lost(key, self.files, seen_ns))
             for claim in self.cursors.claim(key, self.files, seen_ns):

@@ -16,8 +16,8 @@ from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Interval, Profile
 from fleetprof.profiles.pprof import write_profile
 from fleetprof.profiles.stored import Stored
-from fleetprof_agent.export import catch_up, paced_child, sender
-from fleetprof_agent.export.batches import Format, requests
+from fleetprof_agent.export import catch_up, sender
+from fleetprof_agent.export.encoding import Format, requests
 from fleetprof_agent.store import reading
 from fleetprof_agent.store.compaction import commit, plan_merges
 from fleetprof_agent.store.merge_job import merged
@@ -367,7 +367,7 @@ def test_catching_up_keeps_its_pace_within_one_file_and_is_no_policys_cost(
     share = 0.1
     monkeypatch.setattr(catch_up, "_SHARE_OF_NODE", share / os.cpu_count())
     monkeypatch.setattr(catch_up, "_BURST_S", 0)
-    booked_ns = time.process_time_ns()
+    charged_ns = time.process_time_ns()
     began_s, before = time.monotonic(), resource.getrusage(resource.RUSAGE_CHILDREN)
     with restarted(tmp_path) as (again, bench):
         took_s, after = time.monotonic() - began_s, resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -375,5 +375,5 @@ def test_catching_up_keeps_its_pace_within_one_file_and_is_no_policys_cost(
 
     assert sum(totals(again.profiles).values()) == 2000
     assert bench.meter.read("web") == (0, 0, 0)
-    assert bench.meter.read().preparation_ns - booked_ns >= 0.9e9 * cpu_s
-    assert 0 < (cpu_s - 2 * paced_child._SLICE_S) / took_s <= share
+    assert bench.meter.read().preparation_ns - charged_ns >= 0.9e9 * cpu_s
+    assert 0 < (cpu_s - 2 * catch_up._SLICE_S) / took_s <= share

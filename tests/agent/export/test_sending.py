@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from fleetprof_agent.export import catch_up, sender, troubles
+from fleetprof_agent.export import catch_up, sender, status
 from tests.support.export_rules import totals
 from tests.support.exporting import Bench, stack
 from tests.support.receivers import BUSY, PROTOCOLS, STALL, TRICKLE, Partial, Refusal, receiver
@@ -35,7 +35,7 @@ def short_backoff(monkeypatch):
     monkeypatch.setattr(sender, "_FIRST_BACKOFF_S", 0.01)
     monkeypatch.setattr(sender, "_LONGEST_BACKOFF_S", 0.05)
     monkeypatch.setattr(catch_up, "_SHARE_OF_NODE", 1)
-    monkeypatch.setattr(troubles, "_RETRYING_SHOWN_AFTER_S", 0)
+    monkeypatch.setattr(status, "_RETRYING_SHOWN_AFTER_S", 0)
 
 
 @pytest.fixture(params=PROTOCOLS)

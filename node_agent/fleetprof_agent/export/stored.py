@@ -1,4 +1,4 @@
-"""What export reads of the node's coverage record.
+"""What export reads of the store: the files to send, and the coverage record.
 
 A backend shows time in which a target ran unsampled as idleness, so the next profile says that it
 is lossy. And only the record knows of a file that has gone from amid those that are unsent.
@@ -8,9 +8,9 @@ from collections.abc import Iterable
 
 from fleetprof.api.protocol import GapReason
 from fleetprof.coverage.gaps import Gap, Question, Span
+from fleetprof.profiles import packed
 from fleetprof.profiles.stored import Stored
-from fleetprof_agent.export.cursor import Key
-from fleetprof_agent.store.folders import folder_name
+from fleetprof_agent.store.folders import Key, Source, folder_name
 from fleetprof_agent.store.profile_store import ProfileStore
 
 _ADJOINING_NS = 10**7
@@ -19,6 +19,11 @@ _UNSAMPLED = (
     *(GapReason.OPERATOR_AWAY, GapReason.AGENT_STOPPED, GapReason.INTERRUPTED),
 )
 """What only the store has lost may well have been sent, and otherwise is counted as given up."""
+
+
+def sources_of(store: ProfileStore, key: Key) -> list[Source]:
+    """Without those of another release, which after a rollback has sent its own."""
+    return [each for each in store.sources(*key) if each.stored.suffix == packed.SUFFIX]
 
 
 def losses_before(
@@ -46,4 +51,4 @@ def removed(store: ProfileStore, key: Key, span: Span) -> list[Gap]:
 
 def _recorded(store: ProfileStore, key: Key, span: Span) -> list[Gap]:
     """As if there were no files, since a merged one spans the gaps within it."""
-    return store.gaps(Question(folder_name(key[0]), key[1], span), (), ())
+    return store.gaps(Question(folder_name(key[0]), key[1], span))

@@ -15,8 +15,8 @@ import time
 
 from fleetprof import __version__
 from fleetprof_agent.export import wire
-from fleetprof_agent.export.answers import Failure, Reason, otlp_outcome, pyroscope_refusal
 from fleetprof_agent.export.credentials import Credentials, tls_context
+from fleetprof_agent.export.failures import Failure, Reason, otlp_outcome, pyroscope_refusal
 from fleetprof_agent.export.settings import Destination
 
 _OTLP_PATH = "/v1development/profiles"
@@ -79,7 +79,7 @@ class HttpTransport:
         self, body: bytes, credentials: Credentials, deadline_s: float
     ) -> tuple[http.client.HTTPResponse, bytes]:
         connection = self._connection
-        if connection.sock is None or _has_news(connection.sock):
+        if connection.sock is None or _is_readable(connection.sock):
             self.close()
             connection.sock = self._connect(max(deadline_s - time.monotonic(), 0.01))
         # A socket's own timeout is for each read, and would let an answer trickle in for ever.
@@ -125,7 +125,7 @@ class HttpTransport:
         return Failure(_REASONS.get(status, Reason.REJECTED), detail)
 
 
-def _has_news(idle: socket.socket) -> bool:
+def _is_readable(idle: socket.socket) -> bool:
     """Between requests, that can only be its end."""
     poll = select.poll()
     poll.register(idle, select.POLLIN)

@@ -8,8 +8,8 @@ import grpc
 from fleetprof import __version__
 from fleetprof.daemon.address import Address
 from fleetprof_agent.export import wire
-from fleetprof_agent.export.answers import Failure, Reason, otlp_outcome, pyroscope_refusal
 from fleetprof_agent.export.credentials import Credentials, tls_context
+from fleetprof_agent.export.failures import Failure, Reason, otlp_outcome, pyroscope_refusal
 from fleetprof_agent.export.settings import Destination
 
 _METHOD = "/opentelemetry.proto.collector.profiles.v1development.ProfilesService/Export"

@@ -55,8 +55,8 @@ _NOT_WRITTEN = "failed to make a GRPC request"
 _INVALID = "failed: invalid_argument: "
 _LIMITED = re.compile(r"push rate limit \(.*\) exceeded|limit of .* reached.* next reset at")
 _TOO_OLD = re.compile(
-    r"is outside of ingestion store \(profile timestamp: ([-\d]+ [:.\d]+ [-+]\d+) \S+, "
-    r"the ingestion store starts at ([-\d]+ [:.\d]+ [-+]\d+) [^()]*\)\s*$"
+    r"is outside of ingestion window \(profile timestamp: ([-\d]+ [:.\d]+ [-+]\d+) \S+, "
+    r"the ingestion window starts at ([-\d]+ [:.\d]+ [-+]\d+) [^()]*\)\s*$"
 )
 _MAX_WORDS = 256
 

@@ -20,8 +20,7 @@ import zstandard
 
 from fleetprof.profiles.labels import EXPORT
 from fleetprof.profiles.model import Interval, totals_by
-from fleetprof_agent.export.marks import Owner
-from fleetprof_agent.export.series import Entry, Labels, Origin, Series, series_of
+from fleetprof_agent.export.series import Entry, Origin, Owner, Series, SeriesLabels, series_of
 
 _GZIP = 16 + zlib.MAX_WBITS
 _MILLISECOND_NS = 10**6
@@ -40,7 +39,7 @@ class Encoded(NamedTuple):
 
 
 class _Encoder(Protocol):
-    def labels(self, origin: Origin, owner: Owner) -> Labels: ...
+    def labels(self, origin: Origin, owner: Owner) -> SeriesLabels: ...
 
     def encode(self, origin: Origin, series: Series, id: bytes) -> Encoded: ...
 
@@ -124,7 +123,7 @@ def _bodies(
                 yield part, _compressed(body, format.compression)
                 continue
         if can_halve:
-            first, second = _halves(entries, is_sorted=part != _WHOLE)
+            first, second = _halves(entries if part != _WHOLE else sorted(entries, key=_in_order))
             left += (2 * part + 1, second, size // 2), (2 * part, first, size // 2)
         else:
             yield part, None
@@ -132,16 +131,16 @@ def _bodies(
 
 def _in_order(entry: Entry) -> tuple[object, ...]:
     """A cursor names the parts that were sent, so every release must halve a series alike."""
-    return entry.stack.process, entry.stack.frames, entry.stack.state
+    labels = entry.stack.labels
+    return entry.stack.process, entry.stack.frames, labels.names, tuple(map(str, labels.values))
 
 
-def _halves(entries: Sequence[Entry], is_sorted: bool) -> tuple[Sequence[Entry], Sequence[Entry]]:
+def _halves(entries: Sequence[Entry]) -> tuple[Sequence[Entry], Sequence[Entry]]:
     if len(entries) > 1:
-        entries = entries if is_sorted else sorted(entries, key=_in_order)
         return entries[: len(entries) // 2], entries[len(entries) // 2 :]
     stack, events = entries[0].stack, sorted(entries[0].events)
     first, second = (
-        Entry(stack, sum(each[2] for each in half) if stack.state else len(half), half)
+        Entry(stack, sum(each[2] if each[2:] else 1 for each in half), half)  # Weights, if any.
         for half in (events[: len(events) // 2], events[len(events) // 2 :])
     )
     return [first], [second]
@@ -160,7 +159,7 @@ def _later(origin: Origin, by_ms: int) -> Origin:
     return origin._replace(interval=later, has_ledger=False)
 
 
-def _id(origin: Origin, labels: Labels) -> bytes:
+def _id(origin: Origin, labels: SeriesLabels) -> bytes:
     """The same if it is sent again after a restart, so that a receiver can tell."""
     identity = ascii((labels, origin.interval.kind.value, origin.interval.start_ns))
     return hashlib.blake2b(identity.encode(), digest_size=16).digest()
@@ -168,6 +167,6 @@ def _id(origin: Origin, labels: Labels) -> bytes:
 
 def _compressed(body: bytes, compression: str) -> bytes:
     if compression == "zstd":
-        # The result keeps the room that was set aside for it, which the backlog would not count.
+        # The result keeps the memory that was set aside for it, which the backlog would not count.
         return bytes(memoryview(zstandard.compress(body, 1)))
     return zlib.compress(body, 1, _GZIP) if compression == "gzip" else body
