@@ -33,7 +33,7 @@ def workers():
             parent = int((process / "stat").read_bytes().rpartition(b") ")[2].split()[1])
             if (
                 parent == os.getpid()
-                and b"preparation.worker" in (process / "cmdline").read_bytes()
+                and b"worker.fork_server" in (process / "cmdline").read_bytes()
             ):
                 found.append(int(process.name))
         except OSError:
