@@ -15,7 +15,14 @@ from tools.localcluster.cluster import Cluster
 IN_GUEST = os.environ.get("FLEETPROF_GUEST") == "1"
 collect_ignore = [] if IN_GUEST else ["kernels"]
 # So that parallel runs end together.
-LONGEST_FIRST = ("tests/agent/unwind/", "tests/agent/runtimes/", "tests/operator/")
+LONGEST_FIRST = (
+    "kubelets/",
+    "upgrade/",
+    "faults/",
+    "agent/unwind/",
+    "agent/runtimes/",
+    "operator/",
+)
 pytest_plugins = ["tests.support.fixtures"]
 # Or each agent that a test starts would compile the same programs again.
 if not IN_GUEST:
@@ -46,7 +53,7 @@ def _add_implied_markers(item):
 
 
 def _turn(item):
-    return next((n for n, start in enumerate(LONGEST_FIRST) if start in item.nodeid), 99)
+    return next((n for n, start in enumerate(LONGEST_FIRST) if f"tests/{start}" in item.nodeid), 99)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -57,9 +64,10 @@ def pytest_collection_modifyitems(config, items):
         if not IN_GUEST and item.path.is_relative_to(guest_tests):
             raise pytest.UsageError("tests/kernels changes the whole machine: make test-kernels")
         _add_implied_markers(item)
-        # A file's tests share their costly fixtures, and so a process.
-        if not item.get_closest_marker("xdist_group"):
-            item.add_marker(pytest.mark.xdist_group(str(item.path.relative_to(config.rootpath))))
+        # A file's tests share their costly fixtures, and so a process. These share a cluster.
+        path = item.path.relative_to(config.rootpath)
+        group = path.parent if path.parent.name == "kubelets" else path
+        item.add_marker(pytest.mark.xdist_group(str(group)))
     # Only tests that survive -k and -m are checked, since a check may download.
     result = yield
     items.sort(key=_turn)

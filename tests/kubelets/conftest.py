@@ -17,7 +17,8 @@ def installed():
 
 
 @pytest.fixture
-def shop(installed):
+def shop(installed, request):
+    failures = request.session.testsfailed
     yield installed
-    # pytest shows this only with a failure.
-    print(installed.describe())
+    if request.session.testsfailed > failures:
+        print(installed.describe())

@@ -17,7 +17,7 @@ from tools.images.programs import APP_IMAGES
 from tools.localcluster import release
 from tools.localcluster.pods import list_pods, own_pods
 
-MARKS = [pytest.mark.kubelets, pytest.mark.xdist_group("kubelets"), pytest.mark.timeout(1200)]
+MARKS = [pytest.mark.kubelets, pytest.mark.timeout(1200)]
 """The first test's time includes the image's build."""
 NODES = ["node-1", "node-2"]
 VALUES = [
