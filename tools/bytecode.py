@@ -1,6 +1,6 @@
 """Compiles the BPF programs once, for all the agents that the tests start, and for the guest."""
 
-from fleetprof_agent.bpfload.btf import OFFSET_NAMES, SWITCH_OFFSET_NAMES
+from fleetprof_agent.bpfload.btf import OFFSET_NAMES
 from fleetprof_agent.bpfload.compiler import CACHE_VARIABLE, compiled
 from fleetprof_agent.bpfload.layout import BPF_FOLDER
 from fleetprof_agent.bpfload.programs import (
@@ -9,6 +9,7 @@ from fleetprof_agent.bpfload.programs import (
     STACK_SOURCES,
     runtime_sources,
 )
+from fleetprof_agent.collectors.offcpu.hook import SWITCH_OFFSET_NAMES
 from fleetprof_agent.worker.disk import DiskCache
 from tools import host
 

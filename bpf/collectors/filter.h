@@ -6,9 +6,9 @@
 
 #define MAX_CGROUP_LEVELS 64
 
-static __always_inline struct filter_value *filter_entry(u32 side, u32 kind, u64 id, u64 start)
+static __always_inline struct filter_value *filter_entry(u32 map_set, u32 kind, u64 id, u64 start)
 {
-	struct filter_key key = {.side = side, .kind = kind, .id = id, .start = start};
+	struct filter_key key = {.map_set = map_set, .kind = kind, .id = id, .start = start};
 
 	return bpf_map_lookup_elem(MAP(FILTERS), &key);
 }
@@ -42,7 +42,7 @@ static __always_inline u32 wanted_by(struct config *config, u32 candidates, u64 
 			/* Where id > newest_child, without a branch for the verifier to follow. */
 			exclude |= guard * ((newest_child - id) >> 63);
 			guard = 0;
-			entry = filter_entry(config->side, FILTER_CGROUP, id, 0);
+			entry = filter_entry(config->map_set, FILTER_CGROUP, id, 0);
 			if (entry) {
 				include |= entry->include;
 				exclude |= entry->exclude;
@@ -56,7 +56,7 @@ static __always_inline u32 wanted_by(struct config *config, u32 candidates, u64 
 			return 0;
 	}
 	if (candidates & config->with_pids) {
-		entry = filter_entry(config->side, FILTER_PID, current_pid(),
+		entry = filter_entry(config->map_set, FILTER_PID, current_pid(),
 				     current_start_ns() / CLOCK_TICK_NS);
 		if (entry)
 			include |= entry->include;

@@ -8,7 +8,7 @@
 
 /* For a PID, `start` is its start time in clock ticks, so that a reused PID does not match. */
 struct filter_key {
-	u32 side;
+	u32 map_set;
 	u32 kind;
 	u64 id;
 	u64 start;

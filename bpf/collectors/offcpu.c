@@ -44,9 +44,9 @@ static __always_inline void thin(struct config *config, struct sample *sample, u
 		struct block_ledger *ledger;
 		u64 is_taken;
 
-		if (!(wanted & 1) || !(ledger = block_ledger_of(config->side, i)))
+		if (!(wanted & 1) || !(ledger = block_ledger_of(config->map_set, i)))
 			continue;
-		is_taken = ((chance * config->policies[i].one_in >> 32) - 1) >> 63;
+		is_taken = ((chance * config->policies[i].own[ONE_IN] >> 32) - 1) >> 63;
 		OPAQUE(is_taken);
 		ledger->wanted++;
 		ledger->ran_ns += ran_ns;
@@ -61,7 +61,7 @@ int offcpu_switch(struct switch_arguments *ctx)
 	struct config *config = active_config();
 	struct sample *sample = sample_in_progress();
 	struct hook_clock *clock = array_entry(MAP(HOOK_CLOCK), 0);
-	struct hook_ledger *hook = config ? hook_ledger_of(config->side) : NULL;
+	struct hook_ledger *hook = config ? hook_ledger_of(config->map_set) : NULL;
 	u32 wanted = 0;
 
 	if (!hook || !sample || !clock)
@@ -85,7 +85,7 @@ int offcpu_switch(struct switch_arguments *ctx)
 	sample->header.policies = 0;
 	if ((SWITCH(sample)->block.state = state_of(ctx))) {
 		hook->blocks++;
-		wanted = wanted_by(config, config->with_off_cpu, &sample->header.cgroup_id);
+		wanted = wanted_by(config, config->own[WITH_OFF_CPU], &sample->header.cgroup_id);
 	}
 	if (wanted)
 		thin(config, sample, wanted, ran_ns);
@@ -101,7 +101,7 @@ int offcpu_switch(struct switch_arguments *ctx)
 	if (!sample->header.policies)
 		return 0;
 
-	sample->header.side = config->side;
+	sample->header.map_set = config->map_set;
 	sample->filtered_at_ns = now_ns;
 	sample->is_in_kernel = 1;
 	sample->kernel_ip = 0;
@@ -123,8 +123,8 @@ int offcpu_switch(struct switch_arguments *ctx)
 int offcpu_record(struct switch_arguments *ctx)
 {
 	struct sample *sample = sample_in_progress();
-	struct config *config = sample ? config_of_side(sample->header.side) : NULL;
-	struct hook_ledger *hook = config ? hook_ledger_of(config->side) : NULL;
+	struct config *config = sample ? config_of(sample->header.map_set) : NULL;
+	struct hook_ledger *hook = config ? hook_ledger_of(config->map_set) : NULL;
 	struct hook_clock *clock = array_entry(MAP(HOOK_CLOCK), 0);
 
 	if (!hook || !clock)
@@ -132,7 +132,7 @@ int offcpu_record(struct switch_arguments *ctx)
 	begin_sample(ctx, config, sample);
 	for (u32 n = 0; n < MAX_POLICIES && has_next_policy(sample); n++) {
 		u32 i = next_policy();
-		struct block_ledger *ledger = block_ledger_of(config->side, i);
+		struct block_ledger *ledger = block_ledger_of(config->map_set, i);
 
 		if (!ledger)
 			break;

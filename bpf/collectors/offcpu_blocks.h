@@ -14,14 +14,14 @@ struct task_switch {
 
 #define SWITCH(sample) ((struct task_switch *)(sample)->own)
 
-static __always_inline struct hook_ledger *hook_ledger_of(u32 side)
+static __always_inline struct hook_ledger *hook_ledger_of(u32 map_set)
 {
-	return array_entry(MAP(HOOK_LEDGERS), side);
+	return array_entry(MAP(HOOK_LEDGERS), map_set);
 }
 
-static __always_inline struct block_ledger *block_ledger_of(u32 side, u32 policy)
+static __always_inline struct block_ledger *block_ledger_of(u32 map_set, u32 policy)
 {
-	return array_entry(MAP(BLOCK_LEDGERS), side * MAX_POLICIES + policy);
+	return array_entry(MAP(BLOCK_LEDGERS), map_set * MAX_POLICIES + policy);
 }
 
 /* How long the task has waited on run queues, not counting a wait that is under way. The offsets
@@ -69,7 +69,7 @@ static __always_inline void begin_block(struct sample *sample, struct config *co
 
 	block->policy_id = config->policies[policy].id;
 	block->policy = policy;
-	block->one_in = config->policies[policy].one_in;
+	block->one_in = config->policies[policy].own[ONE_IN];
 	block->stack_id = send_stack(sample) ? sample->header.stack_id : 0;
 	if (bpf_map_update_elem(MAP(BLOCKS), &SWITCH(sample)->key, block, BPF_ANY))
 		ledger->map_full++;
@@ -82,7 +82,7 @@ static __always_inline u64 *total_of(struct config *config, struct block *block,
 	u32 index = block->policy % MAX_POLICIES;
 	struct count_key key = {.stack_id = block->stack_id, .policy = index + state * MAX_POLICIES};
 	struct policy_config *policy = &config->policies[index];
-	void *counts = array_entry(MAP(COUNTS), config->side);
+	void *counts = array_entry(MAP(COUNTS), config->map_set);
 	u64 *total;
 
 	if (!counts)
@@ -90,7 +90,7 @@ static __always_inline u64 *total_of(struct config *config, struct block *block,
 	total = bpf_map_lookup_elem(counts, &key);
 	if (total || policy->held >= policy->max_stacks)
 		return total;
-	return add_count(counts, &key, config->side, index, policy);
+	return add_count(counts, &key, config->map_set, index, policy);
 }
 
 /* All of the block or none of it. */
@@ -122,15 +122,15 @@ static __always_inline void find_wait_for_cpu(struct block *block)
 /* Only the agent knows how much of it has been shown, and whose it is by now. */
 static __always_inline void send_block(struct config *config, struct block *block)
 {
-	void *ring = ring_of(config->side);
+	void *ring = ring_of(config->map_set);
 	struct block_ledger *ledger;
 	struct filter_value *policy;
 
 	find_wait_for_cpu(block);
 	if (ring && !bpf_ringbuf_output(ring, block, sizeof(*block), waking_for(ring, false)))
 		return;
-	policy = filter_entry(config->side, FILTER_POLICY, block->policy_id, 0);
-	if (policy && (ledger = block_ledger_of(config->side, policy->include % MAX_POLICIES)))
+	policy = filter_entry(config->map_set, FILTER_POLICY, block->policy_id, 0);
+	if (policy && (ledger = block_ledger_of(config->map_set, policy->include % MAX_POLICIES)))
 		ledger->buffer_full++;
 }
 
@@ -141,7 +141,7 @@ static __always_inline void judge_block(void *ctx, struct config *config, struct
 	struct policy_config *policy = &config->policies[index];
 	u32 buffer = policy->first_buffer + bpf_get_smp_processor_id();
 
-	if (block->until_ns - block->since_ns < policy->min_block_ns) {
+	if (block->until_ns - block->since_ns < policy->own[MIN_BLOCK_NS]) {
 		ledger->too_short++;
 		return;
 	}
@@ -181,7 +181,7 @@ static __always_inline void end_blocks(void *ctx, struct config *config, struct 
 		block.until_ns = SWITCH(sample)->ended_ns;
 		if (block.until_ns < block.since_ns)
 			block.until_ns = block.since_ns;
-		if (!(ledger = block_ledger_of(config->side, block.policy % MAX_POLICIES)))
+		if (!(ledger = block_ledger_of(config->map_set, block.policy % MAX_POLICIES)))
 			break;
 		if (block.epoch == config->epoch)
 			judge_block(ctx, config, &block, ledger);

@@ -3,6 +3,12 @@
 
 #define RECORD_BLOCK 6
 
+/* In the `own` of struct config: the policies that take OffCPU. */
+#define WITH_OFF_CPU 0
+/* In that of struct policy_config: the shortest block to record, and the N of "one block in N". */
+#define MIN_BLOCK_NS 0
+#define ONE_IN 1
+
 /* A count's key has the policy's index, plus MAX_POLICIES times one of these. */
 #define STATE_SLEEPING 1
 #define STATE_UNINTERRUPTIBLE 2
@@ -35,7 +41,7 @@ struct block {
 	u32 thread;
 };
 
-/* Per CPU, at the index of the side. */
+/* Per CPU, at the index of the map set. */
 struct hook_ledger {
 	u64 switches;
 	/* Switches away from a thread that lives on, and those of them that some policy wanted. */
@@ -63,7 +69,7 @@ struct block_ledger {
 	u64 ran_ns;
 };
 
-/* Per CPU, whatever the side. */
+/* Per CPU, whatever the map set. */
 struct hook_clock {
 	u64 switched_ns;
 	/* The task that the last switch was to. */

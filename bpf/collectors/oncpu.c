@@ -20,23 +20,23 @@ struct filtered_tick {
 
 #define TICK(sample) ((struct filtered_tick *)(sample)->own)
 
-static __always_inline struct timer_ledger *timer_ledger_of(u32 side, u32 timer)
+static __always_inline struct timer_ledger *timer_ledger_of(u32 map_set, u32 timer)
 {
-	return array_entry(MAP(TIMER_LEDGERS), side * MAX_POLICIES + timer);
+	return array_entry(MAP(TIMER_LEDGERS), map_set * MAX_POLICIES + timer);
 }
 
-static __always_inline struct policy_ledger *policy_ledger_of(u32 side, u32 policy)
+static __always_inline struct policy_ledger *policy_ledger_of(u32 map_set, u32 policy)
 {
-	return array_entry(MAP(POLICY_LEDGERS), side * MAX_POLICIES + policy);
+	return array_entry(MAP(POLICY_LEDGERS), map_set * MAX_POLICIES + policy);
 }
 
 /* Here and not when recording, so that a refused tail call costs only those that wanted it. */
-static __always_inline void count_filtered(u32 side, u32 policies)
+static __always_inline void count_filtered(u32 map_set, u32 policies)
 {
 	for (u32 i = 0; i < MAX_POLICIES && policies; i++, policies >>= 1) {
 		struct policy_ledger *ledger;
 
-		if ((policies & 1) && (ledger = policy_ledger_of(side, i)))
+		if ((policies & 1) && (ledger = policy_ledger_of(map_set, i)))
 			ledger->filtered++;
 	}
 }
@@ -63,11 +63,11 @@ int oncpu_filter(struct tick *ctx)
 		return 0;
 
 	wanted = wanted_by(config, candidates, &sample->header.cgroup_id);
-	ledger = timer_ledger_of(config->side, TICK(sample)->timer);
+	ledger = timer_ledger_of(config->map_set, TICK(sample)->timer);
 	if (!ledger)
 		return 0;
 	if (wanted)
-		count_filtered(config->side, candidates & ~wanted);
+		count_filtered(config->map_set, candidates & ~wanted);
 	now_ns = bpf_ktime_get_ns();
 	ledger->ticks++;
 	ledger->filter_ns += now_ns - started_ns;
@@ -75,7 +75,7 @@ int oncpu_filter(struct tick *ctx)
 		ledger->unwanted++;
 		return 0;
 	}
-	sample->header.side = config->side;
+	sample->header.map_set = config->map_set;
 	sample->header.policies = wanted;
 	sample->filtered_at_ns = now_ns;
 	TICK(sample)->filter_ns = now_ns - started_ns;
@@ -89,7 +89,7 @@ static __always_inline void count_stack(struct sample *sample, u32 index,
 					struct policy_config *policy, struct policy_ledger *ledger)
 {
 	struct count_key key = {.stack_id = sample->header.stack_id, .policy = index};
-	void *counts = array_entry(MAP(COUNTS), sample->header.side);
+	void *counts = array_entry(MAP(COUNTS), sample->header.map_set);
 	u64 *count;
 
 	if (!counts) {
@@ -102,7 +102,7 @@ static __always_inline void count_stack(struct sample *sample, u32 index,
 			ledger->buffer_full++;
 			return;
 		}
-		count = add_count(counts, &key, sample->header.side, index, policy);
+		count = add_count(counts, &key, sample->header.map_set, index, policy);
 	}
 	if (!count) {
 		ledger->map_full++;
@@ -122,7 +122,7 @@ static __always_inline void stream_sample(void *ctx, struct sample *sample,
 		.time_ns = sample->filtered_at_ns,
 		.stack_id = sample->header.stack_id,
 		.thread = sample->thread,
-		.side = sample->header.side,
+		.map_set = sample->header.map_set,
 	};
 
 	if (send_stack(sample) &&
@@ -135,15 +135,16 @@ static __always_inline void stream_sample(void *ctx, struct sample *sample,
 int oncpu_record(struct tick *ctx)
 {
 	struct sample *sample = sample_in_progress();
-	struct config *config = sample ? config_of_side(sample->header.side) : NULL;
-	struct timer_ledger *timer = config ? timer_ledger_of(config->side, TICK(sample)->timer) : NULL;
+	struct config *config = sample ? config_of(sample->header.map_set) : NULL;
+	struct timer_ledger *timer =
+		config ? timer_ledger_of(config->map_set, TICK(sample)->timer) : NULL;
 
 	if (!timer)
 		return 0;
 	begin_sample(ctx, config, sample);
 	for (u32 n = 0; n < MAX_POLICIES && has_next_policy(sample); n++) {
 		u32 i = next_policy();
-		struct policy_ledger *ledger = policy_ledger_of(config->side, i);
+		struct policy_ledger *ledger = policy_ledger_of(config->map_set, i);
 
 		if (!ledger)
 			break;

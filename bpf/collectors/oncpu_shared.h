@@ -3,7 +3,7 @@
 
 #define RECORD_SAMPLE 5
 
-/* Both ledgers are per CPU, at index side * MAX_POLICIES + the timer's or policy's index. */
+/* Both ledgers are per CPU, at index map_set * MAX_POLICIES + the timer's or policy's index. */
 struct timer_ledger {
 	u64 ticks;
 	/* Ticks that no policy wanted. They count as filtered for every policy on the timer. */
@@ -28,7 +28,7 @@ struct policy_ledger {
 /* RECORD_SAMPLE: goes through a per-CPU perf buffer for each sample in Stream mode. */
 struct stream_sample {
 	u16 tag;
-	u16 side;
+	u16 map_set;
 	u32 thread;
 	u64 time_ns;
 	u64 stack_id;

@@ -15,7 +15,7 @@ static __always_inline bool send_stack(struct sample *sample)
 
 	if (bpf_map_lookup_elem(MAP(SENT), &id))
 		return true;
-	if (!(ring = ring_of(header->side)))
+	if (!(ring = ring_of(header->map_set)))
 		return false;
 	read_name(header);
 	wake = waking_for(ring, sample->announce);
@@ -28,15 +28,15 @@ static __always_inline bool send_stack(struct sample *sample)
 	return true;
 }
 
-static __always_inline void ask_to_be_read(u32 side, u32 index, struct policy_config *policy)
+static __always_inline void ask_to_be_read(u32 map_set, u32 index, struct policy_config *policy)
 {
-	struct filling_notice notice = {RECORD_FILLING, side, index};
+	struct filling_notice notice = {RECORD_FILLING, map_set, index};
 
-	if (notify(side, &notice, sizeof(notice)))
+	if (notify(map_set, &notice, sizeof(notice)))
 		policy->wake_at = 0;
 }
 
-static __always_inline u64 *add_count(void *counts, struct count_key *key, u32 side, u32 index,
+static __always_inline u64 *add_count(void *counts, struct count_key *key, u32 map_set, u32 index,
 				      struct policy_config *policy)
 {
 	u64 zero = 0;
@@ -45,6 +45,6 @@ static __always_inline u64 *add_count(void *counts, struct count_key *key, u32 s
 	if (!bpf_map_update_elem(counts, key, &zero, BPF_NOEXIST))
 		__sync_fetch_and_add(&policy->held, 1);
 	if (policy->wake_at && policy->held >= policy->wake_at)
-		ask_to_be_read(side, index, policy);
+		ask_to_be_read(map_set, index, policy);
 	return bpf_map_lookup_elem(counts, key);
 }

@@ -9,6 +9,6 @@ struct count_key {
 /* RECORD_FILLING: a policy's quota is filling. */
 struct filling_notice {
 	u16 tag;
-	u16 side;
+	u16 map_set;
 	u32 policy;
 };

@@ -26,7 +26,7 @@ static __always_inline u64 note_coverage(struct config *config, struct sample *s
 int note_task(void)
 {
 	struct sample *sample = sample_in_progress();
-	struct config *config = sample ? config_of_side(sample->header.side) : NULL;
+	struct config *config = sample ? config_of(sample->header.map_set) : NULL;
 	u64 seed;
 
 	if (!config)
@@ -140,7 +140,7 @@ static __always_inline void cut_for_policy(struct sample *sample, u32 depth, boo
 int cut_for_next_policy(void)
 {
 	struct sample *sample = sample_in_progress();
-	struct config *config = sample ? config_of_side(sample->header.side) : NULL;
+	struct config *config = sample ? config_of(sample->header.map_set) : NULL;
 	u64 index;
 
 	if (!config)

@@ -1,10 +1,13 @@
 /* The plan in force, as the programs read it.
  *
- * Everything that a sample reads or counts exists twice, as side 0 and side 1. The programs use one
- * side while the agent reads and rewrites the other. */
+ * Everything that a sample reads or counts exists twice, as map sets 0 and 1. The programs use one
+ * while the agent reads and rewrites the other. */
 #pragma once
 
 #define MAX_POLICIES 32
+/* For collectors' own settings. Each names its indexes in its header, and takes the next free. */
+#define OWN_POLICY_WORDS 4
+#define OWN_POLICY_SETS 3
 
 /* A set of policies is a bit mask of their indexes in struct config. */
 struct timer_config {
@@ -20,17 +23,15 @@ struct policy_config {
 	u32 first_buffer;
 	/* The agent is woken when this many stacks are held. Zeroed once it has been; zero is never. */
 	u32 wake_at;
-	/* Distinct stacks counted on this side. */
+	/* Distinct stacks counted on this map set. */
 	u64 held;
-	/* Off-CPU: the shortest block that is recorded, and the N of "one block in N". */
-	u64 min_block_ns;
-	u64 one_in;
+	u64 own[OWN_POLICY_WORDS];
 	/* Stays the same from plan to plan, which its index does not. */
 	u64 id;
 };
 
 struct config {
-	u32 side;
+	u32 map_set;
 	/* The policies in Stream mode. */
 	u32 with_stream;
 	/* Salts every stack id. A new seed makes the kernel send each stack afresh. */
@@ -46,8 +47,8 @@ struct config {
 	/* Policies that unwind by table, and those of them that stop at a frame that has no row. */
 	u32 with_tables;
 	u32 with_tables_only;
-	/* Policies that take OffCPU. Those that take OnCPU are in the timers. */
-	u32 with_off_cpu;
+	/* The policies that take a kind of profile. Those that take OnCPU are in the timers. */
+	u32 own[OWN_POLICY_SETS];
 	/* Differs from each swap to the next. */
 	u32 epoch;
 	/* All policies, where one exports and there are several; and a hash of which has which bit. */

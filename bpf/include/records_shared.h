@@ -26,7 +26,7 @@
  * those of the user frames, and the runtime frames end the record. Each list starts at the leaf. */
 struct stack_header {
 	u16 tag;
-	u16 side;
+	u16 map_set;
 	/* The policies that wanted the sample, so that the agent's work on it is charged to them. */
 	u32 policies;
 	u64 stack_id;
@@ -62,7 +62,7 @@ struct runtime_frame {
 /* RECORD_RUNTIME: what a runtime needs to name frames. Its content follows. */
 struct runtime_record {
 	u16 tag;
-	u16 side;
+	u16 map_set;
 	u32 policies;
 	u64 runtime;
 	u64 id;

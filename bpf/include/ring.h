@@ -2,9 +2,9 @@
 #include "include/link.h"
 #include "include/records_shared.h"
 
-static __always_inline void *ring_of(u32 side)
+static __always_inline void *ring_of(u32 map_set)
 {
-	return array_entry(MAP(RINGS), side);
+	return array_entry(MAP(RINGS), map_set);
 }
 
 /* Waking the agent costs more than a sample does, so that is kept for a process to be read and for
@@ -18,9 +18,9 @@ static __always_inline u64 waking_for(void *ring, bool is_urgent)
 }
 
 /* Wakes the agent with a record, and says whether there was room. */
-static __always_inline bool notify(u32 side, void *record, u32 bytes)
+static __always_inline bool notify(u32 map_set, void *record, u32 bytes)
 {
-	void *ring = ring_of(side);
+	void *ring = ring_of(map_set);
 
 	return ring && !bpf_ringbuf_output(ring, record, bytes, BPF_RB_FORCE_WAKEUP);
 }

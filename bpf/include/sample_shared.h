@@ -21,7 +21,7 @@ struct process_state {
 };
 
 struct sample {
-	/* The collector's filter sets these, and the header's side, policies and cgroup. */
+	/* The collector's filter sets these, and the header's map set, policies and cgroup. */
 	u64 filtered_at_ns;
 	u64 is_in_kernel;
 	u64 kernel_ip;

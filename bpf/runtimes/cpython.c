@@ -14,7 +14,7 @@
 int cpython_begin(void)
 {
 	struct sample *sample = sample_in_progress();
-	struct config *config = sample ? config_of_side(sample->header.side) : NULL;
+	struct config *config = sample ? config_of(sample->header.map_set) : NULL;
 	struct cpython_walk *walk = array_entry(MAP(PY_WALK), 0);
 	struct cpython_process *python;
 	u64 process;

@@ -51,7 +51,7 @@ static __always_inline int return_to(struct walk *walk, u64 ip, u64 sp, u64 fp)
 /* Stacks come first: runtimes' records take no more than half of the ring. */
 static __always_inline void *ring_for_runtime(struct sample *sample)
 {
-	void *ring = ring_of(sample->header.side);
+	void *ring = ring_of(sample->header.map_set);
 
 	if (!ring ||
 	    bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA) > bpf_ringbuf_query(ring, BPF_RB_RING_SIZE) / 2)
@@ -63,7 +63,7 @@ static __always_inline void *ring_for_runtime(struct sample *sample)
 static __always_inline bool send_runtime_record(struct sample *sample, void *ring,
 						struct runtime_record *record, u64 id, u64 bytes)
 {
-	*record = (struct runtime_record){RECORD_RUNTIME, sample->header.side,
+	*record = (struct runtime_record){RECORD_RUNTIME, sample->header.map_set,
 					  sample->header.policies, sample->walk.owner, id};
 	return !bpf_ringbuf_output(ring, record, sizeof(*record) + bytes, waking_for(ring, false));
 }

@@ -10,7 +10,7 @@ static __always_inline void ask_for_table(struct sample *sample, struct walk *wa
 {
 	struct table_notice notice = {RECORD_TABLE_WANTED, 0, sample->header.pid, walk->mapping.file};
 
-	if (notify(sample->header.side, &notice, sizeof(notice)))
+	if (notify(sample->header.map_set, &notice, sizeof(notice)))
 		file->unasked = 0;
 }
 

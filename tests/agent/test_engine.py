@@ -101,7 +101,7 @@ def test_the_thirty_third_policy_is_refused_and_gets_the_first_free_place(engine
 def test_maps_stay_under_the_ceiling(workloads):
     with LiveEngine(workloads.root, max_map_bytes=16 << 20) as engine:
         huge = {"maxStacks": 1 << 20, "interval": "5m"}
-        for _ in range(2):  # Once for each side.
+        for _ in range(2):  # Once for each map set.
             engine.apply(big=spec(all=True, collection=huge), small=spec(hz=19, all=True))
         assert 12 << 20 < engine.snapshot.report.host.map_bytes <= 16 << 20
         assert engine.report("big").notices[0].reason == "MapMemoryLimited"

@@ -42,9 +42,11 @@ def test_the_off_cpu_programs_load_and_see_a_process_sleep():
         sampler.runtimes.by_name["cpython"].probe.map_bytes
         and not sampler.runtimes.by_name["cpython"].probe.failure
     )
-    asleep = Counter({raw: ns for raw, ns in reading.counts.items() if raw.state == "sleeping"})
+    asleep = Counter(
+        {raw: ns for raw, ns in reading.counts.items() if ("state", "sleeping") in raw.labels}
+    )
     ((longest, asleep_ns),) = asleep.most_common(1)
     assert 0.4e9 < asleep_ns < elapsed_ns
-    assert any(raw.state == "runnable" for raw in reading.counts)
+    assert any(("state", "runnable") in raw.labels for raw in reading.counts)
     addresses, in_nanosleep = longest.decode(), span_of("do_nanosleep")
     assert addresses.user and any(address in in_nanosleep for address in addresses.kernel)

@@ -91,9 +91,9 @@ class Labels(NamedTuple):
 
 
 @functools.lru_cache(256)
-def process_labels(process: str, pid: int, pod: Pod | None = None, state: str = "") -> Labels:
+def process_labels(process: str, pid: int, pod: Pod | None = None, **others: Label) -> Labels:
     """The same object for the stacks of one process, however far apart they are named."""
-    return Labels.of(pod, process=process, pid=pid, state=state)
+    return Labels.of(pod, process=process, pid=pid, **others)
 
 
 def _packed(labels: Mapping[str, Label]) -> Labels:

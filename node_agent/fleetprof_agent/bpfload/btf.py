@@ -2,7 +2,7 @@
 
 import contextlib
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from ctypes import c_uint32
 from pathlib import Path
 
@@ -30,15 +30,6 @@ _MEMBERS = {
     "PID_NAMESPACE_INUM": "pid_namespace.ns.inum",
 }
 OFFSET_NAMES = (*_MEMBERS, "UPID_SIZE", "HAVE_BTF")
-_WAITING_FOR_CPU = {
-    "TASK_RUN_DELAY": "task_struct.sched_info.run_delay",
-    "TASK_LAST_QUEUED": "task_struct.sched_info.last_queued",
-    "TASK_LAST_ARRIVAL": "task_struct.sched_info.last_arrival",
-    "TASK_CFS_RQ": "task_struct.se.cfs_rq",
-    "CFS_RQ_RQ": "cfs_rq.rq",
-    "RQ_CLOCK": "rq.clock",
-}
-SWITCH_OFFSET_NAMES = ("TASK_STATE", *_WAITING_FOR_CPU)
 
 
 def kernel_offsets() -> dict[str, int]:
@@ -48,14 +39,10 @@ def kernel_offsets() -> dict[str, int]:
         return offsets | {"UPID_SIZE": _words(btf, _struct(btf, "upid"), 3)[2], "HAVE_BTF": 1}
 
 
-def switch_offsets() -> dict[str, int]:
-    """Likewise for offcpu.c. Without CONFIG_SCHED_INFO or CONFIG_FAIR_GROUP_SCHED, most are 0."""
+def member_offsets(members: Mapping[str, str]) -> dict[str, int]:
+    """Likewise for a collector's own: for each constant, the path from a struct to its member."""
     with _kernel_btf() as btf:
-        state = {"TASK_STATE": _offset(btf, "task_struct.__state")}
-        try:
-            return state | {macro: _offset(btf, path) for macro, path in _WAITING_FOR_CPU.items()}
-        except LookupError:
-            return state | dict.fromkeys(_WAITING_FOR_CPU, 0)
+        return {macro: _offset(btf, path) for macro, path in members.items()}
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ A collector owns its hook, its ledger and how it is thinned. The filter, the sta
 the buffers, accounts, budgets and everything after them are shared, and keyed by kind. To add one:
 
 1. Describe it: a member of `fleetprof.profiles.kinds.ProfileKind`, which `spec.profiles` may name.
-2. Write `bpf/collectors/NAME.c`, with its hook.
+2. Write `bpf/collectors/NAME.c`: its hook, which runs the filter, and `NAME_record`.
 3. In `collectors/NAME/`, subclass `plan.Settings` and `Collector`.
 4. Add the collector to `registry.COLLECTORS`.
 
@@ -54,16 +54,20 @@ class Swap(NamedTuple):
     counts: Counts
 
 
-class LedgerMetric(NamedTuple):
-    """The Prometheus counter of a kind's events, by outcome."""
+class Metrics(NamedTuple):
+    """A kind's own, for Prometheus."""
 
-    name: str
-    meaning: str
+    ledger: tuple[str, str]
+    """The name and meaning of the counter of its events, by outcome."""
+    policy: dict[str, tuple[str, str]]
+    """Gauges by name: the field of a PolicyReport that each shows, and its meaning."""
+    node: dict[str, tuple[str, str]]
+    """Likewise of a Host."""
 
 
 class Collector(ABC, Generic[S]):
     kind: ClassVar[ProfileKind]
-    metric: ClassVar[LedgerMetric]
+    metrics: ClassVar[Metrics]
     record_tag: ClassVar[int]
     """What its own records start with, in the ring and in Stream buffers."""
     has_timer: ClassVar[bool] = False

@@ -15,7 +15,7 @@ FilterKey = tuple[int, int, int]
 def config_for(
     plan: Plan, map_set: int, seed: int, epoch: int, first_buffers: Mapping[str, int]
 ) -> Any:
-    config = shared.config(side=map_set, seed=seed, epoch=epoch, root_cgroup=plan.root_cgroup)
+    config = shared.config(map_set=map_set, seed=seed, epoch=epoch, root_cgroup=plan.root_cgroup)
     if len(plan.slots) > 1 and plan.exporters:
         config.contenders, config.lineup = (1 << len(plan.slots)) - 1, hash(tuple(plan.slots))
     for at, (uid, slot) in enumerate(plan.slots.items()):

@@ -54,14 +54,14 @@ class RecordReader:
             tag = record[0]
             if tag == shared.RECORD_STACK:
                 header = unpack_header(record)
-                map_set, covered_by = self._map_sets[header.side], header.covered_by
+                map_set, covered_by = self._map_sets[header.map_set], header.covered_by
                 covering = map_set.plan.uids_in(covered_by) if covered_by else ()
                 map_set.table.add(header, record, covering, map_set.plan.uids_in)
-                wanted_by[header.side, header.policies] += 1
+                wanted_by[header.map_set, header.policies] += 1
             elif tag == shared.RECORD_RUNTIME:
                 header = unpack_runtime_record(record)
-                self._map_sets[header.side].table.add_runtime_record(header, record)
-                wanted_by[header.side, header.policies] += 1
+                self._map_sets[header.map_set].table.add_runtime_record(header, record)
+                wanted_by[header.map_set, header.policies] += 1
             elif tag == shared.RECORD_FILLING:
                 _, index, policy = _NOTICE.unpack(record)
                 map_set = self._map_sets[index]

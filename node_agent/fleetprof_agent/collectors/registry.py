@@ -13,8 +13,6 @@ _ALL: tuple[type[Collector[Any]], ...] = (
     OffCpuCollector,
 )
 COLLECTORS = {each.kind: each for each in _ALL}
-FIRST_KIND = _ALL[0].kind
-"""Its collector is loaded whatever the policies take: it shows whether the node can run any."""
 
 
 def collectors_for(spec: PolicySpec) -> dict[ProfileKind, type[Collector[Any]]]:

@@ -16,7 +16,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from fleetprof.profiles.kinds import ProfileKind
+from fleetprof.profiles.kinds import DEFAULT_KIND, ProfileKind
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.programs import Programs
 from fleetprof_agent.collectors.balance import BalanceCheck
@@ -27,7 +27,7 @@ from fleetprof_agent.collectors.maps import BYTES_PER_COUNT, MAP_SETS, Maps
 from fleetprof_agent.collectors.perf_events import SUPPORTED_ARCHITECTURES
 from fleetprof_agent.collectors.plan import FILLING, Plan, Reading
 from fleetprof_agent.collectors.records import RecordReader
-from fleetprof_agent.collectors.registry import COLLECTORS, FIRST_KIND
+from fleetprof_agent.collectors.registry import COLLECTORS
 from fleetprof_agent.collectors.stacks import StackTable
 from fleetprof_agent.runtimes.registry import Runtimes
 from fleetprof_agent.system.meter import Meter
@@ -64,11 +64,12 @@ class Sampler:
             self._context = Context(
                 self.maps, self.programs, meter, max_map_bytes, self.drain, self._catch_up
             )
-            first = COLLECTORS[FIRST_KIND](self._context)
+            # Whatever the policies take: it shows whether this kernel can run any programs.
+            first = COLLECTORS[DEFAULT_KIND](self._context)
             self._code_ranges = CodeRanges(self.programs)
             resources.callback(self._code_ranges.close)
             self._resources = resources.pop_all()
-        self.collectors: dict[ProfileKind, Collector[Any]] = {FIRST_KIND: first}
+        self.collectors: dict[ProfileKind, Collector[Any]] = {DEFAULT_KIND: first}
         self.without_btf = self.programs.without_btf
         self.has_tables = not self.without_btf and platform.machine() == "x86_64"
         self.unwinder = Unwinder(self.maps.unwind, scheduler, meter)

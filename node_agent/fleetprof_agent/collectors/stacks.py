@@ -8,11 +8,10 @@ a new seed, the kernel sends afresh whatever is still running, and the old table
 import os
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from ctypes import sizeof
 from typing import Any, NamedTuple
 
-from fleetprof.profiles.kinds import STATES
 from fleetprof.profiles.labels import process_labels
 from fleetprof.profiles.model import FrameKind, Stack
 from fleetprof_agent.bpfload.layout import shared, unpacker
@@ -33,6 +32,9 @@ _RUNTIME_RECORD_BYTES = sizeof(shared.runtime_record)
 unpack_runtime_record = unpacker(shared.runtime_record)
 _ADDRESS = struct.Struct("Q")
 
+OwnLabels = tuple[tuple[str, str], ...]
+"""Names and values."""
+
 
 class Nameless(NamedTuple):
     """The frames of a stack that have no name."""
@@ -46,15 +48,15 @@ class RawStack:
     """A stack as addresses. Equal only to itself."""
 
     __slots__ = (
-        "_by_state",
         "_record",
+        "_variants",
         "cgroup_id",
         "covered_by",
         "image",
+        "labels",
         "named",
         "nameless",
         "runtimes",
-        "state",
     )
 
     def __init__(
@@ -73,31 +75,35 @@ class RawStack:
         """Filled in by whoever names it first."""
         self.nameless: Nameless | None = None
         """Of `named`, once that has been judged."""
-        self.state = ""
-        """Off-CPU, the thread's."""
-        self._by_state: dict[str, RawStack] | None = None
+        self.labels: OwnLabels = ()
+        self._variants: dict[OwnLabels, RawStack] | None = None
 
-    def in_state(self, state: str) -> "RawStack":
-        """Its off-CPU twin, which is the same one each time."""
-        if self._by_state is None:
-            self._by_state = {}
-        if state not in self._by_state:
-            twin = self._by_state[state] = RawStack(
-                self._record, self.image, self.cgroup_id, self.covered_by
-            )
-            twin.runtimes, twin.state = self.runtimes, state
-        return self._by_state[state]
+    def labelled(self, labels: OwnLabels) -> "RawStack":
+        """The variant with a collector's own labels, which is the same one each time.
 
-    def on_its_own(self) -> "RawStack":
-        """Once it has been named off-CPU, a copy that holds nothing that runtimes were sent."""
-        named = next((each.named for each in (self._by_state or {}).values() if each.named), None)
+        It is named on its own. So a kind whose names differ, if only by `trim`, needs some label.
+        """
+        if self._variants is None:
+            self._variants = {}
+        if labels not in self._variants:
+            variant = self._variants[labels] = self._copy()
+            variant.runtimes, variant.labels = self.runtimes, labels
+        return self._variants[labels]
+
+    def on_its_own(self, variants: Collection[OwnLabels]) -> "RawStack":
+        """Once one of these is named, a copy that holds nothing that runtimes were sent."""
+        known = self._variants or {}
+        named = next(filter(None, (known[each].named for each in variants if each in known)), None)
         if named is None or self.runtimes is None:
             return self
-        copy = RawStack(self._record, self.image, self.cgroup_id, self.covered_by)
-        for state in STATES:
-            labels = process_labels(named.process, named.pid, named.pod, state)
-            copy.in_state(state).named = Stack(named.frames, labels)
+        copy = self._copy()
+        for each in variants:
+            labels = process_labels(named.process, named.pid, named.pod, **dict(each))
+            copy.labelled(each).named = Stack(named.frames, labels)
         return copy
+
+    def _copy(self) -> "RawStack":
+        return RawStack(self._record, self.image, self.cgroup_id, self.covered_by)
 
     def decode(self) -> "Addresses":
         header = unpack_header(self._record)

@@ -6,13 +6,13 @@ import time
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from fleetprof.api import agent_pb2
 from fleetprof.api.policy import MAX_FREQUENCY_HZ, Target, parse_spec
 from fleetprof.api.protocol import State
-from fleetprof.verdict.figures import block_ledger_of
+from fleetprof.profiles.kinds import DEFAULT_KIND, ProfileKind
 from fleetprof_agent.collectors.oncpu.timers import usable_rate_hz
+from fleetprof_agent.collectors.registry import COLLECTORS
 from fleetprof_agent.control import capabilities
-from fleetprof_agent.control.recording import Recording
+from fleetprof_agent.control.recording import Recorded, Recording
 from fleetprof_agent.engine.options import Options
 from fleetprof_agent.symbols.kallsyms import kernel_symbols_problem
 from fleetprof_agent.system import host
@@ -67,8 +67,9 @@ def _view(cgroup_root: str | None) -> Finding:
 
 def _trial() -> Iterator[Finding]:
     spec = parse_spec({"target": {"pids": [os.getpid()]}, "sampling": {"frequencyHz": _TRIAL_HZ}})
-    waiting = spec.model_copy(update={"profiles": ("OffCPU",)})
-    recording = Recording({"doctor": spec, "waiting": waiting}, "", Options(speaks_for_node=False))
+    others = [kind for kind in COLLECTORS if kind is not DEFAULT_KIND]
+    specs = {kind.value: spec.model_copy(update={"profiles": (kind.value,)}) for kind in others}
+    recording = Recording({"doctor": spec, **specs}, "", Options(speaks_for_node=False))
     recording.start()
     found = recording.report
     if found.policies[0].state == State.PROFILING:
@@ -90,16 +91,16 @@ def _trial() -> Iterator[Finding]:
     yield Finding("sampling", "ok" if ledger.recorded else "failed", counted)
     each = f"{found.host.tick_cost_ns / 1000:.1f} microseconds for each interrupt"
     yield _unless(problems.get("NoisyCalibration"), "tick cost", each)
-    yield _off_cpu(results["waiting"].report)
+    yield from (_other_kind(kind, results[kind]) for kind in others)
 
 
-def _off_cpu(report: agent_pb2.PolicyReport) -> Finding:
+def _other_kind(kind: ProfileKind, result: Recorded) -> Finding:
     """Only a warning, since a node can do without."""
-    if report.state != State.PROFILING:
-        return Finding("off-CPU", "warning", report.notices[0].message)
-    ledger = block_ledger_of(report.measurement)
-    counted = f"{ledger.recorded} blocks of this process, {ledger.dropped} dropped"
-    return Finding("off-CPU", "ok" if ledger.recorded else "warning", counted)
+    if result.report.state != State.PROFILING:
+        return Finding(kind.type.title, "warning", result.report.notices[0].message)
+    ledger = result.profiles[kind].ledger
+    counted = f"{ledger.recorded} {kind.type.events} of this process, {ledger.dropped} dropped"
+    return Finding(kind.type.title, "ok" if ledger.recorded else "warning", counted)
 
 
 def _unless(warning: str | None, check: str, detail: str) -> Finding:

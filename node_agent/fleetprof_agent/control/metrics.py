@@ -9,12 +9,16 @@ from fleetprof.api import agent_pb2
 from fleetprof.api.policy import PolicySpec
 from fleetprof.base.short_names import short_name
 from fleetprof.daemon.metrics import MetricTable
+from fleetprof.profiles.kinds import DEFAULT_KIND
 from fleetprof.verdict.figures import cpu_tax, ledger_of, target_slowdown
 from fleetprof.verdict.quality import shares_of
-from fleetprof_agent.collectors.registry import COLLECTORS, FIRST_KIND
+from fleetprof_agent.collectors.registry import COLLECTORS
 from fleetprof_agent.engine.snapshot import PolicyFacts, Snapshot
 
 _MAX_LABEL_LENGTH = 63
+_OF_KINDS = [collector.metrics for collector in COLLECTORS.values()]
+_NODE_GAUGES = {name: gauge for each in _OF_KINDS for name, gauge in each.node.items()}
+_POLICY_GAUGES = {name: gauge for each in _OF_KINDS for name, gauge in each.policy.items()}
 _NODE_METRICS = MetricTable(
     "fleetprof_agent_",
     {
@@ -22,8 +26,7 @@ _NODE_METRICS = MetricTable(
         "node_cpu_tax_ratio": ("All that profiling costs the node, as a share of its CPU.",),
         "node_cpu_tax_ceiling_ratio": ("The ceiling on that share.",),
         "tick_cost_seconds": ("What one timer interrupt costs.",),
-        "timers": ("Open timers: one for each distinct rate and CPU.",),
-        "switch_hook": ("1 while the hook on sched_switch is attached.",),
+        **{name: (meaning,) for name, (_, meaning) in _NODE_GAUGES.items()},
         "map_bytes": ("Memory held by BPF maps.",),
         "problem": ("1 for each of the ProfilingNode's problems.", "reason"),
         "unwritten_profiles_total": ("Intervals whose profile could not be written.",),
@@ -33,7 +36,7 @@ _POLICY_METRICS = MetricTable(
     "fleetprof_agent_",
     {
         "policy_state": ("1 for the state that the policy is in.", "state"),
-        "frequency_hertz": ("The sampling rate in force.",),
+        **{name: (meaning,) for name, (_, meaning) in _POLICY_GAUGES.items()},
         "requested_frequency_hertz": ("The sampling rate in the spec.",),
         "restrained": ("1 while the policy runs below its spec to hold a budget.", "cause"),
         "targets": ("Pods, cgroups and processes that exist.",),
@@ -48,8 +51,7 @@ _POLICY_METRICS = MetricTable(
         "named_frames_ratio": ("The share of frames that have a name.",),
         "incomplete_samples_total": ("Samples whose unwinding stopped early.", "cause"),
         "budget_ratio": ("The budgets: cpu_tax, target_slowdown and drop_rate.", "budget"),
-        **{each.metric.name: (each.metric.meaning, "outcome") for each in COLLECTORS.values()},
-        "one_block_in": ("With OffCPU, the N of the one block in N that is looked at.",),
+        **{each.ledger[0]: (each.ledger[1], "outcome") for each in _OF_KINDS},
         "cost_seconds_total": (
             "CPU time charged: interrupt, bpf and agent, which add up to the tax, and "
             "preparation, which is a part of agent.",
@@ -77,8 +79,7 @@ class AgentMetrics(Collector):
 def _node_metrics(snapshot: Snapshot) -> Iterator[Metric]:
     host = snapshot.report.host
     for name, value in (
-        ("timers", host.timers),
-        ("switch_hook", host.switch_hook),
+        *((name, getattr(host, field)) for name, (field, _) in _NODE_GAUGES.items()),
         ("map_bytes", host.map_bytes),
         ("tick_cost_seconds", host.tick_cost_ns / 1e9 or None),
         ("node_cpu_tax_ratio", cpu_tax(snapshot.report.total)),
@@ -108,8 +109,8 @@ def _policy_values(
     report: agent_pb2.PolicyReport, facts: PolicyFacts
 ) -> Iterator[tuple[str, list[str], float | None]]:
     yield "policy_state", [report.state], 1
-    yield "frequency_hertz", [], report.frequency_hz or None
-    yield "one_block_in", [], report.one_in or None
+    for name, (field, _) in _POLICY_GAUGES.items():
+        yield name, [], getattr(report, field) or None
     yield "targets", [], report.targets
     yield "max_stacks", [], None if report.buffer_pages else report.max_stacks or None
     yield "buffer_pages", [], report.buffer_pages or None
@@ -138,10 +139,10 @@ def _policy_values(
         yield "incomplete_samples_total", [cause], samples
     drops = ("map_full", "buffer_full", "missed", "unwritten")
     for kind, collector in COLLECTORS.items():
-        if kind is FIRST_KIND or kind in life.settings:
+        if kind is DEFAULT_KIND or kind in life.settings:
             ledger = life.usage(kind).ledger
             for outcome in ("filtered", *kind.type.skipped_fields, "recorded", *drops):
-                yield collector.metric.name, [outcome], getattr(ledger, outcome)
+                yield collector.metrics.ledger[0], [outcome], getattr(ledger, outcome)
     yield "cost_seconds_total", ["interrupt"], life.interrupt_ns / 1e9
     yield "cost_seconds_total", ["bpf"], life.bpf_ns / 1e9
     yield "cost_seconds_total", ["agent"], sum(agent) / 1e9

@@ -11,10 +11,10 @@ from typing import Any
 
 from fleetprof.api.policy import PolicySpec
 from fleetprof.daemon.backoff import Backoff
-from fleetprof.profiles.kinds import ProfileKind
+from fleetprof.profiles.kinds import DEFAULT_KIND, ProfileKind
 from fleetprof_agent.collectors.buffers import first_ring_bytes
 from fleetprof_agent.collectors.collector import Collector
-from fleetprof_agent.collectors.registry import FIRST_KIND, collectors_for
+from fleetprof_agent.collectors.registry import collectors_for
 from fleetprof_agent.collectors.sampler import Sampler
 from fleetprof_agent.engine.admission import NodeCapacity
 from fleetprof_agent.runtimes.registry import Runtimes
@@ -71,7 +71,7 @@ class Kernel:
     def capacity(self) -> NodeCapacity:
         """Raises ProblemError where this node cannot sample at all."""
         limits = self._limits = host.read_limits()
-        sampler = self._load(FIRST_KIND)
+        sampler = self._load(DEFAULT_KIND)
         if not sampler.plan.slots:
             self.ring_bytes = first_ring_bytes()
         free_bytes = self._max_map_bytes - sampler.maps.fixed_bytes - self.ring_bytes
@@ -85,8 +85,8 @@ class Kernel:
     def load_collectors(self, spec: PolicySpec) -> Problem | None:
         """Those that the sampler does not come with. Returns why one cannot be had."""
         try:
-            for kind in collectors_for(spec).keys() - {FIRST_KIND}:
-                self._load(FIRST_KIND)
+            for kind in collectors_for(spec).keys() - {DEFAULT_KIND}:
+                self._load(DEFAULT_KIND)
                 self._load(kind)
         except ProblemError as error:
             return error.problem

@@ -54,7 +54,7 @@ class Naming:
             # More may be known of a pod by now than when the stack was first named.
             if pod and stack.labels is not up_to_date.get(raw.cgroup_id):
                 if pod != stack.pod:
-                    labels = process_labels(stack.process, stack.pid, pod, raw.state)
+                    labels = process_labels(stack.process, stack.pid, pod, **dict(raw.labels))
                     stack = Stack(stack.frames, labels)
                     raw.named = raw.named and stack
                 up_to_date[raw.cgroup_id] = stack.labels
@@ -81,7 +81,7 @@ class Naming:
             user, is_final = raw.runtimes.interleave(raw.image, user, each.runtime_words)
             frames, is_lasting = kernel + user, is_lasting and is_final
         frames = self._collector.trim(frames)
-        stack = Stack(frames, process_labels(each.process, each.pid, pod, raw.state))
+        stack = Stack(frames, process_labels(each.process, each.pid, pod, **dict(raw.labels)))
         raw.named = stack if is_lasting else None
         return stack
 

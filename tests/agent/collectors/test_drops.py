@@ -57,7 +57,7 @@ def test_samples_that_a_stuck_writer_has_no_room_for_are_drops(workloads, monkey
     monkeypatch.setattr(writer, "MAX_WAITING_STACKS", 100)
     resume = threading.Event()
     with LiveEngine(
-        workloads.root, sink=lambda *piece: (resume.wait(), engine.keep(*piece))
+        workloads.root, sink=lambda *written: (resume.wait(), engine.keep(*written))
     ) as engine:
         try:
             engine.apply(p=spec(all=True))

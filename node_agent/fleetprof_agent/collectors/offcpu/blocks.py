@@ -4,6 +4,9 @@ The kernel counts a block itself only if it begins and ends under one plan. Ever
 agent's alone: each read shows the part of it that has passed since the last. One party keeps that
 mark, so nothing is shown twice or lost, however the block's end and the read fall. The block enters
 the ledger once: when it is first shown, or when it ends without having been.
+
+A block belongs to the policies that wanted it when it began. An edit of what a policy targets, or
+of how it reads stacks, ends its blocks there, as if it had just started.
 """
 
 import time
@@ -13,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from fleetprof.profiles.kinds import RUNNABLE, SLEEPING, UNINTERRUPTIBLE
+from fleetprof.profiles.labels import STATE
 from fleetprof.profiles.ledger import Ledger
 from fleetprof_agent.bpfload.layout import layout_of, shared, unpacker
 from fleetprof_agent.collectors.offcpu.settings import OffCpuSettings
@@ -20,10 +24,11 @@ from fleetprof_agent.collectors.plan import PolicyReading
 from fleetprof_agent.collectors.stacks import RawStack
 
 STATES = {
-    shared.STATE_SLEEPING: SLEEPING,
-    shared.STATE_UNINTERRUPTIBLE: UNINTERRUPTIBLE,
-    shared.STATE_RUNNABLE: RUNNABLE,
+    shared.STATE_SLEEPING: ((STATE, SLEEPING),),
+    shared.STATE_UNINTERRUPTIBLE: ((STATE, UNINTERRUPTIBLE),),
+    shared.STATE_RUNNABLE: ((STATE, RUNNABLE),),
 }
+"""The label of each."""
 BLOCK_BYTES = layout_of(shared.block).size
 unpack_block = unpacker(shared.block)
 
@@ -69,10 +74,10 @@ class BlockCounter:
         woken_ns = min(max(woken_ns, from_ns), to_ns)
         for state, start_ns, end_ns in (
             (STATES[block.state], from_ns, woken_ns),
-            (RUNNABLE, woken_ns, to_ns),
+            (STATES[shared.STATE_RUNNABLE], woken_ns, to_ns),
         ):
             if weight_ns := (end_ns - start_ns) * block.one_in:
-                key = stack.in_state(state)
+                key = stack.labelled(state)
                 reading.counts[key] = reading.counts.get(key, 0) + weight_ns
                 if uid in self._streaming:
                     entry = (start_ns + self._to_wall_ns, block.thread, weight_ns)
@@ -149,7 +154,7 @@ class OpenBlocks:
         for each in self._open.values():
             if each.stack:
                 if each.stack not in copies:
-                    copies[each.stack] = each.stack.on_its_own()
+                    copies[each.stack] = each.stack.on_its_own(STATES.values())
                 each.stack = copies[each.stack]
 
 

@@ -11,7 +11,7 @@ import os
 import time
 
 from fleetprof_agent.bpfload.libbpf import Map, attach_to_tracepoint
-from fleetprof_agent.collectors.oncpu.tick_cost import middle_mean
+from fleetprof_agent.collectors.averages import middle_mean
 
 _NAPS, _NAP_S = 8, 0.0002
 _SWITCHES_PER_READING = 200_000

@@ -18,7 +18,7 @@ from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Frame, FrameKind
 from fleetprof_agent.bpfload.layout import shared
-from fleetprof_agent.collectors.collector import Collector, Context, LedgerMetric, Swap
+from fleetprof_agent.collectors.collector import Collector, Context, Metrics, Swap
 from fleetprof_agent.collectors.offcpu.blocks import (
     BLOCK_BYTES,
     STATES,
@@ -39,9 +39,18 @@ _MAX_HOOK_FRAMES = 8
 
 class OffCpuCollector(Collector[OffCpuSettings]):
     kind = ProfileKind.OFF_CPU
-    metric = LedgerMetric(
-        "blocks_total",
-        "With OffCPU, the times that a thread left a CPU: as ticks, or short or thinned.",
+    metrics = Metrics(
+        ledger=(
+            "blocks_total",
+            "With OffCPU, the times that a thread left a CPU: as ticks, or short or thinned.",
+        ),
+        policy={
+            "one_block_in": (
+                "one_in",
+                "With OffCPU, the N of the one block in N that is looked at.",
+            )
+        },
+        node={"switch_hook": ("switch_hook", "1 while the hook on sched_switch is attached.")},
     )
     record_tag = shared.RECORD_BLOCK
     count_per_sample = 1_000_000
@@ -71,11 +80,11 @@ class OffCpuCollector(Collector[OffCpuSettings]):
         self._streamed: list[Any] = []
 
     def attach(self, plan: Plan, config: Any) -> None:
-        config.with_off_cpu = plan.mask_of(self.kind)
+        config.own[shared.WITH_OFF_CPU] = mask = plan.mask_of(self.kind)
         for at, _, settings in self.policies(plan):
-            config.policies[at].min_block_ns = settings.min_block_ns
-            config.policies[at].one_in = settings.one_in
-        if config.with_off_cpu:
+            config.policies[at].own[shared.MIN_BLOCK_NS] = settings.min_block_ns
+            config.policies[at].own[shared.ONE_IN] = settings.one_in
+        if mask:
             self.hook.attach()
 
     def detach(self, plan: Plan) -> None:
@@ -104,7 +113,7 @@ class OffCpuCollector(Collector[OffCpuSettings]):
             with self._meter.working_for([uid]):
                 for number, state in STATES.items():
                     counts = swap.counts[at + number * shared.MAX_POLICIES]
-                    reading.counts.update({raw.in_state(state): ns for raw, ns in counts.items()})
+                    reading.counts.update({raw.labelled(state): ns for raw, ns in counts.items()})
         if readings:
             with self._meter.working_for(readings.keys()):
                 self._add_uncounted(swap, readings)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
-from fleetprof_agent.bpfload.btf import switch_offsets
+from fleetprof_agent.bpfload.btf import member_offsets
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.libbpf import Map, MapType, ProgramType, attach_to_tracepoint
 from fleetprof_agent.bpfload.programs import Programs
@@ -24,6 +24,17 @@ MAX_OPEN_BLOCKS = 32768
 _MAP_BYTES_PER_OPEN_BLOCK = 2048
 """Of the node's ceiling, so that their map takes a fourteenth of it."""
 _DRAIN_EVERY_S = 0.02
+_STATE = {"TASK_STATE": "task_struct.__state"}
+_WAITING_FOR_CPU = {
+    "TASK_RUN_DELAY": "task_struct.sched_info.run_delay",
+    "TASK_LAST_QUEUED": "task_struct.sched_info.last_queued",
+    "TASK_LAST_ARRIVAL": "task_struct.sched_info.last_arrival",
+    "TASK_CFS_RQ": "task_struct.se.cfs_rq",
+    "CFS_RQ_RQ": "cfs_rq.rq",
+    "RQ_CLOCK": "rq.clock",
+}
+"""Without CONFIG_SCHED_INFO or CONFIG_FAIR_GROUP_SCHED these are 0, and a block keeps one state."""
+SWITCH_OFFSET_NAMES = (*_STATE, *_WAITING_FOR_CPU)
 
 logger = logging.getLogger(__name__)
 
@@ -112,11 +123,18 @@ class Hook:
     def _load(self) -> dict[str, int]:
         with self._meter.preparing():
             try:
-                offsets = switch_offsets()
+                offsets = _offsets()
             except LookupError as error:
                 raise needs_btf(str(error)) from None
             kind = ProgramType.RAW_TRACEPOINT
             return self._programs.load_collector("offcpu", kind, self._own, offsets)
+
+
+def _offsets() -> dict[str, int]:
+    try:
+        return member_offsets(_STATE | _WAITING_FOR_CPU)
+    except LookupError:
+        return member_offsets(_STATE) | dict.fromkeys(_WAITING_FOR_CPU, 0)
 
 
 def needs_btf(why: str) -> ProblemError:

@@ -13,7 +13,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 
-from fleetprof_agent.collectors.oncpu.tick_cost import middle_mean
+from fleetprof_agent.collectors.averages import middle_mean
 from fleetprof_agent.system.problems import Problem
 
 RATE_HZ = 9973

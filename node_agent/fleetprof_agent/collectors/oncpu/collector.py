@@ -18,7 +18,7 @@ from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.ledger import Ledger
 from fleetprof_agent.bpfload.layout import layout_of, shared
 from fleetprof_agent.bpfload.libbpf import ProgramType
-from fleetprof_agent.collectors.collector import Collector, Context, LedgerMetric, Swap
+from fleetprof_agent.collectors.collector import Collector, Context, Metrics, Swap
 from fleetprof_agent.collectors.maps import MAP_SETS
 from fleetprof_agent.collectors.oncpu.calibration import Calibration
 from fleetprof_agent.collectors.oncpu.settings import OnCpuSettings
@@ -37,10 +37,14 @@ logger = logging.getLogger(__name__)
 
 class OnCpuCollector(Collector[OnCpuSettings]):
     kind = ProfileKind.ON_CPU
-    metric = LedgerMetric(
-        "ticks_total",
-        "Timer ticks: filtered, recorded, or dropped as map_full, buffer_full, missed or "
-        "unwritten.",
+    metrics = Metrics(
+        ledger=(
+            "ticks_total",
+            "Timer ticks: filtered, recorded, or dropped as map_full, buffer_full, missed or "
+            "unwritten.",
+        ),
+        policy={"frequency_hertz": ("frequency_hz", "The sampling rate in force.")},
+        node={"timers": ("timers", "Open timers: one for each distinct rate and CPU.")},
     )
     record_tag = shared.RECORD_SAMPLE
     has_timer = True

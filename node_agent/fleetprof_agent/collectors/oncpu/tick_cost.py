@@ -21,17 +21,12 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from fleetprof_agent.bpfload.libbpf import Map
+from fleetprof_agent.collectors.averages import middle_mean
 from fleetprof_agent.collectors.oncpu.timers import Timer, period_ns
 
 _SLICES = 8
 _ATTEMPTS = 4
 _WORTH_MOVING_HZ = 400
-
-
-def middle_mean(values: Sequence[float]) -> float:
-    """The mean without the lowest and the highest quarter."""
-    cut = len(values) // 4
-    return statistics.fmean(sorted(values)[cut : len(values) - cut])
 
 
 @contextlib.contextmanager
