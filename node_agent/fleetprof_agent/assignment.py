@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fleetprof import __version__
 from fleetprof.api import agent_pb2
 from fleetprof.api.policy import PolicySpec, spec_from_json
+from fleetprof.api.reasons import FailureReason
 from fleetprof.errors import BadInputError
 from fleetprof_agent.budgets.enforcer import Breach
 from fleetprof_agent.system.problems import Problem
@@ -65,7 +66,9 @@ class AssignedPolicy:
 def _confined(spec: PolicySpec) -> PolicySpec | Problem:
     """The operator has done this already; a tenant's bounds must not rest on that alone."""
     if spec.target.pods is None:
-        return Problem("OutsideNamespace", "A PodProfilingPolicy can target only pods.")
+        return Problem(
+            FailureReason.OUTSIDE_NAMESPACE, "A PodProfilingPolicy can target only pods."
+        )
     target = spec.target.model_copy(update={"cgroups": (), "pids": (), "all": False})
     sampling = spec.sampling.model_copy(update={"kernel_stacks": False})
     return spec.model_copy(update={"target": target, "sampling": sampling})
@@ -82,7 +85,7 @@ def policy_from(
         # A field that we don't know may narrow the target. Sampling without it could reach
         # processes that the policy leaves out.
         spec = Problem(
-            "AgentTooOld",
+            FailureReason.AGENT_TOO_OLD,
             f"Agent {__version__} cannot run this spec ({error}). Upgrade the agent.",
         )
     deadline_s = time.monotonic() + policy.remaining_s if policy.HasField("remaining_s") else None

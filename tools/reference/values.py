@@ -13,7 +13,7 @@ from tools.reference.markdown import code, table
 _CHART = host.CHECKOUT / "charts" / "fleetprof"
 
 
-def _rows(node: yaml.Node, values: Any, lines: list[str], path: str = "") -> Iterator[list[str]]:
+def _rows(node: Any, values: Any, lines: list[str], path: str = "") -> Iterator[list[str]]:
     for key, inner in node.value:
         value = values[key.value]
         is_group = (

@@ -8,6 +8,7 @@ from dataclasses import replace
 from fleetprof.api.names import NODE_PLURAL
 from fleetprof.api.profile_request import MAX_NODES
 from fleetprof.api.protocol import State
+from fleetprof.api.reasons import ReadyReason
 from fleetprof.api.status import PolicyStatus, Summary
 from fleetprof.api.units import format_percent, parse_percent
 from fleetprof.errors import FleetprofError
@@ -140,7 +141,7 @@ class _Watch:
             if self._is_gone:
                 raise FleetprofError(f"{self._capture} was deleted before it could start")
             # Other nodes may still be starting while one without an agent stalls the policy.
-            is_hopeless = is_settled and not (ready and ready.reason == conditions.AGENT_MISSING)
+            is_hopeless = is_settled and not (ready and ready.reason == ReadyReason.AGENT_MISSING)
             if (is_hopeless and waited_s > _SETTLING_S) or waited_s > START_S:
                 raise self._not_started()
             time.sleep(_STARTING_POLL_S)

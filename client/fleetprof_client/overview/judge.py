@@ -9,16 +9,14 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 
 from fleetprof.api.protocol import State
+from fleetprof.api.reasons import ReadyReason, SpecReason
 from fleetprof.api.status import Condition, Figures, PolicyEntry, format_time
-from fleetprof.verdict.capped import ABOVE_CAP
 from fleetprof.verdict.conditions import (
-    AGENT_MISSING,
     ALIASING_RISK,
     BUDGET_CONDITIONS,
     CAPPED,
     EXPORT_FAILED,
     OVER_BUDGET,
-    PROGRESSING,
     READY,
     SAMPLES_DROPPED,
     STALLED,
@@ -44,7 +42,7 @@ MAX_STATUS_AGE = timedelta(minutes=10)
 
 _CLOCK_SKEW = timedelta(minutes=1)
 _NOT_MEANT_TO_RUN = (State.SUSPENDED, State.EXPIRED)
-_MATCHING_NOTHING = ("NoNodes", State.NO_TARGETS)
+_MATCHING_NOTHING = (ReadyReason.NO_NODES, State.NO_TARGETS)
 _NOT_SAMPLING = (*_NOT_MEANT_TO_RUN, *_MATCHING_NOTHING)
 _EXPORT_SETTLED = (EXPORTING, OPTED_OUT, TENANTS_NOT_EXPORTED)
 """Under any other reason, it is not known yet that the destinations get the profiles."""
@@ -145,7 +143,11 @@ def _notes(conditions: Sequence[Condition], verdict: Verdict, empty: bool) -> tu
 
     notable = sorted(filter(is_notable, conditions), key=lambda c: c.type not in BUDGET_CONDITIONS)
     # A refused policy has one cause for all its conditions, and Ready gives it.
-    if (cap := find(conditions, CAPPED)) and cap.status == "True" and cap.reason != ABOVE_CAP:
+    if (
+        (cap := find(conditions, CAPPED))
+        and cap.status == "True"
+        and cap.reason != SpecReason.ABOVE_CAP
+    ):
         notable = [condition for condition in notable if condition.type == READY]
     return tuple(Note(c.type, c.status, c.reason, c.message) for c in notable)
 
@@ -154,7 +156,9 @@ def _placement(node: str, entry: Figures, doubt: Note | None) -> Placement:
     if doubt:
         return Placement(node, Verdict.UNKNOWN, None, _NO_FIGURES, (), (doubt,))
     ready = find(entry.conditions, READY)
-    stalled = ready is not None and ready.status == "False" and ready.reason != PROGRESSING
+    stalled = (
+        ready is not None and ready.status == "False" and ready.reason != ReadyReason.PROGRESSING
+    )
     verdict = _verdict(entry.conditions, stalled)
     if verdict is Verdict.NO_TARGETS:  # As on most nodes, for most policies.
         verdict = Verdict.IDLE
@@ -193,7 +197,9 @@ def _node_view(node: Node, placements: Sequence[Placement], doubt: Note | None) 
         Note("Problem", "True", problem.reason, problem.message) for problem in status.problems
     ]
     if not status.agent_connected:
-        notes.insert(0, Note("Problem", "True", AGENT_MISSING, "No agent is connected."))
+        notes.insert(
+            0, Note("Problem", "True", ReadyReason.AGENT_MISSING, "No agent is connected.")
+        )
     if (share(status.cpu_tax) or 0) > (share(status.max_cpu_tax) or 1):
         words = (
             f"Profiling took {status.cpu_tax} of the node in the last minute, over its ceiling of "

@@ -1,21 +1,26 @@
 """AliasingRisk, which needs only the spec."""
 
 from fleetprof.api.rates import nearest_safe_prime, worst_beat
+from fleetprof.api.reasons import SpecReason
 from fleetprof.verdict.conditions import Verdict, counted
 
 
 def aliasing_risk(frequency_hz: int) -> Verdict:
     """Zero stands for a policy that takes only OffCPU."""
     if not frequency_hz:
-        return Verdict("False", "OutOfStep", "OffCPU uses no timer, so none can keep step with it.")
+        return Verdict(
+            "False", SpecReason.OUT_OF_STEP, "OffCPU uses no timer, so none can keep step with it."
+        )
     beat = worst_beat(frequency_hz)
     if beat is None:
         return Verdict(
-            "False", "OutOfStep", f"{frequency_hz} Hz keeps out of step with common timers."
+            "False",
+            SpecReason.OUT_OF_STEP,
+            f"{frequency_hz} Hz keeps out of step with common timers.",
         )
     return Verdict(
         "True",
-        "RoundFrequency",
+        SpecReason.ROUND_FREQUENCY,
         f"{frequency_hz} Hz keeps step with a {beat.timer_hz} Hz timer, and samples only "
         f"{counted(beat.points, 'point')} of its cycle, so periodic work can be overcounted or "
         "missed. The nearest prime that does not is "

@@ -4,21 +4,20 @@ from collections.abc import Sequence
 
 from fleetprof.api.caps import Caps
 from fleetprof.api.policy import PolicySpec
+from fleetprof.api.reasons import SpecReason
 from fleetprof.api.units import parse_percent
 from fleetprof.verdict.conditions import Verdict
-
-ABOVE_CAP = "AboveCap"
 
 ASK = "ask the cluster's administrator to"
 
 
 def capped(changes: Sequence[str], caps: Caps) -> Verdict:
     if not changes:
-        return Verdict("False", "WithinCaps", "The spec is within the caps for tenants.")
+        return Verdict("False", SpecReason.WITHIN_CAPS, "The spec is within the caps for tenants.")
     words = f"Under the cluster's caps for tenants, {'; '.join(changes)}."
     if any("frequencyHz" in change for change in changes):
         words += f" Tenants share the rates {', '.join(map(str, caps.rates_hz))} Hz."
-    return Verdict("True", ABOVE_CAP, words)
+    return Verdict("True", SpecReason.ABOVE_CAP, words)
 
 
 def raise_tax_budget(spec: PolicySpec, caps: Caps | None) -> str:

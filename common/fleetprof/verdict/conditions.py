@@ -33,12 +33,6 @@ been away for its retryFor. Only where the chart sets a destination."""
 BUDGET_CONDITIONS = (OVER_BUDGET, SAMPLES_DROPPED)
 POLICY_CONDITIONS = (READY, RECONCILING, STALLED, *BUDGET_CONDITIONS, THROTTLED, ALIASING_RISK)
 
-WITHIN_BUDGET = "WithinBudget"
-NOT_MEASURED = "NotMeasured"
-MEASUREMENT_STALE = "MeasurementStale"
-AGENT_MISSING = "AgentMissing"
-PROGRESSING = "Progressing"
-
 
 class Verdict(NamedTuple):
     """A condition without its history."""

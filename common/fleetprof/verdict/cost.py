@@ -4,10 +4,11 @@ from fleetprof.api import agent_pb2
 from fleetprof.api.caps import Caps
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import Cause, State
+from fleetprof.api.reasons import BudgetReason
 from fleetprof.api.units import format_percent
 from fleetprof.verdict import kinds
 from fleetprof.verdict.breaches import describe_breach
-from fleetprof.verdict.conditions import WITHIN_BUDGET, Verdict, beside
+from fleetprof.verdict.conditions import Verdict, beside
 from fleetprof.verdict.figures import Limits, cpu_tax, target_slowdown
 from fleetprof.verdict.remedies import measured_rate
 
@@ -21,7 +22,7 @@ def over_budget(
     if tax is None:
         return Verdict(
             "Unknown",
-            "NotCalibrated",
+            BudgetReason.NOT_CALIBRATED,
             f"{node} could not measure what a timer interrupt costs, so its CPU tax is unknown "
             f"(budget {budget.max_cpu_tax}).",
         )
@@ -42,7 +43,7 @@ def over_budget(
         )
         where = rate = ""
     if not reason:
-        return Verdict("False", WITHIN_BUDGET, " ".join(words))
+        return Verdict("False", BudgetReason.WITHIN_BUDGET, " ".join(words))
     words.append(_advice(spec, measurement, measured_rate(spec, report), reason, caps))
     lowered = (kind.lowered_to(report) for kind in kinds.KINDS.values())
     words += [f"The agent has since gone down to {each}." for each in lowered if each]

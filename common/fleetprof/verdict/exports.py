@@ -1,7 +1,8 @@
 """ExportFailed on one node. An agent with no destination says nothing, and gets no condition."""
 
 from fleetprof.api import agent_pb2
-from fleetprof.verdict.conditions import MEASUREMENT_STALE, Verdict, sentence
+from fleetprof.api.reasons import BudgetReason
+from fleetprof.verdict.conditions import Verdict, sentence
 
 EXPORTING = "Exporting"
 RETRYING = "Retrying"
@@ -20,6 +21,8 @@ def severity(reason: str) -> int:
 def export_failed(node: str, export: agent_pb2.Export, is_current: bool) -> Verdict:
     """The agent's message lacks its subject, which is the node."""
     if not is_current:
-        return Verdict("Unknown", MEASUREMENT_STALE, f"{node} has not reported on export lately.")
+        return Verdict(
+            "Unknown", BudgetReason.MEASUREMENT_STALE, f"{node} has not reported on export lately."
+        )
     message = sentence(f"{node} {export.message}")
     return Verdict("True" if export.failed else "False", export.reason, message)

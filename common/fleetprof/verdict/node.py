@@ -7,20 +7,17 @@ from fleetprof.api.caps import Caps
 from fleetprof.api.describe import describe_target
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State, in_force
+from fleetprof.api.reasons import BudgetReason, NoticeReason, ReadyReason
 from fleetprof.api.status import NodeEntry
 from fleetprof.api.units import format_percent
 from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.verdict import cost, exports, remedies, throttling
 from fleetprof.verdict.conditions import (
     EXPORT_FAILED,
-    MEASUREMENT_STALE,
-    NOT_MEASURED,
     OVER_BUDGET,
-    PROGRESSING,
     READY,
     SAMPLES_DROPPED,
     THROTTLED,
-    WITHIN_BUDGET,
     Verdict,
     beside,
     sentence,
@@ -73,13 +70,15 @@ def node_entry(
         )
 
     if report is None or not report.HasField("measurement"):
-        verdicts |= _unknown(spec, NOT_MEASURED, f"{node_name} has not measured a whole interval")
+        verdicts |= _unknown(
+            spec, BudgetReason.NOT_MEASURED, f"{node_name} has not measured a whole interval"
+        )
     elif not limits.is_fresh(age_s + report.measurement.age_s):
         why = (
             f"{node_name} has no measurement from the last {FRESH_INTERVALS} intervals "
             f"of {spec.collection.interval}"
         )
-        verdicts |= _unknown(spec, MEASUREMENT_STALE, why)
+        verdicts |= _unknown(spec, BudgetReason.MEASUREMENT_STALE, why)
     else:
         measurement = report.measurement
         tax, slowdown = cpu_tax(measurement), target_slowdown(measurement)
@@ -151,7 +150,9 @@ def _ready(
         return Verdict("False", reason or State.FAILED.value, f"Failed on {node}: {cause}")
     if report is None or not in_force(report.state):
         return Verdict(
-            "False", PROGRESSING, f"Generation {generation} is not in force on {node} yet."
+            "False",
+            ReadyReason.PROGRESSING,
+            f"Generation {generation} is not in force on {node} yet.",
         )
     words = activity(
         spec,
@@ -191,9 +192,15 @@ def _samples_dropped(
         f"({ledger.dropped} of {ledger.recorded + ledger.dropped} {nouns})"
     )
     if not Limits.of(spec).dropping(ledger.drop_rate):
-        return Verdict("False", WITHIN_BUDGET, f"{figure}, within the budget of {budget}.")
-    if remedies.drop_cause(ledger) == "Unwritten":
-        causes = (each.message for each in report.notices if each.reason == "ProfileNotWritten")
+        return Verdict(
+            "False", BudgetReason.WITHIN_BUDGET, f"{figure}, within the budget of {budget}."
+        )
+    if remedies.drop_cause(ledger) == BudgetReason.UNWRITTEN:
+        causes = (
+            each.message
+            for each in report.notices
+            if each.reason == NoticeReason.PROFILE_NOT_WRITTEN
+        )
         remedy = next(causes, "The disk takes profiles again.")
     else:
         worst = max(kinds, key=lambda kind: kind.ledger(report.measurement).dropped)

@@ -11,6 +11,7 @@ from fleetprof.api import agent_pb2
 from fleetprof.api.caps import Caps
 from fleetprof.api.policy import MAX_BUFFER_PAGES, MAX_FREQUENCY_HZ, MAX_STACKS, PolicySpec
 from fleetprof.api.rates import is_prime
+from fleetprof.api.reasons import BudgetReason, NoticeReason
 from fleetprof.api.units import format_percent, parse_duration
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.verdict.capped import ASK, raise_cap
@@ -35,10 +36,10 @@ def measured_rate(spec: PolicySpec, report: agent_pb2.PolicyReport) -> int:
 def drop_cause(ledger: Ledger) -> str:
     """The cause of most drops, as a condition's reason."""
     causes = {
-        "MapFull": ledger.map_full,
-        "BufferFull": ledger.buffer_full,
-        "Missed": ledger.missed,
-        "Unwritten": ledger.unwritten,
+        BudgetReason.MAP_FULL: ledger.map_full,
+        BudgetReason.BUFFER_FULL: ledger.buffer_full,
+        BudgetReason.MISSED: ledger.missed,
+        BudgetReason.UNWRITTEN: ledger.unwritten,
     }
     return max(causes, key=causes.__getitem__)
 
@@ -64,13 +65,15 @@ def drop_remedy(
 ) -> str:
     """More room first, then fewer samples. `map_bytes` is the node's, or zero if not known."""
     cause, streamed = drop_cause(ledger), spec.collection.mode == "Stream"
-    if cause == "Missed" and any(each.reason == "LedgerImbalance" for each in report.notices):
+    if cause == BudgetReason.MISSED and any(
+        each.reason == NoticeReason.LEDGER_IMBALANCE for each in report.notices
+    ):
         see = f"{ASK} see" if caps else "see"
         return f"No setting of the policy will help: {see} LedgerImbalance in the node's status."
     fitting = 1 - ledger.drop_rate  # The share of the load that there is room for.
     context = ""
     remedies: list[str] = []
-    if cause == "MapFull" and not streamed:
+    if cause == BudgetReason.MAP_FULL and not streamed:
         fitting = _share_of_stacks_held(spec, report, ledger)
         context, remedies = _more_stacks(spec, report, ledger, map_bytes, caps)
         # With autoGrow the agent reads early already.
@@ -78,7 +81,7 @@ def drop_remedy(
         shortest_s = parse_duration(caps.min_interval) if caps else 1
         if interval_s >= shortest_s and not spec.collection.auto_grow:
             remedies.append(f"shorten collection.interval to {interval_s}s")
-    elif cause == "BufferFull":
+    elif cause == BudgetReason.BUFFER_FULL:
         if streamed:
             worst = max(report.measurement.cpus, key=lambda cpu: cpu.buffer_full)
             fitting = min(fitting, worst.recorded / (worst.recorded + worst.buffer_full))
@@ -93,7 +96,8 @@ def drop_remedy(
     rate_hz = measured_rate(spec, report)
     if rate := highest_rate_up_to(min(rate_hz * fitting, rate_hz - 1), caps):
         remedies.append(f"lower sampling.frequencyHz to {rate}")
-    if cause != "Missed":  # The kernel withholds a tick before anything looks at the target.
+    # The kernel withholds a tick before anything looks at the target.
+    if cause != BudgetReason.MISSED:
         share = math.floor(100 * fitting) / 100
         extent = f" to {format_percent(share)} of its CPU time" if share else ""
         remedies.append(f"narrow the target{extent}")

@@ -4,16 +4,13 @@ from fleetprof.api import agent_pb2
 from fleetprof.api.caps import Caps
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import Cause, State, in_force
+from fleetprof.api.reasons import BudgetReason
 from fleetprof.api.units import format_percent
 from fleetprof.verdict.breaches import describe_breach
 from fleetprof.verdict.capped import make_room_on_node, raise_slowdown_budget, raise_tax_budget
 from fleetprof.verdict.conditions import THROTTLED, Verdict
 from fleetprof.verdict.figures import FRESH_INTERVALS, Limits
 from fleetprof.verdict.kinds import kinds_of
-
-NO_RATE_FITS = "NoRateFits"
-NOT_THROTTLED = "NotThrottled"
-NOT_REPORTED = "NotReported"
 
 
 def is_budget_suspended(report: agent_pb2.PolicyReport) -> bool:
@@ -26,7 +23,11 @@ def throttle_reason(report: agent_pb2.PolicyReport) -> str:
         return State.BUDGET_SUSPENDED.value
     if not report.HasField("restraint"):
         return ""
-    return NO_RATE_FITS if report.restraint.no_rate_fits else report.restraint.cause or THROTTLED
+    return (
+        BudgetReason.NO_RATE_FITS
+        if report.restraint.no_rate_fits
+        else report.restraint.cause or THROTTLED
+    )
 
 
 def is_current(limits: Limits, report: agent_pb2.PolicyReport, age_s: float) -> bool:
@@ -51,13 +52,13 @@ def throttled(
     if report is None or not is_current(Limits.of(spec), report, age_s):
         return Verdict(
             "Unknown",
-            NOT_REPORTED,
+            BudgetReason.NOT_REPORTED,
             f"{node} has not reported this generation in force in the last "
             f"{FRESH_INTERVALS} intervals.",
         )
     reason, kinds = throttle_reason(report), kinds_of(spec)
     if not reason:
-        return Verdict("False", NOT_THROTTLED, f"Not throttled on {node}.")
+        return Verdict("False", BudgetReason.NOT_THROTTLED, f"Not throttled on {node}.")
     if reason == State.BUDGET_SUSPENDED:
         return Verdict(
             "True",

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fleetprof.api import agent_pb2
+from fleetprof.api.reasons import StackReason
 from fleetprof.verdict.quality import MAX_CULPRITS
 from fleetprof_agent.system.problems import Problem
 
@@ -12,7 +13,7 @@ _MAX_BLAMES_KEPT = 64
 _LEAST_SHARE_BLAMED = 0.01
 
 NO_SYMBOLS = Problem(
-    "NoSymbols",
+    StackReason.NO_SYMBOLS,
     "Some of its functions have no names. Ship it with its symbols or its debug file, or pass "
     "that file to `fleetprof report --symbols`.",
 )

@@ -18,6 +18,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from fleetprof.api.reasons import FailureReason
 from fleetprof_agent.bpfload.bcc_child import system_bcc
 from fleetprof_agent.bpfload.layout import BPF_FOLDER
 from fleetprof_agent.system import child_memory
@@ -95,22 +96,22 @@ def _compile(source: str, flags: list[str]) -> Compiled:
             )
     except child_memory.NoMemoryError as error:
         message = f"BCC was not started, since {error.strerror}. Raise that limit."
-        raise ProblemError("CompileFailed", message) from error
+        raise ProblemError(FailureReason.COMPILE_FAILED, message) from error
     except subprocess.TimeoutExpired as error:
         message = f"BCC did not finish in {_TIMEOUT_S} s. Give the agent more CPU."
-        raise ProblemError("CompileFailed", message) from error
+        raise ProblemError(FailureReason.COMPILE_FAILED, message) from error
     if child.returncode:
         lines = child.stderr.decode(errors="replace").strip().splitlines() or ["no output"]
         cause = next((line for line in lines if "error:" in line), lines[-1])[-300:]
         raise ProblemError(
-            "CompileFailed",
+            FailureReason.COMPILE_FAILED,
             f"BCC ended with status {child.returncode}: {cause}. "
             "It needs about 150 MB, briefly; check the agent's memory limit.",
         )
     reply = json.loads(child.stdout.splitlines()[-1])
     if "missing" in reply:
         raise ProblemError(
-            "BCCMissing",
+            FailureReason.BCC_MISSING,
             f"BCC could not be loaded ({reply['missing']}). Install it: apt-get install "
             "python3-bpfcc. The PyPI package named bcc is something else.",
         )

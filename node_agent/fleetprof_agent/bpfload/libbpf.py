@@ -12,6 +12,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_
 from enum import IntEnum
 from typing import Any
 
+from fleetprof.api.reasons import FailureReason
 from fleetprof_agent.system.problems import ProblemError
 
 NO_PREALLOC, VARIABLE_SIZE = 1, 1 << 12
@@ -53,7 +54,7 @@ def library() -> ctypes.CDLL:
         loaded = ctypes.CDLL("libbpf.so.1", use_errno=True)
     except OSError as error:
         raise ProblemError(
-            "BCCMissing",
+            FailureReason.BCC_MISSING,
             f"libbpf 1.x could not be loaded ({error}). "
             "Install it with BCC: apt-get install python3-bpfcc libbpf1.",
         ) from error

@@ -11,6 +11,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from fleetprof.api.reasons import FailureReason
 from fleetprof_agent.bpfload.compiler import CALL, CONSTANT, INSTRUCTION, placeholder
 from fleetprof_agent.bpfload.libbpf import Map, ProgramType, load_program
 from fleetprof_agent.system.problems import ProblemError, kernel_problem
@@ -70,7 +71,7 @@ def load(name: str, program: Linked, kind: ProgramType) -> int:
             os.close(load_program(name, program.code, kind, program.starts, log))
         reason = " ".join(log.value.decode(errors="replace").splitlines()[:3])[:400]
         raise ProblemError(
-            "ProgramRefused",
+            FailureReason.PROGRAM_REFUSED,
             f"{name}: {error.strerror} ({reason}). fleetprof needs BPF with perf events and "
             "ring buffers; run `fleetprof doctor` on the node.",
         ) from error

@@ -15,6 +15,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from fleetprof.api.reasons import FailureReason, NoticeReason
 from fleetprof_agent.bpfload import linker
 from fleetprof_agent.bpfload.btf import kernel_offsets
 from fleetprof_agent.bpfload.compiler import compiled
@@ -94,7 +95,11 @@ class Programs:
                 return self._load_collector(name, kind, own)
             except ProblemError as error:
                 can_reduce = kind is ProgramType.PERF_EVENT and not self._collectors
-                if error.problem.reason != "ProgramRefused" or self.without_btf or not can_reduce:
+                if (
+                    error.problem.reason != FailureReason.PROGRAM_REFUSED
+                    or self.without_btf
+                    or not can_reduce
+                ):
                     raise
                 # Lockdown, for one, forbids reading kernel memory and allows the rest.
                 self.without_btf = f"the kernel refused the programs that use it: {error}"
@@ -104,7 +109,7 @@ class Programs:
     def add_runtime(self, tag: int, name: str, maps: Sequence[Map]) -> None:
         """Links bpf/runtimes/NAME.c into every collector, now and later, or else into none."""
         if self.without_btf:
-            raise ProblemError("NoBTF", self.without_btf)
+            raise ProblemError(NoticeReason.NO_BTF, self.without_btf)
         functions = self._compile(runtime_sources(name), self._common.constants)
         functions[f"runtime_{tag}"] = functions.pop(f"{name}_unwind")
         with self._lock, contextlib.ExitStack() as loaded:

@@ -10,13 +10,14 @@ import math
 import time
 from dataclasses import replace
 
+from fleetprof.api.reasons import NoticeReason
 from fleetprof.profiles.ledger import Ledger
 from fleetprof_agent.collectors.plan import Reading
 from fleetprof_agent.system.problems import Problem
 
 _REPORTED_FOR_S = 600.0
 _PROBLEM = Problem(
-    "LedgerImbalance",
+    NoticeReason.LEDGER_IMBALANCE,
     "Some ticks or blocks were begun in the kernel and never reached the agent, as when the kernel "
     "refuses a tail call. They are counted as missed, and no setting of a policy will help. If it "
     "goes on, restart the agent, and report it with the output of `fleetprof doctor`.",

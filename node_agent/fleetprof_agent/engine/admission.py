@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from fleetprof.api.policy import MAX_BUFFER_PAGES, MAX_STACKS, PolicySpec
 from fleetprof.api.protocol import State
+from fleetprof.api.reasons import FailureReason, NoticeReason
 from fleetprof.profiles.kinds import ProfileKind
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.budgets.throttle import Cap
@@ -28,7 +29,7 @@ from fleetprof_agent.targets.resolver import Resolved
 _MIN_ENTRIES = 4096
 _INTERVALS_HELD = 6
 _NO_MEMORY_LEFT = Problem(
-    "NodeFull",
+    FailureReason.NODE_FULL,
     "The node has no map memory left for tenants. Ask the cluster's administrator to raise it.",
 )
 
@@ -154,7 +155,7 @@ class _Places:
                 "Namespaces share that evenly, and too little is left for this one. It starts when "
                 "there is room; ask the cluster's administrator."
             )
-        return Problem("NodeFull", f"A node holds at most {limit} at once. {remedy}")
+        return Problem(FailureReason.NODE_FULL, f"A node holds at most {limit} at once. {remedy}")
 
 
 def _tenants_in_turn(policies: Mapping[str, DesiredSampling], places: _Places) -> list[str]:
@@ -258,7 +259,7 @@ def _decide(policy: DesiredSampling, capacity: NodeCapacity, size: Size) -> Deci
             f"Keeping {depth} user frames, not {sampling.stack_depth}: without BTF the kernel "
             f"reads stacks, and stops at kernel.perf_event_max_stack ({limits.max_stack})."
         )
-        notices.append(Problem("DepthLimited", message))
+        notices.append(Problem(NoticeReason.DEPTH_LIMITED, message))
     if (
         capacity.walks_stacks_itself
         and not capacity.has_tables
@@ -268,13 +269,13 @@ def _decide(policy: DesiredSampling, capacity: NodeCapacity, size: Size) -> Deci
             "Following only frame pointers: unwinding by table is for x86-64. Build with "
             "-fno-omit-frame-pointer, and set sampling.unwind to FramePointer."
         )
-        notices.append(Problem("FramePointersOnly", message))
+        notices.append(Problem(NoticeReason.FRAME_POINTERS_ONLY, message))
     if sampling.kernel_stacks and limits.max_stack < shared.MAX_KERNEL_FRAMES:
         message = (
             f"Kernel stacks stop at {limits.max_stack} frames. "
             f"Raise kernel.perf_event_max_stack to {shared.MAX_KERNEL_FRAMES}."
         )
-        notices.append(Problem("KernelDepthLimited", message))
+        notices.append(Problem(NoticeReason.KERNEL_DEPTH_LIMITED, message))
     granted, wanted, asked, most, unit = (
         (size[1], policy.size[1], collection.buffer_pages, MAX_BUFFER_PAGES, "pages for each CPU")
         if _streams(policy)
@@ -285,7 +286,7 @@ def _decide(policy: DesiredSampling, capacity: NodeCapacity, size: Size) -> Deci
             f"Holding {granted} {unit}, not {asked}, under the node's ceiling on map memory. "
             "Raise the agent's --max-map-memory."
         )
-        notices.append(Problem("MapMemoryLimited", message))
+        notices.append(Problem(NoticeReason.MAP_MEMORY_LIMITED, message))
     slot = Slot(
         kinds,
         depth,

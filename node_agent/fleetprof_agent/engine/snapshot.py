@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from fleetprof.api import agent_pb2
 from fleetprof.api.protocol import State, in_force
+from fleetprof.api.reasons import NoticeReason
 from fleetprof_agent.accounting.account import Account, measurement
 from fleetprof_agent.accounting.policy import PolicyAccounts
 from fleetprof_agent.assignment import AssignedPolicy, PolicyHistory
@@ -20,11 +21,11 @@ if TYPE_CHECKING:
     from prometheus_client.core import Metric
 
 _FOR_TENANTS = (
-    "LedgerImbalance",
-    "NoBTF",
-    "NoisyCalibration",
-    "UnwindMemoryFull",
-    "FramePointersOnly",
+    NoticeReason.LEDGER_IMBALANCE,
+    NoticeReason.NO_BTF,
+    NoticeReason.NOISY_CALIBRATION,
+    NoticeReason.UNWIND_MEMORY_FULL,
+    NoticeReason.FRAME_POINTERS_ONLY,
 )
 """The node's other problems can mention a file or a process of anyone's."""
 

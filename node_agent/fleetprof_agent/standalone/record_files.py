@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State
+from fleetprof.api.reasons import BudgetReason
 from fleetprof.api.status import Condition, NodeEntry
 from fleetprof.api.units import parse_percent
 from fleetprof.base.escaping import printable
@@ -18,7 +19,7 @@ from fleetprof.base.short_names import short_name
 from fleetprof.errors import BadInputError
 from fleetprof.profiles.model import Profile
 from fleetprof.profiles.pprof import SUFFIX, write_profile
-from fleetprof.verdict.conditions import NOT_MEASURED, OVER_BUDGET
+from fleetprof.verdict.conditions import OVER_BUDGET
 from fleetprof.verdict.idle import why_empty
 from fleetprof.verdict.node import node_entry
 from fleetprof.verdict.quality import quality_lines
@@ -86,11 +87,11 @@ def _write_profile(profile: Profile, path: str, cpu_tax: str | None, say: Say) -
 
 def _too_short(condition: Condition) -> Condition:
     """In less than the shortest interval, starting and stopping would decide the verdict."""
-    if condition.type != OVER_BUDGET or condition.reason == NOT_MEASURED:
+    if condition.type != OVER_BUDGET or condition.reason == BudgetReason.NOT_MEASURED:
         return condition
     message = "The recording was shorter than a second, which is too short to judge its CPU tax."
     return condition.model_copy(
-        update={"status": "Unknown", "reason": NOT_MEASURED, "message": message}
+        update={"status": "Unknown", "reason": BudgetReason.NOT_MEASURED, "message": message}
     )
 
 

@@ -19,6 +19,7 @@ from concurrent.futures import Future
 
 from fleetprof.api import agent_pb2
 from fleetprof.api.protocol import MAX_FETCH_S, FetchFailure, GapReason
+from fleetprof.api.reasons import AnswerReason
 from fleetprof.coverage.gaps import Gap
 from fleetprof_agent.store.child import QUERY, in_child
 from fleetprof_agent.store.clock import read_clocks
@@ -35,7 +36,7 @@ Send = Callable[[bytes, agent_pb2.UploadEnd], Awaitable[None]]
 _LONGEST_FLUSH_S = 30.0
 _MAX_POLICIES_NAMED = 100
 _REPLACED = (
-    "PolicyReplaced",
+    AnswerReason.POLICY_REPLACED,
     "Some samples are of an earlier policy of this name, which was deleted. Its target and rate "
     "may have been others. To leave them out, start the span at this policy's creation.",
 )

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from fleetprof.api.reasons import FailureReason
 from fleetprof_agent.system.problems import ProblemError
 
 CLOCK_TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
@@ -27,7 +28,7 @@ def read_limits() -> Limits:
         )
     except OSError as error:
         raise ProblemError(
-            "NoPerfEvents",
+            FailureReason.NO_PERF_EVENTS,
             f"{error.filename} cannot be read ({error.strerror}). The agent needs /proc, /sys, "
             "and a Linux kernel built with CONFIG_PERF_EVENTS.",
         ) from error
@@ -63,7 +64,7 @@ def nested_pid_namespace() -> os.stat_result | None:
         mounted_for_us = False
     if not mounted_for_us:
         raise ProblemError(
-            "PIDNamespace",
+            FailureReason.PID_NAMESPACE,
             "/proc shows another PID namespace than the agent's own, so its PIDs would name the "
             "wrong processes. Run the agent in the node's PID namespace (hostPID: true).",
         )

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fleetprof.api.reasons import FailureReason
 from fleetprof.errors import FleetprofError
 
 
@@ -24,7 +25,7 @@ def kernel_problem(error: OSError) -> Problem:
     """Explains a refusal of the bpf or perf_event_open system call."""
     if isinstance(error, PermissionError):
         return Problem(
-            "NoPrivileges",
+            FailureReason.NO_PRIVILEGES,
             f"The kernel refused ({error.strerror}). Run as root (sudo), with CAP_BPF and "
             "CAP_PERFMON or CAP_SYS_ADMIN, and with no seccomp profile that blocks "
             "bpf or perf_event_open. Where kernel.perf_event_paranoid is above 2, only "
@@ -32,7 +33,7 @@ def kernel_problem(error: OSError) -> Problem:
             "started before it was raised must be restarted.",
         )
     return Problem(
-        "KernelError",
+        FailureReason.KERNEL_ERROR,
         f"The kernel refused ({error.strerror}). Run `fleetprof doctor` on the node.",
     )
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fleetprof import __version__
 from fleetprof.api.protocol import GapReason
+from fleetprof.api.reasons import NoticeReason
 from fleetprof_agent.system.problems import Problem
 
 logger = logging.getLogger(__name__)
@@ -49,4 +50,4 @@ def set_aside(path: Path, version: int) -> Problem:
         f"{__version__} does without it, and keeps it as {kept}. Upgrade the agent again."
     )
     logger.warning(message)
-    return Problem("NewerState", message)
+    return Problem(NoticeReason.NEWER_STATE, message)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fleetprof.api.policy import Target
+from fleetprof.api.reasons import FailureReason, NoticeReason
 from fleetprof.base.listing import some
 from fleetprof_agent.process.stat import read_cgroup, read_stat
 from fleetprof_agent.system.cgroups import CgroupTree, is_within
@@ -11,17 +12,17 @@ from fleetprof_agent.system.host import nested_pid_namespace
 from fleetprof_agent.system.problems import Problem, ProblemError
 
 NO_CGROUP_V2 = Problem(
-    "NoCgroupV2",
+    FailureReason.NO_CGROUP_V2,
     "No cgroup v2 hierarchy is mounted, so cgroups can be neither targeted nor excluded. Mount "
     "the host's /sys/fs/cgroup into the agent, or boot with systemd.unified_cgroup_hierarchy=1.",
 )
 CGROUP_NAMESPACE = Problem(
-    "CgroupNamespace",
+    FailureReason.CGROUP_NAMESPACE,
     "The agent sees only its own part of the cgroup hierarchy. Mount the host's /sys/fs/cgroup "
     "into it, or pass --cgroup-root / if this part is the whole node.",
 )
 PID_NAMESPACE = Problem(
-    "PIDNamespace",
+    FailureReason.PID_NAMESPACE,
     "The agent is in a PID namespace that hides processes from it, so it cannot identify or name "
     "them. Run it in the node's PID namespace (hostPID: true).",
 )
@@ -84,7 +85,7 @@ class Resolver:
         if root_id := self.tree.id_of(self.root):
             return root_id
         raise ProblemError(
-            "CgroupRootMissing",
+            FailureReason.CGROUP_ROOT_MISSING,
             f"The agent's --cgroup-root {self.root} does not exist under {self.tree.mount}. "
             "Create it, or correct the flag.",
         )
@@ -160,4 +161,4 @@ class Resolver:
 
 
 def missing(why: str, names: Sequence[str]) -> Problem:
-    return Problem("TargetMissing", f"{why}: {some(name[:120] for name in names)}.")
+    return Problem(NoticeReason.TARGET_MISSING, f"{why}: {some(name[:120] for name in names)}.")

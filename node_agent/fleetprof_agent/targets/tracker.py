@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fleetprof.api.policy import Target
+from fleetprof.api.reasons import NoticeReason
 from fleetprof_agent.system.cgroups import is_within
 from fleetprof_agent.system.problems import Problem, ProblemError
 from fleetprof_agent.targets.listings import Folder, Listings
@@ -23,7 +24,7 @@ from fleetprof_agent.targets.resolver import NO_CGROUP_V2, Pins, Resolved, Resol
 from fleetprof_agent.targets.watch import CgroupWatch
 
 _BLIND = Problem(
-    "NoInotify",
+    NoticeReason.NO_INOTIFY,
     "The node has no room for another inotify watch, so new pods and cgroups are sampled late. "
     "Raise fs.inotify.max_user_watches and fs.inotify.max_user_instances, and restart the agent.",
 )

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
 from fleetprof.api import agent_pb2
+from fleetprof.api.reasons import ReadyReason
 from fleetprof.api.units import PERCENT_PATTERN
 from fleetprof.verdict.figures import ledger_of, storable
 from fleetprof.verdict.quality import MAX_CULPRITS, MAX_STOP_CAUSES
@@ -25,7 +26,6 @@ MAX_WORD = 64
 MAX_PATH = 160
 
 _REASON = re.compile(r"[A-Za-z][A-Za-z0-9]{0,63}")
-_UNUSABLE_REASON = "Unspecified"
 _MAX_COUNT = 2**31 - 1
 _PERCENT = re.compile(PERCENT_PATTERN)
 _OLDEST_BREACH_S = 10 * 365 * 86400
@@ -85,7 +85,7 @@ def _has_an_age(measurement: agent_pb2.Measurement) -> bool:
 def _bound_breaches(policy: agent_pb2.PolicyReport) -> None:
     restraint = policy.restraint
     if restraint.cause and not _REASON.fullmatch(restraint.cause):
-        restraint.cause = _UNUSABLE_REASON
+        restraint.cause = ReadyReason.UNSPECIFIED
     if restraint.HasField("suspended_for"):
         _bound_breach(restraint.suspended_for)
     if policy.HasField("last_breach"):
@@ -99,7 +99,7 @@ def _bound_breaches(policy: agent_pb2.PolicyReport) -> None:
 
 def _bound_breach(breach: agent_pb2.Breach) -> None:
     if not _REASON.fullmatch(breach.reason):
-        breach.reason = _UNUSABLE_REASON
+        breach.reason = ReadyReason.UNSPECIFIED
     if not _PERCENT.fullmatch(breach.budget):
         breach.budget = ""
     if breach.measurement.HasField("quality"):
@@ -118,10 +118,10 @@ def _bound_quality(quality: agent_pb2.Quality) -> None:
         del quality.culprits[MAX_CULPRITS:]
     for stop in quality.stops:
         if not _REASON.fullmatch(stop.cause):
-            stop.cause = _UNUSABLE_REASON
+            stop.cause = ReadyReason.UNSPECIFIED
     for culprit in quality.culprits:
         if not _REASON.fullmatch(culprit.reason):
-            culprit.reason = _UNUSABLE_REASON
+            culprit.reason = ReadyReason.UNSPECIFIED
         culprit.binary = clip(culprit.binary, MAX_PATH)
         culprit.message = clip(culprit.message, MAX_MESSAGE)
 
@@ -136,5 +136,5 @@ def _bound_notices(notices: RepeatedCompositeFieldContainer[agent_pb2.Notice]) -
 
 def _bound_words(words: agent_pb2.Notice | agent_pb2.Export) -> None:
     if not _REASON.fullmatch(words.reason):
-        words.reason = _UNUSABLE_REASON
+        words.reason = ReadyReason.UNSPECIFIED
     words.message = clip(words.message, MAX_MESSAGE)

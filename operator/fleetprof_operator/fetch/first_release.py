@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable
 
 from fleetprof.api.agent_pb2 import UploadEnd
 from fleetprof.api.protocol import GapReason
+from fleetprof.api.reasons import AnswerReason
 from fleetprof.api.reply import Absence
 from fleetprof_operator.channel.uploads import AbsentError, Answered, Take
 from fleetprof_operator.fetch.scope import Scope
@@ -66,7 +67,7 @@ class FirstReleaseAgents:
             min(gap.from_age_s, due_age_s) - gap.to_age_s > _LAG_S for gap in pauses
         ):
             words = "It paused, and its agent is of a release that does not record why."
-            end.notices.add(reason="PauseUnexplained", message=words)
+            end.notices.add(reason=AnswerReason.PAUSE_UNEXPLAINED, message=words)
 
     async def _safe_answer(self, ask: Ask, hold: Take, let_go: Callable[[], None]) -> Answered:
         start_s, end_s = self._scope.start_s, self._scope.end_s

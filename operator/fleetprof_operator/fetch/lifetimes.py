@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from fleetprof.api.reasons import ReadyReason
 from fleetprof.verdict.conditions import STALLED, find
 from fleetprof_operator.state.fleet import Fleet
-from fleetprof_operator.state.resources import INVALID_SPEC, NEVER_RAN, Policy
+from fleetprof_operator.state.resources import NEVER_RAN, Policy
 
 _KEPT_S = 25 * 3600
 _MAX_DELETED = 4096
@@ -79,4 +80,4 @@ def _refusal_of(policy: Policy) -> str | None:
         return policy.refusal.reason
     # A ProfilingPolicy that can't be read runs on as the agents have it, if it ever ran.
     never_ran = policy.namespace or policy.generation == 1
-    return INVALID_SPEC if policy.revision is None and never_ran else None
+    return ReadyReason.INVALID_SPEC if policy.revision is None and never_ran else None

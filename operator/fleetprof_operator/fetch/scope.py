@@ -11,6 +11,7 @@ from fleetprof.api.agent_pb2 import Gap, UploadEnd
 from fleetprof.api.pod_digest import LINGER_S, PodFilter
 from fleetprof.api.profile_request import RequestSpec
 from fleetprof.api.protocol import GapReason
+from fleetprof.api.reasons import AnswerReason
 from fleetprof.api.reply import NO_NAMESPACE
 from fleetprof_operator.fetch.records import Records
 from fleetprof_operator.fetch.tenancy import TenantNamespace
@@ -24,7 +25,6 @@ _SAID_OF_ANY_POLICY = (
     GapReason.INTERRUPTED,
 )
 """An agent says these even of a policy that it has never heard of."""
-_REPLACED = "PolicyReplaced"
 _ROUNDED_DOWN_S = 1.0
 """A creationTimestamp may be so much too early."""
 _EVER = float("inf")
@@ -94,7 +94,7 @@ class Scope:
         if self.asked_from_s < self.start_s:
             ages_s = sent_s - self.asked_from_s, sent_s - min(self.start_s, self.end_s)
             gaps.append(Gap(from_age_s=ages_s[0], to_age_s=ages_s[1], reason=NO_NAMESPACE))
-        is_replaced = any(notice.reason == _REPLACED for notice in end.notices)
+        is_replaced = any(notice.reason == AnswerReason.POLICY_REPLACED for notice in end.notices)
         for gap in end.gaps:
             not_due = list(self._not_due(name, gap, is_replaced))
             span_s = sent_s - gap.from_age_s, sent_s - gap.to_age_s

@@ -17,6 +17,7 @@ from fleetprof.api.policy import (
     parse_spec,
     spec_to_json,
 )
+from fleetprof.api.reasons import ReadyReason
 from fleetprof.api.status import PolicyStatus
 from fleetprof.api.tenant_policy import parse_tenant_spec
 from fleetprof.errors import BadInputError
@@ -25,11 +26,12 @@ from fleetprof.verdict.conditions import STALLED, find
 from fleetprof.verdict.figures import Limits
 from fleetprof_operator.state.placement import Fit, Placement, Taint
 
-INVALID_SPEC = "InvalidSpec"
-TOO_MANY_POLICIES = "TooManyPolicies"
-PROFILE_NOT_ALLOWED = "ProfileNotAllowed"
-SPEC_TOO_LARGE = "SpecTooLarge"
-NEVER_RAN = (INVALID_SPEC, TOO_MANY_POLICIES, PROFILE_NOT_ALLOWED, SPEC_TOO_LARGE)
+NEVER_RAN = (
+    ReadyReason.INVALID_SPEC,
+    ReadyReason.TOO_MANY_POLICIES,
+    ReadyReason.PROFILE_NOT_ALLOWED,
+    ReadyReason.SPEC_TOO_LARGE,
+)
 
 MAX_TENANT_SPEC_BYTES = 8192
 """On the wire. All of a node's policies share one message, which must not outgrow its limit."""
@@ -150,7 +152,11 @@ class Policy:
 
     @property
     def over_quota(self) -> Refusal | None:
-        return self.refusal if self.refusal and self.refusal.reason == TOO_MANY_POLICIES else None
+        return (
+            self.refusal
+            if self.refusal and self.refusal.reason == ReadyReason.TOO_MANY_POLICIES
+            else None
+        )
 
 
 def read_node(
@@ -241,11 +247,12 @@ def _refusal(revision: Revision, caps: Caps) -> Refusal | None:
     if not revision.spec.profiles:
         allowed = ", ".join(caps.profiles) or "none"
         return Refusal(
-            PROFILE_NOT_ALLOWED, f"spec.profiles has no kind that tenants may take: {allowed}."
+            ReadyReason.PROFILE_NOT_ALLOWED,
+            f"spec.profiles has no kind that tenants may take: {allowed}.",
         )
     if (size := len(revision.spec_json)) > MAX_TENANT_SPEC_BYTES:
         return Refusal(
-            SPEC_TOO_LARGE,
+            ReadyReason.SPEC_TOO_LARGE,
             f"The spec takes {size} bytes, and a tenant's may take {MAX_TENANT_SPEC_BYTES}. "
             "Shorten spec.target.pods.selector.",
         )

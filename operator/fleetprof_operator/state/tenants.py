@@ -14,17 +14,12 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from fleetprof.api.caps import MAX_TENANT_POLICIES
+from fleetprof.api.reasons import ReadyReason
 from fleetprof.daemon.bucket import Buckets
 from fleetprof.kube.list_watch import Body
 from fleetprof.verdict.conditions import STALLED
 from fleetprof_operator.state.fleet import Fleet
-from fleetprof_operator.state.resources import (
-    NEVER_RAN,
-    TOO_MANY_POLICIES,
-    Moment,
-    Refusal,
-    read_status,
-)
+from fleetprof_operator.state.resources import NEVER_RAN, Moment, Refusal, read_status
 
 MAX_TOLD = 10
 """Policies of a namespace, past those that may run, that get a status."""
@@ -185,7 +180,7 @@ def _namespace_is_full(namespace: str, most: int) -> Refusal:
     if not most:
         return _NONE_RUN
     return Refusal(
-        TOO_MANY_POLICIES,
+        ReadyReason.TOO_MANY_POLICIES,
         f"A namespace runs at most {most} PodProfilingPolicies, and {namespace} has that many "
         f"older ones. Suspend or delete one of them: `kubectl get ppp -n {namespace}` lists them.",
     )
@@ -194,18 +189,18 @@ def _namespace_is_full(namespace: str, most: int) -> Refusal:
 def _cluster_is_full(has_older: bool) -> Refusal:
     remedy = "suspend or delete an older one here, or " if has_older else ""
     return Refusal(
-        TOO_MANY_POLICIES,
+        ReadyReason.TOO_MANY_POLICIES,
         f"A cluster runs at most {MAX_TENANT_POLICIES} PodProfilingPolicies, shared evenly among "
         f"namespaces. This one starts when there is room; {remedy}ask the cluster's administrator.",
     )
 
 
 _NONE_RUN = Refusal(
-    TOO_MANY_POLICIES,
+    ReadyReason.TOO_MANY_POLICIES,
     "This cluster lets no PodProfilingPolicy run. Ask its administrator for a ProfilingPolicy.",
 )
 _TOO_MANY_SUSPENDED = Refusal(
-    TOO_MANY_POLICIES,
+    ReadyReason.TOO_MANY_POLICIES,
     f"It is suspended, and agents hear of at most {MAX_IDLE_IN_NAMESPACE} such policies in a "
     f"namespace and {MAX_IDLE} in all. It can be resumed as usual, or deleted.",
 )

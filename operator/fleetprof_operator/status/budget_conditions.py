@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import Cause
+from fleetprof.api.reasons import ReadyReason
 from fleetprof.api.status import Condition
 from fleetprof.api.units import format_percent
 from fleetprof.base.listing import some
@@ -15,9 +16,8 @@ from fleetprof.verdict.conditions import (
     Verdict,
     counted,
 )
-from fleetprof_operator.state.resources import INVALID_SPEC
 from fleetprof_operator.status.node_state import NodeState
-from fleetprof_operator.status.readiness import NO_NODES, OnNode
+from fleetprof_operator.status.readiness import OnNode
 
 
 class BudgetCondition(NamedTuple):
@@ -47,7 +47,9 @@ BUDGETS = (
 
 
 def unreadable(budget: BudgetCondition) -> Verdict:
-    return Verdict("Unknown", INVALID_SPEC, f"The {budget.noun} is unknown without a valid spec.")
+    return Verdict(
+        "Unknown", ReadyReason.INVALID_SPEC, f"The {budget.noun} is unknown without a valid spec."
+    )
 
 
 def blocking_unknowns(
@@ -69,7 +71,9 @@ def judge(
     limit, nodes = budget.limit(spec), counted(len(node_states), "node")
     if not node_states:
         return Verdict(
-            "Unknown", NO_NODES, f"No node matches, so there is no {budget.noun} (budget {limit})."
+            "Unknown",
+            ReadyReason.NO_NODES,
+            f"No node matches, so there is no {budget.noun} (budget {limit}).",
         )
     unknown = [node_state for node_state in node_states if budget.breached(node_state) is None]
     known = [node_state for node_state in node_states if budget.breached(node_state) is not None]

@@ -5,31 +5,31 @@ from typing import Any, NamedTuple
 
 from fleetprof.api.names import API_VERSION
 from fleetprof.api.protocol import State
+from fleetprof.api.reasons import BudgetReason, EventReason, ReadyReason, SpecReason
 from fleetprof.api.status import Condition, PolicyStatus, format_time
 from fleetprof.daemon.bucket import Buckets
-from fleetprof.verdict.capped import ABOVE_CAP
 from fleetprof.verdict.conditions import (
     ALIASING_RISK,
     BUDGET_CONDITIONS,
     CAPPED,
     EXPORT_FAILED,
-    NOT_MEASURED,
     OVER_BUDGET,
-    PROGRESSING,
     READY,
     SAMPLES_DROPPED,
     THROTTLED,
     find,
 )
 from fleetprof_operator.state.resources import NEVER_RAN, Policy
-from fleetprof_operator.status.readiness import NO_NODES
 
 NAMESPACE = "default"
 """Where Kubernetes keeps the Events of cluster-scoped objects."""
 COMPONENT = "fleetprof-operator"
 
-_CLEARED = {OVER_BUDGET: "TaxWithinBudget", SAMPLES_DROPPED: "DropsWithinBudget"}
-_LOST = {OVER_BUDGET: "TaxUnknown", SAMPLES_DROPPED: "DropsUnknown"}
+_CLEARED = {
+    OVER_BUDGET: EventReason.TAX_WITHIN_BUDGET,
+    SAMPLES_DROPPED: EventReason.DROPS_WITHIN_BUDGET,
+}
+_LOST = {OVER_BUDGET: EventReason.TAX_UNKNOWN, SAMPLES_DROPPED: EventReason.DROPS_UNKNOWN}
 _THROTTLED_REASONS = (THROTTLED, State.BUDGET_SUSPENDED)
 _MAX_MESSAGE_BYTES = 1024
 _MAX_NAME_PREFIX = 200
@@ -57,15 +57,15 @@ def events_between(old: PolicyStatus, new: PolicyStatus) -> list[Event]:
                 reason = condition.reason if suspended else THROTTLED
                 events.append(Event("Warning", reason, condition.message))
             elif condition.status == "False" and before and before.status == "True":
-                events.append(Event("Normal", "ThrottleLifted", condition.message))
+                events.append(Event("Normal", EventReason.THROTTLE_LIFTED, condition.message))
         elif condition.type == EXPORT_FAILED:
             if condition.status == "True":
                 events.append(Event("Warning", EXPORT_FAILED, condition.message))
             elif condition.status == "False" and before and before.status == "True":
-                events.append(Event("Normal", "ExportRecovered", condition.message))
+                events.append(Event("Normal", EventReason.EXPORT_RECOVERED, condition.message))
         elif condition.type == ALIASING_RISK and condition.status == "True":
             events.append(Event("Warning", ALIASING_RISK, condition.message))
-        elif condition.type == CAPPED and condition.reason == ABOVE_CAP:
+        elif condition.type == CAPPED and condition.reason == SpecReason.ABOVE_CAP:
             events.append(Event("Warning", CAPPED, condition.message))
         elif condition.type == READY and not _is_redundant(before, condition):
             type = "Normal" if condition.status == "True" else "Warning"
@@ -75,7 +75,11 @@ def events_between(old: PolicyStatus, new: PolicyStatus) -> list[Event]:
                 events.append(Event("Warning", condition.type, condition.message))
             elif condition.status == "False":
                 events.append(Event("Normal", _CLEARED[condition.type], condition.message))
-            elif condition.reason not in (NOT_MEASURED, NO_NODES, *NEVER_RAN):
+            elif condition.reason not in (
+                BudgetReason.NOT_MEASURED,
+                ReadyReason.NO_NODES,
+                *NEVER_RAN,
+            ):
                 events.append(Event("Warning", _LOST[condition.type], condition.message))
     return events
 
@@ -87,7 +91,7 @@ def _has_changed(old: Condition | None, new: Condition) -> bool:
 def _is_redundant(old: Condition | None, ready: Condition) -> bool:
     """Throttled has Events of its own, which Ready's would repeat."""
     lifted = old is not None and old.reason == THROTTLED and ready.reason == State.PROFILING
-    return lifted or ready.reason in (PROGRESSING, *_THROTTLED_REASONS)
+    return lifted or ready.reason in (ReadyReason.PROGRESSING, *_THROTTLED_REASONS)
 
 
 def event_body(policy: Policy, event: Event, now: datetime, suffix: str) -> dict[str, Any]:

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from fleetprof.api.protocol import in_force
+from fleetprof.api.reasons import BudgetReason
 from fleetprof.api.status import Condition
 from fleetprof.base.listing import some
-from fleetprof.verdict.conditions import EXPORT_FAILED, NOT_MEASURED, Verdict, counted
+from fleetprof.verdict.conditions import EXPORT_FAILED, Verdict, counted
 from fleetprof.verdict.exports import severity
 from fleetprof_operator.status.node_state import NodeState
 from fleetprof_operator.status.readiness import OnNode
@@ -21,7 +22,9 @@ def judge(
         is_awaited = (
             stored and node_states and not any(in_force(each.state) for each in node_states)
         )
-        unknown = Verdict("Unknown", NOT_MEASURED, "No node has reported on export yet.")
+        unknown = Verdict(
+            "Unknown", BudgetReason.NOT_MEASURED, "No node has reported on export yet."
+        )
         return unknown if is_awaited else None
     # By reason, so that the policy's stays put while nodes come and go.
     failed = sorted((each for each in told if each.export_failed), key=lambda each: each.export)

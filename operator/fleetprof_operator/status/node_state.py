@@ -9,10 +9,11 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from fleetprof.api.protocol import REPORT_HEARTBEAT_S, Cause, State
+from fleetprof.api.reasons import ReadyReason
 from fleetprof.api.status import NodeEntry
 from fleetprof.base.listing import some
 from fleetprof.verdict.capped import ASK
-from fleetprof.verdict.conditions import AGENT_MISSING, Verdict
+from fleetprof.verdict.conditions import Verdict
 from fleetprof.verdict.idle import Idle
 from fleetprof.verdict.node import node_entry
 from fleetprof.verdict.quality import Shares
@@ -20,7 +21,6 @@ from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.reports import NEVER, UNMEASURED, Agent, Reading
 from fleetprof_operator.state.resources import Moment, Revision
 
-AGENT_STUCK = "AgentStuck"
 _SILENCE_S = 2 * REPORT_HEARTBEAT_S
 
 
@@ -192,14 +192,14 @@ def absence(phase: Phase, nodes: Iterable[str], revision: Revision) -> Verdict |
     if phase is Phase.MISSING:
         return Verdict(
             "False",
-            AGENT_MISSING,
+            ReadyReason.AGENT_MISSING,
             f"No agent is reporting from {some(nodes)}. {check} that it runs there and can reach "
             "the operator, or narrow spec.nodeSelector.",
         )
     if phase is Phase.STUCK:
         return Verdict(
             "False",
-            AGENT_STUCK,
+            ReadyReason.AGENT_STUCK,
             f"The agent on {some(nodes)} is connected, but has not put generation "
             f"{revision.generation} in force. {see} its log.",
         )

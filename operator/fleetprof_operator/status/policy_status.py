@@ -10,6 +10,7 @@ from functools import cache
 
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State
+from fleetprof.api.reasons import ReadyReason
 from fleetprof.api.status import (
     MAX_STATUS_NODES,
     Condition,
@@ -38,7 +39,7 @@ from fleetprof.verdict.conditions import (
 )
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.last_breach import last_breach
-from fleetprof_operator.state.resources import INVALID_SPEC, Moment, Policy
+from fleetprof_operator.state.resources import Moment, Policy
 from fleetprof_operator.status import budget_conditions, exporting, readiness, throttling
 from fleetprof_operator.status.node_state import BROKEN, NodeState, Phase, entry_of, node_state_of
 from fleetprof_operator.status.size import fit
@@ -122,7 +123,7 @@ def _never_read(policy: Policy, breach: LastBreach | None, now: Moment) -> Polic
     verdicts |= {
         budget.type: budget_conditions.unreadable(budget) for budget in budget_conditions.BUDGETS
     }
-    unknown = Verdict("Unknown", INVALID_SPEC, "This is unknown without a valid spec.")
+    unknown = Verdict("Unknown", ReadyReason.INVALID_SPEC, "This is unknown without a valid spec.")
     verdicts |= {THROTTLED: unknown, ALIASING_RISK: unknown}
     if policy.refusal:
         unknown = Verdict("Unknown", policy.refusal.reason, "The policy does not run.")

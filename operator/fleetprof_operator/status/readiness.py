@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 
 from fleetprof.api.describe import describe_nodes, describe_target
 from fleetprof.api.protocol import State
+from fleetprof.api.reasons import ReadyReason
 from fleetprof.api.status import Condition
 from fleetprof.base.listing import some
 from fleetprof.verdict.capped import ASK
 from fleetprof.verdict.conditions import (
-    PROGRESSING,
     READY,
     RECONCILING,
     STALLED,
@@ -21,12 +21,9 @@ from fleetprof.verdict.conditions import (
 from fleetprof.verdict.idle import Idle, in_words
 from fleetprof.verdict.node import activity
 from fleetprof_operator.state.namespaces import MAX_SELECTED, Selection
-from fleetprof_operator.state.resources import INVALID_SPEC, Policy, Revision
+from fleetprof_operator.state.resources import Policy, Revision
 from fleetprof_operator.status.node_state import BROKEN, NodeState, Phase, absence
 
-NO_NODES = "NoNodes"
-NODES_JOINING = "NodesJoining"
-NAMESPACES_UNREADABLE = "NamespacesUnreadable"
 _MAX_NOTICES = 3
 
 OnNode = Callable[[NodeState, str], Verdict]
@@ -48,7 +45,7 @@ def invalid(policy: Policy) -> dict[str, Verdict]:
         f"The operator cannot read generation {policy.generation}. {running} Correct the spec, "
         f"or {upgrade} the operator if the CRD is newer. {sentence(policy.error or '')}"
     )
-    return _with_progress(Verdict("False", INVALID_SPEC, message), stalled=True)
+    return _with_progress(Verdict("False", ReadyReason.INVALID_SPEC, message), stalled=True)
 
 
 def readiness(
@@ -80,7 +77,7 @@ def readiness(
         for node_state in waiting
     ):
         message = f"{progress} {awaited} The target is {describe_target(revision.spec)}."
-        return _with_progress(Verdict("False", PROGRESSING, message))
+        return _with_progress(Verdict("False", ReadyReason.PROGRESSING, message))
 
     if running:
         reason, message = _activity(revision, running)
@@ -90,11 +87,11 @@ def readiness(
         ):
             reason = THROTTLED
     elif waiting:
-        kept = previous is not None and previous.reason != NO_NODES
-        reason = previous.reason if previous and kept else NODES_JOINING
+        kept = previous is not None and previous.reason != ReadyReason.NO_NODES
+        reason = previous.reason if previous and kept else ReadyReason.NODES_JOINING
         message = f"The target is {describe_target(revision.spec)}."
     else:
-        reason = NO_NODES
+        reason = ReadyReason.NO_NODES
         message = (
             f"Not profiling {describe_target(revision.spec)}: no Ready Linux node matches. "
             f"The policy selects {describe_nodes(revision.spec)}."
@@ -111,7 +108,9 @@ def with_namespaces(
             f"target.pods.namespaceSelector is not followed, because {problem}. "
             "docs/install.md has the role."
         )
-        return _with_progress(Verdict("False", NAMESPACES_UNREADABLE, message), stalled=True)
+        return _with_progress(
+            Verdict("False", ReadyReason.NAMESPACES_UNREADABLE, message), stalled=True
+        )
     ready, count = verdicts[READY], len(selection.matching)
     if ready.status != "True":
         return verdicts

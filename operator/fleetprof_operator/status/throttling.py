@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 
 from fleetprof.api.protocol import State
+from fleetprof.api.reasons import BudgetReason, ReadyReason
 from fleetprof.api.status import Condition
 from fleetprof.base.listing import some
 from fleetprof.verdict.conditions import THROTTLED, Verdict, counted
 from fleetprof.verdict.kinds.off_cpu import share_of_blocks
-from fleetprof.verdict.throttling import NO_RATE_FITS, NOT_THROTTLED
 from fleetprof_operator.status.budget_conditions import blocking_unknowns
 from fleetprof_operator.status.node_state import NodeState
-from fleetprof_operator.status.readiness import NO_NODES, OnNode
+from fleetprof_operator.status.readiness import OnNode
 
 
 def judge(node_states: Sequence[NodeState], previous: Condition | None, on_node: OnNode) -> Verdict:
     """`previous` is this generation's stored Throttled condition."""
     if not node_states:
-        return Verdict("Unknown", NO_NODES, "No node matches.")
+        return Verdict("Unknown", ReadyReason.NO_NODES, "No node matches.")
     if held := sorted(
         (node_state for node_state in node_states if node_state.throttled), key=_severity
     ):
@@ -34,13 +34,20 @@ def judge(node_states: Sequence[NodeState], previous: Condition | None, on_node:
         first = on_node(lacking[0], THROTTLED)
         others = some((node_state.node for node_state in lacking[1:]), 2)
         return first._replace(message=first.message + (f" Likewise {others}." if others else ""))
-    return Verdict("False", NOT_THROTTLED, f"Not throttled on {counted(known, 'node')}.")
+    return Verdict(
+        "False", BudgetReason.NOT_THROTTLED, f"Not throttled on {counted(known, 'node')}."
+    )
 
 
 def _severity(node_state: NodeState) -> tuple[bool, bool, str, int]:
     """By reason before rate, so that the policy's reason stays put while the rates move."""
     reason = node_state.throttle_reason
-    return reason != State.BUDGET_SUSPENDED, reason != NO_RATE_FITS, reason, node_state.frequency_hz
+    return (
+        reason != State.BUDGET_SUSPENDED,
+        reason != BudgetReason.NO_RATE_FITS,
+        reason,
+        node_state.frequency_hz,
+    )
 
 
 def _with_rate(node_state: NodeState) -> str:

@@ -1,5 +1,6 @@
 """The node's pods as the engine sees them: which can be targeted, and whether to trust that."""
 
+from fleetprof.api.reasons import FailureReason
 from fleetprof_agent.system.cgroups import CgroupTree
 from fleetprof_agent.system.problems import Problem, ProblemError
 from fleetprof_agent.targets.listings import Folder, Listings
@@ -9,7 +10,7 @@ from fleetprof_agent.targets.pods.layout import roots_by_depth
 from fleetprof_agent.targets.pods.names import PodNames
 
 NO_API = Problem(
-    "NoKubernetesAPI",
+    FailureReason.NO_KUBERNETES_API,
     "Pods can be neither targeted nor excluded without the Kubernetes API. Run the agent in a pod "
     "whose ServiceAccount may list and watch pods, as the Helm chart does; or name cgroups.",
 )
@@ -108,7 +109,7 @@ class PodDirectory:
 
     def _unrecognised(self, what: str) -> ProblemError:
         return ProblemError(
-            "PodCgroupsNotFound",
+            FailureReason.POD_CGROUPS_NOT_FOUND,
             f"{what} of a kubelet's shape (kubepods or kubepods.slice) under {self._root}. Check "
             "the agent's --cgroup-root, that the node's cgroup v2 hierarchy is mounted into it, "
             "and that the kubelet and the runtime use the same cgroup driver.",
@@ -121,4 +122,4 @@ def _not_followed(pods: Pods) -> Problem:
         if pods.were_listed
         else "No pod is identified"
     )
-    return Problem("PodsNotFollowed", f"{effect}: {pods.failure}. {_REMEDY}")
+    return Problem(FailureReason.PODS_NOT_FOLLOWED, f"{effect}: {pods.failure}. {_REMEDY}")
