@@ -9,7 +9,7 @@ from pathlib import Path
 from fleetprof.profiles.pprof import read_profile
 from tests.support.cli import FLEETPROF
 from tests.support.engine import by_pid, counts_of, spec
-from tests.support.store import fetch_order
+from tests.support.store import fetch_of
 from tests.support.waiting import wait_for
 
 
@@ -44,22 +44,22 @@ class Node:
         return self.agent.wait()
 
     def profile(self, name):
-        """With an interval that does not end by itself. The witness gets the same ticks."""
+        """With an interval that does not end by itself. The reference gets the same ticks."""
         target = [self.workloads.cgroup(name)]
         slow = spec(97, cgroups=target, collection={"interval": "5m"})
-        self.operator.assign(**{name: slow, "witness": spec(97, cgroups=target)})
-        self.wait_for_states(**{name: "Profiling", "witness": "Profiling"})
+        self.operator.assign(**{name: slow, "reference": spec(97, cgroups=target)})
+        self.wait_for_states(**{name: "Profiling", "reference": "Profiling"})
 
-    def witnessed(self, pid):
+    def reference_count(self, pid):
         """Call once the agent has stopped, and so has written everything unasked."""
-        paths = (self.folder / "state/v1/profiles/witness").glob("*.stacks")
+        paths = (self.folder / "state/v1/profiles/reference").glob("*.stacks")
         return sum(by_pid(counts_of(read_profile(path)))[pid] for path in paths)
 
     def wait_for_states(self, **states):
         wait_for(lambda: self.operator.states() == states, 120, f"the states {states}")
 
     def fetch(self, *args, **fields):
-        return self.operator.order(fetch_order(*args, **fields)).answer()
+        return self.operator.order(fetch_of(*args, **fields)).answer()
 
     def records(self):
         return list(map(json.loads, (self.folder / "log").read_text().split("\n")[:-1]))

@@ -68,15 +68,15 @@ class _Receiver(contextlib.AbstractContextManager):
         self.fault = None
         self._stopped = threading.Event()
         # Bound and never listening: it keeps the port while the server is stopped.
-        self._keeper = socket.socket()
-        self._keeper.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        self._keeper.bind(("127.0.0.1", 0))
-        self.port = self._keeper.getsockname()[1]
+        self._reserved = socket.socket()
+        self._reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        self._reserved.bind(("127.0.0.1", 0))
+        self.port = self._reserved.getsockname()[1]
         self.start()
 
     def __exit__(self, *_):
         self.stop()
-        self._keeper.close()
+        self._reserved.close()
         assert not self.broken_rules
 
     def destination(self, name=None, **more):

@@ -52,7 +52,7 @@ def answer_of(content, end):
     return Answer(decode(io.BytesIO(content), "answer") if content else None, end, content)
 
 
-def fetch_order(policy="p", since_s=HOUR, **fields):
+def fetch_of(policy="p", since_s=HOUR, **fields):
     return agent_pb2.Fetch(
         **{"id": "x", "policy": policy, "kind": "OnCPU", "from_age_s": since_s, **fields}
     )
@@ -135,7 +135,7 @@ class Bench:
         self.charges.append((list(uids), spent_ns))
 
     def fetch(self, *args, **fields):
-        answer = asyncio.run(ask(self.queries(), fetch_order(*args, **fields)))
+        answer = asyncio.run(ask(self.queries(), fetch_of(*args, **fields)))
         asyncio.run(self.store.on_disk(lambda: None))
         return answer
 

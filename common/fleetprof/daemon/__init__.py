@@ -1,1 +1,1 @@
-"""What both daemons share: logs, metrics and health probes."""
+"""What both daemons share: logs, metrics, health probes, addresses, rate limits and backoff."""

@@ -9,10 +9,10 @@ from collections.abc import Hashable
 
 
 class Bucket:
-    def __init__(self, rate_per_s: float, burst: float, now_s: float = -math.inf) -> None:
+    def __init__(self, rate_per_s: float, burst: float) -> None:
         self._rate_per_s = rate_per_s
         self._burst = self._tokens = burst
-        self._counted_s = now_s
+        self._counted_s = -math.inf
 
     def has(self, now_s: float) -> bool:
         self._refill(now_s)

@@ -55,11 +55,11 @@ class CatchUp:
     def wake(self) -> None:
         self._woken.set()
 
-    def stop(self, patience_s: float) -> None:
+    def stop(self, timeout_s: float) -> None:
         self._stopping.set()
         self._woken.set()
         if self._thread:
-            self._thread.join(patience_s)
+            self._thread.join(timeout_s)
 
     def _main(self, senders: Sequence[tuple[Sender, Format]]) -> None:
         while not self._stopping.is_set():

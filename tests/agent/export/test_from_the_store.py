@@ -367,6 +367,7 @@ def test_catching_up_keeps_its_pace_within_one_file_and_is_no_policys_cost(
     share = 0.1
     monkeypatch.setattr(catch_up, "_SHARE_OF_NODE", share / os.cpu_count())
     monkeypatch.setattr(catch_up, "_BURST_S", 0)
+    monkeypatch.setattr(catch_up, "_SLICE_S", 0.05)
     charged_ns = time.process_time_ns()
     began_s, before = time.monotonic(), resource.getrusage(resource.RUSAGE_CHILDREN)
     with restarted(tmp_path) as (again, bench):

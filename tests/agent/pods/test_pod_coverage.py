@@ -9,7 +9,7 @@ from fleetprof_agent.control.coverage import CoverageObserver
 from fleetprof_agent.store.profile_store import ProfileStore
 from fleetprof_agent.store.queries import Queries
 from tests.support.engine import LiveEngine, spec
-from tests.support.store import ask, fetch_order
+from tests.support.store import ask, fetch_of
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
@@ -51,7 +51,7 @@ class Agent:
 
         def has_it(namespace):
             queries = Queries(self.store, self.engine._engine.flush, lambda *_: None)
-            answer = asyncio.run(ask(queries, fetch_order(policy, confined_to=namespace)))
+            answer = asyncio.run(ask(queries, fetch_of(policy, confined_to=namespace)))
             return reason in [each[2] for each in answer.losses]
 
         return set(filter(has_it, NAMESPACES))

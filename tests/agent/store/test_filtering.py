@@ -9,7 +9,7 @@ from fleetprof.profiles.ledger import Ledger
 from fleetprof_agent.store.queries import Queries
 from fleetprof_agent.targets.pods.recent import unidentified
 from fleetprof_agent.targets.pods.record import record_of
-from tests.support.store import HOUR, VAULT, WEB, ask, at, fetch_order
+from tests.support.store import HOUR, VAULT, WEB, ask, at, fetch_of
 
 DB = WEB._replace(name="db-0", workload_kind="StatefulSet", workload="db")
 OLD, NEW = (DB._replace(namespace_uid=uid) for uid in ("old", "new"))
@@ -34,7 +34,7 @@ def record(name, uid="new", namespace="shop"):
 
 def fetch_knowing(bench, known, **fields):
     queries = Queries(bench.store, bench.flush, lambda *_: None, lambda: known)
-    return asyncio.run(ask(queries, fetch_order(**fields)))
+    return asyncio.run(ask(queries, fetch_of(**fields)))
 
 
 def checks(answer):

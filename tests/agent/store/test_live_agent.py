@@ -15,7 +15,7 @@ from fleetprof.profiles.stored import Stored
 from tests.support.engine import by_leaf, by_pid, spec
 from tests.support.live_node import Node
 from tests.support.scripted_operator import ScriptedOperator
-from tests.support.store import HOUR, at, fetch_order
+from tests.support.store import HOUR, at, fetch_of
 from tests.support.waiting import wait_for
 from tests.support.workloads import Workloads
 
@@ -47,7 +47,7 @@ def test_a_process_that_just_ended_is_there_whole_and_outlives_its_policy(node):
     assert 'window_queries_total{outcome="Answered"}' in node.get("/metrics")
 
     assert node.stop(signal.SIGTERM) == 0
-    assert by_pid(answer.counts)[workload.pid] == node.witnessed(workload.pid) > 30
+    assert by_pid(answer.counts)[workload.pid] == node.reference_count(workload.pid) > 30
     node.start()
 
 
@@ -60,7 +60,7 @@ def test_a_query_ends_when_the_operator_hangs_up(node, hangs_up_on):
     [path] = (node.folder / "state/v1/profiles" / name).iterdir()
     path.unlink()
     os.mkfifo(path)
-    upload = node.operator.order(fetch_order(name))
+    upload = node.operator.order(fetch_of(name))
     [reader] = wait_for(node.readers)
     wait_for(lambda: upload.context)
     upload.context.cancel() if hangs_up_on == "the upload" else node.operator.hang_up()
@@ -74,11 +74,11 @@ def test_sigterm_loses_nothing_and_sigkill_is_shown_as_a_loss(node):
     workload = node.workloads.start("stopped", "split", 0, 0.5)
     workload.finish()
     assert node.stop(signal.SIGTERM) == 0
-    witnessed = node.witnessed(workload.pid)
+    reference_count = node.reference_count(workload.pid)
     node.start()
-    node.wait_for_states(stopped="Profiling", witness="Profiling")
+    node.wait_for_states(stopped="Profiling", reference="Profiling")
     answer = node.fetch("stopped")
-    assert by_pid(answer.counts)[workload.pid] == witnessed > 10
+    assert by_pid(answer.counts)[workload.pid] == reference_count > 10
     assert answer.losses == []
 
     node.stop(signal.SIGKILL)

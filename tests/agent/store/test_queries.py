@@ -19,7 +19,7 @@ from fleetprof_agent.store.jobs import Query
 from fleetprof_agent.store.selection import select
 from tests.support.cli import fleetprof
 from tests.support.profiles import blocked, interval, streamed
-from tests.support.store import HOUR, VAULT, WEB, ask, at, fetch_order, flushed_at_once
+from tests.support.store import HOUR, VAULT, WEB, ask, at, fetch_of, flushed_at_once
 
 SIDECAR = WEB._replace(container="proxy")
 NEWER = WEB._replace(name="web-2", revision="ccc")
@@ -124,7 +124,7 @@ def test_a_bad_query_is_refused_with_its_cause(bench, fields, reason):
 
 
 def test_a_field_from_a_later_release_is_refused_not_ignored(bench):
-    later = agent_pb2.Fetch.FromString(fetch_order().SerializeToString() + b"\xf8\x07\x01")
+    later = agent_pb2.Fetch.FromString(fetch_of().SerializeToString() + b"\xf8\x07\x01")
     assert "Upgrade the agent" in asyncio.run(ask(bench.queries(), later)).end.failure.message
 
 
@@ -221,17 +221,17 @@ def test_stuck_tenants_time_out_and_hold_up_nobody_with_the_whole_node(bench):
     os.mkfifo(path)
 
     async def crowd():
-        queries, order = bench.queries(), fetch_order("shop/stuck", confined_to="shop", to_age_s=11)
-        stuck = [asyncio.create_task(ask(queries, order)) for _ in range(3)]
+        queries, fetch = bench.queries(), fetch_of("shop/stuck", confined_to="shop", to_age_s=11)
+        stuck = [asyncio.create_task(ask(queries, fetch)) for _ in range(3)]
         await asyncio.sleep(0)
-        assert (await ask(queries, order)).end.failure.reason == "Busy"
-        assert (await ask(queries, fetch_order())).counts.total() == 1
+        assert (await ask(queries, fetch)).end.failure.reason == "Busy"
+        assert (await ask(queries, fetch_of())).counts.total() == 1
         assert not any(each.done() for each in stuck)
         for each in stuck:
             each.cancel()
         await asyncio.wait(stuck)
-        order.timeout_s = 0.2
-        assert (await ask(queries, order)).end.failure.reason == "TimedOut"
+        fetch.timeout_s = 0.2
+        assert (await ask(queries, fetch)).end.failure.reason == "TimedOut"
         return queries.outcomes
 
     assert asyncio.run(crowd()) == {"Busy": 1, "Answered": 1, "Cancelled": 3, "TimedOut": 1}
@@ -243,7 +243,7 @@ def test_a_namespace_that_has_used_its_cpu_waits_and_others_do_not(bench, monkey
 
     async def reasons():
         queries = bench.queries()
-        orders = [fetch_order(confined_to=each) for each in ("shop", "shop", "vault")]
-        return [(await ask(queries, each)).end.failure.reason for each in orders]
+        fetches = [fetch_of(confined_to=each) for each in ("shop", "shop", "vault")]
+        return [(await ask(queries, each)).end.failure.reason for each in fetches]
 
     assert asyncio.run(reasons()) == ["", "Busy", ""]

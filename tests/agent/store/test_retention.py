@@ -20,13 +20,13 @@ def used_bytes(folder):
     return sum(-(-path.stat().st_size // 4096) * 4096 for path in folder.rglob("*.stacks"))
 
 
-def with_room_for(bench, blocks):
+def with_ceiling_of(bench, blocks):
     bench.max_bytes = blocks * 4096
     bench.restart()
 
 
 def test_the_oldest_go_first_and_are_shown_as_evicted_also_after_a_restart(bench):
-    with_room_for(bench, 4)
+    with_ceiling_of(bench, 4)
     for number in range(6):
         bench.sample({at(f"f{number}"): 1})
         bench.restart()
@@ -42,7 +42,7 @@ def test_the_oldest_go_first_and_are_shown_as_evicted_also_after_a_restart(bench
     ids=["a cluster policy", "a tenant's policy", "a tenant's many policies", "many tenants"],
 )
 def test_nobody_can_push_out_a_modest_policy(bench, greedy):
-    with_room_for(bench, 40)
+    with_ceiling_of(bench, 40)
     for _ in range(15):
         bench.sample({at("f"): 1})
     for number in range(200):
@@ -55,7 +55,7 @@ def test_nobody_can_push_out_a_modest_policy(bench, greedy):
 
 
 def test_a_tenant_with_many_policies_cannot_push_out_another(bench):
-    with_room_for(bench, 40)
+    with_ceiling_of(bench, 40)
     for _ in range(15):
         bench.sample({at("f"): 1}, policy="shop/p")
     for number in range(200):
@@ -204,7 +204,7 @@ fill()
 sample("with nothing to evict", 3)
 bench.restart()
 os.unlink(disk / "hog")
-sample("with room again", 20)
+sample("with space again", 20)
 fill()
 sample("in the place of the old", 30)
 sample("beside a runaway", 30, fill)
@@ -221,12 +221,12 @@ print(json.dumps(seen))
 
 
 @pytest.mark.root
-def test_on_a_full_disk_room_is_made_and_the_rest_is_shown_as_lost(tmp_path):
+def test_on_a_full_disk_space_is_freed_and_the_rest_is_shown_as_lost(tmp_path):
     under = after(f"mount -t tmpfs -o size=256k tmpfs {tmp_path}")
     argv = [*under, sys.executable, "-c", ON_A_FULL_DISK, tmp_path]
     seen = json.loads(subprocess.run(argv, stdout=subprocess.PIPE, check=True).stdout)
     assert seen["with nothing to evict"] == [3, 0, [[30, 0, "DiskFull"]]]
-    assert seen["with room again"] == [0, 20, [[230, 200, "DiskFull"]]]
+    assert seen["with space again"] == [0, 20, [[230, 200, "DiskFull"]]]
     refused, kept, losses = seen["in the place of the old"]
     assert refused == 0
     assert 10 <= kept <= 20
