@@ -97,6 +97,7 @@ class Bench(contextlib.AbstractContextManager):
             if timeline:
                 part.timeline[raw] = part.interval.timeline[each] = timeline[each]
                 part.exported_timeline[raw] = timeline[each][: None if each.state else own]
+        self.exporter.expect([policy] if part.exported else [])
         label_exported(part, named, self.exporter.label_of)
         self.exporter.add(policy, policy, part.interval, self.store.add)
 

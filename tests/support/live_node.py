@@ -59,7 +59,7 @@ class Node:
         wait_for(lambda: self.operator.states() == states, 120, f"the states {states}")
 
     def fetch(self, *args, **fields):
-        return self.operator.order(fetch_of(*args, **fields)).answer()
+        return self.operator.fetch(fetch_of(*args, **fields)).answer()
 
     def records(self):
         return list(map(json.loads, (self.folder / "log").read_text().split("\n")[:-1]))

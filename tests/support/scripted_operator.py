@@ -74,7 +74,7 @@ class ScriptedOperator(contextlib.AbstractContextManager):
     def states(self):
         return {each.uid: each.state for each in self.report.policies} if self.report else None
 
-    def order(self, fetch):
+    def fetch(self, fetch):
         fetch.id = str(len(self._uploads))
         upload = self._uploads[fetch.id] = Upload()
         self._outbox.put(agent_pb2.OperatorMessage(fetch=fetch))

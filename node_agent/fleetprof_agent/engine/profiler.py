@@ -120,7 +120,8 @@ class Profiler:
 
     def _pass_on(self, plan: Plan, reading: Reading) -> bool:
         """`plan` was in force until the swap that gave `reading`."""
-        share_out(plan, reading)
+        if self.node.exporter:
+            self.node.exporter.expect(share_out(plan, reading))
         period = self.node.accounts.enter(plan, reading, self.kernel.tick_cost_ns)
         self.kernel.note_busy(period.busy_ns)
         must_grow = False

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
+from typing import Protocol
 
 from prometheus_client.core import Metric
 
@@ -9,7 +10,6 @@ from fleetprof.api import agent_pb2
 from fleetprof.daemon.metrics import MetricTable
 from fleetprof.verdict import exports
 from fleetprof.verdict.conditions import counted
-from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.export.failures import MISCONFIGURED, REMEDIES, Failure
 from fleetprof_agent.export.sender import Sender
 
@@ -32,8 +32,24 @@ _METRICS = MetricTable(
 )
 
 
+class Policy(Protocol):
+    """What export needs to know of an assigned policy."""
+
+    @property
+    def uid(self) -> str: ...
+
+    @property
+    def full_name(self) -> str: ...
+
+    @property
+    def is_tenant(self) -> bool: ...
+
+    @property
+    def spec(self) -> object: ...
+
+
 def trouble_of(
-    sender: Sender, policy: AssignedPolicy, interval_s: float, behind_s: float, has_samples: bool
+    sender: Sender, policy: Policy, interval_s: float, behind_s: float, has_samples: bool
 ) -> agent_pb2.Export | None:
     full_name, name = policy.full_name, sender.destination.name
     life_s = sender.destination.retry_for_s
@@ -59,7 +75,7 @@ def trouble_of(
 
 
 def _trouble(
-    failed: bool, reason: str, what: str, failure: Failure, policy: AssignedPolicy
+    failed: bool, reason: str, what: str, failure: Failure, policy: Policy
 ) -> agent_pb2.Export:
     if policy.is_tenant:
         # A receiver's words can quote its address, or the labels of anyone's profile.

@@ -12,8 +12,11 @@ from collections.abc import Mapping
 from fleetprof_agent.collectors.plan import Plan, PolicyReading, Reading
 
 
-def share_out(plan: Plan, reading: Reading) -> None:
-    """Marks what each policy exports of the reading that was taken under this plan."""
+def share_out(plan: Plan, reading: Reading) -> set[str]:
+    """Marks what each policy exports of the reading that was taken under this plan.
+
+    Returns the UIDs of those that export any of it.
+    """
     for kind in reading.node:
         by_rank = {}
         for uid, (is_tenant, priority, name) in plan.exporters.items():
@@ -22,6 +25,7 @@ def share_out(plan: Plan, reading: Reading) -> None:
                 rank = plan.slots[uid].kinds[kind].export_rank
                 by_rank[is_tenant, -priority, rank, name, uid] = own
         _share_out(by_rank)
+    return {uid for uid, own in reading.policies.items() if any(r.exported for r in own.values())}
 
 
 def _share_out(by_rank: Mapping[tuple[bool, int, int, str, str], PolicyReading]) -> None:

@@ -144,6 +144,16 @@ def test_odd_names_and_frames_stay_text_and_break_no_rule(protocol):
         assert [*by_service(far)["/\\udcff"].frame_types.values()] == kinds
 
 
+def test_a_label_or_kind_of_frame_that_export_does_not_know_goes_by_its_own_name():
+    frames = (Frame("Cart#total", FrameKind("ruby")),)
+    routed = Stack(frames, process_labels("app", 7))
+    far = export("otlp-http", {routed.labelled(route="/cart"): 2, routed: 1})
+
+    [profile] = far.profiles
+    assert {labels.get("route"): n for _, labels, n, _ in profile.samples} == {"/cart": 2, None: 1}
+    assert profile.frame_types == {"Cart#total": "ruby"}
+
+
 @pytest.mark.parametrize("protocol", ["otlp-grpc", "pyroscope"])
 def test_many_stacks_are_cut_to_the_default_limits_and_none_is_lost(protocol):
     counts = {stack(f"f{n % 200}", f"g{n // 200}"): 1 + n % 3 for n in range(17_000)}

@@ -60,7 +60,7 @@ def test_a_query_ends_when_the_operator_hangs_up(node, hangs_up_on):
     [path] = (node.folder / "state/v1/profiles" / name).iterdir()
     path.unlink()
     os.mkfifo(path)
-    upload = node.operator.order(fetch_of(name))
+    upload = node.operator.fetch(fetch_of(name))
     [reader] = wait_for(node.readers)
     wait_for(lambda: upload.context)
     upload.context.cancel() if hangs_up_on == "the upload" else node.operator.hang_up()
