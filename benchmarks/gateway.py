@@ -24,6 +24,7 @@ from benchmarks.bench import Row, print_table, process_cpu_ns, resident_bytes
 from fleetprof.api import agent_pb2, profile_request, protocol, reply
 from fleetprof.api.agent_pb2 import AgentMessage, UploadPart
 from fleetprof.errors import FleetprofError
+from fleetprof_client.fetch.reply_reader import read_reply
 from fleetprof_client.kube.credentials import Credentials
 from fleetprof_operator.kube.client import NODES, Kube
 from fleetprof_operator.metrics import Metrics
@@ -99,7 +100,7 @@ def _fetch(cluster: Cluster) -> Iterator[reply.Event]:
     )
     request = urllib.request.Request(url, b"", {profile_request.SECRET_HEADER: _SECRET})
     with opener.open(request, timeout=60) as response:
-        yield from reply.read_reply(response.read)
+        yield from read_reply(response.read)
 
 
 @contextlib.contextmanager

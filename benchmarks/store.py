@@ -19,13 +19,13 @@ from benchmarks.bench import Row
 from benchmarks.varied_stacks import Node
 from fleetprof.api import agent_pb2
 from fleetprof.api.protocol import MAX_FETCH_S, MAX_UPLOAD_BYTES
+from fleetprof.coverage.stored import Stored
 from fleetprof.errors import FleetprofError
 from fleetprof.profiles import pprof
 from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Interval, Profile
 from fleetprof.profiles.packed.writer import encode
-from fleetprof.profiles.stored import Stored
 from fleetprof_agent.store.child import MERGE, in_child
 from fleetprof_agent.store.folders import Source
 from fleetprof_agent.store.jobs import MergeJob

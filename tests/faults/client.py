@@ -1,7 +1,8 @@
 """Applies, deletes and fetches with no command to start. A fault may fail any: RequestError."""
 
 from fleetprof.api import profile_request as requests
-from fleetprof.api.reply import Answer, ReplyError, read_reply
+from fleetprof.api.reply import Answer
+from fleetprof_client.fetch.reply_reader import ReplyError, read_reply
 from tools.localcluster.api import RequestError, unless_absent
 
 _APPLY = {"Content-Type": "application/apply-patch+yaml"}

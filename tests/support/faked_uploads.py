@@ -4,9 +4,9 @@ import asyncio
 import io
 from types import SimpleNamespace
 
-from fleetprof.api import reply
 from fleetprof.api.agent_pb2 import Host, Report
 from fleetprof.api.profile_request import FORGERY
+from fleetprof_client.fetch.reply_reader import read_reply
 from fleetprof_operator.channel import uploads
 from fleetprof_operator.channel.admission import Admission, Identity
 from fleetprof_operator.channel.refusals import RefusalLog
@@ -65,4 +65,4 @@ class Nodes:
         fetch = Relay(Scope(Records.starting(self.fleet, now), spec, tenancy, now), self.uploads)
         await fetch.run(keep)
         written.seek(0)
-        return list(reply.read_reply(written.read))
+        return list(read_reply(written.read))

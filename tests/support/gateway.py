@@ -13,7 +13,7 @@ import grpc
 from fleetprof.api import profile_request, protocol
 from fleetprof.api.agent_pb2 import AgentMessage, Host, Report, UploadEnd, UploadPart, UploadStart
 from fleetprof.api.profile_request import SECRET_HEADER, Gateway
-from fleetprof.api.reply import read_reply
+from fleetprof_client.fetch.reply_reader import read_reply
 from tests.support.chart import render
 from tests.support.site import LEASE, Caller, Replica, Site
 from tests.support.waiting import wait_for

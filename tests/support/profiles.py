@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from fleetprof.profiles import merge
 from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.labels import process_labels
 from fleetprof.profiles.ledger import Ledger
@@ -78,3 +79,10 @@ def checkout():
             interval(2, {}, 97),
         ],
     )
+
+
+def compact(intervals):
+    joined = []
+    for each in intervals:
+        merge.append(joined, each)
+    return joined

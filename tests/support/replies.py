@@ -8,9 +8,10 @@ from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.labels import Pod, process_labels
 from fleetprof.profiles.model import Profile, Stack
 from fleetprof.profiles.pprof import encode
-from fleetprof_cli.progress import StderrProgress
+from fleetprof_cli.printing.stderr import StderrProgress
 from fleetprof_client.fetch.gathering import gather
 from fleetprof_client.fetch.query import Query, Span
+from fleetprof_client.fetch.reply_reader import read_reply
 from tests.support.profiles import MAIN, PRICE, START_NS, interval
 
 
@@ -43,4 +44,4 @@ def reply_of(answers, **plan):
 def gathered(answers, kind=ProfileKind.ON_CPU, **filters):
     data = answers if isinstance(answers, bytes) else reply_of(answers)
     query = Query("checkout", kind, Span(START_NS / 1e9, START_NS / 1e9 + 60), **filters)
-    return gather(reply.read_reply(io.BytesIO(data).read), query, StderrProgress())
+    return gather(read_reply(io.BytesIO(data).read), query, StderrProgress())

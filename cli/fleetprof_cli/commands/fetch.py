@@ -9,7 +9,7 @@ from fleetprof.api.names import OBJECT_NAME
 from fleetprof.profiles.kinds import ProfileKind
 from fleetprof_cli.options.cluster import cluster_options_with
 from fleetprof_cli.options.report import delivery_options
-from fleetprof_cli.progress import StderrProgress, warn
+from fleetprof_cli.printing.stderr import StderrProgress, warn
 from fleetprof_client.fetch.query import DEFAULT_SINCE, Query, checked, span_of, workload_filter
 from fleetprof_client.policy_names import policy_name
 from fleetprof_client.reporting.delivery import Delivery

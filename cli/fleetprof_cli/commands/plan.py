@@ -8,7 +8,7 @@ from fleetprof.api.policy import DEFAULT_STACK_DEPTH, MAX_STACK_DEPTH, Mode, Pol
 from fleetprof.api.spec_model import FieldError
 from fleetprof.errors import BadInputError
 from fleetprof_cli.options.host import percentage, require_linux
-from fleetprof_cli.progress import warn
+from fleetprof_cli.printing.stderr import warn
 from fleetprof_client.outcomes import ExitCode
 from fleetprof_client.planning import output, wording
 from fleetprof_client.planning.costs import stored_costs

@@ -13,7 +13,7 @@ from fleetprof.errors import BadInputError
 from fleetprof.profiles.kinds import ProfileKind
 from fleetprof_cli.options.cluster import cluster_options_with
 from fleetprof_cli.options.report import delivery_options
-from fleetprof_cli.progress import StderrProgress, warn
+from fleetprof_cli.printing.stderr import StderrProgress, warn
 from fleetprof_client.fetch.query import checked, kind_of
 from fleetprof_client.policy_names import checked_namespace
 from fleetprof_client.reporting.delivery import Delivery

@@ -19,7 +19,7 @@ from fleetprof_cli.options.host import (
     require_linux,
 )
 from fleetprof_cli.options.symbols import symbol_options, user_cache_dir
-from fleetprof_cli.progress import warn
+from fleetprof_cli.printing.stderr import warn
 from fleetprof_client.manifests.standalone import read_standalone
 from fleetprof_client.outcomes import FlaggedError
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import click
 
-from fleetprof.profiles.model import Profile, with_lines
+from fleetprof.profiles.model import Profile
 from fleetprof.profiles.pprof import SUFFIX, encode
 from fleetprof_cli.options.report import view_options
-from fleetprof_cli.progress import warn
+from fleetprof_cli.printing.stderr import warn
 from fleetprof_client.reporters.speedscope import Timelines
-from fleetprof_client.reporting.inputs import as_one, read_all
+from fleetprof_client.reporting.inputs import as_one, read_all, with_lines
 from fleetprof_client.reporting.output import write_out
 from fleetprof_client.reporting.view import LAYOUTS, View, layout_for
 

@@ -65,19 +65,22 @@ def command(
     rows = DEFAULT_LIMIT if limit is None and not as_json else limit or None
 
     # The Kubernetes library is slow to import, and neither --help nor a bad flag needs it.
+    from fleetprof_cli.printing import stdout
+    from fleetprof_cli.printing.watch import watch
     from fleetprof_client.kube.cluster import Cluster
-    from fleetprof_client.overview import document, layout, output, text, watch, wording
+    from fleetprof_client.overview import document, layout, text, wording
     from fleetprof_client.overview.feed import Feed
+    from fleetprof_client.overview.watch import wait_for_verdict
 
     feed = Feed(Cluster(kubeconfig, context), only, namespace)
     if watching:
-        watch.watch(feed, rows, as_json)
+        watch(feed, rows, as_json)
         return
-    overview = feed.overview() if wait_s is None else watch.wait_for_verdict(feed, wait_s)
+    overview = feed.overview() if wait_s is None else wait_for_verdict(feed, wait_s)
     if as_json:
-        output.write([json.dumps(document.overview_json(overview, rows), indent=2)])
+        stdout.write([json.dumps(document.overview_json(overview, rows), indent=2)])
     else:
-        width = output.width()
+        width = stdout.width()
         ending = layout.paragraph(wording.conclusion(overview), width, style="bold")
-        output.show([*text.overview_lines(overview, rows, width), *ending])
+        stdout.show([*text.overview_lines(overview, rows, width), *ending])
     raise click.exceptions.Exit(overview.exit_code)

@@ -9,7 +9,7 @@ from fleetprof_cli.options.host import size_in_bytes
 
 AUTO = "auto"
 _BYTES_A_CORE, _LEAST_WANTED_BYTES = 24 << 20, 128 << 20
-"""A day at 19 Hz with every core busy, as benchmarks/window.py measures it, and some to spare."""
+"""A day at 19 Hz with every core busy, as benchmarks/store.py measures it, and some to spare."""
 _SHARE_OF_DISK = 0.05
 """The kubelet evicts pods when a tenth is left."""
 _LEAST_BYTES = 64 << 20

@@ -8,13 +8,14 @@ from http import HTTPStatus
 import urllib3
 
 from fleetprof.api import profile_request as api
-from fleetprof.api.reply import Event, ReplyError, read_reply
+from fleetprof.api.reply import Event
 from fleetprof.errors import FleetprofError
 from fleetprof.kube.errors import ApiError
 from fleetprof_client.fetch.query import Query
+from fleetprof_client.fetch.reply_reader import ReplyError, read_reply
 from fleetprof_client.kube.cluster import Access, Cluster, cause_of
 
-_PATIENCE_S = 30.0
+_TIMEOUT_S = 30.0
 _PAUSE_S = 1.0
 _TRY_AGAIN = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE)
 _GRANT_S = 5.0
@@ -56,7 +57,7 @@ class Client:
         created = self._cluster.call(Access("create", api.PLURAL, namespace), request)
         path = self.gateway.redeem_path(namespace, created["metadata"]["name"])
         headers = {api.SECRET_HEADER: secret, "Accept": "*/*"}
-        deadline_s = time.monotonic() + _PATIENCE_S
+        deadline_s = time.monotonic() + _TIMEOUT_S
         while True:
             with self._cluster.open("POST", path, None, headers) as response:
                 if response.status == HTTPStatus.OK:

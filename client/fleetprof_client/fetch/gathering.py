@@ -13,7 +13,15 @@ from dataclasses import astuple
 from fleetprof.api import reply
 from fleetprof.api.agent_pb2 import UploadEnd
 from fleetprof.api.policy import MAX_FREQUENCY_HZ
-from fleetprof.api.shortfall import UNNAMED_NODE, Asked, Pauses, lacks, name_of, one_line, seconds
+from fleetprof.coverage.shortfall import (
+    UNNAMED_NODE,
+    Asked,
+    Pauses,
+    lacks,
+    name_of,
+    one_line,
+    seconds,
+)
 from fleetprof.errors import BadInputError
 from fleetprof.profiles.coverage import Coverage, Missing, by_cause
 from fleetprof.profiles.model import Profile
@@ -21,6 +29,7 @@ from fleetprof.profiles.pprof import decode
 from fleetprof.verdict.conditions import counted
 from fleetprof_client.fetch.merging import Merger, total_ns
 from fleetprof_client.fetch.query import Query
+from fleetprof_client.fetch.reply_reader import ReplyError
 from fleetprof_client.progress import Progress
 
 _MAX_WAITING_BYTES = 64 << 20
@@ -36,7 +45,7 @@ def gather(events: Iterable[reply.Event], query: Query, progress: Progress) -> P
     try:
         for event in events:
             gathering.hear(event)
-    except reply.ReplyError as error:
+    except ReplyError as error:
         if not gathering.answered:
             raise
         gathering.break_off(error)
@@ -72,7 +81,7 @@ class _Gathering:
             f"{self._bytes / 1e6:,.1f} MB"
         )
 
-    def break_off(self, error: reply.ReplyError) -> None:
+    def break_off(self, error: ReplyError) -> None:
         unheard = counted(self._plan.nodes - self._heard, "node")
         self._missing.append(Missing("", "CutOff", f"{unheard} not heard from, as {error}"))
 
@@ -144,7 +153,7 @@ class _Gathering:
         length_s = self._asked.end_s - self._asked.start_s
         if self._early_s + self._late_s > max(length_s / 10, 1):
             ends = (("starts", self._early_s, "earlier"), ("ends", self._late_s, "later"))
-            beyond = (f"{verb} up to {s:,.0f} s {side}" for verb, s, side in ends if round(s))
+            beyond = (f"{verb} up to {s:,.0f} s {when}" for verb, s, when in ends if round(s))
             yield f"nodes keep whole intervals, so the profile {' and '.join(beyond)} than asked"
         if not (self._bytes or self._query.filters or self._missing):
             yield (

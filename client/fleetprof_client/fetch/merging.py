@@ -13,7 +13,7 @@ from dataclasses import replace
 from fleetprof.profiles.coverage import Part
 from fleetprof.profiles.labels import PID, POD_LABELS, VALUE, Labels
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.merge import keep_worst_taxes, without_snapshots
+from fleetprof.profiles.merge import add_figures, without_snapshots
 from fleetprof.profiles.model import Frame, Interval, Profile, Stack
 from fleetprof.profiles.resampling import Resampler
 
@@ -38,12 +38,7 @@ class _Pool:
 
     def account(self, other: Interval) -> None:
         """Everything but the stacks."""
-        own = self.interval
-        end_ns = max(each.start_ns + each.duration_ns for each in (own, other))
-        own.start_ns = min(own.start_ns, other.start_ns)
-        own.duration_ns = end_ns - own.start_ns
-        own.ledger += other.ledger
-        keep_worst_taxes(own, other)
+        add_figures(self.interval, other)
         self.total_ns += total_ns(other)
         for part in other.parts:
             had = self.parts.get(part.node, Part(part.node, 0, 0, Ledger()))
@@ -72,9 +67,10 @@ class Merger:
 
     def add(self, node: str, profile: Profile) -> None:
         self._offsets_are_exact &= profile.exact_offsets
-        for interval in profile.intervals:
-            if interval.kind.type.has_snapshots and interval is not profile.intervals[-1]:
-                interval = without_snapshots(interval)  # noqa: PLW2901
+        intervals = profile.intervals
+        if profile.kind.type.has_snapshots:
+            intervals = [*map(without_snapshots, intervals[:-1]), *intervals[-1:]]
+        for interval in intervals:
             # Where a filter left nothing, no replica of what was asked for ran.
             whole_ns = interval.duration_ns if interval.counts or not self._is_narrowed else 0
             replica_ns = sum(interval.presence_ns().values()) or whole_ns

@@ -12,9 +12,9 @@ from http import HTTPStatus
 from fleetprof.api.agent_pb2 import NameCheck
 from fleetprof.api.name_checks import MAX_NEAREST, check_name, names_for, nearest_names
 from fleetprof.api.reply import Answer, Event
-from fleetprof.api.shortfall import one_line
 from fleetprof.api.values import show
 from fleetprof.api.workloads import workload_of
+from fleetprof.coverage.shortfall import one_line
 from fleetprof.errors import BadInputError
 from fleetprof.kube.errors import ApiError
 from fleetprof.kube.list_watch import Body

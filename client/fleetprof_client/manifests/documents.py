@@ -87,7 +87,7 @@ def _json_as_yaml(text: str) -> str:
     """Rewrite the JSON that is not also YAML: several objects in a row, tabs, surrogate pairs."""
     if not text.lstrip().startswith("{"):
         return text
-    pieces: list[str] = []
+    parts: list[str] = []
     end, last, decoder = 0, len(text.rstrip()), json.JSONDecoder()
     while end < last:
         gap = _SPACE.match(text, end)
@@ -96,11 +96,11 @@ def _json_as_yaml(text: str) -> str:
             _, end = decoder.raw_decode(text, gap.end())
         except (ValueError, RecursionError):
             return text
-        newlines = "\n" * max(gap[0].count("\n"), bool(pieces))
-        pieces.append(f"{newlines}--- {text[gap.end() : end]}")
+        newlines = "\n" * max(gap[0].count("\n"), bool(parts))
+        parts.append(f"{newlines}--- {text[gap.end() : end]}")
     return _JSON_ESCAPE.sub(
         lambda escape: escape[0] if escape[0] == "\\\\" else json.loads(f'"{escape[0]}"'),
-        "".join(pieces).replace("\t", " "),
+        "".join(parts).replace("\t", " "),
     )
 
 

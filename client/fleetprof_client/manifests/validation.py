@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from fleetprof.api.caps import Caps
-from fleetprof.api.describe import describe_spec
+from fleetprof.api.describe import describe_nodes, describe_target
+from fleetprof.api.policy import OffCpu, PolicySpec
+from fleetprof.api.rates import nearest_safe_prime, worst_beat
 from fleetprof.errors import BadInputError
 from fleetprof_client.manifests.policy_file import (
     SOME_NAMESPACE,
@@ -12,6 +14,12 @@ from fleetprof_client.manifests.policy_file import (
     read_policy_file,
 )
 from fleetprof_client.manifests.standalone import check_runs_alone
+
+_ACTIONS = {
+    "Flag": "past the tax or slowdown, flag it and sample on",
+    "Throttle": "past the tax or slowdown, lower the node's rate until it fits",
+    "Suspend": "past the tax or slowdown, stop on that node until the spec changes",
+}
 
 
 @dataclass(frozen=True)
@@ -56,4 +64,42 @@ def describe_policy(policy: Policy, for_record: bool) -> dict[str, str]:
         words["nodes"] = "this host; node selection is ignored"
         if not policy.spec.duration and not policy.spec.suspend:
             words["runs"] = "until the recording ends"
+    return words
+
+
+def describe_spec(spec: PolicySpec) -> dict[str, str]:
+    """Every setting, defaults included, under a heading each."""
+    sampling, collection, budget = spec.sampling, spec.collection, spec.budget
+    runs = f"for {spec.duration}" if spec.duration else "until it is deleted"
+    how = f"aggregated, every {collection.interval}, up to {collection.max_stacks} distinct stacks"
+    if collection.mode == "Stream":
+        how = f"streamed, every {collection.interval}, {collection.buffer_pages}-page buffers"
+    rate = f"{sampling.frequency_hz} Hz, " if spec.takes_on_cpu else ""
+    words = {
+        "target": describe_target(spec),
+        "nodes": describe_nodes(spec),
+        "sampling": f"{rate}up to {sampling.stack_depth} user frames, "
+        f"{'with' if sampling.kernel_stacks else 'without'} kernel stacks",
+        "collection": f"{how}, {'more if needed' if collection.auto_grow else 'never more'}",
+        "budget": f"a tax of {budget.max_cpu_tax}, a slowdown of {budget.max_target_slowdown}, "
+        f"a drop rate of {budget.max_drop_rate}",
+        "action": _ACTIONS[budget.action],
+        "priority": f"{spec.priority}; at a node's ceiling, the lowest is throttled first",
+        "runs": f"not while suspend is true; then {runs}" if spec.suspend else runs,
+    }
+    if not spec.export:
+        words["export"] = "never; its profiles stay on the nodes"
+    if spec.takes_off_cpu:
+        words["off-CPU"] = (
+            f"blocks of {spec.off_cpu.min_block} or more"
+            f"{'' if spec.takes_on_cpu else ', and no on-CPU samples'}; "
+            "every context switch on the node has a cost"
+        )
+    elif spec.off_cpu != OffCpu():
+        words["off-CPU"] = "none: offCPU has no effect until profiles has OffCPU"
+    if spec.takes_on_cpu and (beat := worst_beat(sampling.frequency_hz)):
+        words["warning"] = (
+            f"{sampling.frequency_hz} Hz keeps step with {beat.timer_hz} Hz timers; "
+            f"{nearest_safe_prime(sampling.frequency_hz)} Hz does not"
+        )
     return words

@@ -1,4 +1,4 @@
-"""What each piece of sampling costs, and where each figure came from."""
+"""What each part of sampling costs, and where each figure came from."""
 
 import json
 from collections.abc import Mapping

@@ -113,8 +113,8 @@ def _tax_rows(tax: Tax, total: str) -> Iterator[_Row]:
 
 
 def _beside(share: float, limit: float, noun: str) -> str:
-    side = "OVER" if share > limit else "within"
-    return f"{format_percent(share)}, {side} the {noun} of {format_percent(limit)}"
+    verdict = "OVER" if share > limit else "within"
+    return f"{format_percent(share)}, {verdict} the {noun} of {format_percent(limit)}"
 
 
 def _count(number: float) -> str:

@@ -48,17 +48,17 @@ class Paths:
 
     def __init__(self, totals: Totals, base: Totals | None = None) -> None:
         numbers = _Numbers()
-        sides = [list(_paths(each, numbers)) if each else [] for each in (totals, base)]
+        profiles = [list(_paths(each, numbers)) if each else [] for each in (totals, base)]
         self.functions = sorted(numbers.functions)
         rank = {function: number for number, function in enumerate(self.functions)}
         renumber = [rank[function] for function in numbers.functions].__getitem__
-        self.whole, base_whole = (sum(weight for _, weight in side) for side in sides)
+        self.whole, base_whole = (sum(weight for _, weight in own) for own in profiles)
         self.has_base = base is not None
         self.weights: dict[Path, list[float]] = {}
         """Its own, and the base's, scaled to the same whole."""
         scales = (1, self.whole / base_whole if base_whole else 0)
-        for column, side in enumerate(sides):
-            for path, weight in side:
+        for column, own in enumerate(profiles):
+            for path, weight in own:
                 pair = self.weights.setdefault(tuple(map(renumber, path)), [0, 0])
                 pair[column] += weight * scales[column]
 

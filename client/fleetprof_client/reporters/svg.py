@@ -67,8 +67,8 @@ def flamegraph_svg(totals: Totals, base: Totals | None = None) -> Iterator[str]:
             f'<rect x="{x:.1f}" y="{y}" width="{width - min(width / 4, 0.6):.1f}" '
             f'height="{_ROW - 1}" fill="{colour}"><title>{html.escape(about)}</title></rect>'
         )
-        if (room := int((width - 6) / _CHARACTER)) >= 3:
-            name = function.name if len(function.name) <= room else f"{function.name[: room - 1]}…"
+        if (fits := int((width - 6) / _CHARACTER)) >= 3:
+            name = function.name if len(function.name) <= fits else f"{function.name[: fits - 1]}…"
             yield f'<text x="{x + 3:.1f}" y="{y + 13}">{html.escape(name)}</text>'
     yield "</svg>"
 

@@ -14,7 +14,7 @@ from fleetprof.profiles import merge
 from fleetprof.profiles.coverage import Coverage, Missing
 from fleetprof.profiles.header import NewerVersionError
 from fleetprof.profiles.labels import EXPORT
-from fleetprof.profiles.model import Profile
+from fleetprof.profiles.model import Profile, Stack
 from fleetprof.profiles.packed import SUFFIX as PACKED
 from fleetprof.profiles.packed.reader import MAX_STACKS_BYTES
 from fleetprof.profiles.pprof import SUFFIX, read_profile
@@ -112,3 +112,15 @@ def _profiles_under(folder: str) -> dict[str, int]:
     if not sizes:
         raise BadInputError(f"There is no profile (*{SUFFIX} or *{PACKED}) under {folder}.")
     return sizes
+
+
+def with_lines(stack: Stack) -> Stack:
+    """Each line of a function becomes a function of its own."""
+    return stack.with_frames(
+        tuple(
+            frame._replace(name=f"{frame.name} ({frame.file.rpartition('/')[2]}:{frame.line})")
+            if frame.line
+            else frame
+            for frame in stack.frames
+        )
+    )

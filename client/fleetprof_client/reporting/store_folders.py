@@ -9,10 +9,10 @@ from pathlib import Path
 from fleetprof.api.protocol import GapReason
 from fleetprof.coverage.gaps import Gap, Question, gaps_in
 from fleetprof.coverage.record import FILE_NAME, Record
+from fleetprof.coverage.stored import Loss, Stored, held_still, leftovers, parse_name
 from fleetprof.errors import BadInputError
 from fleetprof.profiles.coverage import Missing
 from fleetprof.profiles.kinds import DEFAULT_KIND, ProfileKind
-from fleetprof.profiles.stored import Loss, Stored, held_still, leftovers, parse_name
 from fleetprof_client.progress import Warn
 
 LOST_BY_AGENT = "LostByAgent"

@@ -3,20 +3,13 @@
 from collections.abc import Sequence
 
 from fleetprof.api.pod_target import PodTarget
-from fleetprof.api.policy import OffCpu, PolicySpec
-from fleetprof.api.rates import nearest_safe_prime, worst_beat
+from fleetprof.api.policy import PolicySpec
 from fleetprof.api.selector import LabelSelector, Requirement
 from fleetprof.base.listing import some
 
 # These words go into conditions, whose size is bounded.
 _MAX_NAMED = 3
 _MAX_NAME_LENGTH = 120
-
-_ACTIONS = {
-    "Flag": "past the tax or slowdown, flag it and sample on",
-    "Throttle": "past the tax or slowdown, lower the node's rate until it fits",
-    "Suspend": "past the tax or slowdown, stop on that node until the spec changes",
-}
 
 
 def describe_target(spec: PolicySpec) -> str:
@@ -62,44 +55,6 @@ def describe_nodes(spec: PolicySpec) -> str:
     if selector := spec.node_selector:
         terms = _terms(selector)
         words += f"{', if' if spec.node_names else ''} labelled {' and '.join(terms)}"
-    return words
-
-
-def describe_spec(spec: PolicySpec) -> dict[str, str]:
-    """Every setting, defaults included, under a heading each."""
-    sampling, collection, budget = spec.sampling, spec.collection, spec.budget
-    runs = f"for {spec.duration}" if spec.duration else "until it is deleted"
-    how = f"aggregated, every {collection.interval}, up to {collection.max_stacks} distinct stacks"
-    if collection.mode == "Stream":
-        how = f"streamed, every {collection.interval}, {collection.buffer_pages}-page buffers"
-    rate = f"{sampling.frequency_hz} Hz, " if spec.takes_on_cpu else ""
-    words = {
-        "target": describe_target(spec),
-        "nodes": describe_nodes(spec),
-        "sampling": f"{rate}up to {sampling.stack_depth} user frames, "
-        f"{'with' if sampling.kernel_stacks else 'without'} kernel stacks",
-        "collection": f"{how}, {'more if needed' if collection.auto_grow else 'never more'}",
-        "budget": f"a tax of {budget.max_cpu_tax}, a slowdown of {budget.max_target_slowdown}, "
-        f"a drop rate of {budget.max_drop_rate}",
-        "action": _ACTIONS[budget.action],
-        "priority": f"{spec.priority}; at a node's ceiling, the lowest is throttled first",
-        "runs": f"not while suspend is true; then {runs}" if spec.suspend else runs,
-    }
-    if not spec.export:
-        words["export"] = "never; its profiles stay on the nodes"
-    if spec.takes_off_cpu:
-        words["off-CPU"] = (
-            f"blocks of {spec.off_cpu.min_block} or more"
-            f"{'' if spec.takes_on_cpu else ', and no on-CPU samples'}; "
-            "every context switch on the node has a cost"
-        )
-    elif spec.off_cpu != OffCpu():
-        words["off-CPU"] = "none: offCPU has no effect until profiles has OffCPU"
-    if spec.takes_on_cpu and (beat := worst_beat(sampling.frequency_hz)):
-        words["warning"] = (
-            f"{sampling.frequency_hz} Hz keeps step with {beat.timer_hz} Hz timers; "
-            f"{nearest_safe_prime(sampling.frequency_hz)} Hz does not"
-        )
     return words
 
 

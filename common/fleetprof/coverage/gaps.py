@@ -1,6 +1,6 @@
 """What an answer lacks of the span that was asked for, and why. Pure."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from fleetprof.coverage.record import (
     namespace_of,
     unseen_since_ns,
 )
-from fleetprof.coverage.timeline import Timeline, Value
+from fleetprof.coverage.timeline import Timeline, Value, joined
 
 MAX_GAPS = 100
 USUAL_START_NS = 15 * 10**9
@@ -48,9 +48,9 @@ class Question(NamedTuple):
     is_guest: bool = False
     """And it may learn of no others."""
     horizon_ns: int = 0
-    """The window reaches back to this."""
+    """The store reaches back to this."""
     pending_since_ns: int | None = None
-    """What has been sampled since may still be on its way to the window."""
+    """What has been sampled since may still be on its way to the store."""
     reach: Value = (ANYONE,)
     """The namespaces that the policy can have targets in, for as long as nobody has looked."""
 
@@ -63,8 +63,8 @@ def gaps_in(
     for start_ns, end_ns in pairwise(reading.edges()):
         if gap := reading.gap(start_ns, end_ns):
             gaps.append(gap)
-    worth_telling = (each for each in _joined(gaps) if _is_worth_telling(each, question.span))
-    return _at_most(MAX_GAPS, _joined(worth_telling))
+    gaps = [each for each in joined(gaps, _is_same) if _is_worth_telling(each, question.span)]
+    return _at_most(MAX_GAPS, joined(gaps, _is_same))
 
 
 class _Reading:
@@ -167,15 +167,8 @@ def _is_worth_telling(gap: Gap, span: Span) -> bool:
     return gap.end_ns - gap.start_ns >= least_ns
 
 
-def _joined(gaps: Iterable[Gap]) -> list[Gap]:
-    joined: list[Gap] = []
-    for gap in gaps:
-        last = joined[-1] if joined else None
-        if last and last[2:] == gap[2:] and gap.start_ns - last.end_ns < _LEAST_LOSS_NS:
-            joined[-1] = last._replace(end_ns=gap.end_ns)
-        else:
-            joined.append(gap)
-    return joined
+def _is_same(last: Gap, gap: Gap) -> bool:
+    return last[2:] == gap[2:] and gap.start_ns - last.end_ns < _LEAST_LOSS_NS
 
 
 def _at_most(most: int, gaps: list[Gap]) -> list[Gap]:
@@ -188,15 +181,8 @@ def _at_most(most: int, gaps: list[Gap]) -> list[Gap]:
     return sorted([*losses, *pauses[:-excess]])
 
 
-def _fewer(losses: list[Gap], by: int) -> Iterator[Gap]:
+def _fewer(losses: list[Gap], by: int) -> list[Gap]:
     losses = sorted(losses, key=lambda each: (each.reason, each.start_ns))
     pairs = [(b.start_ns - a.end_ns, b) for a, b in pairwise(losses) if a.reason == b.reason]
     follows = {gap for _, gap in sorted(pairs)[:by]}
-    current = losses[0]
-    for gap in losses[1:]:
-        if gap in follows:
-            current = current._replace(end_ns=gap.end_ns)
-        else:
-            yield current
-            current = gap
-    yield current
+    return joined(losses, lambda _, gap: gap in follows)

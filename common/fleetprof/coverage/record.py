@@ -5,7 +5,7 @@ gone. Only a stored profile shows that a span is there, so a record that is lost
 turn a pause into a loss, but never the reverse.
 
 It is stored as lines of JSON: the version, and then each change as [owner, topic, start, end,
-value]. Later lines win. Times are the window's, in nanoseconds.
+value]. Later lines win. Times are the store's, in nanoseconds.
 """
 
 import json

@@ -1,9 +1,9 @@
 """A value that changes over time, and is unknown wherever none was set."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 OPEN = 1 << 62
 """The end of what holds until further notice."""
@@ -17,6 +17,27 @@ class Entry(NamedTuple):
     start_ns: int
     end_ns: int
     value: Value
+
+
+class _Span(Protocol):
+    @property
+    def end_ns(self) -> int: ...
+
+    def _replace(self, *, end_ns: int) -> Self: ...
+
+
+_S = TypeVar("_S", bound=_Span)
+
+
+def joined(spans: Iterable[_S], continues: Callable[[_S, _S], bool]) -> list[_S]:
+    """Takes them in order. One that continues the one before only moves that one's end."""
+    result: list[_S] = []
+    for span in spans:
+        if result and continues(result[-1], span):
+            result[-1] = result[-1]._replace(end_ns=span.end_ns)
+        else:
+            result.append(span)
+    return result
 
 
 class Timeline:
@@ -56,18 +77,12 @@ class Timeline:
         first = bisect_right(self.entries, start_ns - 1, key=_END)
         last = bisect_right(self.entries, end_ns, key=_END) + 1
         near = self.entries[first:last]
-        pieces = [
+        parts = [
             *(Entry(a, min(b, start_ns), old) for a, b, old in near if a < start_ns),
             *([] if value is None else [Entry(start_ns, end_ns, value)]),
             *(Entry(max(a, end_ns), b, old) for a, b, old in near if b > end_ns),
         ]
-        joined: list[Entry] = []
-        for piece in pieces:
-            if joined and joined[-1][1:] == (piece.start_ns, piece.value):
-                joined[-1] = joined[-1]._replace(end_ns=piece.end_ns)
-            else:
-                joined.append(piece)
-        self.entries[first:last] = joined
+        self.entries[first:last] = joined(parts, lambda a, b: a[1:] == (b.start_ns, b.value))
         return True
 
     def drop_before(self, ns: int) -> None:

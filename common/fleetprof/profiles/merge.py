@@ -3,7 +3,6 @@
 Counts add up, but for those of a value that is a snapshot: there the later interval's stand.
 """
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 from fleetprof.profiles.model import Interval
@@ -12,27 +11,15 @@ from fleetprof.profiles.model import Interval
 _CLOCK_SLACK_NS = 1_000_000
 
 
-def compact(intervals: Iterable[Interval]) -> list[Interval]:
-    """Joins neighbours that have no gap between them, one rate, and drops in both or in neither.
-
-    Samples with timestamps are never joined with samples without. The input is left as it is.
-    """
-    joined: list[Interval] = []
-    for interval in intervals:
-        append(joined, interval)
-    return joined
-
-
 def append(joined: list[Interval], interval: Interval) -> None:
-    """One step of `compact`, for a list that it has built."""
+    """Joins it to the last if there is no gap between them, one rate, and drops in both or neither.
+
+    Samples with timestamps are never joined with samples without. `interval` is left as it is.
+    """
     if joined and continues(joined[-1], interval):
         last = joined[-1]
-        add_presence(last, interval)
-        last.duration_ns = max(interval.start_ns + interval.duration_ns - last.start_ns, 0)
-        last.ledger += interval.ledger
-        keep_worst_taxes(last, interval)
-        if last.at_risk is not None:
-            last.at_risk = None if interval.at_risk is None else last.at_risk | interval.at_risk
+        _add_presence(last, interval)
+        add_figures(last, interval)
         if last.kind.type.has_snapshots:
             last = joined[-1] = without_snapshots(last)
         last.counts.update(interval.counts)
@@ -49,12 +36,19 @@ def without_snapshots(interval: Interval) -> Interval:
     return interval.where(lambda labels: not interval.value_of(labels).is_snapshot)
 
 
-def keep_worst_taxes(into: Interval, interval: Interval) -> None:
+def add_figures(into: Interval, interval: Interval) -> None:
+    """All but the samples, and whose they are. The result spans both."""
+    end_ns = max(each.start_ns + each.duration_ns for each in (into, interval))
+    into.start_ns = min(into.start_ns, interval.start_ns)
+    into.duration_ns = end_ns - into.start_ns
+    into.ledger += interval.ledger
+    if into.at_risk is not None:
+        into.at_risk = None if interval.at_risk is None else into.at_risk | interval.at_risk
     into.cpu_tax = max(into.cpu_tax or 0, interval.cpu_tax or 0) or None
     into.node_tax = max(into.node_tax or 0, interval.node_tax or 0) or None
 
 
-def add_presence(into: Interval, interval: Interval) -> None:
+def _add_presence(into: Interval, interval: Interval) -> None:
     """Keeps `into.pod_ns` true. It comes before the other's counts and duration are added."""
     into.pod_ns = into.pod_ns or into.presence_ns()
     for pod, present_ns in interval.presence_ns().items():

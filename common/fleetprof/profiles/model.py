@@ -226,15 +226,3 @@ def totals_by(counts: Mapping[Stack, int], name: str) -> Counter[Label]:
     for stack, count in counts.items():
         totals[value_in(stack.labels)] += count
     return totals
-
-
-def with_lines(stack: Stack) -> Stack:
-    """Each line of a function becomes a function of its own."""
-    return stack._replace(
-        frames=tuple(
-            frame._replace(name=f"{frame.name} ({frame.file.rpartition('/')[2]}:{frame.line})")
-            if frame.line
-            else frame
-            for frame in stack.frames
-        )
-    )

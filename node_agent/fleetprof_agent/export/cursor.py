@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fleetprof.base.private_files import write_privately
+from fleetprof.coverage.stored import Stored
 from fleetprof.profiles.kinds import ProfileKind
-from fleetprof.profiles.stored import Stored
 from fleetprof_agent.store.folders import Key
 
 VERSION = 1

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from fleetprof.profiles.stored import Stored
+from fleetprof.coverage.stored import Stored
 from fleetprof_agent.export.cursor import (
     UNREADABLE,
     Claim,

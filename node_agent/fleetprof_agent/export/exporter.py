@@ -20,9 +20,9 @@ from prometheus_client.core import Metric
 
 from fleetprof.api import agent_pb2
 from fleetprof.api.policy import PolicySpec
+from fleetprof.coverage.stored import Stored
 from fleetprof.profiles.labels import EXPORT, Pod
 from fleetprof.profiles.model import Interval
-from fleetprof.profiles.stored import Stored
 from fleetprof.verdict import exports
 from fleetprof_agent.export.backlog import Queued
 from fleetprof_agent.export.catch_up import CatchUp

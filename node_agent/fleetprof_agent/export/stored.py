@@ -8,8 +8,8 @@ from collections.abc import Iterable
 
 from fleetprof.api.protocol import GapReason
 from fleetprof.coverage.gaps import Gap, Question, Span
+from fleetprof.coverage.stored import Stored
 from fleetprof.profiles import packed
-from fleetprof.profiles.stored import Stored
 from fleetprof_agent.store.folders import Key, Source, folder_name
 from fleetprof_agent.store.profile_store import ProfileStore
 

@@ -14,9 +14,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from fleetprof.coverage.stored import Stored
 from fleetprof.profiles.labels import Pod
 from fleetprof.profiles.model import Interval
-from fleetprof.profiles.stored import Stored
 from fleetprof_agent.accounting.quality import Quality
 from fleetprof_agent.accounting.receipt import Written
 from fleetprof_agent.pipeline.export_labels import label_exported

@@ -24,7 +24,7 @@ from fleetprof_agent.standalone.record_files import Say, write_files
 from fleetprof_agent.targets.command import HeldCommand
 
 _LOOK_EVERY_S = 0.5
-_WORKER_PATIENCE_S = 3.0
+_WORKER_TIMEOUT_S = 3.0
 _ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 _AWAITED_SIGNALS = {*_ENDING_SIGNALS, signal.SIGCHLD}
 
@@ -67,7 +67,7 @@ def record(
         if held and not held.cgroup:
             say("fleetprof: without a cgroup, children are not followed")
         if held:
-            worker_ready.wait(_WORKER_PATIENCE_S)
+            worker_ready.wait(_WORKER_TIMEOUT_S)
             held.release()
         _wait(recording, specs, duration_s, held)
     finally:

@@ -10,7 +10,7 @@ writer hands it finished intervals, and the daemon tells it what each policy is 
 
 In STATE_DIR/v1:
 
-    profiles/POLICY/   one policy's files, named as `fleetprof.profiles.stored` says
+    profiles/POLICY/   one policy's files, named as `fleetprof.coverage.stored` says
     coverage.jsonl     when each policy sampled, and why not at other times
     window.json        the store's clock
 

@@ -22,8 +22,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from fleetprof.api.protocol import GapReason
+from fleetprof.coverage.stored import Stored, held_still
 from fleetprof.profiles import packed
-from fleetprof.profiles.stored import Stored, held_still
 from fleetprof_agent.store.child import MERGE, in_child
 from fleetprof_agent.store.folders import folder_name
 from fleetprof_agent.store.jobs import Merged, MergeJob

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 
 from fleetprof.api.protocol import GapReason
-from fleetprof.profiles.stored import Stored
+from fleetprof.coverage.stored import Stored
 from fleetprof_agent.store.folders import Folders, PolicyFolder, age_order
 
 _SPARE_BYTES = 12 << 10

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from fleetprof.base.short_names import short_name
 from fleetprof.coverage.record import namespace_of
+from fleetprof.coverage.stored import Loss, Stored, leftovers, parse_name
 from fleetprof.profiles.kinds import ProfileKind
-from fleetprof.profiles.stored import Loss, Stored, leftovers, parse_name
 
 _BLOCK_BYTES = 4096
 _MAX_FILES = 32_768

@@ -6,8 +6,8 @@ from fleetprof.api.agent_pb2 import NameCheck
 from fleetprof.api.name_checks import FILTERS
 from fleetprof.api.protocol import FetchFailure, GapReason
 from fleetprof.coverage.gaps import Span
+from fleetprof.coverage.stored import Stored
 from fleetprof.profiles.kinds import ProfileKind
-from fleetprof.profiles.stored import Stored
 from fleetprof_agent.store.folders import Source
 from fleetprof_agent.targets.pods.recent import ByCgroupUid
 

@@ -9,10 +9,10 @@ import contextlib
 import time
 from collections.abc import Iterator
 
+from fleetprof.coverage.stored import Stored
 from fleetprof.errors import BadInputError
 from fleetprof.profiles.header import NewerVersionError
 from fleetprof.profiles.packed.joining import Join
-from fleetprof.profiles.stored import Stored
 from fleetprof_agent.store.folders import Source
 from fleetprof_agent.store.jobs import Merged, MergeJob
 from fleetprof_agent.store.reading import open_packed, span_of
@@ -43,7 +43,7 @@ def _next_run(job: MergeJob, sources: list[Source], max_bytes: int) -> Merged:
     sound: list[Stored] = []
     corrupt: list[Stored] = []
     likeness = None
-    while sources and join.has_room(max_bytes):
+    while sources and join.takes_more(max_bytes):
         try:
             file, _ = open_packed(sources[-1], job.skew_ns)
             if likeness not in (None, own := (file.outline.policy, file.outline.exact_offsets)):

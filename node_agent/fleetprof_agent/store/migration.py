@@ -7,9 +7,9 @@ pause after a policy's first file is unrecorded. A policy with no file yet had h
 from fleetprof.api.protocol import GapReason
 from fleetprof.coverage.gaps import LONG_ABSENCE_NS, RECORD_FULL
 from fleetprof.coverage.record import ANYONE, NODE, SOMETHING, Record, Topic
+from fleetprof.coverage.stored import Loss, Stored
 from fleetprof.coverage.timeline import OPEN, Value
 from fleetprof.profiles.kinds import ProfileKind
-from fleetprof.profiles.stored import Loss, Stored
 from fleetprof_agent.store.clock import Saved
 from fleetprof_agent.store.folders import Folders, folder_name
 from fleetprof_agent.store.recorder import IN_TOUCH

@@ -20,12 +20,12 @@ from typing import NamedTuple, TypeVar
 from fleetprof.api.protocol import GapReason
 from fleetprof.coverage.gaps import Gap, Question, Span, gaps_in
 from fleetprof.coverage.record import FILE_NAME
+from fleetprof.coverage.stored import Stored
 from fleetprof.coverage.timeline import Value
 from fleetprof.profiles import merge
 from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.model import Interval, Profile
 from fleetprof.profiles.packed.writer import encode
-from fleetprof.profiles.stored import Stored
 from fleetprof_agent.store.clock import Clock, ClockFile
 from fleetprof_agent.store.coverage_file import CoverageFile, bound
 from fleetprof_agent.store.eviction import Evictor

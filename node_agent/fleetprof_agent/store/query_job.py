@@ -8,13 +8,13 @@ import contextlib
 from collections.abc import Iterator
 
 from fleetprof.api.protocol import MAX_UPLOAD_BYTES, FetchFailure
+from fleetprof.coverage.stored import Stored
 from fleetprof.errors import BadInputError
 from fleetprof.profiles import resampling
 from fleetprof.profiles.header import NewerVersionError
 from fleetprof.profiles.labels import EXPORT, Labels
 from fleetprof.profiles.model import Interval, Profile
 from fleetprof.profiles.pprof import encode
-from fleetprof.profiles.stored import Stored
 from fleetprof_agent.store.filtering import QueryFilter
 from fleetprof_agent.store.jobs import FetchError, Found, QueryJob
 from fleetprof_agent.store.reading import JoinedIntervals, span_of

@@ -9,8 +9,8 @@ from fleetprof.api.names import NAMESPACE_NAME, OBJECT_NAME
 from fleetprof.api.protocol import FetchFailure
 from fleetprof.coverage.gaps import Question
 from fleetprof.coverage.record import ANYONE, Topic
+from fleetprof.coverage.stored import Stored, held_still
 from fleetprof.profiles.kinds import ProfileKind
-from fleetprof.profiles.stored import Stored, held_still
 from fleetprof_agent.store.folders import Folders, folder_name
 from fleetprof_agent.store.jobs import FetchError, Query, QueryJob
 from fleetprof_agent.store.profile_store import MAX_AGE_NS, ProfileStore

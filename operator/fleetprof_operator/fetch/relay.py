@@ -9,7 +9,7 @@ from fleetprof.api import reply
 from fleetprof.api.agent_pb2 import Fetch, UploadEnd
 from fleetprof.api.protocol import NAMESPACE_UID_FEATURE
 from fleetprof.api.reply import Absence, Answer, Missing, Plan
-from fleetprof.api.shortfall import Asked, lacks
+from fleetprof.coverage.shortfall import Asked, lacks
 from fleetprof_operator.channel.uploads import AbsentError, Answered, Take, Uploads
 from fleetprof_operator.fetch import expected_nodes
 from fleetprof_operator.fetch.audit import ANSWERED, FAILED

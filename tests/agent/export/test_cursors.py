@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
+from fleetprof.coverage.stored import Stored
 from fleetprof.profiles.kinds import ProfileKind
-from fleetprof.profiles.stored import Stored
 from fleetprof_agent.export.cursors import Cursors
 from fleetprof_agent.export.encoding import Request
 

@@ -10,12 +10,12 @@ import time
 
 import pytest
 
+from fleetprof.coverage.stored import Stored
 from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.labels import Pod
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Interval, Profile
 from fleetprof.profiles.pprof import write_profile
-from fleetprof.profiles.stored import Stored
 from fleetprof_agent.export import catch_up, sender
 from fleetprof_agent.export.encoding import Format, requests
 from fleetprof_agent.store import reading

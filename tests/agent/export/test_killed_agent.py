@@ -8,9 +8,9 @@ from collections import Counter
 
 import pytest
 
+from fleetprof.coverage.stored import Stored, parse_name
 from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.pprof import read_profile
-from fleetprof.profiles.stored import Stored, parse_name
 from tests.support.backends import Parca, Pyroscope
 from tests.support.cli import FLEETPROF
 from tests.support.engine import names, spec

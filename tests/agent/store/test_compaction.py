@@ -8,14 +8,14 @@ from collections import Counter
 
 import pytest
 
+from fleetprof.coverage.stored import held_still, parse_name
 from fleetprof.profiles.labels import process_labels
-from fleetprof.profiles.merge import compact
 from fleetprof.profiles.model import Frame, Stack
 from fleetprof.profiles.pprof import read_profile
-from fleetprof.profiles.stored import held_still, parse_name
 from fleetprof_agent.store import compaction, merge_job
 from fleetprof_agent.store.compaction import commit, plan_merges
 from tests.support.cli import fleetprof
+from tests.support.profiles import compact
 from tests.support.store import HOUR, MINUTE, VAULT, at
 
 

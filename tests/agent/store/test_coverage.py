@@ -8,11 +8,11 @@ import pytest
 
 from fleetprof.coverage.gaps import MAX_GAPS, Question, gaps_in
 from fleetprof.coverage.record import ANYONE, NODE, SAMPLED, SOMETHING, Record, Topic
+from fleetprof.coverage.stored import Loss, Stored
 from fleetprof.coverage.timeline import Timeline
 from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.model import Profile
 from fleetprof.profiles.pprof import write_profile
-from fleetprof.profiles.stored import Loss, Stored
 from fleetprof_agent.store import coverage_file
 from fleetprof_agent.store.profile_store import ProfileStore
 from fleetprof_agent.store.recorder import Assigned, Seen

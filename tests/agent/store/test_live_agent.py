@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from fleetprof.coverage.stored import Stored
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Interval, Profile
 from fleetprof.profiles.packed.writer import encode
-from fleetprof.profiles.stored import Stored
 from tests.support.engine import by_leaf, by_pid, spec
 from tests.support.live_node import Node
 from tests.support.scripted_operator import ScriptedOperator

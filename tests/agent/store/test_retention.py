@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from fleetprof.coverage.stored import Stored
 from fleetprof.profiles.pprof import read_profile, write_profile
-from fleetprof.profiles.stored import Stored
 from tests.support.cli import after, fleetprof
 from tests.support.profiles import START_NS, checkout
 from tests.support.store import HOUR, MINUTE, at

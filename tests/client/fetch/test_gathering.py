@@ -10,13 +10,14 @@ import time
 import pytest
 from click.testing import CliRunner
 
-from fleetprof.api.reply import Missing, ReplyError
+from fleetprof.api.reply import Missing
 from fleetprof.errors import BadInputError
 from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.pprof import read_profile
 from fleetprof.profiles.pprof_pb2 import Profile as Message
 from fleetprof_cli.commands import report as report_command
-from fleetprof_cli.progress import warn
+from fleetprof_cli.printing.stderr import warn
+from fleetprof_client.fetch.reply_reader import ReplyError
 from fleetprof_client.outcomes import FlaggedError
 from fleetprof_client.reporting.delivery import Delivery
 from tests.support.profiles import MAIN, blocked, interval, stack

@@ -6,12 +6,11 @@ from collections import Counter
 import pytest
 
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.merge import compact
 from fleetprof.profiles.model import Frame, Profile
 from fleetprof.profiles.pprof import decode, encode
 from fleetprof_client.fetch.merging import Merger
 from fleetprof_client.reporters.totals import Totals
-from tests.support.profiles import MAIN, PRICE, blocked, interval, stack
+from tests.support.profiles import MAIN, PRICE, blocked, compact, interval, stack
 from tests.support.replies import content_of, gathered, in_pod
 
 STACKS = 60

@@ -7,9 +7,9 @@ import pytest
 from rich.console import Console
 
 from fleetprof.api.agent_pb2 import CpuLedger
+from fleetprof_cli.printing.stdout import styled
 from fleetprof_client.overview.changes import change_lines, changes_between
 from fleetprof_client.overview.layout import plain
-from fleetprof_client.overview.output import styled
 from fleetprof_client.overview.text import overview_lines
 from tests.support.overviews import ViewedFleet, slowed, stepped_down
 from tests.support.scripted_agent import measurement

@@ -6,7 +6,8 @@ import pytest
 
 from fleetprof.api import reply
 from fleetprof.api.agent_pb2 import Notice, UploadEnd
-from fleetprof.api.reply import Answer, Missing, Plan, ReplyError, Waiting, read_reply
+from fleetprof.api.reply import Answer, Missing, Plan, Waiting
+from fleetprof_client.fetch.reply_reader import ReplyError, read_reply
 
 
 def frame(kind, slot, body=b""):

@@ -7,11 +7,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.merge import compact
 from fleetprof.profiles.model import Profile
 from fleetprof.profiles.pprof import decode, encode
 from fleetprof_client.reporters.totals import Totals
-from tests.support.profiles import MAIN, PRICE, START_NS, TEN_SECONDS_NS, interval, stack, streamed
+from tests.support.profiles import (
+    MAIN,
+    PRICE,
+    START_NS,
+    TEN_SECONDS_NS,
+    compact,
+    interval,
+    stack,
+    streamed,
+)
 
 ONE = {stack(MAIN): 1}
 

@@ -4,10 +4,9 @@ from dataclasses import replace
 import pytest
 
 from fleetprof.profiles.kinds import ProfileKind
-from fleetprof.profiles.merge import compact
 from fleetprof.profiles.model import Profile
 from fleetprof.profiles.pprof import decode, encode
-from tests.support.profiles import MAIN, PRICE, START_NS, blocked, interval, stack
+from tests.support.profiles import MAIN, PRICE, START_NS, blocked, compact, interval, stack
 
 ASLEEP = stack(PRICE, MAIN, state="sleeping")
 QUEUED = stack(PRICE, MAIN, state="runnable")

@@ -12,14 +12,22 @@ from benchmarks.varied_stacks import Node
 from fleetprof.errors import BadInputError
 from fleetprof.profiles import pprof
 from fleetprof.profiles.header import NewerVersionError
-from fleetprof.profiles.merge import compact
 from fleetprof.profiles.model import Frame, Profile
 from fleetprof.profiles.packed import joining, rows, sections
 from fleetprof.profiles.packed.reader import PackedFile, decode_packed
 from fleetprof.profiles.packed.writer import encode
 from fleetprof.profiles.resampling import Resampler
 from fleetprof_client.formats.foreign import decode_any
-from tests.support.profiles import MAIN, PRICE, START_NS, blocked, checkout, interval, stack
+from tests.support.profiles import (
+    MAIN,
+    PRICE,
+    START_NS,
+    blocked,
+    checkout,
+    compact,
+    interval,
+    stack,
+)
 from tests.support.random_profiles import profiles
 from tests.support.stored_formats import PACKED_1, with_every_field
 

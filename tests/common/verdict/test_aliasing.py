@@ -2,9 +2,9 @@ from fractions import Fraction
 
 import pytest
 
-from fleetprof.api.describe import describe_spec
 from fleetprof.api.rates import is_prime, worst_beat
 from fleetprof.verdict.aliasing import aliasing_risk
+from fleetprof_client.manifests.validation import describe_spec
 from tests.support.verdicts import spec_of
 
 

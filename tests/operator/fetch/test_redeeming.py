@@ -24,7 +24,8 @@ from prometheus_client import CollectorRegistry
 from fleetprof.api import profile_request, protocol
 from fleetprof.api.agent_pb2 import Gap, Notice, UploadPart, UploadStart
 from fleetprof.api.profile_request import ADMISSION_POLICY
-from fleetprof.api.reply import Answer, ReplyError, read_reply
+from fleetprof.api.reply import Answer
+from fleetprof_client.fetch.reply_reader import ReplyError, read_reply
 from fleetprof_client.kube.credentials import Credentials
 from fleetprof_operator.fetch.audit import Audit
 from fleetprof_operator.fetch.listener import MAX_ANONYMOUS

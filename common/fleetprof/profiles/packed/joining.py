@@ -43,7 +43,7 @@ class Join:
         self._inputs: list[_Input] = []
         self._inputs_bytes = self._rows = 0
 
-    def has_room(self, max_bytes: int) -> bool:
+    def takes_more(self, max_bytes: int) -> bool:
         frames, functions = len(self._numbers.frames), len(self._numbers.functions)
         taken = self._inputs_bytes + frames * _FRAME_BYTES + functions * _FUNCTION_BYTES
         return taken < max_bytes and self._rows < MAX_ROWS // 4 and frames < sys.maxunicode // 2

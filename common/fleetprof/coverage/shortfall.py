@@ -10,16 +10,18 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from fleetprof.api import reply
-from fleetprof.api.agent_pb2 import Gap
+from fleetprof.api.agent_pb2 import UploadEnd
 from fleetprof.api.protocol import GapReason
 from fleetprof.api.units import format_percent
 from fleetprof.base.escaping import printable
+from fleetprof.coverage.gaps import Gap
+from fleetprof.coverage.timeline import joined
 from fleetprof.profiles.coverage import Missing
 
 UNNAMED_NODE = "[another node]"
 _MAX_WORDS = 400
 _MAX_CAUSES = 12
-_LEAST_PAUSE_S, _ADJOINING_S = 1.0, 0.1
+_LEAST_PAUSE_S, _ADJOINING_NS = 1.0, 10**8
 _LOSSES: dict[str, str] = {
     GapReason.STARTING: "the policy was slow to start there",
     GapReason.FAILED: "the policy had failed there",
@@ -82,21 +84,21 @@ def lacks(event: reply.Event, asked: Asked) -> list[Missing]:
     match event:
         case reply.Plan():
             gaps = [
-                Gap(from_age_s=from_s, to_age_s=to_s, reason=reply.REFUSED, lost=True, message=why)
+                Gap(*_dated(from_s, to_s, asked.at_s), reply.REFUSED, message=why)
                 for from_s, to_s, why in event.refusals
             ]
-            return list(_losses("", gaps, asked.at_s, asked))
+            return list(_losses("", gaps, asked))
         case reply.Missing(node, reason, message, from_age_s, to_age_s):
             node, reason, message = name_of(node), one_line(reason), one_line(message)
             if from_age_s <= to_age_s:
                 return [Missing(node, reason, message)]
-            extent = _extent([Gap(from_age_s=from_age_s, to_age_s=to_age_s)], asked.at_s)
+            extent = _extent([Gap(*_dated(from_age_s, to_age_s, asked.at_s), reason)])
             return [_missing(node, reason, message, extent, asked.end_s - asked.start_s)]
         case reply.Answer(node, _, end) if end.HasField("failure"):
             words = one_line(f"its agent failed: {end.failure.message}")
             return [Missing(name_of(node), one_line(end.failure.reason), words)]
         case reply.Answer(node, _, end):
-            return list(_losses(name_of(node), end.gaps, end.clock_ns / 1e9 or asked.at_s, asked))
+            return list(_losses(name_of(node), _gaps_in(end, asked), asked))
     return []
 
 
@@ -107,9 +109,10 @@ class Pauses:
         self._longest: dict[str, _Extent] = {}
 
     def hear(self, answer: reply.Answer, asked: Asked) -> None:
+        pauses = [gap for gap in _gaps_in(answer.end, asked) if not gap.is_loss]
         for reason in _PAUSES:
-            if gaps := [gap for gap in answer.end.gaps if gap.reason == reason and not gap.lost]:
-                extent = _extent(gaps, answer.end.clock_ns / 1e9 or asked.at_s)
+            if gaps := [gap for gap in pauses if gap.reason == reason]:
+                extent = _extent(gaps)
                 longest = self._longest.get(reason)
                 if extent.seconds >= (longest.seconds if longest else _LEAST_PAUSE_S):
                     self._longest[reason] = extent
@@ -133,32 +136,36 @@ def seconds(value: float) -> float:
     return min(value, 1e9) if value > 0 else 0.0
 
 
-def _losses(node: str, gaps: Iterable[Gap], now_s: float, asked: Asked) -> Iterator[Missing]:
+def _gaps_in(end: UploadEnd, asked: Asked) -> Iterator[Gap]:
+    """As the node's record has them. On the wire they are ages."""
+    for gap in end.gaps:
+        span = _dated(gap.from_age_s, gap.to_age_s, end.clock_ns / 1e9 or asked.at_s)
+        yield Gap(*span, gap.reason, gap.lost, gap.message)
+
+
+def _dated(from_age_s: float, to_age_s: float, now_s: float) -> tuple[int, int]:
+    end_ns = round(now_s * 1e9) - round(seconds(to_age_s) * 1e9)
+    return end_ns - round(seconds(from_age_s - to_age_s) * 1e9), end_ns
+
+
+def _losses(node: str, gaps: Iterable[Gap], asked: Asked) -> Iterator[Missing]:
     """In proportion to the time in which the node was to be sampling."""
     by_cause, due_s = defaultdict[tuple[str, str], list[Gap]](list), asked.end_s - asked.start_s
-    for gap in _with_starts_joined(gaps):
-        if gap.lost:
+    for gap in joined(gaps, _is_restart):
+        if gap.is_loss:
             by_cause[one_line(gap.reason)[:64], one_line(gap.message)].append(gap)
         else:
-            due_s -= seconds(gap.from_age_s - gap.to_age_s)
+            due_s -= (gap.end_ns - gap.start_ns) / 1e9
     for (reason, detail), own in list(by_cause.items())[:_MAX_CAUSES]:
         cause = _LOSSES.get(reason, f"its agent gives the reason {reason}")
         cause += f" ({detail})" if detail else ""
-        yield _missing(node, reason, cause, _extent(own, now_s), due_s)
+        yield _missing(node, reason, cause, _extent(own), due_s)
 
 
-def _with_starts_joined(gaps: Iterable[Gap]) -> list[Gap]:
+def _is_restart(last: Gap, gap: Gap) -> bool:
     """A loss ends when sampling resumes, so a restart is one gap with one cause."""
-    joined: list[Gap] = []
-    for gap in gaps:
-        last = joined[-1] if joined and joined[-1].lost else None
-        is_start = gap.lost and gap.reason == GapReason.STARTING
-        if last and is_start and abs(last.to_age_s - gap.from_age_s) < _ADJOINING_S:
-            joined[-1] = Gap(to_age_s=gap.to_age_s, from_age_s=last.from_age_s, lost=True)
-            joined[-1].reason, joined[-1].message = last.reason, last.message
-        else:
-            joined.append(gap)
-    return joined
+    is_start = gap.is_loss and gap.reason == GapReason.STARTING
+    return last.is_loss and is_start and abs(gap.start_ns - last.end_ns) < _ADJOINING_NS
 
 
 def _missing(node: str, reason: str, cause: str, extent: _Extent, due_s: float) -> Missing:
@@ -170,11 +177,11 @@ def _missing(node: str, reason: str, cause: str, extent: _Extent, due_s: float) 
     return Missing(node, reason, f"{verb} {amount}, {extent}: {cause}", *times_ns)
 
 
-def _extent(gaps: list[Gap], now_s: float) -> _Extent:
+def _extent(gaps: list[Gap]) -> _Extent:
     return _Extent(
-        max(now_s - max(seconds(gap.from_age_s) for gap in gaps), 0),
-        max(now_s - min(seconds(gap.to_age_s) for gap in gaps), 0),
-        min(sum(seconds(gap.from_age_s - gap.to_age_s) for gap in gaps), 1e9),
+        max(min(gap.start_ns for gap in gaps), 0) / 1e9,
+        max(*(gap.end_ns for gap in gaps), 0) / 1e9,
+        seconds(sum(gap.end_ns - gap.start_ns for gap in gaps) / 1e9),
         len(gaps),
     )
 

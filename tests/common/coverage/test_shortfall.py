@@ -7,7 +7,7 @@ import pytest
 from fleetprof.api import reply
 from fleetprof.api.agent_pb2 import UploadEnd
 from fleetprof.api.protocol import GapReason
-from fleetprof.api.shortfall import Asked, Pauses, lacks
+from fleetprof.coverage.shortfall import Asked, Pauses, lacks
 from fleetprof.profiles.coverage import Coverage, describe_missing
 
 NOON_S = 1767614400
