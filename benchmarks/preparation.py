@@ -10,8 +10,9 @@ from pathlib import Path
 
 from benchmarks.bench import Row
 from fleetprof.errors import FleetprofError
+from fleetprof_agent.process.binaries import BinaryCache
 from fleetprof_agent.process.files import Descriptor
-from fleetprof_agent.process.mappings import BinaryCache, read_process
+from fleetprof_agent.process.mappings import read_process
 from fleetprof_agent.process.symbol_table import SymbolTable
 from fleetprof_agent.runtimes.perfmap.runtime import PERF_MAP
 from fleetprof_agent.symbols.loader import SYMBOLS

@@ -14,9 +14,11 @@ from fleetprof.profiles.labels import process_labels
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Interval, Profile, Stack
 from fleetprof.profiles.pprof import encode
-from fleetprof_agent.process.mappings import BinaryCache, read_process
+from fleetprof_agent.process.binaries import BinaryCache
+from fleetprof_agent.process.mappings import read_process
 from fleetprof_agent.symbols.symbolizer import Symbolizer
 from fleetprof_agent.worker.scheduler import JobScheduler
+from tools.waiting import wait_for
 
 STACKS, DEPTH, ADDRESSES = 190, 24, 500
 
@@ -47,7 +49,7 @@ def run() -> Iterator[Row]:
 
     def build(label: str, kernel: list[int], user: list[int]) -> Row:
         before_ns, before_bytes = symbolizer.scheduler.worker_cpu_ns, binaries.table_bytes
-        symbolizer.prepare([(image, kernel, user)]).wait(300)
+        wait_for(symbolizer.prepare([(image, kernel, user)]).advance, 300)
         spent_ms = (symbolizer.scheduler.worker_cpu_ns - before_ns) / 1e6
         size_kb = (binaries.table_bytes - before_bytes) / 1e3
         return Row(label, f"{spent_ms:.0f} ms, {size_kb:,.0f} kB")
@@ -64,7 +66,7 @@ def run() -> Iterator[Row]:
     stacks = [generator.choices(addresses, k=DEPTH) for _ in range(STACKS)]
 
     def name_all() -> Counter[Stack]:
-        symbolizer.prepare((image, (), stack) for stack in stacks).wait(300)
+        wait_for(symbolizer.prepare((image, (), stack) for stack in stacks).advance, 300)
         return Counter(
             Stack(symbolizer.name(image, (), s, False, True), process_labels("a", 1))
             for s in stacks

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from fleetprof_agent.process.mappings import BinaryCache
+from fleetprof_agent.process.binaries import BinaryCache
 from tests.support.puppet import Puppet, compile_puppet
 
 

@@ -6,7 +6,8 @@ import os
 import queue
 from dataclasses import replace
 
-from fleetprof_agent.process.mappings import BinaryCache, Owner, read_process
+from fleetprof_agent.process.binaries import BinaryCache
+from fleetprof_agent.process.mappings import Owner, read_process
 from fleetprof_agent.worker.scheduler import JobScheduler
 from tests.support.job_kinds import job_kind
 

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from fleetprof.profiles.labels import process_labels
 from fleetprof.profiles.model import FrameKind, Stack
 from fleetprof_agent.bpfload.layout import shared, unpacker
-from fleetprof_agent.process.mappings import BinaryCache, ProcessImage, read_process
+from fleetprof_agent.process.binaries import BinaryCache
+from fleetprof_agent.process.mappings import ProcessImage, read_process
 from fleetprof_agent.process.stat import ProcessKey, read_stat
 from fleetprof_agent.runtimes.registry import RuntimeTable
 from fleetprof_agent.unwind.stops import Stop, stop_in

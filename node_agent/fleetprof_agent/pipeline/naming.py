@@ -38,7 +38,7 @@ class Naming:
 
     def has_symbols(self) -> bool:
         """Whether all that it asked for has come, or failed."""
-        self._has_symbols = self._pending is None or self._pending.wait(0)
+        self._has_symbols = self._pending is None or self._pending.advance()
         return self._has_symbols
 
     def finish(self, pod_of: Callable[[int], Pod | None]) -> tuple[Quality, dict[RawStack, Stack]]:

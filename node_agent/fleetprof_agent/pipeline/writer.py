@@ -78,7 +78,7 @@ class Writer:
         self.unwritten = 0
         """Intervals that the sink refused."""
         self._thread = threading.Thread(target=self._run, name="writer", daemon=True)
-        symbolizer.call_on_arrival(self._has_work.set)
+        symbolizer.scheduler.awaited.on_arrival = self._has_work.set
         self._thread.start()
 
     @property

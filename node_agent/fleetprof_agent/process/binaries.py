@@ -79,16 +79,8 @@ class BinaryCache:
         self._tables = OrderedDict[TableKey, _Kept]()
         # Containers of one image give a file a device each. Equal tables are stored once.
         self._distinct: dict[bytes, tuple[SymbolTable, int]] = {}
-        self._bytes = 0
+        self.table_bytes = 0
         self._pins = Counter[Identity | None]()
-
-    @property
-    def descriptors(self) -> int:
-        return len(self._holding)
-
-    @property
-    def table_bytes(self) -> int:
-        return self._bytes
 
     def binary(
         self, raw_path: bytes, identity: Identity | None, root: HeldPath | None = None
@@ -160,8 +152,8 @@ class BinaryCache:
             self._distinct[table.packed] = (table, users + 1)
             self._tables[key] = _Kept(table, namespace, time.monotonic())
             if not users:
-                self._bytes += len(table.packed)
-            while len(self._tables) > MAX_TABLES or self._bytes > self.max_bytes:
+                self.table_bytes += len(table.packed)
+            while len(self._tables) > MAX_TABLES or self.table_bytes > self.max_bytes:
                 self._forget(self._next_to_go())
         if isinstance(key, Identity):
             self.release(key)
@@ -189,4 +181,4 @@ class BinaryCache:
         if users > 1:
             self._distinct[table.packed] = (table, users - 1)
         else:
-            self._bytes -= len(table.packed)
+            self.table_bytes -= len(table.packed)

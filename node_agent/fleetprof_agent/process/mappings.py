@@ -18,8 +18,6 @@ from fleetprof_agent.process.held_paths import HeldPath
 from fleetprof_agent.process.stat import parse_stat
 from fleetprof_agent.process.symbol_table import text
 
-__all__ = ["BinaryCache", "Mapping", "Owner", "ProcessImage", "read_process", "reopen"]
-
 MAX_MAPPINGS = 2048
 MAX_MAPS_BYTES = 8 << 20
 _MAX_PATH_BYTES = 4096
@@ -93,6 +91,7 @@ def read_process(
     pid: int, binaries: BinaryCache, previous: ProcessImage | None = None
 ) -> ProcessImage | None:
     """None when the process is gone. `previous` is an earlier image from the same exec."""
+    name = None
     try:
         leader = _open_proc(pid)
         name = text(_read(leader, "comm", 256).removesuffix(b"\n"))
@@ -100,7 +99,7 @@ def read_process(
         if not maps and not _is_kernel_thread(leader):
             return None
     except PermissionError:
-        return _name_only(pid)
+        return None if name is None else ProcessImage(pid, name, (), ())
     except OSError:
         return None
     root = _root_of(task, binaries)
@@ -169,14 +168,6 @@ def _root_of(task: Descriptor, binaries: BinaryCache) -> HeldPath | None:
     except OSError:
         return None
     return binaries.held_paths.share(root, by_mount=True)
-
-
-def _name_only(pid: int) -> ProcessImage | None:
-    try:
-        name = text(_read(_open_proc(pid), "comm", 256).removesuffix(b"\n"))
-    except OSError:
-        return None
-    return ProcessImage(pid, name, (), ())
 
 
 def _task_with_memory(leader: Descriptor) -> tuple[Descriptor, bytes]:

@@ -49,12 +49,6 @@ class Probe:
         self.without_btf = self.failure = ""
         """Why it can never be loaded, and why it last could not be."""
 
-    @property
-    def pids(self) -> set[int]:
-        """The processes whose frames the kernel reads now."""
-        with self._lock:
-            return {key.pid for key in self._offsets} if self._map else set()
-
     def attach(self, ranges: CodeRanges) -> None:
         self._ranges, self.without_btf = ranges, ranges.without_btf
         self._load_at_s = math.inf if self.without_btf else 0.0

@@ -38,10 +38,6 @@ class Symbols(NamedTuple):
     build_id: bytes
     metadata: Metadata
 
-    @property
-    def problem(self) -> str:
-        return self.metadata.problem
-
 
 def symbol_table(stream: BinaryIO, of_runtimes: MoreFunctions) -> bytes:
     functions, build_id, metadata = read_symbols(stream, of_runtimes)

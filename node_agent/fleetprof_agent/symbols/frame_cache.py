@@ -20,9 +20,6 @@ class FrameCache:
         self._old: dict[Key, Frame] = {}
         self._young_bytes = 0
 
-    def __len__(self) -> int:
-        return len(self._young) + len(self._old)
-
     def clear(self) -> None:
         self._old, self._young, self._young_bytes = {}, {}, 0
 

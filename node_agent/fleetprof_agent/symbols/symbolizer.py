@@ -6,7 +6,7 @@ when the profile is read. A binary's own table comes first, then that of its deb
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -52,10 +52,6 @@ class Symbolizer:
         self._by_address = WeakKeyDictionary[ProcessImage, dict[int, Frame]]()
         self._addresses_kept = 0
         self.kernel = KernelSymbols(self._binaries, self._loader, self._frames)
-
-    def call_on_arrival(self, callback: Callable[[], None]) -> None:
-        """It is called from another thread whenever something that was pending has come."""
-        self.scheduler.awaited.on_arrival = callback
 
     def prepare(
         self,

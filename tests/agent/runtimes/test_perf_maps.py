@@ -62,7 +62,7 @@ class Guest:
             file.write(text)
 
     def frames(self, *addresses):
-        assert self._symbolizer.prepare([(self.image, [], addresses)]).wait(120)
+        wait_for(self._symbolizer.prepare([(self.image, [], addresses)]).advance, 120)
         return self._symbolizer.name(self.image, [], addresses, False, True)
 
     def name(self, offset=0):

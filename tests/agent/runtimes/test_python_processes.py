@@ -32,7 +32,7 @@ class Scene:
     def read(self, version, *arguments, before=()):
         """Starts the workload, and waits until the kernel reads its frames."""
         workload = self.start(*before, python(version), SNAKE, *arguments)
-        self.engine.wait(lambda: workload.pid in self.probe.pids, "Python frames")
+        self.engine.wait(lambda: workload.pid in pythons.pids_read_by(self.probe), "Python frames")
         return workload
 
     def gather(self, samples=100):
@@ -72,7 +72,9 @@ def test_a_node_that_has_no_python_loads_nothing_for_it(workloads, engine):
 
 def test_forked_workers_have_their_own_frames(scene):
     parent = scene.start(python("3.11"), SNAKE, "forks")
-    scene.engine.wait(lambda: len(scene.probe.pids - {parent.pid}) == 2, "two workers")
+    scene.engine.wait(
+        lambda: len(pythons.pids_read_by(scene.probe) - {parent.pid}) == 2, "two workers"
+    )
     counts = scene.gather(300)
     assert len(by_pid(counts)) == 2
     assert share(counts, lambda s: functions(s)[-3:] == ["worker", "forks", "<module>"]) > 0.99
@@ -89,7 +91,9 @@ def test_a_process_that_has_exited_is_named_and_forgotten(scene, tmp_path):
         }
 
     scene.engine.wait(lambda: "last.py" in files(), "code that ran only just before the exit")
-    scene.engine.wait(lambda: workload.pid not in scene.probe.pids, "its entry to go")
+    scene.engine.wait(
+        lambda: workload.pid not in pythons.pids_read_by(scene.probe), "its entry to go"
+    )
     assert scene.probe._map.take_all() == (b"", b"")
 
 
@@ -152,7 +156,7 @@ def test_other_versions_and_builds_have_native_frames_and_say_why(scene, version
 
 
 def test_a_process_beyond_the_limit_says_so(scene, monkeypatch):
-    scene.engine.wait(lambda: not scene.probe.pids)
+    scene.engine.wait(lambda: not pythons.pids_read_by(scene.probe))
     monkeypatch.setattr(ranges, "MAX_PROCESSES", 1)
     first = scene.read("3.12", "forever")
     scene.start(python("3.12"), SNAKE, "forever")

@@ -65,7 +65,8 @@ def profiles():
             pids[pid] = build
             _run(engine, pid, TO_WARM_UP)
         engine.wait(
-            lambda: pythons.probe_of(engine).pids >= pids.keys(), "the programs for CPython"
+            lambda: pythons.pids_read_by(pythons.probe_of(engine)) >= pids.keys(),
+            "the programs for CPython",
         )
         for pid in pids:
             _run(engine, pid, TO_WARM_UP)

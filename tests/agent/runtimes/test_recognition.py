@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from fleetprof_agent.process.mappings import BinaryCache, read_process
+from fleetprof_agent.process.binaries import BinaryCache
+from fleetprof_agent.process.mappings import read_process
 from fleetprof_agent.process.stat import ProcessKey
 from fleetprof_agent.runtimes import probe
 from fleetprof_agent.runtimes.registry import Runtimes

@@ -9,7 +9,8 @@ import pytest
 from fleetprof.profiles.model import INCOMPLETE, Frame
 from fleetprof_agent import runtimes as package
 from fleetprof_agent.bpfload.layout import shared
-from fleetprof_agent.process.mappings import BinaryCache, ProcessImage
+from fleetprof_agent.process.binaries import BinaryCache
+from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.runtimes.registry import Runtimes
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.worker.scheduler import JobScheduler

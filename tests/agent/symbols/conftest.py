@@ -4,6 +4,7 @@ import pytest
 
 from fleetprof_agent.symbols.symbolizer import Symbolizer
 from fleetprof_agent.worker.scheduler import JobScheduler
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture
@@ -30,7 +31,7 @@ def symbolizer(binaries):
 @pytest.fixture
 def frame_at(symbolizer):
     def frame_at(image, address):
-        assert symbolizer.prepare([(image, [], [address])]).wait(120)
+        wait_for(symbolizer.prepare([(image, [], [address])]).advance, 120)
         (frame,) = symbolizer.name(image, [], [address], False, True)
         return frame
 

@@ -90,7 +90,7 @@ def test_descriptors_and_tables_stay_flat_as_binaries_come_and_go(app, start, bi
         assert frame.name == "subject"
         puppet.end()
         path.unlink()
-        usage.add((len(descriptors_under("/")), binaries.descriptors, binaries.table_bytes))
+        usage.add((len(descriptors_under("/")), len(binaries._holding), binaries.table_bytes))
     assert len(usage) == 1
 
 
@@ -123,7 +123,7 @@ def test_the_frame_cache_is_bounded_and_keeps_what_is_in_use():
     for number in range(10_000):
         cache.put((1, number), Frame("x" * 1000))
         assert cache.get((0, 0)) == Frame("hot")
-        assert len(cache) <= 100
+        assert len(cache._young) + len(cache._old) <= 100
 
 
 def test_the_pace_allows_a_burst_and_then_its_share():
@@ -142,9 +142,9 @@ def test_at_the_cap_tables_wait_and_the_status_says_so(subject_of, binaries, tmp
     symbolizer = Symbolizer(JobScheduler(binaries, pace))
     try:
         (first, one), (second, other) = subject_of("first"), subject_of("second")
-        assert symbolizer.prepare([(first, [], [one])]).wait(120)
+        wait_for(symbolizer.prepare([(first, [], [one])]).advance, 120)
         pace.charge(600, time.monotonic())
-        assert not symbolizer.prepare([(second, [], [other])]).wait(0)
+        assert not symbolizer.prepare([(second, [], [other])]).advance()
         waiting = second.mapping_at(other).binary
         wait_for(lambda: symbolizer.why_unnamed(waiting, "").reason == "SymbolsDelayed")  # noqa: F821
         assert symbolizer.name(second, [], [other], False, True)[0].name.startswith("second+0x")

@@ -8,7 +8,8 @@ import threading
 import pytest
 
 from fleetprof.symbols import debuginfod
-from fleetprof_agent.process.mappings import BinaryCache, read_process
+from fleetprof_agent.process.binaries import BinaryCache
+from fleetprof_agent.process.mappings import read_process
 from fleetprof_agent.symbols import debug_files
 from fleetprof_agent.symbols.debug_files import DebugSources
 from fleetprof_agent.symbols.symbolizer import Symbolizer
@@ -30,7 +31,7 @@ class Namer:
 
     def name(self, stack):
         """Of the function `subject`; None if it is known only by its offset."""
-        assert self.symbolizer.prepare([stack]).wait(120)
+        wait_for(self.symbolizer.prepare([stack]).advance, 120)
         (frame,) = self.symbolizer.name(*stack, False, True)
         return frame.name if frame.is_named else None
 
@@ -223,7 +224,7 @@ def test_a_slow_server_holds_up_no_other_binary(app, start, namer, server):
     server.fault = lambda handler: (may_answer.wait(120), super(type(handler), handler).do_GET())
     names = namer(urls=(server.url,))
     stack = names.meet(start(app))
-    wait_for(lambda: names.symbolizer.prepare([stack]).wait(0.01) or server.requests, 120)
+    wait_for(lambda: names.symbolizer.prepare([stack]).advance() or server.requests, 120)
     assert not names.symbolizer.name(*stack, False, True)[0].is_named
     assert names.name(names.meet(start(whole))) == "subject"
     may_answer.set()

@@ -44,7 +44,7 @@ def test_every_function_agrees_with_pyelftools(binary):
         expected = functions_by_pyelftools(stream)
         symbols = read_symbols(stream)
     table = SymbolTable(pack(symbols.functions, symbols.build_id))
-    assert (table.build_id, symbols.problem) == (build_id_of(binary), "")
+    assert (table.build_id, symbols.metadata.problem) == (build_id_of(binary), "")
     functions = [each for each in symbols.functions if not each[2].endswith(b"@plt")]
     assert len(functions) == len(expected) >= 2
     for offset, size, name in functions:
@@ -86,7 +86,7 @@ def test_corrupt_elf_files_never_raise(built_puppet):
         symbols = read_symbols(io.BytesIO(damaged))
         SymbolTable(pack(symbols.functions, symbols.build_id))
         assert all(start + size <= len(damaged) for start, size, _ in symbols.functions)
-        problems.add(symbols.problem)
+        problems.add(symbols.metadata.problem)
     assert len(problems) >= 4
 
 

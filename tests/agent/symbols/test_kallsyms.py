@@ -7,6 +7,7 @@ from fleetprof.profiles.model import FrameKind
 from fleetprof_agent.process.symbol_table import SymbolTable, pack
 from fleetprof_agent.symbols import kallsyms, kernel
 from fleetprof_agent.symbols.kallsyms import kernel_symbols_problem
+from tests.support.waiting import wait_for
 
 # Written to the format, since the kernel under test may have no modules.
 LISTING = b"""\
@@ -54,7 +55,7 @@ def address_of(root):
 
 def test_a_kernel_thread_is_named_and_complete(address_of, symbolizer):
     addresses = [address_of("schedule"), address_of("vfs_read") + 8, 2**64 - 4096]
-    assert symbolizer.prepare([(None, addresses, [])]).wait(120)
+    wait_for(symbolizer.prepare([(None, addresses, [])]).advance, 120)
     frames = symbolizer.name(None, addresses, [], False, False)
     assert [frame.name for frame in frames] == ["schedule", "vfs_read", "[kernel]"]
     assert {(frame.kind, frame.offset) for frame in frames} == {(FrameKind.KERNEL, 0)}
@@ -74,7 +75,7 @@ def test_the_table_is_built_again_when_modules_change(
     stacks, tables = [(None, [address_of("schedule")], [])], []
     for listing in ("xfs 10 0 - Live 0xc0", "xfs 10 7 - Live 0xc0", "xfs 10 7 - Live 0xd0"):
         modules.write_text(listing)
-        assert symbolizer.prepare(stacks).wait(120)
+        wait_for(symbolizer.prepare(stacks).advance, 120)
         tables.append(binaries.table(kernel.KERNEL))
     assert tables[0] is tables[1] is not tables[2] is not None
 
@@ -95,7 +96,7 @@ def test_without_kallsyms_kernel_frames_are_unnamed_and_the_remedy_is_given(
         (tmp_path / "kallsyms").write_bytes(listing)
     monkeypatch.setattr(kallsyms, "KALLSYMS", tmp_path / "kallsyms")
     addresses = [0xFFFFFFFF81000110]
-    assert symbolizer.prepare([(None, addresses, [])]).wait(0)
+    assert symbolizer.prepare([(None, addresses, [])]).advance()
     assert [frame.name for frame in symbolizer.name(None, addresses, [], False, False)] == [
         "[kernel]"
     ]

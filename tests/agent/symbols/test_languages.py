@@ -122,7 +122,7 @@ def with_mini_debug_info(program, compressed):
 def test_a_compression_bomb_leaves_the_other_names(app):
     bomb = lzma.compress(bytes(65 << 20), preset=0)
     symbols = read_symbols(io.BytesIO(with_mini_debug_info(app, bomb)))
-    assert "more than 64 MB" in symbols.problem
+    assert "more than 64 MB" in symbols.metadata.problem
     assert b"subject" in [name for _, _, name in symbols.functions]
 
 

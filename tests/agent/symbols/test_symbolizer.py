@@ -10,6 +10,7 @@ import pytest
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, FrameKind
 from fleetprof_agent.process.mappings import read_process
 from tests.support.puppet import build_id_of, compile_library, compile_puppet
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture
@@ -18,7 +19,7 @@ def walk(app, start, binaries, symbolizer):
     puppet = start(app)
     *addresses, reached_null = puppet.ask("walk")
     image = read_process(puppet.pid, binaries)
-    assert symbolizer.prepare([(image, [], addresses)]).wait(120)
+    wait_for(symbolizer.prepare([(image, [], addresses)]).advance, 120)
     return image, addresses, bool(reached_null)
 
 
@@ -68,7 +69,7 @@ def test_a_return_address_just_past_a_function_belongs_to_it(app, start, binarie
     puppet = start(app)
     image, first = read_process(puppet.pid, binaries), puppet.address("gap")
     addresses = [first + 32, first + 16]
-    assert symbolizer.prepare([(image, [], addresses)]).wait(120)
+    wait_for(symbolizer.prepare([(image, [], addresses)]).advance, 120)
     assert names(symbolizer.name(image, [], addresses, False, True)) == ["after_gap", "before_gap"]
 
 
@@ -114,7 +115,7 @@ def test_a_walk_to_the_start_of_a_thread_is_complete_if_libc_kept_the_null_frame
     puppet = start(app)
     *addresses, reached_null = puppet.ask("walk-thread")
     image = read_process(puppet.pid, binaries)
-    assert symbolizer.prepare([(image, [], addresses)]).wait(120)
+    wait_for(symbolizer.prepare([(image, [], addresses)]).advance, 120)
     frames = symbolizer.name(image, [], addresses, False, bool(reached_null))
     assert names(frames[:2]) == ["inner", "outer"]
     # Newer builds of glibc start a thread with other data in the frame pointer's register.

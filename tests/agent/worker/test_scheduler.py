@@ -8,7 +8,8 @@ import threading
 
 import pytest
 
-from fleetprof_agent.process.mappings import BinaryCache, read_process
+from fleetprof_agent.process.binaries import BinaryCache
+from fleetprof_agent.process.mappings import read_process
 from fleetprof_agent.process.symbol_table import SymbolTable, pack
 from fleetprof_agent.worker import disk
 from fleetprof_agent.worker.disk import DiskCache
