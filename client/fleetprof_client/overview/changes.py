@@ -28,12 +28,12 @@ def changes_between(old: Overview | None, new: Overview) -> Iterator[Change]:
     for view in new.policies:
         name = view.policy.label
         before = policies.pop(name, None)
-        if before is None or _policy_gist(before) != _policy_gist(view):
+        if before is None or _policy_digest(before) != _policy_digest(view):
             yield Change(name, None, before, view)
         placements = {each.node: each for each in before.placements} if before else {}
         for placement in view.placements:
             was = placements.pop(placement.node, None)
-            if was is None or _placement_gist(was) != _placement_gist(placement):
+            if was is None or _placement_digest(was) != _placement_digest(placement):
                 yield Change(name, placement.node, was, placement)
         yield from (Change(name, node, was, None) for node, was in placements.items())
     yield from (Change(name, None, view, None) for name, view in policies.items())
@@ -41,7 +41,7 @@ def changes_between(old: Overview | None, new: Overview) -> Iterator[Change]:
     nodes = {view.name: view for view in old.nodes} if old else {}
     for node in new.nodes:
         earlier = nodes.pop(node.name, None)
-        if earlier is None or _node_gist(earlier) != _node_gist(node):
+        if earlier is None or _node_digest(earlier) != _node_digest(node):
             yield Change(None, node.name, earlier, node)
     yield from (Change(None, name, view, None) for name, view in nodes.items())
 
@@ -50,16 +50,16 @@ def _kinds(notes: tuple[Note, ...]) -> list[tuple[str, str, str]]:
     return [note.kind for note in notes]
 
 
-def _policy_gist(view: PolicyView) -> object:
+def _policy_digest(view: PolicyView) -> object:
     figures = wording.policy_figures(view)
     return view.verdict, view.summary, figures, _kinds(view.notes), view.policy.status.last_breach
 
 
-def _placement_gist(placement: Placement) -> object:
+def _placement_digest(placement: Placement) -> object:
     return placement.verdict, placement.state, placement.frequency_hz, _kinds(placement.notes)
 
 
-def _node_gist(view: NodeView) -> object:
+def _node_digest(view: NodeView) -> object:
     return view.verdict, _kinds(view.notes)
 
 

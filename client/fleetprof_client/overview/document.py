@@ -4,7 +4,8 @@ from typing import Any
 
 from fleetprof.api.names import POD_POLICY_KIND, POLICY_KIND
 from fleetprof.api.status import Summary, format_time
-from fleetprof_client.overview.model import NodeView, Note, Overview, Placement, PolicyView, share
+from fleetprof.api.units import share_in
+from fleetprof_client.overview.model import NodeView, Note, Overview, Placement, PolicyView
 from fleetprof_client.overview.wording import conclusion
 
 VERSION = 1
@@ -43,15 +44,15 @@ def policy_json(view: PolicyView) -> Json:
         "measuredAt": status.measured_at and format_time(status.measured_at),
         "requestedFrequencyHz": policy.frequency_hz,
         "budget": {
-            "cpuTax": share(budget.max_cpu_tax),
-            "targetSlowdown": share(budget.max_target_slowdown),
-            "dropRate": share(budget.max_drop_rate),
+            "cpuTax": share_in(budget.max_cpu_tax),
+            "targetSlowdown": share_in(budget.max_target_slowdown),
+            "dropRate": share_in(budget.max_drop_rate),
             "action": budget.action,
         },
         "worst": {
-            "cpuTax": share(summary.worst_cpu_tax),
-            "targetSlowdown": share(view.worst_slowdown),
-            "dropRate": share(summary.worst_drop_rate),
+            "cpuTax": share_in(summary.worst_cpu_tax),
+            "targetSlowdown": share_in(view.worst_slowdown),
+            "dropRate": share_in(summary.worst_drop_rate),
         },
         "summary": counts,
         "messages": _messages(view.notes),
@@ -68,9 +69,9 @@ def placement_json(placement: Placement) -> Json:
         "state": placement.state,
         "frequencyHz": placement.frequency_hz,
         "targets": figures.targets,
-        "cpuTax": share(figures.cpu_tax),
-        "targetSlowdown": share(figures.target_slowdown),
-        "dropRate": share(figures.drop_rate),
+        "cpuTax": share_in(figures.cpu_tax),
+        "targetSlowdown": share_in(figures.target_slowdown),
+        "dropRate": share_in(figures.drop_rate),
         "microcores": figures.microcores and figures.microcores.to_api(),
         "samples": figures.samples and figures.samples.to_api(),
         "offCPU": figures.off_cpu and figures.off_cpu.to_api(),
@@ -87,8 +88,8 @@ def node_json(view: NodeView) -> Json:
         "verdict": view.verdict,
         "measuredAt": status.measured_at and format_time(status.measured_at),
         "policyCount": view.policies,
-        "cpuTax": share(status.cpu_tax),
-        "maxCPUTax": share(status.max_cpu_tax),
+        "cpuTax": share_in(status.cpu_tax),
+        "maxCPUTax": share_in(status.max_cpu_tax),
         "agentConnected": status.agent_connected,
         "agentVersion": status.agent_version,
         "messages": _messages(view.notes),

@@ -11,6 +11,7 @@ from datetime import datetime, timedelta
 from fleetprof.api.protocol import State
 from fleetprof.api.reasons import ReadyReason, SpecReason
 from fleetprof.api.status import Condition, Figures, PolicyEntry, format_time
+from fleetprof.api.units import share_in
 from fleetprof.verdict.conditions import (
     ALIASING_RISK,
     BUDGET_CONDITIONS,
@@ -25,15 +26,7 @@ from fleetprof.verdict.conditions import (
     is_true,
 )
 from fleetprof.verdict.exports import EXPORTING, OPTED_OUT, TENANTS_NOT_EXPORTED
-from fleetprof_client.overview.model import (
-    NodeView,
-    Note,
-    Overview,
-    Placement,
-    PolicyView,
-    Verdict,
-    share,
-)
+from fleetprof_client.overview.model import NodeView, Note, Overview, Placement, PolicyView, Verdict
 from fleetprof_client.overview.objects import Node, Policy
 from fleetprof_client.policy_names import label_of
 
@@ -180,7 +173,7 @@ def _policy_view(policy: Policy, placements: list[Placement], now: datetime) -> 
         return PolicyView(policy, Verdict.UNKNOWN, None, None, (doubt,), placements)
     verdict = _verdict(status.conditions, is_true(status.conditions, STALLED))
     slowdowns = (placement.figures.target_slowdown for placement in placements)
-    slowdown = max(filter(None, slowdowns), key=lambda text: share(text) or 0, default=None)
+    slowdown = max(filter(None, slowdowns), key=lambda text: share_in(text) or 0, default=None)
     sampling = (each.figures.samples for each in placements if each.state == State.PROFILING)
     recorded = [samples.recorded for samples in sampling if samples]
     notes = _notes(status.conditions, verdict, empty=bool(recorded) and not any(recorded))
@@ -200,7 +193,7 @@ def _node_view(node: Node, placements: Sequence[Placement], doubt: Note | None) 
         notes.insert(
             0, Note("Problem", "True", ReadyReason.AGENT_MISSING, "No agent is connected.")
         )
-    if (share(status.cpu_tax) or 0) > (share(status.max_cpu_tax) or 1):
+    if (share_in(status.cpu_tax) or 0) > (share_in(status.max_cpu_tax) or 1):
         words = (
             f"Profiling took {status.cpu_tax} of the node in the last minute, over its ceiling of "
             f"{status.max_cpu_tax}. An agent's start or many fetches can do that briefly."
@@ -216,9 +209,9 @@ def _severity(
 ) -> float:
     """Among equal verdicts: the drop rate, or else how much of a cost budget is used."""
     if verdict is Verdict.DROPPING:
-        return share(drop_rate) or 0
+        return share_in(drop_rate) or 0
     costs = (tax, policy.budget.max_cpu_tax), (slowdown, policy.budget.max_target_slowdown)
-    return max((share(cost) or 0) / (share(budget) or 1) for cost, budget in costs)
+    return max((share_in(cost) or 0) / (share_in(budget) or 1) for cost, budget in costs)
 
 
 def _placement_order(placement: Placement, policy: Policy) -> tuple[int, float, str]:
@@ -236,4 +229,4 @@ def _policy_order(view: PolicyView) -> tuple[int, float, str]:
 
 
 def _node_order(view: NodeView) -> tuple[int, bool, float, str]:
-    return view.verdict.rank, not view.notes, -(share(view.status.cpu_tax) or 0), view.name
+    return view.verdict.rank, not view.notes, -(share_in(view.status.cpu_tax) or 0), view.name

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from fleetprof.api.protocol import State
 from fleetprof.api.status import CpuDrops, Figures, ProfilingNodeStatus, Summary
-from fleetprof.api.units import parse_percent
 from fleetprof_client.outcomes import ExitCode
 from fleetprof_client.overview.objects import Policy
 
@@ -116,10 +115,3 @@ class Overview(NamedTuple):
         if self.named(*UNJUDGED) or not self.named(Verdict.OK, Verdict.THROTTLED):
             return ExitCode.COULD_NOT_RUN
         return ExitCode.FINE
-
-
-def share(percent: str | None) -> float | None:
-    try:
-        return None if percent is None else parse_percent(percent)
-    except ValueError:
-        return None

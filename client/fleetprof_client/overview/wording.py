@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 from fleetprof.api.status import Dropped, LastBreach, Summary, format_time
+from fleetprof.api.units import share_in
 from fleetprof.base.listing import some
 from fleetprof.verdict.conditions import counted
 from fleetprof_client.outcomes import ExitCode
@@ -17,7 +18,6 @@ from fleetprof_client.overview.model import (
     Placement,
     PolicyView,
     Verdict,
-    share,
 )
 from fleetprof_client.overview.objects import Policy
 
@@ -66,7 +66,7 @@ def _figures(
 
 def _beside(figure: str | None, budget: str) -> Span:
     """One word, so that awk finds the columns."""
-    measured, limit = share(figure), share(budget)
+    measured, limit = share_in(figure), share_in(budget)
     if measured is None:
         return Span(f"{_UNKNOWN}/{budget}")
     if limit is not None and measured > limit:
@@ -114,12 +114,7 @@ def _total(dropped: Dropped) -> int:
 
 
 def _causes(dropped: Dropped) -> str:
-    counts = {
-        "mapFull": dropped.map_full,
-        "bufferFull": dropped.buffer_full,
-        "missed": dropped.missed,
-        "unwritten": dropped.unwritten,
-    }
+    counts = dropped.model_dump(include=set(Dropped.model_fields))
     ordered = sorted(counts.items(), key=lambda item: -item[1])
     return ", ".join(f"{count:,} {cause}" for cause, count in ordered if count)
 

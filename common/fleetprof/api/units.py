@@ -30,6 +30,14 @@ def parse_percent(text: str) -> float:
     return float(Decimal(text[:-1]) / 100)
 
 
+def share_in(percent: str | None) -> float | None:
+    """For a figure in a stored status, which may be absent, and which anyone may have written."""
+    try:
+        return None if percent is None else parse_percent(percent)
+    except ValueError:
+        return None
+
+
 def format_percent(share: float) -> str:
     """Write a share to three significant digits. Only none is "0%", and only all is "100%"."""
     if not math.isfinite(share) or share < 0:

@@ -19,7 +19,7 @@ class Shares(NamedTuple):
 
 
 def shares_of(measurement: agent_pb2.Measurement) -> Shares | None:
-    """None without a sample, or from an agent that does not judge its stacks."""
+    """None without a sample."""
     quality = measurement.quality
     if not quality.samples:
         return None

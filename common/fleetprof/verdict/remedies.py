@@ -29,7 +29,6 @@ def highest_rate_up_to(limit_hz: float, caps: Caps | None = None) -> int | None:
 
 
 def measured_rate(spec: PolicySpec, report: agent_pb2.PolicyReport) -> int:
-    """A measurement of no samples may name none."""
     return report.measurement.frequency_hz or report.frequency_hz or spec.sampling.frequency_hz
 
 

@@ -1,17 +1,13 @@
 """Why a peer is turned away, and the log and the count of that."""
 
 import logging
-import time
-from collections import Counter
 from enum import StrEnum
 
 import grpc
 
 from fleetprof.daemon.address import Address
-from fleetprof.daemon.bucket import Bucket
+from fleetprof_operator.logs import RationedLog
 from fleetprof_operator.metrics import Metrics
-
-_LINES_PER_S, _LINES_AT_ONCE = 0.2, 20
 
 logger = logging.getLogger(__name__)
 
@@ -69,23 +65,16 @@ class RefusalError(Exception):
 
 
 class RefusalLog:
-    """Each reason has its own allowance of lines, so a flood of one doesn't hide another."""
-
     def __init__(self, metrics: Metrics) -> None:
         self._counts = {reason: metrics.refusals.labels(reason) for reason in Reason}
-        self._lines = {reason: Bucket(_LINES_PER_S, _LINES_AT_ONCE) for reason in Reason}
-        self._unlogged: Counter[Reason] = Counter()
+        self._log = RationedLog(logger, "refused an agent")
 
     def add(self, refusal: RefusalError, peer: str) -> None:
         reason = refusal.reason
         self._counts[reason].inc()
-        if not self._lines[reason].take(time.monotonic()):
-            self._unlogged[reason] += 1
-            return
         fields: dict[str, object] = {"peer": peer, "reason": reason, "error": str(refusal)}
         if refusal.detail:
             fields["detail"] = refusal.detail
-        if unlogged := self._unlogged.pop(reason, 0):
-            fields["unlogged"] = unlogged
-        level = logging.DEBUG if reason is Reason.STANDBY else logging.WARNING
-        logger.log(level, "refused an agent", extra=fields)
+        self._log.add(
+            logging.DEBUG if reason is Reason.STANDBY else logging.WARNING, reason, fields
+        )

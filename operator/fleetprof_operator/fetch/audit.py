@@ -1,7 +1,6 @@
 """The log and the counts of who fetched what, and of who was refused."""
 
 import logging
-import time
 from collections import Counter as Tally
 from http import HTTPStatus
 
@@ -9,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from fleetprof.api.profile_request import Denial
 from fleetprof.api.reply import Absence
-from fleetprof.daemon.bucket import Bucket
+from fleetprof_operator.logs import RationedLog
 
 ANSWERED, FAILED = "Answered", "Failed"
 WHOLE, PARTIAL, CUT = "whole", "partial", "cut"
@@ -21,7 +20,6 @@ STATUSES = {
     Denial.BUSY: HTTPStatus.TOO_MANY_REQUESTS,
     Denial.UNAVAILABLE: HTTPStatus.SERVICE_UNAVAILABLE,
 }
-_LINES_PER_S, _LINES_AT_ONCE = 0.2, 20
 _PREFIX = "fleetprof_operator_fetch"
 
 Fields = dict[str, object]
@@ -72,8 +70,7 @@ class Audit:
         self._seconds = Histogram(
             f"{_PREFIX}_seconds", "Time per fetch.", buckets=(1, 5, 30, 120), registry=registry
         )
-        self._lines = {reason: Bucket(_LINES_PER_S, _LINES_AT_ONCE) for reason in Denial}
-        self._unlogged: Tally[Denial] = Tally()
+        self._anonymous = RationedLog(logger, "fetch refused")
 
     def started(self, who: Fields) -> None:
         logger.info("fetch started", extra=who)
@@ -94,13 +91,10 @@ class Audit:
         fields = who | {"reason": reason, "error": str(denial)}
         if denial.detail:
             fields["detail"] = denial.detail
-        if "requester" not in who:
-            if not self._lines[reason].take(time.monotonic()):
-                self._unlogged[reason] += 1
-                return
-            if unlogged := self._unlogged.pop(reason, 0):
-                fields["unlogged"] = unlogged
-        logger.warning("fetch refused", extra=fields)
+        if "requester" in who:
+            logger.warning("fetch refused", extra=fields)
+        else:
+            self._anonymous.add(logging.WARNING, reason, fields)
 
     def removed(self, who: Fields, cause: str) -> None:
         self._removed.labels(cause).inc()

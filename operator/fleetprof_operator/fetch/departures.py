@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from fleetprof.errors import FleetprofError
 from fleetprof_operator.kube.data_object import DataObject
+from fleetprof_operator.logs import FailureLog
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.placement import Fit
 from fleetprof_operator.state.resources import Node
@@ -101,13 +102,13 @@ class DepartureWriter:
         self._stored = stored
         self._departures = departures
         self._is_restored = False
-        self._last_error: str | None = None
+        self._failures = FailureLog(logger, "cannot keep the record of nodes that have left")
 
     async def run(self) -> None:
         saved = self._departures.changes
         while True:
             await asyncio.sleep(_SAVE_S)
-            if self._departures.changes != saved or self._last_error:
+            if self._departures.changes != saved or self._failures.cause:
                 saved = self._departures.changes
                 await self.save()
 
@@ -124,9 +125,6 @@ class DepartureWriter:
             self._departures.look(self._fleet, time.time())
             if (text := self._departures.dump()) != stored.data.get(_KEY):
                 await stored.write({_KEY: text})
-            self._last_error = None
+            self._failures.clear()
         except (FleetprofError, ValueError) as error:
-            if str(error) != self._last_error:
-                fields = {"record": stored.title, "error": str(error)}
-                logger.warning("cannot keep the record of nodes that have left", extra=fields)
-            self._last_error = str(error)
+            self._failures.add(error, record=stored.title)

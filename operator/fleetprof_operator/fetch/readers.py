@@ -22,6 +22,7 @@ from fleetprof.daemon.backoff import Backoff
 from fleetprof.kube.errors import ApiError
 from fleetprof.kube.list_watch import Body, ListWatch
 from fleetprof_operator.kube.client import MERGE_PATCH, Kube
+from fleetprof_operator.logs import FailureLog
 
 MAX_BYTES = 512 << 10
 """Of a binding's subjects. etcd takes an object of three times as much."""
@@ -29,6 +30,7 @@ _RBAC = "/apis/rbac.authorization.k8s.io/v1"
 _ROLES, _BINDINGS = ("Role", "ClusterRole"), ("RoleBinding", "ClusterRoleBinding")
 _PAUSE_S = 0.2
 _RETRY_S = 5.0
+_FAILED = "cannot let new readers fetch; will retry"
 
 logger = logging.getLogger(__name__)
 
@@ -109,7 +111,7 @@ class _Grants(ListWatch[_Grant]):
     def __init__(self, kube: Kube, kind: str, notify: Callable[[_Grant | None], None]) -> None:
         """`notify` is given what has changed, or None after a list."""
         super().__init__(kube.transport(), f"{_RBAC}/{kind.lower()}s", Backoff(_PAUSE_S, _RETRY_S))
-        self._kind, self._notify, self._warn = kind, notify, _once_for_each_error()
+        self._kind, self._notify, self._failures = kind, notify, FailureLog(logger, _FAILED)
         self.is_listed = False
 
     def read(self, body: Body) -> _Grant | None:
@@ -130,7 +132,7 @@ class _Grants(ListWatch[_Grant]):
 
     def on_pause(self, failure: Exception | None) -> None:
         if failure is not None:
-            self._warn(failure)
+            self._failures.add(failure)
 
 
 class Readers:
@@ -181,7 +183,7 @@ class Readers:
         return wanted
 
     async def _write(self) -> None:
-        warn = _once_for_each_error()
+        failures = FailureLog(logger, _FAILED)
         while True:
             await self._changed.wait()
             self._changed.clear()
@@ -197,7 +199,7 @@ class Readers:
                     if bound.get(key) != frozenset(wanted):
                         await self._bind(key, wanted)
             except ApiError as error:
-                warn(error)
+                failures.add(error)
                 await asyncio.sleep(_RETRY_S)
                 self._changed.set()
             await asyncio.sleep(_PAUSE_S)
@@ -207,15 +209,3 @@ class Readers:
         path = f"{_RBAC}{scope}/{key.kind.lower()}s/{key.name}"
         patch = {"subjects": [subject.to_api() for subject in sorted(subjects)]}
         await self._kube.request("PATCH", path, patch, content_type=MERGE_PATCH)
-
-
-def _once_for_each_error() -> Callable[[Exception], None]:
-    last = None
-
-    def warn(error: Exception) -> None:
-        nonlocal last
-        if str(error) != last:
-            logger.warning("cannot let new readers fetch; will retry", extra={"error": str(error)})
-        last = str(error)
-
-    return warn

@@ -29,6 +29,7 @@ from fleetprof.kube.errors import ApiError
 from fleetprof.kube.list_watch import Body, ListWatch
 from fleetprof_operator.fetch.audit import Audit, DeniedError, Fields
 from fleetprof_operator.kube.client import Kube
+from fleetprof_operator.logs import FailureLog
 from fleetprof_operator.state.resources import Moment
 
 MAX_PER_NAMESPACE = 100
@@ -98,7 +99,7 @@ class Requests(ListWatch[None]):
     def __init__(self, kube: Kube, audit: Audit, home: str) -> None:
         super().__init__(kube.transport(), _ALL, Backoff(0.5, 5))
         self._kube = kube
-        self._last_failure = ""
+        self._failures = FailureLog(logger, "cannot watch requests; will retry")
         self._audit = audit
         self._home = home
         self._pending: dict[str, dict[str, PendingRequest]] = {}
@@ -184,12 +185,11 @@ class Requests(ListWatch[None]):
             self._forget(PendingRequest.of(body, is_new=True))
 
     def on_watch(self) -> None:
-        self._last_failure = ""
+        self._failures.clear()
 
     def on_pause(self, failure: Exception | None) -> None:
-        if failure is not None and str(failure) != self._last_failure:
-            self._last_failure = str(failure)
-            logger.warning("cannot watch requests; will retry", extra={"error": str(failure)})
+        if failure is not None:
+            self._failures.add(failure)
 
     async def sweep(self) -> None:
         while True:

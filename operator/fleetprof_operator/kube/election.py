@@ -27,6 +27,7 @@ from fleetprof.errors import BadInputError, FleetprofError
 from fleetprof.kube.errors import ApiError
 from fleetprof_operator.kube.client import Kube, Resource
 from fleetprof_operator.kube.options import LeaseOptions
+from fleetprof_operator.logs import FailureLog
 
 ADDRESS = f"{GROUP}/address"
 PROCESS = f"{GROUP}/process"
@@ -81,7 +82,7 @@ class Election:
 
     async def win(self, tell: Callable[[Leader | None], None]) -> None:
         """Return as the leader. Until then, `tell` hears who is."""
-        last_error = None
+        failures = FailureLog(logger, "cannot stand for election; will retry")
         while True:
             try:
                 async with asyncio.timeout(self._timing.deadline_s - self._timing.renew_s):
@@ -89,12 +90,10 @@ class Election:
                     if self._is_free():
                         await self._claim()
                         return
-                last_error = None
+                failures.clear()
             except (ApiError, TimeoutError) as error:
-                cause = str(error) or "no answer in time"
-                if cause != last_error and not _is_conflict(error):
-                    logger.warning("cannot stand for election; will retry", extra={"error": cause})
-                last_error = cause
+                if getattr(error, "status", None) != HTTPStatus.CONFLICT:  # Another was faster.
+                    failures.add(str(error) or "no answer in time")
             tell(self._other_leader())
             await asyncio.sleep(self._timing.poll_s * random.uniform(0.7, 1.0))
 
@@ -181,9 +180,8 @@ class Election:
 
     async def _claim(self) -> None:
         began_s = time.monotonic()
-        now = datetime.now(UTC).strftime(
-            "%Y-%m-%dT%H:%M:%S.%fZ"
-        )  # For people; no replica reads it.
+        # For people; no replica reads it.
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         spec = {
             "holderIdentity": self._options.identity,
             "leaseDurationSeconds": self._timing.duration_s,
@@ -210,7 +208,3 @@ class Election:
 
 def _version(lease: dict[str, Any] | None) -> str | None:
     return lease["metadata"]["resourceVersion"] if lease else None
-
-
-def _is_conflict(error: Exception) -> bool:
-    return isinstance(error, ApiError) and error.status == HTTPStatus.CONFLICT

@@ -12,6 +12,7 @@ from enum import StrEnum
 
 from fleetprof.api import protocol
 from fleetprof.api.status import MAX_STATUS_NODES, Condition, NodeEntry, PolicyStatus, Summary
+from fleetprof.api.units import share_in
 from fleetprof.verdict.conditions import CAPPED, OVER_BUDGET, READY, SAMPLES_DROPPED, is_true
 from fleetprof.verdict.quality import STEADY_SAMPLES, Shares
 from fleetprof_operator.status.node_state import NodeState
@@ -136,21 +137,11 @@ def _shares(entry: NodeEntry) -> Shares | None:
     quality, samples = entry.quality, entry.samples
     if not (quality and samples and samples.recorded >= STEADY_SAMPLES):
         return None
-    try:
-        return Shares(_share(quality.complete) or 0, _share(quality.named) or 0)
-    except ValueError:
-        return None
+    return Shares(share_in(quality.complete) or 0, share_in(quality.named) or 0)
 
 
 def _percent_moved(old: str | None, new: str | None, floor: float) -> bool:
-    try:
-        return _moved(_share(old), _share(new), floor)
-    except ValueError:
-        return True  # Someone else wrote it.
-
-
-def _share(percent: str | None) -> float | None:
-    return None if percent is None else float(percent.removesuffix("%")) / 100
+    return _moved(share_in(old), share_in(new), floor)
 
 
 def _verdicts(conditions: Iterable[Condition]) -> set[tuple[str, str, str]]:

@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector, CollectorRegistry
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import Cause
 from fleetprof.api.status import PolicyStatus, Summary
-from fleetprof.api.units import parse_percent
+from fleetprof.api.units import share_in
 from fleetprof.base.short_names import short_name
 from fleetprof.verdict.conditions import CAPPED, EXPORT_FAILED, POLICY_CONDITIONS, find
 from fleetprof_operator.state.fleet import Fleet
@@ -143,13 +143,6 @@ def _summarised(meaning: str, read: Callable[[Summary], float | None]) -> _Famil
     return _single(meaning, lambda r: read(r.status.summary) if r.status.summary else None)
 
 
-def _share(percent: str | None) -> float | None:
-    try:
-        return None if percent is None else parse_percent(percent)
-    except ValueError:
-        return None  # After a restart the status is the stored one, which anyone may have written.
-
-
 _FAMILIES: dict[str, _Family] = {
     "status_condition": (
         "1 for each condition's status, and 0 for the other two.",
@@ -162,13 +155,13 @@ _FAMILIES: dict[str, _Family] = {
         _budgets,
     ),
     "worst_cpu_tax_ratio": _summarised(
-        "The highest tax on any node.", lambda summary: _share(summary.worst_cpu_tax)
+        "The highest tax on any node.", lambda summary: share_in(summary.worst_cpu_tax)
     ),
     "worst_target_slowdown_ratio": _single(
         "The highest target slowdown on any node.", lambda record: record.worst_slowdown
     ),
     "worst_drop_ratio": _summarised(
-        "The highest drop rate on any node.", lambda summary: _share(summary.worst_drop_rate)
+        "The highest drop rate on any node.", lambda summary: share_in(summary.worst_drop_rate)
     ),
     "requested_frequency_hertz": _single(
         "The sampling rate that the spec asks for, after a tenant's caps.",

@@ -126,8 +126,8 @@ def with_namespaces(
 def _with_progress(ready: Verdict, stalled: bool = False) -> dict[str, Verdict]:
     verdicts = {
         READY: ready,
-        RECONCILING: Verdict("False", ready.reason, "No work is under way."),
-        STALLED: Verdict("False", ready.reason, "Nothing is in the way."),
+        RECONCILING: Verdict("False", ready.reason, "No change is being rolled out."),
+        STALLED: Verdict("False", ready.reason, "Nothing keeps the policy from running."),
     }
     if ready.status != "True":
         verdicts[STALLED if stalled else RECONCILING] = ready._replace(status="True")

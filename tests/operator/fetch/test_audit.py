@@ -3,14 +3,14 @@ import logging
 from prometheus_client import CollectorRegistry
 
 from fleetprof.api.profile_request import Denial
-from fleetprof_operator.fetch import audit
+from fleetprof_operator import logs
 from fleetprof_operator.fetch.audit import Audit, DeniedError
 
 
 def test_neither_a_flood_of_anonymous_callers_nor_a_quiet_log_hides_what_a_user_did(
     caplog, monkeypatch
 ):
-    monkeypatch.setattr(audit, "_LINES_PER_S", 1e-9)
+    monkeypatch.setattr(logs, "LINES_PER_S", 1e-9)
     caplog.set_level(logging.ERROR)
     caplog.handler.setLevel(logging.NOTSET)  # As the daemons' handler has none.
     registry = CollectorRegistry()

@@ -86,9 +86,9 @@ def would_fit(
         least = f"slow the targets by {format_percent(kept_ns / own_ns)}"
     if any(spare_ns <= 0 for _, spare_ns in needs):
         return (
-            f"No thinning can fit, since the hook runs on every context switch, and with no block "
-            f"recorded the policy would still {least}: raise the budget, or take OffCPU out of "
-            "profiles."
+            "Recording fewer blocks cannot fit, since every context switch has a cost, and with "
+            f"no block recorded the policy would still {least}: raise the budget, or take OffCPU "
+            "out of profiles."
         )
     one_in = math.ceil(max(off_cpu.one_in, 1) * max(spent / spare for spent, spare in needs))
     how = "" if spec.budget.action == "Throttle" else ": set budget.action to Throttle"

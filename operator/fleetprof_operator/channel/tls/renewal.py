@@ -19,6 +19,7 @@ from fleetprof_operator.channel.tls.certificates import Pair, to_pem
 from fleetprof_operator.channel.tls.mounted import Mounted
 from fleetprof_operator.kube.client import Kube
 from fleetprof_operator.kube.data_object import DataObject
+from fleetprof_operator.logs import FailureLog
 from fleetprof_operator.metrics import Metrics
 
 _POLL_S = 10.0
@@ -49,19 +50,16 @@ class CertificateRenewer:
         return grpc.dynamic_ssl_server_credentials(self._fresh.pop(), fetch)
 
     async def run(self, leads: Callable[[], bool]) -> None:
-        last_error = None
+        message = "cannot refresh TLS; the last certificate stays"
+        failures = FailureLog(logger, message, logging.ERROR)
         while True:
             await asyncio.sleep(self._poll_s * random.uniform(0.7, 1.0))
-            cause = None
             try:
                 await self._refresh(leads)
+                failures.clear()
             except FleetprofError as error:
-                cause = str(error)
-                if cause != last_error:
-                    fields = {"error": cause}
-                    logger.error("cannot refresh TLS; the last certificate stays", extra=fields)
-            last_error = cause
-            self._metrics.tls_failing.set(cause is not None)
+                failures.add(error)
+            self._metrics.tls_failing.set(failures.cause is not None)
             self._install()
 
     def serving(self) -> Pair:
