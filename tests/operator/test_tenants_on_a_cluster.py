@@ -53,10 +53,6 @@ def log_in(cluster, account, path):
     return write_kubeconfig(path, API_SERVER_URL, token, cluster.folder / "pki" / "ca.crt")
 
 
-def get(cluster, *arguments):
-    return json.loads(cluster.kubectl("get", *arguments, "-o", "json").stdout)
-
-
 def assigned(agent):
     return [(p.namespace, p.name) for each in agent.assignments[-1:] for p in each.policies]
 
@@ -83,7 +79,7 @@ def test_tenants_run_capped_beside_a_cluster_policy(cluster, least_privilege, co
         assert (first[0].namespace, {p.namespace for p in first[1:]}) == ("", {"tea", "cake"})
 
         cluster.kubectl("wait", "-ntea", "ppp/web", "--for=condition=OverBudget", "--timeout=60s")
-        said = conditions(get(cluster, "-ntea", "ppp/web")["status"])
+        said = conditions(cluster.api.get("ppp", "web", "tea")["status"])
         assert "every pod in namespace tea on 1 node at 53 Hz" in said["Ready"]["message"]
         assert "frequencyHz is 53, not 997" in said["Capped"]["message"]
         assert "over the budget of 0.1%" in said["OverBudget"]["message"]
@@ -112,7 +108,7 @@ def test_tenants_run_capped_beside_a_cluster_policy(cluster, least_privilege, co
         forged = json.dumps({"status": {"conditions": [], "granted": None}})
         overwrite = "-ntea", "ppp/web", "--subresource=status", "--type=merge", "-p", forged
         cluster.kubectl("patch", *overwrite)
-        wait_for(lambda: get(cluster, "-ntea", "ppp/web")["status"].get("granted"))
+        wait_for(lambda: cluster.api.get("ppp", "web", "tea")["status"].get("granted"))
     assert '"level": "error"' not in operator.log
 
 
@@ -237,7 +233,7 @@ def test_a_tenant_at_its_cap_is_told_so_and_an_expiry_makes_room(cluster, least_
         agent = connect(operator, "worker-1")
         apply(cluster, tenants("tea", "capture"))
         cluster.kubectl("wait", "-ntea", "ppp/capture", "--for=condition=Stalled", "--timeout=60s")
-        ready = conditions(get(cluster, "-ntea", "ppp/capture")["status"])["Ready"]
+        ready = conditions(cluster.api.get("ppp", "capture", "tea")["status"])["Ready"]
         assert "at most 1 PodProfilingPolicies" in ready["message"]
         wait_for(lambda: set(assigned(agent)) == {("tea", "asleep"), ("tea", "brief")})
         apply(cluster, tenants("tea", "brief", duration="2s"))

@@ -34,7 +34,7 @@ def check(cluster, site):
         )
 
     def stalls_on():
-        status = json.loads(in_shop("get", "ppp", "p", "-o=json")).get("status", {})
+        status = cluster.api.get("ppp", "p", "shop").get("status", {})
         message = conditions(status).get("Stalled", {}).get("message", "")
         return [name for name in ("hosting", "other") if name in message]
 

@@ -13,8 +13,21 @@ from tools.localcluster.cluster import Cluster
 
 RBAC = "rbac.authorization.k8s.io"
 READER = f"--clusterrole={gateway.READER_ROLE}"
-PROXY = f"services/https:{gateway.SERVICE}:fetch"
-POLICY = f"validatingadmissionpolicies/{profile_request.ADMISSION_POLICY}"
+RIGHTS = (
+    {
+        "verb": "get",
+        "group": "admissionregistration.k8s.io",
+        "resource": "validatingadmissionpolicies",
+        "name": profile_request.ADMISSION_POLICY,
+    },
+    {
+        "verb": "create",
+        "resource": "services",
+        "subresource": "proxy",
+        "namespace": HOME,
+        "name": f"https:{gateway.SERVICE}:fetch",
+    },
+)
 
 
 @pytest.fixture(scope="module")
@@ -32,10 +45,20 @@ def bind(site, name, *options):
 
 
 def rights(site, user, *groups):
-    who = [f"--as={user}", *(f"--as-group={each}" for each in ("system:authenticated", *groups))]
-    questions = (["get", POLICY], ["create", PROXY, "--subresource=proxy", "-n", HOME])
-    asked = (site.cluster.kubectl("auth", "can-i", *q, *who, check=False) for q in questions)
-    return {each.stdout.split()[0] for each in asked}
+    def answer(right):
+        spec = {
+            "user": user,
+            "groups": ["system:authenticated", *groups],
+            "resourceAttributes": right,
+        }
+        path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+        return (
+            "yes"
+            if site.cluster.api.request("POST", path, {"spec": spec})["status"]["allowed"]
+            else "no"
+        )
+
+    return set(map(answer, RIGHTS))
 
 
 def wait_until(site, answer, *who):
