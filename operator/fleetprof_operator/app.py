@@ -12,7 +12,7 @@ from typing import Any
 
 from fleetprof import __version__
 from fleetprof.daemon.descriptors import allow_many_descriptors
-from fleetprof.daemon.probes import serve_probes
+from fleetprof.daemon.probes import ProbeServer
 from fleetprof.kube.errors import ApiError
 from fleetprof_operator.channel.server import ControlServer, Security
 from fleetprof_operator.channel.tls.renewal import CertificateRenewer
@@ -92,7 +92,7 @@ class _Operator:
         async with contextlib.AsyncExitStack() as stack:
             kube = Kube(options.credentials, metrics)
             stack.push_async_callback(kube.close)
-            probes = serve_probes(
+            probes = ProbeServer(
                 options.metrics_address, metrics.registry, self._why_dead, self._why_not_ready
             )
             stack.callback(probes.close)

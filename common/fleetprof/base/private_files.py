@@ -5,13 +5,19 @@ import os
 from pathlib import Path
 
 
-def write_privately(path: str | os.PathLike[str], content: bytes) -> None:
-    """Readers see the whole file or none of it, only its owner may, and no link is followed."""
+def write_privately(path: str | os.PathLike[str], content: bytes, *, sync: bool = False) -> None:
+    """Readers see the whole file or none of it, only its owner may, and no link is followed.
+
+    With `sync`, its content is on the disk before it takes the name.
+    """
     # Not derived from the final name, which may already be as long as a name can be.
     partial = Path(path).with_name(f".{os.urandom(8).hex()}.partial")
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.write(content)
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
         os.replace(partial, path)
     except BaseException as error:
         with contextlib.suppress(OSError):

@@ -1,5 +1,6 @@
 """Declares the metrics that are made when they are scraped, for the manual to list as well."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -22,4 +23,10 @@ class MetricTable(NamedTuple):
     def single(self, name: str, value: float) -> Family:
         family = self.family(name)
         family.add_metric([], value)
+        return family
+
+    def by_label(self, name: str, values: Mapping[str, float]) -> Family:
+        family = self.family(name)
+        for label, value in values.items():
+            family.add_metric([label], value)
         return family

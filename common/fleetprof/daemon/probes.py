@@ -16,7 +16,7 @@ from typing import Any, cast
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
-from fleetprof.daemon.address import EVERY_ADDRESS, Address, parse_address
+from fleetprof.daemon.address import EVERY_ADDRESS, Address
 from fleetprof.errors import FleetprofError
 
 Check = Callable[[], str | None]
@@ -34,24 +34,19 @@ def listen(address: Address, purpose: str) -> socket.socket:
     try:
         if address.host == EVERY_ADDRESS and not socket.has_dualstack_ipv6():
             address = Address("0.0.0.0", address.port)
-        listener = socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET)
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(listener.close)
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            if address.host == EVERY_ADDRESS:  # Whatever net.ipv6.bindv6only says.
-                listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-            listener.bind(address)
-            listener.listen()
-            on_failure.pop_all()
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        is_dual = address.host == EVERY_ADDRESS  # Whatever net.ipv6.bindv6only says.
+        return socket.create_server(address, family=family, dualstack_ipv6=is_dual)
     except (OSError, TypeError) as error:  # TypeError: a host name that can't be encoded.
-        cause = getattr(error, "strerror", None) or error
+        cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         raise FleetprofError(
             f"cannot listen on {address} for {purpose}: {cause}. Choose another address"
         ) from error
-    return listener
 
 
 class ProbeServer:
+    """Serves until `close`. A check that returns a string fails its probe with that reason."""
+
     def __init__(
         self, address: Address, registry: CollectorRegistry, live: Check, ready: Check
     ) -> None:
@@ -123,11 +118,3 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, format: str, *args: object) -> None:
         """Probes come every few seconds, and would drown the log."""
-
-
-def serve_probes(
-    address: str | Address, registry: CollectorRegistry, live: Check, ready: Check
-) -> ProbeServer:
-    """Serve until `close()`. A check that returns a string fails its probe with that reason."""
-    parsed = parse_address(address) if isinstance(address, str) else address
-    return ProbeServer(parsed, registry, live, ready)

@@ -31,7 +31,7 @@ _LOCATION = b"\x22%c\x08%b\x10%b\x18%b\x22%c\x08%b%b"  # length, id, mapping, ad
 _FUNCTION = b"\x2a%c\x08%b\x10%b%b"  # length, id, name, file
 
 
-class _Memo(dict[_Key, _Value]):
+class Memo(dict[_Key, _Value]):
     """Makes a value when it is first asked for. A hit runs no Python code."""
 
     def __init__(self, make: Callable[[_Key], _Value]) -> None:
@@ -153,7 +153,7 @@ def _samples(
         return wire_labels(labels), bytes(column), bytes(len(type.values) - column - 1)
 
     type, is_periodic = interval.kind.type, interval.kind.type.is_periodic
-    varints, owners, endings = _Memo(_varint), _Memo(owner_of), _Memo(ending_of)
+    varints, owners, endings = Memo(_varint), Memo(owner_of), Memo(ending_of)
     samples = []
     for (frames, labels), count in interval.counts.items():
         if len(frames) > 1:

@@ -15,7 +15,7 @@ from fleetprof import __version__
 from fleetprof.api import agent_pb2
 from fleetprof.api.protocol import State
 from fleetprof.daemon.address import Address
-from fleetprof.daemon.probes import serve_probes
+from fleetprof.daemon.probes import ProbeServer
 from fleetprof.errors import FleetprofError
 from fleetprof_agent.assignment import AssignedPolicy, policies_from
 from fleetprof_agent.control import capabilities
@@ -109,7 +109,7 @@ class _Daemon:
         ProcessCollector(registry=registry)
         registry.register(AgentMetrics(lambda: self._latest, lambda: self._link.connected))
         registry.register(StoreMetrics(self._store, self._compactor, self._queries))
-        probes = serve_probes(self._options.metrics_address, registry, self._live, self._ready)
+        probes = ProbeServer(self._options.metrics_address, registry, self._live, self._ready)
         with contextlib.closing(probes):
             fields = {"node": self._options.node, "metrics_address": probes.address}
             logger.info("agent started", extra={**fields, "version": __version__})
@@ -174,9 +174,8 @@ class _Daemon:
         if self._is_assigned and self._state.is_behind(snapshot.policies):
             with self._engine.preparing():
                 self._state.save(snapshot.policies)
-        if self._compactor.has_debts:
-            uids = (each.uid for each in snapshot.report.policies if each.state == State.PROFILING)
-            self._compactor.charge_due({snapshot.policies[u].policy.full_name: u for u in uids})
+        uids = (each.uid for each in snapshot.report.policies if each.state == State.PROFILING)
+        self._compactor.charge_due({snapshot.policies[u].policy.full_name: u for u in uids})
         self._link.report(snapshot)
 
     def _live(self) -> str | None:

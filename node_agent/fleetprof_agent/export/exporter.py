@@ -24,6 +24,7 @@ from fleetprof.coverage.stored import Stored
 from fleetprof.profiles.labels import EXPORT, Pod
 from fleetprof.profiles.model import Interval
 from fleetprof.verdict import exports
+from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.export.backlog import Queued
 from fleetprof_agent.export.catch_up import CatchUp
 from fleetprof_agent.export.cursors import Cursors
@@ -32,7 +33,7 @@ from fleetprof_agent.export.failures import Failure, Reason, Transport
 from fleetprof_agent.export.sender import Sender
 from fleetprof_agent.export.series import LABEL_VERSION
 from fleetprof_agent.export.settings import Destination, Settings
-from fleetprof_agent.export.status import Policy, metrics_of, trouble_of
+from fleetprof_agent.export.status import metrics_of, trouble_of
 from fleetprof_agent.export.stored import adjoin, losses_before, sources_of
 from fleetprof_agent.store.folders import Key, folder_name
 from fleetprof_agent.store.profile_store import ProfileStore
@@ -51,7 +52,7 @@ class ExportOptions(NamedTuple):
     folder: Path | None = None
     """For the cursors. The daemon adds these two, once it has its state folder."""
 
-    def covers(self, policy: Policy) -> bool:
+    def covers(self, policy: AssignedPolicy) -> bool:
         return _why_not(policy, self.settings) is None
 
     def start(self, meter: Meter, names: PodNames) -> "Exporter":
@@ -70,7 +71,7 @@ class Exporter:
         identity_of: Callable[[int], Identity],
     ) -> None:
         self._settings, self._store, self._identity_of = settings, store, identity_of
-        self._policies: dict[str, Policy] = {}
+        self._policies: dict[str, AssignedPolicy] = {}
         """Of the policies that export."""
         self._have_samples: set[str] = set()
         """The UIDs of those that have had something to export."""
@@ -93,7 +94,7 @@ class Exporter:
         store.split_for_merge = self._split_for_merge
         self._catch_up.start([(each, key) for key, own in self._formats.items() for each in own])
 
-    def assign(self, policies: Sequence[Policy]) -> None:
+    def assign(self, policies: Sequence[AssignedPolicy]) -> None:
         self._policies = {
             policy.uid: policy for policy in policies if not _why_not(policy, self._settings)
         }
@@ -141,7 +142,7 @@ class Exporter:
             for format, senders in self._formats.items():
                 _queue(uid, policy, interval, stored, losses_ns, format, senders)
 
-    def report(self, policy: Policy, interval_s: float) -> agent_pb2.Export:
+    def report(self, policy: AssignedPolicy, interval_s: float) -> agent_pb2.Export:
         if why_not := _why_not(policy, self._settings):
             return why_not
         name, has_samples = policy.full_name, policy.uid in self._have_samples
@@ -199,7 +200,7 @@ class Exporter:
         return max(time.time_ns() - self._store.clock.skew_ns - oldest_ns, 0) / 1e9
 
 
-def _why_not(policy: Policy, settings: Settings) -> agent_pb2.Export | None:
+def _why_not(policy: AssignedPolicy, settings: Settings) -> agent_pb2.Export | None:
     if isinstance(policy.spec, PolicySpec) and not policy.spec.export:
         message = "keeps its profiles to itself, since spec.export is false."
         return agent_pb2.Export(reason=exports.OPTED_OUT, message=message)

@@ -7,7 +7,6 @@ import contextlib
 import email.utils
 import http.client
 import json
-import select
 import socket
 import ssl
 import threading
@@ -18,6 +17,7 @@ from fleetprof_agent.export import wire
 from fleetprof_agent.export.credentials import Credentials, tls_context
 from fleetprof_agent.export.failures import Failure, Reason, otlp_outcome, pyroscope_refusal
 from fleetprof_agent.export.settings import Destination
+from fleetprof_agent.worker.child import is_readable
 
 _OTLP_PATH = "/v1development/profiles"
 _PUSH_PATH = "/push.v1.PusherService/Push"
@@ -79,7 +79,8 @@ class HttpTransport:
         self, body: bytes, credentials: Credentials, deadline_s: float
     ) -> tuple[http.client.HTTPResponse, bytes]:
         connection = self._connection
-        if connection.sock is None or _is_readable(connection.sock):
+        # Between requests, all that can come is its end.
+        if connection.sock is None or is_readable(connection.sock.fileno(), 0):
             self.close()
             connection.sock = self._connect(max(deadline_s - time.monotonic(), 0.01))
         # A socket's own timeout is for each read, and would let an answer trickle in for ever.
@@ -123,13 +124,6 @@ class HttpTransport:
             wait_s = _retry_after_s(response.getheader("Retry-After", ""))
             return Failure(Reason.UNAVAILABLE, detail, may_retry=True, retry_after_s=wait_s)
         return Failure(_REASONS.get(status, Reason.REJECTED), detail)
-
-
-def _is_readable(idle: socket.socket) -> bool:
-    """Between requests, that can only be its end."""
-    poll = select.poll()
-    poll.register(idle, select.POLLIN)
-    return bool(poll.poll(0))
 
 
 def _cut_off(connection: socket.socket) -> None:

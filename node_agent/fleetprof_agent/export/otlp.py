@@ -7,8 +7,7 @@ Entry 0 of every table is its zero value, and no other entry is there twice.
 """
 
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
 
 from opentelemetry.proto.collector.profiles.v1development.profiles_service_pb2 import (
     ExportProfilesServiceRequest,
@@ -25,11 +24,10 @@ from fleetprof import __version__
 from fleetprof.profiles.kinds import Value
 from fleetprof.profiles.labels import PROCESS, STATE, Labels
 from fleetprof.profiles.model import Frame, FrameKind
+from fleetprof.profiles.pprof_writer import Memo
 from fleetprof_agent.export.encoding import Encoded
 from fleetprof_agent.export.series import Entry, Origin, Owner, Series, SeriesLabels, text
 
-_Key = TypeVar("_Key", bound=Hashable)
-_Value = TypeVar("_Value")
 _Attribute = tuple[str, str | int | float]
 
 _FRAME_TYPES = {FrameKind.PYTHON: "cpython", FrameKind.MARKER: ""}
@@ -46,15 +44,6 @@ _REFUSED_BY_PYROSCOPE = re.compile("[/-]")
 _PPROF_SAMPLE_BYTES, _PPROF_FRAME_BYTES = 24, 2
 
 
-class _Memo(dict[_Key, _Value]):
-    def __init__(self, make: Callable[[_Key], _Value]) -> None:
-        self._make = make
-
-    def __missing__(self, key: _Key) -> _Value:
-        value = self[key] = self._make(key)
-        return value
-
-
 class _Dictionary:
     """Looking a thing up gives its index, and enters it if it is new."""
 
@@ -67,10 +56,10 @@ class _Dictionary:
         tables.link_table.add()
         tables.attribute_table.add()
         tables.stack_table.add()
-        self.strings, self.attributes = _Memo(self._string), _Memo(self._attribute)
-        self.locations, self.stacks = _Memo(self._location), _Memo(self._stack)
-        self.sample_attributes = _Memo(self._sample_attributes)
-        self._mappings, self._functions = _Memo(self._mapping), _Memo(self._function)
+        self.strings, self.attributes = Memo(self._string), Memo(self._attribute)
+        self.locations, self.stacks = Memo(self._location), Memo(self._stack)
+        self.sample_attributes = Memo(self._sample_attributes)
+        self._mappings, self._functions = Memo(self._mapping), Memo(self._function)
         self.strings[""] = self.stacks[()] = self._mappings["", ""] = self._functions["", ""] = 0
 
     def forget(self) -> None:

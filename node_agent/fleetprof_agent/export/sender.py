@@ -48,7 +48,7 @@ class Sender:
         self.destination, self.cursors, self.health = destination, cursors, Health(destination.name)
         self._new_transport, self._meter, self._on_drained = new_transport, meter, on_drained
         self._changed = threading.Condition()
-        self._backlog = Backlog(destination.max_queue_bytes)
+        self.backlog = Backlog(destination.max_queue_bytes)
         self._backoff = Backoff(_FIRST_BACKOFF_S, _LONGEST_BACKOFF_S)
         self._retry_at_s = self._allowed_at_s = self._failed_at_s = -math.inf
         self._stop_at_s = math.inf
@@ -61,18 +61,11 @@ class Sender:
         self._add_thread(new_transport())
 
     @property
-    def queue_bytes(self) -> int:
-        return self._backlog.bytes
-
-    @property
     def wants_more(self) -> bool:
         """In an outage only if there is nothing to try with, and no new request is pushed out."""
-        backlog = self._backlog
+        backlog = self.backlog
         most_bytes = 0 if self.health.outage else backlog.max_bytes // 4
         return not backlog.provenances[Provenance.READ_BACK] and backlog.bytes <= most_bytes
-
-    def holds(self, policy: str) -> bool:
-        return policy in self._backlog.policies
 
     def put(self, requests: Iterable[Queued]) -> None:
         for queued in requests:
@@ -80,7 +73,7 @@ class Sender:
                 self._finish(queued, _ONE_HUGE_STACK)
                 continue
             with self._changed:
-                evicted = list(self._backlog.put(queued))
+                evicted = list(self.backlog.put(queued))
                 self._changed.notify()
             self._release(evicted)
 
@@ -92,19 +85,19 @@ class Sender:
         with self._changed:
             now_s, outage = time.monotonic(), self.health.outage
             is_futile = outage and now_s - outage.since_s > _LONG_OUTAGE_S
-            if is_futile and not self._backlog.provenances[Provenance.UNSTORED]:
+            if is_futile and not self.backlog.provenances[Provenance.UNSTORED]:
                 deadline_s = now_s
             self._stop_at_s, self._retry_at_s = deadline_s, -math.inf
             self._backoff = Backoff(_BACKOFF_AT_STOP_S, _BACKOFF_AT_STOP_S)
-            put_off = list(self._backlog.take_older_than(math.inf, Provenance.READ_BACK))
+            put_off = list(self.backlog.take_older_than(math.inf, Provenance.READ_BACK))
             self._changed.notify_all()
         self._release(put_off)
 
     def join(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: not self._threads, self._stop_at_s - time.monotonic())
-            left = list(self._backlog.take_older_than(math.inf))
-            left += [each for each in self._backlog.sending if each.claim is None]
+            left = list(self.backlog.take_older_than(math.inf))
+            left += [each for each in self.backlog.sending if each.claim is None]
         self._release(left)
         if self.cursors.oldest_ns() is not None:
             fields = {"destination": self.destination.name}
@@ -133,7 +126,7 @@ class Sender:
                 self._changed.notify_all()
 
     def _next(self, until_s: float) -> Queued | None:
-        backlog, life_s = self._backlog, self.destination.retry_for_s
+        backlog, life_s = self.backlog, self.destination.retry_for_s
         while True:
             with self._changed:
                 now_s = time.monotonic()
@@ -157,7 +150,7 @@ class Sender:
             self._release(expired)
 
     def _call_for_help(self) -> None:
-        if self._threads > len(self._backlog.sending):
+        if self._threads > len(self.backlog.sending):
             self._changed.notify()
         elif self._threads < _MAX_THREADS:
             self._add_thread()
@@ -193,10 +186,10 @@ class Sender:
         answer_s = time.monotonic() - began_s
         self._finish(queued, failure)
         with self._changed:
-            self._backlog.end(queued)
+            self.backlog.end(queued)
             self._backoff.reset()
             self._answers_s.append(answer_s)
-        is_drained = not (queued.uid and self.queue_bytes)
+        is_drained = not (queued.uid and self.backlog.bytes)
         if is_drained and self.wants_more and self.cursors.oldest_ns() is not None:
             self._on_drained()
 
@@ -206,7 +199,7 @@ class Sender:
             queued.refusals += failure.reason is Reason.UNAVAILABLE
             if behind_others := queued.refusals >= _REFUSALS_BEFORE_OTHERS:
                 queued.refusals = 0
-            self._backlog.keep(queued, behind_others)
+            self.backlog.keep(queued, behind_others)
             asked_s = now_s + min(failure.retry_after_s, _LONGEST_ASKED_WAIT_S)
             self._allowed_at_s = max(self._allowed_at_s, asked_s)
             if began_s < self._failed_at_s:

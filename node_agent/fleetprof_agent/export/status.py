@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from typing import Protocol
 
 from prometheus_client.core import Metric
 
@@ -10,6 +9,7 @@ from fleetprof.api import agent_pb2
 from fleetprof.daemon.metrics import MetricTable
 from fleetprof.verdict import exports
 from fleetprof.verdict.conditions import counted
+from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.export.failures import MISCONFIGURED, REMEDIES, Failure
 from fleetprof_agent.export.sender import Sender
 
@@ -32,28 +32,12 @@ _METRICS = MetricTable(
 )
 
 
-class Policy(Protocol):
-    """What export needs to know of an assigned policy."""
-
-    @property
-    def uid(self) -> str: ...
-
-    @property
-    def full_name(self) -> str: ...
-
-    @property
-    def is_tenant(self) -> bool: ...
-
-    @property
-    def spec(self) -> object: ...
-
-
 def trouble_of(
-    sender: Sender, policy: Policy, interval_s: float, behind_s: float, has_samples: bool
+    sender: Sender, policy: AssignedPolicy, interval_s: float, behind_s: float, has_samples: bool
 ) -> agent_pb2.Export | None:
     full_name, name = policy.full_name, sender.destination.name
     life_s = sender.destination.retry_for_s
-    is_waiting = bool(behind_s) or sender.holds(full_name)
+    is_waiting = bool(behind_s) or full_name in sender.backlog.policies
     if loss := sender.health.loss_of(full_name, _LOSS_SHOWN_FOR_INTERVALS * interval_s, is_waiting):
         what = f"gave up {counted(loss.profiles, 'profile')} for the destination {name}"
         return _trouble(True, loss.failure.reason, what, loss.failure, policy)
@@ -75,7 +59,7 @@ def trouble_of(
 
 
 def _trouble(
-    failed: bool, reason: str, what: str, failure: Failure, policy: Policy
+    failed: bool, reason: str, what: str, failure: Failure, policy: AssignedPolicy
 ) -> agent_pb2.Export:
     if policy.is_tenant:
         # A receiver's words can quote its address, or the labels of anyone's profile.
@@ -93,7 +77,7 @@ def metrics_of(behind_s: Mapping[Sender, float]) -> Iterator[Metric]:
             ("accepted_profiles_total", health.accepted),
             ("given_up_profiles_total", health.given_up),
             ("sent_bytes_total", health.sent_bytes),
-            ("queue_bytes", sender.queue_bytes),
+            ("queue_bytes", sender.backlog.bytes),
             ("queue_limit_bytes", destination.max_queue_bytes),
             ("behind_seconds", behind_s[sender]),
         ):

@@ -109,10 +109,6 @@ class Compactor:
             debt.left_ns, debt.paid_at_s = debt.left_ns - due_ns, now_s
         self._debts = [each for each in self._debts if each.left_ns]
 
-    @property
-    def has_debts(self) -> bool:
-        return bool(self._debts)
-
     async def _merge(self, jobs: list[MergeJob], term_s: float) -> None:
         shares = Counter(dict.fromkeys((job.folder for job in jobs), 1))
         sampled_ns: Counter[str] = Counter()

@@ -11,6 +11,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from fleetprof.base.private_files import write_privately
 from fleetprof.base.short_names import short_name
 from fleetprof.coverage.record import namespace_of
 from fleetprof.coverage.stored import Loss, Stored, leftovers, parse_name
@@ -80,26 +81,12 @@ class PolicyFolder:
 
     def write(self, stored: Stored, content: bytes) -> None:
         """Raises OSError. A merged file is on the disk before this returns, and its sources go."""
-        partial, flags = f"{self.path}/.partial", os.O_WRONLY | os.O_CREAT | os.O_EXCL
         try:
-            try:
-                fd = os.open(partial, flags, 0o600)
-            except FileNotFoundError:
-                os.makedirs(os.path.dirname(self.path), mode=0o700, exist_ok=True)
-                os.makedirs(self.path, mode=0o700, exist_ok=True)
-                fd = os.open(partial, flags, 0o600)
-            try:
-                left = memoryview(content)
-                while left:
-                    left = left[os.write(fd, left) :]
-                if stored.level:
-                    os.fsync(fd)
-            finally:
-                os.close(fd)
-            os.rename(partial, self.path_of(stored))
-        except OSError:
-            _unlink(partial)
-            raise
+            os.stat(self.path)
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(self.path), mode=0o700, exist_ok=True)
+            os.mkdir(self.path, mode=0o700)
+        write_privately(self.path_of(stored), content, sync=bool(stored.level))
         self._enter(stored, len(content))
         if stored.level:
             self._sync_folder()

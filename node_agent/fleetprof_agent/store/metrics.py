@@ -1,6 +1,6 @@
 """The store's Prometheus metrics. Making them never waits for the disk."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
@@ -42,17 +42,10 @@ class StoreMetrics(Collector):
         yield _METRICS.single("merges_total", compactor.merges)
         reasons = (GapReason.EVICTED, GapReason.DISK_FULL, GapReason.CORRUPT, GapReason.REMOVED)
         discarded = {each.value: store.evictor.discarded[each] for each in reasons}
-        yield _counter("discarded_files_total", discarded)
+        yield _METRICS.by_label("discarded_files_total", discarded)
         outcomes = {
             str(key): queries.outcomes[key] for key in ("Answered", "Cancelled", *FetchFailure)
         }
-        yield _counter("queries_total", outcomes)
+        yield _METRICS.by_label("queries_total", outcomes)
         cpu_s = {"merge": compactor.cpu_ns / 1e9, "query": queries.cpu_ns / 1e9}
-        yield _counter("cpu_seconds_total", cpu_s)
-
-
-def _counter(name: str, values: Mapping[str, float]) -> Metric:
-    family = _METRICS.family(name)
-    for key, value in values.items():
-        family.add_metric([key], value)
-    return family
+        yield _METRICS.by_label("cpu_seconds_total", cpu_s)

@@ -83,7 +83,7 @@ def fatal(call):
         return call(*args)
     return or_die
 
-os.rename, os.unlink = fatal(os.rename), fatal(os.unlink)
+os.replace, os.unlink = fatal(os.replace), fatal(os.unlink)
 bench.merge()
 """
 

@@ -9,7 +9,7 @@ import pytest
 from prometheus_client import CollectorRegistry, Counter
 
 from fleetprof.daemon.address import parse_address, parse_loopback_address
-from fleetprof.daemon.probes import serve_probes
+from fleetprof.daemon.probes import ProbeServer
 from fleetprof.errors import BadInputError, FleetprofError
 
 
@@ -59,13 +59,15 @@ def get(server, path):
 def test_probes_answer_beside_an_idle_client_and_free_the_port_on_close():
     registry = CollectorRegistry()
     Counter("ticks", "Ticks.", registry=registry).inc(3)
-    server = serve_probes("127.0.0.1:0", registry, lambda: None, lambda: "still starting")
+    server = ProbeServer(
+        parse_address("127.0.0.1:0"), registry, lambda: None, lambda: "still starting"
+    )
     with contextlib.closing(server), socket.create_connection(server.address):
         assert get(server, "/healthz") == (200, "ok\n")
         assert get(server, "/readyz?verbose") == (503, "still starting\n")
         assert "ticks_total 3.0" in get(server, "/metrics")[1]
         assert get(server, "/other")[0] == 404
         with pytest.raises(FleetprofError, match="Address already in use"):
-            serve_probes(server.address, registry, lambda: None, lambda: None)
+            ProbeServer(server.address, registry, lambda: None, lambda: None)
     with pytest.raises(ConnectionRefusedError):
         get(server, "/healthz")
