@@ -36,8 +36,8 @@ struct walk {
 	u32 is_settled;
 	u32 low;
 	u32 count;
-	u64 row;
 	u32 rule;
+	u64 row;
 	u64 at_clone;
 	struct page_key key;
 	struct mapping mapping;

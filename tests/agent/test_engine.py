@@ -152,7 +152,7 @@ def test_a_thousand_edits_and_passing_processes_leave_nothing_behind(
         engine.wait(lambda: descriptors(kind="/shapes") == 0)
         # Unwind tables are let go by another thread, which may be after the last report.
         sampler = engine._engine._profiler.kernel.sampler
-        engine.wait(lambda: not sampler.unwinder.bytes, "the tables to go")
+        engine.wait(lambda: not sampler.unwinder.map_bytes, "the tables to go")
         return descriptors(kind="anon_inode"), sampler.map_bytes
 
     assert churn(20) == churn(1000)

@@ -63,11 +63,15 @@ def test_all_programs_are_accepted_for_ticks_and_for_blocks(accepted):
         assert sampler.without_btf == ""
         with contextlib.closing(Hook(sampler.programs, meter, MAP_BYTES, lambda: None)) as hook:
             hook.attach()
-            sampler.runtimes.by_name["cpython"].probe.load()
-            sampler.runtimes.by_name["cpython"].probe.close()  # It waits for the load.
-            assert sampler.runtimes.by_name["cpython"].probe.failure == ""
-    # A runtime's entry is linked under its tag.
-    assert accepted - {"runtime_1"} == functions_in("*/*.c") - {"cpython_unwind"}
+            for source in BPF_FOLDER.glob("runtimes/*.c"):
+                probe = sampler.runtimes.by_name[source.stem].probe
+                probe.load()
+                probe.close()  # It waits for the load.
+                assert probe.failure == ""
+                # Its entry is linked under its tag.
+                accepted.remove(f"runtime_{probe.tag}")
+                accepted.add(f"{source.stem}_unwind")
+    assert accepted == functions_in("*/*.c")
 
 
 def test_the_reduced_programs_are_accepted(accepted, monkeypatch):

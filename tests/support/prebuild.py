@@ -40,7 +40,7 @@ def _for_a_full_run(folder):
 def prebuild_on_the_host(more=()):
     from fleetprof_agent.runtimes.cpython.builds import INSPECTION
     from fleetprof_agent.symbols.loader import SYMBOLS
-    from fleetprof_agent.unwind.product import UNWIND_TABLE
+    from fleetprof_agent.unwind.job import UNWIND_TABLE
     from tests.support.workloads import built
     from tools import host
 

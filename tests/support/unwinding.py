@@ -70,7 +70,7 @@ def unwinding(mode="Auto", depth=512, hz=997, **target):
     return made
 
 
-class Field(contextlib.ExitStack):
+class SampledNode(contextlib.ExitStack):
     """An engine, and a cgroup for each workload."""
 
     def __init__(self, **options):
@@ -82,12 +82,12 @@ class Field(contextlib.ExitStack):
     def __enter__(self):
         submit = Writer.submit
 
-        def noting_stops(writer, piece):
-            stops = self._stops[id(piece.interval)] = Counter()
-            for raw, count in piece.counts.items():
+        def noting_stops(writer, part):
+            stops = self._stops[id(part.interval)] = Counter()
+            for raw, count in part.counts.items():
                 if (addresses := raw.decode()).stop:
                     stops[addresses.process, addresses.stop] += count
-            return submit(writer, piece)
+            return submit(writer, part)
 
         self.enter_context(mock.patch.object(Writer, "submit", noting_stops))
         # However busy the machine is, no stack is to be written without its names.

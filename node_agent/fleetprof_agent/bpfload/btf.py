@@ -33,7 +33,7 @@ OFFSET_NAMES = (*_MEMBERS, "UPID_SIZE", "HAVE_BTF")
 
 
 def kernel_offsets() -> dict[str, int]:
-    """The constants that process.h needs. Raises LookupError when the kernel cannot give them."""
+    """The constants that task.h needs. Raises LookupError when the kernel cannot give them."""
     with _kernel_btf() as btf:
         offsets = {macro: _offset(btf, path) for macro, path in _MEMBERS.items()}
         return offsets | {"UPID_SIZE": _words(btf, _struct(btf, "upid"), 3)[2], "HAVE_BTF": 1}

@@ -55,11 +55,6 @@ class _Parts(NamedTuple):
         )
 
 
-class _Collector(NamedTuple):
-    kind: ProgramType
-    parts: _Parts
-
-
 class Programs:
     """For any thread. Loading takes a second or two, and raises ProblemError.
 
@@ -71,7 +66,7 @@ class Programs:
         self._lock = threading.Lock()
         self._resources = contextlib.ExitStack()
         self._common = _Parts({}, _host_constants(), list(maps))
-        self._collectors: dict[str, _Collector] = {}
+        self._collectors: dict[str, tuple[ProgramType, _Parts]] = {}
         self.recorders: dict[str, Map] = {}
         """Each collector's program array."""
         self.without_btf = ""
@@ -138,7 +133,7 @@ class Programs:
             others = [each for each in functions if each.startswith(f"{name}_") and each != record]
             fds = {each: _load(each, parts, kind, kept) for each in others}
             self._resources.push(kept.pop_all())
-        self._common, self._collectors[name] = common, _Collector(kind, own)
+        self._common, self._collectors[name] = common, (kind, own)
         self.recorders[name] = recorder
         return fds
 

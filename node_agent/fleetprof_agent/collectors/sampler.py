@@ -88,7 +88,9 @@ class Sampler:
 
     @property
     def map_bytes(self) -> int:
-        return self.maps.bytes + self._buffers.bytes + self.unwinder.bytes + self.later_map_bytes
+        return (
+            self.maps.bytes + self._buffers.bytes + self.unwinder.map_bytes + self.later_map_bytes
+        )
 
     @property
     def later_map_bytes(self) -> int:

@@ -150,12 +150,7 @@ class _Process(NamedTuple):
 class StackTable:
     """`follow` hears of each new stack that was unwound by table."""
 
-    def __init__(
-        self,
-        binaries: BinaryCache,
-        follow: Follow | None = None,
-        runtimes: RuntimeTable | None = None,
-    ) -> None:
+    def __init__(self, binaries: BinaryCache, follow: Follow, runtimes: RuntimeTable) -> None:
         self._follow, self._runtimes = follow, runtimes
         self.seed = int.from_bytes(os.urandom(8))
         self.stacks: dict[int, RawStack] = {}
@@ -176,15 +171,15 @@ class StackTable:
         self,
         header: Any,
         record: bytes,
-        covered_by: Sequence[str] = (),
-        uids_in: Callable[[int], Sequence[str]] = lambda _mask: (),
+        covered_by: Sequence[str],
+        uids_in: Callable[[int], Sequence[str]],
     ) -> None:
         if header.stack_id not in self.stacks:
             image = None
             if header.user_frames and header.pid:
                 (leaf,) = _ADDRESS.unpack_from(record, _HEADER_BYTES + 8 * header.kernel_frames)
                 image = self._image(header, leaf, uids_in)
-                if image and self._follow and header.flags & shared.STACK_BY_TABLES:
+                if image and header.flags & shared.STACK_BY_TABLES:
                     known = self._processes[header.pid, header.start_ns, header.exec_count]
                     self._follow(header, image, known.announced_ns, leaf)
             stack = self.stacks[header.stack_id] = RawStack(
@@ -194,9 +189,8 @@ class StackTable:
             self._bytes += 2 * len(record) + _BYTES_PER_STACK
 
     def add_runtime_record(self, header: Any, record: bytes) -> None:
-        if self._runtimes:
-            content = record[_RUNTIME_RECORD_BYTES:]
-            self._bytes += self._runtimes.add_record(header.runtime, header.id, content)
+        content = record[_RUNTIME_RECORD_BYTES:]
+        self._bytes += self._runtimes.add_record(header.runtime, header.id, content)
 
     def _image(
         self, header: Any, leaf: int, uids_in: Callable[[int], Sequence[str]]
@@ -219,8 +213,7 @@ class StackTable:
             self._bytes += image.size_bytes
             image.owner.cgroup_id = header.cgroup_id
             image.owner.add(uids_in(header.policies))
-            if self._runtimes:
-                self._runtimes.note_process(header, image)
+            self._runtimes.note_process(header, image)
         futile_reads += not (image and image.covers(leaf))
         announced_ns = max(header.announced_ns, known.announced_ns if known else 0)
         self._processes[key] = _Process(image, announced_ns, futile_reads)

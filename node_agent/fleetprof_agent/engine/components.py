@@ -22,7 +22,7 @@ from fleetprof_agent.system import host
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.targets.resolver import Resolver
 from fleetprof_agent.targets.tracker import TargetTracker
-from fleetprof_agent.unwind.product import UNWIND_TABLE
+from fleetprof_agent.unwind.job import UNWIND_TABLE
 from fleetprof_agent.worker.scheduler import JobScheduler
 
 

@@ -10,7 +10,7 @@ from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.symbols import causes
 from fleetprof_agent.symbols.symbolizer import Symbolizer
 from fleetprof_agent.system.problems import Problem
-from fleetprof_agent.unwind.product import UNWIND_TABLE
+from fleetprof_agent.unwind.job import UNWIND_TABLE
 from fleetprof_agent.unwind.stops import Stop
 from fleetprof_agent.worker.jobs import Outcome
 from fleetprof_agent.worker.runner import FILE_GONE

@@ -6,7 +6,7 @@ from typing import BinaryIO, Protocol
 from fleetprof_agent.process.symbol_table import Function
 from fleetprof_agent.runtimes import modules_named
 from fleetprof_agent.symbols import elf as elf_symbols
-from fleetprof_agent.unwind import prepare
+from fleetprof_agent.unwind import table
 from fleetprof_agent.unwind.rows import Span
 from fleetprof_agent.worker.elf_file import ElfFile
 
@@ -38,4 +38,4 @@ def symbol_table(stream: BinaryIO) -> bytes:
 
 
 def unwind_table(stream: BinaryIO) -> bytes:
-    return prepare.build(stream, unwind_spans)
+    return table.job_result(stream, unwind_spans)

@@ -1,4 +1,8 @@
-"""A word by which the kernel can tell that a library is still where the agent saw it."""
+"""A word by which the kernel can tell that a library is still where the agent saw it.
+
+`dlclose` and `dlopen` can put another library at the same address, unseen. So on entering a library
+the unwinder compares this word in memory with the file's. If they differ it uses no table.
+"""
 
 import struct
 from typing import BinaryIO, NamedTuple

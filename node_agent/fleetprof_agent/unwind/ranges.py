@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.libbpf import Map, MapType
@@ -15,7 +16,7 @@ Range = tuple[int, int]
 """A start and an end, as addresses in the process."""
 
 
-def packed_ranges(claims: dict[int, list[Range]]) -> bytes:
+def entry_for(claims: dict[int, list[Range]]) -> Any:
     """A struct code_ranges, from each tag's ranges. Those that don't fit are walked as native."""
     entry = shared.code_ranges(runtimes=sum(1 << tag for tag in claims))
     ranges = [
@@ -25,7 +26,7 @@ def packed_ranges(claims: dict[int, list[Range]]) -> bytes:
         if start < end
     ][: shared.MAX_CODE_RANGES]
     entry.ranges[: len(ranges)] = ranges
-    return bytes(entry)
+    return entry
 
 
 class CodeRanges:
@@ -85,5 +86,4 @@ class CodeRanges:
 
     def _write(self, key: ProcessKey) -> None:
         if self._map:
-            entry = shared.code_ranges.from_buffer_copy(packed_ranges(self._claims[key]))
-            self._map.set(shared.process_key(*key), entry)
+            self._map.set(shared.process_key(*key), entry_for(self._claims[key]))

@@ -1,7 +1,7 @@
 """The rows of bpf/unwind/rows_shared.h, and how the decoders hand them over."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -31,14 +31,8 @@ class Kind(IntEnum):
     SWITCH = shared.RULE_SWITCH
 
 
-class Rule(NamedTuple):
-    kind: Kind
-    value: int = 0
-    fp: int = FP_UNCHANGED
-
-
 class Span(NamedTuple):
-    """The rows of one stretch of code, such as a function."""
+    """The rows of one run of code, such as a function."""
 
     address: int
     length: int
@@ -52,11 +46,6 @@ def pack_rule(kind: Kind, value: int = 0, fp: int = FP_UNCHANGED) -> int:
     return (kind | fp << _FP_SHIFT | value << _VALUE_SHIFT) & 0xFFFFFFFF
 
 
-def unpack_rule(rule: int) -> Rule:
-    value = (rule >> _VALUE_SHIFT ^ _VALUE_LIMIT) - _VALUE_LIMIT
-    return Rule(Kind(rule % (1 << _FP_SHIFT)), value, rule % (1 << _VALUE_SHIFT) >> _FP_SHIFT)
-
-
 def fp_saved_at(below_cfa: int) -> int:
     slot, misaligned = divmod(below_cfa, 8)
     return slot if 0 < slot < FP_AT_FP and not misaligned else FP_LOST
@@ -65,7 +54,3 @@ def fp_saved_at(below_cfa: int) -> int:
 def step(distance: int, rule: int) -> int:
     """A row as one number, so that adding its span's file offset finishes it."""
     return rule << 32 | distance
-
-
-def read_rows(table: bytes) -> Iterator[tuple[int, Rule]]:
-    return ((offset, unpack_rule(rule)) for offset, rule in ROW.iter_unpack(table))

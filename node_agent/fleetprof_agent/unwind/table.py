@@ -8,6 +8,8 @@ from typing import BinaryIO
 
 from fleetprof_agent.unwind.frame_sections import debug_frame_spans, eh_frame_spans
 from fleetprof_agent.unwind.inference import inferred_spans
+from fleetprof_agent.unwind.job import HEADER
+from fleetprof_agent.unwind.marks import Mark, mark_of
 from fleetprof_agent.unwind.rows import ROW, Span
 from fleetprof_agent.worker.elf_file import ElfFile
 from fleetprof_agent.worker.jobs import UnusableError
@@ -34,6 +36,15 @@ def build(stream: BinaryIO, of_runtimes: MoreSpans = lambda _elf: ()) -> bytes:
     stated = _in_order([*own, *eh_frame_spans(elf), *(() if own else debug_frame_spans(elf))])
     inferred = inferred_spans({} if own else gaps(elf, stated), elf.header.e_entry)
     return rows_of(elf, _in_order([*stated, *inferred]))
+
+
+def job_result(stream: BinaryIO, of_runtimes: MoreSpans) -> bytes:
+    """What job.py unpacks."""
+    stream.seek(0)
+    if stream.read(4) != b"\x7fELF":
+        return HEADER.pack(*Mark())
+    # The kernel's search needs a row at offset zero, and a row of zeros says nothing.
+    return HEADER.pack(*mark_of(stream)) + bytes(ROW.size) + build(stream, of_runtimes)
 
 
 def gaps(elf: ElfFile, spans: list[Span]) -> dict[int, bytes]:

@@ -3,6 +3,10 @@
 Mappings are filed under a process's PID, start time and exec count, so they can apply to no other
 process or exec, however late they are removed. A table is built when a stack first needs it: most
 of the libraries that a process maps are never on a sampled stack.
+
+The agent learns of a process from its first sample, so that sample has only frame pointers, and a
+process that lives for a few sampling periods has few complete stacks. Mappings are read again when
+the size of its code changes, or a stack leads outside them: see bpf/unwind/announce.h.
 """
 
 import contextlib
@@ -16,13 +20,13 @@ from typing import Any
 
 from fleetprof_agent.bpfload.layout import layout_of, shared
 from fleetprof_agent.process.mappings import ProcessImage
-from fleetprof_agent.process.stat import read_stat
+from fleetprof_agent.process.stat import ProcessKey, read_stat
 from fleetprof_agent.system.host import CLOCK_TICK_NS
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.unwind.loaded_tables import RETRY_S, LoadedTables
 from fleetprof_agent.unwind.maps import BYTES_PER_PAGE, MAX_PAGES, UnwindMaps
-from fleetprof_agent.unwind.pages import ProcessKey, Span, pages_of
-from fleetprof_agent.unwind.store import RETRY_S, TableStore
+from fleetprof_agent.unwind.pages import PageEntry, pages_of
 from fleetprof_agent.worker.scheduler import JobScheduler
 
 _CHECKED_PER_NEW_PROCESS, _CHECKED_PER_REVIEW = 2, 32
@@ -47,7 +51,7 @@ class Unwinder:
 
     def __init__(self, maps: UnwindMaps, scheduler: JobScheduler, meter: Meter) -> None:
         self._maps = maps
-        self._tables = TableStore(maps, scheduler, meter)
+        self._tables = LoadedTables(maps, scheduler, meter)
         self._processes: dict[int, _Process] = {}
         """By PID. The one that was longest ago seen to be alive comes first."""
         self._pages = 0
@@ -55,7 +59,7 @@ class Unwinder:
         self._refused_at_s = float("-inf")
 
     @property
-    def bytes(self) -> int:
+    def map_bytes(self) -> int:
         return self._tables.bytes + self._pages * BYTES_PER_PAGE
 
     @property
@@ -74,11 +78,11 @@ class Unwinder:
         known = self._processes.get(header.pid)
         if known and known.image is image and known.announced_ns == announced_ns:
             return
-        key = ProcessKey(header.pid, header.start_ns, header.exec_count)
-        if known and key < known.key:
+        key = ProcessKey(header.pid, header.start_ns, header.exec_count, header.start_stack)
+        if known and key[:3] < known.key[:3]:
             return
         if known is None:
-            self._forget_the_dead(_CHECKED_PER_NEW_PROCESS)
+            self._remove_exited(_CHECKED_PER_NEW_PROCESS)
         files = [self._tables.hold(mapping.binary) for mapping in image.mappings]
         process = _Process(key, image, announced_ns, files, [])
         self._write_pages(process, known)
@@ -104,7 +108,7 @@ class Unwinder:
         """Call at each swap, with the memory that it may use until the next."""
         self._max_bytes = max_bytes
         if max_bytes:
-            self._forget_the_dead(_CHECKED_PER_REVIEW)
+            self._remove_exited(_CHECKED_PER_REVIEW)
         else:
             while self._processes:
                 self._remove(self._processes.popitem()[1])
@@ -116,19 +120,19 @@ class Unwinder:
         self._tables.close()
 
     def _write_pages(self, process: _Process, earlier: _Process | None) -> None:
-        spans = [
-            Span(start, end - start, (start - offset) % (1 << 64), file)
+        entries = [
+            PageEntry(start, end - start, (start - offset) % (1 << 64), file)
             for (start, end, offset, _), file in zip(
                 process.image.mappings, process.files, strict=True
             )
             if not end >> 63  # The vsyscall page, in which no instruction ever runs.
         ]
-        pages = pages_of(process.key, process.announced_ns, spans)
+        pages = pages_of(process.key, process.announced_ns, entries)
         kept = set(earlier.pages if earlier else ())
         for key, page in pages.items():
             is_new = key not in kept
             if is_new and (
-                self._pages >= MAX_PAGES or self.bytes + BYTES_PER_PAGE > self._max_bytes
+                self._pages >= MAX_PAGES or self.map_bytes + BYTES_PER_PAGE > self._max_bytes
             ):
                 self._refused_at_s = time.monotonic()
                 return
@@ -141,15 +145,15 @@ class Unwinder:
             process.pages.append(key)
             self._pages += is_new
 
-    def _remove(self, process: _Process, keeping: Collection[object] = ()) -> None:
+    def _remove(self, process: _Process, keeping: Collection[bytes] = ()) -> None:
         for key in set(process.pages).difference(keeping):
             with contextlib.suppress(FileNotFoundError):
                 self._maps.pages.delete(create_string_buffer(key))
             self._pages -= 1
         self._tables.release(process.files)
 
-    def _forget_the_dead(self, checks: int) -> None:
-        """Checking more than are added keeps the dead fewer than the living."""
+    def _remove_exited(self, checks: int) -> None:
+        """Checking more than are added keeps those that have exited fewer than the rest."""
         for _ in range(min(checks, len(self._processes))):
             process = self._processes.pop(next(iter(self._processes)))
             stat = read_stat(process.key.pid)

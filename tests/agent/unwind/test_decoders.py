@@ -5,16 +5,18 @@ import platform
 import random
 import re
 import shutil
+import struct
 import subprocess
 from bisect import bisect_right
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
 from fleetprof_agent.runtimes.binaries import unwind_spans
 from fleetprof_agent.runtimes.go import binary
-from fleetprof_agent.unwind.rows import FP_AT_FP, FP_LOST, FP_UNCHANGED, ROW, Kind, read_rows
+from fleetprof_agent.unwind.rows import FP_AT_FP, FP_LOST, FP_UNCHANGED, ROW, Kind
 from fleetprof_agent.worker.elf_file import ElfFile
 from fleetprof_agent.worker.jobs import UnusableError
 from tests.support.machine import NOT_ON_THIS_ARCHITECTURE
@@ -31,6 +33,18 @@ LIBRARIES = Path("/usr/lib/x86_64-linux-gnu")
 WORKLOADS = host.CHECKOUT / "tests" / "workloads"
 REGISTERS = ["rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp"]
 REGISTERS += [f"r{number}" for number in range(8, 16)]
+
+
+class Rule(NamedTuple):
+    kind: Kind
+    value: int
+    fp: int
+
+
+def read_rows(rows):
+    """As rows_shared.h has them: 4 bits of kind, 8 for the frame pointer, and a signed value."""
+    for offset, rule in struct.iter_unpack("<Ii", rows):
+        yield offset, Rule(Kind(rule & 15), rule >> 12, rule >> 4 & 255)
 
 
 def output_of(*argv):

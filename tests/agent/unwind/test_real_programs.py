@@ -12,7 +12,7 @@ from benchmarks.programs import PROGRAMS, redis
 from tests.support import not_emulated
 from tests.support.engine import names, tally, user_names
 from tests.support.machine import NOT_ON_THIS_ARCHITECTURE
-from tests.support.unwinding import Field, unwinding
+from tests.support.unwinding import SampledNode, unwinding
 from tools import host
 
 pytestmark = [
@@ -39,19 +39,19 @@ ROOTS = {
 
 
 @pytest.fixture(scope="module")
-def field():
-    with Field() as running:
+def sampled_node():
+    with SampledNode() as running:
         yield running
 
 
 @pytest.fixture(scope="module")
-def sampled_program(field, tmp_path_factory):
+def sampled_program(sampled_node, tmp_path_factory):
     @functools.cache
     def sample(name):
         if not host.find_program(NEEDS.get(name, "sh")):
             pytest.skip(f"{NEEDS[name]} is not installed")
         program = PROGRAMS[name](tmp_path_factory.mktemp(name))
-        return field.sample({name: program.argv}, 2000, program.process, hz=2999)[name]
+        return sampled_node.sample({name: program.argv}, 2000, program.process, hz=2999)[name]
 
     return sample
 
@@ -98,26 +98,28 @@ def perf_stacks(data):
 
 @pytest.mark.alone
 @not_emulated.TOO_LONG
-def test_the_ten_hottest_functions_agree_with_perf(field, tmp_path):
+def test_the_ten_hottest_functions_agree_with_perf(sampled_node, tmp_path):
     if not host.find_program("perf") or not host.find_program(NEEDS["redis"]):
         pytest.skip("linux-perf or redis-tools is not installed")
     # perf stops and starts its timer at each context switch of the target, and finds more time
     # there than our timers do: up to 3 points with short batches. Long ones need few switches.
     program = redis(tmp_path, pipelined=1000)
-    field.start("both", *program.argv)
-    field.engine.apply(both=unwinding(hz=1999, cgroups=[field.workloads.path("both")]))
-    (pid,) = {s.pid for s in field.wait("both", 10, process=program.process).counts}
+    sampled_node.start("both", *program.argv)
+    sampled_node.engine.apply(
+        both=unwinding(hz=1999, cgroups=[sampled_node.workloads.path("both")])
+    )
+    (pid,) = {s.pid for s in sampled_node.wait("both", 10, process=program.process).counts}
     record = ["perf", "record", "-q", "-N", "-e", "cpu-clock", "-F", "1777", "--call-graph"]
     with subprocess.Popen([*record, "dwarf", "-p", str(pid), "-o", tmp_path / "data"]) as perf:
         try:
-            field.engine.wait(
+            sampled_node.engine.wait(
                 lambda: any(each.stat().st_size > 1e5 for each in tmp_path.glob("data"))
             )
-            before = field.sampled("both", program.process).counts
-            sampled = field.wait("both", before.total() + 16000, process=program.process)
+            before = sampled_node.sampled("both", program.process).counts
+            sampled = sampled_node.wait("both", before.total() + 16000, process=program.process)
         finally:
             perf.terminate()
-    field.end("both")
+    sampled_node.end("both")
 
     meanwhile = (sampled.counts - before).items()
     ours = [(own, n) for s, n in meanwhile if (own := user_names(s)) and s.frames[0].binary != VDSO]

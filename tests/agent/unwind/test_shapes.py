@@ -8,7 +8,7 @@ import pytest
 from benchmarks.programs import compile_c
 from fleetprof_agent.unwind.stops import Stop
 from tests.support.machine import NOT_ON_THIS_ARCHITECTURE
-from tests.support.unwinding import Field
+from tests.support.unwinding import SampledNode
 
 pytestmark = [
     pytest.mark.bpf,
@@ -67,8 +67,8 @@ def results(tmp_path_factory):
         name: [builds[name.partition("-")[0]], *shape[0].split()] for name, shape in WHOLE.items()
     }
     commands |= {name: [builds["glibc"], name] for name in STOPPED}
-    with Field() as field:
-        return field.sample(commands, 400, at_once=11, hz=1999)
+    with SampledNode() as node:
+        return node.sample(commands, 400, at_once=11, hz=1999)
 
 
 @pytest.mark.parametrize("name", WHOLE)

@@ -5,7 +5,7 @@ A file is known by what the kernel says of it, and a table by a digest of its ro
 binary share one table, and no file can claim another's by forging a build ID.
 
 When they don't all fit, idle tables go first. Then a namespace may evict those of one that holds
-more than it would itself, so the room ends up shared evenly.
+more than it would itself, so the memory ends up shared evenly.
 
 Changing the map of tables waits for every CPU, so that is left to a thread of its own.
 """
@@ -28,8 +28,8 @@ from fleetprof_agent.process.binaries import Binary
 from fleetprof_agent.process.files import Identity
 from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.unwind.job import UNWIND_TABLE, BuiltTable, unpack
 from fleetprof_agent.unwind.maps import MAX_FILES, MAX_TABLES, UnwindMaps, new_table, table_bytes
-from fleetprof_agent.unwind.product import UNWIND_TABLE, Prepared, unpack
 from fleetprof_agent.unwind.stops import Stop
 from fleetprof_agent.worker.jobs import Outcome
 from fleetprof_agent.worker.scheduler import JobScheduler
@@ -68,7 +68,7 @@ class _File:
     """Those whose processes have asked for its table."""
 
 
-class TableStore:
+class LoadedTables:
     """For the engine's thread, which none of its methods keeps waiting but `close`."""
 
     def __init__(self, maps: UnwindMaps, scheduler: JobScheduler, meter: Meter) -> None:
@@ -86,7 +86,7 @@ class TableStore:
         self.bytes = 0
         self.max_bytes = 0
         self.refused_at_s = float("-inf")
-        """When a table last found no room."""
+        """When a table last did not fit."""
         for key, lack in _STAND_INS.items():
             maps.files.set(c_uint64(key), shared.mapped_file(lack=lack.number))
 
@@ -188,20 +188,20 @@ class TableStore:
             self._thread.submit(run)
 
     def _load(self, file: _File, outcome: Outcome) -> None:
-        prepared = unpack(outcome.content or b"")
+        built = unpack(outcome.content or b"")
         if not outcome.is_final:
             self._leave_without(file, Stop.TABLE_NOT_READY, RETRY_S)
-        elif prepared is None:
+        elif built is None:
             self._leave_without(file, Stop.NO_UNWIND_INFO)
-        elif not prepared.rows:
+        elif not built.rows:
             self._leave_without(file, Stop.BROKEN_CHAIN)
-        elif table := self._table_for(prepared, file):
+        elif table := self._table_for(built, file):
             with self._lock:
                 if file.key in self._files:
                     file.table = table
-                    marks = {"mark": prepared.mark, "mark_distance": prepared.mark_distance}
+                    marks = {"mark": built.mark, "mark_distance": built.mark_distance}
                     self._write(file, table=table.key, rows=table.rows, **marks)
-            if self.bytes > self.max_bytes:  # The room has shrunk meanwhile.
+            if self.bytes > self.max_bytes:  # The limit has been lowered meanwhile.
                 self._trim()
         elif self.max_bytes:
             self.refused_at_s = time.monotonic()
@@ -210,16 +210,16 @@ class TableStore:
             # The last policy that wanted it has ended.
             self._leave_without(file, Stop.TABLE_NOT_READY, retry_s=0)
 
-    def _table_for(self, prepared: Prepared, file: _File) -> _Table | None:
-        digest = hashlib.sha256(prepared.rows).digest()
+    def _table_for(self, built: BuiltTable, file: _File) -> _Table | None:
+        digest = hashlib.sha256(built.rows).digest()
         if digest in self._tables:
             return self._tables[digest]
-        table = _Table(next(self._keys), digest, prepared.row_count)
-        if not self._make_room(table_bytes(table.rows), file):
+        table = _Table(next(self._keys), digest, built.row_count)
+        if not self._free_memory(table_bytes(table.rows), file):
             return None
         try:
             with contextlib.closing(new_table(table.rows)) as rows:
-                rows.fill(prepared.rows)
+                rows.fill(built.rows)
                 self._maps.tables.set(table.key, rows.fd)
         except OSError as error:
             logger.warning("the kernel refused an unwind table", extra={"error": error})
@@ -228,7 +228,7 @@ class TableStore:
         self.bytes += table_bytes(table.rows)
         return table
 
-    def _make_room(self, needed_bytes: int, file: _File) -> bool:
+    def _free_memory(self, needed_bytes: int, file: _File) -> bool:
         """Evicts nothing unless that makes enough."""
         excess = self.bytes + needed_bytes - self.max_bytes
         if excess <= 0 and len(self._tables) < MAX_TABLES:
@@ -264,8 +264,8 @@ class TableStore:
                 own[namespace].append(table)
                 held[namespace] += self._weight(table_bytes(table.rows))
         wanted = min((held[each] for each in askers), default=0) + self._weight(needed_bytes)
-        while richest := held.most_common(1):
-            ((namespace, weight),) = richest
+        while largest := held.most_common(1):
+            ((namespace, weight),) = largest
             if weight <= wanted:
                 return
             table = own[namespace].pop(0)

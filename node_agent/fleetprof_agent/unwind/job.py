@@ -1,25 +1,25 @@
-"""What the worker makes of a binary for the unwinder: its table, and how to know it in memory."""
+"""The worker's job on a binary, and its result: the binary's table, and its mark."""
 
 import struct
 from typing import NamedTuple
 
 from fleetprof_agent.bpfload.layout import shared
+from fleetprof_agent.unwind.rows import ROW
 from fleetprof_agent.worker.jobs import JobKind
 
 HEADER = struct.Struct("=QQ")
 """The mark and its distance. The rows follow."""
-ROW_BYTES = 8
 
 UNWIND_TABLE = JobKind(
     "unwind",
     version=1,
     function="fleetprof_agent.runtimes.binaries:unwind_table",
     urgent=True,
-    max_bytes=HEADER.size + (ROW_BYTES << shared.MAX_ROW_BITS),
+    max_bytes=HEADER.size + (ROW.size << shared.MAX_ROW_BITS),
 )
 
 
-class Prepared(NamedTuple):
+class BuiltTable(NamedTuple):
     mark: int
     mark_distance: int
     rows: memoryview
@@ -27,12 +27,12 @@ class Prepared(NamedTuple):
 
     @property
     def row_count(self) -> int:
-        return len(self.rows) // ROW_BYTES
+        return len(self.rows) // ROW.size
 
 
-def unpack(content: bytes) -> Prepared | None:
+def unpack(content: bytes) -> BuiltTable | None:
     """The rows are not checked. Wrong ones mislead only the unwinding of the file's own code."""
-    if len(content) < HEADER.size or len(content) % ROW_BYTES:
+    if len(content) < HEADER.size or len(content) % ROW.size:
         return None
     mark, distance = HEADER.unpack_from(content)
-    return Prepared(mark, distance, memoryview(content)[HEADER.size :])
+    return BuiltTable(mark, distance, memoryview(content)[HEADER.size :])

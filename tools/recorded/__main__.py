@@ -1,0 +1,219 @@
+"""Records a case: starts a program, stops it in a function, and saves what a tick would read."""
+
+import bisect
+import contextlib
+import ctypes
+import functools
+import json
+import os
+import queue
+import re
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import click
+
+from fleetprof.errors import FleetprofError
+from fleetprof_agent.process.binaries import BinaryCache
+from fleetprof_agent.process.mappings import read_process
+from fleetprof_agent.process.stat import ProcessKey, read_stat
+from fleetprof_agent.runtimes import modules_named
+from fleetprof_agent.runtimes.binaries import unwind_table
+from fleetprof_agent.unwind.job import unpack
+from fleetprof_agent.worker.scheduler import JobScheduler
+from tools import host
+from tools.entry import run_tool
+from tools.pythons import find_python
+from tools.recorded.case import CHUNK_BYTES, Case, load
+from tools.recorded.replay import Policy, replay
+
+_ATTEMPTS = 40
+_RUNNING_S, _RUNTIME_PATIENCE_S = 0.3, 20
+_FEW_ROWS, _ROWS_AROUND = 500, 8
+_RED_ZONE_BYTES, _MAX_STACK_BYTES = 128, 1 << 20
+_PR_SET_PTRACER = 0x59616D61
+_GDB_SETTINGS = ("backtrace past-main on", "debug-file-directory /nonexistent", "auto-load off")
+
+
+@click.command()
+@click.argument("name")
+@click.option("--in", "leaf", default=".*", help="A pattern for the function to stop in.")
+@click.option("--runtime", "runtimes", multiple=True, help="One that reads this process: cpython.")
+@click.option("--cc", default="gcc -O2 -fomit-frame-pointer -pthread", show_default=True)
+@click.argument("command", nargs=-1)
+def main(name: str, **arguments: Any) -> None:
+    """Record tests/recorded/NAME.json.xz from COMMAND, or again as before if there is none.
+
+    A first word that ends in .c is compiled, and one like python:3.12 is fetched. It needs gdb and
+    x86-64, but not root. The program runs in / with no environment, since its memory is saved.
+    """
+    if not arguments["command"]:
+        arguments = load(name).arguments
+    with tempfile.TemporaryDirectory() as folder:
+        program, *rest = arguments["command"]
+        with _running([_program(program, arguments["cc"], Path(folder)), *rest]) as pid:
+            case = _record(pid, arguments, Path(folder))
+    size = case.save(name)
+    (stack,) = replay(case).stacks
+    for who, frames in (("gdb", case.backtrace), ("fleetprof", stack.user)):
+        click.echo(f"{who}, {len(frames)} frames: {' '.join(map(case.name_of, frames[:20]))}")
+    runtime_frames = len(stack.runtime_words) // 3
+    click.echo(f"{runtime_frames} frames of runtimes. Saved {size:,} bytes.")
+
+
+def _program(word: str, cc: str, folder: Path) -> str:
+    if word.endswith(".c"):
+        host.run([*cc.split(), "-o", folder / "program", host.CHECKOUT / word])
+        return str(folder / "program")
+    return str(find_python(word.removeprefix("python:"))) if word.startswith("python:") else word
+
+
+@contextlib.contextmanager
+def _running(argv: Sequence[str]) -> Iterator[int]:
+    # Under Yama, gdb may attach to its sibling only if that allows it.
+    tracer = ctypes.c_ulong(os.getpid())
+    allow = functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PTRACER, tracer, 0, 0, 0)
+    with subprocess.Popen(argv, cwd="/", env={}, preexec_fn=allow) as process:  # noqa: PLW1509
+        try:
+            yield process.pid
+        finally:
+            process.kill()
+
+
+def _gdb(pid: int, *commands: str) -> str:
+    argv = ["gdb", "-nx", "-batch", *(f"-iex=set {each}" for each in _GDB_SETTINGS), f"--pid={pid}"]
+    return host.run([*argv, *(f"-ex={each}" for each in commands)]).stdout
+
+
+def _stop_in(pid: int, leaf: str) -> tuple[list[int], list[tuple[int, str]]]:
+    for _ in range(_ATTEMPTS):
+        os.kill(pid, signal.SIGCONT)
+        time.sleep(_RUNNING_S)
+        os.kill(pid, signal.SIGSTOP)
+        output = _gdb(pid, f"source {Path(__file__).with_name('in_gdb.py')}")
+        if not (found := re.search("^THREADS (.*)", output, re.MULTILINE)):
+            raise FleetprofError(f"gdb could not read the program's threads: {output}")
+        for registers, frames in json.loads(found[1]):
+            if re.fullmatch(leaf, frames[0][1]):
+                return registers, frames
+    raise FleetprofError(f"the program was never in {leaf} when it was stopped")
+
+
+class _LiveCase(Case):
+    """Keeps each chunk that is read from the process."""
+
+    process_memory: BinaryIO
+
+    def chunk_at(self, address: int) -> str:
+        with contextlib.suppress(OSError, OverflowError):
+            self.memory[str(address)] = os.pread(
+                self.process_memory.fileno(), CHUNK_BYTES, address
+            ).hex()
+        return super().chunk_at(address)
+
+
+def _record(pid: int, arguments: dict[str, Any], folder: Path) -> Case:
+    (*registers, thread_pointer), frames = _stop_in(pid, arguments["leaf"])
+    stat = read_stat(pid)
+    assert stat is not None
+    backtrace, names = [pc for pc, _ in frames], {str(pc): name for pc, name in frames}
+    case = _LiveCase(arguments, registers, thread_pointer, stat.start_stack, backtrace, names)
+    with open(f"/proc/{pid}/mem", "rb", buffering=0) as case.process_memory:
+        _read_code(case, pid, folder)
+        key = ProcessKey(pid, 0, 0, stat.start_stack)
+        case.runtimes = {name: _runtime_entry(name, key) for name in arguments["runtimes"]}
+        tick = replay(case, [Policy("Auto"), Policy("FramePointer")])
+        # All of the stack, so that a runtime can be tried on frames that stop the walk today.
+        sp = registers[-2]
+        if 0 < stat.start_stack - sp < _MAX_STACK_BYTES:
+            case.read(sp - _RED_ZONE_BYTES, stat.start_stack - sp + _RED_ZONE_BYTES)
+    words = memoryview(bytes.fromhex("".join(case.memory.values()))).cast("Q")
+    addresses = {*backtrace, *tick.stacks[0].user}
+    addresses |= {each for each in words for start, end, *_ in case.mappings if start <= each < end}
+    for name, file in case.files.items():
+        file["rows"] = _rows_near(file["rows"], _offsets_in(case, name, addresses))
+    unnamed = [each for each in addresses if str(each) not in names]
+    lines = _gdb(pid, *(f"info symbol {each - 1}" for each in unnamed)).splitlines()
+    for address, line in zip(unnamed[::-1], lines[-2::-1], strict=False):
+        names[str(address)] = "?" if line.startswith("No symbol") else line.split()[0]
+    return Case(**{name: getattr(case, name) for name in Case.__annotations__})
+
+
+def _read_code(case: _LiveCase, pid: int, folder: Path) -> None:
+    for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+        span, access, offset, _, _, *rest = line.split(maxsplit=5)
+        (start, end), path = (int(each, 16) for each in span.split("-")), "".join(rest)
+        if "x" not in access or end >> 63:
+            continue
+        name = Path(path).name
+        case.mappings.append((start, end, int(offset, 16), name))
+        if path == "[vdso]":
+            path = str(folder / "vdso")
+            Path(path).write_bytes(os.pread(case.process_memory.fileno(), end - start, start))
+        if os.path.isfile(path):
+            with open(path, "rb") as stream:
+                table = unpack(unwind_table(stream))
+            if table and table.rows:
+                case.files[name] = table._asdict() | {"rows": table.rows.cast("Q").tolist()}
+
+
+def _offsets_in(case: Case, name: str, addresses: set[int]) -> list[int]:
+    return [
+        address - start + offset
+        for start, end, offset, file in case.mappings
+        for address in addresses
+        if file == name and start <= address < end
+    ]
+
+
+def _rows_near(rows: list[int], offsets: list[int]) -> list[int]:
+    if len(rows) <= _FEW_ROWS:
+        return rows
+    kept = {0}
+    for offset in offsets:
+        at = bisect.bisect(rows, offset, key=lambda row: row & 0xFFFFFFFF)
+        kept.update(range(max(at - _ROWS_AROUND, 0), min(at + _ROWS_AROUND, len(rows))))
+    return [rows[at] for at in sorted(kept)]
+
+
+class _Probe:
+    """Takes what a runtime would give the kernel."""
+
+    without_btf = failure = ""
+
+    def __init__(self) -> None:
+        self.added = queue.SimpleQueue[tuple[Any, Any]]()
+
+    def load(self) -> None:
+        pass
+
+    def add(self, _key: ProcessKey, offsets: Any, ranges: Any) -> bool:
+        self.added.put((offsets, ranges))
+        return True
+
+
+def _runtime_entry(name: str, key: ProcessKey) -> dict[str, Any]:
+    """The runtime's own code recognises the process, as it does in the agent."""
+    runtime, probe = dict(modules_named("runtime"))[name].RUNTIME, _Probe()
+    with contextlib.closing(JobScheduler(BinaryCache())) as scheduler:
+        image = read_process(key.pid, scheduler.binaries)
+        runtime(scheduler, probe).note_process(key, image)
+        try:
+            offsets, ranges = probe.added.get(timeout=_RUNTIME_PATIENCE_S)
+        except queue.Empty:
+            raise FleetprofError(f"the runtime {name} did not recognise the program") from None
+    return {
+        "ranges": ranges,
+        "map": runtime.MAPS[0][0],
+        "struct": type(offsets).__name__,
+        "offsets": {field: getattr(offsets, field) for field, _ in offsets._fields_},
+    }
+
+
+if __name__ == "__main__":
+    run_tool(main)
