@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +28,7 @@ from fleetprof.verdict.figures import ledger_of
 from fleetprof.verdict.fitting import COLD_HZ, WARM_HZ, fixed_ns
 from fleetprof_agent.control.recording import Recording
 from fleetprof_agent.engine.options import Options
-from fleetprof_client.planning.costs import BENCHMARK, FILE_NAME, parse_costs, rewritten
+from fleetprof_client.planning.costs import BENCHMARK, FILE_NAME, NAMES, Costs, parse_costs
 from fleetprof_client.planning.trials import TRIALS, Observed, Trial, line, sampling_costs, staged
 from tools import host
 
@@ -229,3 +229,20 @@ def _compare(case: Case, program: Path, folder: Path) -> Row:
     tick_us = seen.interrupt_ns / seen.ticks / 1e3
     figure = f"{real:.3%} at {tick_us:.1f} µs a tick; predicted {predicted:.3%} ({error:+.0%})"
     return Row(what, figure, f"within {_TOLERANCE:.0%}", abs(error) <= _TOLERANCE)
+
+
+def rewritten(text: str, costs: Costs) -> str:
+    """The file `text` with these costs, one on each line, and its descriptions kept."""
+    entries = json.loads(text)["costs"]
+    for name in NAMES:
+        value = float(f"{getattr(costs, name):.3g}")
+        entries[name] |= {"value": value, "from": costs.origins[name]}
+
+    def block(items: Mapping[str, object]) -> str:
+        lines = (f"    {json.dumps(key)}: {json.dumps(value)}" for key, value in items.items())
+        return "{\n" + ",\n".join(lines) + "\n  }"
+
+    return (
+        f'{{\n  "version": 1,\n  "sources": {block(costs.sources)},\n'
+        f'  "costs": {block(entries)}\n}}\n'
+    )

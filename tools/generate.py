@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from fleetprof_client.manifests.crd import definitions
+from tools.crds import definitions
 from tools.reference import reference_files
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -7,10 +7,10 @@ import pytest
 import yaml
 
 from fleetprof import __version__
-from fleetprof_client.manifests.crd import definitions
 from tests.support.chart import CHART, EVERYTHING, container, documents, helm, pod, render, template
 from tests.support.crio import seccomp_profile
 from tools import host
+from tools.crds import definitions
 from tools.last_release import release_source
 
 VALUES = (CHART / "values.yaml").read_text()

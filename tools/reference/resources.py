@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from fleetprof_client.manifests.crd import definitions
+from tools.crds import definitions
 from tools.reference.markdown import code, table
 
 Schema = dict[str, Any]

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import click
 
-from fleetprof.api.names import NAMESPACE_NAME, OBJECT_NAME
+from fleetprof.api.names import NAMESPACE_NAME
 from fleetprof.api.protocol import DEFAULT_PORT
 from fleetprof.daemon.address import parse_address
 from fleetprof.daemon.logs import LogFormat, configure_logging
-from fleetprof.errors import BadInputError
 from fleetprof_cli.options.channel import agent_channel_options, agent_tls
 from fleetprof_cli.options.daemon import daemon_options
 from fleetprof_cli.options.host import (
@@ -18,6 +17,7 @@ from fleetprof_cli.options.host import (
     max_node_tax_option,
     require_linux,
 )
+from fleetprof_cli.options.parsing import checked_name
 from fleetprof_cli.options.profile_disk import AUTO, profile_disk_bytes
 from fleetprof_cli.options.symbols import symbol_options
 
@@ -102,15 +102,9 @@ def command(
     log_format: LogFormat,
 ) -> None:
     """Run the node agent: sample as the operator assigns, and report the cost and the drops."""
-    try:
-        OBJECT_NAME.check(node_name)
-    except ValueError as error:
-        raise BadInputError(f"--node-name {error}") from None
+    checked_name("--node-name", node_name)
     for namespace in excluded_namespaces:
-        try:
-            NAMESPACE_NAME.check(namespace)
-        except ValueError as error:
-            raise BadInputError(f"--excluded-namespace {namespace!r} {error}") from None
+        checked_name(f"--excluded-namespace {namespace!r}", namespace, NAMESPACE_NAME)
     addresses = parse_address(operator), parse_address(metrics_address)
     tls = agent_tls(operator, tls_name, ca_configmap, ca_file, token_file)
     max_profile_bytes = profile_disk_bytes(max_profile_disk, state_dir)

@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from fleetprof.api.names import OBJECT_NAME
-from fleetprof.profiles.kinds import ProfileKind
-from fleetprof_cli.options.cluster import cluster_options_with
-from fleetprof_cli.options.report import delivery_options
+from fleetprof.profiles.kinds import DEFAULT_KIND, ProfileKind
+from fleetprof_cli.options.cluster import cluster_options
+from fleetprof_cli.options.report import delivery_options, kind_options
 from fleetprof_cli.printing.stderr import StderrProgress, warn
 from fleetprof_client.fetch.query import DEFAULT_SINCE, Query, checked, span_of, workload_filter
 from fleetprof_client.policy_names import policy_name
@@ -22,7 +22,7 @@ from fleetprof_client.reporting.delivery import Delivery
     "--from", "start", metavar="TIME", help="Such as 2026-01-05T10:00:00Z, 10:00, or 15m for ago."
 )
 @click.option("--to", "end", metavar="TIME", help="With --from.  [default: now]")
-@click.option("--off-cpu", is_flag=True, help="Where threads waited, not where they ran.")
+@kind_options
 @click.option("--workload", metavar="[KIND/]NAME", help="Only this one, such as deploy/checkout.")
 @click.option(
     "--revision",
@@ -37,14 +37,14 @@ from fleetprof_client.reporting.delivery import Delivery
     "--timestamps", is_flag=True, help="Keep a Stream profile's times, as speedscope's format does."
 )
 @delivery_options
-@cluster_options_with("Only this namespace's pods. It is also that of a PodProfilingPolicy.")
+@cluster_options("Only this namespace's pods. It is also that of a PodProfilingPolicy.")
 def command(
     *,
     policy: str,
     since: str | None,
     start: str | None,
     end: str | None,
-    off_cpu: bool,
+    kind: str | None,
     workload: str | None,
     revision: str | None,
     pod: str | None,
@@ -66,7 +66,7 @@ def command(
     delivery = Delivery(**viewing, warn=warn)
     query = Query(
         checked("the policy's name", OBJECT_NAME, name.name),
-        ProfileKind.OFF_CPU if off_cpu else ProfileKind.ON_CPU,
+        ProfileKind(kind or DEFAULT_KIND),
         span,
         workload=workload and workload_filter(workload),
         revision=revision,

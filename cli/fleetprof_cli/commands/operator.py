@@ -12,8 +12,10 @@ from fleetprof.daemon.address import parse_address
 from fleetprof.daemon.logs import LogFormat, configure_logging
 from fleetprof.errors import BadInputError
 from fleetprof_cli.options.channel import channel_options, lease_options, operator_channel_options
-from fleetprof_cli.options.daemon import daemon_options, seconds
+from fleetprof_cli.options.cluster import kubeconfig_options
+from fleetprof_cli.options.daemon import daemon_options
 from fleetprof_cli.options.gateway import fetch_options, gateway_options
+from fleetprof_cli.options.parsing import seconds
 from fleetprof_cli.options.tenants import tenant_options
 
 
@@ -24,12 +26,7 @@ from fleetprof_cli.options.tenants import tenant_options
     default=f"127.0.0.1:{DEFAULT_PORT}",
     help="Where agents connect. Without TLS, it must be a loopback address.",
 )
-@click.option(
-    "--kubeconfig",
-    metavar="FILE",
-    help="Without it: KUBECONFIG, then the pod's service account, then ~/.kube/config.",
-)
-@click.option("--context", metavar="NAME", help="The kubeconfig's context to use.")
+@kubeconfig_options
 @click.option(
     "--grace",
     metavar="DURATION",

@@ -4,10 +4,10 @@ from typing import get_args
 
 import click
 
-from fleetprof.api.policy import DEFAULT_STACK_DEPTH, MAX_STACK_DEPTH, Mode, PolicySpec, parse_spec
-from fleetprof.api.spec_model import FieldError
+from fleetprof.api.policy import DEFAULT_STACK_DEPTH, MAX_STACK_DEPTH, Mode, PolicySpec
 from fleetprof.errors import BadInputError
 from fleetprof_cli.options.host import percentage, require_linux
+from fleetprof_cli.options.parsing import spec_from_flags
 from fleetprof_cli.printing.stderr import warn
 from fleetprof_client.outcomes import ExitCode
 from fleetprof_client.planning import output, wording
@@ -152,8 +152,4 @@ def _spec(given: dict[str, int | str]) -> PolicySpec:
     for flag, value in given.items():
         section, name = _FIELDS[flag]
         data.setdefault(section, {})[name] = value
-    try:
-        return parse_spec(data)
-    except FieldError as error:
-        flag = next(flag for flag in given if _FIELDS[flag][1] in error.path)
-        raise BadInputError(f"{flag}: {error.problem}") from None
+    return spec_from_flags(data, {name: flag for flag, (_, name) in _FIELDS.items()})

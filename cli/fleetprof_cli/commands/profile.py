@@ -5,14 +5,13 @@ from typing import Any
 import click
 
 from fleetprof.api.names import CONTAINER_NAME, OBJECT_NAME
-from fleetprof.api.policy import DEFAULT_STACK_DEPTH, parse_spec
-from fleetprof.api.spec_model import FieldError
-from fleetprof.api.units import parse_duration
+from fleetprof.api.policy import DEFAULT_STACK_DEPTH
 from fleetprof.api.values import show
 from fleetprof.errors import BadInputError
-from fleetprof.profiles.kinds import ProfileKind
-from fleetprof_cli.options.cluster import cluster_options_with
-from fleetprof_cli.options.report import delivery_options
+from fleetprof.profiles.kinds import DEFAULT_KIND, ProfileKind
+from fleetprof_cli.options.cluster import cluster_options
+from fleetprof_cli.options.parsing import seconds, spec_from_flags
+from fleetprof_cli.options.report import delivery_options, kind_options
 from fleetprof_cli.printing.stderr import StderrProgress, warn
 from fleetprof_client.fetch.query import checked, kind_of
 from fleetprof_client.policy_names import checked_namespace
@@ -35,7 +34,7 @@ _FLAGS = {
 @click.option("--duration", default="30s", metavar="DURATION", help="Up to 1h.  [default: 30s]")
 @click.option("--hz", type=int, help=f"Samples per CPU second.  [default: {_DEFAULT_HZ}]")
 @click.option("--depth", type=int, help=f"User frames to keep.  [default: {DEFAULT_STACK_DEPTH}]")
-@click.option("--off-cpu", is_flag=True, help="Where threads wait, not where they run.")
+@kind_options
 @click.option("--min-block", metavar="DURATION", help="With --off-cpu.  [default: 1ms]")
 @click.option(
     "--budget",
@@ -48,7 +47,7 @@ _FLAGS = {
     help="maxTargetSlowdown, likewise.  [default: 10%; a tenant's, 5%]",
 )
 @delivery_options
-@cluster_options_with("The workload's namespace.  [default: the context's]")
+@cluster_options("The workload's namespace.  [default: the context's]")
 def command(
     *,
     workload: str,
@@ -56,7 +55,7 @@ def command(
     duration: str,
     hz: int | None,
     depth: int | None,
-    off_cpu: bool,
+    kind: str | None,
     min_block: str | None,
     budget: str | None,
     max_slowdown: str | None,
@@ -70,14 +69,13 @@ def command(
     KIND is deploy, statefulset, daemonset, replicaset, job or pod. Exits with 3 if the capture
     ended over its budget, dropped samples, or lacks a node's; what it took is kept all the same.
     """
-    kind, name = _workload(workload)
+    profile, named = ProfileKind(kind or DEFAULT_KIND), _workload(workload)
     if container is not None:
         checked("--container", CONTAINER_NAME, container)
-    if off_cpu and hz is not None:
-        raise BadInputError("--off-cpu records blocks, not ticks: leave out --hz.")
-    if min_block is not None and not off_cpu:
+    if hz is not None and not (type := profile.type).is_periodic:
+        raise BadInputError(f"{type.flag} records {type.events}, not ticks: leave out --hz.")
+    if min_block is not None and "min_block_ns" not in profile.type.rate_fields:
         raise BadInputError("--min-block needs --off-cpu.")
-    profile = ProfileKind.OFF_CPU if off_cpu else ProfileKind.ON_CPU
     parts = _checked_parts(
         profile,
         sampling={"frequencyHz": _DEFAULT_HZ if hz is None else hz, "stackDepth": depth},
@@ -93,7 +91,7 @@ def command(
     from fleetprof_client.kube.cluster import Cluster
 
     cluster = Cluster(kubeconfig, context)
-    target = (kind, name, namespace or cluster.default_namespace())
+    target = (*named, namespace or cluster.default_namespace())
     settings = Settings(profile, duration_s, container, parts)
     with StderrProgress() as progress:
         run_capture(cluster, target, settings, delivery, progress)
@@ -113,10 +111,7 @@ def _workload(argument: str) -> tuple[str, str]:
 
 
 def _duration_s(duration: str) -> float:
-    try:
-        duration_s = parse_duration(duration)
-    except ValueError as error:
-        raise BadInputError(f"--duration: {error}") from None
+    duration_s = seconds("--duration", duration)
     if not 1 <= duration_s <= _MAX_DURATION_S:
         raise BadInputError(
             "--duration must be from 1s to 1h. For longer, apply a policy and fetch its profile."
@@ -131,9 +126,5 @@ def _checked_parts(kind: ProfileKind, **flags: dict[str, Any]) -> dict[str, dict
         for part, fields in flags.items()
     }
     parts = {part: fields for part, fields in given.items() if fields}
-    try:
-        parse_spec({"target": {"all": True}, "profiles": [kind.value], **parts})
-    except FieldError as error:
-        flag = next((_FLAGS[step] for step in error.path if step in _FLAGS), "--off-cpu")
-        raise BadInputError(f"{flag}: {error.problem}") from None
+    spec_from_flags({"target": {"all": True}, "profiles": [kind.value], **parts}, _FLAGS)
     return parts

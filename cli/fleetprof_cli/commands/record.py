@@ -7,10 +7,7 @@ from pathlib import Path
 
 import click
 
-from fleetprof.api.names import OBJECT_NAME
-from fleetprof.api.policy import PolicySpec, parse_spec
-from fleetprof.api.spec_model import FieldError
-from fleetprof.api.units import parse_duration
+from fleetprof.api.policy import PolicySpec
 from fleetprof.errors import BadInputError
 from fleetprof_cli.options.host import (
     cgroup_root_option,
@@ -18,6 +15,7 @@ from fleetprof_cli.options.host import (
     max_node_tax_option,
     require_linux,
 )
+from fleetprof_cli.options.parsing import checked_name, seconds, spec_from_flags
 from fleetprof_cli.options.symbols import symbol_options, user_cache_dir
 from fleetprof_cli.printing.stderr import warn
 from fleetprof_client.manifests.standalone import read_standalone
@@ -105,7 +103,9 @@ def command(
     Give policy files, whose node selection is ignored, or else PIDs, cgroups or a command. Exits
     with 3 if a policy went over its budget or dropped samples; its files are written all the same.
     """
-    duration_s = _duration_s(duration)
+    duration_s = None if duration is None else seconds("--duration", duration)
+    if duration_s == 0:
+        raise BadInputError("--duration must be more than zero, such as 10s")
     settings: _Settings = {
         "sampling": {"frequencyHz": hz, "stackDepth": depth, "unwind": unwind},
         "budget": {"maxCPUTax": budget},
@@ -128,7 +128,7 @@ def command(
     elif argv and argv[0].endswith((".yaml", ".yml", ".json")) and not shutil.which(argv[0]):
         raise BadInputError(f"{argv[0]!r} is not a command. For a policy file, write -f before it")
     elif pids or cgroups or argv:
-        name = _checked_name(_DEFAULT_NAME if name is None else name)
+        name = checked_name("--name", _DEFAULT_NAME if name is None else name)
         # PID 1 stands in for the command, so that bad flags are refused before it is started.
         specs = {name: _spec(pids or ((1,) if argv else ()), cgroups, settings)}
     else:
@@ -169,27 +169,6 @@ def command(
             raise FlaggedError("\nfleetprof: ".join(flagged))
 
 
-def _duration_s(text: str | None) -> float | None:
-    try:
-        seconds = None if text is None else parse_duration(text)
-    except ValueError as error:
-        raise BadInputError(f"--duration: {error}") from None
-    if seconds == 0:
-        raise BadInputError("--duration must be more than zero, such as 10s")
-    return seconds
-
-
-def _checked_name(name: str) -> str:
-    try:
-        OBJECT_NAME.check(name)
-    except ValueError as error:
-        raise BadInputError(f"--name {error}") from None
-    return name
-
-
 def _spec(pids: tuple[int, ...], cgroups: tuple[str, ...], settings: _Settings) -> PolicySpec:
-    try:
-        return parse_spec({"target": {"pids": list(pids), "cgroups": list(cgroups)}, **settings})
-    except FieldError as error:
-        flag = next(_FLAGS[step] for step in error.path if step in _FLAGS)
-        raise BadInputError(f"{flag}: {error.problem}") from None
+    target = {"pids": list(pids), "cgroups": list(cgroups)}
+    return spec_from_flags({"target": target, **settings}, _FLAGS)

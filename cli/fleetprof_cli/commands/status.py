@@ -4,9 +4,9 @@ import json
 
 import click
 
-from fleetprof.api.units import parse_duration
 from fleetprof.errors import BadInputError
 from fleetprof_cli.options.cluster import cluster_options
+from fleetprof_cli.options.parsing import seconds
 from fleetprof_client.policy_names import checked_namespace, policy_name
 
 DEFAULT_LIMIT = 10
@@ -31,7 +31,7 @@ DEFAULT_LIMIT = 10
     "--wait", metavar="DURATION", help="Wait up to this long for a verdict, as after an edit."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, an event a line.")
-@cluster_options
+@cluster_options("The namespace of PodProfilingPolicies. A ProfilingPolicy is in none.")
 def command(
     *,
     policy: str | None,
@@ -58,10 +58,7 @@ def command(
         raise BadInputError("--wait ends with a verdict and --watch never ends: choose one.")
     if watching and as_json and limit:
         raise BadInputError("--watch --json gives every change: leave out --limit.")
-    try:
-        wait_s = None if wait is None else parse_duration(wait)
-    except ValueError as error:
-        raise BadInputError(f"--wait: {error}") from error
+    wait_s = None if wait is None else seconds("--wait", wait)
     rows = DEFAULT_LIMIT if limit is None and not as_json else limit or None
 
     # The Kubernetes library is slow to import, and neither --help nor a bad flag needs it.

@@ -1,7 +1,7 @@
 """The flags of the control channel and of the election, for both daemons."""
 
 import ipaddress
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,13 @@ from fleetprof.api.protocol import DEFAULT_AUDIENCE
 from fleetprof.api.values import Text
 from fleetprof.daemon.address import Address, parse_address, parse_loopback_address
 from fleetprof.errors import BadInputError
-from fleetprof_cli.options.daemon import Command, seconds
+from fleetprof_cli.options.parsing import checked_name, group, seconds
 from fleetprof_operator.channel.options import ChannelOptions
 from fleetprof_operator.kube.options import LeaseOptions
 
 _PATH = click.Path(path_type=Path)
 
-_OPERATOR = (
+operator_channel_options = group(
     click.option(
         "--namespace",
         metavar="NAME",
@@ -80,7 +80,7 @@ _OPERATOR = (
     ),
 )
 
-_AGENT = (
+agent_channel_options = group(
     click.option(
         "--tls-name",
         metavar="DNSNAME",
@@ -101,35 +101,10 @@ _AGENT = (
 )
 
 
-def _decorator(options: tuple[Callable[[Any], Any], ...]) -> Callable[[Command], Command]:
-    def decorate(command: Command) -> Command:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
-
-
-def operator_channel_options(command: Command) -> Command:
-    return _decorator(_OPERATOR)(command)
-
-
-def agent_channel_options(command: Command) -> Command:
-    return _decorator(_AGENT)(command)
-
-
-def _checked(flag: str, text: str, rule: Text = OBJECT_NAME) -> str:
-    try:
-        rule.check(text)
-    except ValueError as error:
-        raise BadInputError(f"{flag} {error}") from None
-    return text
-
-
 def _needed(flags: dict[str, Any], flag: str, by: str, rule: Text = OBJECT_NAME) -> str:
     if not (text := flags[flag.removeprefix("--").replace("-", "_")]):
         raise BadInputError(f"{by} needs {flag}")
-    return _checked(flag, text, rule)
+    return checked_name(flag, text, rule)
 
 
 def lease_options(flags: dict[str, Any]) -> LeaseOptions | None:
@@ -142,7 +117,7 @@ def lease_options(flags: dict[str, Any]) -> LeaseOptions | None:
             raise BadInputError(f"--advertise-address must be an IP, not {host[:80]!r}") from None
     return LeaseOptions(
         namespace=_needed(flags, "--namespace", "--lease", NAMESPACE_NAME),
-        name=_checked("--lease", flags["lease"]),
+        name=checked_name("--lease", flags["lease"]),
         identity=_needed(flags, "--identity", "--lease"),
         advertised_host=host,
     )
@@ -169,7 +144,7 @@ def channel_options(flags: dict[str, Any], listen: Address) -> ChannelOptions | 
     return ChannelOptions(
         namespace=_needed(flags, "--namespace", by, NAMESPACE_NAME),
         tls_name=_needed(flags, "--tls-name", by),
-        ca_secret=None if secret is None else _checked("--ca-secret", secret),
+        ca_secret=None if secret is None else checked_name("--ca-secret", secret),
         tls_dir=folder,
         ca_configmap=configmap,
         ca_lifetime_s=lifetime_s,
@@ -197,9 +172,14 @@ def agent_tls(
         namespace, slash, rest = configmap.partition("/")
         if not slash:
             raise BadInputError(f"--ca-configmap must be NAMESPACE/NAME, not {configmap[:80]!r}")
-        _checked("the namespace in --ca-configmap", namespace, NAMESPACE_NAME)
-        located = namespace, _checked("the name in --ca-configmap", rest)
-    return (address.host if name is None else _checked("--tls-name", name)), located, file, token
+        checked_name("the namespace in --ca-configmap", namespace, NAMESPACE_NAME)
+        located = namespace, checked_name("the name in --ca-configmap", rest)
+    return (
+        (address.host if name is None else checked_name("--tls-name", name)),
+        located,
+        file,
+        token,
+    )
 
 
 def _check_plain_text(address: Address, needing_tls: Mapping[str, object], remedy: str) -> None:

@@ -1,30 +1,14 @@
 """The flags that the operator and the agent share."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
 import click
 
-from fleetprof.api.units import parse_duration
 from fleetprof.daemon.logs import LEVELS
-from fleetprof.errors import BadInputError
-
-Command = TypeVar("Command", bound=Callable[..., object])
+from fleetprof_cli.options.parsing import Decorator, group
 
 
-def seconds(flag: str, text: str, longest: str) -> float:
-    try:
-        found_s = parse_duration(text)
-    except ValueError as error:
-        raise BadInputError(f"{flag}: {error}") from error
-    if not 1 <= found_s <= parse_duration(longest):
-        raise BadInputError(f"{flag} must be from 1s to {longest}, not {text}")
-    return found_s
-
-
-def daemon_options(metrics_address: str) -> Callable[[Command], Command]:
+def daemon_options(metrics_address: str) -> Decorator:
     """Give a command the parameters `metrics_address`, `log_level` and `log_format`."""
-    options = [
+    return group(
         click.option(
             "--metrics-address",
             metavar="HOST:PORT",
@@ -46,11 +30,4 @@ def daemon_options(metrics_address: str) -> Callable[[Command], Command]:
             show_default=True,
             help="One JSON object a line, or text for a terminal.",
         ),
-    ]
-
-    def decorate(command: Command) -> Command:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
+    )

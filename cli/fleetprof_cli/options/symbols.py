@@ -2,15 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
 
 import click
 
 from fleetprof_cli.options.host import size_in_bytes
-
-_Command = TypeVar("_Command", bound=Callable[..., Any])
+from fleetprof_cli.options.parsing import group
 
 
 def _urls(_context: click.Context, _option: click.Parameter, urls: tuple[str, ...]) -> object:
@@ -25,8 +22,8 @@ def _size(_context: click.Context, _option: click.Parameter, text: str) -> int:
     return 0 if text == "0" else size_in_bytes("--max-cache-disk", text, 0)
 
 
-def symbol_options(command: _Command) -> _Command:
-    debug_dirs = click.option(
+symbol_options = group(
+    click.option(
         "--debug-dir",
         "debug_dirs",
         metavar="DIR",
@@ -34,8 +31,8 @@ def symbol_options(command: _Command) -> _Command:
         type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
         help="A folder of debug files, laid out like /usr/lib/debug. Each process's own "
         "/usr/lib/debug is always tried first.",
-    )
-    debuginfod = click.option(
+    ),
+    click.option(
         "--debuginfod",
         "debuginfod_urls",
         metavar="URL",
@@ -43,8 +40,8 @@ def symbol_options(command: _Command) -> _Command:
         callback=_urls,
         help="A debuginfod server, or a bucket with its paths, to ask for debug files. It learns "
         "the build IDs of what is profiled. Default: none.",
-    )
-    max_cache_disk = click.option(
+    ),
+    click.option(
         "--max-cache-disk",
         "max_cache_bytes",
         metavar="SIZE",
@@ -52,8 +49,8 @@ def symbol_options(command: _Command) -> _Command:
         show_default=True,
         callback=_size,
         help="The most disk that cached symbol and unwind tables may take; 0 for none.",
-    )
-    return debug_dirs(debuginfod(max_cache_disk(command)))
+    ),
+)
 
 
 def user_cache_dir() -> Path | None:

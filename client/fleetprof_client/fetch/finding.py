@@ -13,7 +13,7 @@ from fleetprof.errors import BadInputError
 from fleetprof.kube.errors import ApiError
 from fleetprof.kube.list_watch import Body
 from fleetprof.profiles.coverage import some_names
-from fleetprof.profiles.kinds import ProfileKind
+from fleetprof.profiles.kinds import DEFAULT_KIND, ProfileKind
 from fleetprof.profiles.model import Profile
 from fleetprof_client.fetch.client import Client
 from fleetprof_client.fetch.gathering import gather
@@ -105,8 +105,9 @@ def _policies(cluster: Cluster, namespace: str) -> dict[str, Body] | None:
 
 
 def _check_takes(spec: Body, kind: ProfileKind, label: str) -> None:
-    if kind not in (spec.get("profiles") or [ProfileKind.ON_CPU]):
-        flag = "Add --off-cpu" if kind is ProfileKind.ON_CPU else "Add OffCPU to its spec.profiles"
+    if kind not in (taken := spec.get("profiles") or [DEFAULT_KIND]):
+        flags = " or ".join(each.type.flag for each in ProfileKind if each in taken)
+        flag = f"Add {kind} to its spec.profiles" if kind.type.flag else f"Add {flags}"
         raise BadInputError(f"{reference(label)} takes no {kind} profiles. {flag}.")
 
 

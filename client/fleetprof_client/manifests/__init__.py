@@ -1,1 +1,1 @@
-"""Policies as files, and the definitions that the API server checks them by."""
+"""Policies as files."""

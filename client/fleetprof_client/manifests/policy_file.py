@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
@@ -42,8 +42,7 @@ class Policy:
         return "/".join(filter(None, ("ppp", self.namespace, self.name)))
 
 
-@dataclass(frozen=True)
-class PolicyFile:
+class PolicyFile(NamedTuple):
     policies: tuple[Policy, ...]
     notices: tuple[str, ...]
 
@@ -115,6 +114,14 @@ def read_policy_file(
         notices.append(f"{label}: holds no {names.POLICY_KIND}")
     check_names_differ(policies)
     return PolicyFile(tuple(policies), tuple(notices))
+
+
+def read_policy_files(paths: Iterable[str]) -> PolicyFile:
+    """As if they were one."""
+    files = [read_policy_file(path) for path in dict.fromkeys(paths)]
+    policies = tuple(policy for file in files for policy in file.policies)
+    check_names_differ(policies)
+    return PolicyFile(policies, tuple(notice for file in files for notice in file.notices))
 
 
 def _tenant_policy(

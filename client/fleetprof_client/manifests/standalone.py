@@ -5,16 +5,14 @@ from collections.abc import Iterable
 from fleetprof.api.names import POD_POLICY_KIND
 from fleetprof.api.policy import PolicySpec
 from fleetprof.errors import BadInputError
-from fleetprof_client.manifests.policy_file import Policy, check_names_differ, read_policy_file
+from fleetprof_client.manifests.policy_file import Policy, read_policy_files
 from fleetprof_client.progress import Warn
 
 
 def read_standalone(paths: Iterable[str], warn: Warn) -> dict[str, PolicySpec]:
-    files = [read_policy_file(path) for path in dict.fromkeys(paths)]
-    policies = [policy for file in files for policy in file.policies]
+    policies, notices = read_policy_files(paths)
     check_runs_alone(policies)
-    check_names_differ(policies)
-    for notice in (notice for file in files for notice in file.notices):
+    for notice in notices:
         warn(notice)
     return {policy.name: policy.spec for policy in policies}
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, fields, replace
 from importlib import resources
 from typing import Any, Self
 
-VERSION = 1
 FILE_NAME = "costs.json"
 
 BENCHMARK, THIS_HOST = "benchmark", "this host"
@@ -68,21 +67,4 @@ def parse_costs(text: str) -> Costs:
         origins={name: entries[name]["from"] for name in NAMES},
         sources=document["sources"],
         **{name: entries[name]["value"] for name in NAMES},
-    )
-
-
-def rewritten(text: str, costs: Costs) -> str:
-    """The file `text` with these costs, one on each line, and its descriptions kept."""
-    entries = json.loads(text)["costs"]
-    for name in NAMES:
-        value = float(f"{getattr(costs, name):.3g}")
-        entries[name] |= {"value": value, "from": costs.origins[name]}
-
-    def block(items: Mapping[str, object]) -> str:
-        lines = (f"    {json.dumps(key)}: {json.dumps(value)}" for key, value in items.items())
-        return "{\n" + ",\n".join(lines) + "\n  }"
-
-    return (
-        f'{{\n  "version": {VERSION},\n  "sources": {block(costs.sources)},\n'
-        f'  "costs": {block(entries)}\n}}\n'
     )

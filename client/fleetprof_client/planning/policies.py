@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from fleetprof.api.policy import PolicySpec
 from fleetprof.errors import BadInputError
-from fleetprof_client.manifests.policy_file import check_names_differ, read_policy_file
+from fleetprof_client.manifests.policy_file import read_policy_files
 from fleetprof_client.planning.model import MAX_POLICIES
 from fleetprof_client.progress import Warn
 
@@ -15,9 +15,7 @@ _OFF_CPU_UNKNOWN = (
 
 
 def policies_to_plan(paths: Iterable[str], warn: Warn) -> dict[str, PolicySpec]:
-    files = [read_policy_file(path) for path in dict.fromkeys(paths)]
-    policies = [policy for file in files for policy in file.policies]
-    check_names_differ(policies)
+    policies, of_files = read_policy_files(paths)
     running = {policy.label: policy.spec for policy in policies if not policy.spec.suspend}
     if not running:
         raise BadInputError("nothing to plan: every policy has suspend: true")
@@ -30,8 +28,7 @@ def policies_to_plan(paths: Iterable[str], warn: Warn) -> dict[str, PolicySpec]:
             f"a node holds at most {MAX_POLICIES} policies, and these are {len(running)}. "
             "Plan those of each group of nodes apart."
         )
-    notices = [notice for file in files for notice in file.notices]
-    notices += [
+    notices = [
         f"{each.where}: left out, as it has suspend: true" for each in policies if each.spec.suspend
     ]
     notices += [
@@ -40,6 +37,6 @@ def policies_to_plan(paths: Iterable[str], warn: Warn) -> dict[str, PolicySpec]:
         if each.tenant_spec is not None and not each.spec.suspend
     ]
     notices += [f"{label}: its OffCPU is left out, since {_OFF_CPU_UNKNOWN}" for label in off_cpu]
-    for notice in notices:
+    for notice in (*of_files, *notices):
         warn(notice)
     return running

@@ -40,12 +40,13 @@ class ProfileType:
     """Pyroscope's `__name__`."""
     json_key: str
     """Of the ledger, in a report as JSON."""
-    flag: str
-    """What chooses it in `fetch` and `profile`. Empty for the default."""
     remedies: Mapping[str, str]
     """What to do about drops, by their cause."""
     why_none: str
     """Why a profile that lost nothing is empty. A template that is given `time` and `ledger`."""
+    flag: str = ""
+    """What chooses it in `fetch` and `profile`. Empty for the default."""
+    flag_help: str = ""
     period: Value | None = None
     """What a timer's period measures, if a timer takes the samples."""
     rate_fields: tuple[str, ...] = ("frequency_hz",)
@@ -78,7 +79,6 @@ _ON_CPU = ProfileType(
     events="samples",
     series_name="process_cpu",
     json_key="samples",
-    flag="",
     remedies={
         "mapFull": "raise collection.maxStacks or shorten collection.interval",
         "bufferFull": "lower sampling.frequencyHz or sampling.stackDepth, narrow the target, "
@@ -97,6 +97,7 @@ _OFF_CPU = ProfileType(
     series_name="off_cpu",
     json_key="offCPU",
     flag="--off-cpu",
+    flag_help="Where threads wait, not where they run.",
     remedies=dict.fromkeys(
         _ON_CPU.remedies,
         "raise offCPU.minBlock, narrow the target, or raise collection.maxStacks "

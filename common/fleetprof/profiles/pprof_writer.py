@@ -9,11 +9,15 @@ format: building a message for each is slower. A field on the wire is a tag byte
 number in pprof.proto times 8, plus 2 if a length follows) and then its value.
 """
 
+import functools
+import itertools
 import zlib
-from collections.abc import Callable, Hashable
+from collections import defaultdict
+from collections.abc import Hashable
 from operator import itemgetter
 from typing import TypeVar
 
+from fleetprof.base.memo import Memo
 from fleetprof.profiles import pprof_pb2, timeline
 from fleetprof.profiles.coverage import describe_missing
 from fleetprof.profiles.header import Header, format_header
@@ -21,7 +25,6 @@ from fleetprof.profiles.labels import Labels
 from fleetprof.profiles.model import Frame, FrameKind, Interval, Profile
 
 _Key = TypeVar("_Key", bound=Hashable)
-_Value = TypeVar("_Value")
 _GZIP = 16 + zlib.MAX_WBITS
 
 _SAMPLE = b"\x12%b\x0a%b%b%b"  # length, length of the path, path, values and labels
@@ -31,30 +34,8 @@ _LOCATION = b"\x22%c\x08%b\x10%b\x18%b\x22%c\x08%b%b"  # length, id, mapping, ad
 _FUNCTION = b"\x2a%c\x08%b\x10%b%b"  # length, id, name, file
 
 
-class Memo(dict[_Key, _Value]):
-    """Makes a value when it is first asked for. A hit runs no Python code."""
-
-    def __init__(self, make: Callable[[_Key], _Value]) -> None:
-        self._make = make
-
-    def __missing__(self, key: _Key) -> _Value:
-        value = self[key] = self._make(key)
-        return value
-
-
-class _Ids(dict[_Key, int]):
-    """Numbers keys in the order they are first asked for."""
-
-    def __init__(self, first: int) -> None:
-        self._first = first
-
-    def __missing__(self, key: _Key) -> int:
-        number = self[key] = len(self) + self._first
-        return number
-
-
 class _WireIds(dict[_Key, bytes]):
-    """The same from 1, as varints."""
+    """Numbers keys from 1 as they are first asked for, as varints. A hit runs no Python code."""
 
     def __missing__(self, key: _Key) -> bytes:
         number = self[key] = _varint(len(self) + 1)
@@ -64,7 +45,7 @@ class _WireIds(dict[_Key, bytes]):
 def encode(profile: Profile) -> bytes:
     """Gzipped pprof. Equal profiles with stacks in the same order give equal bytes."""
     message = pprof_pb2.Profile()
-    strings = _Ids[str](first=0)
+    strings = defaultdict[str, int](itertools.count().__next__)
     strings[""]
     type = profile.kind.type
     for value in filter(None, (*type.values, type.period)):
@@ -128,46 +109,46 @@ def _varint(number: int) -> bytes:
 
 
 def _samples(
-    interval: Interval, number: int, node: str, locations: _WireIds[Frame], strings: _Ids[str]
+    interval: Interval, number: int, node: str, locations: _WireIds[Frame], strings: dict[str, int]
 ) -> list[bytes]:
-    def wire_labels(owner: Labels) -> bytes:
+    type, varints = interval.kind.type, Memo(_varint)
+
+    @functools.cache
+    def owner_of(labels: Labels) -> tuple[bytes, bytes, bytes]:
+        """Its labels, and the zeros before and after the value that it counts."""
         sample = pprof_pb2.Sample()
-        where: dict[str, str | int] = {"interval": number, "node": node}
-        for key, value in (owner.as_dict() | where).items():
+        for key, value in (*labels.as_dict().items(), ("interval", number), ("node", node)):
             if isinstance(value, int):
                 sample.labels.add(key=strings[key], number=value)
             elif value:
                 sample.labels.add(key=strings[key], text=strings[value])
-        return sample.SerializeToString()
+        column = type.values.index(interval.value_of(labels))
+        return sample.SerializeToString(), bytes(column), bytes(len(type.values) - column - 1)
 
-    def ending_of(key: tuple[Labels, int]) -> bytes:
-        wire, before, after = owners[key[0]]
-        values = before + varints[key[1]] + after
-        if is_periodic:
-            values += varints[_cpu_ns(key[1], interval.frequency_hz)]
+    @functools.cache
+    def ending_of(labels: Labels, count: int) -> bytes:
+        wire, before, after = owner_of(labels)
+        values = before + varints[count] + after
+        if type.period:
+            values += varints[_cpu_ns(count, interval.frequency_hz)]
         return _VALUES % (len(values), values, wire)
 
-    def owner_of(labels: Labels) -> tuple[bytes, bytes, bytes]:
-        """With the zeros of the values that it does not count."""
-        column = type.values.index(interval.value_of(labels))
-        return wire_labels(labels), bytes(column), bytes(len(type.values) - column - 1)
-
-    type, is_periodic = interval.kind.type, interval.kind.type.is_periodic
-    varints, owners, endings = Memo(_varint), Memo(owner_of), Memo(ending_of)
     samples = []
     for (frames, labels), count in interval.counts.items():
         if len(frames) > 1:
             path = b"".join(itemgetter(*frames)(locations))
         else:
             path = locations[frames[0]] if frames else b""
-        path_length, ending = varints[len(path)], endings[labels, count]
+        path_length, ending = varints[len(path)], ending_of(labels, count)
         length = varints[1 + len(path_length) + len(path) + len(ending)]
         samples.append(_SAMPLE % (length, path_length, path, ending))
     return samples
 
 
 def _locations(
-    locations: _WireIds[Frame], mappings: _WireIds[tuple[FrameKind, str, str]], strings: _Ids[str]
+    locations: _WireIds[Frame],
+    mappings: _WireIds[tuple[FrameKind, str, str]],
+    strings: dict[str, int],
 ) -> list[bytes]:
     wire, functions = [], _WireIds[tuple[str, str]]()
     for (name, kind, binary, build_id, offset, file, number), own in locations.items():

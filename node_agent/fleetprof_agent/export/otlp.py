@@ -21,10 +21,10 @@ from opentelemetry.proto.profiles.v1development.profiles_pb2 import (
 )
 
 from fleetprof import __version__
+from fleetprof.base.memo import Memo
 from fleetprof.profiles.kinds import Value
 from fleetprof.profiles.labels import PROCESS, STATE, Labels
 from fleetprof.profiles.model import Frame, FrameKind
-from fleetprof.profiles.pprof_writer import Memo
 from fleetprof_agent.export.encoding import Encoded
 from fleetprof_agent.export.series import Entry, Origin, Owner, Series, SeriesLabels, text
 

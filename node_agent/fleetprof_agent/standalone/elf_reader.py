@@ -57,8 +57,7 @@ class Symbols:
         return None
 
 
-def symbols_in(build_id: str, streams: Sequence[BinaryIO]) -> Symbols:
-    return Symbols(build_id, streams)
+symbols_in = Symbols
 
 
 def _code_by_layout(debug_file: ElfFile) -> list[Segment]:

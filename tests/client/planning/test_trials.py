@@ -4,13 +4,14 @@ from importlib import resources
 
 import pytest
 
+from benchmarks.plan import rewritten
 from fleetprof.api.policy import parse_spec
 from fleetprof.errors import FleetprofError
 from fleetprof.verdict.figures import ledger_of
 from fleetprof_agent.control.recording import Recording
 from fleetprof_agent.engine.options import Options
 from fleetprof_client.planning import trials
-from fleetprof_client.planning.costs import FILE_NAME, NAMES, rewritten, stored_costs
+from fleetprof_client.planning.costs import FILE_NAME, NAMES, stored_costs
 from fleetprof_client.planning.trials import TRIALS, Observed, Trial, line, sampling_costs, staged
 from tests.support.waiting import wait_for
 

@@ -7,10 +7,10 @@ import pytest
 
 from fleetprof.api.policy import parse_spec
 from fleetprof.api.status import Condition, PolicyStatus, Summary
-from fleetprof_client.manifests.crd import definitions
 from fleetprof_client.manifests.policy_file import read_policy_file
 from tests.support.policy_cases import ok
 from tests.support.waiting import wait_for
+from tools.crds import definitions
 
 
 def fields(schema, path=""):

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from fleetprof_client.manifests.crd import policy_definition
 from fleetprof_client.manifests.policy_file import read_policy_file
 from tests.support.manual import blocks
+from tools.crds import policy_definition
 
 ROOT = Path(__file__).parents[3]
 REFERENCE = (ROOT / "docs/reference/policy.md").read_text().split("## PodProfilingPolicy")[0]
