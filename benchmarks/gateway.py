@@ -8,7 +8,6 @@ answers on its control loop show how long that loop is kept waiting.
 import asyncio
 import contextlib
 import os
-import ssl
 import statistics
 import sys
 import threading
@@ -92,11 +91,8 @@ def _fetch(cluster: Cluster) -> Iterator[reply.Event]:
     asyncio.run(_create(cluster, profile_request.requests_path(gateway.NAMESPACE), [body]))
     found = profile_request.Gateway(gateway.NAMESPACE, gateway.SERVICE)
     url = API_SERVER_URL + found.redeem_path(gateway.NAMESPACE, "all")
-    pki = cluster.folder / "pki"
-    tls = ssl.create_default_context(cafile=pki / "ca.crt")
-    tls.load_cert_chain(pki / "admin.crt", pki / "admin.key")
     opener = urllib.request.build_opener(
-        urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
+        urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=cluster.api.tls)
     )
     request = urllib.request.Request(url, b"", {profile_request.SECRET_HEADER: _SECRET})
     with opener.open(request, timeout=60) as response:
