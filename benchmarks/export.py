@@ -19,7 +19,7 @@ import grpc
 from benchmarks.bench import Row, build_workload, print_table, process_cpu_ns
 from benchmarks.solo import Ground, SoloAgent
 from fleetprof.api import agent_pb2
-from fleetprof.verdict.exports import EXPORTING
+from fleetprof.api.reasons import ExportReason
 from fleetprof_agent.accounting.account import WINDOW_INTERVALS
 
 _HZ, _OUTAGE_S, _SERVICES = 997, 20, 20
@@ -142,7 +142,7 @@ def _of_catching_up(ground: Ground) -> Row:
             measured = agent.next_report().measurement
         began_ns = agent.cpu_ns - process_cpu_ns(agent.pid, children=False)
         _Accepting.status = 200
-        while agent.next_report().export.reason != EXPORTING:
+        while agent.next_report().export.reason != ExportReason.EXPORTING:
             pass
         spent_ns = agent.cpu_ns - process_cpu_ns(agent.pid, children=False) - began_ns
     samples = sum(cpu.recorded for cpu in measured.cpus) * _OUTAGE_S * 1e9 / measured.window_ns

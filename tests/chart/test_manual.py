@@ -5,6 +5,7 @@ import re
 
 import yaml
 
+from fleetprof.api import reasons as declared
 from fleetprof.api.protocol import State
 from tests.support.chart import CHART
 from tests.support.manual import DOCS
@@ -59,6 +60,17 @@ def test_the_reference_has_every_reason_and_no_other():
     assert len(reasons) > 50
     assert (reasons | set(State)) - listed == set(), "declare these, or add them to NOT_REASONS"
     assert listed - words == set()
+
+
+def test_every_reason_that_is_declared_is_given_somewhere():
+    folders = [host.CHECKOUT / name for name in ("client", "common", "node_agent", "operator")]
+    files = [file for folder in folders for file in folder.rglob("*.py")]
+    source = "".join(file.read_text() for file in files if file.name != "reasons.py")
+    used = set(re.findall(r'\w+Reason\.\w+|(?<=")\w+(?=")', source))
+    enums = [each for name, each in vars(declared).items() if name.endswith("Reason")]
+    members = {f"{enum.__name__}.{each.name}": each for enum in enums for each in enum}
+    assert len(members) > 50
+    assert [name for name, word in members.items() if not {name, word} & used] == []
 
 
 def test_security_explains_each_capability():

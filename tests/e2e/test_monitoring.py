@@ -11,6 +11,7 @@ from tests.support.agent import Agent
 from tests.support.cli import fleetprof
 from tests.support.engine import spec
 from tests.support.exporting import config_file
+from tests.support.manual import documented_metrics
 from tests.support.operator import Operator
 from tests.support.policies import apply_policy, wait_for_status
 from tests.support.waiting import wait_for
@@ -104,13 +105,7 @@ def test_the_rules_tests_feed_series_with_the_labels_of_the_real_ones(served):
 
 
 def test_the_manual_has_every_metric_with_its_labels(served):
-    manual = (ROOT / "docs/monitoring.md").read_text()
-    documented = {}
-    for section in manual.split("\n## "):
-        if prefix := re.search(r"Each name starts with `(\w+)`", section):
-            for names, labels in re.findall(r"(?m)^\| (`.*?) \|(.*?)\|", section):
-                for name in re.findall(r"\w+", names):
-                    documented[prefix[1] + name] = set(re.findall(r"\w+", labels))
+    documented = documented_metrics()
     assert documented.keys() == served.keys()
     for name, series in served.items():
         listed = documented[name] - TENANTS_ONLY

@@ -13,6 +13,7 @@ from dataclasses import astuple
 from fleetprof.api import reply
 from fleetprof.api.agent_pb2 import UploadEnd
 from fleetprof.api.policy import MAX_FREQUENCY_HZ
+from fleetprof.api.reasons import AnswerReason
 from fleetprof.coverage.shortfall import (
     UNNAMED_NODE,
     Asked,
@@ -83,7 +84,9 @@ class _Gathering:
 
     def break_off(self, error: ReplyError) -> None:
         unheard = counted(self._plan.nodes - self._heard, "node")
-        self._missing.append(Missing("", "CutOff", f"{unheard} not heard from, as {error}"))
+        self._missing.append(
+            Missing("", AnswerReason.CUT_OFF, f"{unheard} not heard from, as {error}")
+        )
 
     def finish(self) -> Profile:
         self._merge_waiting()
@@ -127,7 +130,7 @@ class _Gathering:
         except BadInputError as error:
             # What follows the first sentence is advice about files.
             self._missing.append(
-                Missing(node, "BadAnswer", one_line(str(error).partition(". ")[0]))
+                Missing(node, AnswerReason.BAD_ANSWER, one_line(str(error).partition(". ")[0]))
             )
         else:
             self._merger.add(node, profile)

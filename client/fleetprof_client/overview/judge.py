@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 
 from fleetprof.api.protocol import State
-from fleetprof.api.reasons import ReadyReason, SpecReason
+from fleetprof.api.reasons import ExportReason, ReadyReason, SpecReason
 from fleetprof.api.status import Condition, Figures, PolicyEntry, format_time
 from fleetprof.api.units import share_in
 from fleetprof.verdict.conditions import (
@@ -25,7 +25,6 @@ from fleetprof.verdict.conditions import (
     find,
     is_true,
 )
-from fleetprof.verdict.exports import EXPORTING, OPTED_OUT, TENANTS_NOT_EXPORTED
 from fleetprof_client.overview.model import NodeView, Note, Overview, Placement, PolicyView, Verdict
 from fleetprof_client.overview.objects import Node, Policy
 from fleetprof_client.policy_names import label_of
@@ -37,7 +36,11 @@ _CLOCK_SKEW = timedelta(minutes=1)
 _NOT_MEANT_TO_RUN = (State.SUSPENDED, State.EXPIRED)
 _MATCHING_NOTHING = (ReadyReason.NO_NODES, State.NO_TARGETS)
 _NOT_SAMPLING = (*_NOT_MEANT_TO_RUN, *_MATCHING_NOTHING)
-_EXPORT_SETTLED = (EXPORTING, OPTED_OUT, TENANTS_NOT_EXPORTED)
+_EXPORT_SETTLED = (
+    ExportReason.EXPORTING,
+    ExportReason.OPTED_OUT,
+    ExportReason.TENANTS_NOT_EXPORTED,
+)
 """Under any other reason, it is not known yet that the destinations get the profiles."""
 _NO_FIGURES = Figures()
 

@@ -1,16 +1,10 @@
 """ExportFailed on one node. An agent with no destination says nothing, and gets no condition."""
 
 from fleetprof.api import agent_pb2
-from fleetprof.api.reasons import BudgetReason
+from fleetprof.api.reasons import BudgetReason, ExportReason
 from fleetprof.verdict.conditions import Verdict, sentence
 
-EXPORTING = "Exporting"
-RETRYING = "Retrying"
-NOT_YET_ACCEPTED = "NotYetAccepted"
-CATCHING_UP = "CatchingUp"
-OPTED_OUT = "OptedOut"
-TENANTS_NOT_EXPORTED = "TenantsNotExported"
-_BY_SEVERITY = (CATCHING_UP, NOT_YET_ACCEPTED, RETRYING)
+_BY_SEVERITY = (ExportReason.CATCHING_UP, ExportReason.NOT_YET_ACCEPTED, ExportReason.RETRYING)
 
 
 def severity(reason: str) -> int:

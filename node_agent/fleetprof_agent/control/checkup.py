@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from fleetprof.api.policy import MAX_FREQUENCY_HZ, Target, parse_spec
 from fleetprof.api.protocol import State
+from fleetprof.api.reasons import NoticeReason
 from fleetprof.profiles.kinds import DEFAULT_KIND, ProfileKind
 from fleetprof_agent.collectors.oncpu.timers import usable_rate_hz
 from fleetprof_agent.collectors.registry import COLLECTORS
@@ -85,12 +86,12 @@ def _trial() -> Iterator[Finding]:
         return
     yield Finding("BPF", "ok", "BCC compiled the programs, and the kernel loaded them")
     problems = {notice.reason: notice.message for notice in found.host.problems}
-    yield _unless(problems.get("NoBTF"), "BTF", "in use")
+    yield _unless(problems.get(NoticeReason.NO_BTF), "BTF", "in use")
     ledger = profile.ledger
     counted = f"{ledger.recorded} samples of this process, {ledger.dropped} dropped"
     yield Finding("sampling", "ok" if ledger.recorded else "failed", counted)
     each = f"{found.host.tick_cost_ns / 1000:.1f} microseconds for each interrupt"
-    yield _unless(problems.get("NoisyCalibration"), "tick cost", each)
+    yield _unless(problems.get(NoticeReason.NOISY_CALIBRATION), "tick cost", each)
     yield from (_other_kind(kind, results[kind]) for kind in others)
 
 

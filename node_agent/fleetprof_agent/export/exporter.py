@@ -20,6 +20,7 @@ from prometheus_client.core import Metric
 
 from fleetprof.api import agent_pb2
 from fleetprof.api.policy import PolicySpec
+from fleetprof.api.reasons import ExportReason
 from fleetprof.coverage.stored import Stored
 from fleetprof.profiles.labels import EXPORT, Pod
 from fleetprof.profiles.model import Interval
@@ -154,7 +155,7 @@ class Exporter:
             return max(troubles, key=lambda each: (each.failed, exports.severity(each.reason)))
         names = ", ".join(sender.destination.name for sender in self._senders)
         message = f"has given nothing up lately for {names}."
-        return agent_pb2.Export(reason=exports.EXPORTING, message=message)
+        return agent_pb2.Export(reason=ExportReason.EXPORTING, message=message)
 
     def metrics(self) -> list[Metric]:
         return list(metrics_of({each: self._behind_s(each) for each in self._senders}))
@@ -203,10 +204,10 @@ class Exporter:
 def _why_not(policy: AssignedPolicy, settings: Settings) -> agent_pb2.Export | None:
     if isinstance(policy.spec, PolicySpec) and not policy.spec.export:
         message = "keeps its profiles to itself, since spec.export is false."
-        return agent_pb2.Export(reason=exports.OPTED_OUT, message=message)
+        return agent_pb2.Export(reason=ExportReason.OPTED_OUT, message=message)
     if policy.is_tenant and not settings.tenants:
         message = "exports no tenant's profiles, since the chart's export.tenants is false."
-        return agent_pb2.Export(reason=exports.TENANTS_NOT_EXPORTED, message=message)
+        return agent_pb2.Export(reason=ExportReason.TENANTS_NOT_EXPORTED, message=message)
     return None
 
 

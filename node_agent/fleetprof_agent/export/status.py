@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from prometheus_client.core import Metric
 
 from fleetprof.api import agent_pb2
+from fleetprof.api.reasons import ExportReason
 from fleetprof.daemon.metrics import MetricTable
-from fleetprof.verdict import exports
 from fleetprof.verdict.conditions import counted
 from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.export.failures import MISCONFIGURED, REMEDIES, Failure
@@ -48,13 +48,13 @@ def trouble_of(
             return _trouble(True, failure.reason, what, failure, policy)
         if lasted_s >= _RETRYING_SHOWN_AFTER_S:
             what = f"is retrying the destination {name}"
-            return _trouble(False, exports.RETRYING, what, failure, policy)
+            return _trouble(False, ExportReason.RETRYING, what, failure, policy)
     if has_samples and full_name not in sender.health.accepted_policies:
         message = f"waits for the destination {name} to take a first profile."
-        return agent_pb2.Export(reason=exports.NOT_YET_ACCEPTED, message=message)
+        return agent_pb2.Export(reason=ExportReason.NOT_YET_ACCEPTED, message=message)
     if behind_s > life_s + 2 * interval_s:
         message = f"is sending what the destination {name} lacks from its store."
-        return agent_pb2.Export(reason=exports.CATCHING_UP, message=message)
+        return agent_pb2.Export(reason=ExportReason.CATCHING_UP, message=message)
     return None
 
 

@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from fleetprof.api.reasons import NoticeReason
 from fleetprof.coverage.stored import Stored
 from fleetprof.profiles.labels import Pod
 from fleetprof.profiles.model import Interval
@@ -184,7 +185,7 @@ class Writer:
     def _note_loss(self, part: IntervalPart, why: str) -> None:
         self.unwritten += 1
         message = f"The last interval's profile is lost: {why}"
-        remember(self.refusals, part.uid, Problem("ProfileNotWritten", message))
+        remember(self.refusals, part.uid, Problem(NoticeReason.PROFILE_NOT_WRITTEN, message))
 
 
 def _load(stacks: int, parts: int) -> float:

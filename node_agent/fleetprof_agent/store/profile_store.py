@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from fleetprof.api.protocol import GapReason
+from fleetprof.api.reasons import NoticeReason
 from fleetprof.coverage.gaps import Gap, Question, Span, gaps_in
 from fleetprof.coverage.record import FILE_NAME
 from fleetprof.coverage.stored import Stored
@@ -101,7 +102,7 @@ class ProfileStore:
         found = [*self._clock_file.problems, *self._coverage_file.problems]
         if error := self._record_error or (self._profile_error if self.recorder.assigned else None):
             message = f"Profiles can't be stored: {cause_and_remedy(error)}"
-            found.append(Problem("StateNotWritable", message))
+            found.append(Problem(NoticeReason.STATE_NOT_WRITABLE, message))
         return found
 
     async def on_disk(self, work: Callable[[], _Result]) -> _Result:

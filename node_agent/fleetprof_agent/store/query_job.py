@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Iterator
 
 from fleetprof.api.protocol import MAX_UPLOAD_BYTES, FetchFailure
+from fleetprof.api.reasons import AnswerReason
 from fleetprof.coverage.stored import Stored
 from fleetprof.errors import BadInputError
 from fleetprof.profiles import resampling
@@ -24,9 +25,12 @@ TOO_LARGE = FetchError(
     FetchFailure.TOO_LARGE,
     "The profile is more than an agent may hold at once. Ask for a shorter span, or fewer pods.",
 )
-_FOLDED = ("StacksFolded", f"{resampling.NOTE}. A shorter span, or fewer pods, keeps more.")
+_FOLDED = (
+    AnswerReason.STACKS_FOLDED,
+    f"{resampling.NOTE}. A shorter span, or fewer pods, keeps more.",
+)
 _NO_TIMESTAMPS = (
-    "NoTimestamps",
+    AnswerReason.NO_TIMESTAMPS,
     f"Timestamps are left out: a node sends at most {MAX_TIMESTAMPS:,}, and none of a part of the "
     "store that has been merged. Ask for a shorter and more recent span.",
 )

@@ -18,6 +18,7 @@ from ctypes import create_string_buffer
 from dataclasses import dataclass
 from typing import Any
 
+from fleetprof.api.reasons import NoticeReason
 from fleetprof_agent.bpfload.layout import layout_of, shared
 from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.process.stat import ProcessKey, read_stat
@@ -71,7 +72,7 @@ class Unwinder:
             "so some stacks are incomplete. Raise the agent's --max-map-memory, or narrow the "
             "target."
         )
-        return [Problem("UnwindMemoryFull", message)]
+        return [Problem(NoticeReason.UNWIND_MEMORY_FULL, message)]
 
     def follow(self, header: Any, image: ProcessImage, announced_ns: int, leaf: int) -> None:
         """Takes the latest image of the process that a stack came from."""

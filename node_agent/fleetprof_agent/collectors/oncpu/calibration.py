@@ -13,6 +13,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 
+from fleetprof.api.reasons import NoticeReason
 from fleetprof_agent.collectors.averages import middle_mean
 from fleetprof_agent.system.problems import Problem
 
@@ -81,7 +82,7 @@ class Calibration:
         else:
             return None
         return Problem(
-            "NoisyCalibration",
+            NoticeReason.NOISY_CALIBRATION,
             f"The node is too noisy for a clean reading of what a timer interrupt costs, {effect}. "
             "The agent keeps trying; see whether it is starved of CPU.",
         )
