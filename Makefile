@@ -53,7 +53,7 @@ lint: setup-venv ## Check style, formatting, types and import layers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 check: setup-check ## Lint, and run the tests that need neither root nor a cluster
 	@tools/test check

@@ -36,10 +36,6 @@ def cluster():
         yield running
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "root: needs root, so `make check` leaves it out")
-
-
 def _add_implied_markers(item):
     for name in {"cluster", "root"}.intersection(item.fixturenames):
         item.add_marker(name)
