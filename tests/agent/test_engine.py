@@ -69,6 +69,7 @@ def test_an_edit_starts_the_window_afresh(engine, workloads):
     assert cpu_tax(cheap) < cpu_tax(costly)
 
 
+@pytest.mark.shares
 def test_suspension_expiry_and_removal_each_leave_no_timer(engine, workloads):
     assert descriptors(kind="bpf") == 0
     engine.apply(p=spec(all=True))
@@ -88,6 +89,7 @@ def test_suspension_expiry_and_removal_each_leave_no_timer(engine, workloads):
     assert descriptors(kind="bpf") == 0
 
 
+@pytest.mark.shares
 def test_the_thirty_third_policy_is_refused_and_gets_the_first_free_place(engine, workloads):
     workloads.start("app", "split")
     engine.apply(**{f"p{n}": spec(hz=97 + n % 2, depth=1 + n, all=True) for n in range(33)})
@@ -98,6 +100,7 @@ def test_the_thirty_third_policy_is_refused_and_gets_the_first_free_place(engine
     engine.wait_for_samples("p32", 10)
 
 
+@pytest.mark.shares
 def test_maps_stay_under_the_ceiling(workloads):
     with LiveEngine(workloads.root, max_map_bytes=16 << 20) as engine:
         huge = {"maxStacks": 1 << 20, "interval": "5m"}
@@ -109,6 +112,7 @@ def test_maps_stay_under_the_ceiling(workloads):
         assert (engine.report("small").max_stacks, engine.notices("small")) == (16384, {})
 
 
+@pytest.mark.shares
 def test_a_timer_that_cannot_be_opened_fails_only_its_policy(engine, workloads, monkeypatch):
     """Injected fault: the descriptors run out."""
 
@@ -127,6 +131,7 @@ def test_a_timer_that_cannot_be_opened_fails_only_its_policy(engine, workloads, 
 
 
 @not_emulated.TOO_BRIEF
+@pytest.mark.shares
 def test_a_thousand_edits_and_passing_processes_leave_nothing_behind(
     engine, workloads, monkeypatch
 ):

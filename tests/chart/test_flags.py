@@ -59,7 +59,7 @@ def options(monkeypatch):
         spec, started = container(objects, component), []
         with monkeypatch.context() as patch:
             patch.setattr(importlib.import_module(DAEMONS[component]), "run", started.append)
-            patch.setattr(f"fleetprof_cli.{component}.configure_logging", lambda *_: None)
+            patch.setattr(f"fleetprof_cli.commands.{component}.configure_logging", lambda *_: None)
             patch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
             for variable in spec["env"]:
                 field = variable["valueFrom"]["fieldRef"]["fieldPath"]

@@ -81,6 +81,7 @@ def test_without_kubelets_the_demo_says_why_and_profiles_this_host(tmp_path, no_
     assert_the_cgroup_is_gone(output)
 
 
+@pytest.mark.shares
 def test_ctrl_c_leaves_nothing(tmp_path, no_nat):
     output = ""
     with start([sys.executable, "-m", "tools.demo"], tmp_path) as demo:

@@ -54,6 +54,7 @@ def crash(process):
 
 @pytest.mark.bpf
 @pytest.mark.cluster
+@pytest.mark.shares
 def test_a_cluster_from_up_to_down_after_a_crash(localcluster, folder, cgroup_root, tmp_path):
     result = localcluster("up", f"--cgroup-root={cgroup_root}")
     assert result.returncode == 0, result.stderr

@@ -65,6 +65,7 @@ def test_a_slowdown_budget_throttles_and_the_rate_climbs_back_when_there_is_room
     assert engine.report("t").frequency_hz == 9973
 
 
+@pytest.mark.shares
 def test_where_no_rate_fits_that_is_said(engine, workloads):
     workloads.start("app", "split")
     engine.apply(p=budgeted("Throttle", tax="0.0001%"))
@@ -72,6 +73,7 @@ def test_where_no_rate_fits_that_is_said(engine, workloads):
     assert engine.report("p").frequency_hz == 2
 
 
+@pytest.mark.shares
 def test_suspend_closes_the_timer_until_the_spec_changes(engine, workloads):
     workloads.start("app", "split")
     engine.apply(p=budgeted("Suspend", tax="0.01%"))

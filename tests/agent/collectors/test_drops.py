@@ -52,6 +52,7 @@ def test_a_full_ring_is_counted_as_buffer_full(engine, workloads, monkeypatch):
     assert ledger.recorded + ledger.dropped == cpu_s.ticks(4999, rel=0.05)
 
 
+@pytest.mark.shares
 def test_samples_that_a_stuck_writer_has_no_room_for_are_drops(workloads, monkeypatch):
     """Injected fault: the disk hangs."""
     monkeypatch.setattr(writer, "MAX_WAITING_STACKS", 100)
@@ -68,6 +69,7 @@ def test_samples_that_a_stuck_writer_has_no_room_for_are_drops(workloads, monkey
         assert ledger_of(engine.stop()["p"].measurement) == engine.profiles["p"].ledger
 
 
+@pytest.mark.shares
 def test_a_fault_in_naming_or_writing_costs_its_profile_and_never_stops_sampling(workloads):
     """Injected fault: the first profile with samples raises what no disk would."""
     faults = [KeyError("a bug")]
@@ -86,6 +88,7 @@ def test_a_fault_in_naming_or_writing_costs_its_profile_and_never_stops_sampling
     assert ledger.unwritten > 0
 
 
+@pytest.mark.shares
 def test_a_profile_that_cannot_be_written_is_reported_and_sampling_goes_on(workloads):
     """Injected fault: the disk is full."""
 

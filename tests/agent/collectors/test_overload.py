@@ -131,6 +131,7 @@ def test_a_ring_that_overflowed_is_grown(engine, workloads, monkeypatch):
     assert engine.profiles["p"].ledger.buffer_full > 0
 
 
+@pytest.mark.shares
 def test_buffers_stop_at_the_nodes_ceiling(workloads):
     with LiveEngine(workloads.root, max_map_bytes=16 << 20) as engine:
         large = {"mode": "Stream", "bufferPages": 4096}

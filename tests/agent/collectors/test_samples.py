@@ -95,6 +95,7 @@ def test_policies_on_one_process_each_get_their_own_whole_profile(engine, worklo
     assert costs["elsewhere"] < costs["shallow"] < costs["deep"]
 
 
+@pytest.mark.shares
 def test_kernel_frames_are_named_and_only_there_when_asked_for(engine, workloads):
     engine.apply(both=spec(all=True), user=spec(kernel=False, all=True))
     workloads.start("app", "kernel", 0, dwarfing_its_start_s()).finish()
@@ -143,6 +144,7 @@ def test_a_process_that_lives_half_a_second_gets_names_though_its_file_is_gone(
     assert (hottest.process, user_names(hottest)[:2]) == ("fleeting", ["leaf", "descend"])
 
 
+@pytest.mark.shares
 def test_a_stack_without_frame_pointers_is_marked_and_counted(engine, workloads):
     policy = spec(kernel=False, all=True)
     policy["sampling"]["unwind"] = "FramePointer"

@@ -14,10 +14,11 @@ from tests.support import not_emulated
 from tests.support.engine import LiveEngine, by_pid, descriptors, reader_stopped, spec
 from tests.support.workloads import built
 
-pytestmark = pytest.mark.bpf
+pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 
 
 @not_emulated.TICK_RATE
+@pytest.mark.alone
 def test_a_child_cgroup_made_later_is_included_and_so_is_a_move_into_one(engine, workloads):
     engine.apply(p=spec(cgroups=[workloads.cgroup("app")]))
     late = workloads.start("app/made/later", "split", 0, 0.5)
@@ -30,6 +31,7 @@ def test_a_child_cgroup_made_later_is_included_and_so_is_a_move_into_one(engine,
     assert by_pid(engine.counts("p"))[late.pid] == cpu_s.ticks(997, rel=0.1)
 
 
+@pytest.mark.alone
 def test_a_missing_cgroup_means_no_timer_until_it_appears(engine, workloads):
     path = workloads.path("not/yet")
     engine.apply(p=spec(cgroups=[path], collection={"interval": "5m"}))
