@@ -8,7 +8,7 @@ from fleetprof_agent.store.filtering import QueryFilter
 from fleetprof_agent.store.jobs import Query
 from fleetprof_agent.targets.pods import feed
 from fleetprof_agent.targets.pods.record import GONE
-from tests.agent.pods.test_pod_sampling import pods_of, run, wait_until_sampled
+from tests.agent.targets.pods.test_pod_sampling import pods_of, run, wait_until_sampled
 from tests.support.engine import LiveEngine, spec
 from tests.support.waiting import wait_for
 
