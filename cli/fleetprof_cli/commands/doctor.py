@@ -17,7 +17,7 @@ def command(cgroup_root: str | None, as_json: bool) -> None:
     Exits with 1 if a check fails. After a warning the agent runs, with the limit that it names.
     """
     require_linux("doctor")
-    from fleetprof_agent.control.checkup import examine
+    from fleetprof_agent.standalone.doctor import examine
 
     findings = []
     for finding in examine(cgroup_root):
