@@ -21,7 +21,15 @@ SOURCES = (
         for name in ("protocol", "reasons", "reply", "profile_request")
     ),
 )
-NOT_VALUES = {"export.yaml", "tls.caFile", "tls.certFile", "tls.keyFile", "tls.crt", "tls.key"}
+NOT_VALUES = {
+    "agent.proto",
+    "export.yaml",
+    "tls.caFile",
+    "tls.certFile",
+    "tls.keyFile",
+    "tls.crt",
+    "tls.key",
+}
 # Words that are shaped like a reason, and are something else.
 NOT_REASONS = {
     *(
