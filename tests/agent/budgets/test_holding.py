@@ -12,7 +12,7 @@ from fleetprof.api.policy import parse_spec
 from fleetprof.api.units import format_percent
 from fleetprof.verdict.cost import over_budget
 from fleetprof.verdict.figures import cpu_tax
-from fleetprof_agent.engine import kernel
+from fleetprof_agent.collectors.oncpu import collector
 from tests.support import not_emulated
 from tests.support.engine import LiveEngine, spec
 
@@ -43,7 +43,7 @@ def test_a_long_interval_delays_no_restraint(workloads, action, ceiling, cause):
 
 def test_nor_does_a_node_that_is_too_busy_to_calibrate(engine, workloads, monkeypatch):
     """Injected fault: no reading is clean."""
-    monkeypatch.setattr(kernel, "read_tick_costs_ns", lambda *_: [])
+    monkeypatch.setattr(collector, "read_tick_costs_ns", lambda *_: [])
     workloads.start("app", "deep", 30)
     engine.apply(p=budgeted("Throttle", "0.1%", all=True))
     engine.wait(lambda: engine.report("p").HasField("restraint"))
