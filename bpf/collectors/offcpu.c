@@ -114,6 +114,7 @@ int offcpu_switch(struct switch_arguments *ctx)
 		.since_ns = started_ns,
 		.queued_ns = earlier_waits_ns(ctx->previous),
 		.epoch = config->epoch,
+		.map_set = config->map_set,
 		.thread = current_thread(),
 	};
 	go_to_record(ctx);

@@ -24,8 +24,9 @@ struct block_key {
  * in the kernel, or sent as a RECORD_BLOCK: in Stream mode, and if a swap came in between. */
 struct block {
 	u16 tag;
+	u16 map_set;
 	u16 state;
-	u32 cpu;
+	u16 cpu;
 	u64 task;
 	u64 since_ns;
 	u64 until_ns;

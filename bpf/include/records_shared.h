@@ -1,4 +1,5 @@
 /* What goes to the agent. Every record, in the ring or in a Stream buffer, starts with a u16 tag.
+ * In a Stream buffer, the map set follows it as a u16.
  * A collector defines the tags of its own records, and takes the next free numbers. */
 #pragma once
 

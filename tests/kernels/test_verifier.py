@@ -9,13 +9,14 @@ import pytest
 
 from fleetprof_agent.bpfload import linker, programs
 from fleetprof_agent.bpfload.layout import BPF_FOLDER
-from fleetprof_agent.collectors.offcpu.hook import Hook
+from fleetprof_agent.collectors.registry import COLLECTORS
 from fleetprof_agent.collectors.sampler import Sampler
 from fleetprof_agent.process.binaries import BinaryCache
 from fleetprof_agent.runtimes.registry import Runtimes
 from fleetprof_agent.system import host
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.worker.scheduler import JobScheduler
+from tests.support.sampling import OFF_CPU
 from tests.support.settings import changed
 
 pytestmark = pytest.mark.bpf
@@ -61,16 +62,17 @@ def test_all_programs_are_accepted_for_ticks_and_for_blocks(accepted):
     meter = Meter(lambda: (0, 0))
     with new_sampler(meter) as sampler:
         assert sampler.without_btf == ""
-        with contextlib.closing(Hook(sampler.programs, meter, MAP_BYTES, lambda: None)) as hook:
-            hook.attach()
-            for source in BPF_FOLDER.glob("runtimes/*.c"):
-                probe = sampler.runtimes.by_name[source.stem].probe
-                probe.load()
-                probe.close()  # It waits for the load.
-                assert probe.failure == ""
-                # Its entry is linked under its tag.
-                accepted.remove(f"runtime_{probe.tag}")
-                accepted.add(f"{source.stem}_unwind")
+        for kind in COLLECTORS:
+            sampler.load(kind)
+        sampler.collectors[OFF_CPU].hook.attach()
+        for source in BPF_FOLDER.glob("runtimes/*.c"):
+            probe = sampler.runtimes.by_name[source.stem].probe
+            probe.load()
+            probe.close()  # It waits for the load.
+            assert probe.failure == ""
+            # Its entry is linked under its tag.
+            accepted.remove(f"runtime_{probe.tag}")
+            accepted.add(f"{source.stem}_unwind")
     assert accepted == functions_in("*/*.c")
 
 

@@ -63,7 +63,7 @@ class OpenInterval:
         missed = self.account.settings[kind].estimate_missed(
             delivered, self._busy_ns, self._sampled_ns, self._throttled_ns[kind]
         )
-        more = Counter(missed) - self._estimated[kind]
+        more = Counter({cpu: each.missed for cpu, each in missed.items()}) - self._estimated[kind]
         self._estimated[kind] += more
         entries = {cpu: Ledger(n, missed=n) for cpu, n in more.items()}
         self.account.add_usage(kind, Usage(entries))

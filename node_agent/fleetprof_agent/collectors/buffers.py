@@ -94,7 +94,7 @@ class Stream:
         self.fullest = 0.0
         """As for a Ring, of the fullest CPU."""
         self.map_bytes = stream_bytes(pages, len(cpus))
-        self._records: defaultdict[int, list[bytes]] = defaultdict(list)
+        self._records: defaultdict[bytes, list[bytes]] = defaultdict(list)
         self._read_bytes = 0
         self._callback = _BufferCallback(self._on_record)
         wake_bytes = pages * mmap.PAGESIZE // 4
@@ -122,12 +122,12 @@ class Stream:
         kind, size = _RECORD_HEADER.unpack(string_at(record, _RECORD_HEADER.size))
         if kind == _RECORD_SAMPLE:
             data = string_at(record + _SAMPLE_OFFSET, size - _SAMPLE_OFFSET - _PADDING)
-            self._records[data[0]].append(data)
+            self._records[data[:4]].append(data)
             self._read_bytes += size
         return _CONTINUE
 
-    def read(self) -> dict[int, list[bytes]]:
-        """By their tag."""
+    def read(self) -> dict[bytes, list[bytes]]:
+        """By their first four bytes: the tag and the map set."""
         for at in range(len(self.cpus)):
             self._read_bytes = 0
             library().perf_buffer__consume_buffer(self._handle, at)

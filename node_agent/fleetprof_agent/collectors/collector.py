@@ -23,7 +23,7 @@ from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.model import Frame
 from fleetprof_agent.bpfload.programs import Programs
 from fleetprof_agent.collectors.map_set import Counts, MapSet
-from fleetprof_agent.collectors.maps import Maps
+from fleetprof_agent.collectors.maps import MapGroup, Maps
 from fleetprof_agent.collectors.plan import Plan, PolicyReading, Settings
 from fleetprof_agent.collectors.usage import FULL_RATE_HZ, Usage
 from fleetprof_agent.system.host import Limits
@@ -40,8 +40,6 @@ class Context(NamedTuple):
     programs: Programs
     meter: Meter
     max_map_bytes: int
-    drain: Callable[[], None]
-    """Empties the buffers. Call it often during anything slow."""
     catch_up: Callable[[], None]
     """Returns once all that has been sent through the ring so far has been read."""
 
@@ -96,8 +94,11 @@ class Collector(ABC, Generic[S]):
         return frames
 
     @abstractmethod
-    def __init__(self, context: Context) -> None:
-        """Loads its programs. Raises ProblemError where this kernel cannot have them."""
+    def __init__(self, context: Context, own: MapGroup) -> None:
+        """Loads its programs, and adds its maps to `own`. It may run in another thread.
+
+        Raises ProblemError or OSError where this kernel cannot have them.
+        """
 
     def policies(self, plan: Plan) -> Iterator[tuple[int, str, S]]:
         """The position, UID and settings of each one that takes this kind."""
@@ -118,7 +119,7 @@ class Collector(ABC, Generic[S]):
 
     @abstractmethod
     def detach(self, plan: Plan) -> None:
-        """Last, also if the swap failed: lets go of what the plan in force does not need."""
+        """Last, even if the swap failed: lets go of what the plan in force does not need."""
 
     def detach_dead(self, cpus_changed: bool) -> bool:
         """First of all. Returns whether it found that a CPU has been offline."""
@@ -127,15 +128,6 @@ class Collector(ABC, Generic[S]):
     def take_record(self, record: bytes) -> None:
         """One of its own, from the ring."""
         raise NotImplementedError
-
-    @abstractmethod
-    def take_streamed(self, uid: str, records: list[bytes]) -> None:
-        """Its own, from a policy's Stream buffers. They may be of either map set."""
-
-    @property
-    @abstractmethod
-    def streamed(self) -> int:
-        """How many of those it holds."""
 
     def calibrate(self, plan: Plan, limits: Limits, busy_ns: Mapping[int, int]) -> None:
         """After each turn: measures what its hook costs, if the plan has changed that."""
@@ -149,17 +141,9 @@ class Collector(ABC, Generic[S]):
         return None
 
     @property
-    def map_bytes(self) -> int:
-        """Of its own maps."""
-        return 0
-
-    @property
     def problems(self) -> list[Problem]:
         return []
 
     @abstractmethod
     def report(self, host: agent_pb2.Host) -> None:
         """Fills in the kind's own fields."""
-
-    @abstractmethod
-    def close(self) -> None: ...

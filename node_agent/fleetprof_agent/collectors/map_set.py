@@ -23,6 +23,8 @@ class MapSet:
         self.table = table
         self.ring: Ring | None = None
         self.streams: dict[str, Stream] = {}
+        self.streamed: defaultdict[tuple[int, str], list[bytes]] = defaultdict(list)
+        """The records that have been taken from its streams so far, by tag and UID."""
         self.epoch = 0
         """Differs from each swap to the next."""
         self.filling: set[str] = set()

@@ -18,17 +18,34 @@ BYTES_PER_COUNT = len(MAP_SETS) * (map_bytes(MapType.HASH, sizeof(shared.count_k
 """At most: the kernel rounds the number of buckets up to a power of two."""
 
 
+class MapGroup(list[Map]):
+    """Maps that last as long as each other."""
+
+    def add(self, created: Map) -> Map:
+        self.append(created)
+        return created
+
+    @property
+    def bytes(self) -> int:
+        return sum(each.bytes for each in self)
+
+    def close(self) -> None:
+        for each in self:
+            each.close()
+
+
 class Maps:
     def __init__(self) -> None:
-        self._fixed: list[Map] = []
-        self.counts: list[Map] = []
+        self.fixed = MapGroup()
+        """Those that the programs name."""
+        self.counts = MapGroup()
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
             self._create()
             on_error.pop_all()
 
     def _create(self) -> None:
-        add, both = self._add, len(MAP_SETS) * shared.MAX_POLICIES
+        add, both = self.fixed.add, len(MAP_SETS) * shared.MAX_POLICIES
         with contextlib.closing(Map("ring", MapType.RINGBUF, mmap.PAGESIZE)) as template:
             self.rings = add(Map("rings", MapType.ARRAY_OF_MAPS, 2, inner=template))
         self.buffers = add(Map("buffers", MapType.PERF_EVENT_ARRAY, both * possible_cpus()))
@@ -52,22 +69,6 @@ class Maps:
         add(Map("processes", MapType.LRU_HASH, _PROCESSES, shared.process_state, c_uint64))
         self.unwind = UnwindMaps(add)
 
-    def _add(self, created: Map) -> Map:
-        self._fixed.append(created)
-        return created
-
-    @property
-    def named_in_programs(self) -> list[Map]:
-        return self._fixed
-
-    @property
-    def fixed_bytes(self) -> int:
-        return sum(each.bytes for each in self._fixed)
-
-    @property
-    def bytes(self) -> int:
-        return self.fixed_bytes + sum(each.bytes for each in self.counts)
-
     def resize_counts(self, index: int, entries: int) -> None:
         """That map set must be idle and read."""
         if self.counts[index].entries != max(entries, 1):
@@ -77,8 +78,8 @@ class Maps:
             self.counts[index] = resized
 
     def close(self) -> None:
-        for each in self._fixed + self.counts:
-            each.close()
+        self.fixed.close()
+        self.counts.close()
 
 
 def _new_counts(entries: int) -> Map:

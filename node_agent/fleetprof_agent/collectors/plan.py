@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from fleetprof.api import agent_pb2
 from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.model import Interval
 from fleetprof_agent.collectors.stacks import RawStack
 from fleetprof_agent.collectors.usage import Load, Usage
 from fleetprof_agent.targets.resolver import Resolved
@@ -22,7 +21,10 @@ Timeline = defaultdict[RawStack, list[tuple[int, ...]]]
 
 
 class Settings(ABC):
-    """How one policy takes one kind of profile. Each kind has a frozen dataclass of its own."""
+    """How one policy takes one kind of profile. Each kind has a frozen dataclass of its own.
+
+    Among its attributes are the `rate_fields` of the kind's descriptor, which intervals state.
+    """
 
     @property
     @abstractmethod
@@ -44,10 +46,6 @@ class Settings(ABC):
     def log_fields(self) -> dict[str, object]: ...
 
     @abstractmethod
-    def interval(self, start_ns: int, duration_ns: int) -> Interval:
-        """An empty one, which states these settings."""
-
-    @abstractmethod
     def load(
         self, latest: Usage, window: Usage, work_ns: int, capacity_ns: int, tick_cost_ns: int
     ) -> Load:
@@ -59,8 +57,8 @@ class Settings(ABC):
         busy_ns: Mapping[int, int],
         duration_ns: int,
         throttled_ns: Mapping[int, int],
-    ) -> dict[int, int]:
-        """By CPU, the targets' events that never reached a program."""
+    ) -> dict[int, Ledger]:
+        """By CPU, entries for the targets' events that never reached a program."""
         return {}
 
     @abstractmethod

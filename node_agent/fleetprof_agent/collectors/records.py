@@ -35,8 +35,9 @@ class RecordReader:
             self._drain_ring(ring, active)
         for stream, uid in self._buffers.streams.items():
             with self._meter.working_for([uid]):
-                for tag, records in stream.read().items():
-                    self._collectors[tag].take_streamed(uid, records)
+                for head, records in stream.read().items():
+                    tag, index = memoryview(head).cast("H")
+                    self._map_sets[index].streamed[tag, uid] += records
 
     def catch_up(self, active: MapSet) -> None:
         """A record that another CPU is still writing hides the finished ones behind it."""

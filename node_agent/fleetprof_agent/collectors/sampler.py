@@ -10,10 +10,12 @@ idle set is given a new one, and the old one is drained and closed after the swa
 """
 
 import contextlib
+import logging
 import platform
 import time
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 from fleetprof.profiles.kinds import DEFAULT_KIND, ProfileKind
@@ -23,7 +25,7 @@ from fleetprof_agent.collectors.balance import BalanceCheck
 from fleetprof_agent.collectors.buffers import Buffers
 from fleetprof_agent.collectors.collector import Collector, Context, Swap
 from fleetprof_agent.collectors.map_set import Counts, MapSet
-from fleetprof_agent.collectors.maps import BYTES_PER_COUNT, MAP_SETS, Maps
+from fleetprof_agent.collectors.maps import BYTES_PER_COUNT, MAP_SETS, MapGroup, Maps
 from fleetprof_agent.collectors.perf_events import SUPPORTED_ARCHITECTURES
 from fleetprof_agent.collectors.plan import FILLING, Plan, Reading
 from fleetprof_agent.collectors.records import RecordReader
@@ -37,6 +39,9 @@ from fleetprof_agent.unwind.unwinder import Unwinder
 from fleetprof_agent.worker.scheduler import JobScheduler
 
 _MAX_STREAMED = 100_000
+_DRAIN_EVERY_S = 0.02
+
+logger = logging.getLogger(__name__)
 
 
 class Sampler:
@@ -59,13 +64,12 @@ class Sampler:
         self.scheduler, self._meter, self._max_map_bytes = scheduler, meter, max_map_bytes
         with explaining_refusals(), contextlib.ExitStack() as resources:
             self.maps = resources.enter_context(contextlib.closing(Maps()))
-            self.programs = Programs(self.maps.named_in_programs, scheduler.disk, meter)
+            self.programs = Programs(self.maps.fixed, scheduler.disk, meter)
             resources.callback(self.programs.close)
-            self._context = Context(
-                self.maps, self.programs, meter, max_map_bytes, self.drain, self._catch_up
-            )
+            self._context = Context(self.maps, self.programs, meter, max_map_bytes, self._catch_up)
+            self._collectors_maps = resources.enter_context(contextlib.closing(MapGroup()))
             # Whatever the policies take: it shows whether this kernel can run any programs.
-            first = COLLECTORS[DEFAULT_KIND](self._context)
+            first = COLLECTORS[DEFAULT_KIND](self._context, self._collectors_maps)
             self._code_ranges = CodeRanges(self.programs)
             resources.callback(self._code_ranges.close)
             self._resources = resources.pop_all()
@@ -88,20 +92,18 @@ class Sampler:
 
     @property
     def map_bytes(self) -> int:
-        return (
-            self.maps.bytes + self._buffers.bytes + self.unwinder.map_bytes + self.later_map_bytes
-        )
+        maps = self.maps.fixed.bytes + self.maps.counts.bytes + self.later_map_bytes
+        return maps + self._buffers.bytes + self.unwinder.map_bytes
 
     @property
     def later_map_bytes(self) -> int:
         """Of the programs that are loaded only when they are needed."""
-        runtimes = self.runtimes.map_bytes + self._code_ranges.map_bytes
-        return runtimes + sum(each.map_bytes for each in self.collectors.values())
+        return self.runtimes.map_bytes + self._code_ranges.map_bytes + self._collectors_maps.bytes
 
     @property
     def memory_is_short(self) -> bool:
         """Whether to swap before any interval ends, to bound the agent's own memory."""
-        streamed = sum(each.streamed for each in self.collectors.values())
+        streamed = sum(map(len, self._active.streamed.values()))
         return self._active.table.is_full or streamed > _MAX_STREAMED
 
     @property
@@ -122,10 +124,26 @@ class Sampler:
         return [*of_collectors, *self.unwinder.problems, *self._balance.problems]
 
     def load(self, kind: ProfileKind) -> None:
-        """Must come before a plan that has this kind."""
-        if kind not in self.collectors:
-            self.collectors[kind] = COLLECTORS[kind](self._context)
-            self._records.add(self.collectors[kind])
+        """Must come before a plan that has this kind. It takes seconds, and drains meanwhile."""
+        if kind in self.collectors:
+            return
+        own = MapGroup()
+
+        def make() -> Collector[Any]:
+            with self._meter.preparing(), explaining_refusals():
+                return COLLECTORS[kind](self._context, own)
+
+        with ThreadPoolExecutor(1, thread_name_prefix=kind.lower()) as thread:
+            making = thread.submit(make)
+            while not wait([making], _DRAIN_EVERY_S).done:
+                self.drain()
+        if error := making.exception():
+            own.close()
+            raise error
+        self.collectors[kind] = making.result()
+        self._collectors_maps += own
+        self._records.add(self.collectors[kind])
+        logger.info("loaded the BPF programs for %s", kind.value)
 
     def drain(self) -> None:
         """Empties the buffers, and opens the binaries of new processes while they are there."""
@@ -145,7 +163,7 @@ class Sampler:
     def close(self) -> None:
         self.runtimes.close()
         for collector in self.collectors.values():
-            collector.close()
+            collector.detach(Plan())
         self.unwinder.close()
         self._buffers.keep_only(None, ())
         self._resources.close()
@@ -212,6 +230,7 @@ class Sampler:
         for collector in self.collectors.values():
             collector.detach(plan)
         idle.table, idle.streams = active.table, {}
+        idle.streamed.clear()
         if active.ring:
             idle.use_ring(active.ring)
         self._buffers.keep_only(idle.ring, active.streams.values())
@@ -224,7 +243,7 @@ class Sampler:
     def _bytes_for_tables(self, map_set: MapSet) -> int:
         """What its plan leaves of the node's ceiling."""
         plan, streams = map_set.plan, sum(each.map_bytes for each in map_set.streams.values())
-        taken = self.maps.fixed_bytes + plan.ring_bytes + plan.map_entries * BYTES_PER_COUNT
+        taken = self.maps.fixed.bytes + plan.ring_bytes + plan.map_entries * BYTES_PER_COUNT
         return max(self._max_map_bytes - taken - streams - self.later_map_bytes, 1)
 
     def _new_table(self) -> StackTable:

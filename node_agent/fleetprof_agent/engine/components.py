@@ -9,6 +9,7 @@ from fleetprof_agent.accounting.policy import PolicyAccounts
 from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.budgets.node import NodeBudget
 from fleetprof_agent.budgets.preparation import PreparationPace
+from fleetprof_agent.collectors.sampler import Sampler
 from fleetprof_agent.engine.intervals import Intervals
 from fleetprof_agent.engine.kernel import Kernel
 from fleetprof_agent.engine.options import Options
@@ -56,7 +57,12 @@ class Components:
         self.writer = Writer(
             symbolizer, self.meter, sink, on_written, names.pod_of, self.exporter, targeted=targeted
         )
-        self.kernel = Kernel(scheduler, runtimes, self.meter, listen, options.max_map_bytes)
+        map_bytes = options.max_map_bytes
+        self.kernel = Kernel(
+            lambda: Sampler(scheduler, runtimes, self.meter, listen, map_bytes),
+            self.meter,
+            map_bytes,
+        )
         if ready := options.on_worker_ready:
             # The smallest job that has it import all that a real one needs.
             scheduler.request(binaries.binary(b"[vdso]", VDSO), UNWIND_TABLE, lambda _: ready())

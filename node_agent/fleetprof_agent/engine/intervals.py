@@ -7,6 +7,8 @@ from here, and the tax that a profile states is given to it from here.
 from collections.abc import Mapping
 
 from fleetprof.profiles.kinds import ProfileKind
+from fleetprof.profiles.ledger import Ledger
+from fleetprof.profiles.model import Interval
 from fleetprof_agent.accounting.open_interval import SwapPeriod
 from fleetprof_agent.accounting.policy import PolicyAccounts
 from fleetprof_agent.collectors.plan import PolicyReading, Settings
@@ -32,7 +34,9 @@ class Intervals:
         self.accounts.open.enter(period, settings, readings)
         for kind, reading in readings.items():
             with self._meter.working_for([self.accounts.uid]):
-                span = settings[kind].interval(period.wall_start_ns, period.duration_ns)
+                span = Interval(period.wall_start_ns, period.duration_ns, 0, Ledger(), kind=kind)
+                for name in kind.type.rate_fields:
+                    setattr(span, name, getattr(settings[kind], name))
                 self._parts.add(span, reading)
 
     def write(self) -> None:

@@ -17,11 +17,9 @@ from fleetprof_agent.collectors.collector import Collector
 from fleetprof_agent.collectors.registry import collectors_for
 from fleetprof_agent.collectors.sampler import Sampler
 from fleetprof_agent.engine.admission import NodeCapacity
-from fleetprof_agent.runtimes.registry import Runtimes
 from fleetprof_agent.system import host
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import Problem, ProblemError
-from fleetprof_agent.worker.scheduler import JobScheduler
 
 _FIRST_RETRY_S, _LAST_RETRY_S = 10.0, 600.0
 _MAX_RING_BYTES = 64 << 20
@@ -33,15 +31,9 @@ logger = logging.getLogger(__name__)
 
 class Kernel:
     def __init__(
-        self,
-        scheduler: JobScheduler,
-        runtimes: Runtimes,
-        meter: Meter,
-        listen: Callable[[int], None],
-        max_map_bytes: int,
+        self, new_sampler: Callable[[], Sampler], meter: Meter, max_map_bytes: int
     ) -> None:
-        self._scheduler, self._meter, self._listen = scheduler, meter, listen
-        self._runtimes, self._max_map_bytes = runtimes, max_map_bytes
+        self._new_sampler, self._meter, self._max_map_bytes = new_sampler, meter, max_map_bytes
         self._failures: dict[ProfileKind, Problem] = {}
         self._backoffs: defaultdict[ProfileKind, Backoff] = defaultdict(
             lambda: Backoff(_FIRST_RETRY_S, _LAST_RETRY_S, jitter=False)
@@ -64,8 +56,9 @@ class Kernel:
     def ring_can_grow(self) -> bool:
         return 2 * self.ring_bytes <= min(self._max_map_bytes // 4, _MAX_RING_BYTES)
 
-    def grow_ring(self, times: int) -> None:
-        for _ in range(times):
+    def grow_ring(self) -> None:
+        """Fourfold, as far as it can."""
+        for _ in range(2):
             self.ring_bytes <<= self.ring_can_grow
 
     def capacity(self) -> NodeCapacity:
@@ -74,7 +67,7 @@ class Kernel:
         sampler = self._load(DEFAULT_KIND)
         if not sampler.plan.slots:
             self.ring_bytes = first_ring_bytes()
-        free_bytes = self._max_map_bytes - sampler.maps.fixed_bytes - self.ring_bytes
+        free_bytes = self._max_map_bytes - sampler.maps.fixed.bytes - self.ring_bytes
         if sampler.has_tables:
             free_bytes -= int(_KEPT_FOR_TABLES * max(free_bytes, 0))
         free_bytes -= sampler.later_map_bytes
@@ -130,18 +123,13 @@ class Kernel:
             raise ProblemError(*self._failures[kind])
         try:
             with self._meter.preparing():
-                sampler = self.sampler = self.sampler or self._new_sampler()
-                sampler.load(kind)
+                if self.sampler is None:
+                    self.sampler, self.loaded_at_s = self._new_sampler(), time.monotonic()
+                    has_btf = not self.sampler.without_btf
+                    logger.info("loaded the BPF programs", extra={"btf": has_btf})
+                self.sampler.load(kind)
         except ProblemError as error:
             self._failures[kind] = error.problem
             self._backoffs[kind].fail(time.monotonic())
             raise
-        return sampler
-
-    def _new_sampler(self) -> Sampler:
-        sampler = Sampler(
-            self._scheduler, self._runtimes, self._meter, self._listen, self._max_map_bytes
-        )
-        self.loaded_at_s = time.monotonic()
-        logger.info("loaded the BPF programs", extra={"btf": not sampler.without_btf})
-        return sampler
+        return self.sampler

@@ -129,6 +129,6 @@ class Profiler:
             must_grow |= run.enter(period, plan.slots.get(run.policy.uid), reading)
         may_grow = any(slot.auto_grow for slot in plan.slots.values()) and plan.ring_can_grow
         if may_grow and reading.ring_fullest >= FILLING:
-            self.kernel.grow_ring(times=2)
+            self.kernel.grow_ring()
             return True
         return must_grow

@@ -142,7 +142,7 @@ def test_a_thousand_edits_and_passing_processes_leave_nothing_behind(
         gc.collect()
         return sum(isinstance(each, RawStack) for each in gc.get_objects())
 
-    of_other_tests = raw_stacks()
+    of_other_tests, children = raw_stacks(), descriptors(kind="pidfd")
 
     def churn(edits):
         for edit in range(edits):
@@ -153,12 +153,13 @@ def test_a_thousand_edits_and_passing_processes_leave_nothing_behind(
             )
         engine.apply(p=None)
         engine.wait(lambda: raw_stacks() <= of_other_tests)
-        # The symbol worker comes and goes, and its socket with it.
+        # The symbol worker comes and goes, and its socket and pidfd with it.
+        engine.wait(lambda: descriptors(kind="pidfd") <= children + 1)
         engine.wait(lambda: descriptors(kind="/shapes") == 0)
         # Unwind tables are let go by another thread, which may be after the last report.
-        sampler = engine._engine._profiler.kernel.sampler
+        sampler = engine.sampler
         engine.wait(lambda: not sampler.unwinder.map_bytes, "the tables to go")
-        return descriptors(kind="anon_inode"), sampler.map_bytes
+        return descriptors(kind="anon_inode") - descriptors(kind="pidfd"), sampler.map_bytes
 
     assert churn(20) == churn(1000)
     assert by_leaf(engine.counts("p"))["leaf"] > 500

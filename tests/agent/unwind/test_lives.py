@@ -206,7 +206,7 @@ def test_a_namespace_whose_tables_fill_the_room_gives_up_some_for_another(
     levels = {"S1": "-O0", "S2": "-O1", "S3": "-O2"}
     builds = [compile_c("frameless.c", folder / n, "-static", level) for n, level in levels.items()]
     victim = node.workloads.tree.id_of(node.workloads.cgroup("victim"))
-    scheduler = node.engine._engine._profiler.kernel._scheduler
+    scheduler = node.engine.sampler.scheduler
     monkeypatch.setattr(
         scheduler, "namespace_of", lambda each: "victim" if each == victim else "hog"
     )

@@ -61,7 +61,7 @@ def test_the_fixed_maps_and_the_ring_follow_the_cores_as_in_the_agent(cores, mon
         monkeypatch.setattr(module, "possible_cpus", lambda: cores)
     made = maps.Maps()
     made.close()
-    expected = made.fixed_bytes + buffers.first_ring_bytes()
+    expected = made.fixed.bytes + buffers.first_ring_bytes()
     assert wanted([], cores) == pytest.approx(expected, rel=0.01)
 
 

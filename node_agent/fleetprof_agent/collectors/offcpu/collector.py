@@ -19,6 +19,7 @@ from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import Frame, FrameKind
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.collectors.collector import Collector, Context, Metrics, Swap
+from fleetprof_agent.collectors.maps import MapGroup
 from fleetprof_agent.collectors.offcpu.blocks import (
     BLOCK_BYTES,
     STATES,
@@ -26,7 +27,7 @@ from fleetprof_agent.collectors.offcpu.blocks import (
     OpenBlocks,
     unpack_block,
 )
-from fleetprof_agent.collectors.offcpu.hook import Hook, needs_btf
+from fleetprof_agent.collectors.offcpu.hook import Hook
 from fleetprof_agent.collectors.offcpu.settings import OffCpuSettings
 from fleetprof_agent.collectors.plan import Plan, PolicyReading
 from fleetprof_agent.collectors.usage import FULL_RATE_HZ, Usage
@@ -71,13 +72,10 @@ class OffCpuCollector(Collector[OffCpuSettings]):
                 return frames[at:]
         return frames
 
-    def __init__(self, context: Context) -> None:
-        if context.programs.without_btf:
-            raise needs_btf(context.programs.without_btf)
+    def __init__(self, context: Context, own: MapGroup) -> None:
         self._meter, self._catch_up = context.meter, context.catch_up
-        self.hook = Hook(context.programs, context.meter, context.max_map_bytes, context.drain)
+        self.hook = Hook(context.programs, own, context.max_map_bytes)
         self.open_blocks = OpenBlocks()
-        self._streamed: list[Any] = []
 
     def attach(self, plan: Plan, config: Any) -> None:
         config.own[shared.WITH_OFF_CPU] = mask = plan.mask_of(self.kind)
@@ -93,13 +91,6 @@ class OffCpuCollector(Collector[OffCpuSettings]):
 
     def take_record(self, record: bytes) -> None:
         self.open_blocks.note_end(record)
-
-    def take_streamed(self, uid: str, records: list[bytes]) -> None:
-        self._streamed += map(unpack_block, records)
-
-    @property
-    def streamed(self) -> int:
-        return len(self._streamed)
 
     def read(self, swap: Swap) -> tuple[Usage, dict[str, PolicyReading]]:
         if not self.hook.is_attached:
@@ -132,13 +123,9 @@ class OffCpuCollector(Collector[OffCpuSettings]):
         ]
         uids, stacks = list(old.plan.slots), old.table.stacks
         counter = BlockCounter(readings, old.streams.keys(), swap.at_s)
-        streamed, self._streamed = self._streamed, []
-        for block in streamed:
-            if block.epoch == old.epoch:
-                span = (block.since_ns, block.until_ns)
-                counter.add(uids[block.policy], stacks[block.stack_id], block, span)
-            else:
-                self._streamed.append(block)
+        for uid in readings:
+            for block in map(unpack_block, old.streamed.get((self.record_tag, uid), ())):
+                counter.add(uid, stacks[block.stack_id], block, (block.since_ns, block.until_ns))
         before, after = ({u: s for _, u, s in self.policies(each.plan)} for each in (old, swap.new))
         blocks = self.open_blocks
         blocks.adopt(blocks.take_new(old.epoch, lasting), uids, stacks.get)
@@ -148,15 +135,8 @@ class OffCpuCollector(Collector[OffCpuSettings]):
         if old.table is not swap.new.table:
             blocks.let_go_of_tables()
 
-    @property
-    def map_bytes(self) -> int:
-        return self.hook.map_bytes
-
     def report(self, host: agent_pb2.Host) -> None:
         host.switch_hook = self.hook.is_attached
-
-    def close(self) -> None:
-        self.hook.close()
 
 
 def _reading_of(hook_rows: Sequence[Any], own_rows: Sequence[Any]) -> PolicyReading:

@@ -9,9 +9,6 @@ nobody knows at the start of a block how long it will be.
 from dataclasses import asdict, dataclass
 
 from fleetprof.api import agent_pb2
-from fleetprof.profiles.kinds import ProfileKind
-from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.model import Interval
 from fleetprof.verdict.figures import MIN_SLOWDOWN_CPU_NS
 from fleetprof_agent.collectors.plan import Settings
 from fleetprof_agent.collectors.usage import FULL_RATE_HZ, Load, Usage
@@ -35,11 +32,6 @@ class OffCpuSettings(Settings):
     @property
     def log_fields(self) -> dict[str, object]:
         return {"one_block_in": str(self.one_in)}
-
-    def interval(self, start_ns: int, duration_ns: int) -> Interval:
-        interval = Interval(start_ns, duration_ns, 0, Ledger(), kind=ProfileKind.OFF_CPU)
-        interval.min_block_ns, interval.one_in = self.min_block_ns, self.one_in
-        return interval
 
     def load(
         self, latest: Usage, window: Usage, work_ns: int, capacity_ns: int, tick_cost_ns: int

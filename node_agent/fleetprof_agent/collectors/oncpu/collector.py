@@ -19,7 +19,7 @@ from fleetprof.profiles.ledger import Ledger
 from fleetprof_agent.bpfload.layout import layout_of, shared
 from fleetprof_agent.bpfload.libbpf import ProgramType
 from fleetprof_agent.collectors.collector import Collector, Context, Metrics, Swap
-from fleetprof_agent.collectors.maps import MAP_SETS
+from fleetprof_agent.collectors.maps import MapGroup
 from fleetprof_agent.collectors.oncpu.calibration import Calibration
 from fleetprof_agent.collectors.oncpu.settings import OnCpuSettings
 from fleetprof_agent.collectors.oncpu.tick_cost import read_tick_costs_ns, where_ticks_land
@@ -70,14 +70,12 @@ class OnCpuCollector(Collector[OnCpuSettings]):
     def most_events_per_s(spec: PolicySpec, cpus: int) -> float:
         return spec.sampling.frequency_hz * cpus
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, own: MapGroup) -> None:
         self._maps, self._meter = context.maps, context.meter
         self._fds = context.programs.load_collector("oncpu", ProgramType.PERF_EVENT)
         self._timers = Timers(self._fds["oncpu_filter"])
         self._tickless_cpus: set[int] = set()
         """Where some timer never fired: the CPU was idle, or the timer is dead."""
-        self._streamed: list[dict[str, list[tuple[int, ...]]]] = [{} for _ in MAP_SETS]
-        """For each map set and UID, the fields of each struct stream_sample."""
         self._calibration = Calibration(self._read_tick_costs_ns)
         self._timers_hz, self._max_rate_hz, self._has_calibrated = 0, 1, False
         self._busy_ns: Mapping[int, int] = {}
@@ -100,14 +98,6 @@ class OnCpuCollector(Collector[OnCpuSettings]):
     def detach(self, plan: Plan) -> None:
         self._timers.keep_only(self._rates_hz(plan), plan.cpus)
 
-    def take_streamed(self, uid: str, records: list[bytes]) -> None:
-        for sample in _STREAMED.iter_unpack(b"".join(records)):
-            self._streamed[sample[1]].setdefault(uid, []).append(sample)
-
-    @property
-    def streamed(self) -> int:
-        return sum(len(samples) for by_uid in self._streamed for samples in by_uid.values())
-
     def read(self, swap: Swap) -> tuple[Usage, dict[str, PolicyReading]]:
         old, throttled_ns = swap.old, self._timers.take_throttled_ns()
         timers = {
@@ -124,15 +114,14 @@ class OnCpuCollector(Collector[OnCpuSettings]):
             sample_ns=sum(row.sample_ns for row in rows),
         )
         self._calibration.count_ticks(node.interrupts)
-        streamed, self._streamed[old.index] = self._streamed[old.index], {}
         readings = {}
         for at, uid, settings in self.policies(old.plan):
             hz, own_rows = settings.frequency_hz, self._maps.policy_ledgers.take(old.row_of(at))
             reading = readings[uid] = _reading_of(timers[hz], own_rows, hz)
             reading.counts, reading.throttled_ns = swap.counts[at], throttled_ns.get(hz, {})
-            if uid in streamed:
+            if streamed := old.streamed.get((self.record_tag, uid)):
                 with self._meter.working_for([uid]):
-                    _add_timeline(reading, streamed[uid], old.table.stacks)
+                    _add_timeline(reading, streamed, old.table.stacks)
             _keep_to_the_counts(reading)
         return node, readings
 
@@ -167,9 +156,6 @@ class OnCpuCollector(Collector[OnCpuSettings]):
     def report(self, host: agent_pb2.Host) -> None:
         host.timers, host.tick_cost_ns = len(self._timers), self.tick_cost_ns or 0
 
-    def close(self) -> None:
-        self._timers.keep_only((), ())
-
 
 def _reading_of(timer_rows: Sequence[Any], own_rows: Sequence[Any], hz: int) -> PolicyReading:
     reading = PolicyReading()
@@ -189,10 +175,10 @@ def _reading_of(timer_rows: Sequence[Any], own_rows: Sequence[Any], hz: int) -> 
 
 
 def _add_timeline(
-    reading: PolicyReading, samples: list[tuple[int, ...]], stacks: Mapping[int, RawStack]
+    reading: PolicyReading, records: list[bytes], stacks: Mapping[int, RawStack]
 ) -> None:
     to_wall_ns = time.time_ns() - time.monotonic_ns()
-    for _, _, thread, time_ns, stack_id in samples:
+    for _, _, thread, time_ns, stack_id in _STREAMED.iter_unpack(b"".join(records)):
         reading.timeline[stacks[stack_id]].append((time_ns + to_wall_ns, thread))
     reading.counts = {stack: len(times) for stack, times in reading.timeline.items()}
 

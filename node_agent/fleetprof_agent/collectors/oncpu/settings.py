@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from fleetprof.api import agent_pb2
 from fleetprof.profiles.ledger import Ledger
-from fleetprof.profiles.model import Interval
 from fleetprof_agent.collectors.oncpu.missed import estimate_missed
 from fleetprof_agent.collectors.plan import Settings
 from fleetprof_agent.collectors.usage import Load, Usage
@@ -31,9 +30,6 @@ class OnCpuSettings(Settings):
     def log_fields(self) -> dict[str, object]:
         return {"frequency_hz": self.frequency_hz}
 
-    def interval(self, start_ns: int, duration_ns: int) -> Interval:
-        return Interval(start_ns, duration_ns, self.frequency_hz, Ledger())
-
     def load(
         self, latest: Usage, window: Usage, work_ns: int, capacity_ns: int, tick_cost_ns: int
     ) -> Load:
@@ -51,9 +47,8 @@ class OnCpuSettings(Settings):
         busy_ns: Mapping[int, int],
         duration_ns: int,
         throttled_ns: Mapping[int, int],
-    ) -> dict[int, int]:
-        missed = estimate_missed(ledgers, busy_ns, duration_ns, self.frequency_hz, throttled_ns)
-        return {cpu: each.missed for cpu, each in missed.items()}
+    ) -> dict[int, Ledger]:
+        return estimate_missed(ledgers, busy_ns, duration_ns, self.frequency_hz, throttled_ns)
 
     def report(self, report: agent_pb2.PolicyReport) -> None:
         report.frequency_hz = self.frequency_hz
