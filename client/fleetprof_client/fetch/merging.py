@@ -157,7 +157,7 @@ class Merger:
         return Stack(frames, self._labels.get(stack.labels) or self._new_labels(stack.labels))
 
     def _new_labels(self, old: Labels) -> Labels:
-        names, values = old.without(*_LABELS_GIVEN_UP[self._step])
+        names, values = old.without(*_LABELS_GIVEN_UP[self._step]) if self._step else old
         shared = (self._shared(each) if isinstance(each, str) else each for each in values)
         labels = Labels(names, tuple(shared))
         self._labels[old] = labels = self._labels.setdefault(labels, labels)

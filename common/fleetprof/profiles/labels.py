@@ -85,9 +85,21 @@ class Labels(NamedTuple):
     def without(self, *names: str) -> "Labels":
         return self.updated(dict.fromkeys(names, ""))
 
+    def split(self) -> tuple[Label, Label, "Labels"]:
+        """The process, the PID, and the rest, which many processes have in common."""
+        names, values = self
+        has_process, has_pid = PROCESS in names, PID in names
+        rest = _rest(names, values[has_process + has_pid :])
+        return values[0] if has_process else "", values[has_process] if has_pid else 0, rest
+
+    def of_process(self, process: str, pid: int) -> "Labels":
+        """Undoes `split`."""
+        names = (PROCESS,) * bool(process) + (PID,) * bool(pid) + self.names
+        return Labels(_in_order(names), (*filter(None, (process, pid)), *self.values))
+
     @property
     def pod(self) -> Pod | None:
-        return _pod_in(self)
+        return _pod_in(self.split()[2])
 
 
 @functools.lru_cache(256)
@@ -104,6 +116,11 @@ def _packed(labels: Mapping[str, Label]) -> Labels:
 @functools.lru_cache(256)
 def _in_order(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(sorted(names, key=lambda name: (_RANKS.get(name, len(_RANKS)), name)))
+
+
+@functools.lru_cache(256)
+def _rest(names: tuple[str, ...], last_values: tuple[Label, ...]) -> Labels:
+    return Labels(names[len(names) - len(last_values) :], last_values)
 
 
 @functools.lru_cache(256)

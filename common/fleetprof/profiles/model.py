@@ -157,7 +157,8 @@ class Interval:
         return set(map(itemgetter(1), self.counts))
 
     def pods(self) -> set[Pod]:
-        return {pod for labels in self.label_sets() if (pod := labels.pod)}
+        shared = {labels.split()[2] for labels in self.label_sets()}
+        return {pod for labels in shared if (pod := labels.pod)}
 
     def presence_ns(self) -> dict[tuple[str, str], int]:
         """`pod_ns` for just the pods that are in `counts`, and for all of those."""

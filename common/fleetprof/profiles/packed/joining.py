@@ -6,9 +6,9 @@ Intervals are joined only as `merge.append` allows. Every stack and label is kep
 import heapq
 import sys
 from array import array
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import count, repeat
 from typing import NamedTuple
 
 from fleetprof.profiles import merge
@@ -49,7 +49,7 @@ class Join:
         return taken < max_bytes and self._rows < MAX_ROWS // 4 and frames < sys.maxunicode // 2
 
     def add(self, file: PackedFile) -> None:
-        """Raises BadInputError, and then has none of the file's samples."""
+        """Uses the file up. Raises BadInputError, and then has none of its samples."""
         with file.checking():
             frames = self._numbers.of(file.frames())
         numbers = []
@@ -57,6 +57,7 @@ class Join:
             merge.append(self.intervals, interval)
             numbers.append(len(self.intervals) - 1)
             self._latest[numbers[-1]] = interval
+            interval.counts.clear()
         owners = [Owner(numbers[number], labels) for number, labels in file.owners]
         self._inputs.append(_Input(file, frames, owners))
         self._rows += file.rows.row_count
@@ -67,22 +68,21 @@ class Join:
         """Uses it up. Raises BadInputError."""
         profile = replace(self._inputs[0].file.outline, node=node, intervals=self.intervals)
         frames, frame_sections = self._numbers.pack()
-        totals, kept = Counter[Owner](), list(map(self._not_replaced, self._inputs))
-        for each, own in zip(self._inputs, kept, strict=True):
-            for owner, total in zip(own, each.file.totals, strict=True):
-                if owner:
-                    totals[owner] += total
-        owners = {owner: rank for rank, owner in enumerate(sorted_owners(totals))}
-        streams = [
-            _renumbered(each, frames, [owners[owner] if owner else -1 for owner in own])
-            for each, own in zip(self._inputs, kept, strict=True)
-        ]
+        kept = list(map(self._not_replaced, self._inputs))
+        owners = dict(zip(sorted_owners(filter(None, set().union(*kept))), count(), strict=False))
+        ranks = [[owners[owner] if owner else -1 for owner in own] for own in kept]
+        totals = [0] * (len(owners) + 1)
+        for each, own in zip(self._inputs, ranks, strict=True):
+            for rank, total in zip(own, each.file.totals, strict=True):
+                totals[rank] += total
+        streams = list(map(_renumbered, self._inputs, repeat(frames), ranks))
         self._numbers, self._inputs = FrameNumbers(), []
         compress = compressor(_LEVEL)
         tables = [(1, rows := Rows.packed(heapq.merge(*streams), compress))]
         if rows.row_count >= SUMMARY_FROM_ROWS:
             tables.append(_summary(rows, len(owners), self.intervals[0].start_ns, compress))
-        return assemble(profile, totals, frame_sections, tables, compress=compress)
+        by_owner = dict(zip(owners, totals, strict=False))
+        return assemble(profile, by_owner, frame_sections, tables, compress=compress)
 
     def _not_replaced(self, each: _Input) -> Sequence[Owner | None]:
         """Its owners, with None for one of a snapshot that a later interval has replaced."""

@@ -15,7 +15,7 @@ from fleetprof.errors import BadInputError
 from fleetprof.profiles import timeline
 from fleetprof.profiles.coverage import Coverage
 from fleetprof.profiles.header import parse_header
-from fleetprof.profiles.labels import PID, PROCESS, Labels
+from fleetprof.profiles.labels import Labels
 from fleetprof.profiles.model import Frame, Interval, Profile, Stack
 from fleetprof.profiles.packed.frames import FrameTable
 from fleetprof.profiles.packed.rows import Rows, Selection
@@ -61,17 +61,11 @@ class PackedFile:
             """Its stacks have no frames: there is one for each owner, with its total."""
             self.owners: list[Owner] = []
             self.totals: list[int] = []
-            shared = [
-                Labels.parse(each).without(PROCESS, PID).as_dict() for each in index["labels"]
-            ]
-
-            @functools.cache
-            def labels_of(process: str, pid: int, which: int) -> Labels:
-                return Labels.of(process=str(process), pid=int(pid), **shared[which])
-
+            shared = [Labels.parse(each).split()[2] for each in index["labels"]]
+            labels_of = functools.cache(Labels.of_process)
             intervals = dict(enumerate(self.outline.intervals))
             for number, process, pid, which, total in index["owners"]:
-                labels = labels_of(process, pid, which)
+                labels = labels_of(shared[which], str(process), int(pid))
                 intervals[number].counts[Stack((), labels)] += total
                 self.owners.append(Owner(int(number), labels))
                 self.totals.append(total)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from fleetprof.profiles import timeline
 from fleetprof.profiles.header import Header, format_header
-from fleetprof.profiles.labels import EXPORT, LEADING, PID, PROCESS, STATE, Label, Labels
+from fleetprof.profiles.labels import EXPORT, LEADING, STATE, Labels
 from fleetprof.profiles.model import Frame, Profile, Stack
 from fleetprof.profiles.packed.frames import pack_frames
 from fleetprof.profiles.packed.rows import Rows
@@ -54,18 +54,12 @@ def encode(profile: Profile) -> bytes:
             timelines[number] = timeline.pack(replace(interval, counts=Counter(counts)))
     compress = compressor(_QUICK_LEVEL)
     table = Rows.packed(map(itemgetter(0, 1, 2), rows), compress)
+    totals = {owner: totals[owner] for owner in owners}
     return assemble(profile, totals, frame_sections, [(1, table)], timelines, compress=compress)
 
 
 def _each(keys: Sequence[Any], table: Any) -> Any:
     return itemgetter(*keys)(table) if len(keys) > 1 else [table[key] for key in keys]
-
-
-def _split(labels: Labels) -> tuple[Label, Label, Labels]:
-    """The process, the PID, and the rest, which many processes have in common."""
-    names, values = labels
-    leading = (PROCESS in names) + (PID in names)
-    return labels.get(PROCESS), labels.get(PID) or 0, Labels(names[leading:], values[leading:])
 
 
 def sorted_owners(owners: Iterable[Owner]) -> list[Owner]:
@@ -77,7 +71,7 @@ def sorted_owners(owners: Iterable[Owner]) -> list[Owner]:
         return labels.pod or (), labels.get(STATE), repr(unranked), labels.get(EXPORT)
 
     def key(owner: Owner) -> tuple[Any, ...]:
-        process, pid, rest = _split(owner.labels)
+        process, pid, rest = owner.labels.split()
         pod, *last = others(rest)
         return owner.interval, pod, process, pid, *last
 
@@ -93,14 +87,14 @@ def assemble(
     *,
     compress: Callable[[bytes], bytes],
 ) -> bytes:
-    """Of `profile`, only the header is taken. A table comes with the step of its resampling."""
+    """Takes only the header of `profile`, sorted owners, and each table after its step."""
     labels = defaultdict[Labels, int](count().__next__)
     index = {
         "header": format_header(Header(profile, {})),
         "owners": [
-            (owner.interval, process, pid, labels[rest], totals[owner])
-            for owner in sorted_owners(totals)
-            for process, pid, rest in [_split(owner.labels)]
+            (owner.interval, process, pid, labels[rest], total)
+            for owner, total in totals.items()
+            for process, pid, rest in [owner.labels.split()]
         ],
         "labels": list(map(Labels.as_dict, labels)),
         "tables": [(step, rows.row_count, len(rows.sections)) for step, rows in tables],
