@@ -1,6 +1,5 @@
 """Drives a real, headless Chromium through its DevTools pipe, for tests and benchmarks."""
 
-import base64
 import contextlib
 import itertools
 import json
@@ -85,9 +84,6 @@ class Browser(contextlib.ExitStack):
             detail = {"windowsVirtualKeyCode": code} if code else {"text": key}
             self.call("Input.dispatchKeyEvent", type="keyDown", key=key, **detail)
             self.call("Input.dispatchKeyEvent", type="keyUp", key=key)
-
-    def screenshot(self) -> bytes:
-        return base64.b64decode(self.call("Page.captureScreenshot")["data"])
 
     def call(self, method: str, **parameters: Any) -> dict[str, Any]:
         assert self._process.stdin is not None

@@ -9,7 +9,7 @@ from tests.support.policies import conditions
 from tests.support.shop import MARKS
 from tools import host
 
-pytestmark = [*MARKS, pytest.mark.slow]
+pytestmark = [*MARKS, pytest.mark.slow, pytest.mark.alone]
 
 
 def test_the_gitops_example_stays_within_its_budget_for_three_minutes(shop):

@@ -47,6 +47,12 @@ def process_status(pid):
     return {key: value.split() for key, _, value in (line.partition(":") for line in lines)}
 
 
+@pytest.fixture(scope="module")
+def recent(installed):
+    """Samples of the policy `checkout`, with enough of each of its present pods."""
+    return installed.samples_from_now("checkout")
+
+
 def test_the_policy_is_measured_on_both_nodes(shop):
     status = shop.wait_until_healthy()
     assert sorted(node["name"] for node in status["nodes"]) == NODES
@@ -59,11 +65,10 @@ def test_the_policy_is_measured_on_both_nodes(shop):
         assert {each["reason"] for each in report.get("problems") or ()} <= {"NoisyCalibration"}
 
 
-def test_a_selected_pods_functions_are_named_from_its_own_image(shop):
+def test_a_selected_pods_functions_are_named_from_its_own_image(shop, recent):
     assert not Path("/usr/bin/app").exists()
-    samples = shop.samples_from_now("checkout")
     for selected in shop.pods("checkout"):
-        own = of_pod(name_of(selected), samples)
+        own = of_pod(name_of(selected), recent)
         assert {"main", "handle_checkout", "sign_payment"} <= functions(own)
         frames = [frame for stack in own for frame in stack.frames]
         assert {frame.binary for frame in frames if frame.name == "main"} == {"/usr/bin/app"}
@@ -81,10 +86,9 @@ def test_the_unselected_neighbour_has_no_samples(shop):
     assert not {*neighbours, None} & set(by(pod_name, samples))
 
 
-def test_samples_say_which_pod_image_workload_and_revision_they_are_of(shop):
-    samples = shop.samples_from_now("checkout")
+def test_samples_say_which_pod_image_workload_and_revision_they_are_of(shop, recent):
     for selected in shop.pods("checkout"):
-        [labels] = {stack.pod for stack in of_pod(name_of(selected), samples)}
+        [labels] = {stack.pod for stack in of_pod(name_of(selected), recent)}
         assert labels._asdict() == {
             "namespace": "shop",
             "namespace_uid": shop.get("namespace", "shop")["metadata"]["uid"],
@@ -115,14 +119,13 @@ def test_each_node_reports_only_its_own_pods_and_processes(shop):
         assert not processes & {"kube-apiserver", "etcd", "kubectl", "helm"}
 
 
-def test_a_process_is_known_by_the_pid_that_its_node_sees(shop):
-    samples = shop.samples_from_now("checkout")
+def test_a_process_is_known_by_the_pid_that_its_node_sees(shop, recent):
     for selected in shop.pods("checkout"):
         status = process_status(container_pid(shop.cluster, selected))
         *_, on_machine, on_node, in_pod = status["NSpid"]
         assert in_pod == "1"
         assert on_machine != on_node
-        assert {stack.pid for stack in of_pod(name_of(selected), samples)} == {int(on_node)}
+        assert {stack.pid for stack in of_pod(name_of(selected), recent)} == {int(on_node)}
 
 
 def test_a_new_pod_in_an_excluded_namespace_has_no_samples_under_all(shop):

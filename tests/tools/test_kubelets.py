@@ -18,7 +18,7 @@ from tools.localcluster.kubelets import KubeletCluster
 from tools.localcluster.pods import container_pid, list_pods
 from tools.localcluster.processes import Process
 
-pytestmark = [pytest.mark.slow, pytest.mark.kubelets, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.kubelets, pytest.mark.alone, pytest.mark.timeout(900)]
 
 OWNER = """
 import time
