@@ -21,7 +21,7 @@ from tests.support.waiting import wait_for
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 
 
-class Door(Relay):
+class ReceiverRelay(Relay):
     """From a port in the cluster's network namespace to a receiver outside it."""
 
     def __init__(self, cluster, far):
@@ -37,7 +37,7 @@ def receivers(cluster):
     with contextlib.ExitStack() as stack:
         running = [stack.enter_context(receiver(protocol)) for protocol in PROTOCOLS]
         for far in running:
-            stack.callback(Door(cluster, far).close)
+            stack.callback(ReceiverRelay(cluster, far).close)
         yield running
 
 

@@ -75,7 +75,7 @@ def test_a_costly_policy_is_flagged_until_its_rate_is_lowered(cluster, agent, wo
     wait_for(lambda: timers(agent) == 0, what="the timers to close")
 
 
-def test_too_few_stacks_turn_samples_dropped_true_and_room_clears_it(cluster, agent, workloads):
+def test_too_few_stacks_turn_samples_dropped_true_and_more_clear_it(cluster, agent, workloads):
     workloads.start("app", "many", 20)
     apply_policy(
         cluster,

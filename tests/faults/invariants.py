@@ -12,11 +12,11 @@ _TRANSIT_S = 2.0
 _EDGE_S = 0.1
 """How well the edge of a gap is known."""
 _SLEEP_S = 0.335
-_GOOD_NEWS = ("OverBudget", "SamplesDropped")
+_MEASURED_CONDITIONS = ("OverBudget", "SamplesDropped")
 
 
 def is_healthy(claim):
-    return any(claim.verdicts.get(each, "").startswith("False/") for each in _GOOD_NEWS)
+    return any(claim.verdicts.get(each, "").startswith("False/") for each in _MEASURED_CONDITIONS)
 
 
 def unfounded_health(history):

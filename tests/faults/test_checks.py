@@ -58,9 +58,9 @@ FLAWS = {
     "too few drops": ("hidden_gaps", answer(times={3: 0}, dropped=1)),
     "too few preemptions": ("hidden_gaps", preempted(2)),
     "a pause": ("needless_gaps", answer(gaps=[CRASH, Gap(Span(14, 16), "NotProfiling", False)])),
-    "unwritten with room": ("needless_gaps", UNWRITTEN),
-    "evicted with room": ("needless_gaps", EVICTED),
-    "a full disk as a full window": (
+    "unwritten with free space": ("needless_gaps", UNWRITTEN),
+    "evicted with free space": ("needless_gaps", EVICTED),
+    "a full disk as a full store": (
         "needless_gaps",
         {**answer(gaps=[CRASH, Gap(Span(2, 3), "Evicted", True)]), "disk_full": [Span(14, 16)]},
     ),

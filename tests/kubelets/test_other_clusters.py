@@ -18,7 +18,7 @@ from tools.localcluster.pods import own_pods
 pytestmark = MARKS
 
 
-def test_a_pod_of_the_agents_priority_waits_for_room_and_evicts_nobody(shop):
+def test_a_pod_of_the_agents_priority_waits_for_free_cpu_and_evicts_nobody(shop):
     [agent, _] = (each["spec"] for each in own_pods(shop.cluster, "agent"))
     assert agent["priority"] > 0
     everything = shop.cluster.get("node", NODES[0])["status"]["allocatable"]["cpu"]

@@ -40,7 +40,7 @@ class LiveEngine(contextlib.AbstractContextManager):
         self.scopes = {}
         """By policy, for those that have one."""
         self.expects_imbalance = False
-        self._orders = {}
+        self._assigned = {}
         self._generations = itertools.count(1)
         self._final = None
         options.setdefault("max_node_tax", 1.0)  # Tests of other things need the rate they ask for.
@@ -69,14 +69,14 @@ class LiveEngine(contextlib.AbstractContextManager):
         """Sets these policies, or removes those given as None, and waits until that is in force."""
         for name, data in specs.items():
             if data is None:
-                del self._orders[name]
+                del self._assigned[name]
             else:
                 deadline_s = lasting_s and time.monotonic() + lasting_s
                 generation = next(self._generations)
-                order = AssignedPolicy(name, name, generation, parse_spec(data), deadline_s)
-                self._orders[name] = replace(order, scope=self.scopes.get(name, order.scope))
-        self._engine.assign(list(self._orders.values()))
-        wanted = {name: order.generation for name, order in self._orders.items()}
+                policy = AssignedPolicy(name, name, generation, parse_spec(data), deadline_s)
+                self._assigned[name] = replace(policy, scope=self.scopes.get(name, policy.scope))
+        self._engine.assign(list(self._assigned.values()))
+        wanted = {name: policy.generation for name, policy in self._assigned.items()}
         self.wait(
             lambda: (
                 self.snapshot

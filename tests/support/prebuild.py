@@ -48,11 +48,11 @@ def prebuild_on_the_host(more=()):
     programs += more
     libraries = re.findall(r"(/\S+) \(0x", host.run(["ldd", *programs], check=False).stdout)
     for path in set(map(os.path.realpath, programs + libraries)):
-        for product in (SYMBOLS, UNWIND_TABLE, INSPECTION):
-            key = file_key(product.function, path)
+        for kind in (SYMBOLS, UNWIND_TABLE, INSPECTION):
+            key = file_key(kind.function, path)
             if prebuilt.read(key) is None:
                 with contextlib.suppress(UnusableError):
-                    prebuild_table(product.function, path, key)
+                    prebuild_table(kind.function, path, key)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The cluster of tests/kubelets: the release, a few workloads, and two standing policies.
+"""The cluster of tests/kubelets: the release, a few workloads, and two policies that stay.
 
 `checkout` selects the pods labelled app=checkout in the namespace shop. `everything` is
 `all: true` less the namespace private. The chart excludes the namespace vault.
@@ -185,7 +185,7 @@ class Shop:
             raise
 
     def samples_from_now(self, policy, app="checkout"):
-        """The policy's samples over a stretch in which each pod of `app` gets enough."""
+        """The policy's samples from now until each pod of `app` has enough."""
         pods = [name_of(pod) for pod in self.pods(app)]
         assert len(pods) == len(NODES)
         return self.wait_for_samples(policy, *pods, since_ns=time.time_ns())
