@@ -11,7 +11,7 @@ from fleetprof.api.policy import PolicySpec
 from fleetprof.api.spec_model import model_in
 from fleetprof.api.status import PolicyStatus, ProfilingNodeStatus
 from fleetprof.api.tenant_policy import TenantSpec
-from fleetprof.api.values import Schema, cel
+from tools.crd_rules import Schema, WithRules, cel
 
 
 def definitions() -> list[Schema]:
@@ -170,7 +170,7 @@ def _condition(kind: str, field: str) -> str:
 
 
 def _schema_of(model: type[BaseModel], description: str) -> Schema:
-    schema = model.model_json_schema()
+    schema = model.model_json_schema(schema_generator=WithRules)
     return _structural({**schema, "description": description}, schema.get("$defs", {}))
 
 

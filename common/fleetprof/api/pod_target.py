@@ -2,28 +2,23 @@
 
 from typing import Annotated, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from fleetprof.api.names import CONTAINER_NAME, NAMESPACE_NAME
 from fleetprof.api.selector import StrictSelector
 from fleetprof.api.spec_model import SpecModel
-from fleetprof.api.values import Entries, Flag, cel, closed
+from fleetprof.api.values import Entries, Flag
 
 MAX_NAMESPACES = 1000
 MAX_CONTAINERS = 64
 
-_PODS_NEEDED = (
+PODS_NEEDED = (
     "needs namespaces, namespaceSelector, selector or containers, such as "
     "{namespaces: [shop], selector: {matchLabels: {app: checkout}}}, or else all: true"
 )
 ALL_PODS_ALONE = "all: true already covers every pod; remove either it or the fields beside it"
 _NAMESPACES_NEEDED = "needs a namespace's name, such as [shop]; or leave namespaces out"
 _CONTAINERS_NEEDED = "needs a container's name, such as [server]; for all, leave containers out"
-_FIELDS = ("namespaces", "namespaceSelector", "selector", "containers", "all")
-_NARROWS = (
-    "(has(self.namespaces) || has(self.namespaceSelector) || has(self.selector)"
-    " || has(self.containers))"
-)
 
 Namespaces = Annotated[
     tuple[Annotated[str, NAMESPACE_NAME], ...],
@@ -36,15 +31,6 @@ Containers = Annotated[
 
 
 class PodTarget(SpecModel):
-    # Pruned, a misspelt `namespace: shop` would leave a selector that covers every namespace.
-    model_config = ConfigDict(
-        json_schema_extra=closed(f"pods takes only {', '.join(_FIELDS)}", _FIELDS)
-        | cel(
-            (f"self.all || {_NARROWS}", _PODS_NEEDED),
-            (f"!self.all || !{_NARROWS}", ALL_PODS_ALONE),
-        )
-    )
-
     namespaces: Namespaces = Field(
         default=(),
         description="The pods' namespaces, by name. Left out: any namespace. "
@@ -75,5 +61,5 @@ class PodTarget(SpecModel):
     def _all_or_some(self) -> Self:
         narrows = self.namespaces or self.namespace_selector or self.selector or self.containers
         if self.all == bool(narrows):
-            raise ValueError(ALL_PODS_ALONE if self.all else _PODS_NEEDED)
+            raise ValueError(ALL_PODS_ALONE if self.all else PODS_NEEDED)
         return self

@@ -7,7 +7,7 @@ another release then runs what the operator meant.
 import json
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from fleetprof.api.cgroup_path import MAX_CGROUP_DEPTH
 from fleetprof.api.names import OBJECT_NAME
@@ -23,10 +23,7 @@ from fleetprof.api.values import (
     OneOf,
     Percentage,
     PowerOfTwo,
-    Schema,
     WholeNumber,
-    cel,
-    closed,
 )
 from fleetprof.profiles.kinds import ProfileKind
 
@@ -47,23 +44,18 @@ Unwind = Literal["Auto", "FramePointer", "Dwarf"]
 Mode = Literal["Aggregate", "Stream"]
 Action = Literal["Flag", "Throttle", "Suspend"]
 
-# The API server prunes a misspelt field. These rules keep what is left from meaning "everything".
-_TARGET_NEEDED = (
+TARGET_NEEDED = (
     "needs cgroups or pids, such as {cgroups: [/system.slice]}; "
     "or pods, such as {pods: {namespaces: [shop]}}; or else all: true"
 )
-_EXCLUDE_NEEDED = "needs cgroups or namespaces, such as {namespaces: [vault]}; or leave exclude out"
+EXCLUDE_NEEDED = "needs cgroups or namespaces, such as {namespaces: [vault]}; or leave exclude out"
 _PROFILES_NEEDED = "needs a kind of profile, such as [OnCPU]; or leave profiles out"
 _NAMES_NEEDED = "needs a node's name, such as [worker-1]; for every node, leave nodeNames out"
 
-_ALL_ALONE = "all: true already covers pods, cgroups and pids; remove either it or them"
+ALL_ALONE = "all: true already covers pods, cgroups and pids; remove either it or them"
 PIDS_NEED_NODES = (
     "target.pids needs nodeNames in a cluster, such as nodeNames: [worker-1], "
     "because a PID is a different process on each node"
-)
-_LISTS_SOME = (
-    "(has(self.cgroups) && size(self.cgroups) > 0) || (has(self.pids) && size(self.pids) > 0)"
-    " || has(self.pods)"
 )
 
 _Cgroups = Annotated[
@@ -71,17 +63,7 @@ _Cgroups = Annotated[
 ]
 
 
-def _only(*fields: str) -> Schema:
-    """A misspelt exclusion that the API server pruned would leave its processes sampled."""
-    return closed(f"the fields here are {', '.join(fields)}", optional=fields)
-
-
 class Exclude(SpecModel):
-    model_config = ConfigDict(
-        json_schema_extra=_only("namespaces", "cgroups")
-        | cel(("has(self.cgroups) || has(self.namespaces)", _EXCLUDE_NEEDED))
-    )
-
     namespaces: Namespaces = Field(
         default=(),
         description="Namespaces whose pods are never sampled. With any, a new pod is not sampled "
@@ -95,14 +77,6 @@ class Exclude(SpecModel):
 
 
 class Target(SpecModel):
-    model_config = ConfigDict(
-        json_schema_extra=_only("pods", "cgroups", "pids", "all", "exclude")
-        | cel(
-            (f"self.all || {_LISTS_SOME}", _TARGET_NEEDED),
-            (f"!self.all || !({_LISTS_SOME})", _ALL_ALONE),
-        )
-    )
-
     pods: PodTarget | None = Field(
         default=None,
         description="Pods to profile, followed as they come, go and are relabelled. Every field "
@@ -137,13 +111,13 @@ class Target(SpecModel):
     @classmethod
     def _exclude_says_what(cls, exclude: Exclude) -> Exclude:
         if not exclude.model_fields_set:
-            raise ValueError(_EXCLUDE_NEEDED)
+            raise ValueError(EXCLUDE_NEEDED)
         return exclude
 
     @model_validator(mode="after")
     def _all_or_some(self) -> Self:
         if self.all == bool(self.pods or self.cgroups or self.pids):
-            raise ValueError(_ALL_ALONE if self.all else _TARGET_NEEDED)
+            raise ValueError(ALL_ALONE if self.all else TARGET_NEEDED)
         return self
 
 
@@ -259,15 +233,6 @@ class Budget(SpecModel):
 
 
 class PolicySpec(SpecModel):
-    model_config = ConfigDict(
-        json_schema_extra=cel(
-            (
-                "!has(self.target.pids) || size(self.target.pids) == 0 || has(self.nodeNames)",
-                PIDS_NEED_NODES,
-            )
-        )
-    )
-
     node_selector: LabelSelector | None = Field(
         default=None,
         description="The nodes to profile, by their labels. Left out: every node. "

@@ -19,12 +19,12 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from fleetprof.api.names import API_VERSION, CONTAINER_NAME, GROUP, NAMESPACE_NAME, OBJECT_NAME
 from fleetprof.api.policy import PROFILE_KINDS
 from fleetprof.api.spec_model import SpecModel, validate
-from fleetprof.api.values import Entries, Flag, OneOf, Text, WholeNumber, cel
+from fleetprof.api.values import Entries, Flag, OneOf, Text, WholeNumber
 from fleetprof.errors import FleetprofError
 
 KIND = "ProfileRequest"
@@ -48,7 +48,7 @@ REDEEM_PATH = "/v1/namespaces/{namespace}/profilerequests/{name}"
 SECRET_HEADER = "Fleetprof-Secret"
 """A header, since URLs are written to audit logs."""
 
-_BACKWARDS = "fromAgeMs must be greater than toAgeMs"
+BACKWARDS = "fromAgeMs must be greater than toAgeMs"
 _POLICY = Text(
     f"({NAMESPACE_NAME.pattern}/)?{OBJECT_NAME.pattern}",
     317,
@@ -76,8 +76,6 @@ class Denial(StrEnum):
 
 
 class RequestSpec(SpecModel):
-    model_config = ConfigDict(json_schema_extra=cel(("self.fromAgeMs > self.toAgeMs", _BACKWARDS)))
-
     requester: str = Field(
         min_length=1,
         max_length=1024,
@@ -123,7 +121,7 @@ class RequestSpec(SpecModel):
     @model_validator(mode="after")
     def _runs_forwards(self) -> Self:
         if self.from_age_ms <= self.to_age_ms:
-            raise ValueError(_BACKWARDS)
+            raise ValueError(BACKWARDS)
         return self
 
 

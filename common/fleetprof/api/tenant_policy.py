@@ -6,16 +6,16 @@ cannot have. The rest of the program sees an ordinary PolicySpec, from `scoped`.
 
 from typing import Annotated, Self, get_args
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from fleetprof.api.names import NAMESPACE_NAME, POD_POLICY_KIND, POLICY_KIND
 from fleetprof.api.pod_target import ALL_PODS_ALONE, MAX_CONTAINERS, Containers
 from fleetprof.api.policy import Action, Budget, Collection, PolicySpec, Sampling, parse_spec
 from fleetprof.api.selector import StrictSelector
 from fleetprof.api.spec_model import SpecModel, validate
-from fleetprof.api.values import Flag, OneOf, cel, closed
+from fleetprof.api.values import Flag, OneOf
 
-_PODS_NEEDED = (
+PODS_NEEDED = (
     "needs selector or containers, such as {selector: {matchLabels: {app: checkout}}}, "
     "or else all: true"
 )
@@ -24,17 +24,9 @@ _STAYS_HOME = (
     "pods.selector, pods.containers and pods.all; for anything else, ask the cluster's "
     f"administrator for a {POLICY_KIND}"
 )
-_NARROWS = "(has(self.selector) || has(self.containers))"
 
 
-class _Pods(SpecModel):
-    model_config = ConfigDict(
-        json_schema_extra=closed(_STAYS_HOME, optional=("selector", "containers", "all"))
-        | cel(
-            (f"self.all || {_NARROWS}", _PODS_NEEDED),
-            (f"!self.all || !{_NARROWS}", ALL_PODS_ALONE),
-        )
-    )
+class TenantPods(SpecModel):
     unknown_field_hint = _STAYS_HOME
 
     selector: StrictSelector | None = Field(
@@ -56,15 +48,14 @@ class _Pods(SpecModel):
     @model_validator(mode="after")
     def _all_or_some(self) -> Self:
         if self.all == bool(self.selector or self.containers):
-            raise ValueError(ALL_PODS_ALONE if self.all else _PODS_NEEDED)
+            raise ValueError(ALL_PODS_ALONE if self.all else PODS_NEEDED)
         return self
 
 
-class _Target(SpecModel):
-    model_config = ConfigDict(json_schema_extra=closed(_STAYS_HOME, optional=("pods",)))
+class TenantTarget(SpecModel):
     unknown_field_hint = _STAYS_HOME
 
-    pods: _Pods = Field(
+    pods: TenantPods = Field(
         description="Pods of this namespace, followed as they come, go and are relabelled. "
         "Every field given must match."
     )
@@ -95,9 +86,7 @@ class _Budget(Budget):
 
 
 class TenantSpec(PolicySpec):
-    model_config = ConfigDict(json_schema_extra={})
-
-    target: _Target = Field(  # type: ignore[assignment]
+    target: TenantTarget = Field(  # type: ignore[assignment]
         description="What to profile: pods of the policy's own namespace, and nothing else."
     )
     sampling: _Sampling = Field(
