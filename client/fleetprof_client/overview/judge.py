@@ -42,6 +42,7 @@ _EXPORT_SETTLED = (
     ExportReason.TENANTS_NOT_EXPORTED,
 )
 """Under any other reason, it is not known yet that the destinations get the profiles."""
+_AGENT_MISSING: tuple[str, str] = (ReadyReason.AGENT_MISSING, "No agent is connected.")
 _NO_FIGURES = Figures()
 
 
@@ -139,11 +140,8 @@ def _notes(conditions: Sequence[Condition], verdict: Verdict, empty: bool) -> tu
 
     notable = sorted(filter(is_notable, conditions), key=lambda c: c.type not in BUDGET_CONDITIONS)
     # A refused policy has one cause for all its conditions, and Ready gives it.
-    if (
-        (cap := find(conditions, CAPPED))
-        and cap.status == "True"
-        and cap.reason != SpecReason.ABOVE_CAP
-    ):
+    cap = find(conditions, CAPPED)
+    if cap and cap.status == "True" and cap.reason != SpecReason.ABOVE_CAP:
         notable = [condition for condition in notable if condition.type == READY]
     return tuple(Note(c.type, c.status, c.reason, c.message) for c in notable)
 
@@ -189,22 +187,18 @@ def _node_view(node: Node, placements: Sequence[Placement], doubt: Note | None) 
         unknown = dict.fromkeys(("cpu_tax", "microcores", "agent_connected"))
         status = status.model_copy(update=unknown)
         return NodeView(node.name, Verdict.UNKNOWN, status, len(placements), (doubt,))
-    notes = [
-        Note("Problem", "True", problem.reason, problem.message) for problem in status.problems
-    ]
-    if not status.agent_connected:
-        notes.insert(
-            0, Note("Problem", "True", ReadyReason.AGENT_MISSING, "No agent is connected.")
-        )
+    problems = [] if status.agent_connected else [_AGENT_MISSING]
+    problems += [(problem.reason, problem.message) for problem in status.problems]
     if (share_in(status.cpu_tax) or 0) > (share_in(status.max_cpu_tax) or 1):
         words = (
             f"Profiling took {status.cpu_tax} of the node in the last minute, over its ceiling of "
             f"{status.max_cpu_tax}. An agent's start or many fetches can do that briefly."
         )
-        notes.append(Note("Problem", "True", "OverCeiling", words))
+        problems.append(("OverCeiling", words))
+    notes = tuple(Note("Problem", "True", *problem) for problem in problems)
     verdicts = (placement.verdict for placement in placements)
     verdict = min(verdicts, key=lambda each: each.rank, default=Verdict.IDLE)
-    return NodeView(node.name, verdict, status, len(placements), tuple(notes))
+    return NodeView(node.name, verdict, status, len(placements), notes)
 
 
 def _severity(

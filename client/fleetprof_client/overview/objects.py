@@ -5,9 +5,9 @@ written by anyone with the permission. What can't be read counts as not measured
 """
 
 from datetime import datetime
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from fleetprof.api.policy import Budget, Sampling
 from fleetprof.api.status import PolicyStatus, ProfilingNodeStatus, StatusModel
@@ -50,7 +50,7 @@ class Node(NamedTuple):
 
 def read_policy(body: dict[str, Any]) -> Policy:
     metadata, spec = body["metadata"], body.get("spec") or {}
-    status = _read(PolicyStatus, body.get("status"))
+    status = PolicyStatus.read(body.get("status"))
     sampling, budget = spec.get("sampling"), spec.get("budget")
     # A tenant's figures are judged by the budget that it was granted, not the one it asked for.
     if status.granted and status.observed_generation == metadata["generation"]:
@@ -59,8 +59,8 @@ def read_policy(body: dict[str, Any]) -> Policy:
         metadata["name"],
         metadata["generation"],
         datetime.fromisoformat(metadata["creationTimestamp"]),
-        _read(_Sampling, sampling).frequency_hz if spec.get("profiles") != ["OffCPU"] else 0,
-        _read(Budgets, budget),
+        _Sampling.read(sampling).frequency_hz if spec.get("profiles") != ["OffCPU"] else 0,
+        Budgets.read(budget),
         status,
         metadata.get("namespace") or "",
     )
@@ -73,14 +73,4 @@ def read_node(body: dict[str, Any], only: str | None) -> Node:
         entries = status.get("policies") or ()
         kept = [e for e in entries if label_of(e.get("namespace"), e.get("name")) == only]
         status = status | {"policies": kept}
-    return Node(body["metadata"]["name"], _read(ProfilingNodeStatus, status))
-
-
-_Model = TypeVar("_Model", bound=StatusModel)
-
-
-def _read(model: type[_Model], data: object) -> _Model:
-    try:
-        return model.model_validate(data or {})
-    except ValidationError:
-        return model()
+    return Node(body["metadata"]["name"], ProfilingNodeStatus.read(status))

@@ -20,14 +20,11 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 
 from fleetprof.api.agent_pb2 import UploadEnd
-from fleetprof.api.reasons import AnswerReason
 
 CONTENT_TYPE = "application/vnd.fleetprof.reply"
 NAME = b"fleetprof-reply "
 OPENING = NAME + b"1\n"
 WAITING_EVERY_S = 5.0
-NO_NAMESPACE, REFUSED = AnswerReason.NAMESPACE_NOT_CREATED, AnswerReason.REFUSED
-"""Reasons for gaps that only the operator knows of."""
 _OPTIONAL = ("refusals", "policy_exists", "from_age_s", "to_age_s")
 HEAD = struct.Struct(">cII")
 

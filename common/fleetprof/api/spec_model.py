@@ -127,8 +127,8 @@ def field_paths(model: type[BaseModel]) -> list[FieldPath]:
 
 
 def _fields_at(model: type[BaseModel], path: FieldPath) -> list[str]:
-    parent = tuple(step for step in path if isinstance(step, str))
-    return [str(field[-1]) for field in field_paths(model) if field[:-1] == parent]
+    inner = _model_at(model, path)
+    return [field.alias or name for name, field in inner.model_fields.items()] if inner else []
 
 
 def _model_at(model: type[BaseModel] | None, path: FieldPath) -> type[BaseModel] | None:

@@ -5,9 +5,9 @@ A figure that was not measured is None, and is left out of the object.
 """
 
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PlainSerializer
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, ValidationError
 from pydantic.alias_generators import to_camel
 
 MAX_STATUS_NODES = 20
@@ -25,6 +25,14 @@ class StatusModel(BaseModel):
     model_config = ConfigDict(
         frozen=True, alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True
     )
+
+    @classmethod
+    def read(cls, data: object) -> Self:
+        """Anyone with the permission may have written it. What can't be read counts as empty."""
+        try:
+            return cls.model_validate(data or {})
+        except ValidationError:
+            return cls()
 
     def to_api(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)

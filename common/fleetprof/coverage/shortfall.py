@@ -12,6 +12,7 @@ from typing import NamedTuple
 from fleetprof.api import reply
 from fleetprof.api.agent_pb2 import UploadEnd
 from fleetprof.api.protocol import GapReason
+from fleetprof.api.reasons import AnswerReason
 from fleetprof.api.units import format_percent
 from fleetprof.base.escaping import printable
 from fleetprof.coverage.gaps import Gap
@@ -44,11 +45,11 @@ _LOSSES: dict[str, str] = {
     GapReason.UNIDENTIFIED: "its agent could not learn from the API server whose they are",
     GapReason.UNATTRIBUTED: "they have no namespace UID, and are from when the namespace was "
     "made, so they may be of an earlier one of that name",
-    reply.REFUSED: "the operator refused to run the policy",
+    AnswerReason.REFUSED: "the operator refused to run the policy",
 }
 _IN_PART = (GapReason.PODS_UNKNOWN, GapReason.UNIDENTIFIED, GapReason.UNATTRIBUTED)
 _PAUSES: dict[str, str] = {
-    reply.NO_NAMESPACE: "the namespace did not exist yet",
+    AnswerReason.NAMESPACE_NOT_CREATED: "the namespace did not exist yet",
     GapReason.NOT_CREATED: "the policy did not exist yet",
     GapReason.STARTING: "the policy was starting",
     GapReason.SUSPENDED: "the policy was suspended by its owner",
@@ -84,7 +85,7 @@ def lacks(event: reply.Event, asked: Asked) -> list[Missing]:
     match event:
         case reply.Plan():
             gaps = [
-                Gap(*_dated(from_s, to_s, asked.at_s), reply.REFUSED, message=why)
+                Gap(*_dated(from_s, to_s, asked.at_s), AnswerReason.REFUSED, message=why)
                 for from_s, to_s, why in event.refusals
             ]
             return list(_losses("", gaps, asked))

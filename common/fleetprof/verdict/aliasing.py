@@ -8,16 +8,9 @@ from fleetprof.verdict.conditions import Verdict, counted
 def aliasing_risk(frequency_hz: int) -> Verdict:
     """Zero stands for a policy that takes only OffCPU."""
     if not frequency_hz:
-        return Verdict(
-            "False", SpecReason.OUT_OF_STEP, "OffCPU uses no timer, so none can keep step with it."
-        )
-    beat = worst_beat(frequency_hz)
-    if beat is None:
-        return Verdict(
-            "False",
-            SpecReason.OUT_OF_STEP,
-            f"{frequency_hz} Hz keeps out of step with common timers.",
-        )
+        return _safe("OffCPU uses no timer, so none can keep step with it.")
+    if (beat := worst_beat(frequency_hz)) is None:
+        return _safe(f"{frequency_hz} Hz keeps out of step with common timers.")
     return Verdict(
         "True",
         SpecReason.ROUND_FREQUENCY,
@@ -26,3 +19,7 @@ def aliasing_risk(frequency_hz: int) -> Verdict:
         "missed. The nearest prime that does not is "
         f"sampling.frequencyHz: {nearest_safe_prime(frequency_hz)}.",
     )
+
+
+def _safe(message: str) -> Verdict:
+    return Verdict("False", SpecReason.OUT_OF_STEP, message)

@@ -1,6 +1,6 @@
 """OverBudget on one node: the tax and the target slowdown, and the rate that would fit both."""
 
-from fleetprof.api import agent_pb2
+from fleetprof.api.agent_pb2 import Breach, Measurement, PolicyReport
 from fleetprof.api.caps import Caps
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import Cause, State
@@ -14,7 +14,7 @@ from fleetprof.verdict.remedies import measured_rate
 
 
 def over_budget(
-    node: str, spec: PolicySpec, report: agent_pb2.PolicyReport, caps: Caps | None = None
+    node: str, spec: PolicySpec, report: PolicyReport, caps: Caps | None = None
 ) -> Verdict:
     """Judge the report's measurement, which the caller has found to be fresh."""
     budget, limits, measurement = spec.budget, Limits.of(spec), report.measurement
@@ -51,7 +51,7 @@ def over_budget(
 
 
 def suspended_over_budget(
-    node: str, spec: PolicySpec, breach: agent_pb2.Breach, caps: Caps | None = None
+    node: str, spec: PolicySpec, breach: Breach, caps: Caps | None = None
 ) -> Verdict:
     """A suspended policy costs next to nothing, so it is judged by what it was suspended for."""
     words = f"{describe_breach(node, breach)}, so the policy is suspended there."
@@ -63,11 +63,7 @@ def suspended_over_budget(
 
 
 def _advice(
-    spec: PolicySpec,
-    measurement: agent_pb2.Measurement,
-    rate_hz: int,
-    reason: str,
-    caps: Caps | None,
+    spec: PolicySpec, measurement: Measurement, rate_hz: int, reason: str, caps: Caps | None
 ) -> str:
     cost = measurement.cost
     parts = {

@@ -3,7 +3,7 @@
 from dataclasses import fields
 from typing import NamedTuple
 
-from fleetprof.api import agent_pb2
+from fleetprof.api.agent_pb2 import Measurement
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import Cause
 from fleetprof.api.status import Dropped, Microcores
@@ -48,7 +48,7 @@ class Limits(NamedTuple):
         return None if drop_rate is None else drop_rate > self.max_drop_rate
 
 
-def ledger_of(measurement: agent_pb2.Measurement) -> Ledger:
+def ledger_of(measurement: Measurement) -> Ledger:
     """The sum over all CPUs, and over both kinds of profile."""
     ticks = filtered = recorded = map_full = buffer_full = missed = unwritten = 0
     for cpu in measurement.cpus:
@@ -64,13 +64,13 @@ def ledger_of(measurement: agent_pb2.Measurement) -> Ledger:
     return Ledger(ticks, *outcomes, unwritten)
 
 
-def block_ledger_of(measurement: agent_pb2.Measurement) -> Ledger:
+def block_ledger_of(measurement: Measurement) -> Ledger:
     """The off-CPU part of that."""
     blocks = measurement.off_cpu.blocks
     return Ledger(*(getattr(blocks, each.name) for each in fields(Ledger)))
 
 
-def cpu_tax(measurement: agent_pb2.Measurement) -> float | None:
+def cpu_tax(measurement: Measurement) -> float | None:
     """The share of the node's CPU capacity, or None where the agent could not measure it."""
     if not measurement.HasField("cost") or not measurement.capacity_ns:
         return None
@@ -79,7 +79,7 @@ def cpu_tax(measurement: agent_pb2.Measurement) -> float | None:
     return total_ns / measurement.capacity_ns
 
 
-def target_slowdown(measurement: agent_pb2.Measurement) -> float | None:
+def target_slowdown(measurement: Measurement) -> float | None:
     """The kernel-side cost that fell on the targets, over their own CPU time.
 
     None where it is unknown, or rests on so few samples that one cold cache would decide it.
@@ -93,7 +93,7 @@ def target_slowdown(measurement: agent_pb2.Measurement) -> float | None:
     return measurement.cost.on_targets_ns / measurement.target_cpu_ns
 
 
-def microcores_of(measurement: agent_pb2.Measurement) -> Microcores | None:
+def microcores_of(measurement: Measurement) -> Microcores | None:
     if not measurement.HasField("cost") or not measurement.window_ns:
         return None
 

@@ -10,7 +10,7 @@ as many.
 import math
 from typing import NamedTuple
 
-from fleetprof.api import agent_pb2
+from fleetprof.api.agent_pb2 import Measurement
 from fleetprof.verdict.figures import ledger_of, target_slowdown
 
 MARGIN = 1.25
@@ -29,18 +29,18 @@ def coldness(rate_hz: float) -> float:
     return min(max(math.log(WARM_HZ / rate_hz) / math.log(WARM_HZ / COLD_HZ), 0), 1)
 
 
-def fixed_ns(measurement: agent_pb2.Measurement) -> int:
+def fixed_ns(measurement: Measurement) -> int:
     """The agent's time that follows no rate. Preparation is left out: it yields to the budget."""
     cost = measurement.cost
     return max(cost.agent_fixed_ns - cost.preparation_ns, 0)
 
 
-def fixed_tax(measurement: agent_pb2.Measurement) -> float:
+def fixed_tax(measurement: Measurement) -> float:
     """What no lower rate would save."""
     return (fixed_ns(measurement) + off_cpu_ns(measurement)) / measurement.capacity_ns
 
 
-def costs_at(measurement: agent_pb2.Measurement, measured_hz: int, rate_hz: int) -> Costs:
+def costs_at(measurement: Measurement, measured_hz: int, rate_hz: int) -> Costs:
     cost, ledger, ratio = measurement.cost, ledger_of(measurement), rate_hz / measured_hz
     colder = _COLD_SAMPLE_TICKS * (coldness(rate_hz) - coldness(measured_hz))
     cold_ns = colder * cost.interrupt_ns * ledger.recorded / (ledger.ticks or 1)
@@ -56,5 +56,5 @@ def costs_at(measurement: agent_pb2.Measurement, measured_hz: int, rate_hz: int)
     )
 
 
-def off_cpu_ns(measurement: agent_pb2.Measurement) -> int:
+def off_cpu_ns(measurement: Measurement) -> int:
     return measurement.off_cpu.hook_ns + measurement.off_cpu.stacks_ns

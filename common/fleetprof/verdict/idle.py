@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-from fleetprof.api import agent_pb2
+from fleetprof.api.agent_pb2 import Measurement, PolicyReport
 from fleetprof.api.caps import Caps
 from fleetprof.api.describe import describe_target
 from fleetprof.api.policy import PolicySpec
@@ -35,25 +35,19 @@ def in_words(idle: Idle, caps: Caps | None = None) -> str:
     return idle.value
 
 
-def idleness(ledger: Ledger) -> Idle | None:
+def idleness_of(measurement: Measurement, ledger: Ledger) -> Idle | None:
+    """`ledger` is the measurement's. A block that began long ago fills a profile all the same."""
     if ledger.recorded:
         return None
-    return Idle.ALL_LOST if ledger.dropped else Idle.NOT_ON_CPU
-
-
-def idleness_of(measurement: agent_pb2.Measurement, ledger: Ledger) -> Idle | None:
-    """`ledger` is the measurement's. A block that began long ago fills a profile all the same."""
-    idle = idleness(ledger)
-    if idle is Idle.NOT_ON_CPU and measurement.HasField("off_cpu"):
+    if ledger.dropped:
+        return Idle.ALL_LOST
+    if measurement.HasField("off_cpu"):
         return None if measurement.off_cpu.blocked_ns else Idle.NO_BLOCKS
-    return idle
+    return Idle.NOT_ON_CPU
 
 
 def why_empty(
-    spec: PolicySpec,
-    report: agent_pb2.PolicyReport,
-    had_targets: bool = False,
-    caps: Caps | None = None,
+    spec: PolicySpec, report: PolicyReport, had_targets: bool = False, caps: Caps | None = None
 ) -> str:
     """Why the report's measurement has no samples; empty if it has some, or was not to have any.
 

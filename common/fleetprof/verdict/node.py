@@ -93,11 +93,8 @@ def node_entry(
             entry |= kind.status_fields(report)
         verdicts[OVER_BUDGET] = cost.over_budget(node_name, spec, report, caps)
         verdicts[SAMPLES_DROPPED] = _samples_dropped(node_name, spec, report, host.map_bytes, caps)
-        if (
-            not ready
-            and report.state == State.PROFILING
-            and (why := why_empty(spec, report, caps=caps))
-        ):
+        is_profiling = not ready and report.state == State.PROFILING
+        if is_profiling and (why := why_empty(spec, report, caps=caps)):
             verdicts[READY] = verdicts[READY]._replace(message=f"{verdicts[READY].message} {why}")
 
     verdicts[THROTTLED] = throttling.throttled(node_name, spec, report, age_s, host.max_tax, caps)
@@ -168,16 +165,11 @@ def _ready(
 
 
 def _unknown(spec: PolicySpec, reason: str, why: str) -> dict[str, Verdict]:
-    budget = spec.budget
+    tax = f"{why}, so its CPU tax is unknown (budget {spec.budget.max_cpu_tax})."
+    drops = f"{why}, so its drop rate is unknown (budget {spec.budget.max_drop_rate})."
     return {
-        OVER_BUDGET: Verdict(
-            "Unknown", reason, f"{why}, so its CPU tax is unknown (budget {budget.max_cpu_tax})."
-        ),
-        SAMPLES_DROPPED: Verdict(
-            "Unknown",
-            reason,
-            f"{why}, so its drop rate is unknown (budget {budget.max_drop_rate}).",
-        ),
+        OVER_BUDGET: Verdict("Unknown", reason, tax),
+        SAMPLES_DROPPED: Verdict("Unknown", reason, drops),
     }
 
 
@@ -195,18 +187,11 @@ def _samples_dropped(
         return Verdict(
             "False", BudgetReason.WITHIN_BUDGET, f"{figure}, within the budget of {budget}."
         )
-    if remedies.drop_cause(ledger) == BudgetReason.UNWRITTEN:
-        causes = (
-            each.message
-            for each in report.notices
-            if each.reason == NoticeReason.PROFILE_NOT_WRITTEN
-        )
-        remedy = next(causes, "The disk takes profiles again.")
+    if (cause := remedies.drop_cause(ledger)) == BudgetReason.UNWRITTEN:
+        why = (n.message for n in report.notices if n.reason == NoticeReason.PROFILE_NOT_WRITTEN)
+        remedy = next(why, "The disk takes profiles again.")
     else:
         worst = max(kinds, key=lambda kind: kind.ledger(report.measurement).dropped)
         remedy = worst.drop_remedy(spec, report, map_bytes, caps)
-    return Verdict(
-        "True",
-        remedies.drop_cause(ledger),
-        f"{figure}, over the budget of {budget}: {remedies.drop_counts(spec, ledger)}. {remedy}",
-    )
+    counts = remedies.drop_counts(spec, ledger)
+    return Verdict("True", cause, f"{figure}, over the budget of {budget}: {counts}. {remedy}")

@@ -7,7 +7,7 @@ interval and a narrower target are in proportion to the load that did fit.
 
 import math
 
-from fleetprof.api import agent_pb2
+from fleetprof.api.agent_pb2 import PolicyReport
 from fleetprof.api.caps import Caps
 from fleetprof.api.policy import MAX_BUFFER_PAGES, MAX_FREQUENCY_HZ, MAX_STACKS, PolicySpec
 from fleetprof.api.rates import is_prime
@@ -15,6 +15,7 @@ from fleetprof.api.reasons import BudgetReason, NoticeReason
 from fleetprof.api.units import format_percent, parse_duration
 from fleetprof.profiles.ledger import Ledger
 from fleetprof.verdict.capped import ASK, raise_cap
+from fleetprof.verdict.figures import ledger_of
 
 _SAMPLES_PER_PAGE = 4096 // 40
 """With its header, a streamed sample takes 40 bytes. No architecture has smaller pages."""
@@ -28,7 +29,7 @@ def highest_rate_up_to(limit_hz: float, caps: Caps | None = None) -> int | None:
     return next((rate for rate in rates if rate == 1 or is_prime(rate)), None)
 
 
-def measured_rate(spec: PolicySpec, report: agent_pb2.PolicyReport) -> int:
+def measured_rate(spec: PolicySpec, report: PolicyReport) -> int:
     return report.measurement.frequency_hz or report.frequency_hz or spec.sampling.frequency_hz
 
 
@@ -55,14 +56,9 @@ def drop_counts(spec: PolicySpec, ledger: Ledger) -> str:
     return ", ".join(f"{count} {words}" for count, words in sorted(causes, reverse=True) if count)
 
 
-def drop_remedy(
-    spec: PolicySpec,
-    report: agent_pb2.PolicyReport,
-    ledger: Ledger,
-    map_bytes: int,
-    caps: Caps | None = None,
-) -> str:
+def drop_remedy(spec: PolicySpec, report: PolicyReport, map_bytes: int, caps: Caps | None) -> str:
     """More room first, then fewer samples. `map_bytes` is the node's, or zero if not known."""
+    ledger = ledger_of(report.measurement)
     cause, streamed = drop_cause(ledger), spec.collection.mode == "Stream"
     if cause == BudgetReason.MISSED and any(
         each.reason == NoticeReason.LEDGER_IMBALANCE for each in report.notices
@@ -105,9 +101,7 @@ def drop_remedy(
     return f"{context}{words[0].upper()}{words[1:]}."
 
 
-def _share_of_stacks_held(
-    spec: PolicySpec, report: agent_pb2.PolicyReport, ledger: Ledger
-) -> float:
+def _share_of_stacks_held(spec: PolicySpec, report: PolicyReport, ledger: Ledger) -> float:
     """Samples of stacks that are held take no more room, so the drop rate understates the lack."""
     intervals = max(1.0, report.measurement.window_ns / 1e9 / spec.collection.interval_s)
     held = min(ledger.recorded, intervals * (report.max_stacks or spec.collection.max_stacks))
@@ -115,11 +109,7 @@ def _share_of_stacks_held(
 
 
 def _more_stacks(
-    spec: PolicySpec,
-    report: agent_pb2.PolicyReport,
-    ledger: Ledger,
-    map_bytes: int,
-    caps: Caps | None,
+    spec: PolicySpec, report: PolicyReport, ledger: Ledger, map_bytes: int, caps: Caps | None
 ) -> tuple[str, list[str]]:
     """Room for every dropped sample to have been a new stack, and all in one interval."""
     asked = spec.collection.max_stacks
@@ -138,7 +128,7 @@ def _more_stacks(
 
 
 def _more_pages(
-    spec: PolicySpec, report: agent_pb2.PolicyReport, lost: int, map_bytes: int
+    spec: PolicySpec, report: PolicyReport, lost: int, map_bytes: int
 ) -> tuple[str, list[str]]:
     """Room for all that the worst CPU lost to have come between two reads."""
     asked = spec.collection.buffer_pages
@@ -149,11 +139,7 @@ def _more_pages(
 
 
 def _enlarge(
-    spec: PolicySpec,
-    report: agent_pb2.PolicyReport,
-    field: str,
-    sizes: tuple[int, int, int],
-    map_bytes: int,
+    spec: PolicySpec, report: PolicyReport, field: str, sizes: tuple[int, int, int], map_bytes: int
 ) -> tuple[str, list[str]]:
     """What the agent has done about the size, and what is left for the reader to do."""
     asked, held, needed = sizes
@@ -175,7 +161,7 @@ def _enlarge(
     return context, remedies
 
 
-def _ticks_per_interval(spec: PolicySpec, report: agent_pb2.PolicyReport) -> int:
+def _ticks_per_interval(spec: PolicySpec, report: PolicyReport) -> int:
     """On one CPU."""
     return math.ceil(measured_rate(spec, report) * spec.collection.interval_s)
 

@@ -1,6 +1,6 @@
 """Throttled on one node: whether its agent holds a policy below the spec, and why."""
 
-from fleetprof.api import agent_pb2
+from fleetprof.api.agent_pb2 import PolicyReport
 from fleetprof.api.caps import Caps
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import Cause, State, in_force
@@ -13,24 +13,21 @@ from fleetprof.verdict.figures import FRESH_INTERVALS, Limits
 from fleetprof.verdict.kinds import kinds_of
 
 
-def is_budget_suspended(report: agent_pb2.PolicyReport) -> bool:
+def is_budget_suspended(report: PolicyReport) -> bool:
     return report.state == State.BUDGET_SUSPENDED or report.restraint.HasField("suspended_for")
 
 
-def throttle_reason(report: agent_pb2.PolicyReport) -> str:
+def throttle_reason(report: PolicyReport) -> str:
     """The reason of Throttled where it is True, and otherwise empty."""
     if is_budget_suspended(report):
         return State.BUDGET_SUSPENDED.value
     if not report.HasField("restraint"):
         return ""
-    return (
-        BudgetReason.NO_RATE_FITS
-        if report.restraint.no_rate_fits
-        else report.restraint.cause or THROTTLED
-    )
+    restraint = report.restraint
+    return BudgetReason.NO_RATE_FITS if restraint.no_rate_fits else restraint.cause or THROTTLED
 
 
-def is_current(limits: Limits, report: agent_pb2.PolicyReport, age_s: float) -> bool:
+def is_current(limits: Limits, report: PolicyReport, age_s: float) -> bool:
     """Whether a report that was received `age_s` ago still tells what the agent is doing.
 
     While an agent restarts, its last throttling stands for as long as its last measurement.
@@ -43,7 +40,7 @@ def is_current(limits: Limits, report: agent_pb2.PolicyReport, age_s: float) -> 
 def throttled(
     node: str,
     spec: PolicySpec,
-    report: agent_pb2.PolicyReport | None,
+    report: PolicyReport | None,
     age_s: float,
     ceiling: float,
     caps: Caps | None = None,

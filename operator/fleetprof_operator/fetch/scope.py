@@ -12,7 +12,6 @@ from fleetprof.api.pod_digest import LINGER_S, PodFilter
 from fleetprof.api.profile_request import RequestSpec
 from fleetprof.api.protocol import GapReason
 from fleetprof.api.reasons import AnswerReason
-from fleetprof.api.reply import NO_NAMESPACE
 from fleetprof_operator.fetch.records import Records
 from fleetprof_operator.fetch.tenancy import TenantNamespace
 from fleetprof_operator.state.resources import Moment, Node
@@ -81,10 +80,8 @@ class Scope:
     def refusals(self) -> Iterator[tuple[float, float, str]]:
         """As ages at the request's creation."""
         for each in self._life.refusals if self._life else ():
-            from_s, to_s = (
-                max(self.at(each.start), self.start_s),
-                min(self.at(each.end), self.end_s),
-            )
+            from_s = max(self.at(each.start), self.start_s)
+            to_s = min(self.at(each.end), self.end_s)
             if from_s < to_s and self._concerns_tenant(from_s, to_s):
                 yield self.created_s - from_s, self.created_s - to_s, each.reason
 
@@ -92,8 +89,9 @@ class Scope:
         """Edits an answer, whose ages count back from `sent_s`."""
         gaps = []
         if self.asked_from_s < self.start_s:
-            ages_s = sent_s - self.asked_from_s, sent_s - min(self.start_s, self.end_s)
-            gaps.append(Gap(from_age_s=ages_s[0], to_age_s=ages_s[1], reason=NO_NAMESPACE))
+            until_s = min(self.start_s, self.end_s)
+            gaps.append(Gap(from_age_s=sent_s - self.asked_from_s, to_age_s=sent_s - until_s))
+            gaps[0].reason = AnswerReason.NAMESPACE_NOT_CREATED
         is_replaced = any(notice.reason == AnswerReason.POLICY_REPLACED for notice in end.notices)
         for gap in end.gaps:
             not_due = list(self._not_due(name, gap, is_replaced))
@@ -111,13 +109,10 @@ class Scope:
 
     def _not_due(self, name: str, gap: Gap, is_replaced: bool) -> Iterator[_NotDue]:
         life, records = self._life, self.records
-        if (
-            life
-            and not is_replaced
-            and gap.reason in (*_SAID_OF_ANY_POLICY, GapReason.NOT_PROFILING)
-        ):
+        is_general = gap.reason in _SAID_OF_ANY_POLICY
+        if life and not is_replaced and (is_general or gap.reason == GapReason.NOT_PROFILING):
             yield -_EVER, self.at(life.created) + _ROUNDED_DOWN_S, GapReason.NOT_CREATED
-        if gap.reason not in _SAID_OF_ANY_POLICY:
+        if not is_general:
             return
         if life is None:
             yield self.at(records.lifetimes.since), _EVER, GapReason.NOT_PROFILING
@@ -142,10 +137,8 @@ class Scope:
     def may_have_had(self, name: str, from_s: float, to_s: float, slack_s: float = 0.0) -> bool:
         if not any(self._pod_filter):
             return True
-        return (
-            self.records.pod_history.has_had(name, self._pod_filter, from_s, to_s, slack_s)
-            is not False
-        )
+        history = self.records.pod_history
+        return history.has_had(name, self._pod_filter, from_s, to_s, slack_s) is not False
 
     def _may_have_changed(self) -> bool:
         """Within the span, by an edit or by being made again."""

@@ -13,21 +13,14 @@ from dataclasses import replace
 
 from fleetprof.api import agent_pb2
 from fleetprof.api.caps import Caps
+from fleetprof.api.status import PolicyStatus
 from fleetprof.kube.list_watch import Body
 from fleetprof.verdict.tenant_wording import reword_for_tenant
 from fleetprof_operator.state.last_breach import SeenBreach
 from fleetprof_operator.state.namespaces import Namespaces
 from fleetprof_operator.state.placement import Fit, Placement
 from fleetprof_operator.state.reports import NEVER, Agent, Reading, head_of, readings_of
-from fleetprof_operator.state.resources import (
-    Moment,
-    Node,
-    Policy,
-    Refusal,
-    read_node,
-    read_policy,
-    read_status,
-)
+from fleetprof_operator.state.resources import Moment, Node, Policy, Refusal, read_node, read_policy
 
 Listener = Callable[[Iterable[str]], None]
 """Told of a change that shouldn't wait, with the nodes whose assignment may have changed."""
@@ -79,10 +72,7 @@ class Fleet:
             return
         previous = self.policies.get(uid)
         policy = self.policies[uid] = read_policy(body, previous, now, self.caps, over_quota)
-        if previous and (previous.generation, previous.over_quota) == (
-            policy.generation,
-            over_quota,
-        ):
+        if previous and previous.is_current(policy.generation, over_quota):
             return
         self.namespaces.select(uid, policy.revision.spec.target.pods if policy.revision else None)
         before = self.matched.get(uid, {})
@@ -104,8 +94,8 @@ class Fleet:
 
     def put_status(self, body: Body) -> None:
         """Take a known policy's stored status, but not its spec."""
-        uid = body["metadata"]["uid"]
-        self.policies[uid] = replace(self.policies[uid], status=read_status(body))
+        uid, status = body["metadata"]["uid"], PolicyStatus.read(body.get("status"))
+        self.policies[uid] = replace(self.policies[uid], status=status)
 
     def remove_policy(self, uid: str) -> None:
         if (policy := self.policies.pop(uid, None)) is None:

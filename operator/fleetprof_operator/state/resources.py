@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from pydantic import ValidationError
-
 from fleetprof.api.caps import Caps
 from fleetprof.api.names import POD_POLICY_KIND, POLICY_KIND
 from fleetprof.api.policy import (
@@ -150,13 +148,10 @@ class Policy:
         """Wherever not all fit: the cluster's before the tenants', and then the oldest."""
         return bool(self.namespace), self.created, self.namespace, self.name
 
-    @property
-    def over_quota(self) -> Refusal | None:
-        return (
-            self.refusal
-            if self.refusal and self.refusal.reason == ReadyReason.TOO_MANY_POLICIES
-            else None
-        )
+    def is_current(self, generation: int, over_quota: Refusal | None) -> bool:
+        """Whether reading it again with these would change nothing but its status."""
+        is_over = self.refusal and self.refusal.reason == ReadyReason.TOO_MANY_POLICIES
+        return (self.generation, self.refusal if is_over else None) == (generation, over_quota)
 
 
 def read_node(
@@ -193,23 +188,13 @@ def read_node(
     ).placed(placement, now_s)
 
 
-def read_status(body: Body) -> PolicyStatus:
-    try:
-        return PolicyStatus.model_validate(body.get("status") or {})
-    except ValidationError:
-        return PolicyStatus()  # Someone else wrote it. The next write replaces it.
-
-
 def read_policy(
     body: Body, previous: Policy | None, now: Moment, caps: Caps, over_quota: Refusal | None = None
 ) -> Policy:
     """Whatever has a namespace is a tenant's, and is confined to it here."""
-    metadata, status = body["metadata"], read_status(body)
+    metadata, status = body["metadata"], PolicyStatus.read(body.get("status"))
     generation, namespace = metadata["generation"], metadata.get("namespace") or ""
-    if previous is not None and (previous.generation, previous.over_quota) == (
-        generation,
-        over_quota,
-    ):
+    if previous is not None and previous.is_current(generation, over_quota):
         return replace(previous, status=status)
 
     revision, error, refusal = previous.revision if previous else None, None, over_quota

@@ -15,11 +15,12 @@ from datetime import datetime
 
 from fleetprof.api.caps import MAX_TENANT_POLICIES
 from fleetprof.api.reasons import ReadyReason
+from fleetprof.api.status import PolicyStatus
 from fleetprof.daemon.bucket import Buckets
 from fleetprof.kube.list_watch import Body
 from fleetprof.verdict.conditions import STALLED
 from fleetprof_operator.state.fleet import Fleet
-from fleetprof_operator.state.resources import NEVER_RAN, Moment, Refusal, read_status
+from fleetprof_operator.state.resources import NEVER_RAN, Moment, Refusal
 
 MAX_TOLD = 10
 """Policies of a namespace, past those that may run, that get a status."""
@@ -119,7 +120,7 @@ class Tenants:
     def _admit(self, body: Body, refusal: Refusal | None, now: Moment) -> None:
         fleet, metadata = self._fleet, body["metadata"]
         policy = fleet.policies.get(metadata["uid"])
-        if policy and (policy.generation, policy.over_quota) == (metadata["generation"], refusal):
+        if policy and policy.is_current(metadata["generation"], refusal):
             return
         must_stop = False
         if policy and policy.revision:
@@ -147,7 +148,7 @@ class Tenants:
             return revision.expires_at if revision and revision.generation == generation else None
         if not (_was_started(body) and (body["spec"] or {}).get("duration")):
             return None
-        status = read_status(body)
+        status = PolicyStatus.read(body["status"])
         expiry = status.expires_at if status.observed_generation == generation else None
         return expiry if expiry and expiry.tzinfo else None
 

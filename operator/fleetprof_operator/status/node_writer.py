@@ -10,8 +10,6 @@ import time
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
-from pydantic import ValidationError
-
 from fleetprof.api.names import API_VERSION, NODE_KIND
 from fleetprof.api.status import ProfilingNodeStatus
 from fleetprof.daemon.backoff import Backoff
@@ -168,10 +166,7 @@ class NodeWriter:
             self._written[node.name] = _Written(None, now.s)
             return
         with self._pace.working():
-            try:
-                stored = ProfilingNodeStatus.model_validate(body.get("status") or {})
-            except ValidationError:
-                stored = ProfilingNodeStatus()
+            stored = ProfilingNodeStatus.read(body.get("status"))
             digest = node_digest(self._fleet, node.name, now.s)
             body["status"] = node_status(self._fleet, node.name, now, stored).to_api()
         path = f"{PROFILING_NODES.path}/{node.name}/status"

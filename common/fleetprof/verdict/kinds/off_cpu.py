@@ -10,14 +10,11 @@ from fleetprof.api.caps import Caps
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.status import OffCpu
 from fleetprof.api.units import format_percent
-from fleetprof.profiles.ledger import Ledger
 from fleetprof.verdict.capped import raise_cap
 from fleetprof.verdict.figures import Limits, block_ledger_of, dropped_of, storable, target_slowdown
 from fleetprof.verdict.fitting import fixed_ns, off_cpu_ns
 
-
-def ledger(measurement: Measurement) -> Ledger:
-    return block_ledger_of(measurement)
+ledger = block_ledger_of
 
 
 def kernel_ns(measurement: Measurement) -> int | None:
@@ -99,23 +96,20 @@ def drop_remedy(spec: PolicySpec, report: PolicyReport, map_bytes: int, caps: Ca
     blocks, collection = block_ledger_of(report.measurement), spec.collection
     if blocks.missed > max(blocks.map_full, blocks.buffer_full):
         return "No setting of the policy will help: see LedgerImbalance in the node's status."
-    if collection.mode == "Stream":
-        enlarge = (
-            f"raise collection.bufferPages above {report.buffer_pages or collection.buffer_pages}"
-        )
-    else:
-        enlarge = f"raise collection.maxStacks above {report.max_stacks or collection.max_stacks}"
+    enlarge = f"raise collection.maxStacks above {report.max_stacks or collection.max_stacks}"
+    if is_streamed := collection.mode == "Stream":
+        pages = report.buffer_pages or collection.buffer_pages
+        enlarge = f"raise collection.bufferPages above {pages}"
     if caps and collection.max_stacks >= caps.max_stacks:
         enlarge = raise_cap("collection.maxStacks", caps.max_stacks)
     if blocks.map_full >= blocks.buffer_full:
-        remedies = ["narrow the target"] if collection.mode == "Stream" else [enlarge]
-        remedies.append("raise offCPU.minBlock")
+        remedies = ["narrow the target" if is_streamed else enlarge, "raise offCPU.minBlock"]
         if caps is None:
             remedies.append(
                 "if tens of thousands of threads are blocked at once, exclude some or raise the "
                 "agent's --max-map-memory"
             )
-    elif collection.mode == "Stream":
+    elif is_streamed:
         remedies = [enlarge, "raise offCPU.minBlock", "narrow the target"]
     else:
         remedies = ["lower sampling.stackDepth", "narrow the target"]

@@ -95,5 +95,4 @@ def would_fit(
     return f"{none} would slow the targets by up to {figure}: {raise_slowdown_budget(spec, caps)}."
 
 
-def drop_remedy(spec: PolicySpec, report: PolicyReport, map_bytes: int, caps: Caps | None) -> str:
-    return remedies.drop_remedy(spec, report, ledger_of(report.measurement), map_bytes, caps)
+drop_remedy = remedies.drop_remedy
