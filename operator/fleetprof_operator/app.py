@@ -28,8 +28,6 @@ from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.status.policy_metrics import PolicyMetrics
 from fleetprof_operator.term import Term, check_access
 
-__all__ = ["Options", "run"]
-
 _BLOCKED_S = 60.0
 _HEARTBEAT_S = 5.0
 _YIELD_S = 5.0

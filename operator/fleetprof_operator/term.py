@@ -23,8 +23,7 @@ from fleetprof_operator.status.policy_writer import PolicyWriter
 
 class Term:
     def __init__(self, options: Options, metrics: Metrics, by_policy: PolicyMetrics) -> None:
-        self._options = options
-        self._metrics, self._by_policy = metrics, by_policy
+        self._options, self._metrics, self._by_policy = options, metrics, by_policy
         self.fleet = Fleet(options.grace_s, options.caps)
         self._sources = Sources(self.fleet, options.credentials, metrics, options.agent_daemon_set)
         self.watches = self._sources.watches

@@ -17,6 +17,7 @@ from fleetprof_cli.options.daemon import daemon_options
 from fleetprof_cli.options.gateway import fetch_options, gateway_options
 from fleetprof_cli.options.parsing import seconds
 from fleetprof_cli.options.tenants import tenant_options
+from fleetprof_operator.options import Options
 
 
 @click.command("operator", context_settings={"show_default": True})
@@ -80,7 +81,7 @@ def command(
 
     # The Kubernetes libraries are slow to import, and neither --help nor a bad flag needs them.
     from fleetprof_client.kube.credentials import Credentials
-    from fleetprof_operator.app import Options, run
+    from fleetprof_operator.app import run
 
     configure_logging(log_level, log_format)
     credentials = Credentials(kubeconfig, context)

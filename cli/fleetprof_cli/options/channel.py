@@ -13,8 +13,7 @@ from fleetprof.api.values import Text
 from fleetprof.daemon.address import Address, parse_address, parse_loopback_address
 from fleetprof.errors import BadInputError
 from fleetprof_cli.options.parsing import checked_name, group, seconds
-from fleetprof_operator.channel.options import ChannelOptions
-from fleetprof_operator.kube.options import LeaseOptions
+from fleetprof_operator.options import ChannelOptions, LeaseOptions
 
 _PATH = click.Path(path_type=Path)
 

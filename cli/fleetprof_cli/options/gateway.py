@@ -9,7 +9,7 @@ from fleetprof.api.names import NAMESPACE_NAME
 from fleetprof.daemon.address import parse_address
 from fleetprof.errors import BadInputError
 from fleetprof_cli.options.parsing import checked_name, group
-from fleetprof_operator.fetch.options import FetchOptions
+from fleetprof_operator.options import FetchOptions
 
 gateway_options = group(
     click.option(

@@ -3,7 +3,7 @@
 from dataclasses import fields
 from typing import NamedTuple
 
-from fleetprof.api.agent_pb2 import Measurement
+from fleetprof.api.agent_pb2 import CpuLedger, Measurement
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import Cause
 from fleetprof.api.status import Dropped, Microcores
@@ -109,7 +109,7 @@ def microcores_of(measurement: Measurement) -> Microcores | None:
     )
 
 
-def dropped_of(ledger: Ledger) -> Dropped:
+def dropped_of(ledger: Ledger | CpuLedger) -> Dropped:
     return Dropped(
         map_full=storable(ledger.map_full),
         buffer_full=storable(ledger.buffer_full),

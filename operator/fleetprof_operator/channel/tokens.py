@@ -16,10 +16,10 @@ from fleetprof.api.protocol import TOKEN_PATTERN
 from fleetprof.daemon.bucket import Bucket, Buckets
 from fleetprof.kube.errors import ApiError
 from fleetprof_operator.channel.bounds import MAX_MESSAGE, clip
-from fleetprof_operator.channel.options import ChannelOptions
 from fleetprof_operator.channel.refusals import Reason, RefusalError
 from fleetprof_operator.kube.client import Kube
 from fleetprof_operator.metrics import Metrics
+from fleetprof_operator.options import ChannelOptions
 
 REVIEWS_PER_S = 250
 FAILURES_AT_ONCE = 20

@@ -11,24 +11,16 @@ from prometheus_client import Gauge
 from fleetprof.api.profile_request import Denial, RequestSpec
 from fleetprof.daemon.bucket import Buckets
 from fleetprof_operator.channel.uploads import Uploads
-from fleetprof_operator.fetch.audit import (
-    CUT,
-    PARTIAL,
-    WHOLE,
-    Audit,
-    DeniedError,
-    Fields,
-)
+from fleetprof_operator.fetch.audit import CUT, PARTIAL, WHOLE, Audit, DeniedError, Fields
 from fleetprof_operator.fetch.departures import DepartureWriter
-from fleetprof_operator.fetch.options import FetchOptions
 from fleetprof_operator.fetch.pod_history import PodWatches
-from fleetprof_operator.fetch.records import Records, keep_current
+from fleetprof_operator.fetch.records import Records
 from fleetprof_operator.fetch.relay import CutError, Relay
 from fleetprof_operator.fetch.requests import PendingRequest, Requests
 from fleetprof_operator.fetch.scope import Scope
-from fleetprof_operator.fetch.tenancy import read_tenant_namespace
 from fleetprof_operator.kube.client import Kube
 from fleetprof_operator.kube.data_object import DataObject
+from fleetprof_operator.options import FetchOptions
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.resources import Moment
 
@@ -37,6 +29,7 @@ MAX_CONFINED, MAX_PER_TENANT = 6, 2
 _TENANT_PER_S, TENANT_AT_ONCE = 0.2, 30
 """Each fetch is work for every agent, which a tenant must not be able to cause without end."""
 _MAX_TENANTS = 4096
+_LOOK_S = 2.0
 
 Write = Callable[[bytes], Awaitable[None]]
 
@@ -82,7 +75,7 @@ class Redeemer:
         self._audit = audit
         self.requests = Requests(kube, audit, self._home)
         name = options.nodes_configmap
-        self._kube, self._records = kube, Records.starting(fleet, Moment.now())
+        self._records = Records.starting(fleet, Moment.now())
         self._watches = PodWatches(self._records.pod_history, kube)
         stored = DataObject(kube, "ConfigMap", self._home, name) if name else None
         self.departure_writer = DepartureWriter(fleet, self._records.departures, stored)
@@ -93,21 +86,32 @@ class Redeemer:
             group.create_task(self.requests.run())
             group.create_task(self.requests.sweep())
             group.create_task(self.departure_writer.run())
-            group.create_task(keep_current(self._records, self._watches))
+            group.create_task(self._keep_records_current())
+
+    async def _keep_records_current(self) -> None:
+        self.fleet.lacks_pods = self._watches.lacks_pods
+        with contextlib.closing(self._watches):
+            while True:
+                self._look()
+                self._watches.follow(self.fleet, time.monotonic())
+                await asyncio.sleep(_LOOK_S)
+
+    def _look(self) -> None:
+        self._records.look(Moment.now())
+        self._watches.confirm()
 
     async def serve(self, pending: PendingRequest, who: Fields, write: Write) -> None:
         """Raises DeniedError or ApiError, and only before the first write."""
         confined_to = "" if pending.namespace == self._home else pending.namespace
         with self._slots.take(confined_to):
-            tenancy = await read_tenant_namespace(self._kube, pending) if confined_to else None
+            tenancy = await self.requests.namespace_of(pending) if confined_to else None
             spec = await self.requests.redeem(pending)
             query = spec.model_dump(exclude={"requester", "secret_hash"}, exclude_defaults=True)
             who |= {"confined_to": confined_to, "query": query}
             self._check_reach(spec, confined_to)
             if tenancy:
                 who["confined_uid"] = tenancy.uid
-            self._records.look(Moment.now())
-            self._watches.confirm()
+            self._look()
             scope = Scope(self._records, spec, tenancy, pending.created)
             relay = Relay(scope, self._uploads)
             self._audit.started(who)

@@ -136,12 +136,10 @@ class Relay:
             query = _query(scope, from_s, to_s, with_uid=is_current)
             return self._uploads.ask(stream, query, scope.created_s, take)
 
-        if is_current or not scope.tenancy:
-            answered = await ask(scope.start_s, scope.end_s, take)
-        elif not scope.may_have_had(node, scope.start_s, scope.end_s):
-            # It would tell of others' drops.
-            answered = Answered(UploadEnd(), scope.created_s)
-        elif self._first_release.may_hold_predecessor:
+        needs_care = scope.tenancy and not is_current
+        if needs_care and not scope.may_have_had(node, scope.start_s, scope.end_s):
+            answered = Answered(UploadEnd(), scope.created_s)  # It would tell of others' drops.
+        elif needs_care and self._first_release.may_hold_predecessor:
             answered = await self._first_release.ask(ask, take)
         else:
             answered = await ask(scope.start_s, scope.end_s, take)

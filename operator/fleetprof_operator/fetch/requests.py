@@ -85,6 +85,15 @@ class PendingRequest(NamedTuple):
         return time.monotonic() >= self.created_s + LIFETIME_S
 
 
+class TenantNamespace(NamedTuple):
+    """The one that a tenant's fetch is confined to. Another may have had its name before."""
+
+    name: str
+    uid: str
+    created_s: float
+    """On the monotonic clock. Up to a second early, as the API server rounds its times down."""
+
+
 def unknown(detail: str) -> DeniedError:
     """One message for every cause, since the caller has proved nothing."""
     message = "no ProfileRequest of that name and secret stands: each works once, for a minute"
@@ -117,6 +126,21 @@ class Requests(ListWatch[None]):
         if not hmac.compare_digest(shown, pending.secret_hash.encode()):
             raise unknown("the secret is wrong")
         return pending
+
+    async def namespace_of(self, pending: PendingRequest) -> TenantNamespace:
+        """Raises DeniedError or ApiError.
+
+        It is read afresh, since a watch may lag, and before the request is redeemed: a request that
+        is still there afterwards is in this very namespace.
+        """
+        query = {"fieldSelector": f"metadata.name={pending.namespace}"}
+        found = (await self._kube.request("GET", "/api/v1/namespaces", query=query))["items"]
+        if not found:
+            raise unknown("its namespace is gone")
+        metadata = found[0]["metadata"]
+        age = pending.created.wall - datetime.fromisoformat(metadata["creationTimestamp"])
+        created_s = pending.created_s - age.total_seconds()
+        return TenantNamespace(pending.namespace, metadata["uid"], created_s)
 
     async def redeem(self, pending: PendingRequest) -> RequestSpec:
         """Use it up. Raises DeniedError or ApiError."""

@@ -13,7 +13,7 @@ from fleetprof.api.profile_request import RequestSpec
 from fleetprof.api.protocol import GapReason
 from fleetprof.api.reasons import AnswerReason
 from fleetprof_operator.fetch.records import Records
-from fleetprof_operator.fetch.tenancy import TenantNamespace
+from fleetprof_operator.fetch.requests import TenantNamespace
 from fleetprof_operator.state.resources import Moment, Node
 
 _SAID_OF_ANY_POLICY = (

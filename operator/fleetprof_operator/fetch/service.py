@@ -16,12 +16,12 @@ from fleetprof_operator.channel.uploads import Uploads
 from fleetprof_operator.fetch.audit import STATUSES, Audit, DeniedError, Fields
 from fleetprof_operator.fetch.forwarding import CLIENT_HEADER, FORWARDED_HEADER, forward
 from fleetprof_operator.fetch.listener import Listener
-from fleetprof_operator.fetch.options import FetchOptions
 from fleetprof_operator.fetch.redemption import Redeemer
 from fleetprof_operator.fetch.relay import CutError
 from fleetprof_operator.fetch.requests import unknown
 from fleetprof_operator.fetch.tls import Serving
 from fleetprof_operator.kube.client import Kube
+from fleetprof_operator.options import FetchOptions
 from fleetprof_operator.state.fleet import Fleet
 
 _PATH = re.compile(REDEEM_PATH.format(namespace="([^/]+)", name="([^/]+)"))
@@ -41,7 +41,7 @@ class FetchService:
         self._renewer = renewer
         self._audit = audit
         self._redeemer: Redeemer | None = None
-        self.listener = Listener(options.listen, Serving(renewer), self._answer, self._audit)
+        self.listener = Listener(options.listen, Serving(renewer), self._answer, audit)
 
     async def lead(self, kube: Kube, fleet: Fleet) -> None:
         """For a term, once its first lists are complete."""

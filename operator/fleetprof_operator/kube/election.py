@@ -26,8 +26,8 @@ from fleetprof.daemon.address import Address, parse_address
 from fleetprof.errors import BadInputError, FleetprofError
 from fleetprof.kube.errors import ApiError
 from fleetprof_operator.kube.client import Kube, Resource
-from fleetprof_operator.kube.options import LeaseOptions
 from fleetprof_operator.logs import FailureLog
+from fleetprof_operator.options import LeaseOptions
 
 ADDRESS = f"{GROUP}/address"
 PROCESS = f"{GROUP}/process"

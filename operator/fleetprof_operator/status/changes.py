@@ -9,13 +9,13 @@ by a floor. So the figures in status can lag by that much.
 import zlib
 from collections.abc import Iterable
 from enum import StrEnum
+from operator import attrgetter
 
 from fleetprof.api import protocol
 from fleetprof.api.status import MAX_STATUS_NODES, Condition, NodeEntry, PolicyStatus, Summary
 from fleetprof.api.units import share_in
 from fleetprof.verdict.conditions import CAPPED, OVER_BUDGET, READY, SAMPLES_DROPPED, is_true
 from fleetprof.verdict.quality import STEADY_SAMPLES, Shares
-from fleetprof_operator.status.node_state import NodeState
 from fleetprof_operator.status.node_status import NodeDigest
 
 HEARTBEAT_S = 300.0
@@ -26,6 +26,14 @@ _TAX_FLOOR = 0.0002
 _SLOWDOWN_FLOOR = 0.005
 _DROP_RATE_FLOOR = 0.001
 _QUALITY_MOVE = 0.2
+
+# Any change in these fields counts.
+_policy_facts = attrgetter("observed_generation", "expires_at", "granted")
+_summary_facts = attrgetter("matched_nodes", "profiling_nodes", "frequency_hz", "unmeasured_nodes")
+_node_facts = attrgetter(
+    *("phase", "state", "frequency_hz", "one_in", "stack_depth", "notices"),
+    *("over_budget", "breach", "dropping", "throttle_reason", "throttled", "export"),
+)
 
 
 class WriteCause(StrEnum):
@@ -40,12 +48,8 @@ def heartbeat_after(heartbeat_s: float, seed: str) -> float:
 
 
 def policy_change(old: PolicyStatus, new: PolicyStatus, heartbeat_s: float) -> WriteCause | None:
-    if (old.observed_generation, old.expires_at, old.granted, _verdicts(old.conditions)) != (
-        new.observed_generation,
-        new.expires_at,
-        new.granted,
-        _verdicts(new.conditions),
-    ):
+    is_same = _verdicts(old.conditions) == _verdicts(new.conditions)
+    if not is_same or _policy_facts(old) != _policy_facts(new):
         return WriteCause.VERDICT
     if (
         _messages(old.conditions) != _messages(new.conditions)
@@ -62,46 +66,23 @@ def policy_change(old: PolicyStatus, new: PolicyStatus, heartbeat_s: float) -> W
 
 
 def node_change(old: NodeDigest, new: NodeDigest) -> WriteCause | None:
-    if (old.node_uid, old.host, old.node_states.keys()) != (
-        new.node_uid,
-        new.host,
-        new.node_states.keys(),
-    ):
+    is_same = (old.node_uid, old.host) == (new.node_uid, new.host)
+    if not is_same or old.node_states.keys() != new.node_states.keys():
         return WriteCause.VERDICT
     pairs = [(node_state, new.node_states[key]) for key, node_state in old.node_states.items()]
-    if any(_facts(before) != _facts(after) for before, after in pairs):
+    if any(_node_facts(before) != _node_facts(after) for before, after in pairs):
         return WriteCause.VERDICT
     if _moved(old.total_tax, new.total_tax, _TAX_FLOOR) or any(
         _moved(before.tax, after.tax, _TAX_FLOOR)
         or _moved(before.drop_rate, after.drop_rate, _DROP_RATE_FLOOR)
         or _moved(before.targets, after.targets)
-        or (
-            _both(before.slowdown, after.slowdown)
-            and _moved(before.slowdown, after.slowdown, _SLOWDOWN_FLOOR)
-        )
+        or _slowdown_moved(before.slowdown, after.slowdown)
         or before.idle != after.idle
         or _quality_moved(before.quality, after.quality)
         for before, after in pairs
     ):
         return WriteCause.FIGURE
     return None
-
-
-def _facts(node_state: NodeState) -> tuple[object, ...]:
-    return (
-        node_state.phase,
-        node_state.state,
-        node_state.frequency_hz,
-        node_state.one_in,
-        node_state.stack_depth,
-        node_state.notices,
-        node_state.over_budget,
-        node_state.breach,
-        node_state.dropping,
-        node_state.throttle_reason,
-        node_state.throttled,
-        node_state.export,
-    )
 
 
 def _is_new_breach(old: PolicyStatus, new: PolicyStatus, heartbeat_s: float) -> bool:
@@ -117,9 +98,9 @@ def _is_new_breach(old: PolicyStatus, new: PolicyStatus, heartbeat_s: float) -> 
     return lull_s >= heartbeat_s and not is_true(new.conditions, shown_by)
 
 
-def _both(old: object, new: object) -> bool:
+def _slowdown_moved(old: float | None, new: float | None) -> bool:
     """A slowdown comes and goes as the targets run and rest, which is no change."""
-    return bool(old and new)
+    return bool(old and new) and _moved(old, new, _SLOWDOWN_FLOOR)
 
 
 def _moved(old: float | None, new: float | None, floor: float = 0) -> bool:
@@ -155,10 +136,7 @@ def _messages(conditions: Iterable[Condition]) -> dict[str, str]:
 
 def _summary_moved(old: Summary, new: Summary) -> bool:
     return (
-        old.matched_nodes != new.matched_nodes
-        or old.profiling_nodes != new.profiling_nodes
-        or old.frequency_hz != new.frequency_hz
-        or old.unmeasured_nodes != new.unmeasured_nodes
+        _summary_facts(old) != _summary_facts(new)
         or _count_moved(old.over_budget_nodes, new.over_budget_nodes)
         or _count_moved(old.throttled_nodes, new.throttled_nodes)
         or _count_moved(old.dropping_nodes, new.dropping_nodes)
@@ -200,7 +178,7 @@ def _entry_moved(old: NodeEntry, new: NodeEntry) -> bool:
         or (old.frequency_hz, old.stack_depth) != (new.frequency_hz, new.stack_depth)
         or (old.off_cpu and old.off_cpu.one_in) != (new.off_cpu and new.off_cpu.one_in)
         or (
-            _both(old.target_slowdown, new.target_slowdown)
+            bool(old.target_slowdown and new.target_slowdown)
             and _percent_moved(old.target_slowdown, new.target_slowdown, _SLOWDOWN_FLOOR)
         )
         or _moved(old.targets, new.targets)

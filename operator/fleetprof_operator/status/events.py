@@ -28,9 +28,11 @@ COMPONENT = "fleetprof-operator"
 _CLEARED = {
     OVER_BUDGET: EventReason.TAX_WITHIN_BUDGET,
     SAMPLES_DROPPED: EventReason.DROPS_WITHIN_BUDGET,
+    THROTTLED: EventReason.THROTTLE_LIFTED,
+    EXPORT_FAILED: EventReason.EXPORT_RECOVERED,
 }
 _LOST = {OVER_BUDGET: EventReason.TAX_UNKNOWN, SAMPLES_DROPPED: EventReason.DROPS_UNKNOWN}
-_THROTTLED_REASONS = (THROTTLED, State.BUDGET_SUSPENDED)
+_NOT_YET_KNOWN = (BudgetReason.NOT_MEASURED, ReadyReason.NO_NODES, *NEVER_RAN)
 _MAX_MESSAGE_BYTES = 1024
 _MAX_NAME_PREFIX = 200
 _BURST = 25
@@ -46,52 +48,30 @@ class Event(NamedTuple):
 
 def events_between(old: PolicyStatus, new: PolicyStatus) -> list[Event]:
     """The steps that follow every edit, Progressing and NotMeasured, get none."""
-    events = []
-    for condition in new.conditions:
-        before = find(old.conditions, condition.type)
-        if not _has_changed(before, condition):
-            continue
-        if condition.type == THROTTLED:
-            if condition.status == "True":
-                suspended = condition.reason == State.BUDGET_SUSPENDED
-                reason = condition.reason if suspended else THROTTLED
-                events.append(Event("Warning", reason, condition.message))
-            elif condition.status == "False" and before and before.status == "True":
-                events.append(Event("Normal", EventReason.THROTTLE_LIFTED, condition.message))
-        elif condition.type == EXPORT_FAILED:
-            if condition.status == "True":
-                events.append(Event("Warning", EXPORT_FAILED, condition.message))
-            elif condition.status == "False" and before and before.status == "True":
-                events.append(Event("Normal", EventReason.EXPORT_RECOVERED, condition.message))
-        elif condition.type == ALIASING_RISK and condition.status == "True":
-            events.append(Event("Warning", ALIASING_RISK, condition.message))
-        elif condition.type == CAPPED and condition.reason == SpecReason.ABOVE_CAP:
-            events.append(Event("Warning", CAPPED, condition.message))
-        elif condition.type == READY and not _is_redundant(before, condition):
-            type = "Normal" if condition.status == "True" else "Warning"
-            events.append(Event(type, condition.reason, condition.message))
-        elif condition.type in BUDGET_CONDITIONS:
-            if condition.status == "True":
-                events.append(Event("Warning", condition.type, condition.message))
-            elif condition.status == "False":
-                events.append(Event("Normal", _CLEARED[condition.type], condition.message))
-            elif condition.reason not in (
-                BudgetReason.NOT_MEASURED,
-                ReadyReason.NO_NODES,
-                *NEVER_RAN,
-            ):
-                events.append(Event("Warning", _LOST[condition.type], condition.message))
-    return events
+    events = (_event(find(old.conditions, each.type), each) for each in new.conditions)
+    return list(filter(None, events))
 
 
-def _has_changed(old: Condition | None, new: Condition) -> bool:
-    return old is None or (old.status, old.reason) != (new.status, new.reason)
-
-
-def _is_redundant(old: Condition | None, ready: Condition) -> bool:
-    """Throttled has Events of its own, which Ready's would repeat."""
-    lifted = old is not None and old.reason == THROTTLED and ready.reason == State.PROFILING
-    return lifted or ready.reason in (ReadyReason.PROGRESSING, *_THROTTLED_REASONS)
+def _event(old: Condition | None, new: Condition) -> Event | None:
+    if old and (old.status, old.reason) == (new.status, new.reason):
+        return None
+    if new.type == READY:
+        # Throttled has Events of its own, which Ready's would repeat.
+        lifted = old and old.reason == THROTTLED and new.reason == State.PROFILING
+        if lifted or new.reason in (ReadyReason.PROGRESSING, THROTTLED, State.BUDGET_SUSPENDED):
+            return None
+        return Event("Normal" if new.status == "True" else "Warning", new.reason, new.message)
+    if new.type == CAPPED:
+        return Event("Warning", CAPPED, new.message) if new.reason == SpecReason.ABOVE_CAP else None
+    if new.status == "True" and new.type in (*_CLEARED, ALIASING_RISK):
+        suspended = new.type == THROTTLED and new.reason == State.BUDGET_SUSPENDED
+        return Event("Warning", new.reason if suspended else new.type, new.message)
+    is_budget, was_true = new.type in BUDGET_CONDITIONS, old and old.status == "True"
+    if new.status == "False" and new.type in _CLEARED and (is_budget or was_true):
+        return Event("Normal", _CLEARED[new.type], new.message)
+    if is_budget and new.reason not in _NOT_YET_KNOWN:
+        return Event("Warning", _LOST[new.type], new.message)
+    return None
 
 
 def event_body(policy: Policy, event: Event, now: datetime, suffix: str) -> dict[str, Any]:

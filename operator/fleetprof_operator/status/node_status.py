@@ -5,15 +5,9 @@ from typing import NamedTuple
 
 from fleetprof.api import agent_pb2
 from fleetprof.api.protocol import State
-from fleetprof.api.status import (
-    CpuDrops,
-    NodeEntry,
-    PolicyEntry,
-    Problem,
-    ProfilingNodeStatus,
-)
+from fleetprof.api.status import CpuDrops, NodeEntry, PolicyEntry, Problem, ProfilingNodeStatus
 from fleetprof.api.units import format_percent
-from fleetprof.verdict.figures import cpu_tax, microcores_of, storable
+from fleetprof.verdict.figures import cpu_tax, dropped_of, microcores_of, storable
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.resources import Moment, Policy, Revision
 from fleetprof_operator.status.node_state import NodeState, Phase, entry_of, node_state_of
@@ -48,17 +42,12 @@ def node_digest(fleet: Fleet, node: str, now_s: float) -> NodeDigest:
             *(problem.message for problem in facts.problems),
         )
     total = _fresh_total(fleet, node, now_s)
-    return NodeDigest(
-        fleet.nodes[node].uid,
-        host,
-        None if total is None else cpu_tax(total),
-        {
-            (policy.uid, revision.generation): node_state_of(
-                fleet, node, policy.uid, revision, now_s
-            )
-            for policy, revision in _listed(fleet, node)
-        },
-    )
+    node_states = {
+        (policy.uid, revision.generation): node_state_of(fleet, node, policy.uid, revision, now_s)
+        for policy, revision in _listed(fleet, node)
+    }
+    tax = None if total is None else cpu_tax(total)
+    return NodeDigest(fleet.nodes[node].uid, host, tax, node_states)
 
 
 def node_status(
@@ -143,18 +132,13 @@ def _policy_entry(
     drops: tuple[CpuDrops, ...] = ()
     if node_state.drop_rate:
         drops = _drops_by_cpu(fleet.agents[node].readings[policy.uid].report.measurement)
-    state = (
-        "Unknown" if node_state.phase is Phase.MISSING else node_state.state or State.STARTING.value
-    )
-    return PolicyEntry.model_validate(
-        dict(entry)
-        | {
-            "name": policy.name,
-            "namespace": policy.namespace or None,
-            "generation": revision.generation,
-            "state": state,
-            "drops_by_cpu": drops,
-        }
+    state = node_state.state or State.STARTING.value
+    return PolicyEntry(
+        **dict(entry) | {"name": policy.name},
+        namespace=policy.namespace or None,
+        generation=revision.generation,
+        state="Unknown" if node_state.phase is Phase.MISSING else state,
+        drops_by_cpu=drops,
     )
 
 
@@ -163,13 +147,5 @@ def _drops_by_cpu(measurement: agent_pb2.Measurement) -> tuple[CpuDrops, ...]:
         return cpu.map_full + cpu.buffer_full + cpu.missed + cpu.unwritten
 
     worst = heapq.nlargest(MAX_CPU_ENTRIES, filter(dropped, measurement.cpus), key=dropped)
-    return tuple(
-        CpuDrops(
-            cpu=cpu.cpu,
-            map_full=storable(cpu.map_full),
-            buffer_full=storable(cpu.buffer_full),
-            missed=storable(cpu.missed),
-            unwritten=storable(cpu.unwritten),
-        )
-        for cpu in sorted(worst, key=lambda cpu: cpu.cpu)
-    )
+    worst.sort(key=lambda cpu: cpu.cpu)
+    return tuple(CpuDrops(cpu=cpu.cpu, **dict(dropped_of(cpu))) for cpu in worst)

@@ -40,7 +40,7 @@ from fleetprof.verdict.conditions import (
 from fleetprof_operator.state.fleet import Fleet
 from fleetprof_operator.state.last_breach import last_breach
 from fleetprof_operator.state.resources import Moment, Policy
-from fleetprof_operator.status import budget_conditions, exporting, readiness, throttling
+from fleetprof_operator.status import across_nodes, readiness
 from fleetprof_operator.status.node_state import BROKEN, NodeState, Phase, entry_of, node_state_of
 from fleetprof_operator.status.size import fit
 
@@ -80,15 +80,16 @@ def policy_status(fleet: Fleet, uid: str, now: Moment) -> PolicyStatus:
         verdicts = readiness.readiness(revision, node_states, previous.get(READY), on_node)
         if selection := fleet.namespaces.selections.get(uid):
             verdicts = readiness.with_namespaces(verdicts, selection, fleet.namespaces.problem)
-    for budget in budget_conditions.BUDGETS:
-        verdicts[budget.type] = budget_conditions.judge(
+    for budget in across_nodes.BUDGETS:
+        verdicts[budget.type] = across_nodes.over_budget(
             budget, revision.spec, node_states, previous.get(budget.type), on_node
         )
-    verdicts[THROTTLED] = throttling.judge(node_states, previous.get(THROTTLED), on_node)
+    verdicts[THROTTLED] = across_nodes.throttled(node_states, previous.get(THROTTLED), on_node)
     verdicts[ALIASING_RISK] = aliasing_risk(
         revision.spec.sampling.frequency_hz if revision.spec.takes_on_cpu else 0
     )
-    if export := exporting.judge(node_states, find(stored.conditions, EXPORT_FAILED), on_node):
+    stored_export = find(stored.conditions, EXPORT_FAILED)
+    if export := across_nodes.export_failed(node_states, stored_export, on_node):
         verdicts[EXPORT_FAILED] = export
     granted = None
     if revision.caps is not None:
@@ -120,9 +121,9 @@ def policy_status(fleet: Fleet, uid: str, now: Moment) -> PolicyStatus:
 
 def _never_read(policy: Policy, breach: LastBreach | None, now: Moment) -> PolicyStatus:
     verdicts = readiness.invalid(policy)
-    verdicts |= {
-        budget.type: budget_conditions.unreadable(budget) for budget in budget_conditions.BUDGETS
-    }
+    for budget in across_nodes.BUDGETS:
+        words = f"The {budget.noun} is unknown without a valid spec."
+        verdicts[budget.type] = Verdict("Unknown", ReadyReason.INVALID_SPEC, words)
     unknown = Verdict("Unknown", ReadyReason.INVALID_SPEC, "This is unknown without a valid spec.")
     verdicts |= {THROTTLED: unknown, ALIASING_RISK: unknown}
     if policy.refusal:
@@ -188,27 +189,25 @@ def _rate_in_force_hz(node_states: Sequence[NodeState], spec: PolicySpec) -> int
     if not spec.takes_on_cpu:
         return None
     rates_hz = (
-        0 if node_state.throttle_reason == State.BUDGET_SUSPENDED else node_state.frequency_hz
-        for node_state in node_states
-        if node_state.frequency_hz or node_state.throttle_reason == State.BUDGET_SUSPENDED
+        0 if each.throttle_reason == State.BUDGET_SUSPENDED else each.frequency_hz
+        for each in node_states
+        if each.frequency_hz or each.throttle_reason == State.BUDGET_SUSPENDED
     )
     return min(rates_hz, default=spec.sampling.frequency_hz)
 
 
 def _summary(node_states: Sequence[NodeState], spec: PolicySpec) -> Summary:
-    taxes = [node_state.tax for node_state in node_states if node_state.tax is not None]
-    drop_rates = [
-        node_state.drop_rate for node_state in node_states if node_state.drop_rate is not None
-    ]
+    taxes = [each.tax for each in node_states if each.tax is not None]
+    drop_rates = [each.drop_rate for each in node_states if each.drop_rate is not None]
     return Summary(
         matched_nodes=len(node_states),
-        profiling_nodes=sum(node_state.state == State.PROFILING for node_state in node_states),
+        profiling_nodes=sum(each.state == State.PROFILING for each in node_states),
         frequency_hz=_rate_in_force_hz(node_states, spec),
         unmeasured_nodes=len(node_states) - len(taxes),
-        over_budget_nodes=sum(bool(node_state.over_budget) for node_state in node_states),
-        throttled_nodes=sum(bool(node_state.throttled) for node_state in node_states),
-        dropping_nodes=sum(bool(node_state.dropping) for node_state in node_states),
-        targets=sum(node_state.targets for node_state in node_states),
+        over_budget_nodes=sum(bool(each.over_budget) for each in node_states),
+        throttled_nodes=sum(bool(each.throttled) for each in node_states),
+        dropping_nodes=sum(bool(each.dropping) for each in node_states),
+        targets=sum(each.targets for each in node_states),
         worst_cpu_tax=format_percent(max(taxes)) if taxes else None,
         worst_drop_rate=format_percent(max(drop_rates)) if drop_rates else None,
     )

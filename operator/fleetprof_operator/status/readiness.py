@@ -33,13 +33,9 @@ OnNode = Callable[[NodeState, str], Verdict]
 def invalid(policy: Policy) -> dict[str, Verdict]:
     if policy.refusal:
         return _with_progress(Verdict("False", *policy.refusal), stalled=True)
-    running = (
-        f"Generation {policy.revision.generation} stays in force."
-        if policy.revision
-        else "It runs nowhere."
-        if policy.namespace
-        else "Whatever was running is left as it was."
-    )
+    running = "It runs nowhere." if policy.namespace else "Whatever was running is left as it was."
+    if policy.revision:
+        running = f"Generation {policy.revision.generation} stays in force."
     upgrade = f"{ASK} upgrade" if policy.namespace else "upgrade"
     message = (
         f"The operator cannot read generation {policy.generation}. {running} Correct the spec, "
@@ -56,8 +52,8 @@ def readiness(
 ) -> dict[str, Verdict]:
     """`previous` is this generation's stored Ready condition. `node_states` are sorted by name."""
     by_phase: dict[Phase, list[NodeState]] = defaultdict(list)
-    for node_state in node_states:
-        by_phase[node_state.phase].append(node_state)
+    for each in node_states:
+        by_phase[each.phase].append(each)
     running = by_phase[Phase.IN_FORCE]
     waiting = by_phase[Phase.IN_GRACE] + by_phase[Phase.STARTING]
     progress = (
@@ -70,21 +66,18 @@ def readiness(
         message = " ".join([*(cause.message for cause in causes), progress])
         return _with_progress(Verdict("False", causes[0].reason, message), stalled=True)
 
-    awaited = f"Waiting for the agent on {some(node_state.node for node_state in waiting)}."
+    awaited = f"Waiting for the agent on {some(each.node for each in waiting)}."
     was_ready = previous is not None and previous.status == "True"
-    if not all(
-        node_state.phase is Phase.IN_GRACE and (was_ready or (node_state.joining and running))
-        for node_state in waiting
-    ):
+    is_graced = all(each.phase is Phase.IN_GRACE for each in waiting)
+    is_joining = running and all(each.joining for each in waiting)
+    if waiting and not (is_graced and (was_ready or is_joining)):
         message = f"{progress} {awaited} The target is {describe_target(revision.spec)}."
         return _with_progress(Verdict("False", ReadyReason.PROGRESSING, message))
 
     if running:
         reason, message = _activity(revision, running)
         # A node whose agent is restarting counts too, so that a rollout changes no reason.
-        if reason == State.PROFILING and any(
-            node_state.throttle_reason for node_state in node_states
-        ):
+        if reason == State.PROFILING and any(each.throttle_reason for each in node_states):
             reason = THROTTLED
     elif waiting:
         kept = previous is not None and previous.reason != ReadyReason.NO_NODES
@@ -135,7 +128,7 @@ def _with_progress(ready: Verdict, stalled: bool = False) -> dict[str, Verdict]:
 
 
 def _cause(broken: Sequence[NodeState], revision: Revision, on_node: OnNode) -> Verdict:
-    names = [node_state.node for node_state in broken]
+    names = [each.node for each in broken]
     if verdict := absence(broken[0].phase, names, revision):
         return verdict
     verdict = on_node(broken[0], READY)
@@ -144,32 +137,26 @@ def _cause(broken: Sequence[NodeState], revision: Revision, on_node: OnNode) -> 
 
 
 def _activity(revision: Revision, running: Sequence[NodeState]) -> tuple[str, str]:
-    states = Counter(node_state.state for node_state in running)
+    states = Counter(each.state for each in running)
     telling = (state.value for state in (State.PROFILING, State.BUDGET_SUSPENDED) if states[state])
     state = next(telling, states.most_common(1)[0][0])
-    alike = [node_state for node_state in running if node_state.state == state]
-    sampling = revision.spec.sampling
-    words = [
-        activity(
-            revision.spec,
-            state,
-            f"on {counted(len(alike), 'node')}",
-            max(node_state.frequency_hz for node_state in alike) or sampling.frequency_hz,
-            max(node_state.stack_depth for node_state in alike) or sampling.stack_depth,
-        )
-    ]
+    alike = [each for each in running if each.state == state]
+    spec, where = revision.spec, f"on {counted(len(alike), 'node')}"
+    rate_hz = max(each.frequency_hz for each in alike) or spec.sampling.frequency_hz
+    depth = max(each.stack_depth for each in alike) or spec.sampling.stack_depth
+    words = [activity(spec, state, where, rate_hz, depth)]
     if state == State.PROFILING:
         words += _why_empty(alike, revision)
-        if held := [node_state.node for node_state in running if node_state.throttle_reason]:
+        if held := [each.node for each in running if each.throttle_reason]:
             words.append(f"Throttled or suspended on {some(held, 1)}, to hold a budget.")
     if state != State.NO_TARGETS and states[State.NO_TARGETS]:
-        idle = (node_state.node for node_state in running if node_state.state == State.NO_TARGETS)
+        idle = (each.node for each in running if each.state == State.NO_TARGETS)
         words.append(f"Zero targets on {some(idle, 1)}.")
 
     noticed: dict[str, list[str]] = defaultdict(list)
-    for node_state in running:
-        for notice in dict.fromkeys(node_state.notices):
-            noticed[notice].append(node_state.node)
+    for each in running:
+        for notice in dict.fromkeys(each.notices):
+            noticed[notice].append(each.node)
     commonest = sorted(noticed.items(), key=lambda item: -len(item[1]))
     words += [f"On {some(on, 1)}: {sentence(notice)}" for notice, on in commonest[:_MAX_NOTICES]]
     if len(commonest) > _MAX_NOTICES:
@@ -181,7 +168,7 @@ def _activity(revision: Revision, running: Sequence[NodeState]) -> tuple[str, st
 
 def _why_empty(profiling: Sequence[NodeState], revision: Revision) -> list[str]:
     """Only if no node has samples: in a fleet, which of them are idle changes all the time."""
-    causes = {node_state.idle for node_state in profiling if node_state.drop_rate is not None}
+    causes = {each.idle for each in profiling if each.drop_rate is not None}
     if not causes or None in causes:
         return []
     worst_first = (Idle.ALL_LOST, Idle.NO_BLOCKS, Idle.NOT_ON_CPU)

@@ -12,7 +12,6 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from fleetprof.errors import BadInputError, FleetprofError
-from fleetprof_operator.channel.options import ChannelOptions
 from fleetprof_operator.channel.tls.authority import Authorities, OwnAuthority, advance
 from fleetprof_operator.channel.tls.bundle import Ages, Bundle
 from fleetprof_operator.channel.tls.certificates import make_authority, make_serving, to_pem
@@ -20,6 +19,7 @@ from fleetprof_operator.channel.tls.mounted import Mounted, read_folder
 from fleetprof_operator.channel.tls.renewal import CertificateRenewer
 from fleetprof_operator.kube.data_object import DataObject
 from fleetprof_operator.metrics import Metrics
+from fleetprof_operator.options import ChannelOptions
 from tests.support.faulty_api import write_kubeconfig
 from tests.support.site import CA, TLS_NAME, Caller, Replica
 from tests.support.waiting import wait_for

@@ -10,8 +10,8 @@ from fleetprof.kube.errors import ApiError
 from fleetprof_client.kube.credentials import Credentials
 from fleetprof_operator.kube.client import Kube
 from fleetprof_operator.kube.election import Election, Timing
-from fleetprof_operator.kube.options import LeaseOptions
 from fleetprof_operator.metrics import Metrics
+from fleetprof_operator.options import LeaseOptions
 
 SHORT = Timing(duration_s=3, deadline_s=2.5, renew_s=0.2, poll_s=0.05)
 PATIENT = Timing(duration_s=60, deadline_s=50, renew_s=0.1, poll_s=0.05)

@@ -11,7 +11,7 @@ from fleetprof.api import reply
 from fleetprof.api.agent_pb2 import UploadPart
 from fleetprof.api.profile_request import FORGERY
 from fleetprof_operator.fetch import first_release
-from fleetprof_operator.fetch.tenancy import TenantNamespace
+from fleetprof_operator.fetch.requests import TenantNamespace
 from tests.support.faked_uploads import Nodes
 from tests.support.gateway import upload_of
 from tests.support.store import VAULT, Bench, answer_of, ask, at

@@ -7,8 +7,8 @@ from fleetprof.api.agent_pb2 import Report, UploadEnd
 from fleetprof.api.profile_request import FORGERY
 from fleetprof_operator.fetch import expected_nodes, pod_history
 from fleetprof_operator.fetch.records import Records
+from fleetprof_operator.fetch.requests import TenantNamespace
 from fleetprof_operator.fetch.scope import Scope
-from fleetprof_operator.fetch.tenancy import TenantNamespace
 from fleetprof_operator.state.placement import Placement
 from fleetprof_operator.status.policy_status import policy_status
 from tests.support.simulated_fleet import SimulatedFleet

@@ -21,7 +21,6 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from fleetprof.errors import FleetprofError
-from fleetprof_operator.channel.options import ChannelOptions
 from fleetprof_operator.channel.tls.bundle import Ages, Bundle
 from fleetprof_operator.channel.tls.certificates import (
     Pair,
@@ -33,6 +32,7 @@ from fleetprof_operator.channel.tls.certificates import (
     to_pem,
 )
 from fleetprof_operator.kube.data_object import DataObject
+from fleetprof_operator.options import ChannelOptions
 
 _VERSION = b"1"
 _SERVING_SHARE = 1 / 12

@@ -11,7 +11,6 @@ from cryptography import x509
 
 from fleetprof.api.protocol import CA_KEY
 from fleetprof.errors import BadInputError
-from fleetprof_operator.channel.options import ChannelOptions
 from fleetprof_operator.channel.tls.bundle import Ages, Bundle
 from fleetprof_operator.channel.tls.certificates import (
     Pair,
@@ -20,6 +19,7 @@ from fleetprof_operator.channel.tls.certificates import (
     read_certificates,
     read_pair,
 )
+from fleetprof_operator.options import ChannelOptions
 
 _MAX_RETIRING = 8
 

@@ -12,7 +12,6 @@ from cryptography import x509
 
 from fleetprof.errors import FleetprofError
 from fleetprof.kube.errors import ApiError
-from fleetprof_operator.channel.options import ChannelOptions
 from fleetprof_operator.channel.tls.authority import OwnAuthority
 from fleetprof_operator.channel.tls.bundle import Bundle
 from fleetprof_operator.channel.tls.certificates import Pair, to_pem
@@ -21,6 +20,7 @@ from fleetprof_operator.kube.client import Kube
 from fleetprof_operator.kube.data_object import DataObject
 from fleetprof_operator.logs import FailureLog
 from fleetprof_operator.metrics import Metrics
+from fleetprof_operator.options import ChannelOptions
 
 _POLL_S = 10.0
 _RACES = 5
