@@ -100,7 +100,7 @@ class _Operator:
                 tokens = Tokens(kube, metrics, channel)
                 security = Security(await renewer.start(), tokens, channel.max_connections)
                 loops.append(functools.partial(renewer.run, self._leads))
-            server = ControlServer(None, metrics, security=security)
+            server = ControlServer(metrics, security)
             listening = await server.start(options.listen)
             stack.push_async_callback(server.stop)
             fields = {

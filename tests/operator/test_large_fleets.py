@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from fleetprof.api.agent_pb2 import CpuLedger, Measurement
 from fleetprof.api.status import MAX_STATUS_NODES
 from fleetprof.verdict.figures import ledger_of
-from fleetprof.verdict.idle import idleness
+from fleetprof.verdict.idle import idleness_of
 from fleetprof_operator.channel.assignment import assignment_for, fingerprint
 from fleetprof_operator.metrics import Metrics
 from fleetprof_operator.state.fleet import (
@@ -46,7 +46,7 @@ def test_a_readings_figures_are_those_of_the_sum_over_its_cpus(cpus):
     sim, measured = running("a"), Measurement(cpus=cpus)
     sim.report("a", measurement=measured)
     figures, ledger = sim.fleet.agents["a"].readings["p"].figures, ledger_of(measured)
-    assert (figures.drop_rate, figures.idle) == (ledger.drop_rate, idleness(ledger))
+    assert (figures.drop_rate, figures.idle) == (ledger.drop_rate, idleness_of(measured, ledger))
 
 
 def test_only_the_reports_of_nodes_that_a_status_shows_are_parsed_again(monkeypatch):

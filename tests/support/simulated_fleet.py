@@ -71,6 +71,13 @@ class SimulatedFleet:
         for node in nodes:
             self.send(node, [obedient(policy, **fields) for policy in self.assigned(node)])
 
+    def kept_report(self, node):
+        """All that the operator remembers of the node's last report."""
+        agent = self.fleet.agents[node]
+        report = agent_pb2.Report(policies=[each.report for each in agent.readings.values()])
+        report.MergeFrom(agent.head)
+        return report
+
     def send(self, node, parts):
         self.wait(0.001)
         connected_s = self._connected_s.setdefault(node, self.now_s)

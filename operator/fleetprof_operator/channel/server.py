@@ -73,13 +73,9 @@ class _Stream:
 
 class ControlServer:
     def __init__(
-        self,
-        fleet: Fleet | None,
-        metrics: Metrics,
-        keepalive_s: float = KEEPALIVE_S,
-        security: Security | None = None,
+        self, metrics: Metrics, security: Security | None = None, keepalive_s: float = KEEPALIVE_S
     ) -> None:
-        """Without a fleet, it starts as a standby."""
+        """It starts as a standby."""
         self._metrics = metrics
         self._security = security
         self._admission = Admission(security.tokens if security else None)
@@ -88,8 +84,6 @@ class ControlServer:
         self._streams: dict[str, _Stream] = {}
         self._decoding_slots = asyncio.Semaphore(_MESSAGES_A_TURN)
         metrics.agents.set_function(lambda: len(self._streams))
-        if fleet is not None:
-            self.lead(fleet)
         handler: Any = grpc.stream_stream_rpc_method_handler(
             self._connect, response_serializer=agent_pb2.OperatorMessage.SerializeToString
         )

@@ -126,13 +126,6 @@ class Agent:
         """Their digest, if the agent could tell."""
         return self.head.pods if self.head.HasField("pods") else None
 
-    @property
-    def report(self) -> agent_pb2.Report:
-        """Put together anew each time."""
-        report = agent_pb2.Report(policies=[each.report for each in self.readings.values()])
-        report.MergeFrom(self.head)
-        return report
-
 
 def head_of(report: agent_pb2.Report) -> agent_pb2.Report:
     """A copy, since a part of a message keeps all of it in memory."""

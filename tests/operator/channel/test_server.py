@@ -28,7 +28,8 @@ def served():
     thread.start()
 
     async def start():
-        server = ControlServer(fleet, Metrics(), keepalive_s=2)
+        server = ControlServer(Metrics(), keepalive_s=2)
+        server.lead(fleet)
         return server, await server.start(Address("127.0.0.1", 0))
 
     server, address = asyncio.run_coroutine_threadsafe(start(), loop).result()

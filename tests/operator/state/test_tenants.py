@@ -137,7 +137,7 @@ def test_cluster_policies_come_first_and_equal_names_do_not_clash():
     sim.apply("p")
     assert [policy.namespace for policy in sim.assigned("a")] == ["", "shop", "bank", "idle"]
     sim.report("a")
-    parts = list(sim.fleet.agents["a"].report.policies)
+    parts = list(sim.kept_report("a").policies)
     parts[-1].targets, parts[-1].state = 0, "NoTargets"
     sim.send("a", parts)
     entries = node_status(sim.fleet, "a", sim.now, ProfilingNodeStatus()).policies

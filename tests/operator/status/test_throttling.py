@@ -212,7 +212,7 @@ def test_the_words_and_ledgers_of_a_faulty_agent_are_bounded():
     bad = {"reason": "\x1b[2J", "budget": "<" * 10**5, "measurement": {"cpus": ledgers}}
     sim = running("a")
     sim.report("a", restraint={"cause": "x" * 10**5, "suspended_for": bad}, last_breach=bad)
-    assert sim.fleet.agents["a"].report.ByteSize() < 400
+    assert sim.kept_report("a").ByteSize() < 400
     assert sim.verdict("OverBudget") == "True/Unspecified"
     assert (
         sim.status().last_breach.message == "Unspecified on a was over its budget (generation 0)."
