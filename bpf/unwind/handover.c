@@ -48,8 +48,6 @@ int offer_to_runtime(void)
 	if (!sample)
 		return HAS_ENDED;
 	walk = &sample->walk;
-	if (walk->fp_at)
-		load_frame_pointer(walk);
 	/* The agent takes one from every address but the leaf's. A signal interrupts no call. */
 	address = walk->ip + (sample->user_frames && !walk->after_call);
 	if (!hand_over(walk, walk->owner))

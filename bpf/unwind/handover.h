@@ -1,8 +1,8 @@
 /* Handing the walk over to a language runtime, and taking it back.
  *
  * A runtime is the function `int NAME_unwind(void)` in runtimes/NAME.c. It is called at each
- * frame whose address is in one of its ranges, with that frame's ip, sp and fp in the walk. It adds
- * the frames that run there, and returns:
+ * frame whose address is in one of its ranges, with that frame's ip and sp in the walk, and
+ * its frame pointer from frame_pointer_of. It adds the frames that run there, and returns:
  *
  * - return_to(...), if it has found the caller, as a JIT compiler's runtime must;
  * - zero, to have the frame unwound as any other, as an interpreter's loop is.
@@ -44,6 +44,7 @@ static __always_inline int return_to(struct walk *walk, u64 ip, u64 sp, u64 fp)
 	walk->ip = CODE_ADDRESS(ip);
 	walk->cfa = sp;
 	walk->fp = fp;
+	walk->fp_at = 0;
 	walk->after_call = 1;
 	return true;
 }

@@ -7,6 +7,8 @@
 #include "unwind/mappings.h"
 #include "unwind/rows_shared.h"
 
+/* More would make loading slower, and fewer would make a sample dearer. */
+#define TABLE_STEPS_PER_CALL 16
 /* A register that points further above the stack pointer than this is not a frame pointer. */
 #define MAX_FRAME_BYTES (8 << 20)
 /* How far below its first stack pointer a program's entry code may have aligned it. */
@@ -157,7 +159,7 @@ static __always_inline bool find_cfa(struct sample *sample, struct walk *walk, u
 	return true;
 }
 
-/* One read for each frame: the frame pointer comes along where it lies next to the return
+/* The frame pointer comes along where it lies next to the return
  * address, and is otherwise read only when a later frame needs it. */
 static __always_inline bool leave_by_rule(struct sample *sample, struct walk *walk)
 {
@@ -169,13 +171,13 @@ static __always_inline bool leave_by_rule(struct sample *sample, struct walk *wa
 	slot = FP_OF(*(volatile u32 *)&walk->rule);
 	if (slot == 2) {
 		walk->fp_at = 0;
-		was_read = READ_USER(&walk->fp, 16, walk->cfa - 16);
+		was_read = read_stack(walk, &walk->fp, 2, walk->cfa - 16);
 	} else {
 		if (slot == FP_LOST)
 			walk->fp = walk->fp_at = 0;
 		else if (slot != FP_UNCHANGED)
 			walk->fp_at = slot == FP_AT_FP ? walk->fp : walk->cfa - 8 * slot;
-		was_read = READ_USER(&walk->ip, 8, walk->cfa - 8);
+		was_read = read_stack(walk, &walk->ip, 1, walk->cfa - 8);
 	}
 	if (!was_read)
 		return lose_the_way(sample, walk, STOP_UNREADABLE_STACK);
@@ -228,8 +230,8 @@ static __always_inline bool leave_frame(struct sample *sample, struct walk *walk
 	add_frame(sample, walk->ip + (at_most(1, sample->user_frames) &
 				      (at_most(walk->after_call, 0) | at_most(kind ^ RULE_SIGNAL, 0))));
 
-	if (walk->fp_at && (kind != RULE_SP || FP_OF(walk->rule) == FP_AT_FP))
-		load_frame_pointer(walk);
+	if (kind != RULE_SP || FP_OF(walk->rule) == FP_AT_FP)
+		frame_pointer_of(walk);
 	BARRIER();
 	kind = KIND_OF(walk->rule);
 	if (kind == RULE_NONE)
@@ -256,11 +258,11 @@ int walk_tables(void)
 	if (!sample)
 		return false;
 #pragma nounroll
-	for (u32 i = 0; i < STEPS_PER_CALL; i++) {
+	for (u32 i = 0; i < TABLE_STEPS_PER_CALL; i++) {
 		AFRESH(sample);
 		if (!take_step(sample, &sample->walk))
 			return false;
-		if (find_owner(&sample->walk))
+		if (sample->walk.has_runtimes && find_owner(&sample->walk))
 			break;
 	}
 	return true;

@@ -22,7 +22,8 @@ static __always_inline bool begin_walk(struct sample *sample, struct walk *walk)
 	walk->ip = regs->ip;
 	walk->sp = regs->sp;
 	walk->fp = IS_32_BIT(*regs) ? 0 : regs->fp;
-	walk->after_call = walk->hops = walk->fp_at = walk->owner = walk->owners.ranges[0].length = 0;
+	walk->block_at = NO_BLOCK;
+	walk->after_call = walk->hops = walk->fp_at = walk->owner = 0;
 	return regs->ip && (!sample->by_tables || CALL(begin_by_tables));
 }
 

@@ -6,11 +6,11 @@
 #include "include/sample.h"
 #include "include/verifier.h"
 
-/* More would make loading slower, and fewer would make a sample dearer. */
-#define STEPS_PER_CALL 8
 /* A thread may hop between stacks (signals, coroutines), so a caller's frame can lie below its
  * callee's. More hops than this are a loop in the chain. */
 #define MAX_STACK_HOPS 8
+
+#define NO_BLOCK 1
 
 #define STOPPED(cause) ((cause) << STACK_STOP_SHIFT)
 #define REGISTERS(walk) ((struct registers *)(walk)->registers)
@@ -47,11 +47,31 @@ static __always_inline u32 find_owner(struct walk *walk)
 	return walk->owner = 0;
 }
 
-static __always_inline void load_frame_pointer(struct walk *walk)
+/* Reads one or two words. The helper costs more than all else in a step, and frames are small, so
+ * it is asked for a whole block. A block lies in one page, and so fails only if the words would. */
+static __always_inline bool read_stack(struct walk *walk, u64 *to, u32 words, u64 from)
 {
-	/* It reads as zero if it fails. */
-	(void)READ_USER(&walk->fp, sizeof(walk->fp), walk->fp_at);
+	u64 at = from / 8 % STACK_BLOCK_WORDS, block = from - 8 * at;
+
+	if ((from & 7) || at + words > STACK_BLOCK_WORDS)
+		return READ_USER(to, 8 * words, from);
+	if (block != walk->block_at && !READ_USER(walk->block, sizeof(walk->block), block)) {
+		walk->block_at = NO_BLOCK;
+		return false;
+	}
+	walk->block_at = block;
+	for (u32 i = 0; i < words; i++)
+		to[i] = walk->block[(at + i) % STACK_BLOCK_WORDS];
+	return true;
+}
+
+/* The table unwinder reads a saved one only when it is needed. It is zero if that fails. */
+static __always_inline u64 frame_pointer_of(struct walk *walk)
+{
+	if (walk->fp_at)
+		(void)READ_USER(&walk->fp, sizeof(walk->fp), walk->fp_at);
 	walk->fp_at = 0;
+	return walk->fp;
 }
 
 /* Moves to the caller's frame. `cause` is the STOP for a walk that goes round in circles. */

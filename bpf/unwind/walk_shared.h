@@ -4,6 +4,8 @@
 #include "unwind/handover_shared.h"
 #include "unwind/tables_shared.h"
 
+#define STACK_BLOCK_WORDS 32
+
 struct walk {
 	/* In a frame's order, so that one read sets both. */
 	u64 fp;
@@ -14,6 +16,9 @@ struct walk {
 	/* One where `ip` is a return address: its call may be the last instruction of a function. */
 	u64 after_call;
 	u64 hops;
+	/* The part of the stack that was last read. */
+	u64 block_at;
+	u64 block[STACK_BLOCK_WORDS];
 
 	/* The tag of the runtime whose turn it is, whether this is its first in the walk, and whether
 	 * the native frames have ended. */

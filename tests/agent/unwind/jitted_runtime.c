@@ -15,5 +15,5 @@ int jitted_unwind(void)
 	if (!READ_USER(&caller, sizeof(caller), walk->sp + FRAME_BYTES))
 		return 0;
 	add_runtime_frame(sample, user_u64(walk->sp), 0);
-	return return_to(walk, caller, walk->sp + FRAME_BYTES + 8, walk->fp);
+	return return_to(walk, caller, walk->sp + FRAME_BYTES + 8, frame_pointer_of(walk));
 }
