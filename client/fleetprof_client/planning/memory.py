@@ -13,7 +13,7 @@ PAGE_BYTES = 4096
 
 _FIXED_BYTES = 6_532_000
 """Filters, stacks that were sent, processes, settings, and what finds a row of an unwind table."""
-_BYTES_PER_CPU = 27_720
+_BYTES_PER_CPU = 32_536
 """Ledgers, and the sample in progress."""
 _MIN_ENTRIES, _INTERVALS_OF_ROOM = 4096, 6
 _GROWS_AT = 0.5
