@@ -95,7 +95,8 @@ class Labels(NamedTuple):
     def of_process(self, process: str, pid: int) -> "Labels":
         """Undoes `split`."""
         names = (PROCESS,) * bool(process) + (PID,) * bool(pid) + self.names
-        return Labels(_in_order(names), (*filter(None, (process, pid)), *self.values))
+        values = (process,) * bool(process) + (pid,) * bool(pid) + self.values
+        return Labels(_in_order(names), values)
 
     @property
     def pod(self) -> Pod | None:
