@@ -1,11 +1,8 @@
 """Why a stack ends early or has frames without names, in words for one policy, with the remedy."""
 
-from functools import cached_property
-
 from fleetprof.api.policy import MAX_STACK_DEPTH
 from fleetprof.api.reasons import StackReason
 from fleetprof_agent.accounting.quality import NO_SYMBOLS
-from fleetprof_agent.process.binaries import Binary
 from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.symbols import causes
 from fleetprof_agent.symbols.symbolizer import Symbolizer
@@ -13,7 +10,6 @@ from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.unwind.job import UNWIND_TABLE
 from fleetprof_agent.unwind.stops import Stop
 from fleetprof_agent.worker.jobs import Outcome
-from fleetprof_agent.worker.runner import FILE_GONE
 
 _STOPS = {
     Stop.TABLE_NOT_READY: Problem(
@@ -67,55 +63,36 @@ _NO_KERNEL_SYMBOLS = Problem(
 )
 
 
-class Diagnosis:
-    """Of one part of a profile, so that what it says of a process is up to date."""
+def of_kernel(symbolizer: Symbolizer, policy: str) -> Problem:
+    return symbolizer.kernel.why_unnamed(policy) or _NO_KERNEL_SYMBOLS
 
-    def __init__(self, symbolizer: Symbolizer, policy: str) -> None:
-        """`policy` is a UID."""
-        self._symbolizer, self._policy = symbolizer, policy
-        self._of_files: dict[tuple[ProcessImage | None, str, Stop | None], Problem] = {}
-        self._of_generated: dict[ProcessImage, Problem] = {}
 
-    @cached_property
-    def of_kernel(self) -> Problem:
-        return self._symbolizer.kernel.why_unnamed(self._policy) or _NO_KERNEL_SYMBOLS
+def of_generated_code(symbolizer: Symbolizer, policy: str, image: ProcessImage) -> Problem:
+    return symbolizer.generated.why_unnamed(image, policy) or NO_SYMBOLS
 
-    def of_generated_code(self, image: ProcessImage) -> Problem:
-        if image not in self._of_generated:
-            why = self._symbolizer.generated.why_unnamed(image, self._policy)
-            self._of_generated[image] = why or NO_SYMBOLS
-        return self._of_generated[image]
 
-    def of_file(self, image: ProcessImage | None, path: str, stop: Stop | None = None) -> Problem:
-        """Why stacks stop in it, or else why it has frames with no name."""
-        key = (image, path, stop)
-        if key not in self._of_files:
-            mapped = (each.binary for each in (image.mappings if image else ()))
-            binary = next((each for each in mapped if each.path == path), None)
-            if stop:
-                self._of_files[key] = (binary and self._why_no_table(binary, stop)) or _STOPS[stop]
-            else:
-                why = binary and self._symbolizer.why_unnamed(binary, self._policy)
-                self._of_files[key] = why or NO_SYMBOLS
-        return self._of_files[key]
-
-    def _why_no_table(self, binary: Binary, stop: Stop) -> Problem | None:
-        if stop not in (Stop.TABLE_NOT_READY, Stop.NO_UNWIND_INFO):
-            return None
-        if binary.identity is None:
-            return causes.UNOPENED
-        scheduler, passing = self._symbolizer.scheduler, _STOPS[Stop.TABLE_NOT_READY]
-        lack = causes.lack_of(scheduler, binary.identity, UNWIND_TABLE, self._policy, passing)
-        if lack is FILE_GONE:
-            return causes.UNOPENED
-        if not isinstance(lack, Outcome):
-            return lack
-        again = "" if lack.is_final else " It is tried again within a few minutes."
-        return Problem(
-            StackReason.UNWIND_TABLE_FAILED,
-            f"Its unwind table could not be built: {lack.problem}.{again} With "
-            "-fno-omit-frame-pointer it needs none.",
-        )
+def of_file(
+    symbolizer: Symbolizer, policy: str, image: ProcessImage | None, path: str, stop: Stop | None
+) -> Problem:
+    """Why stacks stop in it, or else why it has frames with no name."""
+    mapped = (each.binary for each in (image.mappings if image else ()))
+    binary = next((each for each in mapped if each.path == path), None)
+    if not stop:
+        return (binary and symbolizer.why_unnamed(binary, policy)) or NO_SYMBOLS
+    if binary is None or stop not in (Stop.TABLE_NOT_READY, Stop.NO_UNWIND_INFO):
+        return _STOPS[stop]
+    if binary.identity is None:
+        return causes.UNOPENED
+    passing = _STOPS[Stop.TABLE_NOT_READY]
+    lack = causes.lack_of(symbolizer.scheduler, binary.identity, UNWIND_TABLE, policy, passing)
+    if not isinstance(lack, Outcome):
+        return lack or _STOPS[stop]
+    again = "" if lack.is_final else " It is tried again within a few minutes."
+    return Problem(
+        StackReason.UNWIND_TABLE_FAILED,
+        f"Its unwind table could not be built: {lack.problem}.{again} With "
+        "-fno-omit-frame-pointer it needs none.",
+    )
 
 
 def of_truncation(depth: int) -> Problem:

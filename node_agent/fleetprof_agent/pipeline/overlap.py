@@ -7,9 +7,7 @@ process's life has one exporter, however their intervals fall. Going by who has 
 not do: a short-lived process that the best policy happened to miss would then count too much.
 """
 
-from collections.abc import Mapping
-
-from fleetprof_agent.collectors.plan import Plan, PolicyReading, Reading
+from fleetprof_agent.collectors.plan import Plan, Reading
 
 
 def share_out(plan: Plan, reading: Reading) -> set[str]:
@@ -24,13 +22,8 @@ def share_out(plan: Plan, reading: Reading) -> set[str]:
             if own := reading.policies.get(uid, {}).get(kind):
                 rank = plan.slots[uid].kinds[kind].export_rank
                 by_rank[is_tenant, -priority, rank, name, uid] = own
-        _share_out(by_rank)
+        better: set[str] = set()
+        for (*_, uid), own in sorted(by_rank.items()):
+            own.exported = [each for each in own.counts if better.isdisjoint(each.covered_by)]
+            better.add(uid)
     return {uid for uid, own in reading.policies.items() if any(r.exported for r in own.values())}
-
-
-def _share_out(by_rank: Mapping[tuple[bool, int, int, str, str], PolicyReading]) -> None:
-    better: set[str] = set()
-    for rank in sorted(by_rank):
-        reading = by_rank[rank]
-        reading.exported = [each for each in reading.counts if better.isdisjoint(each.covered_by)]
-        better.add(rank[-1])

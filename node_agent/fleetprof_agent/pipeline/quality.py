@@ -4,12 +4,12 @@ What is blamed is always one of the policy's own files or processes.
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Frame, FrameKind, Stack
 from fleetprof_agent.accounting.quality import Blame, Quality
 from fleetprof_agent.collectors.stacks import Nameless, RawStack
-from fleetprof_agent.pipeline.diagnosis import Diagnosis, of_truncation
+from fleetprof_agent.pipeline import diagnosis
 from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.symbols.symbolizer import Symbolizer
 from fleetprof_agent.system.problems import Problem
@@ -23,7 +23,10 @@ class QualityCounter:
     def __init__(self, symbolizer: Symbolizer, policy: str) -> None:
         """For one part of the profile of the policy with this UID."""
         self.quality = Quality()
-        self._why = Diagnosis(symbolizer, policy)
+        # Remembered for no longer, so that what is said of a process is up to date.
+        self._of_kernel = cache(partial(diagnosis.of_kernel, symbolizer, policy))
+        self._of_generated_code = cache(partial(diagnosis.of_generated_code, symbolizer, policy))
+        self._of_file = cache(partial(diagnosis.of_file, symbolizer, policy))
         self._of_runtimes: dict[ProcessImage, Sequence[Problem]] = {}
 
     def add(self, raw: RawStack, stack: Stack, count: int) -> None:
@@ -33,25 +36,23 @@ class QualityCounter:
             code, marker = code[:-1], code[-1]
             if marker == TRUNCATED:
                 quality.truncated += count
-                blames.append(Blame(stack.process, of_truncation(len(raw.decode().user))))
+                blames.append(Blame(stack.process, diagnosis.of_truncation(len(raw.decode().user))))
             elif marker == INCOMPLETE:
                 stop, last = raw.decode().stop, _last_binary(code)
                 quality.stops[stop or _UNKNOWN_STOP] += count
                 stop = stop or (Stop.BROKEN_CHAIN if raw.image else Stop.UNKNOWN_CODE)
-                blames.append(
-                    Blame(last or stack.process, self._why.of_file(raw.image, last, stop))
-                )
+                blames.append(Blame(last or stack.process, self._of_file(raw.image, last, stop)))
                 ends_in_a_guess = stop is Stop.TABLE_NOT_READY and len(code) > 1
         nameless = raw.nameless or _nameless(code)
         raw.nameless = raw.named and nameless
         # With no table yet, the last frame is a frame pointer's guess, and may be in no function.
         for binary, kind in (_nameless(code[:-1]) if ends_in_a_guess else nameless).places:
             if kind is FrameKind.KERNEL:
-                blames.append(Blame(binary, self._why.of_kernel))
+                blames.append(Blame(binary, self._of_kernel()))
             elif raw.image and (kind is FrameKind.JIT or binary == _ANONYMOUS):
-                blames.append(Blame(stack.process, self._why.of_generated_code(raw.image)))
+                blames.append(Blame(stack.process, self._of_generated_code(raw.image)))
             else:
-                blames.append(Blame(binary, self._why.of_file(raw.image, binary)))
+                blames.append(Blame(binary, self._of_file(raw.image, binary, None)))
         for problem in self._runtime_problems(raw):
             blames.append(Blame(stack.process, problem))
         for blame in set(blames):

@@ -60,9 +60,9 @@ class Writer:
         meter: Meter,
         sink: Sink,
         on_written: Callable[[], None],
-        pod_of: Callable[[int], Pod | None] = lambda _cgroup_id: None,
-        export: Export | None = None,
-        targeted: Callable[[str, int], frozenset[Pod] | None] = lambda _uid, _since_ns: None,
+        pod_of: Callable[[int], Pod | None],
+        export: Export | None,
+        targeted: Callable[[str, int], frozenset[Pod] | None],
     ) -> None:
         self._targeted = targeted
         self._on_written, self._pod_of, self._export = on_written, pod_of, export

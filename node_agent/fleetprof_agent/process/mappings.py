@@ -10,6 +10,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from fleetprof_agent.process.binaries import ANONYMOUS, VDSO, Binary, BinaryCache
@@ -31,6 +32,7 @@ _SHARED_MEMORY = (b"/memfd:", b"/dev/zero", b"/dev/shm/")
 # has to try each line. The kernel escapes newlines in paths, but a path can look like these fields.
 _EXECUTABLE = re.compile(rb"x([ps]) ([0-9a-f]+) ([0-9a-f]+):([0-9a-f]+) (\d+) *(.*)\n")
 _RANGE = re.compile(rb"([0-9a-f]+)-([0-9a-f]+) [r-][w-]")
+_start = attrgetter("start")
 
 
 class Mapping(NamedTuple):
@@ -139,10 +141,6 @@ def reopen(image: ProcessImage, mapping: Mapping, binaries: BinaryCache) -> Desc
         return None
     binaries.offer(binary, held[0])
     return held[0]
-
-
-def _start(mapping: Mapping) -> int:
-    return mapping.start
 
 
 def _is_generated(mapping: Mapping) -> bool:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO, Protocol
 
-from fleetprof_agent.process.symbol_table import Function
+from fleetprof_agent.process.symbol_table import Function, pack
 from fleetprof_agent.runtimes import modules_named
-from fleetprof_agent.symbols import elf as elf_symbols
+from fleetprof_agent.symbols.elf import read_symbols
 from fleetprof_agent.unwind import table
 from fleetprof_agent.unwind.rows import Span
 from fleetprof_agent.worker.elf_file import ElfFile
@@ -34,7 +34,8 @@ def unwind_spans(elf: ElfFile) -> Iterator[Span]:
 
 
 def symbol_table(stream: BinaryIO) -> bytes:
-    return elf_symbols.symbol_table(stream, functions)
+    found, build_id, metadata = read_symbols(stream, functions)
+    return pack(found, build_id, metadata.pack())
 
 
 def unwind_table(stream: BinaryIO) -> bytes:

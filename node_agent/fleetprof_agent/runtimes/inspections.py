@@ -9,7 +9,7 @@ import re
 import threading
 from collections.abc import Callable
 from itertools import islice
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from fleetprof_agent.process.binaries import VDSO, Binary
@@ -25,12 +25,10 @@ _MAX_CANDIDATES = 4
 Build = TypeVar("Build")
 
 
-class _Waiting:
-    """For one file's inspection."""
-
-    def __init__(self, done: Callable[[Outcome], None]) -> None:
-        self.processes = WeakKeyDictionary[ProcessImage, ProcessKey]()
-        self.done, self.has_failed = done, False
+class _Waiting(NamedTuple):
+    processes: WeakKeyDictionary[ProcessImage, ProcessKey]
+    done: Callable[[Outcome], None]
+    """One for all of them, so that the scheduler calls it once."""
 
 
 class Inspections(Generic[Build]):
@@ -64,16 +62,17 @@ class Inspections(Generic[Build]):
                     remember(self._builds, identity, build)
                 else:
                     done = functools.partial(self._inspected, identity)
-                    waiting = self._waiting.setdefault(identity, _Waiting(done))
-                    waiting.processes[image], waiting.has_failed = key, False
+                    waiting = self._waiting.setdefault(
+                        identity, _Waiting(WeakKeyDictionary(), done)
+                    )
+                    waiting.processes[image] = key
             if build:
                 self._found(key, image, binary, build)
                 break
             # Each process asks, since the file is had through whichever of them still lives.
             if waiting:
                 asked.append(binary)
-                if not self._scheduler.request(binary, self._kind, waiting.done, image):
-                    waiting.has_failed = True
+                self._scheduler.request(binary, self._kind, waiting.done, image)
         return asked
 
     def review(self, is_sampling: bool) -> None:
@@ -84,18 +83,20 @@ class Inspections(Generic[Build]):
                 for identity, waiting in self._waiting.items()
                 if is_sampling and waiting.processes
             }
-            failed = [each for each in self._waiting.values() if each.has_failed]
+            failed = [
+                waiting
+                for identity, waiting in self._waiting.items()
+                if not self._scheduler.is_waiting(identity, self._kind)
+            ]
             again = [pair for each in failed for pair in islice(each.processes.items(), 1)]
         for image, key in again:
             self.note(key, image)
 
     def _inspected(self, identity: Identity, outcome: Outcome) -> None:
+        if not outcome.is_final:
+            return
         build = self._unpack(outcome.content) if outcome.content else None
         with self._lock:
-            if not outcome.is_final:
-                if waiting := self._waiting.get(identity):
-                    waiting.has_failed = True
-                return
             remember(self._builds, identity, build)
             waiting = self._waiting.pop(identity, None)
             processes = list(waiting.processes.items()) if build and waiting else []

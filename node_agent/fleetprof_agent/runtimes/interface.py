@@ -65,7 +65,11 @@ class FrameNamer(ABC):
     def place(
         self, image: ProcessImage | None, native: Sequence[Frame], is_whole: bool, raw: RawFrames
     ) -> Placement:
-        """`is_whole` says whether the native frames reach the thread's entry point."""
+        """`is_whole` says whether the native frames reach the thread's entry point.
+
+        Frames placed past the last native one follow it, as suits an interpreter's own chain. A
+        runtime that unwinds its frames itself must drop those: they lie beyond the policy's depth.
+        """
         runs: dict[int, list[Frame]] = {}
         for place, frames in zip(raw.places, self.frames(image, raw.words), strict=True):
             runs.setdefault(place, []).extend(frames)

@@ -12,7 +12,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fleetprof_agent.bpfload.layout import shared
@@ -76,7 +76,13 @@ class Probe:
             keys = list(itertools.islice(self._offsets, _CHECKS_PER_SWEEP if is_sampling else None))
             for key in keys:
                 self._offsets[key] = self._offsets.pop(key)
-        self._remove([key for key in keys if not is_sampling or key.is_gone])
+        gone = [key for key in keys if not is_sampling or key.is_gone]
+        with self._lock:
+            for key in gone:
+                if self._offsets.pop(key, None) is not None:
+                    self._ranges.release(key, self.tag)
+                    if self._map:
+                        self._map.delete(shared.process_key(*key))
 
     def close(self) -> None:
         with self._lock:
@@ -95,14 +101,6 @@ class Probe:
             if self._map:
                 self._map.set(shared.process_key(*key), offsets)
             return True
-
-    def _remove(self, keys: Iterable[ProcessKey]) -> None:
-        with self._lock:
-            for key in keys:
-                if self._offsets.pop(key, None) is not None:
-                    self._ranges.release(key, self.tag)
-                    if self._map:
-                        self._map.delete(shared.process_key(*key))
 
     def _load(self) -> None:
         about = {"runtime": self._name}

@@ -8,6 +8,7 @@ from fleetprof.api.reasons import StackReason
 from fleetprof_agent.process.files import Identity
 from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.worker.jobs import JobKind, Outcome
+from fleetprof_agent.worker.runner import FILE_GONE
 from fleetprof_agent.worker.scheduler import Delay, JobScheduler
 
 LATER = "`fleetprof report --symbols` can name them from a copy of the file."
@@ -46,7 +47,7 @@ def lack_of(
             f"It was not read, since {failure.problem}. Raise that limit "
             "(in the chart, agent.resources.limits.memory).",
         )
-    return failure
+    return UNOPENED if failure is FILE_GONE else failure
 
 
 def waiting(scheduler: JobScheduler, policy: str, passing: Problem = NOT_READY) -> Problem:

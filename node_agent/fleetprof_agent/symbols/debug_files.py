@@ -18,7 +18,6 @@ from pathlib import Path
 from fleetprof.api.reasons import StackReason
 from fleetprof_agent.process.binaries import Binary, TableKey
 from fleetprof_agent.process.files import Descriptor, path_of
-from fleetprof_agent.process.held_paths import HeldPath
 from fleetprof_agent.process.mappings import Owner
 from fleetprof_agent.process.symbol_table import SymbolTable
 from fleetprof_agent.symbols import causes
@@ -26,7 +25,7 @@ from fleetprof_agent.symbols.downloads import Downloads
 from fleetprof_agent.symbols.metadata import Metadata, unpack_metadata
 from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.system.recent import remember
-from fleetprof_agent.worker.jobs import JobKind, Outcome
+from fleetprof_agent.worker.jobs import Arguments, JobKind, Outcome
 from fleetprof_agent.worker.scheduler import JobScheduler
 from fleetprof_agent.worker.tasks import Search
 
@@ -54,9 +53,8 @@ class _Lookup:
     owners: dict[int, Owner]
     """By cgroup. Whoever asked first may have to wait long for its turn."""
     searches: list[Search]
-    arguments: tuple[int | str, ...]
+    arguments: Arguments
     """For the job, of a file that is found by build ID."""
-    retry_s: float
     problem: Problem | None = None
     current: Search | None = None
 
@@ -79,20 +77,20 @@ class DebugFiles:
         urls = sources.debuginfod_urls
         self._downloads = Downloads(urls, scheduler, DEBUG_SYMBOLS) if urls else None
         self._lock = threading.Lock()
-        self._retry_at: dict[TableKey, float] = {}
-        self._problems: dict[TableKey, Problem | None] = {}
+        self._misses: dict[TableKey, tuple[float, Problem | None]] = {}
+        """When to look again, and what went wrong."""
         self._lookups: dict[TableKey, _Lookup] = {}
         self.late_finds = 0
         """Tables found after an earlier look had failed, and frames were left unnamed."""
 
     def was_missed(self, binary: Binary) -> bool:
-        return binary.debug_key in self._retry_at
+        return binary.debug_key in self._misses
 
     def problem_of(self, binary: Binary, policy: str) -> Problem | None:
         """None if its debug file was read, or there is none."""
         if binary.debug_key in self._awaited:
             return causes.waiting(self._scheduler, policy)
-        return self._problems.get(binary.debug_key)
+        return self._misses.get(binary.debug_key, (0, None))[1]
 
     def request(self, binary: Binary, table: SymbolTable, owner: Owner) -> None:
         """Its key is awaited until a table is kept, or none is found."""
@@ -100,19 +98,14 @@ class DebugFiles:
         if (lookup := self._lookups.get(key)) and lookup.current:
             lookup.owners = lookup.owners | {owner.cgroup_id: owner}
             self._scheduler.want_search(lookup.current, DEBUG_SYMBOLS, owner)
-        if time.monotonic() < self._retry_at.get(key, 0) or not self._awaited.add(key):
+        if key in self._awaited or time.monotonic() < self._misses.get(key, (0, None))[0]:
             return
+        self._awaited.add(key)
         metadata = unpack_metadata(table.metadata)
         build_id = table.build_id if len(table.build_id) >= 4 and metadata.code else ""
-        arguments: tuple[int | str, ...] = (
-            build_id,
-            _BY_BUILD_ID,
-            *chain.from_iterable(metadata.code),
-        )
+        arguments: Arguments = (build_id, _BY_BUILD_ID, *chain.from_iterable(metadata.code))
         searches = list(self._searches(binary, metadata, arguments)) if metadata.code else []
-        lookup = self._lookups[key] = _Lookup(
-            key, {owner.cgroup_id: owner}, searches, arguments, MISS_RETRY_S
-        )
+        lookup = self._lookups[key] = _Lookup(key, {owner.cgroup_id: owner}, searches, arguments)
         self._go_on(lookup)
 
     def close(self) -> None:
@@ -120,7 +113,7 @@ class DebugFiles:
             self._downloads.close()
 
     def _searches(
-        self, binary: Binary, metadata: Metadata, arguments: tuple[int | str, ...]
+        self, binary: Binary, metadata: Metadata, arguments: Arguments
     ) -> Iterator[Search]:
         """Links are followed, as build-ID folders are made of them, but never out of the folder."""
         build_id, _, *bounds = arguments
@@ -185,7 +178,7 @@ class DebugFiles:
 
     def _downloaded(self, lookup: _Lookup, outcome: Outcome) -> None:
         if not outcome.is_final:
-            lookup.retry_s, lookup.problem = FAILURE_RETRY_S, _NOT_DOWNLOADED
+            lookup.problem = _NOT_DOWNLOADED
         self._end(lookup, outcome.content)
 
     def _end(self, lookup: _Lookup, content: bytes | None) -> None:
@@ -193,12 +186,11 @@ class DebugFiles:
             namespace = self._scheduler.namespace_of(lookup.owner.cgroup_id)
             self._keep(lookup.key, namespace, SymbolTable(content or b""))
             with self._lock:
-                self._problems.pop(lookup.key, None)
-                self.late_finds += self._retry_at.pop(lookup.key, None) is not None
+                self.late_finds += self._misses.pop(lookup.key, None) is not None
         except ValueError:
+            retry_s = FAILURE_RETRY_S if lookup.problem is _NOT_DOWNLOADED else MISS_RETRY_S
             with self._lock:
-                remember(self._retry_at, lookup.key, time.monotonic() + lookup.retry_s)
-                remember(self._problems, lookup.key, lookup.problem)
+                remember(self._misses, lookup.key, (time.monotonic() + retry_s, lookup.problem))
         finally:
             del self._lookups[lookup.key]
             self._awaited.discard(lookup.key)
@@ -207,9 +199,5 @@ class DebugFiles:
 def _home_of(binary: Binary) -> bytes:
     """The binary's folder, as its process sees it. After a chroot, maps gives a longer path."""
     home = os.path.dirname(binary.raw_path).rstrip(b"/")
-    jail = _jail_of(binary.root)
+    jail = ((binary.root and path_of(binary.root.descriptor)) or b"").rstrip(b"/")
     return home.removeprefix(jail) if (home + b"/").startswith(jail + b"/") else home
-
-
-def _jail_of(root: HeldPath | None) -> bytes:
-    return ((root and path_of(root.descriptor)) or b"").rstrip(b"/")

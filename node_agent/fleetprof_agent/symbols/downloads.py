@@ -21,7 +21,7 @@ from fleetprof_agent.process.files import Descriptor
 from fleetprof_agent.process.held_paths import serials
 from fleetprof_agent.process.mappings import Owner
 from fleetprof_agent.worker.disk import entry_name, entry_prefix
-from fleetprof_agent.worker.jobs import JobKind, Outcome
+from fleetprof_agent.worker.jobs import Arguments, JobKind, Outcome
 from fleetprof_agent.worker.scheduler import JobScheduler
 from fleetprof_agent.worker.tasks import Callback, Search
 
@@ -29,7 +29,6 @@ MAX_WAITING = 256
 """In each namespace."""
 
 _NOT_NOW = Outcome(None, is_final=False)
-_Arguments = tuple[int | str, ...]
 
 logger = logging.getLogger(__name__)
 
@@ -43,11 +42,11 @@ class Downloads:
         self._failures = (debuginfod.DebuginfodError, OSError)
         self._scheduler, self._kind = scheduler, kind
         self._lock = threading.Lock()
-        self._waiting: dict[str, dict[_Arguments, tuple[Owner, list[Callback]]]] = {}
+        self._waiting: dict[str, dict[Arguments, tuple[Owner, list[Callback]]]] = {}
         self._is_running = self._closed = False
         self._outcomes = SimpleQueue[Outcome]()
 
-    def request(self, arguments: _Arguments, owner: Owner, done: Callback) -> None:
+    def request(self, arguments: Arguments, owner: Owner, done: Callback) -> None:
         """`arguments` are the job's, and start with the build ID."""
         namespace = self._scheduler.namespace_of(owner.cgroup_id)
         with self._lock:
@@ -94,7 +93,7 @@ class Downloads:
             for done in callbacks:
                 done(outcome)
 
-    def _table(self, arguments: _Arguments, owner: Owner) -> Outcome:
+    def _table(self, arguments: Arguments, owner: Owner) -> Outcome:
         disk, kind = self._scheduler.disk, self._kind
         folder = disk.open() if disk else None
         cache_key = hashlib.sha256(repr(arguments).encode()).digest()
@@ -114,7 +113,7 @@ class Downloads:
             disk.store(folder, name, b"", outcome.content)
         return outcome
 
-    def _read(self, file: IO[bytes], arguments: _Arguments, owner: Owner) -> Outcome:
+    def _read(self, file: IO[bytes], arguments: Arguments, owner: Owner) -> Outcome:
         search = Search(Descriptor(os.dup(file.fileno())), -next(serials), (), arguments=arguments)
         kind = self._kind._replace(is_cached=False)
         if self._closed or not self._scheduler.search(search, kind, self._outcomes.put, owner):

@@ -39,11 +39,6 @@ class Symbols(NamedTuple):
     metadata: Metadata
 
 
-def symbol_table(stream: BinaryIO, of_runtimes: MoreFunctions) -> bytes:
-    functions, build_id, metadata = read_symbols(stream, of_runtimes)
-    return pack(functions, build_id, metadata.pack())
-
-
 def read_symbols(stream: BinaryIO, of_runtimes: MoreFunctions = lambda _elf: ()) -> Symbols:
     """What is wrong with one source of names leaves those that were read before it."""
     if not is_elf(stream):
@@ -57,7 +52,7 @@ def read_symbols(stream: BinaryIO, of_runtimes: MoreFunctions = lambda _elf: ())
         best.add(_symbols_in(elf))
         metadata = Metadata(metadata.code, *_debug_link(elf))
         best.add((*stub, 0) for stub in stubs(elf))
-        if not any(section.sh_type == "SHT_SYMTAB" for section in elf.sections):
+        if not elf.of_type("SHT_SYMTAB"):
             best.add_placed(of_runtimes(elf))
         best.add(_mini_debug_symbols(elf))
     except UnusableError as error:
@@ -76,7 +71,7 @@ def debug_table(stream: BinaryIO, build_id: str, checksum: int, *bounds: int) ->
         raise UnusableError("it has another build ID")
     if checksum >= 0 and _crc_of(stream) != checksum:
         raise UnusableError("its checksum is not the one in the binary's .gnu_debuglink")
-    if not any(section.sh_type == "SHT_SYMTAB" for section in elf.sections):
+    if not elf.of_type("SHT_SYMTAB"):
         raise UnusableError("it has no symbol table")
     best = _Best(list(zip(bounds[::3], bounds[1::3], bounds[2::3], strict=True)))
     best.add(_symbols_in(elf))
@@ -119,10 +114,7 @@ class _Best:
 
 def _symbols_in(elf: ElfFile) -> Iterator[_Symbol]:
     sections = elf.sections
-    for kind in ("SHT_SYMTAB", "SHT_DYNSYM"):
-        section = next((section for section in sections if section.sh_type == kind), None)
-        if section is None:
-            continue
+    for section in filter(None, map(elf.of_type, ("SHT_SYMTAB", "SHT_DYNSYM"))):
         if section.sh_link >= len(sections) or sections[section.sh_link].sh_type != "SHT_STRTAB":
             raise UnusableError("its symbol table has no names")
         yield from _functions_in(elf, section, sections[section.sh_link])

@@ -5,7 +5,7 @@ from itertools import islice, pairwise
 
 from fleetprof.api.reasons import StackReason
 from fleetprof_agent.process.build_id import build_id_in
-from fleetprof_agent.process.symbol_table import MAX_FUNCTION_BYTES, Function, pack
+from fleetprof_agent.process.symbol_table import MAX_FUNCTION_BYTES, pack
 from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.worker.messages import KALLSYMS
 
@@ -22,10 +22,6 @@ _SECTION_MARKS = (b"_text", b"_stext", b"_sinittext")
 _TRANSIENT = (b"[bpf]", b"[__builtin__")
 
 
-def kernel_table(lines: Iterable[bytes]) -> bytes:
-    return pack(kernel_functions(lines), b"")
-
-
 def kernel_build_id() -> str:
     try:
         with open(NOTES, "rb") as notes:
@@ -34,8 +30,8 @@ def kernel_build_id() -> str:
         return ""
 
 
-def kernel_functions(lines: Iterable[bytes]) -> list[Function]:
-    """Sorted by address. A function in a module is called `name<TAB>[module]`.
+def kernel_table(lines: Iterable[bytes]) -> bytes:
+    """A function in a module is called `name<TAB>[module]`.
 
     kallsyms gives no sizes. A function ends at the next symbol; the last one of a module ends with
     its page, since what follows may be anyone's code.
@@ -68,7 +64,7 @@ def kernel_functions(lines: Iterable[bytes]) -> list[Function]:
         if size > MAX_FUNCTION_BYTES or places.get(following, (b"", None))[1] != module:
             size = min(size, _PAGE - start % _PAGE)
         functions.append((start, size, b"%s\t%s" % (name, module) if module else name))
-    return functions
+    return pack(functions, b"")
 
 
 def _rank(name: bytes) -> tuple[bool, bool]:

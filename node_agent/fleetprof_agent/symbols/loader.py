@@ -15,7 +15,6 @@ from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.system.recent import remember
 from fleetprof_agent.worker.fair_queue import KERNEL_TURN
 from fleetprof_agent.worker.jobs import JobKind, Outcome
-from fleetprof_agent.worker.runner import FILE_GONE
 from fleetprof_agent.worker.scheduler import RETRY_S, JobScheduler
 
 SYMBOLS = JobKind("symbols", 2, "fleetprof_agent.runtimes.binaries:symbol_table")
@@ -25,19 +24,17 @@ CACHE_FULL = StackReason.SYMBOL_CACHE_FULL
 
 class Loader:
     def __init__(self, scheduler: JobScheduler) -> None:
-        self._scheduler, self._binaries, self._awaited = (
-            scheduler,
-            scheduler.binaries,
-            scheduler.awaited,
-        )
+        self._scheduler = scheduler
+        self._binaries, self._awaited = scheduler.binaries, scheduler.awaited
         self._lock = threading.Lock()
         self._built_at: dict[TableKey, float] = {}
 
     def request(self, binary: Binary, image: ProcessImage | None = None) -> None:
         """Its identity is awaited until its table is kept, unless a build has failed lately."""
         identity = binary.identity
-        if identity is None or not self._awaited.add(identity):
+        if identity is None or identity in self._awaited:
             return
+        self._awaited.add(identity)
         namespace = self._scheduler.namespace_of(image.owner.cgroup_id) if image else KERNEL_TURN
         done = partial(self._built, identity, namespace)
         if not self._scheduler.request(binary, _kind_for(identity), done, image):
@@ -59,8 +56,7 @@ class Loader:
             self._scheduler, identity, _kind_for(identity), policy, causes.NOT_READY
         )
         if isinstance(lack, Outcome):
-            is_gone = lack is FILE_GONE
-            return causes.UNOPENED if is_gone else causes.unreadable(lack.problem, lack.is_final)
+            return causes.unreadable(lack.problem, lack.is_final)
         if lack or identity in self._awaited:
             return lack or causes.NOT_READY
         if (table := self._binaries.table(identity)) is None:
@@ -80,10 +76,8 @@ class Loader:
         try:
             if outcome.is_final:
                 # With the table, the reason lasts as long as the table does.
-                metadata = Metadata(problem=outcome.problem).pack()
-                self.keep(
-                    identity, namespace, SymbolTable(outcome.content or pack([], b"", metadata))
-                )
+                content = outcome.content or pack([], b"", Metadata(problem=outcome.problem).pack())
+                self.keep(identity, namespace, SymbolTable(content))
         finally:
             self._binaries.release(identity)
             self._awaited.discard(identity)

@@ -7,7 +7,6 @@ when the profile is read. A binary's own table comes first, then that of its deb
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -59,13 +58,37 @@ class Symbolizer:
         policy: str = "",
     ) -> Pending:
         """Asks for the tables that these stacks need, at the cost of the policy with this UID."""
-        needs, pending = self._needs_of(stacks, policy), Pending(self.scheduler.awaited)
-        self.generated.request_names(needs.generated, pending)
-        for binary, mappers in needs.mappers.items():
-            self._request_table(binary, mappers)
-        for binary, (image, offsets) in needs.offsets.items():
+        needs_kernel = False
+        visited = defaultdict[ProcessImage, set[int]](set)
+        generating: set[ProcessImage] = set()
+        # What has no name yet, with one of the processes that it is in.
+        nameless: dict[Binary, tuple[ProcessImage, set[int]]] = {}
+        mappers = defaultdict[Binary, dict[ProcessImage, Mapping]](dict)
+        for image, kernel_addresses, user_addresses in stacks:
+            needs_kernel = needs_kernel or bool(kernel_addresses)
+            if image is None or visited[image].issuperset(user_addresses):
+                continue
+            places = list(self._places(image, user_addresses))
+            visited[image].update(user_addresses[: len(places) + 1])
+            for mapping, offset in places:
+                binary = mapping.binary
+                if binary.identity is None:
+                    if binary.raw_path == ANONYMOUS:
+                        generating.add(image)
+                elif not (frame := self._frames.get((binary.serial, offset))) or not frame.is_named:
+                    nameless.setdefault(binary, (image, set()))[1].add(offset)
+                    if frame is None:
+                        mappers[binary][image] = mapping
+        for image in visited if policy else ():
+            image.owner.add([policy])
+
+        pending = Pending(self.scheduler.awaited)
+        self.generated.request_names(generating, pending)
+        for binary, own in mappers.items():
+            self._request_table(binary, own)
+        for binary, (image, offsets) in nameless.items():
             pending.add(binary.identity, partial(self._use_table, binary, image, offsets))
-        if needs.kernel:
+        if needs_kernel:
             self.kernel.request()
             pending.add(KERNEL)
         return pending
@@ -127,32 +150,6 @@ class Symbolizer:
     def close(self) -> None:
         self._debug_files.close()
         self.scheduler.close()
-
-    def _needs_of(
-        self,
-        stacks: Iterable[tuple[ProcessImage | None, Sequence[int], Sequence[int]]],
-        policy: str,
-    ) -> "_Needs":
-        needs = _Needs()
-        visited: defaultdict[ProcessImage, set[int]] = defaultdict(set)
-        for image, kernel_addresses, user_addresses in stacks:
-            needs.kernel = needs.kernel or bool(kernel_addresses)
-            if image is None or visited[image].issuperset(user_addresses):
-                continue
-            places = list(self._places(image, user_addresses))
-            visited[image].update(user_addresses[: len(places) + 1])
-            for mapping, offset in places:
-                binary = mapping.binary
-                if binary.identity is None:
-                    if binary.raw_path == ANONYMOUS:
-                        needs.generated.add(image)
-                elif not (frame := self._frames.get((binary.serial, offset))) or not frame.is_named:
-                    needs.offsets.setdefault(binary, (image, set()))[1].add(offset)
-                    if frame is None:
-                        needs.mappers[binary][image] = mapping
-        for image in visited if policy else ():
-            image.owner.add([policy])
-        return needs
 
     def _use_table(
         self, binary: Binary, image: ProcessImage, offsets: set[int], pending: Pending
@@ -270,16 +267,3 @@ class Symbolizer:
                     continue
                 start, end, shift = mapping.start, mapping.end, mapping.offset - mapping.start
             yield mapping, address + shift
-
-
-@dataclass
-class _Needs:
-    """What some stacks need that has no name yet."""
-
-    kernel: bool = False
-    offsets: dict[Binary, tuple[ProcessImage, set[int]]] = field(default_factory=dict)
-    """With one of the processes that they are in."""
-    mappers: defaultdict[Binary, dict[ProcessImage, Mapping]] = field(
-        default_factory=lambda: defaultdict(dict)
-    )
-    generated: set[ProcessImage] = field(default_factory=set)

@@ -8,6 +8,7 @@ itself to grow. A paused child can't grow, and so holds only what it has touched
 There is one ledger, as there is one container. Any thread may use it.
 """
 
+import contextlib
 import errno
 import functools
 import os
@@ -44,15 +45,12 @@ class NoMemoryError(OSError):
         super().__init__(errno.ENOMEM, words)
 
 
-class Grant:
+class Grant(contextlib.AbstractContextManager["Grant"]):
     def __init__(self, granted_bytes: int) -> None:
         self.bytes = granted_bytes
         self.pid = 0
         """Set it once the child runs, so that what it has taken is not counted twice."""
         self._end_child: Callable[[], None] | None = None
-
-    def __enter__(self) -> "Grant":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.release()

@@ -24,7 +24,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
 from fleetprof_agent.process.files import Descriptor
 from fleetprof_agent.system.child_memory import Grant
@@ -37,7 +37,7 @@ _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-class Child:
+class Child(contextlib.AbstractContextManager["Child"]):
     """For one thread, but any may call `kill` and read `cpu_ns`."""
 
     def __init__(self, pid: int, pipe: Descriptor, grant: Grant) -> None:
@@ -48,9 +48,6 @@ class Child:
         self._pipe, self._pidfd = pipe, _open_pidfd(pid)
         self._cpu_ns = 0
         grant.pid = pid
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -89,6 +89,10 @@ class ElfFile:
         """None unless the file holds its content."""
         return self._by_name.get(name.encode())
 
+    def of_type(self, kind: str) -> Any:
+        """The first such section, or None."""
+        return next((each for each in self.sections if each.sh_type == kind), None)
+
     def content(self, section: Any) -> bytes:
         if section.sh_size > MAX_SECTION_BYTES:
             raise UnusableError(f"it has a section of more than {MAX_SECTION_BYTES >> 20} MB")

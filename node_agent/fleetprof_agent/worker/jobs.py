@@ -1,7 +1,9 @@
 """What can be made of a file, and what comes back."""
 
-import hashlib
 from typing import NamedTuple
+
+Arguments = tuple[int | str, ...]
+"""Given to a job's function, after the stream."""
 
 
 class JobKind(NamedTuple):
@@ -41,8 +43,3 @@ class Outcome(NamedTuple):
     was_tried: bool = True
     lacks_memory: bool = False
     """The container's limit is to blame, and not the file."""
-
-    @property
-    def digest(self) -> bytes:
-        """Equal for copies of a binary. Unlike a build ID, no other file can claim it."""
-        return hashlib.sha256(self.content or b"").digest()

@@ -35,7 +35,7 @@ class Job(NamedTuple):
     cache_prefix: str = ""
     size: int = 0
     modified_ns: int = 0
-    paths: Sequence[str] = ()
+    paths: Sequence[bytes] = ()
     follows_links: bool = False
     owners: Sequence[int] = ()
     """If any, a file that is found must belong to one of these users."""

@@ -1,28 +1,16 @@
 """The tables that are on their way. Nobody blocks on one: each arrival wakes the naming thread."""
 
-import threading
 from collections.abc import Callable, Hashable
 
 
-class Awaited:
+class Awaited(set[Hashable]):
+    """Only the naming thread adds a key. Whichever thread ends the wait calls `on_arrival`."""
+
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._keys: set[Hashable] = set()
         self.on_arrival: Callable[[], None] = lambda: None
-        """Called from whichever thread ends a wait."""
-
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._keys
-
-    def add(self, key: Hashable) -> bool:
-        """False if it is on its way already."""
-        with self._lock:
-            is_new = key not in self._keys
-            self._keys.add(key)
-            return is_new
 
     def discard(self, key: Hashable) -> None:
-        self._keys.discard(key)
+        super().discard(key)
         self.on_arrival()
 
 

@@ -7,7 +7,7 @@ import ctypes
 import io
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import BinaryIO
 
 from fleetprof_agent.process.files import Descriptor, is_on_kernel_filesystem, open_inside
@@ -62,7 +62,11 @@ def _build(job: Job, function: Function, stream: BinaryIO) -> Answer:
 
 def _search(job: Job, folder: Descriptor) -> tuple[int, Descriptor]:
     problem = ""
-    for index, held in _candidates(job, folder):
+    for index, path in enumerate(job.paths) if job.paths else [(-1, None)]:
+        try:
+            held = folder if path is None else open_inside(folder, path, job.follows_links)
+        except OSError:
+            continue
         facts = os.fstat(held.fd)
         if not stat.S_ISREG(facts.st_mode) or is_on_kernel_filesystem(held):
             problem = "it is not a regular file"
@@ -73,25 +77,13 @@ def _search(job: Job, folder: Descriptor) -> tuple[int, Descriptor]:
     raise UnusableError(problem)
 
 
-def _candidates(job: Job, folder: Descriptor) -> Iterator[tuple[int, Descriptor]]:
-    if not job.paths:
-        yield -1, folder
-    for index, path in enumerate(job.paths):
-        try:
-            held = open_inside(folder, os.fsencode(path), job.follows_links)
-        except OSError:
-            continue
-        yield index, held
-
-
 def _read_file(job: Job, function: Function, fd: int, cache_fd: int | None) -> Answer:
     size = os.fstat(fd).st_size
     cache_key, entry = b"", b""
     if cache_fd is not None:
         cache_key = cache_key_of(fd, size, job.arguments)
-        entry = read_entry(
-            Descriptor(cache_fd), entry_name(job.cache_prefix, cache_key), job.max_bytes
-        )
+        name = entry_name(job.cache_prefix, cache_key)
+        entry = read_entry(Descriptor(cache_fd), name, job.max_bytes)
     confinement.confine()
     cached = decode_entry(entry)
     del entry

@@ -111,7 +111,8 @@ class JobScheduler:
             task = self._enqueue(new, image.owner if image else Owner(), binary.identity)
             if not isinstance(task, BinaryTask):
                 return False
-            task.join(binary, image, done)
+            task.join(binary, image)
+            task.callbacks[done] = None
         task.hold(binary, image)
         return True
 
@@ -122,7 +123,7 @@ class JobScheduler:
         with self._changed:
             task = self._enqueue(SearchTask(search, kind), owner or Owner(), None)
             if task is not None:
-                task.add_callback(done)
+                task.callbacks[done] = None
             return task is not None
 
     def want(self, binary: Binary, image: ProcessImage, samples: int = 0) -> None:

@@ -1,6 +1,5 @@
 """What waits in the scheduler's queue: a job on a mapped file, or on one to be searched for."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from weakref import WeakKeyDictionary, ref
 from fleetprof_agent.process.binaries import KERNEL, VDSO, Binary, BinaryCache
 from fleetprof_agent.process.files import Descriptor, Identity
 from fleetprof_agent.process.mappings import ProcessImage, reopen
-from fleetprof_agent.worker.jobs import JobKind, Outcome
+from fleetprof_agent.worker.jobs import Arguments, JobKind, Outcome
 from fleetprof_agent.worker.messages import Job, Source
 
 Callback = Callable[[Outcome], object]
@@ -32,8 +31,7 @@ class Search(NamedTuple):
     paths: tuple[bytes, ...]
     follows_links: bool = False
     owners: tuple[int, ...] = ()
-    arguments: tuple[int | str, ...] = ()
-    """Given to the job's function, after the stream."""
+    arguments: Arguments = ()
 
 
 class Task(ABC):
@@ -41,15 +39,12 @@ class Task(ABC):
         self.key, self.device, self.kind = (key, kind), device, kind
         self.size = max(size, _LEAST_BYTES)
         self.is_large = size > LARGE_BYTES
-        self.callbacks: list[Callback] = []
+        self.callbacks: dict[Callback, None] = {}
+        """In order, and each once."""
         self.policies: frozenset[str] = frozenset()
         """The UIDs of those that need it, and pay for it."""
         self.is_started = False
         self.cpu_ns, self.blocked_s = 0, 0.0
-
-    def add_callback(self, done: Callback) -> None:
-        if done not in self.callbacks:
-            self.callbacks.append(done)
 
     @abstractmethod
     def job(self) -> tuple[Job, Descriptor | None] | None:
@@ -68,17 +63,9 @@ class BinaryTask(Task):
         self._binaries, self._identity = binaries, identity
         # Weak, so that waiting here doesn't keep a descriptor open after its last process image.
         self._askers = WeakKeyDictionary[Binary, ref[ProcessImage] | None]()
-        self._candidates: tuple[ref[Binary], ...] = ()
 
-    def join(
-        self, binary: Binary, image: ProcessImage | None, done: Callback | None = None
-    ) -> None:
-        if binary not in self._askers:
-            # Replaced whole, since the scheduler's thread may be going through it.
-            self._candidates = (*(each for each in self._candidates if each()), ref(binary))
+    def join(self, binary: Binary, image: ProcessImage | None) -> None:
         self._askers[binary] = ref(image) if image else self._askers.get(binary)
-        if done:
-            self.add_callback(done)
 
     def hold(self, binary: Binary, image: ProcessImage | None) -> Descriptor | None:
         if binary.descriptor is None and image and self._identity not in _SOURCES:
@@ -98,7 +85,8 @@ class BinaryTask(Task):
         if source != Source.FILE:
             return job, None
         job = job._replace(size=self._identity.size, modified_ns=self._identity.modified_ns)
-        for candidate in reversed(self._candidates):
+        # A copy, since other threads may be joining.
+        for candidate in reversed(self._askers.keyrefs()):
             if binary := candidate():
                 image = self._askers.get(binary)
                 if descriptor := self.hold(binary, image() if image else None):
@@ -113,14 +101,6 @@ class SearchTask(Task):
         self._search = search
 
     def job(self) -> tuple[Job, Descriptor | None]:
-        search = self._search
-        job = Job(
-            Source.SEARCH,
-            self.kind.function,
-            self.kind.max_bytes,
-            search.arguments,
-            paths=[os.fsdecode(path) for path in search.paths],
-            follows_links=search.follows_links,
-            owners=search.owners,
-        )
-        return job, search.folder
+        folder, _, paths, follows_links, owners, arguments = self._search
+        job = Job(Source.SEARCH, self.kind.function, self.kind.max_bytes, arguments)
+        return job._replace(paths=paths, follows_links=follows_links, owners=owners), folder

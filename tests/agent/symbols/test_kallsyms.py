@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from fleetprof.profiles.model import FrameKind
-from fleetprof_agent.process.symbol_table import SymbolTable, pack
+from fleetprof_agent.process.symbol_table import SymbolTable
 from fleetprof_agent.symbols import kallsyms, kernel
 from fleetprof_agent.symbols.kallsyms import kernel_symbols_problem
 from tests.support.waiting import wait_for
@@ -43,7 +43,7 @@ ffffffffc000a000 t nft_only\t[nf_tables]
     ],
 )
 def test_a_kernel_function_ends_where_its_code_must(address, name):
-    table = SymbolTable(pack(kallsyms.kernel_functions(LISTING.splitlines()), b""))
+    table = SymbolTable(kallsyms.kernel_table(LISTING.splitlines()))
     assert (table.find(address) or [None])[0] == name
 
 

@@ -39,8 +39,7 @@ class _Symbols:
 
     def load(self, kind: str) -> None:
         sections = self._elf.sections
-        section = next((each for each in sections if each.sh_type == kind), None)
-        if section and section.sh_link < len(sections):
+        if (section := self._elf.of_type(kind)) and section.sh_link < len(sections):
             names = self._elf.content(sections[section.sh_link])
             if b"Py_GetVersion\0" in names or _LOOP in names:
                 self._tables.append((self._elf.content(section), names))
@@ -132,12 +131,10 @@ def _loop(elf: ElfFile, symbols: _Symbols) -> tuple[Range, ...]:
 
 def _function_starts(elf: ElfFile) -> list[int]:
     index = next((each for each in elf.segments if each.p_type == "PT_GNU_EH_FRAME"), None)
-    data = (
-        elf.read_at(index.p_vaddr, min(index.p_filesz, 8 * _MAX_UNWIND_ENTRIES)) if index else b""
-    )
-    if not index or not data.startswith(_UNWIND_INDEX):
+    if index is None:
         return []
-    pairs = data[12:]
+    data = elf.read_at(index.p_vaddr, min(index.p_filesz, 8 * _MAX_UNWIND_ENTRIES))
+    pairs = data[12:] if data.startswith(_UNWIND_INDEX) else b""
     pairs = pairs[: len(pairs) // 8 * 8]
     return [index.p_vaddr + start for start, _ in struct.iter_unpack("<ii", pairs)]
 

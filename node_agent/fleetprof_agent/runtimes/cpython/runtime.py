@@ -3,9 +3,6 @@
 The worker finds a build's version, `_PyRuntime` and the code of its evaluation loop. In a sample,
 BPF finds the thread's state and walks its frames, and sends each code object once. So the agent
 never reads a process's memory: a process can't make it wait, and one that has exited is named.
-
-To add a version: add it to `SUPPORTED` in tools/pythons.py, put the offsets that
-tests/workloads/cpython_offsets.c prints into layouts.py, and record a case for tests/recorded.
 """
 
 import re

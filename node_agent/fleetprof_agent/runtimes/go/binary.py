@@ -19,22 +19,21 @@ _LEAVING = (b"runtime.mcall", b"runtime.morestack")
 
 
 def functions(elf: ElfFile) -> list[Function]:
-    table = read_table(elf)
+    _, listed = read_table(elf)
     return [
         (each.address - start + offset, each.length, each.name)
         for start, end, offset in elf.code
-        for each in (table.functions if table else ())
+        for each in listed
         if each.name and start <= each.address <= end - each.length
     ]
 
 
 def unwind_spans(elf: ElfFile) -> Iterator[Span]:
-    table = read_table(elf)
-    for function in table.functions if table else ():
-        assert table is not None
+    data, listed = read_table(elf)
+    for function in listed:
         if function.stack_sizes:
             try:
-                sizes, length = _stack_sizes(table.data, function)
+                sizes, length = _stack_sizes(data, function)
             except (IndexError, ValueError):
                 continue
             if sizes:

@@ -26,21 +26,16 @@ class GoFunction(NamedTuple):
     name: bytes
     flags: int
     stack_sizes: int
-    """Where in `Table.data` its stack size at each instruction is encoded, or zero."""
+    """Where in the table its stack size at each instruction is encoded, or zero."""
 
 
-class Table(NamedTuple):
-    data: bytes
-    functions: list[GoFunction]
-
-
-def read_table(elf: ElfFile) -> Table | None:
-    """None for what is not a 64-bit, little-endian Go program, or was built before Go 1.18."""
+def read_table(elf: ElfFile) -> tuple[bytes, list[GoFunction]]:
+    """Empty for what is not a 64-bit, little-endian Go program, or was built before Go 1.18."""
     if not (elf.is_64_bit and elf.byte_order == "<" and (found := _find(elf))):
-        return None
+        return b"", []
     address, data = found
     try:
-        return Table(data, list(_functions_in(elf, address, data)))
+        return data, list(_functions_in(elf, address, data))
     except (IndexError, OverflowError, struct.error):
         raise UnusableError("its Go function table is corrupt") from None
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-from collections.abc import Iterable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -11,15 +10,6 @@ from fleetprof_agent.process.held_paths import HeldPath, HeldPaths
 from fleetprof_agent.process.stat import ProcessKey, read_stat, read_status
 from fleetprof_agent.system.recent import remember
 
-JVM, NODE = "JVM", "Node.js"
-_COMPILERS = {
-    "libjvm": JVM,
-    "node": NODE,
-    "nodejs": NODE,
-    "libnode": NODE,
-    "libcoreclr": ".NET",
-    "beam.smp": "Erlang",
-}
 _OWN_PID = re.compile(rb"^NSpid:.*\t(\d+)$", re.MULTILINE)
 _USERS = re.compile(rb"^Uid:\t(.*)$", re.MULTILINE)
 
@@ -37,7 +27,7 @@ class JitProcess(NamedTuple):
     owners: tuple[int, ...]
     """Who may have written its map. Anyone can put a file in a shared /tmp."""
     compiler: str
-    """Such as "JVM". Empty for one that isn't known."""
+    """Such as "libjvm". Empty for one that isn't known."""
     root: HeldPath | None
     tmp: HeldPath | None
     """A container's /tmp can't be reached from its root once its mounts are gone."""
@@ -89,9 +79,3 @@ def _hold(
         with contextlib.suppress(OSError):
             return held_paths.share(open_inside(folder.descriptor, name, follows_links, True))
     return None
-
-
-def compiler_among(paths: Iterable[str]) -> str:
-    """Empty unless one of these files is that of a known JIT compiler."""
-    names = {path.rpartition("/")[2].partition(".so")[0] for path in paths}
-    return next((compiler for name, compiler in _COMPILERS.items() if name in names), "")

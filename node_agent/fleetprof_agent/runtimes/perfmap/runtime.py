@@ -13,8 +13,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from enum import StrEnum
-from functools import partial
+from enum import Enum
 
 from fleetprof.api.reasons import StackReason
 from fleetprof_agent.process.files import describe, open_inside
@@ -23,14 +22,7 @@ from fleetprof_agent.process.mappings import Owner, ProcessImage
 from fleetprof_agent.process.stat import ProcessKey
 from fleetprof_agent.process.symbol_table import SymbolTable
 from fleetprof_agent.runtimes.interface import Runtime
-from fleetprof_agent.runtimes.perfmap.location import (
-    JVM,
-    NODE,
-    JitProcess,
-    compiler_among,
-    has_successor,
-    locate,
-)
+from fleetprof_agent.runtimes.perfmap.location import JitProcess, has_successor, locate
 from fleetprof_agent.runtimes.perfmap.parser import PROGRESS
 from fleetprof_agent.runtimes.probe import Probe
 from fleetprof_agent.symbols import causes
@@ -58,34 +50,27 @@ SHARE, BURST_S = 0.01, 3.0
 # File times come from a clock that moves only at each tick of the kernel.
 _CLOCK_SLACK_NS = 20_000_000
 
+_JVM = "libjvm"
+_NODE = "Start Node.js with --perf-basic-prof --interpreted-frames-native-stack."
+# By the file that gives a compiler away.
 _HOW_TO_WRITE = {
-    NODE: "Start Node.js with --perf-basic-prof --interpreted-frames-native-stack.",
-    JVM: "Start the JVM with -XX:+PreserveFramePointer, and run `jcmd PID Compiler.perfmap` in its "
-    "container every minute or so.",
-    ".NET": "Start it with DOTNET_PerfMapEnabled=1.",
-    "Erlang": "Start it with +JPperf true.",
-    "": "Have its runtime write one.",
+    _JVM: "Start the JVM with -XX:+PreserveFramePointer, and run `jcmd PID Compiler.perfmap` in "
+    "its container every minute or so.",
+    **dict.fromkeys(("node", "nodejs", "libnode"), _NODE),
+    "libcoreclr": "Start it with DOTNET_PerfMapEnabled=1.",
+    "beam.smp": "Start it with +JPperf true.",
 }
 
 
-class MapState(StrEnum):
-    UNREAD = "unread"
-    MISSING = "missing"
-    UNUSABLE = "unusable"
-    POSTPONED = "postponed"
-    """The agent could not read it this time, through no fault of the map's."""
-    STALE = "stale"
-    """It is that of another process with the same PID."""
-    READ = "read"
+class MapState(Enum):
+    """With what a policy is told of code that has no name."""
 
-
-_WHY_UNNAMED = {
-    MapState.MISSING: "It has no {path}. {how}",
-    MapState.UNUSABLE: "Its {path} is not used, since {problem}. {how}",
-    MapState.POSTPONED: "Its {path} was not read, since {problem}. It is tried again.",
-    MapState.STALE: "Its {path} is that of another process with the same PID. {how}",
-    MapState.READ: "Its {path} leaves some code out. {how}",
-}
+    UNREAD = "It ended before its perf map could be found."
+    MISSING = "It has no {path}. {how}"
+    UNUSABLE = "Its {path} is not used, since {problem}. {how}"
+    POSTPONED = "Its {path} was not read, since {problem}. It is tried again."
+    STALE = "Its {path} is that of another process with the same PID. {how}"
+    READ = "Its {path} leaves some code out. {how}"
 
 
 @dataclass
@@ -130,7 +115,8 @@ class PerfMaps(Runtime):
             return sum(each.size_bytes for each in self._maps.values())
 
     def note_process(self, key: ProcessKey, image: ProcessImage) -> None:
-        compiler = compiler_among(each.binary.path for each in image.mappings)
+        names = {each.binary.path.rpartition("/")[2].partition(".so")[0] for each in image.mappings}
+        compiler = next((name for name in _HOW_TO_WRITE if name in names), "")
         if compiler or image.has_generated_code:
             now = locate(key, compiler, image.root, self.scheduler.binaries.held_paths)
             # A process that is exiting has lost its root and its stack before the rest.
@@ -162,14 +148,15 @@ class PerfMaps(Runtime):
         return known.state if known and is_settled else MapState.UNREAD
 
     def why_unnamed(self, image: ProcessImage, policy: str) -> Problem:
-        state, detail = self.state_of(image), "It ended before its perf map could be found."
+        state = self.state_of(image)
+        detail = state.value
         if process := self.process_of(image):
             if state is MapState.UNREAD:
                 return causes.waiting(self.scheduler, policy)
-            detail = _WHY_UNNAMED[state].format(
+            detail = detail.format(
                 path=f"/tmp/{process.map_name.decode()}",
                 problem=(self._map_of(image) or JitMap()).problem,
-                how=_HOW_TO_WRITE[process.compiler],
+                how=_HOW_TO_WRITE.get(process.compiler, "Have its runtime write one."),
             )
         is_missing = state is MapState.MISSING
         reason = StackReason.PERF_MAP_MISSING if is_missing else StackReason.PERF_MAP_INCOMPLETE
@@ -207,28 +194,20 @@ class PerfMaps(Runtime):
     def _read(
         self, process: JitProcess, known: JitMap, seen_as: object, searches: list[Search]
     ) -> None:
-        done = partial(self._was_read, process, known, seen_as, searches[1:])
+        def done(outcome: Outcome) -> None:
+            known.pace.charge(outcome.cpu_ns / 1e9, time.monotonic())
+            if outcome.content is None and not outcome.problem and searches[1:]:
+                self._read(process, known, seen_as, searches[1:])
+                return
+            try:
+                known.seen_as = seen_as if outcome.is_final else None
+                known.state, known.problem = self._take(process, known, outcome)
+            finally:
+                self._awaited.discard(process.key)
+
         if not (searches and self.scheduler.search(searches[0], PERF_MAP, done, known.owner)):
             if not known.problem:
                 known.state, known.problem = MapState.POSTPONED, "its /tmp could not be reached"
-            self._awaited.discard(process.key)
-
-    def _was_read(
-        self,
-        process: JitProcess,
-        known: JitMap,
-        seen_as: object,
-        other_searches: list[Search],
-        outcome: Outcome,
-    ) -> None:
-        known.pace.charge(outcome.cpu_ns / 1e9, time.monotonic())
-        if outcome.content is None and not outcome.problem and other_searches:
-            self._read(process, known, seen_as, other_searches)
-            return
-        try:
-            known.seen_as = seen_as if outcome.is_final else None
-            known.state, known.problem = self._take(process, known, outcome)
-        finally:
             self._awaited.discard(process.key)
 
     def _take(self, process: JitProcess, known: JitMap, outcome: Outcome) -> tuple[MapState, str]:
@@ -259,7 +238,7 @@ class PerfMaps(Runtime):
 def _searches(process: JitProcess, known: JitMap) -> list[Search]:
     # The JVM writes its whole map each time.
     starts_over = (
-        process.compiler == JVM
+        process.compiler == _JVM
         or len(known.readings) >= MAX_READINGS
         or (len(known.readings) > 1 and known.size_bytes > PERF_MAP.max_bytes)
     )
