@@ -3,16 +3,14 @@
 What is blamed is always one of the policy's own files or processes.
 """
 
-from collections.abc import Sequence
 from functools import cache, lru_cache, partial
 
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Frame, FrameKind, Stack
 from fleetprof_agent.accounting.quality import Blame, Quality
 from fleetprof_agent.collectors.stacks import Nameless, RawStack
 from fleetprof_agent.pipeline import diagnosis
-from fleetprof_agent.process.mappings import ProcessImage
+from fleetprof_agent.runtimes.registry import RuntimeTable
 from fleetprof_agent.symbols.symbolizer import Symbolizer
-from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.unwind.stops import Stop
 
 _ANONYMOUS = "[anon]"
@@ -27,7 +25,7 @@ class QualityCounter:
         self._of_kernel = cache(partial(diagnosis.of_kernel, symbolizer, policy))
         self._of_generated_code = cache(partial(diagnosis.of_generated_code, symbolizer, policy))
         self._of_file = cache(partial(diagnosis.of_file, symbolizer, policy))
-        self._of_runtimes: dict[ProcessImage, Sequence[Problem]] = {}
+        self._of_runtimes = cache(RuntimeTable.problems_of)
 
     def add(self, raw: RawStack, stack: Stack, count: int) -> None:
         quality, code = self.quality, stack.frames
@@ -53,20 +51,14 @@ class QualityCounter:
                 blames.append(Blame(stack.process, self._of_generated_code(raw.image)))
             else:
                 blames.append(Blame(binary, self._of_file(raw.image, binary, None)))
-        for problem in self._runtime_problems(raw):
-            blames.append(Blame(stack.process, problem))
+        if raw.image and raw.runtimes:
+            for problem in self._of_runtimes(raw.runtimes, raw.image):
+                blames.append(Blame(stack.process, problem))
         for blame in set(blames):
             quality.blames[blame] += count
         quality.samples += count
         quality.frames += len(code) * count
         quality.named_frames += (len(code) - nameless.frames) * count
-
-    def _runtime_problems(self, raw: RawStack) -> Sequence[Problem]:
-        if raw.image is None or raw.runtimes is None:
-            return ()
-        if raw.image not in self._of_runtimes:
-            self._of_runtimes[raw.image] = raw.runtimes.problems_of(raw.image)
-        return self._of_runtimes[raw.image]
 
 
 def _nameless(code: tuple[Frame, ...]) -> Nameless:

@@ -105,9 +105,10 @@ class Inspections(Generic[Build]):
 
     def _candidates(self, image: ProcessImage) -> list[tuple[Identity, Binary]]:
         """The program comes first: it is mapped below its libraries."""
-        files = {each.identity: each for *_, each in image.mappings if each.identity != VDSO}
+        mapped = (mapping.binary for mapping in image.mappings)
+        files = {each.identity: each for each in mapped if each.identity and each.identity != VDSO}
         return [
             (identity, binary)
-            for at, (identity, binary) in enumerate(pair for pair in files.items() if pair[0])
-            if identity and (not at or self._libraries.search(binary.path))
+            for at, (identity, binary) in enumerate(files.items())
+            if not at or self._libraries.search(binary.path)
         ][:_MAX_CANDIDATES]

@@ -81,10 +81,8 @@ class DiskCache:
 
     def __init__(self, path: Path, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
         self.path, self.max_bytes = path, max_bytes
-        self.problem = ""
-        """Why the last entry could not be kept."""
         self._lock = threading.Lock()
-        self._has_measured = False
+        self._has_measured = self._has_warned = False
         self._bytes = 0
 
     def open(self) -> Descriptor | None:
@@ -127,7 +125,7 @@ class DiskCache:
         except OSError as error:
             self._note(error)
         else:
-            self.problem = ""
+            self._has_warned = False
 
     def _evict(self, folder: Descriptor, wanted_bytes: int) -> None:
         """Removes the entries that were used longest ago, and some more to be done for a while."""
@@ -148,9 +146,9 @@ class DiskCache:
             self._bytes -= size
 
     def _note(self, error: OSError) -> None:
-        if not self.problem:
+        if not self._has_warned:
             logger.warning("cannot cache tables", extra={"folder": str(self.path), "error": error})
-        self.problem = error.strerror or str(error)
+        self._has_warned = True
 
 
 def _on_disk(size: int) -> int:

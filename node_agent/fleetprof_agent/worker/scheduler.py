@@ -108,7 +108,7 @@ class JobScheduler:
         with self._changed:
             self._kinds.add(kind)
             new = BinaryTask(self.binaries, binary.identity, kind)
-            task = self._enqueue(new, image.owner if image else Owner(), binary.identity)
+            task = self._enqueue(new, image.owner if image else Owner())
             if not isinstance(task, BinaryTask):
                 return False
             task.join(binary, image)
@@ -121,7 +121,7 @@ class JobScheduler:
     ) -> bool:
         """Like `request`, for a file that no process maps."""
         with self._changed:
-            task = self._enqueue(SearchTask(search, kind), owner or Owner(), None)
+            task = self._enqueue(SearchTask(search, kind), owner or Owner())
             if task is not None:
                 task.callbacks[done] = None
             return task is not None
@@ -133,13 +133,13 @@ class JobScheduler:
                 task = self._queue.tasks.get((binary.identity, kind))
                 if isinstance(task, BinaryTask):
                     task.join(binary, image)
-                    self._add(task, image.owner, binary.identity, samples)
+                    self._add(task, image.owner, samples)
 
     def want_search(self, search: Search, kind: JobKind, owner: Owner) -> None:
         """The same for a search, if it is still waiting."""
         with self._changed:
             if task := self._queue.tasks.get(SearchTask(search, kind).key):
-                self._add(task, owner, None)
+                self._add(task, owner)
 
     def is_waiting(self, identity: Identity, kind: JobKind) -> bool:
         return (identity, kind) in self._queue.tasks
@@ -175,27 +175,28 @@ class JobScheduler:
             # It may be stuck on the cache's disk, which is no reason to stay.
             thread.join(_CLOSE_WAIT_S)
 
-    def _enqueue(self, task: Task, owner: Owner, identity: Identity | None) -> Task | None:
+    def _enqueue(self, task: Task, owner: Owner) -> Task | None:
         """This task, or its equal that was waiting already."""
         if known := self._queue.tasks.get(task.key):
-            self._add(known, owner, identity)
+            self._add(known, owner)
             return known
         if self._closed or time.monotonic() < self._retry_at.get(task.key, 0):
             return None
         if refusal := self._runner.refusal_of(task):
             remember(self._failures, task.key, refusal)
             return None
-        if not self._add(task, owner, identity):
+        if not self._add(task, owner):
             return None
-        task.begin()
+        if task.identity:
+            self.binaries.pin(task.identity)
         if self._thread is None:
             self._thread = threading.Thread(target=self._run, name="preparation", daemon=True)
             self._thread.start()
         return task
 
-    def _add(self, task: Task, owner: Owner, identity: Identity | None, samples: int = 0) -> bool:
+    def _add(self, task: Task, owner: Owner, samples: int = 0) -> bool:
         namespace = KERNEL_TURN
-        if identity not in (KERNEL, VDSO):
+        if task.identity not in (KERNEL, VDSO):
             namespace = self.namespace_of(owner.cgroup_id)
             self._has_pods |= bool(namespace)
             task.policies |= owner.policies
@@ -271,12 +272,13 @@ class JobScheduler:
             if self._closed:
                 return
             self._failures.pop(task.key, None)
-            if outcome.content is None and isinstance(task, BinaryTask):
+            if outcome.content is None and task.identity:
                 remember(self._failures, task.key, outcome)
             if outcome.was_tried and not outcome.is_final:
                 remember(self._retry_at, task.key, time.monotonic() + RETRY_S)
             self._queue.remove(task)
-        task.end()
+        if task.identity:
+            self.binaries.unpin(task.identity)
         for done in task.callbacks:
             try:
                 done(outcome)

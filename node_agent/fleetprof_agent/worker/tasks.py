@@ -35,6 +35,9 @@ class Search(NamedTuple):
 
 
 class Task(ABC):
+    identity: Identity | None = None
+    """Of the mapped file, whose descriptors stay open while the task is in the queue."""
+
     def __init__(self, key: Hashable, device: int, kind: JobKind, size: int = 0) -> None:
         self.key, self.device, self.kind = (key, kind), device, kind
         self.size = max(size, _LEAST_BYTES)
@@ -50,17 +53,13 @@ class Task(ABC):
     def job(self) -> tuple[Job, Descriptor | None] | None:
         """The job and its input, if that can still be had."""
 
-    def begin(self) -> None:  # noqa: B027
-        """It has entered the queue."""
-
-    def end(self) -> None:  # noqa: B027
-        """It has left the queue."""
-
 
 class BinaryTask(Task):
+    identity: Identity
+
     def __init__(self, binaries: BinaryCache, identity: Identity, kind: JobKind) -> None:
         super().__init__(identity, identity.device, kind, identity.size)
-        self._binaries, self._identity = binaries, identity
+        self._binaries, self.identity = binaries, identity
         # Weak, so that waiting here doesn't keep a descriptor open after its last process image.
         self._askers = WeakKeyDictionary[Binary, ref[ProcessImage] | None]()
 
@@ -68,23 +67,17 @@ class BinaryTask(Task):
         self._askers[binary] = ref(image) if image else self._askers.get(binary)
 
     def hold(self, binary: Binary, image: ProcessImage | None) -> Descriptor | None:
-        if binary.descriptor is None and image and self._identity not in _SOURCES:
+        if binary.descriptor is None and image and self.identity not in _SOURCES:
             mapping = next((each for each in image.mappings if each.binary is binary), None)
             return reopen(image, mapping, self._binaries) if mapping else None
         return binary.descriptor
 
-    def begin(self) -> None:
-        self._binaries.pin(self._identity)
-
-    def end(self) -> None:
-        self._binaries.unpin(self._identity)
-
     def job(self) -> tuple[Job, Descriptor | None] | None:
-        source = _SOURCES.get(self._identity, Source.FILE)
+        source = _SOURCES.get(self.identity, Source.FILE)
         job = Job(source, self.kind.function, self.kind.max_bytes)
         if source != Source.FILE:
             return job, None
-        job = job._replace(size=self._identity.size, modified_ns=self._identity.modified_ns)
+        job = job._replace(size=self.identity.size, modified_ns=self.identity.modified_ns)
         # A copy, since other threads may be joining.
         for candidate in reversed(self._askers.keyrefs()):
             if binary := candidate():

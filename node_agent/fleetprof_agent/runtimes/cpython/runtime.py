@@ -25,7 +25,7 @@ from fleetprof_agent.runtimes.inspections import Inspections
 from fleetprof_agent.runtimes.interface import FrameNamer, Placement, RawFrames, Runtime
 from fleetprof_agent.runtimes.probe import Probe
 from fleetprof_agent.system.problems import Problem
-from fleetprof_agent.unwind.ranges import MAX_PROCESSES, Range
+from fleetprof_agent.unwind.ranges import MAX_PROCESSES
 from fleetprof_agent.worker.scheduler import JobScheduler
 
 # Not an extension module, such as _json.cpython-312-x86_64-linux-gnu.so.
@@ -109,20 +109,18 @@ class CPython(Runtime):
         if build.unsupported or self.probe.without_btf:
             return
         code = image.address_of(binary, build.code_offset)
-        if code is not None and not self.probe.add(key, *bpf_entry(build, code)):
+        if code is None:
+            return
+        layout, shift = build.layout, code - build.code_offset
+        offsets = shared.cpython_process(
+            runtime=(code + build.runtime) % 2**64,
+            minor=build.minor,
+            frame_bytes=layout.frame_bytes,
+            **layout._asdict(),
+        )
+        loop = [(start + shift, end + shift) for start, end in build.loop]
+        if not self.probe.add(key, offsets, loop):
             image.runtime_state[self] = Interpreter(binary, build, is_left_out=True)
-
-
-def bpf_entry(build: Build, code_address: int) -> tuple[object, list[Range]]:
-    """A process's offsets and ranges. `code_address` is where it has the build's `code_offset`."""
-    layout, shift = build.layout, code_address - build.code_offset
-    offsets = shared.cpython_process(
-        runtime=(code_address + build.runtime) % 2**64,
-        minor=build.minor,
-        frame_bytes=layout.frame_bytes,
-        **layout._asdict(),
-    )
-    return offsets, [(start + shift, end + shift) for start, end in build.loop]
 
 
 class _Namer(Codes):
