@@ -79,7 +79,7 @@ soak: require-root setup ## See whether memory and descriptors stay flat for 30 
 bench: require-root setup ## Run the benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)
 
-generate: setup ## Regenerate crds/ and the protocol's Python code
+generate: setup ## Regenerate crds/, the protocol's Python code and docs/reference/
 	$(BIN)/python -m tools.generate
 
 lock: ## Bring the two locks in line with pyproject.toml (needs uv; ARGS=--upgrade for new versions)

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
+from fleetprof.api.reasons import FailureReason
 from fleetprof.profiles.kinds import DEFAULT_KIND, ProfileKind
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.programs import Programs
@@ -60,7 +61,7 @@ class Sampler:
     ) -> None:
         if platform.machine() not in SUPPORTED_ARCHITECTURES:
             message = f"The agent runs on x86-64 and aarch64, not on {platform.machine()}."
-            raise ProblemError("UnsupportedArchitecture", message)
+            raise ProblemError(FailureReason.UNSUPPORTED_ARCHITECTURE, message)
         self.scheduler, self._meter, self._max_map_bytes = scheduler, meter, max_map_bytes
         with explaining_refusals(), contextlib.ExitStack() as resources:
             self.maps = resources.enter_context(contextlib.closing(Maps()))

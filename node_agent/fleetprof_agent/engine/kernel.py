@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from fleetprof.api.policy import PolicySpec
+from fleetprof.api.reasons import NoticeReason
 from fleetprof.daemon.backoff import Backoff
 from fleetprof.profiles.kinds import DEFAULT_KIND, ProfileKind
 from fleetprof_agent.collectors.buffers import first_ring_bytes
@@ -110,7 +111,7 @@ class Kernel:
             "pointers, and a reused PID or an exec may be noticed late. Use a kernel from 5.15 on "
             "with CONFIG_DEBUG_INFO_BTF, and no lockdown=confidentiality."
         )
-        return [Problem("NoBTF", message), *self.sampler.problems]
+        return [Problem(NoticeReason.NO_BTF, message), *self.sampler.problems]
 
     def close(self) -> None:
         if self.sampler:

@@ -7,6 +7,7 @@ import contextlib
 import os
 from typing import Any
 
+from fleetprof.api.reasons import FailureReason
 from fleetprof_agent.bpfload.btf import member_offsets
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.libbpf import Map, MapType, ProgramType, attach_to_tracepoint
@@ -85,7 +86,7 @@ def _offsets(programs: Programs) -> dict[str, int]:
         except LookupError as error:
             why = str(error)
     raise ProblemError(
-        "OffCPUNeedsBTF",
+        FailureReason.OFF_CPU_NEEDS_BTF,
         f"OffCPU needs the kernel's BTF ({why}). Use a kernel from 5.15 on with "
         "CONFIG_DEBUG_INFO_BTF and no lockdown=confidentiality, or take OffCPU out of profiles.",
     )

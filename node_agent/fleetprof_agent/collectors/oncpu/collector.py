@@ -14,6 +14,7 @@ from typing import Any
 
 from fleetprof.api import agent_pb2
 from fleetprof.api.policy import PolicySpec
+from fleetprof.api.reasons import NoticeReason
 from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.ledger import Ledger
 from fleetprof_agent.bpfload.layout import layout_of, shared
@@ -64,7 +65,7 @@ class OnCpuCollector(Collector[OnCpuSettings]):
             f"Sampling at {usable_hz} Hz, not {spec.sampling.frequency_hz}, to stay clear of "
             f"kernel.perf_event_max_sample_rate ({limits.max_sample_rate_hz}). Raise that sysctl."
         )
-        return OnCpuSettings(usable_hz), [Problem("RateLimited", message)]
+        return OnCpuSettings(usable_hz), [Problem(NoticeReason.RATE_LIMITED, message)]
 
     @staticmethod
     def most_events_per_s(spec: PolicySpec, cpus: int) -> float:
