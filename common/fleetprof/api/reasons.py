@@ -114,7 +114,8 @@ class NoticeReason(StrEnum):
     LEDGER_IMBALANCE = "LedgerImbalance"
     """Ticks went astray in the kernel, and count as `missed`. If it lasts, report it as a bug."""
     NOISY_CALIBRATION = "NoisyCalibration"
-    """The cost of a tick has no clean reading yet. Remove any CPU limit from the agent."""
+    """The cost of a tick has no clean reading yet, since the node's CPUs are overloaded or the
+    agent has a CPU limit. Remove the limit, or wait for a quieter moment."""
     PROFILE_NOT_WRITTEN = "ProfileNotWritten"
     """The disk under `agent.stateDir` is full, read-only or failing. No restart is needed once it
     is mended."""
@@ -148,7 +149,8 @@ class BudgetReason(StrEnum):
     MEASUREMENT_STALE = "MeasurementStale"
     """A node's last measurement is over three intervals old. Check its agent."""
     NOT_CALIBRATED = "NotCalibrated"
-    """A node could not measure what a timer interrupt costs. It tries again."""
+    """A node is too busy to measure what a timer interrupt costs, and tries again at each interval.
+    Sampling goes on, and `Throttle` and `Suspend` act on a low estimate meanwhile."""
 
 
 class SpecReason(StrEnum):

@@ -103,7 +103,8 @@ def _explain_unknown(path: FieldPath, model: type[BaseModel], at: FieldPath) -> 
     everywhere = {str(field[-1]): field for field in reversed(field_paths(model))}
     if hint := getattr(_model_at(model, path[:-1]), "unknown_field_hint", ""):
         return f"unknown field: {hint}"
-    if word not in everywhere and (sibling := nearest(word, siblings)):
+    is_misplaced = word in everywhere and f"{word}s" not in siblings
+    if not is_misplaced and (sibling := nearest(word, siblings)):
         return f"unknown field; did you mean {sibling}?"
     if "matchLabels" in siblings:
         return "unknown field; labels go under matchLabels, such as {matchLabels: {pool: web}}"

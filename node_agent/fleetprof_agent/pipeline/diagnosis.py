@@ -14,8 +14,8 @@ from fleetprof_agent.worker.jobs import Outcome
 _STOPS = {
     Stop.TABLE_NOT_READY: Problem(
         StackReason.TABLE_NOT_READY,
-        "Its stacks stop early while its unwind table is on its way. That passes, unless its "
-        "processes end first.",
+        "Its stacks are incomplete until the agent has read how to unwind it, which takes some "
+        "seconds, once. Profile it for longer, or again.",
     ),
     Stop.NO_UNWIND_INFO: Problem(
         StackReason.NO_UNWIND_INFO,

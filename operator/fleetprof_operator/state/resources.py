@@ -233,7 +233,8 @@ def _refusal(revision: Revision, caps: Caps) -> Refusal | None:
         allowed = ", ".join(caps.profiles) or "none"
         return Refusal(
             ReadyReason.PROFILE_NOT_ALLOWED,
-            f"spec.profiles has no kind that tenants may take: {allowed}.",
+            f"The kinds of profile that tenants may take are: {allowed}. Choose one in "
+            "spec.profiles, or ask the cluster's administrator for more in tenants.profiles.",
         )
     if (size := len(revision.spec_json)) > MAX_TENANT_SPEC_BYTES:
         return Refusal(

@@ -110,6 +110,9 @@ REFUSALS = {
     ":9: spec.sampling.hz: unknown field; the fields here are frequencyHz, stackDepth,": (
         CLEAN.replace("frequencyHz", "hz")
     ),
+    ":7: spec.target.pods.namespace: unknown field; did you mean namespaces?": CLEAN.replace(
+        "cgroups: [/caf\u00e9]", "pods: {namespace: shop}"
+    ),
     ":4: metadata.nmae: unknown field; did you mean name?": CLEAN.replace("name", "nmae"),
     ":10: spec.nodeSelector.disk: unknown field; labels go under matchLabels": (
         CLEAN + "  nodeSelector: {disk: ssd}"
