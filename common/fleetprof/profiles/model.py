@@ -38,6 +38,10 @@ class FrameKind(StrEnum):
             cls._value2member_map_.setdefault(value, kind)
         return kind
 
+    def __reduce_ex__(self, _protocol: object) -> tuple[type["FrameKind"], tuple[str]]:
+        """By value. Debian 12's Python 3.11.2 would go by name, which finds only those above."""
+        return FrameKind, (self.value,)
+
     @property
     def is_source(self) -> bool:
         """Its functions belong to a source file, and not to a binary."""
