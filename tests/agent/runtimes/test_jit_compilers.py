@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from fleetprof.profiles.model import FrameKind
+from fleetprof_agent.engine import run
 from tests.support import not_emulated
 from tests.support.engine import spec
 from tests.support.workloads import SOURCES
@@ -43,8 +44,10 @@ def samples_in(engine, pattern, since=0):
     return total
 
 
-def run_late_and_exit(engine, workloads, policy, workload):
+def run_late_and_exit(engine, workloads, policy, workload, monkeypatch):
     """All within one interval, so that nothing is named before the process has gone."""
+    # A first interval ends after ten seconds, and on a busy machine a second of CPU takes longer.
+    monkeypatch.setattr(run, "CHECK_EVERY_S", 300)
     engine.apply(p=policy | {"collection": {"interval": "5m"}})
     Path("late").touch()
 
@@ -75,7 +78,7 @@ def test_node(namespaces, unwind, engine, workloads, tmp_path, monkeypatch):
     engine.wait(lambda: samples_in(engine, r"\Wearly ") >= 50)
     # On a busy machine, earlier intervals are written before the worker has read the map.
     since = len(engine.profiles["p"].intervals)
-    run_late_and_exit(engine, workloads, policy, workload)
+    run_late_and_exit(engine, workloads, policy, workload, monkeypatch)
     assert samples_in(engine, r"\Wlate ") >= 50
     assert samples_in(engine, r"^\[anon\]", since) <= 0.01 * samples_in(engine, "", since)
 
@@ -98,7 +101,7 @@ def test_the_jvm(engine, workloads, tmp_path, monkeypatch):
     inside = ("nsenter", f"--target={pid}", "--mount", "--pid")
     subprocess.run([*inside, "jcmd", "1", "Compiler.perfmap"], check=True, capture_output=True)
     engine.wait(lambda: samples_in(engine, r"Hot\.early\(") >= 50)
-    run_late_and_exit(engine, workloads, policy, workload)
+    run_late_and_exit(engine, workloads, policy, workload, monkeypatch)
     assert samples_in(engine, r"Hot\.late\(") >= 50
     callers = {
         stack.frames[1].name
