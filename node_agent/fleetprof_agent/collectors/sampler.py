@@ -29,6 +29,7 @@ from fleetprof_agent.collectors.map_set import Counts, MapSet
 from fleetprof_agent.collectors.maps import BYTES_PER_COUNT, MAP_SETS, MapGroup, Maps
 from fleetprof_agent.collectors.perf_events import SUPPORTED_ARCHITECTURES
 from fleetprof_agent.collectors.plan import FILLING, Plan, Reading
+from fleetprof_agent.collectors.processes import Processes
 from fleetprof_agent.collectors.records import RecordReader
 from fleetprof_agent.collectors.registry import COLLECTORS
 from fleetprof_agent.collectors.stacks import StackTable
@@ -248,5 +249,6 @@ class Sampler:
         return max(self._max_map_bytes - taken - streams - self.later_map_bytes, 1)
 
     def _new_table(self) -> StackTable:
-        binaries = self.scheduler.binaries
-        return StackTable(binaries, self.unwinder.follow, self.runtimes.new_table())
+        runtimes = self.runtimes.new_table()
+        processes = Processes(self.scheduler.binaries, self.unwinder.follow, runtimes)
+        return StackTable(processes, runtimes)

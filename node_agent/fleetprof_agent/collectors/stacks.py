@@ -15,17 +15,14 @@ from typing import Any, NamedTuple
 from fleetprof.profiles.labels import process_labels
 from fleetprof.profiles.model import FrameKind, Stack
 from fleetprof_agent.bpfload.layout import shared, unpacker
-from fleetprof_agent.process.binaries import BinaryCache
-from fleetprof_agent.process.mappings import ProcessImage, read_process
-from fleetprof_agent.process.stat import ProcessKey, read_stat
+from fleetprof_agent.collectors.processes import Processes
+from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.runtimes.registry import RuntimeTable
 from fleetprof_agent.unwind.stops import Stop, stop_in
 
 MAX_AGE_S = 300.0
 MAX_BYTES = 24 << 20
-MAX_PROCESSES = 4096
 _BYTES_PER_STACK = 400
-_MAX_FUTILE_READS = 3
 
 _HEADER_BYTES = sizeof(shared.stack_header)
 unpack_header = unpacker(shared.stack_header)
@@ -137,31 +134,17 @@ class Addresses(NamedTuple):
     """Each struct runtime_frame as three words. The first has the tag in its low half."""
 
 
-Follow = Callable[[Any, ProcessImage, int, int], None]
-"""Takes a stack's header, its process's image, when that was announced, and the stack's leaf."""
-
-
-class _Process(NamedTuple):
-    image: ProcessImage | None
-    announced_ns: int
-    futile_reads: int
-
-
 class StackTable:
-    """`follow` hears of each new stack that was unwound by table."""
-
-    def __init__(self, binaries: BinaryCache, follow: Follow, runtimes: RuntimeTable) -> None:
-        self._follow, self._runtimes = follow, runtimes
+    def __init__(self, processes: Processes, runtimes: RuntimeTable) -> None:
+        self.processes, self._runtimes = processes, runtimes
         self.seed = int.from_bytes(os.urandom(8))
         self.stacks: dict[int, RawStack] = {}
-        self._binaries = binaries
-        self._processes: dict[tuple[int, int, int], _Process] = {}
         self._bytes = 0
         self._started_s = time.monotonic()
 
     @property
     def is_full(self) -> bool:
-        return self._bytes > MAX_BYTES or len(self._processes) > MAX_PROCESSES
+        return self._bytes + self.processes.bytes > MAX_BYTES or self.processes.is_full
 
     @property
     def is_old(self) -> bool:
@@ -178,10 +161,7 @@ class StackTable:
             image = None
             if header.user_frames and header.pid:
                 (leaf,) = _ADDRESS.unpack_from(record, _HEADER_BYTES + 8 * header.kernel_frames)
-                image = self._image(header, leaf, uids_in)
-                if image and header.flags & shared.STACK_BY_TABLES:
-                    known = self._processes[header.pid, header.start_ns, header.exec_count]
-                    self._follow(header, image, known.announced_ns, leaf)
+                image = self.processes.image_for(header, leaf, uids_in)
             stack = self.stacks[header.stack_id] = RawStack(
                 record, image, header.cgroup_id, covered_by
             )
@@ -191,30 +171,3 @@ class StackTable:
     def add_runtime_record(self, header: Any, record: bytes) -> None:
         content = record[_RUNTIME_RECORD_BYTES:]
         self._bytes += self._runtimes.add_record(header.runtime, header.id, content)
-
-    def _image(
-        self, header: Any, leaf: int, uids_in: Callable[[int], Sequence[str]]
-    ) -> ProcessImage | None:
-        key = (header.pid, header.start_ns, header.exec_count)
-        known = self._processes.get(key)
-        previous, futile_reads = known.image if known else None, 0
-        if known and header.announced_ns <= known.announced_ns:
-            # The kernel is slow to announce a process that keeps mapping code, so an address
-            # that must be code and isn't in the image is a reason to look again too.
-            futile_reads = known.futile_reads
-            if (previous and previous.covers(leaf)) or futile_reads >= _MAX_FUTILE_READS:
-                return previous
-        image = read_process(header.pid, self._binaries, previous)
-        process = ProcessKey(*key, header.start_stack)
-        # Without BTF nothing tells whether the PID has been reused, or through an exec.
-        if image is None or (header.start_ns and not process.matches(read_stat(header.pid))):
-            image = previous
-        else:
-            self._bytes += image.size_bytes
-            image.owner.cgroup_id = header.cgroup_id
-            image.owner.add(uids_in(header.policies))
-            self._runtimes.note_process(header, image)
-        futile_reads += not (image and image.covers(leaf))
-        announced_ns = max(header.announced_ns, known.announced_ns if known else 0)
-        self._processes[key] = _Process(image, announced_ns, futile_reads)
-        return image
