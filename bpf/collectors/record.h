@@ -17,6 +17,8 @@ static __always_inline bool send_stack(struct sample *sample)
 		return true;
 	if (!(ring = ring_of(header->map_set)))
 		return false;
+	if (sample->kept_hash)
+		CALL(send_kept_stack);
 	read_name(header);
 	wake = waking_for(ring, sample->announce);
 	words = sample->words;

@@ -91,6 +91,9 @@ static __always_inline void serve_waiting(struct config *config, struct sample *
 	sample->waiting &= ~sample->served;
 	sample->depth_wanted = deepest_wanted(config, sample->served);
 	CALL(read_user_stack);
+	sample->kept_hash = 0;
+	if (sample->walk.lacks_table && sample->header.pid)
+		CALL(hash_kept_stack);
 	sample->user_ns = lap_ns(sample);
 }
 
@@ -120,6 +123,12 @@ static __always_inline void cut_for_policy(struct sample *sample, u32 depth, boo
 	} else if (kernel_hash) {
 		kernel_hash = 0;
 		flags |= STACK_WITHOUT_KERNEL;
+	}
+	flags |= (sample->walk.lacks_table & 1) * STACK_UNFINISHED;
+	if (sample->kept_hash) {
+		sample->kept_depth = depth;
+		sample->kept_may_guess = !only_sure;
+		kernel_hash ^= mix(sample->kept_hash, 2 * depth + only_sure);
 	}
 	sample->share_ns = spent_ns;
 	/* The runtime frames lie behind all of the user frames that were read. */

@@ -10,7 +10,13 @@
 #ifndef MAP
 #define MAP(name) ((void *)bpf_pseudo_fd(BPF_PSEUDO_MAP_FD, MAP_##name))
 #define CALL(name) (((int (*)(void))CALL_##name)())
+/* The one entry of an array, or NULL in a program that is linked without it. */
+#define VALUE(name) ((void *)bpf_pseudo_fd(BPF_PSEUDO_MAP_VALUE, VALUE_##name))
 #endif
+
+/* In the program of unwind/late.c, where the running task is the agent and not what was sampled.
+ * The kernel takes the other branch out when it loads a program. */
+#define IS_LATE (VALUE(KEPT_MEMORY) != NULL)
 
 static __always_inline void *array_entry(void *map, u32 index)
 {

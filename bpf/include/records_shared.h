@@ -12,6 +12,8 @@
 #define STACK_REACHED_NULL 2
 #define STACK_WITHOUT_KERNEL 4
 #define STACK_BY_TABLES 8
+/* The walk lacked a table. The stack's memory has been sent too, if there was room. */
+#define STACK_UNFINISHED 16
 /* Four bits of the flags say why an unwind stopped early. The agent's stops.py describes each. */
 #define STACK_STOP_SHIFT 8
 #define STACK_STOP_MASK 15
@@ -22,6 +24,8 @@
 #define STOP_NO_TABLE_MEMORY 5
 #define STOP_BROKEN_CHAIN 6
 #define STOP_UNKNOWN_CODE 7
+#define STOP_NO_ROOM_TO_KEEP 8
+#define STOP_TOO_DEEP_TO_KEEP 9
 
 /* RECORD_STACK: sent once for each distinct stack. The addresses of the kernel frames follow, then
  * those of the user frames, and the runtime frames end the record. Each list starts at the leaf. */

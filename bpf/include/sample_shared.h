@@ -50,6 +50,11 @@ struct sample {
 	/* How many frames came before the first that was a guess, and why it was. Zero if none was. */
 	u32 sure_frames;
 	u32 sure_flags;
+	/* Where the walk lacked a table: a hash of the memory that is kept, or zero if none is, and
+	 * what the policy in hand wants of the walk that finishes it. */
+	u64 kept_hash;
+	u32 kept_depth;
+	u32 kept_may_guess;
 	/* How much of `frames` the stack's record has. */
 	u64 words;
 

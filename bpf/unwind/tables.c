@@ -100,6 +100,10 @@ static __always_inline bool leave_by_frame_pointer(struct sample *sample, struct
 	u32 lack = walk->file.lack;
 
 	walk->guessed_for = lack;
+	if (lack == STOP_TABLE_NOT_READY && !walk->lacks_table) {
+		walk->lacks_table = 1;
+		walk->lacked_file = walk->mapping.file;
+	}
 	/* Frame pointers are the rule for JIT code, and elsewhere a guess. */
 	if (lack != STOP_BROKEN_CHAIN && !sample->sure_frames) {
 		sample->sure_frames = sample->user_frames;

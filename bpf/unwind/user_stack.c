@@ -1,23 +1,28 @@
-/* Reading the user stack into the sample, as deep as `depth_wanted`. Only addresses leave the
- * kernel. */
+/* Reading the user stack into the sample, as deep as `depth_wanted`. */
 #include "unwind/walk.h"
 
 #ifdef HAVE_BTF
 
+/* In an exec, the registers are the old program's until the new one has been loaded. */
+static __always_inline bool read_registers(struct sample *sample, struct walk *walk)
+{
+	u64 task = bpf_get_current_task();
+
+	bpf_probe_read_kernel(walk->registers, sizeof(struct registers),
+			      (void *)bpf_task_pt_regs(bpf_get_current_task_btf()));
+	walk->thread_pointer = read_u64(task + TASK_THREAD_POINTER);
+	return !sample->is_in_kernel || read_u64(read_u64(task + TASK_MM) + MM_END_CODE);
+}
+
 /* Says whether the task has a user stack. Kernel threads and exiting tasks have no address space,
- * and the kernel's I/O workers no user code. In an exec, the registers are the old program's
- * until the new one has been loaded. Such a sample lacks nothing. */
+ * and the kernel's I/O workers no user code. Such a sample lacks nothing. */
 static __always_inline bool begin_walk(struct sample *sample, struct walk *walk)
 {
 	struct registers *regs = REGISTERS(walk);
 
 	sample->stop_flags = STACK_REACHED_NULL;
-	if (!sample->header.start_stack)
-		return false;
-	bpf_probe_read_kernel(regs, sizeof(*regs),
-			      (void *)bpf_task_pt_regs(bpf_get_current_task_btf()));
-	if (sample->is_in_kernel &&
-	    !read_u64(read_u64(bpf_get_current_task() + TASK_MM) + MM_END_CODE))
+	walk->lacks_table = 0;
+	if (!sample->header.start_stack || !(IS_LATE || read_registers(sample, walk)))
 		return false;
 	walk->ip = regs->ip;
 	walk->sp = regs->sp;

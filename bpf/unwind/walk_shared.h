@@ -16,6 +16,10 @@ struct walk {
 	/* One where `ip` is a return address: its call may be the last instruction of a function. */
 	u64 after_call;
 	u64 hops;
+	u64 thread_pointer;
+	/* Whether a table or a mapping was not in the kernel yet, and the file of the first. */
+	u64 lacks_table;
+	u64 lacked_file;
 	/* The part of the stack that was last read. */
 	u64 block_at;
 	u64 block[STACK_BLOCK_WORDS];

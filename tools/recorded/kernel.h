@@ -39,6 +39,7 @@ enum { BPF_RB_AVAIL_DATA, BPF_RB_RING_SIZE = 1 << 20 };
 
 #define MAP(name) ((void *)#name)
 #define CALL(name) machine.call(#name)
+#define VALUE(name) NULL
 #define READ_USER(to, size, from) machine.read_user(to, size, from)
 #define BPF_FUNC_tail_call (void *)machine.tail_call
 

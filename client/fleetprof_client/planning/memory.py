@@ -13,7 +13,7 @@ PAGE_BYTES = 4096
 
 _FIXED_BYTES = 6_532_000
 """Filters, stacks that were sent, processes, settings, and what finds a row of an unwind table."""
-_BYTES_PER_CPU = 32_536
+_BYTES_PER_CPU = 37_056
 """Ledgers, and the sample in progress."""
 _MIN_ENTRIES, _INTERVALS_OF_ROOM = 4096, 6
 _GROWS_AT = 0.5
@@ -41,8 +41,9 @@ def wanted_bytes(policies: list[tuple[PolicySpec, int]], cores: int) -> int:
             useful = max(math.ceil(ticks * _INTERVALS_OF_ROOM), _MIN_ENTRIES)
             entries += min(max_stacks, useful) + cores
     counts_bytes = 2 * (72 * entries + 16 * _power_of_two(entries))
+    # One is for new stacks, and one for those that are kept to be unwound late.
     ring_bytes = min(max(_power_of_two(cores) << 18, 2 << 20), 4 << 20)
-    return _FIXED_BYTES + _BYTES_PER_CPU * cores + ring_bytes + counts_bytes + buffer_bytes
+    return _FIXED_BYTES + _BYTES_PER_CPU * cores + 2 * ring_bytes + counts_bytes + buffer_bytes
 
 
 def _power_of_two(least: int) -> int:

@@ -174,6 +174,8 @@ class StackReason(StrEnum):
     """Stacks are deeper than `sampling.stackDepth`. Raise it."""
     TABLE_NOT_READY = "TableNotReady"
     """The binary's unwind table is still being built. Wait."""
+    STACK_NOT_KEPT = "StackNotKept"
+    """Stacks had to wait for that table, and were too many or too deep to keep. Profile again."""
     UNWIND_TABLE_FAILED = "UnwindTableFailed"
     """Its table could not be built, and the message says why. Build it with frame pointers."""
     NO_TABLE_MEMORY = "NoTableMemory"

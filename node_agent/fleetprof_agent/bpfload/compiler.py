@@ -59,7 +59,7 @@ def compiled(
         f'#line 1 "{name}"\n{(BPF_FOLDER / name).read_text(encoding="utf-8")}' for name in sources
     )
     flags = [f"-DFLEETPROF_{platform.machine().upper()}"]
-    for macro, name in sorted(set(re.findall(r"\b(MAP|CALL)\((\w+)\)", "".join(texts)))):
+    for macro, name in sorted(set(re.findall(r"\b(MAP|CALL|VALUE)\((\w+)\)", "".join(texts)))):
         flags.append(f"-D{macro}_{name}={placeholder(name)}")
     flags += [
         f"-D{name}=bpf_pseudo_fd({CONSTANT},{placeholder(name)})" for name in sorted(constants)

@@ -15,10 +15,11 @@ from typing import Any
 from fleetprof.api.reasons import FailureReason
 from fleetprof_agent.system.problems import ProblemError
 
-NO_PREALLOC, VARIABLE_SIZE = 1, 1 << 12
-"""A map's flags. The second lets the arrays in a map of maps differ in length."""
+NO_PREALLOC, MMAPABLE, VARIABLE_SIZE = 1, 1 << 10, 1 << 12
+"""A map's flags. The last lets the arrays in a map of maps differ in length."""
 
 _BATCH = 4096
+_RUN_OPTIONS_WORDS = 10
 _BTF_INT, _BTF_FUNCTION, _BTF_PROTOTYPE, _BTF_GLOBAL = 1, 12, 13, 1
 _FIRST_FUNCTION_TYPE = 3
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -31,6 +32,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_raw_tracepoint_open": (c_int, c_char_p, c_int),
     "bpf_map_update_batch": (c_int, c_int, *[c_void_p] * 4),
     "bpf_prog_load": (c_int, c_int, c_char_p, c_char_p, c_char_p, c_size_t, c_void_p),
+    "bpf_prog_test_run_opts": (c_int, c_int, c_void_p),
     "bpf_btf_load": (c_int, c_char_p, c_size_t, c_void_p),
     "libbpf_num_possible_cpus": (c_int,),
     "ring_buffer__new": (c_void_p, c_int, c_void_p, c_void_p, c_void_p),
@@ -102,6 +104,12 @@ def attach_to_tracepoint(name: str, program_fd: int) -> int:
     """It stays attached until the descriptor that is returned is closed."""
     fd = library().bpf_raw_tracepoint_open(name.encode(), program_fd)
     return _checked(fd, f"attaching to the tracepoint {name}")
+
+
+def run_program(program_fd: int) -> None:
+    """Runs a raw tracepoint's program once, in the calling thread."""
+    options = (c_size_t * _RUN_OPTIONS_WORDS)(sizeof(c_size_t) * _RUN_OPTIONS_WORDS)
+    _checked(library().bpf_prog_test_run_opts(program_fd, options), "running a BPF program")
 
 
 def load_program(
@@ -188,7 +196,7 @@ class Map:
         inner: "Map | None" = None,
         flags: int = 0,
     ) -> None:
-        self.name, self.entries, self._key = name, entries, key
+        self.name, self.kind, self.entries, self._key = name, kind, entries, key
         sizes = (0, 0) if kind is MapType.RINGBUF else (sizeof(key), sizeof(value))
         self.bytes = map_bytes(kind, *sizes, entries)
         self._value = value * possible_cpus() if kind is MapType.PERCPU_ARRAY else value
@@ -199,6 +207,10 @@ class Map:
             library().bpf_map_create(kind, label, *sizes, entries, byref(options)),
             f"creating the BPF map {name}",
         )
+
+    def for_one_cpu(self) -> "Map":
+        """Of a per-CPU array: a new array like the part that each CPU has."""
+        return Map(self.name, MapType.ARRAY, self.entries, self._value._type_)
 
     def get(self, key: Any) -> Any:
         """The value; for a per-CPU map, an array of them, indexed by CPU."""

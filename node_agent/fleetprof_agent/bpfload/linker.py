@@ -18,6 +18,7 @@ from fleetprof_agent.system.problems import ProblemError, kernel_problem
 
 _WIDE_LOAD, _MOVE = 0x18, 0xB7
 _MAP_FD = _LOCAL_FUNCTION = 1
+_MAP_VALUE = 2
 _MAX_HELPER = 1 << 12
 _LOW_HALF = 0xFFFFFFFF
 _LOG_BYTES = 1 << 20
@@ -32,9 +33,12 @@ class Linked(NamedTuple):
 def link(
     name: str, functions: Mapping[str, bytes], constants: Mapping[str, int], maps: Iterable[Map]
 ) -> Linked:
-    """A call to a function that is not there gives zero."""
+    """A function that is not there gives zero, as does a value. Of two maps, the later counts."""
     values = {(CONSTANT, placeholder(each)): value for each, value in constants.items()}
-    values |= {(_MAP_FD, placeholder(each.name.upper())): each.fd for each in maps}
+    for each in maps:
+        values |= {
+            (kind, placeholder(each.name.upper())): each.fd for kind in (_MAP_FD, _MAP_VALUE)
+        }
     callees = {placeholder(each): each for each in functions}
     code, starts, at = bytearray(functions[name]), {name: 0}, 0
 
@@ -45,8 +49,9 @@ def link(
     while at * INSTRUCTION.size < len(code):
         operation, registers, _, number = INSTRUCTION.unpack_from(code, at * INSTRUCTION.size)
         if operation == _WIDE_LOAD and (kind := registers >> 4):
-            value = values[kind, number]
-            write(at, operation, registers & 0x0F if kind == CONSTANT else registers, value)
+            value = values.get((kind, number), 0) if kind == _MAP_VALUE else values[kind, number]
+            is_number = kind == CONSTANT or (kind, number) not in values
+            write(at, operation, registers & 0x0F if is_number else registers, value)
             write(at + 1, 0, 0, value >> 32)
         elif operation == CALL and (callee := callees.get(number)):
             if callee not in starts:

@@ -32,8 +32,11 @@ STACK_SOURCES = (
     "unwind/user_stack.c",
     "unwind/frame_pointers.c",
     "unwind/tables.c",
+    "unwind/keep.c",
+    "unwind/late.c",
 )
 """Compiled with the first collector, since starting BCC takes as long as compiling them."""
+_LATE = "late_walk"
 
 
 def runtime_sources(name: str) -> tuple[str, ...]:
@@ -69,6 +72,8 @@ class Programs:
         self._collectors: dict[str, tuple[ProgramType, _Parts]] = {}
         self.recorders: dict[str, Map] = {}
         """Each collector's program array."""
+        self.edition = 0
+        """Goes up with each runtime."""
         self.without_btf = ""
         """Why the reduced programs were loaded, which read no kernel structs."""
         try:
@@ -114,6 +119,23 @@ class Programs:
             for collector, fd in fds.items():
                 self.recorders[collector].set(0, fd)
             self._common = common
+            self.edition += 1
+
+    def load_late(self, maps: Sequence[Map]) -> int:
+        """The program of bpf/unwind/late.c, with these maps in place of their namesakes.
+
+        A tick may interrupt it, so it has its own of all per-CPU room. The caller closes it.
+        """
+        with self._lock:
+            common = self._common
+        with contextlib.ExitStack() as passing:
+            room = [
+                passing.enter_context(contextlib.closing(each.for_one_cpu()))
+                for each in common.maps
+                if each.kind is MapType.PERCPU_ARRAY
+            ]
+            program = linker.link(_LATE, *common.plus(_Parts({}, {}, [*room, *maps])))
+            return linker.load(_LATE, program, ProgramType.RAW_TRACEPOINT)
 
     def close(self) -> None:
         with self._lock:
@@ -144,7 +166,8 @@ class Programs:
 
 
 def _load(name: str, parts: _Parts, kind: ProgramType, holder: contextlib.ExitStack) -> int:
-    fd = linker.load(name, linker.link(name, *parts), kind)
+    live = {each: code for each, code in parts.functions.items() if not each.startswith("late_")}
+    fd = linker.load(name, linker.link(name, *parts._replace(functions=live)), kind)
     holder.callback(os.close, fd)
     return fd
 

@@ -1,5 +1,6 @@
 """The buffers from the kernel to the agent: one ring for new stacks, and a Stream policy's own."""
 
+import contextlib
 import ctypes
 import errno
 import mmap
@@ -11,9 +12,6 @@ from ctypes import byref, c_int, c_size_t, c_void_p, sizeof, string_at
 
 from fleetprof_agent.bpfload.libbpf import Map, MapType, library, possible_cpus
 from fleetprof_agent.collectors.perf_events import ATTRIBUTES, TYPE_SOFTWARE
-
-_RING_BYTES_PER_CPU = 256 << 10
-_MIN_RING_BYTES, _MAX_FIRST_RING_BYTES = 2 << 20, 4 << 20
 
 _BPF_OUTPUT, _SAMPLE_RAW, _WATERMARK = 10, 1 << 10, 1 << 14
 _RECORD_SAMPLE = 9
@@ -28,21 +26,19 @@ _RingCallback = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
 _BufferCallback = ctypes.CFUNCTYPE(c_int, c_void_p, c_int, c_void_p)
 
 
-def first_ring_bytes() -> int:
-    wanted = _RING_BYTES_PER_CPU << (possible_cpus() - 1).bit_length()
-    return min(max(wanted, _MIN_RING_BYTES), _MAX_FIRST_RING_BYTES)
-
-
 def stream_bytes(pages: int, cpus: int) -> int:
     """Each CPU's buffer has one page more, for its head and tail."""
     return (pages + 1) * mmap.PAGESIZE * cpus
 
 
 class Ring:
-    """Its map's descriptor becomes readable when a program asks for it to be read."""
+    """Its map's descriptor becomes readable when a program asks for it to be read.
 
-    def __init__(self, size_bytes: int) -> None:
-        self.map = Map("ring", MapType.RINGBUF, size_bytes)
+    `copy` is given each record's address and size. The map stays its maker's to close.
+    """
+
+    def __init__(self, ring: Map, copy: Callable[[int, int], bytes] = string_at) -> None:
+        self.map, self._copy = ring, copy
         self.fullest = 0.0
         """The largest share of it that one read has found in use. The owner may reset it."""
         self._records: list[bytes] = []
@@ -50,11 +46,10 @@ class Ring:
         self._callback = _RingCallback(self._on_record)
         self._handle = library().ring_buffer__new(self.map.fd, self._callback, None, None)
         if not self._handle:
-            self.map.close()
             raise _failure("mapping the ring buffer")
 
     def _on_record(self, _context: int, data: int, size: int) -> int:
-        self._records.append(string_at(data, size))
+        self._records.append(self._copy(data, size))
         self._unread_bytes -= size
         return 0 if self._unread_bytes > 0 else -errno.EAGAIN
 
@@ -66,6 +61,13 @@ class Ring:
         records, self._records = self._records, []
         return records
 
+    def catch_up(self, read: Callable[[], None]) -> None:
+        """A record that another CPU is still writing hides the finished ones behind it."""
+        taken, reserved = self.positions()
+        while taken < reserved:
+            read()
+            taken = self.positions()[0]
+
     def positions(self) -> tuple[int, int]:
         """How many bytes have ever been read from it, and how many reserved in it."""
         found = []
@@ -76,7 +78,6 @@ class Ring:
 
     def close(self) -> None:
         library().ring_buffer__free(self._handle)
-        self.map.close()
 
 
 class _RawOptions(ctypes.Structure):
@@ -157,7 +158,11 @@ class Buffers:
         """The current one if it will do, and otherwise a new one. Likewise `stream`."""
         if current and current.map.entries == size_bytes:
             return current
-        self.rings.append(ring := Ring(size_bytes))
+        with contextlib.ExitStack() as on_error:
+            made = Map("ring", MapType.RINGBUF, size_bytes)
+            on_error.callback(made.close)
+            self.rings.append(ring := Ring(made))
+            on_error.pop_all()
         self._listen(ring.map.fd)
         return ring
 
@@ -179,6 +184,7 @@ class Buffers:
         for other in [each for each in self.rings if each is not ring]:
             self.rings.remove(other)
             other.close()
+            other.map.close()
 
 
 def _failure(action: str) -> OSError:

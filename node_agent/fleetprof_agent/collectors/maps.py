@@ -6,16 +6,24 @@ from ctypes import c_uint64, sizeof
 
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.libbpf import Map, MapType, map_bytes, possible_cpus
+from fleetprof_agent.unwind.late.maps import KeepingMaps
 from fleetprof_agent.unwind.maps import UnwindMaps
 
 MAP_SETS = (0, 1)
 MAX_FILTER_ENTRIES = 8192
 """Cgroups and PIDs, of all policies together."""
 
+_RING_BYTES_PER_CPU = 256 << 10
+_MIN_RING_BYTES, _MAX_FIRST_RING_BYTES = 2 << 20, 4 << 20
 _SENT_STACKS = 32768
 _PROCESSES = 8192
 BYTES_PER_COUNT = len(MAP_SETS) * (map_bytes(MapType.HASH, sizeof(shared.count_key), 8, 1) + 16)
 """At most: the kernel rounds the number of buckets up to a power of two."""
+
+
+def first_ring_bytes() -> int:
+    wanted = _RING_BYTES_PER_CPU << (possible_cpus() - 1).bit_length()
+    return min(max(wanted, _MIN_RING_BYTES), _MAX_FIRST_RING_BYTES)
 
 
 class MapGroup(list[Map]):
@@ -68,6 +76,7 @@ class Maps:
         add(Map("sent", MapType.LRU_HASH, _SENT_STACKS, key=c_uint64))
         add(Map("processes", MapType.LRU_HASH, _PROCESSES, shared.process_state, c_uint64))
         self.unwind = UnwindMaps(add)
+        self.keeping = KeepingMaps(add, first_ring_bytes())
 
     def resize_counts(self, index: int, entries: int) -> None:
         """That map set must be idle and read."""

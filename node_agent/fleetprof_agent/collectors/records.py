@@ -6,11 +6,13 @@ The agent's time on a record is charged to the policies that wanted it.
 import time
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from fleetprof_agent.bpfload.layout import layout_of, shared
 from fleetprof_agent.collectors.buffers import Buffers, Ring
 from fleetprof_agent.collectors.collector import Collector
+from fleetprof_agent.collectors.kept import KeptStacks
 from fleetprof_agent.collectors.map_set import MapSet
 from fleetprof_agent.collectors.stacks import unpack_header, unpack_runtime_record
 from fleetprof_agent.system.meter import Meter
@@ -21,9 +23,14 @@ _NOTICE = layout_of(shared.filling_notice)
 
 class RecordReader:
     def __init__(
-        self, buffers: Buffers, map_sets: Sequence[MapSet], unwinder: Unwinder, meter: Meter
+        self,
+        buffers: Buffers,
+        kept: KeptStacks,
+        map_sets: Sequence[MapSet],
+        unwinder: Unwinder,
+        meter: Meter,
     ) -> None:
-        self._buffers, self._map_sets = buffers, map_sets
+        self._buffers, self._kept, self._map_sets = buffers, kept, map_sets
         self._unwinder, self._meter = unwinder, meter
         self._collectors: dict[int, Collector[Any]] = {}
 
@@ -31,8 +38,10 @@ class RecordReader:
         self._collectors[collector.record_tag] = collector
 
     def drain(self, active: MapSet) -> None:
+        started_s = time.monotonic()
         for ring in self._buffers.rings:
             self._drain_ring(ring, active)
+        self._kept.forget_unclaimed(started_s)
         for stream, uid in self._buffers.streams.items():
             with self._meter.working_for([uid]):
                 for head, records in stream.read().items():
@@ -40,24 +49,25 @@ class RecordReader:
                     self._map_sets[index].streamed[tag, uid] += records
 
     def catch_up(self, active: MapSet) -> None:
-        """A record that another CPU is still writing hides the finished ones behind it."""
         for ring in self._buffers.rings:
-            read, reserved = ring.positions()
-            while read < reserved:
-                self._drain_ring(ring, active)
-                read = ring.positions()[0]
+            ring.catch_up(partial(self._drain_ring, ring, active))
 
     def _drain_ring(self, ring: Ring, active: MapSet) -> None:
         started_ns = time.thread_time_ns()
         wanted_by: Counter[tuple[int, int]] = Counter()
         masks = {tag: active.plan.mask_of(each.kind) for tag, each in self._collectors.items()}
-        for record in ring.read():
+        records = ring.read()
+        self._kept.read()
+        for record in records:
             tag = record[0]
             if tag == shared.RECORD_STACK:
                 header = unpack_header(record)
                 map_set, covered_by = self._map_sets[header.map_set], header.covered_by
                 covering = map_set.plan.uids_in(covered_by) if covered_by else ()
-                map_set.table.add(header, record, covering, map_set.plan.uids_in)
+                stack = map_set.table.add(header, record, covering, map_set.plan.uids_in)
+                if stack and header.flags & shared.STACK_UNFINISHED:
+                    uids = map_set.plan.uids_in(header.policies)
+                    stack.late = self._kept.claim(header, record, stack.image, uids)
                 wanted_by[header.map_set, header.policies] += 1
             elif tag == shared.RECORD_RUNTIME:
                 header = unpack_runtime_record(record)
@@ -73,7 +83,7 @@ class RecordReader:
             else:
                 self._collectors[tag].take_record(record)
                 wanted_by[active.index, masks[tag]] += 1
-        spent_ns, records = time.thread_time_ns() - started_ns, wanted_by.total()
+        spent_ns, total = time.thread_time_ns() - started_ns, wanted_by.total()
         for (index, mask), count in wanted_by.items():
             uids = self._map_sets[index].plan.uids_in(mask)
-            self._meter.charge(uids, spent_ns * count // records)
+            self._meter.charge(uids, spent_ns * count // total)

@@ -25,6 +25,7 @@ from fleetprof_agent.bpfload.programs import Programs
 from fleetprof_agent.collectors.balance import BalanceCheck
 from fleetprof_agent.collectors.buffers import Buffers
 from fleetprof_agent.collectors.collector import Collector, Context, Swap
+from fleetprof_agent.collectors.kept import KeptStacks
 from fleetprof_agent.collectors.map_set import Counts, MapSet
 from fleetprof_agent.collectors.maps import BYTES_PER_COUNT, MAP_SETS, MapGroup, Maps
 from fleetprof_agent.collectors.perf_events import SUPPORTED_ARCHITECTURES
@@ -36,6 +37,8 @@ from fleetprof_agent.collectors.stacks import StackTable
 from fleetprof_agent.runtimes.registry import Runtimes
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import Problem, ProblemError, explaining_refusals
+from fleetprof_agent.unwind.late.finisher import Finisher
+from fleetprof_agent.unwind.late.memory import Room
 from fleetprof_agent.unwind.ranges import CodeRanges
 from fleetprof_agent.unwind.unwinder import Unwinder
 from fleetprof_agent.worker.scheduler import JobScheduler
@@ -74,19 +77,26 @@ class Sampler:
             first = COLLECTORS[DEFAULT_KIND](self._context, self._collectors_maps)
             self._code_ranges = CodeRanges(self.programs)
             resources.callback(self._code_ranges.close)
+            self.unwinder = Unwinder(self.maps.unwind, scheduler, meter)
+            room, wake_writer = Room(self.maps.keeping.refused), scheduler.awaited.notify
+            self.finisher = Finisher(self.programs, self.unwinder.tables, room, meter, wake_writer)
+            self._kept = resources.enter_context(
+                contextlib.closing(KeptStacks(self.maps.keeping.ring, self.finisher))
+            )
             self._resources = resources.pop_all()
         self.collectors: dict[ProfileKind, Collector[Any]] = {DEFAULT_KIND: first}
         self.without_btf = self.programs.without_btf
         self.has_tables = not self.without_btf and platform.machine() == "x86_64"
-        self.unwinder = Unwinder(self.maps.unwind, scheduler, meter)
         self.runtimes = runtimes
         runtimes.attach(self._code_ranges)
         map_sets = [MapSet(index, self.maps, self._new_table()) for index in MAP_SETS]
         self._active, self._idle = map_sets
         self._buffers = Buffers(self.maps.buffers, listen)
-        self._records = RecordReader(self._buffers, map_sets, self.unwinder, meter)
+        listen(self.maps.keeping.ring.fd)
+        self._records = RecordReader(self._buffers, self._kept, map_sets, self.unwinder, meter)
         self._records.add(first)
         self._balance = BalanceCheck()
+        self._holds_tables = False
 
     @property
     def plan(self) -> Plan:
@@ -162,10 +172,18 @@ class Sampler:
         finally:
             self._release_unused()
 
+    def release_tables(self) -> None:
+        """Call now and then. They outlast the last policy by as long as its stacks need them."""
+        self.finisher.review()
+        if self._holds_tables and not self.plan.uses_tables and self.finisher.is_idle:
+            self._holds_tables = False
+            self.unwinder.review(max_bytes=0)
+
     def close(self) -> None:
-        self.runtimes.close()
         for collector in self.collectors.values():
             collector.detach(Plan())
+        self.finisher.close()
+        self.runtimes.close()
         self.unwinder.close()
         self._buffers.keep_only(None, ())
         self._resources.close()
@@ -190,6 +208,7 @@ class Sampler:
         epoch = (active.epoch + 1) % (1 << 32)
         config = idle.write(plan, table, epoch, with_start_times=not self.without_btf)
         if plan.uses_tables:
+            self._holds_tables = True
             self.unwinder.review(self._bytes_for_tables(idle))
         for collector in collectors:
             collector.attach(plan, config)
@@ -239,8 +258,7 @@ class Sampler:
         if self.maps.counts[idle.index].entries > plan.map_entries:
             self.maps.resize_counts(idle.index, plan.map_entries)
         self.runtimes.review(is_sampling=bool(plan.slots))
-        if not plan.uses_tables:
-            self.unwinder.review(max_bytes=0)
+        self.release_tables()
 
     def _bytes_for_tables(self, map_set: MapSet) -> int:
         """What its plan leaves of the node's ceiling."""

@@ -18,6 +18,7 @@ from fleetprof_agent.bpfload.layout import shared, unpacker
 from fleetprof_agent.collectors.processes import Processes
 from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.runtimes.registry import RuntimeTable
+from fleetprof_agent.unwind.late.stack import LateStack
 from fleetprof_agent.unwind.stops import Stop, stop_in
 
 MAX_AGE_S = 300.0
@@ -52,6 +53,7 @@ class RawStack:
         "covered_by",
         "image",
         "labels",
+        "late",
         "named",
         "nameless",
         "runtimes",
@@ -69,6 +71,8 @@ class RawStack:
         """The policies whose targets included the process, if several did and any exports."""
         self.image = image
         self.runtimes: RuntimeTable | None = None
+        self.late: LateStack | None = None
+        """Where it was sampled before it could be unwound."""
         self.named: Stack | None = None
         """Filled in by whoever names it first."""
         self.nameless: Nameless | None = None
@@ -101,11 +105,18 @@ class RawStack:
         return copy
 
     def _copy(self) -> "RawStack":
-        return RawStack(self._record, self.image, self.cgroup_id, self.covered_by)
+        copy = RawStack(self._record, self.image, self.cgroup_id, self.covered_by)
+        copy.late = self.late
+        return copy
+
+    @property
+    def is_finished(self) -> bool:
+        return self.late is None or self.late.is_finished
 
     def decode(self) -> "Addresses":
-        header = unpack_header(self._record)
-        words = memoryview(self._record)[_HEADER_BYTES:].cast("Q").tolist()
+        record = self.late.record if self.late else self._record
+        header = unpack_header(record)
+        words = memoryview(record)[_HEADER_BYTES:].cast("Q").tolist()
         name = header.name.partition(b"\0")[0].decode(errors="backslashreplace")
         flags, kernel_end = header.flags, header.kernel_frames
         return Addresses(
@@ -156,17 +167,18 @@ class StackTable:
         record: bytes,
         covered_by: Sequence[str],
         uids_in: Callable[[int], Sequence[str]],
-    ) -> None:
-        if header.stack_id not in self.stacks:
-            image = None
-            if header.user_frames and header.pid:
-                (leaf,) = _ADDRESS.unpack_from(record, _HEADER_BYTES + 8 * header.kernel_frames)
-                image = self.processes.image_for(header, leaf, uids_in)
-            stack = self.stacks[header.stack_id] = RawStack(
-                record, image, header.cgroup_id, covered_by
-            )
-            stack.runtimes = self._runtimes
-            self._bytes += 2 * len(record) + _BYTES_PER_STACK
+    ) -> RawStack | None:
+        """Returns the stack, if it is new."""
+        if header.stack_id in self.stacks:
+            return None
+        image = None
+        if header.user_frames and header.pid:
+            (leaf,) = _ADDRESS.unpack_from(record, _HEADER_BYTES + 8 * header.kernel_frames)
+            image = self.processes.image_for(header, leaf, uids_in)
+        stack = self.stacks[header.stack_id] = RawStack(record, image, header.cgroup_id, covered_by)
+        stack.runtimes = self._runtimes
+        self._bytes += 2 * len(record) + _BYTES_PER_STACK
+        return stack
 
     def add_runtime_record(self, header: Any, record: bytes) -> None:
         content = record[_RUNTIME_RECORD_BYTES:]

@@ -79,6 +79,6 @@ class Components:
         with contextlib.ExitStack() as in_reverse:
             if self.exporter:
                 in_reverse.callback(self.exporter.close)
+            in_reverse.callback(self.kernel.close)
             in_reverse.callback(self.writer.close, symbol_wait_s)
             in_reverse.callback(self.tracker.close)
-            in_reverse.callback(self.kernel.close)

@@ -13,8 +13,8 @@ from fleetprof.api.policy import PolicySpec
 from fleetprof.api.reasons import NoticeReason
 from fleetprof.daemon.backoff import Backoff
 from fleetprof.profiles.kinds import DEFAULT_KIND, ProfileKind
-from fleetprof_agent.collectors.buffers import first_ring_bytes
 from fleetprof_agent.collectors.collector import Collector
+from fleetprof_agent.collectors.maps import first_ring_bytes
 from fleetprof_agent.collectors.registry import collectors_for
 from fleetprof_agent.collectors.sampler import Sampler
 from fleetprof_agent.engine.admission import NodeCapacity

@@ -135,6 +135,8 @@ class Engine:
         sampler = profiler.kernel.sampler
         if sampler and ready - {self._wakeup, self._hotplug.fd, *tracker.fds}:
             sampler.drain()
+        if sampler:
+            sampler.release_tables()
         with self._lock:
             policies, self._policies = self._policies, None
             flushes, self._flushes = self._flushes, []

@@ -14,8 +14,18 @@ from fleetprof_agent.worker.jobs import Outcome
 _STOPS = {
     Stop.TABLE_NOT_READY: Problem(
         StackReason.TABLE_NOT_READY,
-        "Its stacks are incomplete until the agent has read how to unwind it, which takes some "
-        "seconds, once. Profile it for longer, or again.",
+        "The agent had not read how to unwind it by the time that the profile was written. That "
+        "is done once. Profile it again.",
+    ),
+    Stop.NO_ROOM_TO_KEEP: Problem(
+        StackReason.STACK_NOT_KEPT,
+        "More stacks were waiting for its unwind table than the agent has room for. The table is "
+        "built once, so profile it again.",
+    ),
+    Stop.TOO_DEEP_TO_KEEP: Problem(
+        StackReason.STACK_NOT_KEPT,
+        "Stacks that waited for its unwind table went on beyond the part that was kept. The table "
+        "is built once, so profile it again.",
     ),
     Stop.NO_UNWIND_INFO: Problem(
         StackReason.NO_UNWIND_INFO,

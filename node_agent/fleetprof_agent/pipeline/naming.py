@@ -11,20 +11,32 @@ from fleetprof.profiles.labels import Labels, Pod, process_labels
 from fleetprof.profiles.model import Stack
 from fleetprof_agent.accounting.quality import Quality
 from fleetprof_agent.collectors.registry import COLLECTORS
-from fleetprof_agent.collectors.stacks import RawStack
+from fleetprof_agent.collectors.stacks import Addresses, RawStack
 from fleetprof_agent.pipeline.parts import IntervalPart
 from fleetprof_agent.pipeline.quality import QualityCounter
 from fleetprof_agent.symbols.symbolizer import Symbolizer
+from fleetprof_agent.worker.pending import Pending
 
 
 class Naming:
-    """Making one asks for the symbols that the part needs. Nothing here waits for them."""
+    """Nothing here waits. Symbols are asked for once it is known which frames the stacks have."""
 
     def __init__(self, symbolizer: Symbolizer, part: IntervalPart) -> None:
         self._collector = COLLECTORS[part.interval.kind]
         self._symbolizer, self._part = symbolizer, part
+        self._unfinished = {raw for raw in part.counts if not raw.is_finished}
+        self._unnamed: dict[RawStack, Addresses] = {}
+        self._pending: Pending | None = None
+        self._has_symbols = False
+
+    def has_stacks(self) -> bool:
+        """Whether those that are unwound late have been."""
+        self._unfinished = {raw for raw in self._unfinished if not raw.is_finished}
+        return not self._unfinished
+
+    def request_symbols(self) -> None:
+        part, symbolizer = self._part, self._symbolizer
         self._unnamed = unnamed = {raw: raw.decode() for raw in part.counts if raw.named is None}
-        self._pending = None
         if unnamed:
             self._pending = symbolizer.prepare(
                 ((raw.image, each.kernel, each.user) for raw, each in unnamed.items()), part.uid
@@ -34,7 +46,6 @@ class Naming:
                 for raw, each in unnamed.items()
                 if raw.image
             )
-        self._has_symbols = False
 
     def has_symbols(self) -> bool:
         """Whether all that it asked for has come, or failed."""
@@ -82,7 +93,7 @@ class Naming:
             frames, is_lasting = kernel + user, is_lasting and is_final
         frames = self._collector.trim(frames)
         stack = Stack(frames, process_labels(each.process, each.pid, pod, **dict(raw.labels)))
-        raw.named = stack if is_lasting else None
+        raw.named = stack if is_lasting and raw not in self._unfinished else None
         return stack
 
     def _samples(self, count: int) -> int:

@@ -1,8 +1,8 @@
 """Names stacks and hands the result on, in a thread of its own, so that sampling never waits.
 
-A part waits a while for its symbols. Meanwhile those of other policies go ahead, so parts are
-written in order only within a policy. Whatever goes wrong with one costs that part alone: it
-is counted as unwritten, and sampling goes on.
+A part waits for the stacks that are unwound late, and then a while for its symbols. Meanwhile those
+of other policies go ahead, so parts are written in order only within a policy. Whatever goes wrong
+with one costs that part alone: it is counted as unwritten, and sampling goes on.
 """
 
 import logging
@@ -27,10 +27,11 @@ from fleetprof_agent.symbols.symbolizer import Symbolizer
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.system.recent import remember
+from fleetprof_agent.unwind.late.finisher import MAX_WAIT_S
 
 MAX_WAITING_STACKS = 250_000
 MAX_WAITING_PARTS = 1024
-_SYMBOL_WAIT_S = 15.0
+_STACK_WAIT_S, _SYMBOL_WAIT_S = MAX_WAIT_S, 15.0
 
 Sink = Callable[[str, Interval], Stored | None]
 """Takes a policy's name and one interval, and returns its file in the store. May raise OSError."""
@@ -48,9 +49,12 @@ class Export(Protocol):
 @dataclass
 class _Queued:
     part: IntervalPart
-    deadline_s: float
+    submitted_s: float = field(default_factory=time.monotonic)
+    deadline_s: float = 0.0
     written: Future[Written] = field(default_factory=Future)
     naming: Naming | None = None
+    has_waited: bool = False
+    has_asked_for_symbols: bool = False
 
 
 class Writer:
@@ -92,7 +96,7 @@ class Writer:
         return self._waiting_parts < MAX_WAITING_PARTS
 
     def submit(self, part: IntervalPart) -> Future[Written]:
-        queued = _Queued(part, time.monotonic() + _SYMBOL_WAIT_S)
+        queued = _Queued(part)
         queued.written.add_done_callback(lambda _: self._on_written())
         with self._lock:
             self._queues.setdefault(part.policy, deque()).append(queued)
@@ -148,7 +152,7 @@ class Writer:
         try:
             with self._meter.working_for([part.uid]):
                 naming = queued.naming = queued.naming or Naming(self._symbolizer, part)
-                if not naming.has_symbols() and time.monotonic() < self._deadline_of(queued):
+                if not self._is_ready(queued, naming):
                     return False
                 outcome = self._write(part, naming)
         except Exception as error:
@@ -163,6 +167,18 @@ class Writer:
             self._waiting_stacks -= part.weight
         queued.written.set_result(outcome)
         return True
+
+    def _is_ready(self, queued: _Queued, naming: Naming) -> bool:
+        if not queued.has_asked_for_symbols:
+            if not naming.has_stacks():
+                queued.deadline_s = queued.submitted_s + _STACK_WAIT_S
+                if time.monotonic() < self._deadline_of(queued):
+                    queued.has_waited = True
+                    return False
+            from_s = time.monotonic() if queued.has_waited else queued.submitted_s
+            queued.deadline_s, queued.has_asked_for_symbols = from_s + _SYMBOL_WAIT_S, True
+            naming.request_symbols()
+        return naming.has_symbols() or time.monotonic() >= self._deadline_of(queued)
 
     def _write(self, part: IntervalPart, naming: Naming) -> Written:
         quality, named = naming.finish(self._pod_of)

@@ -19,7 +19,7 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from ctypes import c_uint64
 from dataclasses import dataclass, field
 
@@ -47,6 +47,8 @@ _STAND_INS = {
     UNOPENED: Stop.NO_UNWIND_INFO,
     UNLISTED: Stop.NO_TABLE_MEMORY,
 }
+_DONE = Future[None]()
+_DONE.set_result(None)
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +66,7 @@ class _File:
     users: int = 0
     is_unasked: bool = True
     table: _Table | None = None
+    coming: Future[None] = _DONE
     namespaces: set[str] = field(default_factory=set)
     """Those whose processes have asked for its table."""
 
@@ -110,22 +113,28 @@ class LoadedTables:
                     if not file.users:
                         self._unused[key] = None
 
-    def request(self, key: int, binary: Binary, image: ProcessImage) -> None:
-        """Has the file's table built and loaded, unless that has been asked for."""
+    def request(self, key: int, binary: Binary, image: ProcessImage) -> Future[None]:
+        """Has the file's table built and loaded, unless that has been asked for.
+
+        What it returns is done once the table is in the kernel, or has failed to get there.
+        """
         with self._lock:
             file = self._file(key)
             if file is None:
-                return
+                return _DONE
             file.namespaces.add(self._scheduler.namespace_of(image.owner.cgroup_id))
             if file.table:
-                return
+                return _DONE
             is_first, file.is_unasked = file.is_unasked, False
+            coming = file.coming = Future() if is_first else file.coming
         if not is_first:
             self._scheduler.want(binary, image)  # It may be waiting on another namespace's turn.
-            return
-        done = functools.partial(self._later, self._load, file)
+            return coming
+        done = functools.partial(self._later, self._arrive, file, coming)
         if not self._scheduler.request(binary, UNWIND_TABLE, done, image):
             self._leave_without(file, Stop.TABLE_NOT_READY, RETRY_S)
+            coming.set_result(None)
+        return coming
 
     def ask_again(self, key: int) -> None:
         """For a notice that could not be acted on."""
@@ -186,6 +195,12 @@ class LoadedTables:
 
         with contextlib.suppress(RuntimeError):  # It has been closed.
             self._thread.submit(run)
+
+    def _arrive(self, file: _File, coming: Future[None], outcome: Outcome) -> None:
+        try:
+            self._load(file, outcome)
+        finally:
+            coming.set_result(None)
 
     def _load(self, file: _File, outcome: Outcome) -> None:
         built = unpack(outcome.content or b"")

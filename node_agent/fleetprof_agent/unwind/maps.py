@@ -18,12 +18,16 @@ _BYTES_PER_TABLE = 512
 
 class UnwindMaps:
     def __init__(self, add: Callable[[Map], Map]) -> None:
-        page, key = (c_char * sizeof(each) for each in (shared.mapping_page, shared.page_key))
-        self.pages = add(Map("pages", MapType.LPM_TRIE, MAX_PAGES, page, key, flags=NO_PREALLOC))
+        self.pages = add(new_pages())
         self.files = add(Map("files", MapType.HASH, MAX_FILES, shared.mapped_file, c_uint64))
         with contextlib.closing(new_table(1)) as template:
             self.tables = add(Map("tables", MapType.HASH_OF_MAPS, MAX_TABLES, inner=template))
         add(Map("row_cache", MapType.ARRAY, shared.CACHED_ROWS, shared.cached_row))
+
+
+def new_pages() -> Map:
+    page, key = (c_char * sizeof(each) for each in (shared.mapping_page, shared.page_key))
+    return Map("pages", MapType.LPM_TRIE, MAX_PAGES, page, key, flags=NO_PREALLOC)
 
 
 def new_table(rows: int) -> Map:

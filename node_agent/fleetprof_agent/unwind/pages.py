@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fleetprof_agent.bpfload.layout import layout_of, shared
+from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.process.stat import ProcessKey
 
 _ADDRESS_BITS = 64
@@ -20,6 +21,15 @@ class PageEntry(NamedTuple):
     length: int
     base: int
     file: int
+
+
+def entries_of(image: ProcessImage, files: Sequence[int]) -> list[PageEntry]:
+    """`files` has the key of each of the image's mappings."""
+    return [
+        PageEntry(start, end - start, (start - offset) % (1 << 64), file)
+        for (start, end, offset, _), file in zip(image.mappings, files, strict=True)
+        if not end >> 63  # The vsyscall page, in which no instruction ever runs.
+    ]
 
 
 def pages_of(

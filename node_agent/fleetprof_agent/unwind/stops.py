@@ -9,7 +9,7 @@ class Stop(StrEnum):
     """Where a frame had no row and its frame pointer led nowhere, this is why it had no row."""
 
     TABLE_NOT_READY = "tableNotReady"
-    """The binary's table, or the process's mappings, had not yet reached the kernel."""
+    """The binary's table had not come by the time that the profile had to be written."""
     NO_UNWIND_INFO = "noUnwindInfo"
     """The binary does not describe this code, or could not be read."""
     UNSUPPORTED_RULE = "unsupportedRule"
@@ -22,6 +22,10 @@ class Stop(StrEnum):
     """Frame pointers were all there was to follow, in JIT code or by the policy's choice."""
     UNKNOWN_CODE = "unknownCode"
     """A return address is in none of the process's code."""
+    NO_ROOM_TO_KEEP = "noRoomToKeep"
+    """Its table had not come, and the agent's room for stacks that wait for one was full."""
+    TOO_DEEP_TO_KEEP = "tooDeepToKeep"
+    """Its table had not come, and it goes on beyond the part that was kept until then."""
 
     @property
     def number(self) -> int:
@@ -35,3 +39,8 @@ _BY_NUMBER = {stop.number: stop for stop in Stop}
 def stop_in(flags: int) -> Stop | None:
     """`flags` is a stack header's."""
     return _BY_NUMBER.get(flags >> shared.STACK_STOP_SHIFT & shared.STACK_STOP_MASK)
+
+
+def with_stop(flags: int, stop: Stop) -> int:
+    shift: int = shared.STACK_STOP_SHIFT
+    return flags & ~(int(shared.STACK_STOP_MASK) << shift) | stop.number << shift

@@ -27,7 +27,7 @@ from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.unwind.loaded_tables import RETRY_S, LoadedTables
 from fleetprof_agent.unwind.maps import BYTES_PER_PAGE, MAX_PAGES, UnwindMaps
-from fleetprof_agent.unwind.pages import PageEntry, pages_of
+from fleetprof_agent.unwind.pages import entries_of, pages_of
 from fleetprof_agent.worker.scheduler import JobScheduler
 
 _CHECKED_PER_NEW_PROCESS, _CHECKED_PER_REVIEW = 2, 32
@@ -52,7 +52,7 @@ class Unwinder:
 
     def __init__(self, maps: UnwindMaps, scheduler: JobScheduler, meter: Meter) -> None:
         self._maps = maps
-        self._tables = LoadedTables(maps, scheduler, meter)
+        self.tables = LoadedTables(maps, scheduler, meter)
         self._processes: dict[int, _Process] = {}
         """By PID. The one that was longest ago seen to be alive comes first."""
         self._pages = 0
@@ -61,11 +61,11 @@ class Unwinder:
 
     @property
     def map_bytes(self) -> int:
-        return self._tables.bytes + self._pages * BYTES_PER_PAGE
+        return self.tables.bytes + self._pages * BYTES_PER_PAGE
 
     @property
     def problems(self) -> list[Problem]:
-        if time.monotonic() > max(self._refused_at_s, self._tables.refused_at_s) + 2 * RETRY_S:
+        if time.monotonic() > max(self._refused_at_s, self.tables.refused_at_s) + 2 * RETRY_S:
             return []
         message = (
             f"The unwind tables and mappings in use don't fit in {self._max_bytes / 2**20:.1f} MB, "
@@ -84,7 +84,7 @@ class Unwinder:
             return
         if known is None:
             self._remove_exited(_CHECKED_PER_NEW_PROCESS)
-        files = [self._tables.hold(mapping.binary) for mapping in image.mappings]
+        files = [self.tables.hold(mapping.binary) for mapping in image.mappings]
         process = _Process(key, image, announced_ns, files, [])
         self._write_pages(process, known)
         if known:
@@ -93,7 +93,7 @@ class Unwinder:
         # To wait for a stack to ask for these would cost a sample each.
         for at, (start, end, _, binary) in enumerate(image.mappings):
             if not at or start <= leaf < end or _ON_EVERY_STACK.search(binary.raw_path):
-                self._tables.request(files[at], binary, image)
+                self.tables.request(files[at], binary, image)
 
     def take_notice(self, record: bytes) -> None:
         """Takes a RECORD_TABLE_WANTED."""
@@ -101,9 +101,9 @@ class Unwinder:
         process = self._processes.get(pid)
         if process and file in process.files:
             binary = process.image.mappings[process.files.index(file)].binary
-            self._tables.request(file, binary, process.image)
+            self.tables.request(file, binary, process.image)
         else:
-            self._tables.ask_again(file)
+            self.tables.ask_again(file)
 
     def review(self, max_bytes: int) -> None:
         """Call at each swap, with the memory that it may use until the next."""
@@ -114,20 +114,14 @@ class Unwinder:
             while self._processes:
                 self._remove(self._processes.popitem()[1])
         # A sixteenth is kept for the mappings of processes to come.
-        self._tables.max_bytes = max(max_bytes * 15 // 16 - self._pages * BYTES_PER_PAGE, 0)
-        self._tables.review()
+        self.tables.max_bytes = max(max_bytes * 15 // 16 - self._pages * BYTES_PER_PAGE, 0)
+        self.tables.review()
 
     def close(self) -> None:
-        self._tables.close()
+        self.tables.close()
 
     def _write_pages(self, process: _Process, earlier: _Process | None) -> None:
-        entries = [
-            PageEntry(start, end - start, (start - offset) % (1 << 64), file)
-            for (start, end, offset, _), file in zip(
-                process.image.mappings, process.files, strict=True
-            )
-            if not end >> 63  # The vsyscall page, in which no instruction ever runs.
-        ]
+        entries = entries_of(process.image, process.files)
         pages = pages_of(process.key, process.announced_ns, entries)
         kept = set(earlier.pages if earlier else ())
         for key, page in pages.items():
@@ -151,7 +145,7 @@ class Unwinder:
             with contextlib.suppress(FileNotFoundError):
                 self._maps.pages.delete(create_string_buffer(key))
             self._pages -= 1
-        self._tables.release(process.files)
+        self.tables.release(process.files)
 
     def _remove_exited(self, checks: int) -> None:
         """Checking more than are added keeps those that have exited fewer than the rest."""

@@ -11,6 +11,9 @@ class Awaited(set[Hashable]):
 
     def discard(self, key: Hashable) -> None:
         super().discard(key)
+        self.notify()
+
+    def notify(self) -> None:
         self.on_arrival()
 
 

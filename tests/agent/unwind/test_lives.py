@@ -102,7 +102,7 @@ def test_copies_share_a_table_and_a_forged_build_id_does_not(node, program, fold
         sampled = node.wait("forgery", 300, process=Path(path).name)
         assert sampled.complete_share >= 0.99, str(sampled)
         assert sampled.chains.most_common(1)[0][0] == SORTING
-        files, inode = dict(node.unwinder._tables._identities), Path(path).stat().st_ino
+        files, inode = dict(node.unwinder.tables._identities), Path(path).stat().st_ino
         tables += [file.table for identity, file in files.items() if identity.inode == inode]
         node.end("app")
     of_forged, of_program, of_copy = tables
@@ -168,7 +168,7 @@ def test_a_process_with_more_mappings_than_a_page_holds(node, program, folder):
     node.engine.apply(many=unwinding(all=True))
     sampled = node.wait("many", 300)
     assert sampled.complete_share >= 0.99, str(sampled)
-    assert node.unwinder.map_bytes - node.unwinder._tables.bytes > 3 * BYTES_PER_PAGE
+    assert node.unwinder.map_bytes - node.unwinder.tables.bytes > 3 * BYTES_PER_PAGE
 
 
 def test_a_table_that_does_not_fit_says_so_and_gets_an_idle_ones_room(

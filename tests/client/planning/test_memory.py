@@ -7,7 +7,7 @@ import pytest
 from fleetprof.api.policy import parse_spec
 from fleetprof_agent.bpfload import libbpf
 from fleetprof_agent.bpfload.layout import shared
-from fleetprof_agent.collectors import buffers, maps, stacks
+from fleetprof_agent.collectors import maps, stacks
 from fleetprof_agent.collectors.plan import FILLING
 from fleetprof_agent.control.recording import Recording
 from fleetprof_agent.engine.options import Options
@@ -57,11 +57,11 @@ def test_map_memory_is_what_a_running_agent_reports(monkeypatch, workloads):
 @pytest.mark.parametrize("cores", [1, 12, 64, 384])
 def test_the_fixed_maps_and_the_ring_follow_the_cores_as_in_the_agent(cores, monkeypatch):
     """The agent is told of more CPUs than there are. Its maps are real, but nothing reads them."""
-    for module in (libbpf, maps, buffers):
+    for module in (libbpf, maps):
         monkeypatch.setattr(module, "possible_cpus", lambda: cores)
     made = maps.Maps()
     made.close()
-    expected = made.fixed.bytes + buffers.first_ring_bytes()
+    expected = made.fixed.bytes + maps.first_ring_bytes()
     assert wanted([], cores) == pytest.approx(expected, rel=0.01)
 
 

@@ -1,0 +1,204 @@
+"""Walks each kept stack, asks for the table that it lacks, and walks it again when that has come.
+
+This is done in a thread of its own, at the cost of the policies that took the sample. A stack's
+memory is let go as soon as it is finished, or its table has failed, or it has waited too long.
+"""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fleetprof_agent.bpfload.layout import shared, unpacker
+from fleetprof_agent.bpfload.programs import Programs
+from fleetprof_agent.process.mappings import ProcessImage
+from fleetprof_agent.process.stat import ProcessKey
+from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.unwind.late.memory import Pages, Room, SecretMemory
+from fleetprof_agent.unwind.late.stack import LateStack
+from fleetprof_agent.unwind.late.walker import Walk, Walker
+from fleetprof_agent.unwind.loaded_tables import LoadedTables
+from fleetprof_agent.unwind.pages import entries_of, pages_of
+from fleetprof_agent.unwind.stops import Stop
+
+MAX_WAIT_S = 120.0
+
+_unpack_header = unpacker(shared.stack_header)
+
+logger = logging.getLogger(__name__)
+
+Fetch = Callable[[Collection[int]], Future[Pages]]
+"""Takes the addresses of pages, and gives those that can be read. It must not wait."""
+
+
+class Kept(NamedTuple):
+    """All that a walk starts from."""
+
+    start: Any
+    """A struct kept_stack."""
+    pages: Mapping[int, tuple[Hashable, SecretMemory]]
+    """By address, each with a key that it shares only with pages that are the same."""
+    fetch: Fetch | None = None
+    """For a thread that is asleep, whose other memory is still as it was."""
+
+
+@dataclass(eq=False)
+class _Process:
+    """While it has stacks waiting, its files stay known to the kernel, though it may have gone."""
+
+    image: ProcessImage
+    files: list[int]
+    mappings: Mapping[bytes, bytes]
+    waiting: int = 0
+
+
+@dataclass(eq=False)
+class _Waiting:
+    stack: LateStack
+    kept: Kept
+    process: _Process
+    cgroup_id: int
+    uids: Sequence[str]
+    pages: Pages
+    since_s: float = field(default_factory=time.monotonic)
+    tried_files: set[int] = field(default_factory=set)
+    tried_pages: set[int] = field(default_factory=set)
+
+
+class Finisher:
+    """For any thread. `on_finished` is called from its own, when it runs out of work to do."""
+
+    def __init__(
+        self,
+        programs: Programs,
+        tables: LoadedTables,
+        room: Room,
+        meter: Meter,
+        on_finished: Callable[[], None],
+    ) -> None:
+        self._programs, self._tables, self.room, self._meter = programs, tables, room, meter
+        self._on_finished = on_finished
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="late")
+        self._walker: Walker | None = None
+        self._lock = threading.Lock()
+        self._processes: dict[ProcessImage, _Process] = {}
+        self._waiting: dict[_Waiting, None] = {}
+        """Oldest first."""
+        self._queued = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._waiting
+
+    def add(
+        self, record: bytes, kept: Kept | None, image: ProcessImage | None, uids: Sequence[str]
+    ) -> LateStack:
+        """Takes a RECORD_STACK, and what was kept of it if there was room."""
+        stack, header = LateStack(record), _unpack_header(record)
+        if image is None or kept is None or not self.room.has_room(header.cgroup_id):
+            stack.restate(
+                Stop.TABLE_NOT_READY, Stop.NO_ROOM_TO_KEEP if image else Stop.UNKNOWN_CODE
+            )
+            stack.is_finished = True
+            return stack
+        pages = {at: self.room.share(header.cgroup_id, *page) for at, page in kept.pages.items()}
+        self.room.count(header.cgroup_id, 1)
+        with self._lock:
+            process = self._processes.get(image) or self._hold(header, image)
+            process.waiting += 1
+            each = _Waiting(stack, kept._replace(pages={}), process, header.cgroup_id, uids, pages)
+            self._waiting[each] = None
+        self._later(self._advance, each)
+        return stack
+
+    def review(self) -> None:
+        """Call now and then."""
+        with self._lock:
+            old = [each for each in self._waiting if each.since_s < time.monotonic() - MAX_WAIT_S]
+        for each in old:
+            self._later(self._finish, each)
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        for each in list(self._waiting):
+            self._finish(each)
+        if self._walker:
+            self._walker.close()
+
+    def _hold(self, header: Any, image: ProcessImage) -> _Process:
+        key = ProcessKey(header.pid, header.start_ns, header.exec_count, header.start_stack)
+        files = [self._tables.hold(mapping.binary) for mapping in image.mappings]
+        process = _Process(image, files, pages_of(key, 0, entries_of(image, files)))
+        self._processes[image] = process
+        return process
+
+    def _later(self, step: Callable[[_Waiting], None], each: _Waiting) -> None:
+        def run() -> None:
+            with self._meter.working_for(each.uids):
+                try:
+                    if not each.stack.is_finished:
+                        step(each)
+                except Exception:
+                    logger.exception("could not finish a stack")
+                    self._finish(each)
+            with self._lock:
+                self._queued -= 1
+            if not self._queued:
+                self._on_finished()
+
+        with self._lock, contextlib.suppress(RuntimeError):  # It has been closed.
+            self._thread.submit(run)
+            self._queued += 1
+
+    def _advance(self, each: _Waiting) -> None:
+        with self._meter.preparing():
+            self._walker = self._walker or Walker(self._programs)
+            self._walker.link()
+        record, mappings = each.stack.record, each.process.mappings
+        walk = self._walker.walk(record, each.kept.start, each.pages, mappings)
+        each.stack.take(walk)
+        if not each.kept.fetch:
+            each.stack.restate(Stop.UNREADABLE_STACK, Stop.TOO_DEEP_TO_KEEP)
+        if not (self._wait_for_memory(each, walk) or self._wait_for_table(each, walk)):
+            self._finish(each)
+
+    def _wait_for_memory(self, each: _Waiting, walk: Walk) -> bool:
+        wanted = walk.missed - each.tried_pages
+        is_full = len(each.pages) >= shared.MAX_KEPT_SPANS or not self.room.has_room(each.cgroup_id)
+        if not each.kept.fetch or not wanted or is_full:
+            return False
+        each.tried_pages |= wanted
+
+        def take(each: _Waiting) -> None:
+            for address, page in fetched.result().items():
+                each.pages[address] = self.room.share(each.cgroup_id, page.address, page)
+            self.room.count(each.cgroup_id, 0)
+            self._advance(each)
+
+        fetched = each.kept.fetch(wanted)
+        fetched.add_done_callback(lambda _: self._later(take, each))
+        return True
+
+    def _wait_for_table(self, each: _Waiting, walk: Walk) -> bool:
+        file, files, image = walk.lacked_file, each.process.files, each.process.image
+        if file is None or file in each.tried_files or file not in files:
+            return False
+        each.tried_files.add(file)
+        coming = self._tables.request(file, image.mappings[files.index(file)].binary, image)
+        coming.add_done_callback(lambda _: self._later(self._advance, each))
+        return True
+
+    def _finish(self, each: _Waiting) -> None:
+        each.pages.clear()
+        self.room.count(each.cgroup_id, -1)
+        with self._lock:
+            del self._waiting[each]
+            each.process.waiting -= 1
+            if not each.process.waiting:
+                del self._processes[each.process.image]
+                self._tables.release(each.process.files)
+        each.stack.is_finished = True

@@ -1,0 +1,40 @@
+"""A stack that is finished late, as those who wait for it see it."""
+
+from array import array
+from ctypes import sizeof
+
+from fleetprof_agent.bpfload.layout import shared
+from fleetprof_agent.unwind.late.walker import Walk
+from fleetprof_agent.unwind.stops import Stop, stop_in, with_stop
+
+_HEADER_BYTES = sizeof(shared.stack_header)
+
+
+class LateStack:
+    """One thread changes it, and any may read it."""
+
+    __slots__ = ("is_finished", "record")
+
+    def __init__(self, record: bytes) -> None:
+        self.record = record
+        """A RECORD_STACK, with as much as is known so far."""
+        self.is_finished = False
+
+    def take(self, walk: Walk) -> None:
+        """An interpreter's frames are not on the stack, so those that were read at once stay."""
+        header = shared.stack_header.from_buffer_copy(self.record)
+        words = array("Q", self.record[_HEADER_BYTES:])
+        earlier = words[len(words) - header.runtime_frames * shared.RUNTIME_FRAME_WORDS :]
+        runtime_words = max(walk.runtime_words, earlier, key=len)
+        header.flags = walk.flags | header.flags & shared.STACK_WITHOUT_KERNEL
+        header.user_frames = len(walk.user)
+        header.runtime_frames = len(runtime_words) // shared.RUNTIME_FRAME_WORDS
+        words[header.kernel_frames :] = array("Q", [*walk.user, *runtime_words])
+        self.record = bytes(header) + words.tobytes()
+
+    def restate(self, seeming: Stop, cause: Stop) -> None:
+        """If it stopped for the first, that was for the second."""
+        header = shared.stack_header.from_buffer_copy(self.record)
+        if stop_in(header.flags) is seeming:
+            header.flags = with_stop(header.flags, cause)
+            self.record = bytes(header) + self.record[_HEADER_BYTES:]

@@ -1,0 +1,121 @@
+"""Runs bpf/unwind/late.c on one kept stack. The program has maps of its own for the sample and the
+process's mappings, and shares the tables with the ticks."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import time
+from collections.abc import Mapping, Sequence
+from ctypes import create_string_buffer
+from typing import Any, NamedTuple
+
+from fleetprof_agent.bpfload.layout import shared
+from fleetprof_agent.bpfload.libbpf import MMAPABLE, Map, MapType, run_program
+from fleetprof_agent.bpfload.programs import Programs
+from fleetprof_agent.unwind.late.memory import PAGE_BYTES, Pages, SecretMemory
+from fleetprof_agent.unwind.maps import new_pages
+
+_RUNTIME_FRAMES_AT = shared.MAX_KERNEL_FRAMES + shared.MAX_USER_FRAMES
+
+
+class Walk(NamedTuple):
+    flags: int
+    user: Sequence[int]
+    runtime_words: Sequence[int]
+    lacked_file: int | None
+    """The key of the first file whose table was not in the kernel."""
+    missed: set[int]
+    """Pages that it would have read."""
+
+
+class Walker:
+    """For one thread. Raises OSError or ProblemError."""
+
+    def __init__(self, programs: Programs) -> None:
+        self._programs = programs
+        self._fd, self._edition = -1, -1
+        self._mappings: Mapping[bytes, bytes] = {}
+        with contextlib.ExitStack() as made:
+
+            def add(created: Map) -> Map:
+                made.callback(created.close)
+                return created
+
+            sample = add(Map("sample", MapType.ARRAY, 1, shared.sample, flags=MMAPABLE))
+            kept = add(Map("kept_memory", MapType.ARRAY, 1, shared.kept_memory, flags=MMAPABLE))
+            self._pages = add(new_pages())
+            self._sample, self._kept = _view(sample, shared.sample), _view(kept, shared.kept_memory)
+            self._maps = (sample, kept, self._pages)
+            self._resources = made.pop_all()
+
+    def link(self) -> None:
+        """Call before a walk: the node may have got another runtime."""
+        if self._edition != (edition := self._programs.edition):
+            fd = self._programs.load_late(self._maps)
+            if self._fd >= 0:
+                os.close(self._fd)
+            self._fd, self._edition = fd, edition
+
+    def walk(
+        self, header: bytes, start: Any, pages: Pages, mappings: Mapping[bytes, bytes]
+    ) -> Walk:
+        """Takes a struct stack_header, a struct kept_stack, and the entries of the trie."""
+        self._write_mappings(mappings)
+        sample, kept = self._sample, self._kept
+        sample.header = shared.stack_header.from_buffer_copy(header)
+        sample.header.kernel_frames = sample.header.announced_ns = 0
+        sample.filtered_at_ns, sample.by_tables = time.monotonic_ns(), start.by_tables
+        sample.depth_wanted, sample.may_guess = start.depth_wanted, start.may_guess
+        sample.walk.registers, sample.walk.thread_pointer = start.registers, start.thread_pointer
+        with self._show(pages):
+            run_program(self._fd)
+        frames, words = sample.user_frames, sample.runtime_frames * shared.RUNTIME_FRAME_WORDS
+        return Walk(
+            sample.stop_flags,
+            sample.frames[:frames],
+            sample.frames[_RUNTIME_FRAMES_AT : _RUNTIME_FRAMES_AT + words],
+            sample.walk.lacked_file if sample.walk.lacks_table else None,
+            {
+                page
+                for start, size in map(_fields_of, kept.missed[: kept.missed_count])
+                for page in range(start - start % PAGE_BYTES, start + size, PAGE_BYTES)
+                if page not in pages
+            },
+        )
+
+    def close(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
+        self._resources.close()
+
+    def _write_mappings(self, mappings: Mapping[bytes, bytes]) -> None:
+        if mappings is not self._mappings:
+            for key in self._mappings:
+                with contextlib.suppress(FileNotFoundError):
+                    self._pages.delete(create_string_buffer(key))
+            self._mappings = mappings
+            for key, page in mappings.items():
+                self._pages.set(create_string_buffer(key), create_string_buffer(page))
+
+    def _show(self, pages: Pages) -> SecretMemory:
+        """Lays the pages out in order, since a read may cross from one into the next."""
+        copy, spans = SecretMemory(max(len(pages), 1) * PAGE_BYTES), list[list[int]]()
+        for address in sorted(pages)[: shared.MAX_KEPT_SPANS]:
+            if spans and spans[-1][0] + spans[-1][1] == address:
+                spans[-1][1] += PAGE_BYTES
+            else:
+                spans.append([address, PAGE_BYTES, copy.address + copy.tell()])
+            copy.write(pages[address])
+        self._kept.spans[: len(spans)] = list(map(tuple, spans))
+        self._kept.span_count, self._kept.missed_count = len(spans), 0
+        return copy
+
+
+def _view(array: Map, structure: Any) -> Any:
+    """The kernel's own memory, so what a walk leaves of a stack is not in the heap either."""
+    return structure.from_buffer(mmap.mmap(array.fd, ctypes.sizeof(structure)))
+
+
+def _fields_of(read: Any) -> tuple[int, int]:
+    return read.address, read.bytes
