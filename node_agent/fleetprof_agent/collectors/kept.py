@@ -12,6 +12,7 @@ from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.unwind.late.finisher import Finisher, Kept
 from fleetprof_agent.unwind.late.memory import PAGE_BYTES, SecretMemory
 from fleetprof_agent.unwind.late.stack import LateStack
+from fleetprof_agent.unwind.stops import Stop
 
 _UNCLAIMED_S = 1.0
 """A stack's own record follows at once, unless there was no room for it."""
@@ -43,10 +44,15 @@ class KeptStacks:
         """For a stack that is unfinished."""
         if not ((known := self._arrived.get(header.stack_id)) and known.start):
             self._ring.catch_up(self.read)
-        arrived, kept = self._arrived.pop(header.stack_id, None), None
-        if arrived and arrived.start and arrived.pages is not None:
-            kept = Kept(arrived.start, arrived.pages)
-        return self._finisher.add(record, kept, image, uids)
+        arrived, stack = self._arrived.pop(header.stack_id, None), LateStack(record)
+        has_room = self._finisher.room.has_room(header.cgroup_id)
+        if image is None:
+            stack.give_up(Stop.UNKNOWN_CODE)
+        elif has_room and arrived and arrived.start and arrived.pages is not None:
+            self._finisher.add(stack, Kept(arrived.start, arrived.pages), image, uids)
+        else:
+            stack.give_up(Stop.NO_ROOM_TO_KEEP)
+        return stack
 
     def forget_unclaimed(self, read_at_s: float) -> None:
         """Takes the time at which the other rings were read."""

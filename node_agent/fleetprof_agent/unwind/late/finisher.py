@@ -94,17 +94,9 @@ class Finisher:
     def is_idle(self) -> bool:
         return not self._waiting
 
-    def add(
-        self, record: bytes, kept: Kept | None, image: ProcessImage | None, uids: Sequence[str]
-    ) -> LateStack:
-        """Takes a RECORD_STACK, and what was kept of it if there was room."""
-        stack, header = LateStack(record), _unpack_header(record)
-        if image is None or kept is None or not self.room.has_room(header.cgroup_id):
-            stack.restate(
-                Stop.TABLE_NOT_READY, Stop.NO_ROOM_TO_KEEP if image else Stop.UNKNOWN_CODE
-            )
-            stack.is_finished = True
-            return stack
+    def add(self, stack: LateStack, kept: Kept, image: ProcessImage, uids: Sequence[str]) -> None:
+        """Ask `room` first."""
+        header = _unpack_header(stack.record)
         pages = {at: self.room.share(header.cgroup_id, *page) for at, page in kept.pages.items()}
         self.room.count(header.cgroup_id, 1)
         with self._lock:
@@ -113,7 +105,6 @@ class Finisher:
             each = _Waiting(stack, kept._replace(pages={}), process, header.cgroup_id, uids, pages)
             self._waiting[each] = None
         self._later(self._advance, each)
-        return stack
 
     def review(self) -> None:
         """Call now and then."""

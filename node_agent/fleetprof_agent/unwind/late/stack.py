@@ -32,6 +32,11 @@ class LateStack:
         words[header.kernel_frames :] = array("Q", [*walk.user, *runtime_words])
         self.record = bytes(header) + words.tobytes()
 
+    def give_up(self, cause: Stop) -> None:
+        """For one that will never be walked."""
+        self.restate(Stop.TABLE_NOT_READY, cause)
+        self.is_finished = True
+
     def restate(self, seeming: Stop, cause: Stop) -> None:
         """If it stopped for the first, that was for the second."""
         header = shared.stack_header.from_buffer_copy(self.record)
