@@ -78,8 +78,8 @@ class Sampler:
             self._code_ranges = CodeRanges(self.programs)
             resources.callback(self._code_ranges.close)
             self.unwinder = Unwinder(self.maps.unwind, scheduler, meter)
-            room, wake_writer = Room(self.maps.keeping.refused), scheduler.awaited.notify
-            self.finisher = Finisher(self.programs, self.unwinder.tables, room, meter, wake_writer)
+            room = Room(self.maps.keeping.refused)
+            self.finisher = Finisher(self.programs, self.unwinder.tables, room, scheduler, meter)
             self._kept = resources.enter_context(
                 contextlib.closing(KeptStacks(self.maps.keeping.ring, self.finisher))
             )

@@ -16,14 +16,13 @@ from fleetprof_agent.engine.options import Options
 from fleetprof_agent.engine.run import Run
 from fleetprof_agent.pipeline.parts import OpenParts
 from fleetprof_agent.pipeline.writer import Sink, Writer
-from fleetprof_agent.process.binaries import VDSO, BinaryCache
+from fleetprof_agent.process.binaries import BinaryCache
 from fleetprof_agent.runtimes.registry import Runtimes
 from fleetprof_agent.symbols.symbolizer import Symbolizer
 from fleetprof_agent.system import host
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.targets.resolver import Resolver
 from fleetprof_agent.targets.tracker import TargetTracker
-from fleetprof_agent.unwind.job import UNWIND_TABLE
 from fleetprof_agent.worker.scheduler import JobScheduler
 
 
@@ -63,9 +62,6 @@ class Components:
             self.meter,
             map_bytes,
         )
-        if ready := options.on_worker_ready:
-            # The smallest job that has it import all that a real one needs.
-            scheduler.request(binaries.binary(b"[vdso]", VDSO), UNWIND_TABLE, lambda _: ready())
         self.accounts = NodeAccounts(self.meter)
         self.budget = NodeBudget(options.max_node_tax, self.accounts, pace)
 

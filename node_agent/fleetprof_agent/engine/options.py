@@ -1,6 +1,5 @@
 """How the engine is set up."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -28,5 +27,3 @@ class Options:
     preparation_pace: Pace | None = None
     """In place of the pace that holds the ceiling and the budgets."""
     export: "ExportOptions | None" = None
-    on_worker_ready: Callable[[], None] | None = None
-    """If given, the worker that builds tables starts at once, and not when one is first needed."""

@@ -5,7 +5,9 @@ of other policies go ahead, so parts are written in order only within a policy. 
 with one costs that part alone: it is counted as unwritten, and sampling goes on.
 """
 
+import itertools
 import logging
+import math
 import threading
 import time
 from collections import deque
@@ -32,6 +34,8 @@ from fleetprof_agent.unwind.late.finisher import MAX_WAIT_S
 MAX_WAITING_STACKS = 250_000
 MAX_WAITING_PARTS = 1024
 _STACK_WAIT_S, _SYMBOL_WAIT_S = MAX_WAIT_S, 15.0
+_WAIT_WHEN_WANTED_S = 25.0
+"""A query waits for 30 s."""
 
 Sink = Callable[[str, Interval], Stored | None]
 """Takes a policy's name and one interval, and returns its file in the store. May raise OSError."""
@@ -53,6 +57,7 @@ class _Queued:
     deadline_s: float = 0.0
     written: Future[Written] = field(default_factory=Future)
     naming: Naming | None = None
+    wanted_by_s: float = math.inf
     has_waited: bool = False
     has_asked_for_symbols: bool = False
 
@@ -108,7 +113,11 @@ class Writer:
     def when_written(self, done: Future[None], policy: str | None = None) -> None:
         """Completes it after all that has been submitted under this name, or under any."""
         with self._lock:
-            last = [own[-1].written for name, own in self._queues.items() if policy in (name, None)]
+            queues = [own for name, own in self._queues.items() if policy in (name, None)]
+            last = [own[-1].written for own in queues]
+            for each in itertools.chain(*queues):
+                each.wanted_by_s = min(each.wanted_by_s, time.monotonic() + _WAIT_WHEN_WANTED_S)
+        self._has_work.set()
 
         def after_the_rest(_: object = None) -> None:
             if last:
@@ -144,7 +153,7 @@ class Writer:
                 }
                 if max(loads, key=loads.__getitem__) == queued.part.policy:
                     return 0.0
-        return queued.deadline_s if self._closing_by_s is None else self._closing_by_s
+        return self._closing_by_s or min(queued.deadline_s, queued.wanted_by_s)
 
     def _advance(self, queued: _Queued) -> bool:
         """False if it has to wait."""

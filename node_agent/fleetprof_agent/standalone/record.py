@@ -3,10 +3,8 @@
 import logging
 import signal
 import socket
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from fleetprof.api import agent_pb2
@@ -24,7 +22,6 @@ from fleetprof_agent.standalone.record_files import Say, write_files
 from fleetprof_agent.targets.command import HeldCommand
 
 _LOOK_EVERY_S = 0.5
-_WORKER_TIMEOUT_S = 3.0
 _ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 _AWAITED_SIGNALS = {*_ENDING_SIGNALS, signal.SIGCHLD}
 
@@ -50,10 +47,6 @@ def record(
     # Blocked before any thread starts, so they wait for sigtimedwait and cut nothing short.
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED_SIGNALS)
     node = socket.gethostname()
-    # On a busy host the worker takes a second to start, in which a short command would be over.
-    worker_ready = threading.Event()
-    if held:
-        options = replace(options, on_worker_ready=worker_ready.set)
     recording = Recording(specs, node, options)
     try:
         recording.start()
@@ -67,7 +60,6 @@ def record(
         if held and not held.cgroup:
             say("fleetprof: without a cgroup, children are not followed")
         if held:
-            worker_ready.wait(_WORKER_TIMEOUT_S)
             held.release()
         _wait(recording, specs, duration_s, held)
     finally:

@@ -66,7 +66,6 @@ class _File:
     users: int = 0
     is_unasked: bool = True
     table: _Table | None = None
-    coming: Future[None] = _DONE
     namespaces: set[str] = field(default_factory=set)
     """Those whose processes have asked for its table."""
 
@@ -84,6 +83,7 @@ class LoadedTables:
         self._unused: dict[int, None] = {}
         """The files that no process maps, longest so first."""
         self._retry_at_s: dict[_File, float] = {}
+        self._coming: dict[int, Future[None]] = {}
         self._tables: dict[bytes, _Table] = {}
         self._reviewed_at_s = time.monotonic()
         self.bytes = 0
@@ -126,15 +126,20 @@ class LoadedTables:
             if file.table:
                 return _DONE
             is_first, file.is_unasked = file.is_unasked, False
-            coming = file.coming = Future() if is_first else file.coming
+            coming = self._coming.setdefault(key, Future()) if is_first else self._coming.get(key)
         if not is_first:
             self._scheduler.want(binary, image)  # It may be waiting on another namespace's turn.
-            return coming
-        done = functools.partial(self._later, self._arrive, file, coming)
+            return coming or _DONE
+        done = functools.partial(self._later, self._arrive, file)
         if not self._scheduler.request(binary, UNWIND_TABLE, done, image):
             self._leave_without(file, Stop.TABLE_NOT_READY, RETRY_S)
-            coming.set_result(None)
-        return coming
+            self._end_wait(file)
+        return coming or _DONE
+
+    def coming(self, keys: Collection[int]) -> Future[None] | None:
+        """As `request` returns, for any of these files whose table is on its way."""
+        with self._lock:
+            return next((each for key, each in self._coming.items() if key in keys), None)
 
     def ask_again(self, key: int) -> None:
         """For a notice that could not be acted on."""
@@ -196,10 +201,16 @@ class LoadedTables:
         with contextlib.suppress(RuntimeError):  # It has been closed.
             self._thread.submit(run)
 
-    def _arrive(self, file: _File, coming: Future[None], outcome: Outcome) -> None:
+    def _arrive(self, file: _File, outcome: Outcome) -> None:
         try:
             self._load(file, outcome)
         finally:
+            self._end_wait(file)
+
+    def _end_wait(self, file: _File) -> None:
+        with self._lock:
+            coming = self._coming.pop(file.key, None)
+        if coming:
             coming.set_result(None)
 
     def _load(self, file: _File, outcome: Outcome) -> None:

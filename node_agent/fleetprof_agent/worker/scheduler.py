@@ -55,7 +55,7 @@ class JobScheduler:
         self, binaries: BinaryCache, pace: Pace | None = None, disk: DiskCache | None = None
     ) -> None:
         self.binaries = binaries
-        self._pace, self.disk = pace or Pace(), disk
+        self.pace, self.disk = pace or Pace(), disk
         self.namespace_of: Callable[[int], str] = lambda _cgroup_id: ""
         """Empty for a cgroup outside pods. It must not wait."""
         self.awaited = Awaited()
@@ -225,8 +225,8 @@ class JobScheduler:
                 self._finish(task, outcome._replace(cpu_ns=task.cpu_ns))
             slice_ns = self.worker_cpu_ns + time.thread_time_ns() - before_ns
             spent_ns, now_s = self.cpu_ns, time.monotonic()
-            self._pace.charge(slice_ns / 1e9, now_s, task.policies)
-            self._pace.charge((spent_ns - charged_ns - slice_ns) / 1e9, now_s)
+            self.pace.charge(slice_ns / 1e9, now_s, task.policies)
+            self.pace.charge((spent_ns - charged_ns - slice_ns) / 1e9, now_s)
             with self._changed:
                 self._queue.charge(namespace, max(_used_s(task) - before_s, 0), now_s)
             charged_ns = spent_ns
@@ -248,7 +248,7 @@ class JobScheduler:
 
     def _choose(self, now_s: float) -> tuple[Candidate | None, float]:
         """The first task that the pace allows, or how long to wait."""
-        next_start = functools.cache(self._pace.next_start)
+        next_start = functools.cache(self.pace.next_start)
         chosen, wait_s = None, _LOOK_AGAIN_S
         held: dict[str, Delay] = {}
         for candidate in self._queue.in_order(now_s):

@@ -1,16 +1,15 @@
 """Walks each kept stack, asks for the table that it lacks, and walks it again when that has come.
 
-This is done in a thread of its own, at the cost of the policies that took the sample. A stack's
-memory is let go as soon as it is finished, or its table has failed, or it has waited too long.
+Its memory is let go as soon as it is finished, its table has failed, or it has waited too long.
 """
 
-import contextlib
 import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from fleetprof_agent.bpfload.layout import shared, unpacker
@@ -20,10 +19,12 @@ from fleetprof_agent.process.stat import ProcessKey
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.unwind.late.memory import Pages, Room, SecretMemory
 from fleetprof_agent.unwind.late.stack import LateStack
+from fleetprof_agent.unwind.late.steps import Payers, Steps
 from fleetprof_agent.unwind.late.walker import Walk, Walker
 from fleetprof_agent.unwind.loaded_tables import LoadedTables
 from fleetprof_agent.unwind.pages import entries_of, pages_of
 from fleetprof_agent.unwind.stops import Stop
+from fleetprof_agent.worker.scheduler import JobScheduler
 
 MAX_WAIT_S = 120.0
 
@@ -62,7 +63,7 @@ class _Waiting:
     kept: Kept
     process: _Process
     cgroup_id: int
-    uids: Sequence[str]
+    uids: Payers
     pages: Pages
     since_s: float = field(default_factory=time.monotonic)
     tried_files: set[int] = field(default_factory=set)
@@ -70,25 +71,24 @@ class _Waiting:
 
 
 class Finisher:
-    """For any thread. `on_finished` is called from its own, when it runs out of work to do."""
+    """For any thread."""
 
     def __init__(
         self,
         programs: Programs,
         tables: LoadedTables,
         room: Room,
+        scheduler: JobScheduler,
         meter: Meter,
-        on_finished: Callable[[], None],
     ) -> None:
-        self._programs, self._tables, self.room, self._meter = programs, tables, room, meter
-        self._on_finished = on_finished
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="late")
+        self._programs, self._tables, self.room = programs, tables, room
+        self._wake_writer = scheduler.awaited.notify
+        self._steps = Steps(meter, scheduler.pace, self._after_steps)
         self._walker: Walker | None = None
         self._lock = threading.Lock()
         self._processes: dict[ProcessImage, _Process] = {}
         self._waiting: dict[_Waiting, None] = {}
         """Oldest first."""
-        self._queued = 0
 
     @property
     def is_idle(self) -> bool:
@@ -102,19 +102,22 @@ class Finisher:
         with self._lock:
             process = self._processes.get(image) or self._hold(header, image)
             process.waiting += 1
-            each = _Waiting(stack, kept._replace(pages={}), process, header.cgroup_id, uids, pages)
+            each = _Waiting(
+                stack, kept._replace(pages={}), process, header.cgroup_id, (*uids,), pages
+            )
             self._waiting[each] = None
         self._later(self._advance, each)
 
     def review(self) -> None:
         """Call now and then."""
+        since_s = time.monotonic() - MAX_WAIT_S
         with self._lock:
-            old = [each for each in self._waiting if each.since_s < time.monotonic() - MAX_WAIT_S]
+            old = list(takewhile(lambda each: each.since_s < since_s, self._waiting))
         for each in old:
             self._later(self._finish, each)
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        self._steps.close()
         for each in list(self._waiting):
             self._finish(each)
         if self._walker:
@@ -127,28 +130,30 @@ class Finisher:
         self._processes[image] = process
         return process
 
-    def _later(self, step: Callable[[_Waiting], None], each: _Waiting) -> None:
+    def _later(
+        self, step: Callable[[_Waiting], None], each: _Waiting, after: Future[Any] | None = None
+    ) -> None:
         def run() -> None:
-            with self._meter.working_for(each.uids):
-                try:
-                    if not each.stack.is_finished:
-                        step(each)
-                except Exception:
-                    logger.exception("could not finish a stack")
-                    self._finish(each)
-            with self._lock:
-                self._queued -= 1
-            if not self._queued:
-                self._on_finished()
+            try:
+                if not each.stack.is_finished:
+                    step(each)
+            except Exception:
+                logger.exception("could not finish a stack")
+                self._finish(each)
 
-        with self._lock, contextlib.suppress(RuntimeError):  # It has been closed.
-            self._thread.submit(run)
-            self._queued += 1
+        self._steps.add(run, each.uids, after)
+
+    def _after_steps(self) -> None:
+        if self._walker:
+            self._walker.forget()
+        self._wake_writer()
 
     def _advance(self, each: _Waiting) -> None:
-        with self._meter.preparing():
-            self._walker = self._walker or Walker(self._programs)
-            self._walker.link()
+        # What other stacks of the process wait for, this one would most likely lack too.
+        if not each.kept.fetch and (coming := self._tables.coming(each.process.files)):
+            self._later(self._advance, each, coming)
+            return
+        self._walker = self._walker or Walker(self._programs)
         record, mappings = each.stack.record, each.process.mappings
         walk = self._walker.walk(record, each.kept.start, each.pages, mappings)
         each.stack.take(walk)
@@ -171,7 +176,7 @@ class Finisher:
             self._advance(each)
 
         fetched = each.kept.fetch(wanted)
-        fetched.add_done_callback(lambda _: self._later(take, each))
+        self._later(take, each, fetched)
         return True
 
     def _wait_for_table(self, each: _Waiting, walk: Walk) -> bool:
@@ -180,7 +185,7 @@ class Finisher:
             return False
         each.tried_files.add(file)
         coming = self._tables.request(file, image.mappings[files.index(file)].binary, image)
-        coming.add_done_callback(lambda _: self._later(self._advance, each))
+        self._later(self._advance, each, coming)
         return True
 
     def _finish(self, each: _Waiting) -> None:

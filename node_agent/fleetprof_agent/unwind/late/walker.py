@@ -36,6 +36,7 @@ class Walker:
         self._programs = programs
         self._fd, self._edition = -1, -1
         self._mappings: Mapping[bytes, bytes] = {}
+        self._copy: SecretMemory | None = None
         with contextlib.ExitStack() as made:
 
             def add(created: Map) -> Map:
@@ -49,18 +50,11 @@ class Walker:
             self._maps = (sample, kept, self._pages)
             self._resources = made.pop_all()
 
-    def link(self) -> None:
-        """Call before a walk: the node may have got another runtime."""
-        if self._edition != (edition := self._programs.edition):
-            fd = self._programs.load_late(self._maps)
-            if self._fd >= 0:
-                os.close(self._fd)
-            self._fd, self._edition = fd, edition
-
     def walk(
         self, header: bytes, start: Any, pages: Pages, mappings: Mapping[bytes, bytes]
     ) -> Walk:
         """Takes a struct stack_header, a struct kept_stack, and the entries of the trie."""
+        self._link()
         self._write_mappings(mappings)
         sample, kept = self._sample, self._kept
         sample.header = shared.stack_header.from_buffer_copy(header)
@@ -68,8 +62,8 @@ class Walker:
         sample.filtered_at_ns, sample.by_tables = time.monotonic_ns(), start.by_tables
         sample.depth_wanted, sample.may_guess = start.depth_wanted, start.may_guess
         sample.walk.registers, sample.walk.thread_pointer = start.registers, start.thread_pointer
-        with self._show(pages):
-            run_program(self._fd)
+        self._show(pages)
+        run_program(self._fd)
         frames, words = sample.user_frames, sample.runtime_frames * shared.RUNTIME_FRAME_WORDS
         return Walk(
             sample.stop_flags,
@@ -84,10 +78,23 @@ class Walker:
             },
         )
 
+    def forget(self) -> None:
+        """Lets go of all that it has of the last stack."""
+        self._copy = None
+        ctypes.memset(ctypes.addressof(self._sample), 0, ctypes.sizeof(self._sample))
+
     def close(self) -> None:
         if self._fd >= 0:
             os.close(self._fd)
         self._resources.close()
+
+    def _link(self) -> None:
+        """The node may have got another runtime."""
+        if self._edition != (edition := self._programs.edition):
+            fd = self._programs.load_late(self._maps)
+            if self._fd >= 0:
+                os.close(self._fd)
+            self._fd, self._edition = fd, edition
 
     def _write_mappings(self, mappings: Mapping[bytes, bytes]) -> None:
         if mappings is not self._mappings:
@@ -98,9 +105,12 @@ class Walker:
             for key, page in mappings.items():
                 self._pages.set(create_string_buffer(key), create_string_buffer(page))
 
-    def _show(self, pages: Pages) -> SecretMemory:
+    def _show(self, pages: Pages) -> None:
         """Lays the pages out in order, since a read may cross from one into the next."""
-        copy, spans = SecretMemory(max(len(pages), 1) * PAGE_BYTES), list[list[int]]()
+        if self._copy is None or len(self._copy) < len(pages) * PAGE_BYTES:
+            self._copy = SecretMemory(max(len(pages), 1) * PAGE_BYTES)
+        copy, spans = self._copy, list[list[int]]()
+        copy.seek(0)
         for address in sorted(pages)[: shared.MAX_KEPT_SPANS]:
             if spans and spans[-1][0] + spans[-1][1] == address:
                 spans[-1][1] += PAGE_BYTES
@@ -109,7 +119,6 @@ class Walker:
             copy.write(pages[address])
         self._kept.spans[: len(spans)] = list(map(tuple, spans))
         self._kept.span_count, self._kept.missed_count = len(spans), 0
-        return copy
 
 
 def _view(array: Map, structure: Any) -> Any:
