@@ -29,9 +29,18 @@ class _Cie(NamedTuple):
 
 
 def eh_frame_spans(elf: ElfFile) -> Iterator[Span]:
+    yield from spans_in(*_eh_frame(elf))
+
+
+def eh_frame_ranges(elf: ElfFile) -> Iterator[tuple[int, int]]:
+    """Each function's address and length, which are far quicker to read than its rules."""
+    return (each[:2] for each in _functions_in(*_eh_frame(elf)))
+
+
+def _eh_frame(elf: ElfFile) -> tuple[bytes, int]:
+    """Its content, which is empty if there is none, and its address."""
     if section := elf.section(".eh_frame"):
-        yield from spans_in(elf.content(section), section.sh_addr)
-        return
+        return elf.content(section), section.sh_addr
     # Without section headers, the segment that the C++ runtime goes by still leads to it.
     for segment in elf.segments:
         if segment.p_type == "PT_GNU_EH_FRAME":
@@ -39,9 +48,9 @@ def eh_frame_spans(elf: ElfFile) -> Iterator[Span]:
             try:
                 address, _ = _pointer(header, 4, header[1], segment.p_vaddr)
             except _DAMAGE:
-                return
-            yield from spans_in(elf.read_at(address, MAX_SECTION_BYTES), address)
-            return
+                break
+            return elf.read_at(address, MAX_SECTION_BYTES), address
+    return b"", 0
 
 
 def debug_frame_spans(elf: ElfFile) -> Iterator[Span]:
@@ -51,9 +60,22 @@ def debug_frame_spans(elf: ElfFile) -> Iterator[Span]:
 
 def spans_in(data: bytes, loaded_at: int | None) -> Iterator[Span]:
     """`loaded_at` is the address of an .eh_frame. A .debug_frame has none."""
-    cies: dict[int, _Cie] = {}
     # Thousands of functions in a binary have the very same instructions.
     known: dict[tuple[int, bytes], array[int]] = {}
+    for address, length, common, key in _functions_in(data, loaded_at):
+        steps = known.get(key)
+        if steps is None:
+            steps = known[key] = array("Q", cfi.steps_of(common, key[1], _MAX_FUNCTION_BYTES))
+        if steps[-1] & 0xFFFFFFFF >= length:
+            steps = array("Q", cfi.steps_of(common, key[1], length))
+        yield Span(address, length, steps)
+
+
+def _functions_in(
+    data: bytes, loaded_at: int | None
+) -> Iterator[tuple[int, int, cfi.Common, tuple[int, bytes]]]:
+    """Each one's address, length and CIE, and then that CIE's place with its own instructions."""
+    cies: dict[int, _Cie] = {}
     end = 0
     while end + _ENTRY.size <= len(data):
         start = end
@@ -77,13 +99,7 @@ def spans_in(data: bytes, loaded_at: int | None) -> Iterator[Span]:
         except _DAMAGE:
             continue
         if 0 < length <= _MAX_FUNCTION_BYTES:
-            key = (cie_at, entry[at:])
-            steps = known.get(key)
-            if steps is None:
-                steps = known[key] = array("Q", cfi.steps_of(common, key[1], _MAX_FUNCTION_BYTES))
-            if steps[-1] & 0xFFFFFFFF >= length:
-                steps = array("Q", cfi.steps_of(common, key[1], length))
-            yield Span(address, length, steps)
+            yield address, length, common, (cie_at, entry[at:])
 
 
 def _read_cie(entry: bytes) -> _Cie:
