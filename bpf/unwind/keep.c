@@ -11,7 +11,7 @@
 /* Of a thread's own stack, and of one whose end is not known, such as a coroutine's. */
 #define MAX_OWN_BYTES (256 << 10)
 #define MAX_OTHER_BYTES (32 << 10)
-#define MAX_PAGES ((MAX_OWN_BYTES + MAX_OTHER_BYTES) / KEPT_PAGE_BYTES + 4)
+#define MAX_PAGES (MAX_OWN_BYTES / KEPT_PAGE_BYTES + 2)
 #define MAX_STACK_BYTES (64 << 20)
 #define RED_ZONE_BYTES 128
 #define GENERAL_REGISTERS 15
@@ -32,6 +32,25 @@ static __always_inline u64 without_data(u64 word, u64 lowest_address)
 	return (word & -is_address) | (is_set >> 63 & ~is_address);
 }
 
+/* A signal's handler may run on a stack apart. The thread's own is then kept too, from the lowest
+ * place that the other points to, since the interrupted frame's is among those. */
+int find_own_stack(void)
+{
+	struct keeping *keeping = keeping_in_progress();
+
+	if (!keeping)
+		return 0;
+#pragma nounroll
+	for (u32 i = 0; i < KEPT_PAGE_WORDS; i++) {
+		u64 start = keeping->page.words[i] - RED_ZONE_BYTES;
+		u64 is_lower = at_most(start, keeping->starts[1]) &
+			       at_most(keeping->ends[1] - MAX_OWN_BYTES, start);
+
+		keeping->starts[1] += (start - keeping->starts[1]) & -is_lower;
+	}
+	return 0;
+}
+
 /* Hashes the next page, and sends it if that is wanted. One that is not in memory is passed over. */
 int keep_page(void)
 {
@@ -39,7 +58,7 @@ int keep_page(void)
 	struct keeping *keeping = keeping_in_progress();
 	void *ring = MAP(KEPT_RING);
 	struct kept_page *page;
-	u64 hash, lowest_address, unused_bytes;
+	u64 hash, unused_bytes;
 
 	if (!sample || !keeping)
 		return 0;
@@ -52,12 +71,13 @@ int keep_page(void)
 	/* A read that fails leaves zeros. */
 	(void)READ_USER(page->words, unused_bytes, -1ULL);
 	hash = mix(sample->process_hash, page->address);
-	lowest_address = keeping->lowest_address;
 #pragma nounroll
 	for (u32 i = 0; i < KEPT_PAGE_WORDS; i++) {
-		page->words[i] = without_data(page->words[i], lowest_address);
+		page->words[i] = without_data(page->words[i], keeping->lowest_address);
 		hash = mix(hash, page->words[i]);
 	}
+	if (keeping->seeks_own_stack)
+		CALL(find_own_stack);
 	keeping->hash = mix(keeping->hash, hash);
 	if (keeping->is_sending) {
 		page->tag = RECORD_KEPT_PAGE;
@@ -78,22 +98,45 @@ int keep_pages(void)
 	for (u32 i = 0; i < MAX_PAGES && keeping->next < keeping->ends[0]; i++)
 		CALL(keep_page);
 	BARRIER();
+	keeping->seeks_own_stack = 0;
 	keeping->next = keeping->starts[1];
 	for (u32 i = 0; i < MAX_PAGES && keeping->next < keeping->ends[1]; i++)
 		CALL(keep_page);
 	return 0;
 }
 
-/* The first thread's stack ends where its arguments begin, and any other's at its thread pointer. */
-static __always_inline u64 end_of_stack(struct sample *sample, u64 sp)
+/* The first thread's stack ends where its arguments begin, and any other's at its thread pointer.
+ * A process that was forked by another thread than the first goes on with that one's stack. */
+static __always_inline u64 end_of_own_stack(struct sample *sample, u64 sp)
 {
-	u64 bytes = sample->header.start_stack + sizeof(u64) - sp;
+	u64 ids = bpf_get_current_pid_tgid(), first_end = sample->header.start_stack + sizeof(u64);
 
-	if (bytes > sample->walk.thread_pointer - sp)
-		bytes = sample->walk.thread_pointer - sp;
-	if (bytes > MAX_STACK_BYTES)
-		return sp + MAX_OTHER_BYTES;
-	return sp + (bytes < MAX_OWN_BYTES ? bytes : MAX_OWN_BYTES);
+	if ((u32)ids != ids >> 32)
+		return sample->walk.thread_pointer;
+	if (first_end - sp > MAX_STACK_BYTES &&
+	    sample->walk.thread_pointer - sp <= MAX_OWN_BYTES)
+		return sample->walk.thread_pointer;
+	return first_end;
+}
+
+static __always_inline void choose_parts(struct sample *sample, struct keeping *keeping)
+{
+	u64 sp = REGISTERS(&sample->walk)->sp, last_sp = sample->walk.sp;
+	u64 own_end = end_of_own_stack(sample, sp), bytes = own_end - sp;
+
+	keeping->stack.is_whole = bytes <= MAX_OWN_BYTES;
+	keeping->seeks_own_stack = bytes > MAX_STACK_BYTES;
+	if (!keeping->stack.is_whole)
+		bytes = keeping->seeks_own_stack ? MAX_OTHER_BYTES : MAX_OWN_BYTES;
+	keeping->starts[0] = sp - RED_ZONE_BYTES;
+	keeping->ends[0] = sp + bytes;
+	keeping->starts[1] = keeping->ends[1] = own_end;
+	/* The walk went on to a third, as from Go's own stack to a goroutine's. */
+	if (last_sp - sp > bytes && own_end - last_sp > MAX_STACK_BYTES) {
+		keeping->starts[1] = (last_sp - MAX_OTHER_BYTES) & -KEPT_PAGE_BYTES;
+		keeping->ends[1] = last_sp + KEPT_PAGE_BYTES;
+		keeping->stack.is_whole = keeping->seeks_own_stack = 0;
+	}
 }
 
 static __always_inline bool has_room(struct sample *sample, u64 bytes)
@@ -111,23 +154,14 @@ int hash_kept_stack(void)
 {
 	struct sample *sample = sample_in_progress();
 	struct keeping *keeping = keeping_in_progress();
-	u64 sp, last_sp, end_code;
+	u64 sp, end_code;
 
 	if (!sample || !keeping)
 		return 0;
-	sp = REGISTERS(&sample->walk)->sp;
-	last_sp = sample->walk.sp;
-	keeping->starts[0] = sp - RED_ZONE_BYTES;
-	keeping->ends[0] = end_of_stack(sample, sp);
-	keeping->starts[1] = keeping->ends[1] = 0;
-	/* The walk has gone on to another stack, as from Go's own to a goroutine's. */
-	if (last_sp - sp > keeping->ends[0] - sp) {
-		keeping->starts[1] = (last_sp - MAX_OTHER_BYTES / 2) & -KEPT_PAGE_BYTES;
-		keeping->ends[1] = end_of_stack(sample, last_sp);
-	}
+	choose_parts(sample, keeping);
 	BARRIER();
-	if (!has_room(sample, keeping->ends[0] - sp + keeping->ends[1] - keeping->starts[1] +
-				      4 * sizeof(struct kept_page)))
+	sp = REGISTERS(&sample->walk)->sp;
+	if (!has_room(sample, keeping->ends[0] - sp + MAX_OTHER_BYTES))
 		return 0;
 
 	/* Nothing is mapped low down, but where the program itself is. */

@@ -26,9 +26,11 @@ struct kept_stack {
 	u64 tag;
 	u64 stack_id;
 	/* As in struct sample. */
-	u64 by_tables;
+	u32 by_tables;
 	u32 depth_wanted;
 	u32 may_guess;
+	/* Whether the pages go up to where the stack ends. */
+	u32 is_whole;
 	u64 thread_pointer;
 	/* The leaf's struct registers. */
 	u64 registers[34];
@@ -43,6 +45,7 @@ struct keeping {
 	u64 next;
 	u64 lowest_address;
 	u64 hash;
+	u64 seeks_own_stack;
 	u32 is_sending;
 	u32 has_failed;
 	struct kept_stack stack;

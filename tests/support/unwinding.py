@@ -1,4 +1,4 @@
-"""Samples workloads once their unwind tables are loaded, and tells how their stacks came out."""
+"""Samples workloads, and tells how their stacks came out, from the very first."""
 
 import contextlib
 import os
@@ -9,7 +9,6 @@ from unittest import mock
 
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED
 from fleetprof_agent.pipeline.writer import Writer
-from fleetprof_agent.unwind.stops import Stop
 from tests.support.engine import LiveEngine, spec, tally
 from tests.support.workloads import Workloads
 
@@ -41,7 +40,7 @@ class Sampled:
         return f"{self.counts.total()} samples, {dict(self.stops)}: {worst.most_common(8)}"
 
 
-# What a workload is before its `exec`. These need other tables than it does.
+# What a workload is before its `exec`.
 _STARTERS = ("setpriv", "sh")
 _OWN = re.compile(
     "leaf|compare|sort_numbers|descend|on_signal|trapping|interrupted|take_signal|read_clock|"
@@ -80,16 +79,16 @@ class SampledNode(contextlib.ExitStack):
         self._intervals = defaultdict(list)
 
     def __enter__(self):
-        submit = Writer.submit
+        write = Writer._write
 
-        def noting_stops(writer, part):
+        def noting_stops(writer, part, naming):
             stops = self._stops[id(part.interval)] = Counter()
             for raw, count in part.counts.items():
                 if (addresses := raw.decode()).stop:
                     stops[addresses.process, addresses.stop] += count
-            return submit(writer, part)
+            return write(writer, part, naming)
 
-        self.enter_context(mock.patch.object(Writer, "submit", noting_stops))
+        self.enter_context(mock.patch.object(Writer, "_write", noting_stops))
         # However busy the machine is, no stack is to be written without its names.
         self.enter_context(mock.patch("fleetprof_agent.pipeline.writer._SYMBOL_WAIT_S", 1e5))
         self.workloads = self.enter_context(Workloads())
@@ -115,23 +114,15 @@ class SampledNode(contextlib.ExitStack):
     def end(self, name):
         (self.workloads.tree.folder(self.workloads.path(name)) / "cgroup.kill").write_text("1")
 
-    def sampled(self, policy, process=None, after_loading=True):
-        """From when some intervals have passed in which no stack waited for a table."""
-        found, is_loaded, without_waiting = Sampled(), not after_loading, 0
+    def sampled(self, policy, process=None):
+        def is_wanted(name):
+            return name == process if process else name not in _STARTERS
+
+        found = Sampled()
         for interval, stops in list(self._intervals[policy]):
-            counts = {s: n for s, n in interval.counts.items() if process in (None, s.process)}
-            own = Counter()
+            found.counts.update({s: n for s, n in interval.counts.items() if is_wanted(s.process)})
             for (name, stop), count in stops.items():
-                own[stop] += count * (process in (None, name))
-            if is_loaded:
-                found.counts.update(counts)
-                found.stops += own
-            # Unknown code has the mappings read again and again, and some stacks always wait.
-            elif own[Stop.TABLE_NOT_READY] > own[Stop.UNKNOWN_CODE]:
-                without_waiting = 0
-            else:
-                without_waiting += sum(n for s, n in counts.items() if s.process not in _STARTERS)
-                is_loaded = without_waiting >= 20
+                found.stops += {stop: count * is_wanted(name)}
         return found
 
     def wait(self, policy, count, **which):

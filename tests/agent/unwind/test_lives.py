@@ -123,7 +123,7 @@ def test_a_library_in_anothers_place_is_never_unwound_by_its_table(node, program
         for line in Path(f"/proc/{workload.pid}/maps").read_text().splitlines():
             if " r-xp " in line and line.split()[-1] in plugins:
                 addresses[line.split()[-1]] = line.split()[0]
-        counts = node.sampled("plugins", after_loading=False).counts
+        counts = node.sampled("plugins").counts
         whole = {
             s.frames[1].binary for s in counts if names(s)[1:4] == ["run", "use_plugin", "main"]
         }
@@ -131,7 +131,7 @@ def test_a_library_in_anothers_place_is_never_unwound_by_its_table(node, program
 
     node.engine.wait(both_came_out_whole)
     assert len(set(addresses.values())) == 1
-    chains = node.sampled("plugins", after_loading=False).chains
+    chains = node.sampled("plugins").chains
     through_plugin = {chain for chain in chains if chain.startswith("leaf run ")}
     assert through_plugin <= {"leaf run use_plugin main *", "leaf run [incomplete]"}
 
@@ -146,7 +146,7 @@ def test_processes_that_fork_exec_and_exit_come_out_right_and_leave_nothing(node
     seen, held = set(), []
 
     def many_have_ended():
-        sampled = node.sampled("churn", after_loading=False)
+        sampled = node.sampled("churn")
         seen.update(stack.pid for stack in sampled.counts)
         held.append((node.unwinder._pages, descriptors(kind="bpf-map")))
         return len(seen) > 300 and {"leaf main *", "leaf fork_and_wait main *"} <= set(
@@ -156,7 +156,7 @@ def test_processes_that_fork_exec_and_exit_come_out_right_and_leave_nothing(node
     node.engine.wait(many_have_ended)
     assert max(pages for pages, _ in held) < 20
     assert max(maps for _, maps in held) <= min(maps for _, maps in held) + 2
-    for chain in node.sampled("churn", process="second", after_loading=False).chains:
+    for chain in node.sampled("churn", process="second").chains:
         if chain.startswith("leaf"):
             assert chain in ("leaf main *", "leaf main", "leaf [incomplete]")
 
@@ -247,7 +247,7 @@ def test_a_table_whose_build_fails_says_why_and_is_tried_again(node, program, fo
     culprit = node.engine.wait(blamed)
     assert culprit.binary == str(doomed)
     assert "could not be built: the worker was killed" in culprit.message
-    assert not node.sampled("failing", "doomed", after_loading=False).chains[SORTING]
+    assert not node.sampled("failing", "doomed").chains[SORTING]
 
     failing.clear()
     node.engine._engine._profiler.kernel.sampler.scheduler._retry_at.clear()

@@ -94,9 +94,7 @@ def test_samples_fell_in_the_plt_and_the_vdso(results):
 @pytest.mark.parametrize("name", STOPPED)
 def test_an_unwind_that_cannot_go_on_says_why_and_invents_no_caller(results, name):
     sampled, (last, stop) = results[name], STOPPED[name]
-    # An address outside all code has the agent read the mappings again, and stacks wait for that.
-    waiting = sampled.stops[Stop.TABLE_NOT_READY] * (stop is Stop.UNKNOWN_CODE)
-    assert sampled.stops[stop] > 0.95 * (sampled.counts.total() - waiting) > 0, str(sampled)
+    assert sampled.stops[stop] > 0.95 * sampled.counts.total() > 0, str(sampled)
     assert sampled.chains[f"leaf {last} [incomplete]"] > 0.95 * sampled.counts.total()
-    for chain in sampled.chains:
+    for chain in sampled.chains.keys() - {"*"}:  # That one is the program's start.
         assert chain.removeprefix("leaf ") in (f"{last} [incomplete]", f"{last} main *", "main *")

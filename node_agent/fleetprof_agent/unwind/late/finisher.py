@@ -157,7 +157,7 @@ class Finisher:
         record, mappings = each.stack.record, each.process.mappings
         walk = self._walker.walk(record, each.kept.start, each.pages, mappings)
         each.stack.take(walk)
-        if not each.kept.fetch:
+        if not (each.kept.fetch or each.kept.start.is_whole):
             each.stack.restate(Stop.UNREADABLE_STACK, Stop.TOO_DEEP_TO_KEEP)
         if not (self._wait_for_memory(each, walk) or self._wait_for_table(each, walk)):
             self._finish(each)
