@@ -62,8 +62,10 @@ def accommodate():
     from fleetprof_agent.control import recording
     from fleetprof_agent.pipeline import writer
     from fleetprof_agent.system.pacing import Pace
+    from fleetprof_agent.unwind.late import finisher
 
     recording._SYMBOL_PATIENCE_S = writer._SYMBOL_WAIT_S = PATIENCE_S
+    finisher.MAX_WAIT_S = writer._STACK_WAIT_S = writer._WAIT_WHEN_WANTED_S = PATIENCE_S
     client.MAX_BLOCKED_S = client.MAX_STALL_S = PATIENCE_S
     Pace.next_start = PreparationPace.next_start = lambda *_, **__: 0.0
     start = client.WorkerClient.start
