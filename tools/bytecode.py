@@ -2,7 +2,6 @@
 
 from fleetprof_agent.bpfload.btf import OFFSET_NAMES
 from fleetprof_agent.bpfload.compiler import CACHE_VARIABLE, compiled
-from fleetprof_agent.bpfload.layout import BPF_FOLDER
 from fleetprof_agent.bpfload.programs import (
     HOST_CONSTANTS,
     NAMESPACE_CONSTANTS,
@@ -10,6 +9,7 @@ from fleetprof_agent.bpfload.programs import (
     runtime_sources,
 )
 from fleetprof_agent.collectors.offcpu.hook import SWITCH_OFFSET_NAMES
+from fleetprof_agent.runtimes import modules_named
 from fleetprof_agent.worker.disk import DiskCache
 from tools import host
 
@@ -24,6 +24,8 @@ def compile_all() -> None:
     for namespace in ((), NAMESPACE_CONSTANTS):
         compiled(("collectors/oncpu.c", *STACK_SOURCES), (*HOST_CONSTANTS, *namespace), disk)
         compiled(("collectors/oncpu.c", *STACK_SOURCES), (*full, *namespace), disk)
-        for runtime in BPF_FOLDER.glob("runtimes/*.c"):
-            compiled(runtime_sources(runtime.stem), (*full, *namespace), disk)
+        for name, module in modules_named("runtime"):
+            if module.RUNTIME.MAPS:
+                sources = runtime_sources(name, module.RUNTIME.IS_IN_HEAP)
+                compiled(sources, (*full, *namespace), disk)
         compiled(["collectors/offcpu.c"], (*full, *SWITCH_OFFSET_NAMES, *namespace), disk)

@@ -13,6 +13,7 @@
 
 /* What the kernel remembers of a process, to notice when the agent must read its mappings. */
 struct process_state {
+	struct runtime_search search;
 	u64 shape;
 	u64 announced_ns;
 	u32 quiet_ns;
@@ -35,6 +36,7 @@ struct sample {
 	/* Set if a policy is in Stream mode. */
 	u64 thread;
 	u64 kernel_hash;
+	struct runtime_search search;
 
 	/* The policies that have yet to record the last walk, and those that need another. */
 	u32 served;

@@ -3,7 +3,7 @@
  * They are copied here, while a frame keeps the object alive. If the agent read them later, the
  * process could have exited, put another object at the address, or made the read wait for ever. */
 #pragma once
-#include "runtimes/cpython_shared.h"
+#include "runtimes/cpython_objects.h"
 #include "unwind/handover.h"
 
 /* Up to and including the last member that is read, in any version. */
@@ -12,9 +12,6 @@
 #define HASH_BLOCK_BYTES (HASH_BLOCK_WORDS * sizeof(u64))
 /* What is left over is sent with a later sample. */
 #define MAX_BYTES_PER_SAMPLE (256 << 10)
-
-/* A member of the struct that was last copied. The mask is for the verifier. */
-#define MEMBER(type, walk, offset) (*(type *)((walk)->object + ((offset) & (256 - sizeof(type)))))
 
 /* Hashes up to MAX_PYTHON_TEXT_BYTES, and overwrites a block's worth of what follows. */
 static __always_inline u64 hash_bytes(u64 hash, char *data, u64 bytes)
@@ -40,7 +37,7 @@ static __always_inline u64 hash_bytes(u64 hash, char *data, u64 bytes)
 }
 
 /* Of a long text this keeps the end, which has the function's own name, or the file's. */
-static __always_inline void copy_text(struct cpython_process *python, struct cpython_text *text,
+static __always_inline void copy_text(struct cpython_layout *python, struct cpython_text *text,
 				      u64 object)
 {
 	struct {
@@ -112,18 +109,14 @@ static __always_inline void send_code(struct sample *sample, struct cpython_walk
 static __always_inline u64 identify_code(struct sample *sample, struct cpython_walk *walk,
 					 u64 address)
 {
-	struct cpython_process *python = &walk->process;
+	struct cpython_layout *python = &walk->layout;
 	u64 id, type, version, table, length, file;
 
 	if (!READ_USER(walk->object, CODE_BYTES, address))
 		return 0;
 	type = MEMBER(u64, walk, PYTHON_OBJECT_TYPE);
-	if (type != walk->code_type) {
-		/* Not by PyCode_Type's address, which a program that embeds Python may move. */
-		if (user_u64(type + PYTHON_TYPE_SIZE) != python->code_size)
-			return 0;
-		walk->code_type = type;
-	}
+	if (type != walk->code_type && !is_code_type(walk, type))
+		return 0;
 	version = python->code_version ? MEMBER(u32, walk, python->code_version) : 0;
 	file = MEMBER(u64, walk, python->code_file);
 	id = mix(mix(mix(walk->salt, address), version), file) | 1;
@@ -138,7 +131,9 @@ static __always_inline u64 identify_code(struct sample *sample, struct cpython_w
 		walk->file_hash = hash_text(walk->salt, &walk->code.file);
 	}
 	table = MEMBER(u64, walk, python->code_lines);
-	length = user_u64(table + PYTHON_OBJECT_LENGTH);
+	/* A table that can't be read must not pass for an empty one. */
+	if (!READ_USER(&length, sizeof(length), table + PYTHON_OBJECT_LENGTH))
+		length = -1;
 	if (!version) {
 		u64 hash = mix(mix(walk->file_hash, walk->code.first_line), length);
 

@@ -7,7 +7,11 @@
 #define PYTHON_CALLED_FROM_C 1
 #define PYTHON_OUTERMOST 2
 #define PYTHON_CALLER_LOST 4
+/* Above the flags is the minor version whose layout the frame was read by. */
+#define PYTHON_MINOR_SHIFT 8
 
+#define MAX_PYTHON_LAYOUTS 8
+#define MAX_PYTHON_KEY_WORDS 256
 #define MAX_PYTHON_THREADS 1024
 #define MAX_PYTHON_TEXT_BYTES 256
 /* With room for the zeros that make a text a whole number of blocks to hash. */
@@ -23,18 +27,19 @@
 #define PYTHON_TEXT_KIND_BITS 28
 #define PYTHON_TEXT_COMPACT_BIT 32
 #define PYTHON_TEXT_ASCII_BIT 64
-#define PYTHON_THREAD_PREVIOUS 0
 #define PYTHON_THREAD_NEXT 8
+#define PYTHON_THREAD_INTERPRETER 16
+/* Before 3.12, which is where it is needed. */
+#define PYTHON_INTERPRETER_NEXT 0
 
-/* Where one process has _PyRuntime, and its layout, which the agent's layouts.py describes. */
-struct cpython_process {
-	u64 runtime;
+/* One version's, which the agent's layouts.py describes. Unused ones come last, and are zero. */
+struct cpython_layout {
 	u32 minor;
 	u32 runtime_interpreters;
-	u32 interpreter_next;
+	u32 interpreter_runtime;
 	u32 interpreter_threads;
 	u32 thread_id;
-	u32 thread_serial;
+	u32 thread_never_null;
 	u32 thread_frame;
 	u32 cframe_frame;
 	u32 frame_bytes;
@@ -51,16 +56,6 @@ struct cpython_process {
 	u32 code_version;
 	u32 ascii_data;
 	u32 compact_data;
-};
-
-/* What the last search for a thread's PyThreadState found. */
-struct cpython_thread {
-	u64 state;
-	/* The serial number of the interpreter's newest thread state at the time. */
-	u64 newest;
-	/* For a thread that has none: samples to pass before the next search, and after it. */
-	u32 wait;
-	u32 next_wait;
 };
 
 struct cpython_text {
@@ -83,7 +78,10 @@ struct cpython_code {
 /* Per-CPU room for the sample in progress. Counters are kept here so that the verifier, which does
  * not look into maps, sees each turn of a loop start alike. */
 struct cpython_walk {
-	struct cpython_process process;
+	struct cpython_layout layout;
+	/* What is being tried as the thread's state, and whether anything has looked like one. */
+	u64 candidate;
+	u64 has_state;
 	u64 salt;
 	u64 frame;
 	u64 code_type;
@@ -94,10 +92,12 @@ struct cpython_walk {
 	u64 held_position;
 	u64 next_position;
 	u32 found;
-	u32 is_done;
 	u32 sent_bytes;
 	u32 links;
+	u32 unused;
+	char state[256];
 	char object[256];
+	u64 keys[MAX_PYTHON_KEY_WORDS];
 	struct runtime_record record;
 	struct cpython_code code;
 	char lines[MAX_PYTHON_LINES_BYTES];

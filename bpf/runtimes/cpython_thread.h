@@ -1,102 +1,79 @@
-/* Finding the running thread's innermost Python frame.
+/* Finding the thread's innermost Python frame, and the layout to read it by, with no help from the
+ * agent.
  *
- * Neither the GIL's holder nor CPython's thread-local variable will do: a thread that has released
- * the GIL is in neither. Each PyThreadState holds its thread's pthread_self(), though, and the
- * kernel knows the thread pointer. That needs no libc's internals, and no PID namespace. */
+ * CPython keeps each thread's PyThreadState under a pthread key, also while the thread has released
+ * the GIL. So each value of the thread's keys is tried against each layout. One fits if the state
+ * holds this thread's pthread_self(), and leads to a frame whose code object has that version's
+ * size. That takes a dozen reads, so nothing is remembered, and nothing can go stale. */
 #pragma once
-#include "include/task.h"
-#include "runtimes/cpython_shared.h"
+#include "include/sample.h"
+#include "runtimes/cpython_objects.h"
 
 /* pthread_self() is the thread pointer on x86-64, and a little below it on aarch64. */
 #define MAX_PTHREAD_BYTES 4096
-#define MAX_SAMPLES_BETWEEN_SEARCHES 63
+/* Up to and including the last member that is read, in any version. */
+#define STATE_BYTES 184
+/* A loop that is starting has its link in the chain before its frame. */
+#define LINKS_TO_A_FRAME 2
 
-static __always_inline bool runs_on(struct cpython_process *python, u64 state, u64 thread_pointer)
+#define OF_STATE(walk, offset) (*(u64 *)((walk)->state + ((offset) & (256 - sizeof(u64)))))
+
+static __always_inline bool is_own(struct sample *sample, u64 thread_id)
 {
-	return thread_pointer - user_u64(state + python->thread_id) < MAX_PTHREAD_BYTES;
+	return sample->walk.thread_pointer - thread_id < MAX_PTHREAD_BYTES;
 }
 
-/* A state that has been freed may still hold its thread's id, but nothing points to it. */
-static __always_inline bool is_listed(struct cpython_process *python, u64 state, u64 interpreter)
+/* Takes what a state has at `thread_frame`. */
+static __always_inline u64 frame_at(struct cpython_layout *python, u64 pointer)
 {
-	u64 previous = user_u64(state + PYTHON_THREAD_PREVIOUS);
-
-	return state == user_u64(previous ? previous + PYTHON_THREAD_NEXT :
-					    interpreter + python->interpreter_threads);
+	return python->minor - 11 < 2 ? user_u64(pointer + python->cframe_frame) : pointer;
 }
 
-static __always_inline u64 frame_of(struct cpython_process *python, u64 state)
-{
-	u64 frame = user_u64(state + python->thread_frame);
-
-	if (python->minor - 11 < 2)
-		frame = user_u64(frame + python->cframe_frame);
-	return frame;
-}
-
-static __always_inline u64 newest_serial(struct cpython_process *python, u64 interpreter)
-{
-	return user_u64(user_u64(interpreter + python->interpreter_threads) + python->thread_serial);
-}
-
-/* A thread may have a state in each interpreter, and before 3.12 it lends its id to the state of a
- * thread that it is starting. So the one to take is the newest that has a frame. */
-static __always_inline u64 search(struct cpython_process *python, u64 interpreter,
-				  u64 thread_pointer, struct cpython_thread *found)
+/* A thread may have a state in each interpreter, and it lends its id to the state of a thread that
+ * it is starting. So the one to take is the newest that has a frame. */
+static __always_inline u64 search(struct sample *sample, struct cpython_layout *python,
+				  u64 interpreter)
 {
 	u64 state = user_u64(interpreter + python->interpreter_threads), frame;
 
 	for (u32 i = 0; i < MAX_PYTHON_THREADS; i++) {
 		if (!state) {
-			if (!(interpreter = user_u64(interpreter + python->interpreter_next)))
+			if (!(interpreter = user_u64(interpreter + PYTHON_INTERPRETER_NEXT)))
 				break;
 			state = user_u64(interpreter + python->interpreter_threads);
 			continue;
 		}
-		if (runs_on(python, state, thread_pointer)) {
-			found->state = state;
-			if ((frame = frame_of(python, state)))
-				return frame;
-		}
+		if (is_own(sample, user_u64(state + python->thread_id)) &&
+		    (frame = frame_at(python, user_u64(state + python->thread_frame))))
+			return frame;
 		state = user_u64(state + PYTHON_THREAD_NEXT);
 	}
 	return 0;
 }
 
-static __always_inline u64 innermost_frame(struct cpython_process *python, u64 salt)
+/* From 3.12 the key follows the thread from one state to another. Before, it stays with the first. */
+static __always_inline u64 innermost_frame(struct sample *sample, struct cpython_walk *walk)
 {
-	u64 thread_pointer = read_u64(bpf_get_current_task() + TASK_THREAD_POINTER);
-	u64 interpreter = user_u64(python->runtime + python->runtime_interpreters);
-	u64 key = mix(salt, thread_pointer), frame;
-	struct cpython_thread *known, found = {};
+	struct cpython_layout *python = &walk->layout;
+	u64 frame = frame_at(python, OF_STATE(walk, python->thread_frame)), runtime, newest;
 
-	if (!interpreter || !thread_pointer)
-		return 0;
-	known = bpf_map_lookup_elem(MAP(PY_THREADS), &key);
-	if (!known) {
-		bpf_map_update_elem(MAP(PY_THREADS), &key, &found, BPF_ANY);
-		if (!(known = bpf_map_lookup_elem(MAP(PY_THREADS), &key)))
-			return 0;
-	}
-	/* With several interpreters, a thread can move between states that both stay valid. */
-	if (!user_u64(interpreter + python->interpreter_next)) {
-		u64 state = known->state;
+	if (python->minor >= 12)
+		return frame;
+	runtime = user_u64(OF_STATE(walk, PYTHON_THREAD_INTERPRETER) + python->interpreter_runtime);
+	newest = user_u64(runtime + python->runtime_interpreters);
+	if (!newest || (frame && !user_u64(newest + PYTHON_INTERPRETER_NEXT)))
+		return frame;
+	return search(sample, python, newest);
+}
 
-		if (state && runs_on(python, state, thread_pointer) &&
-		    is_listed(python, state, interpreter)) {
-			frame = frame_of(python, state);
-			if (frame || known->newest == newest_serial(python, interpreter))
-				return frame;
-		} else if (!state && known->wait &&
-			   known->newest == newest_serial(python, interpreter)) {
-			known->wait--;
-			return 0;
-		}
+static __always_inline bool leads_to_code(struct cpython_walk *walk)
+{
+	u64 frame = walk->frame;
+
+	for (u32 i = 0; i < LINKS_TO_A_FRAME && frame && read_link(walk, frame); i++) {
+		if (!is_call_from_c(walk))
+			return is_code_type(walk, user_u64(code_of_link(walk) + PYTHON_OBJECT_TYPE));
+		frame = MEMBER(u64, walk, walk->layout.frame_previous);
 	}
-	/* A thread that is just starting has no state yet, so the first miss brings no wait. */
-	found.newest = newest_serial(python, interpreter);
-	found.wait = known->next_wait;
-	found.next_wait = (2 * found.wait + 1) & MAX_SAMPLES_BETWEEN_SEARCHES;
-	*known = found;
-	return search(python, interpreter, thread_pointer, known);
+	return false;
 }

@@ -21,9 +21,12 @@ static __always_inline u64 note_process(struct sample *sample, u64 seed, u64 now
 	sample->process_hash = key;
 	sample->announce = 1;
 	sample->has_changed = 0;
+	sample->search = next.search;
 	if (last) {
 		s64 since_ns = now_ns - last->announced_ns;
 
+		sample->search = last->search;
+		next.search.found = last->search.found;
 		if ((last->shape == next.shape && !last->is_doubted) ||
 		    since_ns < (s64)last->quiet_ns) {
 			sample->announce = 0;

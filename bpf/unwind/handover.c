@@ -1,5 +1,5 @@
-/* The walker's half of handover.h. It is linked with the node's first runtime, so a node that has
- * none pays nothing. */
+/* The walker's half of handover.h, for runtimes whose frames are on the native stack. It is linked
+ * with the node's first, so a node that has none pays nothing. */
 #include "unwind/handover.h"
 
 /* Says whether the runtime has found the caller. The linker gives each tag its function. */
@@ -29,9 +29,7 @@ int find_runtimes(void)
 	if (!sample)
 		return false;
 	walk = &sample->walk;
-	walk->process = (struct process_key){sample->header.pid, sample->header.start_ns,
-					     sample->header.exec_count, sample->header.start_stack};
-	if (!(owners = bpf_map_lookup_elem(MAP(CODE_RANGES), &walk->process)))
+	if (!(owners = bpf_map_lookup_elem(MAP(CODE_RANGES), process_of(sample))))
 		return false;
 	walk->owners = *owners;
 	walk->begun = walk->has_ended = 0;
@@ -66,7 +64,6 @@ int offer_to_runtime(void)
 int finish_runtimes(void)
 {
 	struct sample *sample = sample_in_progress();
-	u64 at, bytes;
 
 	if (!sample)
 		return 0;
@@ -75,11 +72,5 @@ int finish_runtimes(void)
 		if (sample->walk.owners.runtimes >> runtime & 1)
 			hand_over(&sample->walk, runtime);
 	}
-	at = sample->user_frames;
-	bytes = (sample->runtime_frames & MAX_RUNTIME_FRAMES) * sizeof(struct runtime_frame);
-	OPAQUE(at);
-	/* The two may overlap. The helper copies upwards, and so reads each word before it is lost. */
-	if (at <= MAX_USER_FRAMES)
-		bpf_probe_read_kernel(user_frames_of(sample) + at, bytes, runtime_frames_of(sample));
 	return 0;
 }

@@ -1,6 +1,13 @@
 /* Handing the walk over to a language runtime, and taking it back.
  *
- * A runtime is the function `int NAME_unwind(void)` in runtimes/NAME.c. It is called at each
+ * A runtime is the function `int NAME_unwind(void)` in runtimes/NAME.c, and is of one of two sorts.
+ *
+ * One whose frames are in the heap is called once, when the native frames have ended, in processes
+ * of which the agent may know nothing. It starts from the walk's thread pointer, adds all of its
+ * frames, and says whether the process is one of its own. heap_runtimes.h decides when that is worth
+ * a try.
+ *
+ * One whose frames are on the native stack is given its processes by the agent. It is called at each
  * frame whose address is in one of its ranges, with that frame's ip and sp in the walk, and
  * its frame pointer from frame_pointer_of. It adds the frames that run there, and returns:
  *
@@ -11,11 +18,18 @@
  * its frames that the walk did not reach. These are plain calls, so a stack may change hands at
  * every frame.
  *
- * It has 4 levels of functions, and 256 bytes of stack, of which each takes a multiple of 32.
+ * Either has 3 levels of functions, and 256 bytes of stack, of which each takes a multiple of 32.
  * The process owns all the memory that a runtime reads: bound each loop, and clamp each length. */
 #pragma once
 #include "include/ring.h"
 #include "unwind/walk.h"
+
+static __always_inline struct process_key *process_of(struct sample *sample)
+{
+	sample->walk.process = (struct process_key){sample->header.pid, sample->header.start_ns,
+						    sample->header.exec_count, sample->header.start_stack};
+	return &sample->walk.process;
+}
 
 /* They wait behind the room of the other frames, until it is known where those end. */
 static __always_inline struct runtime_frame *runtime_frames_of(struct sample *sample)
@@ -36,6 +50,18 @@ static __always_inline void add_runtime_frame(struct sample *sample, u64 first, 
 	sample->runtime_hashes[at + 1] =
 		mix(mix(sample->runtime_hashes[at] + sample->walk.owner, first), second);
 	sample->runtime_frames = at + 1;
+}
+
+/* Moves them up to the user frames, once all runtimes have had their turns. */
+static __always_inline void close_up_runtime_frames(struct sample *sample)
+{
+	u64 at = sample->user_frames;
+	u64 bytes = (sample->runtime_frames & MAX_RUNTIME_FRAMES) * sizeof(struct runtime_frame);
+
+	OPAQUE(at);
+	/* The two may overlap. The helper copies upwards, and so reads each word before it is lost. */
+	if (bytes && at <= MAX_USER_FRAMES)
+		bpf_probe_read_kernel(user_frames_of(sample) + at, bytes, runtime_frames_of(sample));
 }
 
 /* An `ip` of zero says that the thread began here. */

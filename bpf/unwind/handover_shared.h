@@ -1,4 +1,4 @@
-/* Which runtime owns which of a process's code. */
+/* Which runtimes a process has, and which of its code they own. */
 #pragma once
 
 /* Their tags count from one. */
@@ -11,6 +11,14 @@ struct process_key {
 	u64 start_ns;
 	u64 exec_count;
 	u64 start_stack;
+};
+
+/* How far the runtimes that find their own processes have come with one. */
+struct runtime_search {
+	/* A bit for each tag. */
+	u32 found;
+	/* Samples that all of them have looked at, since the process was last announced. */
+	u32 looks;
 };
 
 struct code_range {

@@ -1,5 +1,6 @@
 /* Reading the user stack into the sample, as deep as `depth_wanted`. */
-#include "unwind/walk.h"
+#include "unwind/handover.h"
+#include "unwind/heap_runtimes.h"
 
 #ifdef HAVE_BTF
 
@@ -56,6 +57,9 @@ int read_user_stack(void)
 		goes_on = take_turn(sample);
 	if (sample->walk.has_runtimes)
 		CALL(finish_runtimes);
+	if (sample->user_frames && heap_runtimes_due(sample))
+		CALL(read_heap_runtimes);
+	close_up_runtime_frames(sample);
 	return 0;
 }
 

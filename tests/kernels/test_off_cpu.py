@@ -27,7 +27,6 @@ def test_the_off_cpu_programs_load_and_see_a_process_sleep():
     with contextlib.ExitStack() as stack:
         sampler = stack.enter_context(bare_sampler())
         sampler.load(OFF_CPU)
-        sampler.runtimes.by_name["cpython"].probe.load()
         sleeper = stack.enter_context(
             subprocess.Popen(["sh", "-c", "read go; exec sleep 0.5"], stdin=subprocess.PIPE)
         )
@@ -36,7 +35,6 @@ def test_the_off_cpu_programs_load_and_see_a_process_sleep():
         sleeper.communicate(b"\n")
         elapsed_ns = time.monotonic_ns() - started_ns
         reading = sampler.swap(Plan()).policies["off"][OFF_CPU]
-        sampler.runtimes.by_name["cpython"].probe.close()  # It waits for the loading.
 
     assert (
         sampler.runtimes.by_name["cpython"].probe.map_bytes

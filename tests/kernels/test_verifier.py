@@ -3,24 +3,28 @@
 import contextlib
 import os
 import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from fleetprof_agent.bpfload import linker, programs
-from fleetprof_agent.bpfload.layout import BPF_FOLDER
+from fleetprof_agent.bpfload.layout import BPF_FOLDER, shared
 from fleetprof_agent.collectors.registry import COLLECTORS
 from fleetprof_agent.collectors.sampler import Sampler
 from fleetprof_agent.process.binaries import BinaryCache
 from fleetprof_agent.runtimes.registry import Runtimes
 from fleetprof_agent.system import host
 from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.unwind.late.walker import Walker
 from fleetprof_agent.worker.scheduler import JobScheduler
 from tests.support.sampling import OFF_CPU
 from tests.support.settings import changed
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.bpf
 MAP_BYTES = 64 << 20
+JITTED = Path(__file__).parents[1] / "agent/unwind/jitted_runtime.c"
 
 
 def functions_in(*patterns):
@@ -58,22 +62,29 @@ def new_sampler(meter):
     )
 
 
-def test_all_programs_are_accepted_for_ticks_and_for_blocks(accepted):
+def test_all_programs_are_accepted_for_ticks_and_for_blocks(accepted, monkeypatch):
     meter = Meter(lambda: (0, 0))
     with new_sampler(meter) as sampler:
         assert sampler.without_btf == ""
         for kind in COLLECTORS:
             sampler.load(kind)
         sampler.collectors[OFF_CPU].hook.attach()
+        # Each one's entry is linked under its tag.
+        entries = {f"runtime_{shared.MAX_RUNTIMES}": "jitted_unwind"}
         for source in BPF_FOLDER.glob("runtimes/*.c"):
-            probe = sampler.runtimes.by_name[source.stem].probe
-            probe.load()
-            probe.close()  # It waits for the load.
-            assert probe.failure == ""
-            # Its entry is linked under its tag.
-            accepted.remove(f"runtime_{probe.tag}")
-            accepted.add(f"{source.stem}_unwind")
-    assert accepted == functions_in("*/*.c")
+            runtime = sampler.runtimes.by_name[source.stem]
+            runtime.probe.load()
+            wait_for(lambda probe=runtime.probe: probe.map_bytes or probe.failure, 600)
+            assert runtime.probe.failure == ""
+            linked_as = f"{'heap_' * runtime.IS_IN_HEAP}runtime_{runtime.probe.tag}"
+            entries[linked_as] = f"{source.stem}_unwind"
+        # For the walker's half of the handover, which only a runtime that owns code brings.
+        monkeypatch.setattr(programs, "runtime_sources", lambda *_: ("unwind/handover.c", JITTED))
+        sampler._code_ranges.load(shared.MAX_RUNTIMES, "jitted", [])
+        with contextlib.closing(Walker(sampler.programs)) as walker:
+            walker._link()
+    named = {entries.get(each, each) for each in accepted}
+    assert named == {*functions_in("*/*.c"), "jitted_unwind"}
 
 
 def test_the_reduced_programs_are_accepted(accepted, monkeypatch):

@@ -82,15 +82,6 @@ def share(counts, condition):
     return where(counts, condition).total() / counts.total()
 
 
-def probe_of(engine):
-    return engine._engine._profiler.kernel.sampler.runtimes.by_name["cpython"].probe
-
-
-def pids_read_by(probe):
-    """The processes whose frames the kernel reads now."""
-    return {key.pid for key in list(probe._offsets)} if probe._map else set()
-
-
 def gather(engine, policy, samples):
     """That many samples at least, all taken after this call."""
     since_ns = time.time_ns()

@@ -27,12 +27,9 @@ static unsigned state_bits(int kind, int compact, int ascii)
 
 int main(void)
 {
-	AT(runtime_interpreters, _PyRuntimeState, interpreters.head);
-	AT(interpreter_next, PyInterpreterState, next);
-	AT(thread_previous, PyThreadState, prev);
+	AT(thread_interpreter, PyThreadState, interp);
 	AT(thread_next, PyThreadState, next);
 	AT(thread_id, PyThreadState, thread_id);
-	AT(thread_serial, PyThreadState, id);
 	AT(object_type, PyObject, ob_type);
 	AT(type_size, PyTypeObject, tp_basicsize);
 	AT(code_file, PyCodeObject, co_filename);
@@ -49,7 +46,14 @@ int main(void)
 	AT(compact_data, PyUnicodeObject, data);
 	AT(bytes_data, PyBytesObject, ob_sval);
 
+#if MINOR < 12
+	AT(runtime_interpreters, _PyRuntimeState, interpreters.head);
+	AT(interpreter_next, PyInterpreterState, next);
+	AT(interpreter_runtime, PyInterpreterState, runtime);
+#endif
+
 #if MINOR == 10
+	AT(thread_never_null, PyThreadState, cframe);
 	AT(interpreter_threads, PyInterpreterState, tstate_head);
 	AT(thread_frame, PyThreadState, frame);
 	AT(frame_previous, PyFrameObject, f_back);
@@ -58,7 +62,7 @@ int main(void)
 	AT(code_name, PyCodeObject, co_name);
 	SHOW(code_size, sizeof(PyCodeObject));
 #else
-	AT(interpreter_threads, PyInterpreterState, threads.head);
+	AT(thread_never_null, PyThreadState, interp);
 	AT(frame_previous, _PyInterpreterFrame, previous);
 	AT(code_name, PyCodeObject, co_qualname);
 	AT(code_size, PyCodeObject, co_code_adaptive);
@@ -75,14 +79,12 @@ int main(void)
 	AT(frame_instruction, _PyInterpreterFrame, instr_ptr);
 	AT(debug_version, _Py_DebugOffsets, version);
 	AT(debug_free_threaded, _Py_DebugOffsets, free_threaded);
-	AT(debug_runtime_interpreters, _Py_DebugOffsets, runtime_state.interpreters_head);
-	AT(debug_interpreter_next, _Py_DebugOffsets, interpreter_state.next);
-	AT(debug_interpreter_threads, _Py_DebugOffsets, interpreter_state.threads_head);
 	AT(debug_thread_frame, _Py_DebugOffsets, thread_state.current_frame);
 	AT(debug_thread_id, _Py_DebugOffsets, thread_state.thread_id);
 #endif
 
 #if MINOR == 11
+	AT(interpreter_threads, PyInterpreterState, threads.head);
 	AT(frame_entry, _PyInterpreterFrame, is_entry);
 #elif MINOR >= 12
 	AT(frame_entry, _PyInterpreterFrame, owner);

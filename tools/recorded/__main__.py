@@ -189,9 +189,6 @@ class _Probe:
     def __init__(self) -> None:
         self.added = queue.SimpleQueue[tuple[Any, Any]]()
 
-    def load(self) -> None:
-        pass
-
     def add(self, _key: ProcessKey, offsets: Any, ranges: Any) -> bool:
         self.added.put((offsets, ranges))
         return True
@@ -200,6 +197,8 @@ class _Probe:
 def _runtime_entry(name: str, key: ProcessKey) -> dict[str, Any]:
     """The runtime's own code recognises the process, as it does in the agent."""
     runtime, probe = dict(modules_named("runtime"))[name].RUNTIME, _Probe()
+    if runtime.IS_IN_HEAP:
+        return {}
     with contextlib.closing(JobScheduler(BinaryCache())) as scheduler:
         image = read_process(key.pid, scheduler.binaries)
         runtime(scheduler, probe).note_process(key, image)

@@ -33,7 +33,8 @@ class Case:
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Each one's `mark`, `mark_distance` and `rows`."""
     runtimes: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The `ranges` of each runtime, and its `offsets`, which are a `struct` for its `map`."""
+    """The `ranges` of each runtime, and its `offsets`, which are a `struct` for its `map`.
+    One whose frames are in the heap needs none."""
     memory: dict[str, str] = field(default_factory=dict)
     """Chunks in hex, by their address."""
 

@@ -15,11 +15,13 @@ from fleetprof_agent.bpfload.layout import BPF_FOLDER, shared
 from fleetprof_agent.bpfload.programs import STACK_SOURCES, runtime_sources
 from fleetprof_agent.collectors.stacks import Addresses, RawStack
 from fleetprof_agent.process.stat import ProcessKey
+from fleetprof_agent.runtimes import modules_named
 from fleetprof_agent.unwind.pages import PageEntry, pages_of
 from fleetprof_agent.unwind.ranges import entry_for
 from tools import host
 from tools.recorded.case import Case
 
+_RUNTIMES = {name: module.RUNTIME for name, module in modules_named("runtime")}
 _PERIOD_NS = 1000
 _MAX_VALUE_BYTES = 32 << 10
 _INNER_MAPS = {b"ACTIVE": b"CONFIG", b"CONFIGS": b"CONFIG", b"COUNTS": b"COUNT", b"RINGS": b"RING"}
@@ -54,7 +56,10 @@ class _Machine(ctypes.Structure):
 
 @functools.cache
 def _library(more_sources: tuple[Path, ...]) -> ctypes.CDLL:
-    runtimes = [runtime_sources(path.stem) for path in BPF_FOLDER.glob("runtimes/*.c")]
+    readers = [path.stem for path in BPF_FOLDER.glob("runtimes/*.c")]
+    runtimes = [
+        runtime_sources(name, is_in_heap) for name in readers for is_in_heap in (False, True)
+    ]
     sources = {"collectors/oncpu.c", *STACK_SOURCES}.union(*runtimes)
     flags = ["-shared", "-fPIC", "-O1", "-fno-strict-aliasing", f"-I{BPF_FOLDER}"]
     flags += ["-include", str(Path(__file__).with_name("kernel.h"))]
@@ -132,6 +137,8 @@ class _Kernel:
         return data is not None
 
     def call(self, name: bytes) -> int:
+        if name.startswith(b"heap_runtime_") and name.decode() not in self._linked:
+            return 0
         function = getattr(self._library, self._linked.get(name.decode(), name.decode()))
         self._depth += 1
         self._deepest = max(self._deepest, self._depth)
@@ -178,6 +185,13 @@ class _Kernel:
     def _load_runtimes(self, process: bytes) -> None:
         claims = {}
         for tag, (name, runtime) in enumerate(self._case.runtimes.items(), 1):
+            kind = _RUNTIMES.get(name)
+            if kind and kind.IS_IN_HEAP:
+                self._linked[f"heap_runtime_{tag}"] = f"{name}_unwind"
+                layouts = kind.MAPS[1][0].upper().encode()
+                for index, layout in enumerate(kind.LAYOUTS):
+                    self._put(layouts, bytes(c_uint32(index)), bytes(layout))
+                continue
             self._linked[f"runtime_{tag}"], claims[tag] = f"{name}_unwind", runtime["ranges"]
             if "map" in runtime:
                 offsets = getattr(shared, runtime["struct"])(**runtime["offsets"])

@@ -11,10 +11,12 @@ CEILING_BYTES = 64 << 20
 """The default of the agent's --max-map-memory."""
 PAGE_BYTES = 4096
 
-_FIXED_BYTES = 6_532_000
+_FIXED_BYTES = 6_598_000
 """Filters, stacks that were sent, processes, settings, and what finds a row of an unwind table."""
 _BYTES_PER_CPU = 37_056
 """Ledgers, and the sample in progress."""
+_READER_BYTES, _READER_BYTES_PER_CPU = 107_200, 19_832
+"""Of the reader of Python's frames, which is always loaded."""
 _MIN_ENTRIES, _INTERVALS_OF_ROOM = 4096, 6
 _GROWS_AT = 0.5
 
@@ -43,7 +45,8 @@ def wanted_bytes(policies: list[tuple[PolicySpec, int]], cores: int) -> int:
     counts_bytes = 2 * (72 * entries + 16 * _power_of_two(entries))
     # One is for new stacks, and one for those that are kept to be unwound late.
     ring_bytes = min(max(_power_of_two(cores) << 18, 2 << 20), 4 << 20)
-    return _FIXED_BYTES + _BYTES_PER_CPU * cores + 2 * ring_bytes + counts_bytes + buffer_bytes
+    fixed_bytes = _FIXED_BYTES + _READER_BYTES + (_BYTES_PER_CPU + _READER_BYTES_PER_CPU) * cores
+    return fixed_bytes + 2 * ring_bytes + counts_bytes + buffer_bytes
 
 
 def _power_of_two(least: int) -> int:

@@ -228,8 +228,8 @@ class StackReason(StrEnum):
     """Python frames need a kernel with BTF, and no `lockdown=confidentiality`."""
     PYTHON_NOT_LOADED = "PythonNotLoaded"
     """The BPF programs for Python did not compile or load. The agent tries again."""
-    TOO_MANY_PYTHON_PROCESSES = "TooManyPythonProcesses"
-    """The node has over 2,048 Python processes under its policies. Narrow the targets."""
+    PYTHON_NOT_INSPECTED = "PythonNotInspected"
+    """Its Python frames are left out until the agent has read which build of CPython it is."""
 
 
 class ExportReason(StrEnum):

@@ -79,9 +79,9 @@ _REWORDED: dict[str, str] = {
     StackReason.SYMBOLS_OVER_BUDGET: "It waits to be read at the pace that this policy's budget "
     "allows. That passes, and sooner with fewer new binaries among the targets, or a higher "
     "budget.maxCPUTax if the cluster's cap allows one.",
-    StackReason.TOO_MANY_PYTHON_PROCESSES: "It has only native frames in some processes, since "
-    f"the node has too many Python processes to read them all. Narrow the target, or {ASK} narrow "
-    "other policies.",
+    StackReason.PYTHON_NOT_INSPECTED: "It has only native frames until the agent has read which "
+    f"build of CPython it runs. If that lasts, raise budget.maxCPUTax, or {ASK} look at the "
+    "agent's log.",
 }
 _OF_THE_NODE = frozenset(
     {

@@ -39,8 +39,8 @@ STACK_SOURCES = (
 _LATE = "late_walk"
 
 
-def runtime_sources(name: str) -> tuple[str, ...]:
-    return "unwind/handover.c", f"runtimes/{name}.c"
+def runtime_sources(name: str, is_in_heap: bool) -> tuple[str, ...]:
+    return f"unwind/{'heap_runtimes' if is_in_heap else 'handover'}.c", f"runtimes/{name}.c"
 
 
 class _Parts(NamedTuple):
@@ -106,12 +106,12 @@ class Programs:
             self._common = self._common._replace(constants=_host_constants())
             return self._load_collector(name, kind, own)
 
-    def add_runtime(self, tag: int, name: str, maps: Sequence[Map]) -> None:
+    def add_runtime(self, tag: int, name: str, maps: Sequence[Map], is_in_heap: bool) -> None:
         """Links bpf/runtimes/NAME.c into every collector, now and later, or else into none."""
         if self.without_btf:
             raise ProblemError(NoticeReason.NO_BTF, self.without_btf)
-        functions = self._compile(runtime_sources(name), self._common.constants)
-        functions[f"runtime_{tag}"] = functions.pop(f"{name}_unwind")
+        functions = self._compile(runtime_sources(name, is_in_heap), self._common.constants)
+        functions[f"{'heap_' * is_in_heap}runtime_{tag}"] = functions.pop(f"{name}_unwind")
         with self._lock, contextlib.ExitStack() as loaded:
             common, fds = self._common.plus(_Parts(functions, {}, list(maps))), {}
             for collector, (kind, own) in self._collectors.items():

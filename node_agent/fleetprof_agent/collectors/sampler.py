@@ -88,7 +88,7 @@ class Sampler:
         self.without_btf = self.programs.without_btf
         self.has_tables = not self.without_btf and platform.machine() == "x86_64"
         self.runtimes = runtimes
-        runtimes.attach(self._code_ranges)
+        runtimes.attach(self.programs, self._code_ranges)
         map_sets = [MapSet(index, self.maps, self._new_table()) for index in MAP_SETS]
         self._active, self._idle = map_sets
         self._buffers = Buffers(self.maps.buffers, listen)
@@ -109,7 +109,7 @@ class Sampler:
 
     @property
     def later_map_bytes(self) -> int:
-        """Of the programs that are loaded only when they are needed."""
+        """Of the programs that are loaded apart from the rest, if at all."""
         return self.runtimes.map_bytes + self._code_ranges.map_bytes + self._collectors_maps.bytes
 
     @property

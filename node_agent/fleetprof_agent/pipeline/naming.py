@@ -46,6 +46,14 @@ class Naming:
                 for raw, each in unnamed.items()
                 if raw.image
             )
+            namers = {
+                (namer, raw.image)
+                for raw, each in unnamed.items()
+                if each.runtime_words and raw.runtimes and raw.image
+                for namer in raw.runtimes.namers_of(each.runtime_words)
+            }
+            for namer, image in namers:
+                namer.prepare(image, self._pending)
 
     def has_symbols(self) -> bool:
         """Whether all that it asked for has come, or failed."""

@@ -1,16 +1,17 @@
 """Has the worker inspect each file once, to tell which build of a runtime it holds, if any.
 
 A process's program is inspected, and any library whose path suggests the runtime. So one that was
-renamed is found, and so is one that another program embeds.
+renamed is found, and so is one that another program embeds. Its other files are inspected only if
+it turns out to have the runtime's frames even so.
 """
 
 import functools
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 from fleetprof_agent.process.binaries import VDSO, Binary
 from fleetprof_agent.process.files import Identity
@@ -18,17 +19,23 @@ from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.process.stat import ProcessKey
 from fleetprof_agent.system.recent import remember
 from fleetprof_agent.worker.jobs import JobKind, Outcome
+from fleetprof_agent.worker.pending import Pending
 from fleetprof_agent.worker.scheduler import JobScheduler
 
-_MAX_CANDIDATES = 4
+_MAX_CANDIDATES, _MAX_FILES = 4, 64
 
 Build = TypeVar("Build")
 
 
 class _Waiting(NamedTuple):
-    processes: WeakKeyDictionary[ProcessImage, ProcessKey]
+    processes: WeakSet[ProcessImage]
     done: Callable[[Outcome], None]
     """One for all of them, so that the scheduler calls it once."""
+
+
+class _Process(NamedTuple):
+    key: ProcessKey
+    unanswered: dict[Identity, Binary]
 
 
 class Inspections(Generic[Build]):
@@ -52,28 +59,49 @@ class Inspections(Generic[Build]):
         self._builds: dict[Identity, Build | None] = {}
         self._waiting: dict[Identity, _Waiting] = {}
 
-    def note(self, key: ProcessKey, image: ProcessImage) -> list[Binary]:
-        """Returns the files that have yet to be inspected."""
-        asked = []
-        for identity, binary in self._candidates(image):
+    def note(self, key: ProcessKey, image: ProcessImage) -> None:
+        """The program comes first: it is mapped below its libraries."""
+        process = image.runtime_state.setdefault(self, _Process(key, {}))
+        candidates = (
+            (identity, binary)
+            for at, (identity, binary) in enumerate(_files_of(image))
+            if not at or self._libraries.search(binary.path)
+        )
+        process.unanswered.update(islice(candidates, _MAX_CANDIDATES))
+        self._ask(image)
+
+    def note_other_files(self, image: ProcessImage) -> None:
+        """Has the next `wait_for` ask about those that `note` left out, too."""
+        if process := image.runtime_state.get(self):
+            process.unanswered.update(islice(_files_of(image), _MAX_FILES))
+
+    def wait_for(
+        self, image: ProcessImage, pending: Pending, *then: Callable[[Pending], None]
+    ) -> None:
+        """For the thread that names stacks. `then` is called after each answer or failure."""
+        awaited = self._scheduler.awaited
+        for identity, binary in self.unanswered(image).items():
+            # Before it is asked for, since the answer may come at once.
+            awaited.add((identity, self._kind))
+            if not self._request(image, identity, binary):
+                awaited.discard((identity, self._kind))
+            pending.add((identity, self._kind), *then)
+
+    def unanswered(self, image: ProcessImage) -> dict[Identity, Binary]:
+        """The process's files that have yet to be inspected. `found` has heard of the others."""
+        process: _Process | None = image.runtime_state.get(self)
+        if process is None:
+            return {}
+        for identity, binary in process.unanswered.copy().items():
             with self._lock:
-                build, waiting = self._builds.get(identity), None
-                if identity in self._builds:
-                    remember(self._builds, identity, build)
-                else:
-                    done = functools.partial(self._inspected, identity)
-                    waiting = self._waiting.setdefault(
-                        identity, _Waiting(WeakKeyDictionary(), done)
-                    )
-                    waiting.processes[image] = key
+                if identity not in self._builds:
+                    continue
+                build = self._builds[identity]
+                remember(self._builds, identity, build)
             if build:
-                self._found(key, image, binary, build)
-                break
-            # Each process asks, since the file is had through whichever of them still lives.
-            if waiting:
-                asked.append(binary)
-                self._scheduler.request(binary, self._kind, waiting.done, image)
-        return asked
+                self._found(process.key, image, binary, build)
+            process.unanswered.pop(identity, None)
+        return process.unanswered.copy()
 
     def review(self, is_sampling: bool) -> None:
         """Forgets what is gone, and asks again where an inspection failed."""
@@ -83,32 +111,47 @@ class Inspections(Generic[Build]):
                 for identity, waiting in self._waiting.items()
                 if is_sampling and waiting.processes
             }
-            failed = [
-                waiting
+            again = [
+                image
                 for identity, waiting in self._waiting.items()
                 if not self._scheduler.is_waiting(identity, self._kind)
+                for image in islice(waiting.processes, 1)
             ]
-            again = [pair for each in failed for pair in islice(each.processes.items(), 1)]
-        for image, key in again:
-            self.note(key, image)
+        for image in again:
+            self._ask(image)
+
+    def _ask(self, image: ProcessImage) -> None:
+        for identity, binary in self.unanswered(image).items():
+            self._request(image, identity, binary)
+
+    def _request(self, image: ProcessImage, identity: Identity, binary: Binary) -> bool:
+        """Each process asks, since the file is had through whichever of them still lives."""
+        with self._lock:
+            new = _Waiting(WeakSet(), functools.partial(self._inspected, identity))
+            waiting = self._waiting.setdefault(identity, new)
+            waiting.processes.add(image)
+        return self._scheduler.request(binary, self._kind, waiting.done, image)
 
     def _inspected(self, identity: Identity, outcome: Outcome) -> None:
-        if not outcome.is_final:
-            return
+        try:
+            if outcome.is_final or not outcome.was_tried:
+                self._settle(identity, outcome)
+        finally:
+            self._scheduler.awaited.discard((identity, self._kind))
+
+    def _settle(self, identity: Identity, outcome: Outcome) -> None:
+        """Either there is an answer, or none of those that asked has the file any more."""
         build = self._unpack(outcome.content) if outcome.content else None
         with self._lock:
-            remember(self._builds, identity, build)
+            if outcome.is_final:
+                remember(self._builds, identity, build)
             waiting = self._waiting.pop(identity, None)
-            processes = list(waiting.processes.items()) if build and waiting else []
-        for image, key in processes:
-            self.note(key, image)
+            images = list(waiting.processes) if waiting else []
+        for image in images:
+            self.unanswered(image)
+            image.runtime_state[self].unanswered.pop(identity, None)
 
-    def _candidates(self, image: ProcessImage) -> list[tuple[Identity, Binary]]:
-        """The program comes first: it is mapped below its libraries."""
-        mapped = (mapping.binary for mapping in image.mappings)
-        files = {each.identity: each for each in mapped if each.identity and each.identity != VDSO}
-        return [
-            (identity, binary)
-            for at, (identity, binary) in enumerate(files.items())
-            if not at or self._libraries.search(binary.path)
-        ][:_MAX_CANDIDATES]
+
+def _files_of(image: ProcessImage) -> Iterable[tuple[Identity, Binary]]:
+    mapped = (mapping.binary for mapping in image.mappings)
+    return {it.identity: it for it in mapped if it.identity and it.identity != VDSO}.items()

@@ -1,8 +1,9 @@
 """What a language runtime does for the agent. It overrides only what applies to it.
 
 1. It *recognises* a process, in `note_process`. `inspections.py` has the worker read its files.
-2. It gives BPF the process's offsets and the ranges of code that it owns, with `probe.add`. The
-   native walker then hands over to bpf/runtimes/NAME.c at each frame in those ranges.
+2. Its BPF code, bpf/runtimes/NAME.c, reads the frames. If they are on the native stack, it is given
+   the process's offsets and the ranges of code that it owns, with `probe.add`, and the native
+   walker hands over at each frame in those. If they are in the heap, it finds them by itself.
 3. It *names* the frames that come back, each two words of its own choosing, in a `FrameNamer`.
 
 One that leaves unwinding to the native walker only names addresses, as `GeneratedCode` has it.
@@ -12,7 +13,7 @@ All that comes from a process is untrusted, and a wrong name is worse than none.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from fleetprof.profiles.model import Frame
 from fleetprof_agent.process.mappings import ProcessImage
@@ -20,6 +21,7 @@ from fleetprof_agent.process.stat import ProcessKey
 from fleetprof_agent.runtimes.probe import MapShape, Probe
 from fleetprof_agent.symbols.generated import GeneratedCode
 from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.worker.pending import Pending
 from fleetprof_agent.worker.scheduler import JobScheduler
 
 
@@ -40,6 +42,8 @@ class Placement(NamedTuple):
     """Native frames from this one on are left out."""
     marker: Frame | None = None
     """TRUNCATED or INCOMPLETE, if the runtime's own frames end early."""
+    is_final: bool = True
+    """False while something may still come that places them better."""
 
 
 class FrameNamer(ABC):
@@ -51,6 +55,10 @@ class FrameNamer(ABC):
     def add_record(self, record_id: int, payload: bytes, /) -> int:
         """Takes what its BPF code sent with `send_runtime_record`. Returns the memory taken."""
         return 0
+
+    def prepare(self, image: ProcessImage, pending: Pending, /) -> None:
+        """Stacks of this process have its frames. Adds what to wait for before naming them."""
+        return
 
     @abstractmethod
     def frames(
@@ -77,10 +85,14 @@ class FrameNamer(ABC):
 
 
 class Runtime(GeneratedCode):
-    """One for the node. Making it must cost nothing, since the node may never run it."""
+    """One for the node. Making it must cost little, since the node may never run it."""
 
     MAPS: ClassVar[Sequence[MapShape]] = ()
-    """Those of its BPF file, if it has one. The first holds each process's offsets."""
+    """Those of its BPF file, if it has one. The first is by process."""
+    IS_IN_HEAP: ClassVar[bool] = False
+    """Its frames can be read only at the tick, so its BPF code is loaded before the first."""
+    LAYOUTS: ClassVar[Sequence[Any]] = ()
+    """If it is: the structs among which its BPF code picks. They go into the second map."""
 
     def __init__(self, scheduler: JobScheduler, probe: Probe) -> None:
         self.scheduler, self.probe = scheduler, probe

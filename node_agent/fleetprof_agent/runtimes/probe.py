@@ -1,9 +1,9 @@
 """A runtime's BPF code, its maps, and the processes that it may read.
 
-None of it exists until the runtime's first process is seen, so a node pays nothing for a runtime
-that it does not run. Compiling takes a second or two, in a thread of its own, and until then
-samples have only native frames. A process is entered under its PID, start time and exec count, so
-an entry never applies to another program, however late it is removed.
+That of a runtime whose frames are in the heap is loaded before anything is sampled. Of another,
+none exists until its first process is seen, so a node that has none pays nothing. Compiling then
+takes a second or two, in a thread of its own. A process is entered under its PID, start time and
+exec count, so an entry never applies to another program, however late it is removed.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from typing import Any
 
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.libbpf import Map, MapType
+from fleetprof_agent.bpfload.programs import Programs
 from fleetprof_agent.process.stat import ProcessKey
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import ProblemError, explaining_refusals
@@ -32,26 +33,40 @@ logger = logging.getLogger(__name__)
 
 
 class Probe:
-    """For any thread. Only `close` waits."""
+    """For any thread. Only `attach` and `close` wait. `layouts` are for a runtime in the heap."""
 
-    def __init__(self, name: str, tag: int, shapes: Sequence[MapShape], meter: Meter) -> None:
+    def __init__(
+        self,
+        name: str,
+        tag: int,
+        shapes: Sequence[MapShape],
+        meter: Meter,
+        layouts: Sequence[Any] | None = None,
+    ) -> None:
         self.tag = tag
         """By which BPF knows the runtime. Zero for one with no BPF file."""
-        self._name, self._shapes, self._meter = name, shapes, meter
+        self._name, self._shapes, self._meter, self._layouts = name, shapes, meter, layouts
         self._lock = threading.Lock()
         self._resources = contextlib.ExitStack()
         self._loader: threading.Thread | None = None
         self._load_at_s = math.inf
         self._offsets: dict[ProcessKey, Any] = {}
         self._map: Map | None = None
+        self._programs: Programs
         self._ranges: CodeRanges
         self.map_bytes = 0
         self.without_btf = self.failure = ""
         """Why it can never be loaded, and why it last could not be."""
 
-    def attach(self, ranges: CodeRanges) -> None:
-        self._ranges, self.without_btf = ranges, ranges.without_btf
-        self._load_at_s = math.inf if self.without_btf else 0.0
+    def attach(self, programs: Programs, ranges: CodeRanges) -> None:
+        """If its code is needed at once and can't be loaded, that is only noted in `failure`."""
+        self._programs, self._ranges, self.without_btf = programs, ranges, programs.without_btf
+        if self.without_btf:
+            return
+        if self._layouts is None:
+            self._load_at_s = 0.0
+        else:
+            self._load()
 
     def add(self, key: ProcessKey, offsets: Any, ranges: Sequence[Range]) -> bool:
         """Has the kernel read this process's frames. False if it reads too many already."""
@@ -61,6 +76,12 @@ class Probe:
                 return False
         self.load()
         return True
+
+    def point_out(self, key: ProcessKey) -> None:
+        """For a runtime in the heap: a process of its own, though no sample may have shown that."""
+        with self._lock:
+            if self._map:
+                self._map.set(shared.process_key(*key), 1)
 
     def load(self) -> None:
         """Starts to, unless that is done, under way, or has failed lately."""
@@ -107,7 +128,12 @@ class Probe:
         try:
             with self._meter.preparing(), explaining_refusals(), contextlib.ExitStack() as made:
                 maps = _create_maps(self._shapes, made.callback)
-                self._ranges.load(self.tag, self._name, maps)
+                if self._layouts is None:
+                    self._ranges.load(self.tag, self._name, maps)
+                else:
+                    for index, layout in enumerate(self._layouts):
+                        maps[1].set(index, layout)
+                    self._programs.add_runtime(self.tag, self._name, maps, is_in_heap=True)
                 with self._lock:
                     self._resources = made.pop_all()
                     for key, offsets in self._offsets.items():

@@ -5,10 +5,11 @@ from itertools import count
 from typing import Any
 
 from fleetprof.profiles.model import Frame, FrameKind
+from fleetprof_agent.bpfload.programs import Programs
 from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.process.stat import ProcessKey
 from fleetprof_agent.runtimes import modules_named
-from fleetprof_agent.runtimes.interface import Placement, RawFrames, Runtime
+from fleetprof_agent.runtimes.interface import FrameNamer, Placement, RawFrames, Runtime
 from fleetprof_agent.runtimes.probe import Probe
 from fleetprof_agent.symbols.generated import GeneratedCode
 from fleetprof_agent.system.meter import Meter
@@ -27,19 +28,20 @@ class Runtimes(GeneratedCode):
         self.by_name: dict[str, Runtime] = {}
         tags = count(1)
         for name, module in modules_named("runtime"):
-            maps = module.RUNTIME.MAPS
-            probe = Probe(name, next(tags) if maps else 0, maps, meter)
-            self.by_name[name] = module.RUNTIME(scheduler, probe)
+            kind = module.RUNTIME
+            layouts = kind.LAYOUTS if kind.IS_IN_HEAP else None
+            probe = Probe(name, next(tags) if kind.MAPS else 0, kind.MAPS, meter, layouts)
+            self.by_name[name] = kind(scheduler, probe)
         self._all = list(self.by_name.values())
 
     @property
     def map_bytes(self) -> int:
         return sum(each.probe.map_bytes for each in self._all)
 
-    def attach(self, ranges: CodeRanges) -> None:
-        """Call once the sampler's programs are loaded, before any process is noted."""
+    def attach(self, programs: Programs, ranges: CodeRanges) -> None:
+        """Call once the sampler's programs are loaded, before anything is sampled."""
         for each in self._all:
-            each.probe.attach(ranges)
+            each.probe.attach(programs, ranges)
 
     def new_table(self) -> "RuntimeTable":
         return RuntimeTable(self._all)
@@ -88,6 +90,11 @@ class RuntimeTable:
     def problems_of(self, image: ProcessImage) -> list[Problem]:
         return [problem for each in self._runtimes if (problem := each.problem_of(image))]
 
+    def namers_of(self, words: Sequence[int]) -> list[FrameNamer]:
+        """Those that have frames among these."""
+        tags = {head & _TAG_MASK for head in words[::3]}
+        return [namer for tag, namer in self._namers.items() if tag in tags]
+
     def interleave(
         self, image: ProcessImage | None, frames: Sequence[Frame], words: Sequence[int]
     ) -> tuple[tuple[Frame, ...], bool]:
@@ -111,6 +118,7 @@ class RuntimeTable:
             # First, since a record may come while the frames are being named.
             is_final = is_final and namer.is_final(own)
             placements.append(namer.place(image, native, not marker, RawFrames(places, own)))
+        is_final = is_final and all(each.is_final for each in placements)
         return merge(native, marker, placements), is_final
 
 

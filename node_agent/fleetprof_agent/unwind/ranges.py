@@ -30,18 +30,13 @@ def entry_for(claims: dict[int, list[Range]]) -> Any:
 
 
 class CodeRanges:
-    """For any thread. Its map exists from when the first runtime is loaded."""
+    """For any thread. Its map exists from when the first runtime that owns code is loaded."""
 
     def __init__(self, programs: Programs) -> None:
         self._programs = programs
         self._lock = threading.Lock()
         self._claims: dict[ProcessKey, dict[int, list[Range]]] = {}
         self._map: Map | None = None
-
-    @property
-    def without_btf(self) -> str:
-        """Why no runtime can be loaded."""
-        return self._programs.without_btf
 
     @property
     def map_bytes(self) -> int:
@@ -56,7 +51,7 @@ class CodeRanges:
                 for key in self._claims:
                     self._write(key)
             maps = [self._map, *maps]
-        self._programs.add_runtime(tag, name, maps)
+        self._programs.add_runtime(tag, name, maps, is_in_heap=False)
 
     def claim(self, key: ProcessKey, tag: int, ranges: Iterable[Range]) -> bool:
         """Replaces the runtime's ranges in a process. False if there is no room for another."""

@@ -8,7 +8,6 @@ import pytest
 
 from fleetprof_agent.runtimes.cpython.builds import unpack_build
 from fleetprof_agent.runtimes.cpython.inspection import inspect
-from fleetprof_agent.runtimes.cpython.layouts import LAYOUTS
 from fleetprof_agent.worker.jobs import UnusableError
 from tests.support.pythons import embedding, python, stripped
 from tests.support.workloads import built
@@ -26,7 +25,7 @@ def test_a_stripped_loop_has_the_parts_that_its_symbols_had(version):
     listed = subprocess.check_output(["nm", "-S", python(version)], text=True).splitlines()
     sizes = [int(line.split()[1], 16) for line in listed if " _PyEval_EvalFrameDefault" in line]
     whole, bare = build_of(python(version)), build_of(stripped(python(version), "python"))
-    assert (f"3.{whole.minor}", whole.layout) == (version, LAYOUTS[whole.minor])
+    assert f"3.{whole.minor}" == version
     assert [end - start for start, end in whole.loop] == sizes
     assert bare._replace(loop=()) == whole._replace(loop=())
     # Without a symbol's size, a part runs on through the padding that follows it.
@@ -79,10 +78,9 @@ def test_a_damaged_binary_gives_a_build_or_a_reason():
     "answer",
     [
         "nonsense",
-        ["", 99, 0, 0, [], []],
-        ["", 13, 0, 0, [], [["thread_id", 2**40]]],
-        ["", 13, 0, 0, [], [["no_such_member", 8]]],
-        ["", 13, float("inf"), 0, [[1]], []],
+        ["", 99, []],
+        ["", 13, [[1]]],
+        ["", 13, [[0, float("inf")]]],
     ],
 )
 def test_the_workers_answer_is_not_trusted(answer):

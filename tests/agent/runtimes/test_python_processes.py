@@ -8,7 +8,6 @@ from collections import Counter
 import pytest
 
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED
-from fleetprof_agent.unwind import ranges
 from tests.support import pythons
 from tests.support.engine import LiveEngine, by_pid, names, spec, tally
 from tests.support.pythons import SNAKE, functions, gather, python, python_frames, share, where
@@ -22,7 +21,6 @@ pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 class Scene:
     def __init__(self, workloads, engine, stack):
         self.workloads, self.engine, self._stack = workloads, engine, stack
-        self.probe = pythons.probe_of(engine)
 
     def start(self, *command):
         workload = self.workloads.hold("app", *command).go()
@@ -30,10 +28,13 @@ class Scene:
         return workload
 
     def read(self, version, *arguments, before=()):
-        """Starts the workload, and waits until the kernel reads its frames."""
+        """Starts the workload, and waits until a profile has frames of its own."""
         workload = self.start(*before, python(version), SNAKE, *arguments)
-        self.engine.wait(lambda: workload.pid in pythons.pids_read_by(self.probe), "Python frames")
+        self.engine.wait(lambda: workload.pid in self.pids_in(arguments[0]), "Python frames")
         return workload
+
+    def pids_in(self, function):
+        return {stack.pid for stack in self.engine.counts("all") if function in functions(stack)}
 
     def gather(self, samples=100):
         return gather(self.engine, "all", samples)
@@ -61,26 +62,15 @@ def scene(running):
         (running[0].tree.folder(running[0].path("app")) / "cgroup.kill").write_text("1")
 
 
-def test_a_node_that_has_no_python_loads_nothing_for_it(workloads, engine):
-    workloads.start("app", "deep", 5)
-    engine.apply(all=spec(all=True))
-    engine.wait_for_samples("all", 50)
-    pythons.wait_for_preparation(engine)
-    assert pythons.probe_of(engine)._loader is None
-    assert pythons.probe_of(engine).map_bytes == 0
-
-
 def test_forked_workers_have_their_own_frames(scene):
-    parent = scene.start(python("3.11"), SNAKE, "forks")
-    scene.engine.wait(
-        lambda: len(pythons.pids_read_by(scene.probe) - {parent.pid}) == 2, "two workers"
-    )
+    scene.start(python("3.11"), SNAKE, "forks")
+    scene.engine.wait(lambda: len(scene.pids_in("worker")) == 2, "two workers")
     counts = scene.gather(300)
     assert len(by_pid(counts)) == 2
     assert share(counts, lambda s: functions(s)[-3:] == ["worker", "forks", "<module>"]) > 0.99
 
 
-def test_a_process_that_has_exited_is_named_and_forgotten(scene, tmp_path):
+def test_a_process_that_has_exited_is_named(scene, tmp_path):
     workload = scene.read("3.14", "until_told", tmp_path / "now")
     (tmp_path / "now").touch()
     workload.finish()
@@ -91,13 +81,9 @@ def test_a_process_that_has_exited_is_named_and_forgotten(scene, tmp_path):
         }
 
     scene.engine.wait(lambda: "last.py" in files(), "code that ran only just before the exit")
-    scene.engine.wait(
-        lambda: workload.pid not in pythons.pids_read_by(scene.probe), "its entry to go"
-    )
-    assert scene.probe._map.take_all() == (b"", b"")
 
 
-def test_an_entry_does_not_outlive_an_exec(scene, tmp_path):
+def test_a_layout_does_not_outlive_an_exec(scene, tmp_path):
     """Without address randomisation, only the count of execs tells the programs apart."""
     same_addresses = ["setarch", "--addr-no-randomize"]
     command = [python("3.13"), SNAKE, "forever"]
@@ -108,7 +94,8 @@ def test_an_entry_does_not_outlive_an_exec(scene, tmp_path):
 
 
 def test_a_thread_of_c_has_frames_only_while_it_calls_back(scene):
-    scene.read("3.12", "visited", before=["env", f"VISITOR={built('visitor', '-shared', '-fPIC')}"])
+    visitor = built("visitor", "-shared", "-fPIC")
+    scene.start("env", f"VISITOR={visitor}", python("3.12"), SNAKE, "visited")
     scene.engine.wait(lambda: any("work_alone" in names(stack) for stack in scene.gather(10)))
     counts = scene.gather(500)
     alone = where(counts, lambda stack: "work_alone" in names(stack))
@@ -118,7 +105,7 @@ def test_a_thread_of_c_has_frames_only_while_it_calls_back(scene):
 
 
 def test_a_subinterpreter_has_its_own_frames(scene):
-    scene.read("3.13", "subinterpreter")
+    scene.start(python("3.13"), SNAKE, "subinterpreter")
     scene.engine.wait(lambda: any("inside" in functions(stack) for stack in scene.gather(10)))
     assert set(tally(scene.gather(), lambda s: tuple(functions(s)))) == {("inside", "<module>")}
 
@@ -153,15 +140,6 @@ def test_other_versions_and_builds_have_native_frames_and_say_why(scene, version
 
     scene.engine.wait(lambda: any("_PyEval_EvalFrameDefault" in names(stack) for stack in own()))
     assert not where(own(), python_frames)
-
-
-def test_a_process_beyond_the_limit_says_so(scene, monkeypatch):
-    scene.engine.wait(lambda: not pythons.pids_read_by(scene.probe))
-    monkeypatch.setattr(ranges, "MAX_PROCESSES", 1)
-    first = scene.read("3.12", "forever")
-    scene.start(python("3.12"), SNAKE, "forever")
-    scene.wait_for_status("TooManyPythonProcesses", str(python("3.12")))
-    assert set(by_pid(where(scene.gather(), python_frames))) == {first.pid}
 
 
 @pytest.mark.alone

@@ -64,10 +64,6 @@ def profiles():
             pid = engine.wait(lambda build=build: _interpreter_in(workloads, build), build)
             pids[pid] = build
             _run(engine, pid, TO_WARM_UP)
-        engine.wait(
-            lambda: pythons.pids_read_by(pythons.probe_of(engine)) >= pids.keys(),
-            "the programs for CPython",
-        )
         for pid in pids:
             _run(engine, pid, TO_WARM_UP)
         pythons.wait_for_preparation(engine)

@@ -6,20 +6,26 @@ from types import SimpleNamespace
 
 import pytest
 
+from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.process.binaries import BinaryCache
 from fleetprof_agent.process.mappings import read_process
 from fleetprof_agent.process.stat import ProcessKey
 from fleetprof_agent.runtimes import probe
+from fleetprof_agent.runtimes.interface import Placement, RawFrames
 from fleetprof_agent.runtimes.registry import Runtimes
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import ProblemError
 from fleetprof_agent.unwind.ranges import CodeRanges
 from fleetprof_agent.worker.jobs import Outcome
+from fleetprof_agent.worker.pending import Pending
 from fleetprof_agent.worker.scheduler import JobScheduler
+from fleetprof_agent.worker.tasks import BinaryTask
 from tests.support.pythons import DEBIANS
 from tests.support.waiting import wait_for
 
 KEY = ProcessKey(1, 1, 1, 1)
+MINOR = int(DEBIANS.resolve().suffix[1:])
+FRAMES = RawFrames([0], [(1, (MINOR << shared.PYTHON_MINOR_SHIFT | shared.PYTHON_OUTERMOST) << 32)])
 
 
 @pytest.fixture(scope="module")
@@ -29,12 +35,17 @@ def scheduler():
 
 
 @pytest.fixture(scope="module")
-def image(scheduler):
+def pid():
     command = [DEBIANS, "-Suc", "print(); input()"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
-        yield read_process(process.pid, scheduler.binaries)
+        yield process.pid
         process.kill()
+
+
+@pytest.fixture
+def image(scheduler, pid):
+    return read_process(pid, scheduler.binaries)
 
 
 @pytest.fixture
@@ -48,7 +59,8 @@ def new_runtime(scheduler, monkeypatch):
     with contextlib.closing(Runtimes(scheduler, Meter(lambda: (0, 0)))) as runtimes:
 
         def new_runtime(without_btf):
-            runtimes.attach(CodeRanges(SimpleNamespace(without_btf=without_btf)))
+            programs = SimpleNamespace(without_btf=without_btf)
+            runtimes.attach(programs, CodeRanges(programs))
             return runtimes.by_name["cpython"]
 
         yield new_runtime
@@ -80,5 +92,20 @@ def test_an_inspection_that_failed_is_tried_again(scheduler, image, new_runtime,
         patch.setattr(scheduler, "request", fail)
         python.note_process(KEY, image)
     assert python.interpreter_of(image) is None
+    assert python.new_namer().place(image, [], True, FRAMES) == Placement({}, is_final=False)
+    assert python.problem_of(image).reason == "PythonNotInspected"
     python.review(is_sampling=True)
     assert wait_for(lambda: python.interpreter_of(image), 120).build.loop
+    placement = python.new_namer().place(image, [], True, FRAMES)
+    assert placement.runs and placement.is_final
+    assert python.problem_of(image).reason == "PythonNeedsBTF"
+
+
+def test_frames_are_kept_where_the_file_is_gone(scheduler, image, new_runtime, monkeypatch):
+    python, pending = new_runtime(without_btf="it is missing"), Pending(scheduler.awaited)
+    monkeypatch.setattr(BinaryTask, "job", lambda _: None)
+    python.note_process(KEY, image)
+    namer = python.new_namer()
+    namer.prepare(image, pending)
+    wait_for(pending.advance, 120)
+    assert namer.place(image, [], True, FRAMES).runs

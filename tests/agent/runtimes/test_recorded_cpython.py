@@ -39,14 +39,19 @@ def test_all_frames_are_read_however_far_the_native_walk_gets(version, mode):
 
 
 @pytest.mark.parametrize("version", SUPPORTED)
-def test_each_frame_is_placed_in_the_evaluation_loop_that_runs_it(version):
+def test_the_layout_that_is_picked_is_that_of_the_version(version):
+    (stack,) = replay(load(f"cpython-{version}-thread")).stacks
+    minors = {each >> 32 + shared.PYTHON_MINOR_SHIFT for each in stack.runtime_words[2::3]}
+    assert minors == {int(version.removeprefix("3."))}
+
+
+@pytest.mark.parametrize("version", SUPPORTED)
+def test_the_state_of_another_thread_is_not_taken(version):
+    """Here the thread has the same keys, and another pthread_self()."""
     case = load(f"cpython-{version}")
-    (stack,) = replay(case).stacks
-    names = [case.name_of(each) for each in case.backtrace]
-    loops = [at for at, name in enumerate(names) if name.startswith("_PyEval_EvalFrameDefault")]
-    # From 3.11, the inner `__call__` calls `direct`, and that `view`, without C.
-    expected = loops if version == "3.10" else [*loops[:2], loops[1], *loops[1:]]
-    assert [head >> 32 for head in stack.runtime_words[::3]] == expected
+    own = case.thread_pointer.to_bytes(8, "little").hex()
+    case.memory = {at: chunk.replace(own, "10" * 8) for at, chunk in case.memory.items()}
+    assert not replay(case).stacks[0].runtime_words
 
 
 def test_a_frame_that_is_not_one_ends_the_chain_and_says_so():
@@ -58,4 +63,4 @@ def test_a_frame_that_is_not_one_ends_the_chain_and_says_so():
     case.write(third_code + shared.PYTHON_OBJECT_TYPE, bytes(8))
     tick = replay(case)
     assert python_frames(tick) == [("wait", 6), ("view", 7)]
-    assert tick.stacks[0].runtime_words[-1] >> 32 == shared.PYTHON_CALLER_LOST
+    assert tick.stacks[0].runtime_words[-1] >> 32 & 0xFF == shared.PYTHON_CALLER_LOST

@@ -35,7 +35,7 @@ LOOP = "_PyEval_EvalFrameDefault"
 def named():
     """A case's frames, and whether their names are final. A native one's offset is its address."""
 
-    def named(case, depth=512, with_records=True):
+    def named(case, depth=512, with_records=True, minor=None):
         tick, table = replay(case, [Policy(depth=depth)]), runtimes.new_table()
         for record in tick.records:
             if with_records and record[0] == shared.RECORD_RUNTIME:
@@ -44,7 +44,9 @@ def named():
                     header.runtime, header.id, record[len(bytes(shared.runtime_record())) :]
                 )
         (stack,), image = tick.stacks, ProcessImage(1, "python", (), ())
-        build = Build(loop=case.runtimes["cpython"]["ranges"])
+        loop = [(each - 1, each) for each in stack.user if case.name_of(each).startswith(LOOP)]
+        own_minor = int(case.arguments["command"][0].removeprefix("python:3."))
+        build = Build(minor=minor or own_minor, loop=loop)
         image.runtime_state[runtimes.by_name["cpython"]] = Interpreter(Binary(b"app", None), build)
         native = [Frame(case.name_of(each), binary="app", offset=each - 1) for each in stack.user]
         marker = [TRUNCATED] if stack.truncated else [] if stack.reached_null else [INCOMPLETE]
@@ -99,6 +101,12 @@ def test_frames_whose_code_has_not_come_keep_their_places_and_are_named_again(na
     (early, is_final), (late, _) = named(case, with_records=False), named(case)
     assert early == tuple(UNREAD if each.kind is PYTHON else each for each in late)
     assert not is_final
+
+
+def test_frames_that_were_read_by_another_versions_layout_are_not_shown(named):
+    case = load("cpython-3.12")
+    frames, is_final = named(case, minor=13)
+    assert [each.name for each in frames] == list(map(case.name_of, case.backtrace)) and is_final
 
 
 @pytest.mark.parametrize("version", SUPPORTED)

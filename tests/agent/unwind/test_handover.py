@@ -46,10 +46,8 @@ def test_the_walk_changes_hands_more_often_than_tail_calls_would_allow(tmp_path,
             code = [int(each, 16) for each in wait_for(generated).groups()]
             header = unpack_header(next(iter(wait_for(stacks)))._record)
             key = ProcessKey(header.pid, header.start_ns, header.exec_count, header.start_stack)
-            sampler.runtimes.by_name["cpython"].probe.load()
-            wait_for(lambda: sampler.runtimes.map_bytes)
             monkeypatch.setattr(
-                programs, "runtime_sources", lambda _: ("unwind/handover.c", SOURCE)
+                programs, "runtime_sources", lambda *_: ("unwind/handover.c", SOURCE)
             )
             sampler._code_ranges.load(TAG, "jitted", [])
             assert sampler._code_ranges.claim(key, TAG, [tuple(code)])

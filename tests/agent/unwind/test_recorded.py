@@ -122,7 +122,7 @@ def test_the_deepest_mixed_stack_takes_one_tail_call():
     """Of the kernel's 32, though it is walked twice. Functions may be 8 deep."""
     tick = replay(load("cpython-deep"), [Policy("Auto"), Policy("FramePointer")])
     assert (len(tick.stacks[0].user), len(runtime_frames(tick.stacks[0]))) == (512, 511)
-    assert (tick.tail_calls, tick.call_depth) == (1, 6)
+    assert (tick.tail_calls, tick.call_depth) == (1, 7)
 
 
 @pytest.mark.parametrize("name", ["signal", "cpython-3.10", "cpython-3.13"])

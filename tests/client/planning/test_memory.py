@@ -11,6 +11,7 @@ from fleetprof_agent.collectors import maps, stacks
 from fleetprof_agent.collectors.plan import FILLING
 from fleetprof_agent.control.recording import Recording
 from fleetprof_agent.engine.options import Options
+from fleetprof_agent.runtimes.cpython.runtime import CPython
 from fleetprof_client.planning import memory, model
 from tests.support.waiting import wait_for
 
@@ -60,6 +61,7 @@ def test_the_fixed_maps_and_the_ring_follow_the_cores_as_in_the_agent(cores, mon
     for module in (libbpf, maps):
         monkeypatch.setattr(module, "possible_cpus", lambda: cores)
     made = maps.Maps()
+    made.fixed += [libbpf.Map(*shape) for shape in CPython.MAPS]
     made.close()
     expected = made.fixed.bytes + maps.first_ring_bytes()
     assert wanted([], cores) == pytest.approx(expected, rel=0.01)

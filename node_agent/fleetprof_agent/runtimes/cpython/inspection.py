@@ -91,11 +91,10 @@ def _build(elf: ElfFile, symbols: _Symbols) -> Build:
     if symbols.find(b"_Py_NegativeRefcount"):
         return Build(f"a debug build of {name}")
     places = layouts.DEBUG_OFFSETS.get(minor, {})
-    if not runtime or not elf.code or (places and not stated):
+    layout = layouts.LAYOUTS[minor]
+    if any(_word(stated, at) != getattr(layout, member) for member, at in places.items()):
         return Build(f"a build of {name} with an unknown layout")
-    address, _, code_offset = elf.code[0]
-    offsets = tuple((member, _word(stated, at)) for member, at in places.items())
-    return Build("", minor, code_offset, runtime.address - address, _loop(elf, symbols), offsets)
+    return Build("", minor, _loop(elf, symbols))
 
 
 def _version(elf: ElfFile, symbols: _Symbols, stated: bytes) -> int | None:

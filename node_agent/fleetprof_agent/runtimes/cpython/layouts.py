@@ -9,11 +9,9 @@ from typing import NamedTuple
 class Layout(NamedTuple):
     """Offsets in bytes, named struct_member, unless said otherwise."""
 
-    runtime_interpreters: int
-    interpreter_next: int
-    interpreter_threads: int
     thread_id: int
-    thread_serial: int
+    thread_never_null: int
+    """Of a pointer in the state. In 3.10 it is `cframe`, which tells it from older versions."""
     thread_frame: int
     """In 3.11 and 3.12 it points to a _PyCFrame, which points to the frame."""
     frame_previous: int
@@ -33,6 +31,10 @@ class Layout(NamedTuple):
     entry_owner: int = 0
     """The least `owner` of the links that stand for a call from C, and are no frames."""
     code_version: int = 0
+    runtime_interpreters: int = 0
+    """This and the next two lead to a thread's other states, which is needed only before 3.12."""
+    interpreter_runtime: int = 0
+    interpreter_threads: int = 0
 
     @property
     def frame_bytes(self) -> int:
@@ -43,10 +45,10 @@ class Layout(NamedTuple):
 
 _3_10 = Layout(
     runtime_interpreters=32,
-    interpreter_next=0,
+    interpreter_runtime=16,
     interpreter_threads=8,
     thread_id=176,
-    thread_serial=256,
+    thread_never_null=48,
     thread_frame=24,
     frame_previous=24,
     frame_code=32,
@@ -61,9 +63,10 @@ _3_10 = Layout(
 )
 _3_11 = _3_10._replace(
     runtime_interpreters=40,
+    interpreter_runtime=40,
     interpreter_threads=16,
     thread_id=152,
-    thread_serial=240,
+    thread_never_null=16,
     thread_frame=56,
     cframe_frame=8,
     frame_previous=48,
@@ -76,9 +79,10 @@ _3_11 = _3_10._replace(
     code_first_line=72,
 )
 _3_12 = _3_11._replace(
-    interpreter_threads=72,
+    runtime_interpreters=0,
+    interpreter_runtime=0,
+    interpreter_threads=0,
     thread_id=136,
-    thread_serial=224,
     cframe_frame=0,
     frame_previous=8,
     frame_code=0,
@@ -90,27 +94,16 @@ _3_12 = _3_11._replace(
     ascii_data=40,
     compact_data=56,
 )
-_3_13 = _3_12._replace(
-    runtime_interpreters=632,
-    interpreter_next=7264,
-    interpreter_threads=7344,
-    thread_id=152,
-    thread_frame=72,
-    code_size=200,
-)
-_3_14 = _3_13._replace(
-    runtime_interpreters=808, interpreter_next=7272, frame_entry=74, code_size=208
-)
+_3_13 = _3_12._replace(thread_id=152, thread_frame=72, code_size=200)
+_3_14 = _3_13._replace(frame_entry=74, code_size=208)
 
 LAYOUTS = {10: _3_10, 11: _3_11, 12: _3_12, 13: _3_13, 14: _3_14}
 """By minor version."""
 
 DEBUG_COOKIE = b"xdebugpy"
 DEBUG_VERSION, DEBUG_FREE_THREADED = 8, 16
-_IN_BOTH = {"runtime_interpreters": 40, "interpreter_next": 64, "interpreter_threads": 72}
 DEBUG_OFFSETS = {
-    13: {**_IN_BOTH, "thread_frame": 184, "thread_id": 192},
-    14: {**_IN_BOTH, "thread_frame": 208, "thread_id": 216},
+    13: {"thread_frame": 184, "thread_id": 192},
+    14: {"thread_frame": 208, "thread_id": 216},
 }
-"""From 3.13, _PyRuntime begins with a build's own offsets. These say where it has those that lie
-deep in private structs, which a patch release or a build option is free to move."""
+"""From 3.13, _PyRuntime begins with a build's own offsets. These say where it has some of ours."""

@@ -1,13 +1,17 @@
-"""Finds the interpreter in each sampled process, and has bpf/runtimes/cpython.c read its frames.
+"""Names and places the frames that bpf/runtimes/cpython.c has read.
 
-The worker finds a build's version, `_PyRuntime` and the code of its evaluation loop. In a sample,
-BPF finds the thread's state and walks its frames, and sends each code object once. So the agent
-never reads a process's memory: a process can't make it wait, and one that has exited is named.
+In a sample, BPF finds the thread's state and its version's layout by itself, walks its frames, and
+sends each code object once. So a process has frames from its first sample, and the agent never
+reads its memory: a process can't make it wait, and one that has exited is named.
+
+The worker finds the build's version, and the code of its evaluation loop. Naming waits for that: it
+says where the frames go among the native ones, and whether the kernel was right to read them. If no
+file holds an interpreter that the worker knows, or none can be had, the kernel's checks have to do.
 """
 
 import re
 from collections.abc import Sequence
-from ctypes import c_uint64
+from ctypes import c_uint32
 from typing import NamedTuple
 
 from fleetprof.api.reasons import StackReason
@@ -25,20 +29,19 @@ from fleetprof_agent.runtimes.inspections import Inspections
 from fleetprof_agent.runtimes.interface import FrameNamer, Placement, RawFrames, Runtime
 from fleetprof_agent.runtimes.probe import Probe
 from fleetprof_agent.system.problems import Problem
-from fleetprof_agent.unwind.ranges import MAX_PROCESSES
+from fleetprof_agent.worker.pending import Pending
 from fleetprof_agent.worker.scheduler import JobScheduler
 
 # Not an extension module, such as _json.cpython-312-x86_64-linux-gnu.so.
 _NAMED_LIKE_PYTHON = re.compile(r"(?<!\.c)python[^/]*$")
-_VERSION_IN_NAME = re.compile(r"python3\.([0-9]{1,2})(\.so[.0-9]*)?$")
 _SUPPORTED = f"3.{min(LAYOUTS)} to 3.{max(LAYOUTS)}"
-_THREADS = 4096
+_PROCESSES = 1024
+_WAS_WITHHELD = "python frames were withheld"
 
 
 class Interpreter(NamedTuple):
     binary: Binary
     build: Build
-    is_left_out: bool = False
 
     def is_loop(self, frame: Frame) -> bool:
         return (
@@ -50,10 +53,15 @@ class Interpreter(NamedTuple):
 
 class CPython(Runtime):
     MAPS = (
-        ("py_processes", MapType.HASH, MAX_PROCESSES, shared.cpython_process, shared.process_key),
+        ("py_processes", MapType.LRU_HASH, _PROCESSES, c_uint32, shared.process_key),
+        ("py_layouts", MapType.ARRAY, shared.MAX_PYTHON_LAYOUTS, shared.cpython_layout),
         ("py_walk", MapType.PERCPU_ARRAY, 1, shared.cpython_walk),
-        # It only spares a search: what falls out is found again.
-        ("py_threads", MapType.LRU_HASH, _THREADS, shared.cpython_thread, c_uint64),
+    )
+    IS_IN_HEAP = True
+    # The newest first, since trying one from before 3.12 may take a search.
+    LAYOUTS = tuple(
+        shared.cpython_layout(minor=minor, frame_bytes=layout.frame_bytes, **layout._asdict())
+        for minor, layout in sorted(LAYOUTS.items(), reverse=True)
     )
 
     def __init__(self, scheduler: JobScheduler, probe: Probe) -> None:
@@ -63,10 +71,7 @@ class CPython(Runtime):
         )
 
     def note_process(self, key: ProcessKey, image: ProcessImage) -> None:
-        for binary in self._inspections.note(key, image):
-            # The name is nearly always right, and compiling takes longer than the inspection.
-            if (version := _VERSION_IN_NAME.search(binary.path)) and int(version[1]) in LAYOUTS:
-                self.probe.load()
+        self._inspections.note(key, image)
 
     def new_namer(self) -> FrameNamer:
         return _Namer(self)
@@ -77,7 +82,30 @@ class CPython(Runtime):
     def interpreter_of(self, image: ProcessImage) -> Interpreter | None:
         return image.runtime_state.get(self)
 
+    def wait_for_interpreter(self, image: ProcessImage, pending: Pending) -> None:
+        """For a process that has Python frames."""
+
+        def look_further(pending: Pending) -> None:
+            if not self.is_undecided(image) and not self.interpreter_of(image):
+                self._inspections.note_other_files(image)
+                self._inspections.wait_for(image, pending)
+
+        if self.is_undecided(image):
+            self._inspections.wait_for(image, pending, look_further)
+        else:
+            look_further(pending)
+
+    def is_undecided(self, image: ProcessImage) -> bool:
+        """Whether an inspection may yet find the process's interpreter."""
+        return bool(self._inspections.unanswered(image)) and not self.interpreter_of(image)
+
     def problem_of(self, image: ProcessImage) -> Problem | None:
+        if _WAS_WITHHELD in image.runtime_state and self.is_undecided(image):
+            return Problem(
+                StackReason.PYTHON_NOT_INSPECTED,
+                "It has only native frames until the agent has read which build of CPython it "
+                "runs. If that lasts, raise budget.maxCPUTax, or the agent's memory limit.",
+            )
         if (interpreter := self.interpreter_of(image)) is None:
             return None
         subject = f"{interpreter.binary.path} has only native frames"
@@ -96,31 +124,14 @@ class CPython(Runtime):
         if self.probe.failure:
             cause = f"the programs that read Python frames did not load. {self.probe.failure}"
             return Problem(StackReason.PYTHON_NOT_LOADED, f"{subject}: {cause}")
-        if interpreter.is_left_out:
-            return Problem(
-                StackReason.TOO_MANY_PYTHON_PROCESSES,
-                f"{subject} in some processes: those of {MAX_PROCESSES:,} are read already. "
-                "Narrow the policies' targets.",
-            )
         return None
 
     def _adopt(self, key: ProcessKey, image: ProcessImage, binary: Binary, build: Build) -> None:
-        image.runtime_state[self] = Interpreter(binary, build)
-        if build.unsupported or self.probe.without_btf:
-            return
-        code = image.address_of(binary, build.code_offset)
-        if code is None:
-            return
-        layout, shift = build.layout, code - build.code_offset
-        offsets = shared.cpython_process(
-            runtime=(code + build.runtime) % 2**64,
-            minor=build.minor,
-            frame_bytes=layout.frame_bytes,
-            **layout._asdict(),
-        )
-        loop = [(start + shift, end + shift) for start, end in build.loop]
-        if not self.probe.add(key, offsets, loop):
-            image.runtime_state[self] = Interpreter(binary, build, is_left_out=True)
+        """Of several in one process, the first counts."""
+        image.runtime_state.setdefault(self, Interpreter(binary, build))
+        if not build.unsupported:
+            self.probe.point_out(key)
+            self.probe.load()  # If that failed at the start.
 
 
 class _Namer(Codes):
@@ -128,14 +139,23 @@ class _Namer(Codes):
         super().__init__()
         self._runtime = runtime
 
+    def prepare(self, image: ProcessImage, pending: Pending) -> None:
+        self._runtime.wait_for_interpreter(image, pending)
+
     def place(
         self, image: ProcessImage | None, native: Sequence[Frame], is_whole: bool, raw: RawFrames
     ) -> Placement:
-        """Not where BPF met them, since it can't tell a loop that has no Python frame yet."""
+        if image and self._runtime.is_undecided(image):
+            image.runtime_state[_WAS_WITHHELD] = True
+            return Placement({}, is_final=False)
         interpreter = self._runtime.interpreter_of(image) if image else None
-        loops = [at for at, each in enumerate(native) if interpreter and interpreter.is_loop(each)]
         flags = [position >> 32 for _, position in raw.words]
-        return place_runs(loops, len(native), is_whole, self.frames(image, raw.words), flags)
+        if interpreter and interpreter.build.minor != flags[0] >> shared.PYTHON_MINOR_SHIFT:
+            return Placement({})
+        loops = [at for at, each in enumerate(native) if interpreter and interpreter.is_loop(each)]
+        placement = place_runs(loops, len(native), is_whole, self.frames(image, raw.words), flags)
+        # A later image of the process may have the interpreter's file.
+        return placement._replace(is_final=bool(interpreter or not image))
 
 
 RUNTIME = CPython
