@@ -21,6 +21,7 @@ _BENCHMARKS = (
     "symbols",
     "preparation",
     "unwind",
+    "whole",
     "python",
     "depth",
     "offcpu",

@@ -13,6 +13,7 @@ from fleetprof_agent.process.binaries import BinaryCache
 from fleetprof_agent.runtimes.registry import Runtimes
 from fleetprof_agent.system import host
 from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.system.pacing import Pace
 from fleetprof_agent.targets.resolver import Resolved
 from fleetprof_agent.worker.scheduler import JobScheduler
 
@@ -20,8 +21,8 @@ _STACKS = 16384
 
 
 @contextlib.contextmanager
-def bare_sampler() -> Iterator[Sampler]:
-    with contextlib.closing(JobScheduler(BinaryCache())) as scheduler:
+def bare_sampler(pace: Pace | None = None) -> Iterator[Sampler]:
+    with contextlib.closing(JobScheduler(BinaryCache(), pace)) as scheduler:
         meter = Meter(lambda: (0, 0))
         sampler = Sampler(scheduler, Runtimes(scheduler, meter), meter, lambda _fd: None, 64 << 20)
         with contextlib.closing(sampler):

@@ -8,7 +8,6 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +15,12 @@ from benchmarks.bench import Row
 from benchmarks.programs import PROGRAMS, Program, compile_c
 from benchmarks.solo import Ground, SoloAgent
 from benchmarks.truth import CPUS, felt_in_pairs, spinners
-from fleetprof.api import agent_pb2
 from fleetprof.api.policy import parse_spec
 from fleetprof.errors import FleetprofError
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Interval, Stack
 from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.engine.loop import Engine
 from fleetprof_agent.engine.options import Options
-from fleetprof_agent.engine.snapshot import Snapshot
-from fleetprof_agent.unwind.stops import Stop
 from tools import host
 
 _HZ, _FELT_HZ, _FRAMES = 997, 4999, 32
@@ -98,46 +94,31 @@ class _Sampling(contextlib.ExitStack):
     def __init__(self, ground: Ground) -> None:
         super().__init__()
         self.intervals: queue.Queue[Interval] = queue.Queue()
-        self._snapshots: queue.Queue[Snapshot] = queue.Queue()
         spec = {
             "target": {"cgroups": [f"{ground.root}/target"]},
             "sampling": {"frequencyHz": _HZ, "stackDepth": 512, "kernelStacks": False},
             "collection": {"interval": "1s", "mode": "Stream"},
         }
-        self._order = AssignedPolicy("bench", "bench", 1, parse_spec(spec))
         options = Options(ground.root, max_node_tax=1.0)
-        self._engine = Engine(options, self._keep, self._snapshots.put)
-        self._engine.start([self._order])
+        self._engine = Engine(options, self._keep, lambda _snapshot: None)
+        self._engine.start([AssignedPolicy("bench", "bench", 1, parse_spec(spec))])
         self.callback(self._engine.finished.result)
         self.callback(self._engine.stop, 0)
 
     def _keep(self, _policy: str, interval: Interval) -> None:
         self.intervals.put(interval)
 
-    def wait_for_tables(self) -> None:
-        """Each edit starts the status afresh. It is edited until no stack has waited for one."""
-        while True:
-            self._order = replace(self._order, generation=self._order.generation + 1)
-            self._engine.assign([self._order])
-            quality = agent_pb2.Quality()
-            while quality.samples < 200:
-                for report in self._snapshots.get(timeout=120).report.policies:
-                    if report.generation == self._order.generation:
-                        quality = report.measurement.quality
-            if all(each.cause != Stop.TABLE_NOT_READY for each in quality.stops):
-                return
-
 
 def _completeness(name: str, program: Program, ground: Ground, sampling: _Sampling) -> Row:
+    """From its first sample on."""
     counts: Counter[bool] = Counter()
+    started_ns = time.time_ns()
     with ground.running(program.argv, "target"):
-        sampling.wait_for_tables()
-        loaded_at_ns = time.time_ns()
         while counts.total() < 1000:
             for stack, samples in sampling.intervals.get(timeout=120).timeline.items():
                 if stack.process == program.process:
                     is_complete = stack.frames[-1] not in (INCOMPLETE, TRUNCATED)
-                    counts[is_complete] += sum(at > loaded_at_ns for at, _ in samples)
+                    counts[is_complete] += sum(at > started_ns for at, _ in samples)
     share = counts[True] / counts.total()
     figure = f"{share:.2%} of {counts.total():,}"
     return Row(f"complete stacks: {name}", figure, "at least 99%", share >= 0.99)

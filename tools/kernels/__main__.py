@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
 from pathlib import Path
@@ -16,7 +15,7 @@ from tools import bytecode, host
 from tools.entry import run_tool
 from tools.kernels import prebuilt
 from tools.kernels.guest import run_in_guest
-from tools.kernels.interpreter import SOURCE_ROOTS, guest_python
+from tools.kernels.interpreter import compile_sources, guest_python
 from tools.kernels.package import DEFAULT, Kernel, stock_kernels
 
 _QUICK_PATHS = "tests/kernels"
@@ -101,9 +100,7 @@ def _collect(python: Path, paths: str, pytest_args: tuple[str, ...]) -> tuple[st
 
 def _prepare(python: Path, quick: bool) -> dict[str, str]:
     """Does here what would take the guest thirty times as long, and gives it the way there."""
-    folders = [*SOURCE_ROOTS, "tools", "tests/support", sysconfig.get_path("purelib")]
-    compile_all = [sys.executable, "-m", "compileall", "-qq", *folders]
-    host.run(compile_all, cwd=host.CHECKOUT, check=False, timeout_s=600)
+    compile_sources()
     bytecode.compile_all()
     # Named for the agent's source, since that decides what a table holds.
     folder = host.cache_folder() / "prebuilt" / entry_prefix("prebuilt", 1)

@@ -27,3 +27,11 @@ def guest_python() -> Path:
 
     digest = zlib.crc32(f"{base}\n{paths}".encode())
     return host.cached(f"guest-python-{digest:08x}", fill) / "bin" / "python"
+
+
+def compile_sources() -> None:
+    """The guest would take thirty times as long, and can't save the result."""
+    folders = [*SOURCE_ROOTS, "tools", "benchmarks", "tests/support"]
+    folders.append(sysconfig.get_path("purelib"))
+    compile_all = [sys.executable, "-m", "compileall", "-qq", *folders]
+    host.run(compile_all, cwd=host.CHECKOUT, check=False, timeout_s=600)
