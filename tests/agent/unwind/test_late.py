@@ -4,13 +4,14 @@ import math
 import platform
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from benchmarks.programs import compile_c, go
 from fleetprof.profiles.model import INCOMPLETE
+from fleetprof_agent.budgets.preparation import PreparationPace
 from fleetprof_agent.pipeline import writer
-from fleetprof_agent.system.pacing import Pace
 from fleetprof_agent.unwind.late import finisher, memory
 from fleetprof_agent.unwind.stops import Stop
 from tests.support import not_emulated
@@ -25,22 +26,20 @@ pytestmark = [
 ]
 
 
-class HeldPace(Pace):
+class ColdNode(SampledNode):
     """Injected fault: no table is built while it is held."""
 
     is_held = True
 
-    def next_start(self, policies=(), reserve_s=0.0):
-        return math.inf if self.is_held else 0.0
-
-
-class ColdNode(SampledNode):
-    def __init__(self):
-        self.pace = HeldPace()
-        super().__init__(preparation_pace=self.pace)
+    def __enter__(self):
+        held = mock.patch.object(
+            PreparationPace, "next_start", lambda *_, **__: math.inf if self.is_held else 0.0
+        )
+        self.enter_context(held)
+        return super().__enter__()
 
     def __exit__(self, *details):
-        self.pace.is_held = False
+        self.is_held = False
         return super().__exit__(*details)
 
     @property
@@ -71,7 +70,7 @@ class ColdNode(SampledNode):
         policies = [each.uid for each in self.engine.snapshot.report.policies]
         self.engine.apply(**dict.fromkeys(policies))
         assert not self.finisher.is_idle
-        self.pace.is_held = False
+        self.is_held = False
         self.engine.wait(lambda: self.finisher.is_idle and self.unwinder.map_bytes == 0)
         assert self.finisher.room.bytes == 0
         self.engine.stop()
@@ -239,7 +238,7 @@ def test_a_table_that_never_comes_holds_neither_memory_nor_the_profile(
 
 
 def test_nothing_is_kept_once_the_tables_are_there(node, frameless):
-    node.pace.is_held = False
+    node.is_held = False
     node.run("app", frameless, "sort")
     node.engine.apply(warm=unwinding(all=True))
     node.wait("warm", 50)
