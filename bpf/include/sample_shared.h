@@ -19,6 +19,12 @@ struct process_state {
 	u32 quiet_ns;
 	/* Its mappings seem to have changed, though its shape has not. */
 	u32 is_doubted;
+	/* The shape at its last listing, a hash of that listing, and how many more it may have. */
+	u64 listed_shape;
+	u64 listed_hash;
+	u32 listings_left;
+	/* It is young, or one of its files has taken the place of another. */
+	u32 is_restless;
 };
 
 struct sample {
@@ -32,6 +38,9 @@ struct sample {
 	u32 announce;
 	/* The process's mappings have changed, and it is too soon to announce that. */
 	u32 has_changed;
+	/* They were all listed for this very sample, and have this hash. */
+	u64 is_listed;
+	u64 listed_hash;
 	u64 process_hash;
 	/* Set if a policy is in Stream mode. */
 	u64 thread;

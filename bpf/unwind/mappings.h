@@ -4,6 +4,8 @@
 #include "unwind/announce.h"
 
 #define USE_STAMP_NS 1000000000ULL
+/* The length of the walk's mapping in a process that the agent has said nothing of. */
+#define NO_PAGE (-1ULL)
 
 static __always_inline void ask_for_table(struct sample *sample, struct walk *walk,
 					  struct mapped_file *file)
@@ -22,28 +24,44 @@ static __always_inline bool is_still_mapped(struct sample *sample, struct walk *
 
 	if (!walk->file.mark)
 		return true;
-	if (!READ_USER(&mark, sizeof(mark), walk->mapping.base + walk->file.mark_distance))
+	if (!READ_USER(&mark, sizeof(mark), walk->mapping.base + walk->file.mark_distance)) {
+		walk->file.lack = STOP_TABLE_NOT_READY;
 		return walk->is_settled;
+	}
 	if (mark == walk->file.mark)
 		return true;
 	announce_again(sample);
 	walk->is_settled = 0;
+	/* A late walk would take it for the old one. */
+	walk->file.lack = STOP_UNKNOWN_CODE;
 	return false;
 }
 
-/* Sets the walk's mapping and file. Where it knows of none, the file has only a `lack`. */
-static __always_inline void enter_mapping(struct sample *sample, struct walk *walk, u64 address)
+/* Sets the walk's file to that of its mapping, if the agent still knows it. */
+static __always_inline void enter_file(struct sample *sample, struct walk *walk)
 {
-	struct mapping_page *page;
-	struct mapped_file *file;
+	struct mapped_file *file = bpf_map_lookup_elem(MAP(FILES), &walk->mapping.file);
+
+	if (!file)
+		return;
+	if (file->unasked)
+		ask_for_table(sample, walk, file);
+	/* Seldom, or CPUs would fight over the cache line. */
+	if (sample->filtered_at_ns - file->used_ns > USE_STAMP_NS)
+		file->used_ns = sample->filtered_at_ns;
+	walk->file = *file;
+}
+
+/* Goes by the pages that the agent has written, and says whether they can be trusted. */
+static __always_inline bool enter_known_mapping(struct sample *sample, struct walk *walk,
+						u64 address)
+{
+	struct mapping_page *page = bpf_map_lookup_elem(MAP(PAGES), &walk->key);
 	u64 at = 0;
 
-	walk->file.table = walk->mapping.start = walk->mapping.length = 0;
-	walk->file.lack = STOP_TABLE_NOT_READY;
-	walk->key.address = __builtin_bswap64(address);
-	if (!(page = bpf_map_lookup_elem(MAP(PAGES), &walk->key))) {
-		walk->mapping.length = -1;
-		return;
+	if (!page) {
+		walk->mapping.length = NO_PAGE;
+		return false;
 	}
 	walk->is_settled &= at_most(sample->header.announced_ns, page->announced_ns);
 #pragma unroll
@@ -55,21 +73,31 @@ static __always_inline void enter_mapping(struct sample *sample, struct walk *wa
 	if (address - page->mappings[at].start >= page->mappings[at].length) {
 		if (walk->is_settled)
 			walk->file.lack = STOP_UNKNOWN_CODE;
-		return;
+		return false;
 	}
 	walk->mapping = page->mappings[at];
-	if (!(file = bpf_map_lookup_elem(MAP(FILES), &walk->mapping.file)))
+	enter_file(sample, walk);
+	/* A file's mark comes with its table. */
+	if (walk->file.lack == STOP_TABLE_NOT_READY)
+		return false;
+	if (is_still_mapped(sample, walk))
+		return true;
+	walk->file.table = 0;
+	return false;
+}
+
+/* Sets the walk's mapping and file. Where it knows of none, the file has only a `lack`. */
+static __always_inline void enter_mapping(struct sample *sample, struct walk *walk, u64 address)
+{
+	walk->file.table = walk->mapping.start = walk->mapping.length = 0;
+	walk->file.lack = STOP_TABLE_NOT_READY;
+	walk->key.address = __builtin_bswap64(address);
+	if (enter_known_mapping(sample, walk, address))
 		return;
-	if (file->unasked)
-		ask_for_table(sample, walk, file);
-	/* Seldom, or CPUs would fight over the cache line. */
-	if (sample->filtered_at_ns - file->used_ns > USE_STAMP_NS)
-		file->used_ns = sample->filtered_at_ns;
-	walk->file = *file;
-	if (!is_still_mapped(sample, walk)) {
-		walk->file.table = 0;
-		walk->file.lack = STOP_TABLE_NOT_READY;
-	}
+#ifdef HAVE_VMA_TREE
+	if (!IS_LATE)
+		CALL(enter_unknown_mapping);
+#endif
 }
 
 /* Sets the walk's row to the last that starts at or before `offset`. Every table has one at zero.

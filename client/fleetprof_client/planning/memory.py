@@ -11,9 +11,9 @@ CEILING_BYTES = 64 << 20
 """The default of the agent's --max-map-memory."""
 PAGE_BYTES = 4096
 
-_FIXED_BYTES = 6_598_000
+_FIXED_BYTES = 7_582_000
 """Filters, stacks that were sent, processes, settings, and what finds a row of an unwind table."""
-_BYTES_PER_CPU = 37_056
+_BYTES_PER_CPU = 47_128
 """Ledgers, and the sample in progress."""
 _READER_BYTES, _READER_BYTES_PER_CPU = 107_200, 19_832
 """Of the reader of Python's frames, which is always loaded."""

@@ -1,6 +1,7 @@
 """The offsets of the few kernel struct members that the programs read, from the kernel's BTF."""
 
 import contextlib
+import mmap
 import platform
 from collections.abc import Iterator, Mapping
 from ctypes import c_uint32
@@ -11,6 +12,8 @@ from fleetprof_agent.bpfload.libbpf import library
 VMLINUX_BTF = Path("/sys/kernel/btf/vmlinux")
 
 _KIND_STRUCT, _KIND_UNION = 4, 5
+_KINDS_OF_ALIAS = (8, 9, 10)
+"""A typedef, volatile and const."""
 _THREAD_POINTER = "uw.tp_value" if platform.machine() == "aarch64" else "fsbase"
 _MEMBERS = {
     "TASK_GROUP_LEADER": "task_struct.group_leader",
@@ -29,13 +32,60 @@ _MEMBERS = {
     "UPID_NS": "upid.ns",
     "PID_NAMESPACE_INUM": "pid_namespace.ns.inum",
 }
-OFFSET_NAMES = (*_MEMBERS, "UPID_SIZE", "HAVE_BTF")
+_TREE_MEMBERS = {
+    "TASK_TGID": "task_struct.tgid",
+    "TASK_REAL_PARENT": "task_struct.real_parent",
+    "TASK_FS": "task_struct.fs",
+    "FS_ROOT": "fs_struct.root",
+    "MM_TREE_ROOT": "mm_struct.mm_mt.ma_root",
+    "MM_START_CODE": "mm_struct.start_code",
+    "MM_EXE_FILE": "mm_struct.exe_file",
+    "MM_VDSO": "mm_struct.context.vdso",
+    "VMA_START": "vm_area_struct.vm_start",
+    "VMA_END": "vm_area_struct.vm_end",
+    "VMA_MM": "vm_area_struct.vm_mm",
+    "VMA_FLAGS": "vm_area_struct.vm_flags",
+    "VMA_PAGE_OFFSET": "vm_area_struct.vm_pgoff",
+    "VMA_FILE": "vm_area_struct.vm_file",
+    "FILE_INODE": "file.f_inode",
+    "FILE_PATH": "file.f_path",
+    "FILE_DENTRY": "file.f_path.dentry",
+    "FILE_USER_PATH": "backing_file.user_path file.f_path",
+    "INODE_SB": "inode.i_sb",
+    "INODE_NUMBER": "inode.i_ino",
+    "INODE_SIZE": "inode.i_size",
+    "INODE_MTIME_S": "inode.i_mtime_sec inode.__i_mtime inode.i_mtime",
+    "INODE_MTIME_NS": "inode.i_mtime_nsec inode.__i_mtime.tv_nsec inode.i_mtime.tv_nsec",
+    "INODE_CTIME_S": "inode.i_ctime_sec inode.__i_ctime inode.i_ctime",
+    "INODE_CTIME_NS": "inode.i_ctime_nsec inode.__i_ctime.tv_nsec inode.i_ctime.tv_nsec",
+    "SB_DEVICE": "super_block.s_dev",
+    "SB_MAGIC": "super_block.s_magic",
+    "DENTRY_PARENT": "dentry.d_parent",
+    "DENTRY_SB": "dentry.d_sb",
+    "DENTRY_NAME": "dentry.d_name.name",
+    "DENTRY_NAME_HASH": "dentry.d_name.hash",
+    "VFSMOUNT_ROOT": "vfsmount.mnt_root",
+    "VFSMOUNT_SB": "vfsmount.mnt_sb",
+    "MOUNT_VFSMOUNT": "mount.mnt",
+    "MOUNT_PARENT": "mount.mnt_parent",
+    "MOUNT_POINT": "mount.mnt_mountpoint",
+}
+"""For reading a process's mappings. Of several paths, the first that the kernel has counts."""
+_TREE_NODES = {
+    "maple_range_64.pivot": 8,
+    "maple_range_64.slot": 128,
+    "maple_arange_64.pivot": 8,
+    "maple_arange_64.slot": 80,
+}
+"""The layout that vmas.c knows."""
+OFFSET_NAMES = (*_MEMBERS, "UPID_SIZE", "HAVE_BTF", *_TREE_MEMBERS, "PAGE_BYTES", "HAVE_VMA_TREE")
 
 
 def kernel_offsets() -> dict[str, int]:
     """The constants that task.h needs. Raises LookupError when the kernel cannot give them."""
     with _kernel_btf() as btf:
         offsets = {macro: _offset(btf, path) for macro, path in _MEMBERS.items()}
+        offsets |= _tree_offsets(btf)
         return offsets | {"UPID_SIZE": _words(btf, _struct(btf, "upid"), 3)[2], "HAVE_BTF": 1}
 
 
@@ -43,6 +93,23 @@ def member_offsets(members: Mapping[str, str]) -> dict[str, int]:
     """Likewise for a collector's own: for each constant, the path from a struct to its member."""
     with _kernel_btf() as btf:
         return {macro: _offset(btf, path) for macro, path in members.items()}
+
+
+def _tree_offsets(btf: int) -> dict[str, int]:
+    """None at all where the kernel keeps mappings in another way. The agent then reads /proc."""
+    with contextlib.suppress(LookupError):
+        if all(_offset(btf, path) == offset for path, offset in _TREE_NODES.items()):
+            offsets = {macro: _first_offset(btf, paths) for macro, paths in _TREE_MEMBERS.items()}
+            return offsets | {"PAGE_BYTES": mmap.PAGESIZE, "HAVE_VMA_TREE": 1}
+    return {}
+
+
+def _first_offset(btf: int, paths: str) -> int:
+    *earlier, last = paths.split()
+    for path in earlier:
+        with contextlib.suppress(LookupError):
+            return _offset(btf, path)
+    return _offset(btf, last)
 
 
 @contextlib.contextmanager
@@ -82,7 +149,9 @@ def _offset(btf: int, path: str) -> int:
 
 def _member(btf: int, type_id: int, name: bytes) -> tuple[int, int] | None:
     """A member's type and byte offset, looking inside anonymous structs and unions too."""
-    info = _words(btf, type_id, 3)[1]
+    _, info, named = _words(btf, type_id, 3)
+    if info >> 24 & 0x1F in _KINDS_OF_ALIAS:
+        return _member(btf, named, name)
     if info >> 24 & 0x1F not in (_KIND_STRUCT, _KIND_UNION):
         return None
     words = _words(btf, type_id, 3 + 3 * (info & 0xFFFF))

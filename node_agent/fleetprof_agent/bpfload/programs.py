@@ -34,6 +34,8 @@ STACK_SOURCES = (
     "unwind/tables.c",
     "unwind/keep.c",
     "unwind/late.c",
+    "unwind/vmas.c",
+    "unwind/listing.c",
 )
 """Compiled with the first collector, since starting BCC takes as long as compiling them."""
 _LATE = "late_walk"

@@ -3,6 +3,7 @@
 The agent's time on a record is charged to the policies that wanted it.
 """
 
+import struct
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.unwind.unwinder import Unwinder
 
 _NOTICE = layout_of(shared.filling_notice)
+_LISTED = struct.Struct("HHI")
+"""The tag, the map set and the policies."""
 
 
 class RecordReader:
@@ -73,6 +76,10 @@ class RecordReader:
                 header = unpack_runtime_record(record)
                 self._map_sets[header.map_set].table.add_runtime_record(header, record)
                 wanted_by[header.map_set, header.policies] += 1
+            elif tag in (shared.RECORD_LISTING, shared.RECORD_FILE):
+                _, index, policies = _LISTED.unpack_from(record)
+                self._map_sets[index].table.processes.add_record(record)
+                wanted_by[index, policies] += 1
             elif tag == shared.RECORD_FILLING:
                 _, index, policy = _NOTICE.unpack(record)
                 map_set = self._map_sets[index]

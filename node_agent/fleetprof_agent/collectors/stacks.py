@@ -155,7 +155,7 @@ class StackTable:
 
     @property
     def is_full(self) -> bool:
-        return self._bytes + self.processes.bytes > MAX_BYTES or self.processes.is_full
+        return self._bytes + self.processes.size_bytes > MAX_BYTES or self.processes.is_full
 
     @property
     def is_old(self) -> bool:

@@ -28,7 +28,7 @@ UNUSED_S = 300.0
 VDSO = Identity(0, 0, 0, 0, 1)
 KERNEL = Identity(0, 0, 0, 0, 2)
 
-ANONYMOUS = b"[anon]"
+ANONYMOUS, VDSO_PATH = b"[anon]", b"[vdso]"
 
 TableKey = Identity | tuple[Identity | None, int]
 """A file's identity; and for the table of its debug file, also the root that it is under."""

@@ -79,36 +79,57 @@ class MappedFile(NamedTuple):
     path: bytes
 
 
-def hold(proc_fd: int, mapped: MappedFile) -> tuple[Descriptor, Identity] | None:
+Held = tuple[Descriptor, Identity]
+
+
+def hold(proc_fd: int, mapped: MappedFile) -> Held | None:
     """The regular file behind a mapping of the process whose /proc folder is `proc_fd`."""
-    try:
-        link = f"map_files/{mapped.start:x}-{mapped.end:x}"
-        held = Descriptor(os.open(link, os.O_PATH, dir_fd=proc_fd))
-    except OSError:
+    found = hold_link(proc_fd, link_to(mapped.start, mapped.end))
+    if found is None:
         return _hold_by_path(proc_fd, mapped)
-    identity = _identify(held)
-    if identity is None:
-        return None
     # The range may have been mapped anew since it was listed. On overlayfs, maps and stat can
     # give different numbers for one file, and then the path has to agree.
-    if identity.inode != mapped.inode and path_of(held) != mapped.path:
+    if found[1].inode != mapped.inode and path_of(found[0]) != mapped.path:
         return None
-    return held, identity
+    return found
 
 
-def _hold_by_path(proc_fd: int, mapped: MappedFile) -> tuple[Descriptor, Identity] | None:
+def _hold_by_path(proc_fd: int, mapped: MappedFile) -> Held | None:
     """For an agent that may not follow map_files, and a process that has just gone."""
     # A process that is chrooted in our own mount namespace has its paths listed from our root.
     for root_path in ("root", "/"):
         try:
             root = Descriptor(os.open(root_path, os.O_PATH, dir_fd=proc_fd))
-            held = open_inside(root, mapped.path, only_cached=True)
         except OSError:
             continue
-        identity = _identify(held)
-        if identity and (identity.device, identity.inode) == (mapped.device, mapped.inode):
-            return held, identity
+        found = hold_under(root, mapped.path)
+        if found and found[1][:2] == (mapped.device, mapped.inode):
+            return found
     return None
+
+
+def link_to(start: int, end: int) -> str:
+    return f"map_files/{start:x}-{end:x}"
+
+
+def hold_link(proc_fd: int, link: str) -> Held | None:
+    """The regular file that one of a process's links leads to."""
+    try:
+        return _if_regular(Descriptor(os.open(link, os.O_PATH, dir_fd=proc_fd)))
+    except OSError:
+        return None
+
+
+def hold_under(root: Descriptor, path: bytes) -> Held | None:
+    """Whichever regular file is at this path now."""
+    try:
+        return _if_regular(open_inside(root, path, only_cached=True))
+    except OSError:
+        return None
+
+
+def own_root() -> Descriptor:
+    return Descriptor(os.open("/", os.O_PATH))
 
 
 def open_inside(
@@ -155,9 +176,9 @@ def is_on_kernel_filesystem(held: Descriptor) -> bool:
     return int.from_bytes(buffer.raw[:4], sys.byteorder) in _KERNEL_FILESYSTEMS
 
 
-def _identify(held: Descriptor) -> Identity | None:
+def _if_regular(held: Descriptor) -> Held | None:
     facts = describe(held)
-    return facts.identity if facts and stat.S_ISREG(facts.mode) else None
+    return (held, facts.identity) if facts and stat.S_ISREG(facts.mode) else None
 
 
 def path_of(held: Descriptor) -> bytes | None:

@@ -4,6 +4,7 @@ It parses no file and waits for no filesystem. It only takes hold of what is map
 process can be named after it has gone.
 """
 
+import contextlib
 import os
 import re
 from bisect import bisect_right
@@ -13,25 +14,38 @@ from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from fleetprof_agent.process.binaries import ANONYMOUS, VDSO, Binary, BinaryCache
-from fleetprof_agent.process.files import Descriptor, MappedFile, hold
+from fleetprof_agent.process.binaries import ANONYMOUS, VDSO, VDSO_PATH, Binary, BinaryCache
+from fleetprof_agent.process.files import (
+    Descriptor,
+    Held,
+    Identity,
+    MappedFile,
+    hold,
+    hold_link,
+    hold_under,
+    own_root,
+    path_of,
+)
 from fleetprof_agent.process.held_paths import HeldPath
+from fleetprof_agent.process.moved_code import FilePart, Program, overlaps
 from fleetprof_agent.process.stat import parse_stat
 from fleetprof_agent.process.symbol_table import text
+from fleetprof_agent.system.host import CLOCK_TICK_NS
 
 MAX_MAPPINGS = 2048
 MAX_MAPS_BYTES = 8 << 20
-_MAX_PATH_BYTES = 4096
+_MAX_PATH_BYTES = _MAX_STAT_BYTES = 4096
 _MAX_THREADS_TRIED = 8
 _MAPPING_BYTES = 200
 _VSYSCALL = 0xFFFFFFFFFF600000
 # Shared memory, which a runtime maps twice so that no page is both writable and executable.
-_SHARED_MEMORY = (b"/memfd:", b"/dev/zero", b"/dev/shm/")
+SHARED_MEMORY = (b"/memfd:", b"/dev/zero", b"/dev/shm/")
 
 # Starts at the permissions, since a search for "xp" skips other lines far faster than one that
 # has to try each line. The kernel escapes newlines in paths, but a path can look like these fields.
 _EXECUTABLE = re.compile(rb"x([ps]) ([0-9a-f]+) ([0-9a-f]+):([0-9a-f]+) (\d+) *(.*)\n")
 _RANGE = re.compile(rb"([0-9a-f]+)-([0-9a-f]+) [r-][w-]")
+_ANY_MAPPING = rb"(?m)^([0-9a-f]+)-([0-9a-f]+) .(.).. ([0-9a-f]+) \S+ \d+ +%b$"
 _start = attrgetter("start")
 
 
@@ -104,12 +118,25 @@ def read_process(
         return None if name is None else ProcessImage(pid, name, (), ())
     except OSError:
         return None
-    root = _root_of(task, binaries)
+    root = root_of(task, binaries)
+    listed = list(islice(_executable(maps), MAX_MAPPINGS))
+    moved = _moved_code(task, root, maps, [mapped for mapped, _ in listed], binaries)
     mappings = [
-        _mapping(task, root, mapped, offset, binaries, previous)
-        for mapped, offset in islice(_executable(maps), MAX_MAPPINGS)
+        moved.get(mapped.start) or _mapping(task, root, mapped, offset, binaries, previous)
+        for mapped, offset in listed
     ]
-    mappings.sort(key=_start)
+    return image_of(pid, name, mappings, root, previous)
+
+
+def image_of(
+    pid: int,
+    name: str,
+    current: Iterable[Mapping],
+    root: HeldPath | None,
+    previous: ProcessImage | None,
+) -> ProcessImage:
+    """It keeps those mappings of `previous` whose place nothing has taken."""
+    mappings = sorted(current, key=_start)
     if previous is not None:
         mappings += islice(_unmapped_since(previous, mappings), MAX_MAPPINGS - len(mappings))
         mappings.sort(key=_start)
@@ -119,31 +146,49 @@ def read_process(
         tuple(mappings),
         tuple(map(_start, mappings)),
         root,
-        any(map(_is_generated, mappings)),
+        any(map(is_generated, mappings)),
         previous.owner if previous else Owner(),
         previous.runtime_state if previous else {},
     )
 
 
 def reopen(image: ProcessImage, mapping: Mapping, binaries: BinaryCache) -> Descriptor | None:
-    """Gets back a descriptor that was let go, if the process still maps that file."""
+    """Gets back a descriptor that was let go, if the process or the path still has that file."""
     binary = mapping.binary
     if binary.identity is None:
         return None
-    device, inode = binary.identity[:2]
-    mapped = MappedFile(mapping.start, mapping.end, device, inode, binary.raw_path)
-    try:
+    for held in filter(None, _ways_back(image, mapping, binary.identity)):
+        if held[1].same_content(binary.identity):
+            binaries.offer(binary, held[0])
+            return held[0]
+    return None
+
+
+def _ways_back(image: ProcessImage, mapping: Mapping, identity: Identity) -> Iterator[Held | None]:
+    path, root = mapping.binary.raw_path, mapping.binary.root
+    mapped = MappedFile(mapping.start, mapping.end, identity.device, identity.inode, path)
+    with contextlib.suppress(OSError):
         leader = _open_proc(image.pid)
-        held = hold(leader.fd, mapped) or hold(_task_with_memory(leader)[0].fd, mapped)
+        yield hold(leader.fd, mapped)
+        task = _task_with_memory(leader)[0]
+        yield hold(task.fd, mapped)
+        yield hold_link(task.fd, "exe")
+    if root:
+        yield hold_under(root.descriptor, path)
+    yield hold_under(own_root(), path)
+
+
+def open_process(pid: int, started_by_ns: int) -> Descriptor | None:
+    """Its folder in /proc. None if it has gone, and if a later process has its PID."""
+    try:
+        folder = _open_proc(pid)
+        stat = parse_stat(_read(folder, "stat", _MAX_STAT_BYTES))
     except OSError:
         return None
-    if not held or not held[1].same_content(binary.identity):
-        return None
-    binaries.offer(binary, held[0])
-    return held[0]
+    return folder if stat and stat.start_ticks <= started_by_ns // CLOCK_TICK_NS else None
 
 
-def _is_generated(mapping: Mapping) -> bool:
+def is_generated(mapping: Mapping) -> bool:
     return mapping.binary.raw_path == ANONYMOUS and mapping.start != _VSYSCALL
 
 
@@ -160,7 +205,7 @@ def _read(folder: Descriptor, name: str, limit: int) -> bytes:
     return bytes(content)
 
 
-def _root_of(task: Descriptor, binaries: BinaryCache) -> HeldPath | None:
+def root_of(task: Descriptor, binaries: BinaryCache) -> HeldPath | None:
     try:
         root = Descriptor(os.open("root", os.O_PATH, dir_fd=task.fd))
     except OSError:
@@ -186,7 +231,7 @@ def _task_with_memory(leader: Descriptor) -> tuple[Descriptor, bytes]:
 
 
 def _is_kernel_thread(leader: Descriptor) -> bool:
-    stat = parse_stat(_read(leader, "stat", 4096))
+    stat = parse_stat(_read(leader, "stat", _MAX_STAT_BYTES))
     return stat is not None and stat.is_kernel_thread
 
 
@@ -196,7 +241,7 @@ def _executable(maps: bytes) -> Iterator[tuple[MappedFile, int]]:
         if span is None:
             continue
         sharing, offset, major, minor, inode, path = line.groups()
-        if sharing == b"s" and path.startswith(_SHARED_MEMORY):
+        if sharing == b"s" and path.startswith(SHARED_MEMORY):
             inode = b"0"
         device = os.makedev(int(major, 16), int(minor, 16))
         start, end = int(span[1], 16), int(span[2], 16)
@@ -212,9 +257,9 @@ def _mapping(
     previous: ProcessImage | None,
 ) -> Mapping:
     start, end = mapped.start, mapped.end
-    if mapped.path == b"[vdso]":
+    if mapped.path == VDSO_PATH:
         # Names come from the worker's own vDSO. A 32-bit process has a different one.
-        return Mapping(start, end, 0, binaries.binary(mapped.path, VDSO if start >> 32 else None))
+        return Mapping(start, end, 0, binaries.binary(VDSO_PATH, VDSO if start >> 32 else None))
     if not mapped.inode:
         return Mapping(start, end, start, binaries.binary(ANONYMOUS, None))
     if held := hold(task.fd, mapped):
@@ -227,6 +272,43 @@ def _mapping(
     if known and known[:3] == (start, end, offset) and known.binary.raw_path == mapped.path:
         return known
     return Mapping(start, end, offset, binaries.binary(mapped.path, None))
+
+
+def _moved_code(
+    task: Descriptor,
+    root: HeldPath | None,
+    maps: bytes,
+    executable: list[MappedFile],
+    binaries: BinaryCache,
+) -> dict[int, Mapping]:
+    """The copies of the program's code, by start. On hugetlbfs a copy is in a deleted file."""
+    suspects = [
+        each
+        for each in executable
+        if each.path.endswith(b" (deleted)") or not (each.inode or each.path.startswith(b"[v"))
+    ]
+    try:
+        stat = parse_stat(_read(task, "stat", _MAX_STAT_BYTES)) if suspects else None
+    except OSError:
+        return {}
+    suspects = [each for each in suspects if stat and overlaps(each.start, each.end, stat.code)]
+    held = hold_link(task.fd, "exe") if suspects else None
+    if not (stat and held and (path := path_of(held[0]))):
+        return {}
+    listed_as = path.replace(b"\n", b"\\012")
+    parts = [
+        FilePart(int(start, 16), int(end, 16), int(offset, 16), writes == b"w")
+        for start, end, writes, offset in re.findall(_ANY_MAPPING % re.escape(listed_as), maps)
+    ]
+    program, moved = Program(stat.code, stat.data, parts), {}
+    for start, end, _, inode, own_path in suspects:
+        is_on_hugetlbfs = bool(inode) and not own_path.startswith(SHARED_MEMORY)
+        offset = program.offset_of_copy(start, end, is_on_hugetlbfs)
+        if offset is not None and own_path != listed_as:
+            binary = binaries.binary(listed_as, held[1], root)
+            binaries.offer(binary, held[0])
+            moved[start] = Mapping(start, end, offset, binary)
+    return moved
 
 
 def _unmapped_since(previous: ProcessImage, current: list[Mapping]) -> list[Mapping]:

@@ -16,6 +16,9 @@ class ProcessStat(NamedTuple):
     is_thread: bool
     is_running: bool
     is_kernel_thread: bool
+    code: range = range(0)
+    data: range = range(0)
+    """Both are where the kernel loaded the program's."""
 
 
 class ProcessKey(NamedTuple):
@@ -47,7 +50,7 @@ def read_stat(pid: int) -> ProcessStat | None:
 def parse_stat(text: bytes) -> ProcessStat | None:
     # Field 3 of proc(5) comes first.
     fields = text.rpartition(b") ")[2].split()
-    if len(fields) < 36:
+    if len(fields) < 44:
         return None
     return ProcessStat(
         start_ticks=int(fields[19]),
@@ -56,6 +59,8 @@ def parse_stat(text: bytes) -> ProcessStat | None:
         is_thread=fields[35] == b"-1",  # Only a thread has no exit signal.
         is_running=fields[0] == b"R",
         is_kernel_thread=bool(int(fields[6]) & _PF_KTHREAD),
+        code=range(int(fields[23]), int(fields[24])),
+        data=range(int(fields[42]), int(fields[43])),
     )
 
 

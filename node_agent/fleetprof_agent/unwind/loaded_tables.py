@@ -126,6 +126,8 @@ class LoadedTables:
             if file.table:
                 return _DONE
             is_first, file.is_unasked = file.is_unasked, False
+            if is_first:
+                self._retry_at_s.pop(file, None)
             coming = self._coming.setdefault(key, Future()) if is_first else self._coming.get(key)
         if not is_first:
             self._scheduler.want(binary, image)  # It may be waiting on another namespace's turn.

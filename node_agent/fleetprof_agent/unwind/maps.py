@@ -10,6 +10,7 @@ from fleetprof_agent.bpfload.libbpf import NO_PREALLOC, VARIABLE_SIZE, Map, MapT
 MAX_FILES = 4096
 MAX_TABLES = 2048
 MAX_PAGES = 4096
+MAX_VERSIONS = 8192
 
 BYTES_PER_PAGE = 2048 + 96
 """With the trie's nodes, as the kernel's allocator rounds them."""
@@ -22,6 +23,9 @@ class UnwindMaps:
         self.files = add(Map("files", MapType.HASH, MAX_FILES, shared.mapped_file, c_uint64))
         with contextlib.closing(new_table(1)) as template:
             self.tables = add(Map("tables", MapType.HASH_OF_MAPS, MAX_TABLES, inner=template))
+        versions = (MAX_VERSIONS, shared.known_version, shared.version_key)
+        self.versions = add(Map("versions", MapType.HASH, *versions))
+        add(Map("listing", MapType.PERCPU_ARRAY, 1, shared.listing))
         add(Map("row_cache", MapType.ARRAY, shared.CACHED_ROWS, shared.cached_row))
 
 

@@ -4,9 +4,10 @@ Mappings are filed under a process's PID, start time and exec count, so they can
 process or exec, however late they are removed. A table is built when a stack first needs it: most
 of the libraries that a process maps are never on a sampled stack.
 
-The agent learns of a process from its first sample, so that sample has only frame pointers, and a
-process that lives for a few sampling periods has few complete stacks. Mappings are read again when
-the size of its code changes, or a stack leads outside them: see bpf/unwind/announce.h.
+The kernel can also find a mapping by itself, and its table by the file's version: see versions.py.
+That serves a process until the agent has heard of it, and a young one, which is likely to end
+before pages would pay. Pages make a sample cheaper. They are written again when the size of the
+process's code changes, or a stack leads outside them: see bpf/unwind/announce.h.
 """
 
 import contextlib
@@ -16,10 +17,11 @@ import time
 from collections.abc import Collection
 from ctypes import create_string_buffer
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from fleetprof.api.reasons import NoticeReason
 from fleetprof_agent.bpfload.layout import layout_of, shared
+from fleetprof_agent.process.binaries import Binary
 from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.process.stat import ProcessKey, read_stat
 from fleetprof_agent.system.host import CLOCK_TICK_NS
@@ -28,13 +30,22 @@ from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.unwind.loaded_tables import RETRY_S, LoadedTables
 from fleetprof_agent.unwind.maps import BYTES_PER_PAGE, MAX_PAGES, UnwindMaps
 from fleetprof_agent.unwind.pages import entries_of, pages_of
+from fleetprof_agent.unwind.versions import KnownVersions, Version
 from fleetprof_agent.worker.scheduler import JobScheduler
 
 _CHECKED_PER_NEW_PROCESS, _CHECKED_PER_REVIEW = 2, 32
 _TABLE_NOTICE = layout_of(shared.table_notice)
-_ON_EVERY_STACK = re.compile(rb"/(libc[.-]|ld-musl-)[^/]*$")
+_ON_EVERY_STACK = re.compile(rb"/(libc[.-]|ld-musl-|ld-linux)[^/]*$")
 
 logger = logging.getLogger(__name__)
+
+
+class Followed(NamedTuple):
+    image: ProcessImage
+    announced_ns: int
+    versions: list[Version]
+    """Those of its files that the kernel has listed. `follow` empties it."""
+    is_young: bool
 
 
 @dataclass(slots=True)
@@ -53,6 +64,7 @@ class Unwinder:
     def __init__(self, maps: UnwindMaps, scheduler: JobScheduler, meter: Meter) -> None:
         self._maps = maps
         self.tables = LoadedTables(maps, scheduler, meter)
+        self._versions = KnownVersions(maps.versions)
         self._processes: dict[int, _Process] = {}
         """By PID. The one that was longest ago seen to be alive comes first."""
         self._pages = 0
@@ -74,9 +86,22 @@ class Unwinder:
         )
         return [Problem(NoticeReason.UNWIND_MEMORY_FULL, message)]
 
-    def follow(self, header: Any, image: ProcessImage, announced_ns: int, leaf: int) -> None:
-        """Takes the latest image of the process that a stack came from."""
-        known = self._processes.get(header.pid)
+    def follow(self, header: Any, followed: Followed, leaf: int) -> None:
+        """Takes the latest that is known of the process that a stack came from."""
+        image, versions = followed.image, followed.versions
+        if not followed.is_young:
+            self._keep_pages(header, followed, leaf)
+        if versions:
+            files = [self.tables.hold(version.binary) for version in versions]
+            for version, file in zip(versions, files, strict=True):
+                self._versions.note(version, file)
+            by_binary = dict(zip((each.binary for each in versions), files, strict=True))
+            self._request_first_tables(image, by_binary, leaf)
+            self.tables.release(files)
+            versions.clear()
+
+    def _keep_pages(self, header: Any, followed: Followed, leaf: int) -> None:
+        known, image, announced_ns = self._processes.get(header.pid), *followed[:2]
         if known and known.image is image and known.announced_ns == announced_ns:
             return
         key = ProcessKey(header.pid, header.start_ns, header.exec_count, header.start_stack)
@@ -84,16 +109,22 @@ class Unwinder:
             return
         if known is None:
             self._remove_exited(_CHECKED_PER_NEW_PROCESS)
-        files = [self.tables.hold(mapping.binary) for mapping in image.mappings]
-        process = _Process(key, image, announced_ns, files, [])
+        binaries = [mapping.binary for mapping in image.mappings]
+        process = _Process(key, image, announced_ns, list(map(self.tables.hold, binaries)), [])
         self._write_pages(process, known)
         if known:
             self._remove(known, keeping=process.pages)
         self._processes[key.pid] = process
-        # To wait for a stack to ask for these would cost a sample each.
+        self._request_first_tables(image, dict(zip(binaries, process.files, strict=True)), leaf)
+
+    def _request_first_tables(
+        self, image: ProcessImage, files: dict[Binary, int], leaf: int
+    ) -> None:
+        """To wait for a stack to ask for these would cost a sample each."""
         for at, (start, end, _, binary) in enumerate(image.mappings):
-            if not at or start <= leaf < end or _ON_EVERY_STACK.search(binary.raw_path):
-                self.tables.request(files[at], binary, image)
+            is_first = not at or start <= leaf < end or _ON_EVERY_STACK.search(binary.raw_path)
+            if is_first and binary in files:
+                self.tables.request(files[binary], binary, image)
 
     def take_notice(self, record: bytes) -> None:
         """Takes a RECORD_TABLE_WANTED."""
