@@ -6,6 +6,7 @@ from fleetprof_agent.bpfload.programs import (
     HOST_CONSTANTS,
     NAMESPACE_CONSTANTS,
     STACK_SOURCES,
+    collector_sources,
     runtime_sources,
 )
 from fleetprof_agent.collectors.offcpu.hook import SWITCH_OFFSET_NAMES
@@ -28,4 +29,4 @@ def compile_all() -> None:
             if module.RUNTIME.MAPS:
                 sources = runtime_sources(name, module.RUNTIME.IS_IN_HEAP)
                 compiled(sources, (*full, *namespace), disk)
-        compiled(["collectors/offcpu.c"], (*full, *SWITCH_OFFSET_NAMES, *namespace), disk)
+        compiled(collector_sources("offcpu"), (*full, *SWITCH_OFFSET_NAMES, *namespace), disk)

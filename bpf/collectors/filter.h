@@ -1,4 +1,4 @@
-/* Which policies want the running task. This runs before any stack is read. */
+/* Which policies want a task. This runs before any stack is read. */
 #pragma once
 #include "collectors/filter_shared.h"
 #include "include/config.h"
@@ -15,15 +15,15 @@ static __always_inline struct filter_value *filter_entry(u32 map_set, u32 kind, 
 
 /* A container may make any number of cgroups of its own, which come and go unseen by the agent.
  * So its samples carry the container's id. `level` is zero outside a pod. */
-static __always_inline u64 container_or_own_cgroup(u32 level)
+static __always_inline u64 container_or_own_cgroup(u64 task, u32 level)
 {
-	u64 id = level ? bpf_get_current_ancestor_cgroup_id(level) : 0;
+	u64 id = level ? ancestor_id_of(task, level) : 0;
 
-	return id ? id : bpf_get_current_cgroup_id();
+	return id ? id : cgroup_id_of(task);
 }
 
 /* Sets `cgroup_id` where some policy does. */
-static __always_inline u32 wanted_by(struct config *config, u32 candidates, u64 *cgroup_id)
+static __always_inline u32 wanting(u64 task, struct config *config, u32 candidates, u64 *cgroup_id)
 {
 	u32 include = config->with_all, exclude = 0, held = 0, guard = 0, container_level = 0;
 	u64 awaited_root = config->root_cgroup, newest_child = 0;
@@ -31,7 +31,7 @@ static __always_inline u32 wanted_by(struct config *config, u32 candidates, u64 
 
 	if (awaited_root || (candidates & config->with_cgroups)) {
 		for (int level = 0; level < MAX_CGROUP_LEVELS; level++) {
-			u64 id = bpf_get_current_ancestor_cgroup_id(level);
+			u64 id = ancestor_id_of(task, level);
 
 			if (!id)
 				break;
@@ -56,13 +56,15 @@ static __always_inline u32 wanted_by(struct config *config, u32 candidates, u64 
 			return 0;
 	}
 	if (candidates & config->with_pids) {
-		entry = filter_entry(config->map_set, FILTER_PID, current_pid(),
-				     current_start_ns() / CLOCK_TICK_NS);
+		entry = filter_entry(config->map_set, FILTER_PID, pid_of(task),
+				     start_ns_of(task) / CLOCK_TICK_NS);
 		if (entry)
 			include |= entry->include;
 	}
 	candidates &= include & ~exclude & ~held;
 	if (candidates)
-		*cgroup_id = container_or_own_cgroup(container_level);
+		*cgroup_id = container_or_own_cgroup(task, container_level);
 	return candidates;
 }
+
+#define wanted_by(config, candidates, cgroup_id) wanting(RUNNING, config, candidates, cgroup_id)

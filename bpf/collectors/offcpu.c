@@ -1,14 +1,9 @@
 /* Off-CPU profiling, on the raw tracepoint sched_switch. It runs in the thread that is leaving the
- * CPU, so that is the only moment at which its stack can be read.
+ * CPU, and reads its stack then. The census finds those that left before a policy wanted them.
  *
  * Interrupts are off here, so no tick can come and use the same per-CPU room. */
 #include "collectors/offcpu_blocks.h"
 #include "collectors/stack.h"
-
-#define TASK_UNINTERRUPTIBLE 0x2
-#define TASK_DEAD 0x80
-/* With the first: a kernel thread that has no work, and waits for no device. */
-#define TASK_NOLOAD 0x400
 
 struct switch_arguments {
 	u64 was_preempted;
@@ -26,11 +21,7 @@ static __always_inline u32 state_of(struct switch_arguments *ctx)
 	state = read_u32(ctx->previous + TASK_STATE);
 	if (state & TASK_DEAD)
 		return 0;
-	if ((u8)ctx->was_preempted || !state)
-		return STATE_RUNNABLE;
-	if ((state & (TASK_UNINTERRUPTIBLE | TASK_NOLOAD)) == TASK_UNINTERRUPTIBLE)
-		return STATE_UNINTERRUPTIBLE;
-	return STATE_SLEEPING;
+	return (u8)ctx->was_preempted ? STATE_RUNNABLE : state_in(state);
 }
 
 /* Leaves in the sample the policies that take this block. They draw by chance, since every Nth

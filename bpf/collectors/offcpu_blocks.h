@@ -5,6 +5,11 @@
 #include "collectors/offcpu_shared.h"
 #include "collectors/record.h"
 
+#define TASK_UNINTERRUPTIBLE 0x2
+#define TASK_DEAD 0x80
+/* With the first: a kernel thread that has no work, and waits for no device. */
+#define TASK_NOLOAD 0x400
+
 struct task_switch {
 	/* Of the thread that is leaving, for one policy after another. */
 	struct block block;
@@ -24,6 +29,15 @@ static __always_inline struct block_ledger *block_ledger_of(u32 map_set, u32 pol
 	return array_entry(MAP(BLOCK_LEDGERS), map_set * MAX_POLICIES + policy);
 }
 
+static __always_inline u32 state_in(u32 task_state)
+{
+	if (!task_state)
+		return STATE_RUNNABLE;
+	if ((task_state & (TASK_UNINTERRUPTIBLE | TASK_NOLOAD)) == TASK_UNINTERRUPTIBLE)
+		return STATE_UNINTERRUPTIBLE;
+	return STATE_SLEEPING;
+}
+
 /* How long the task has waited on run queues, not counting a wait that is under way. The offsets
  * are zero where the kernel keeps no such account. */
 static __always_inline u64 earlier_waits_ns(u64 task)
@@ -31,9 +45,14 @@ static __always_inline u64 earlier_waits_ns(u64 task)
 	return TASK_RUN_DELAY ? read_u64(task + TASK_RUN_DELAY) : 0;
 }
 
+static __always_inline u64 run_queue_of(u64 task)
+{
+	return read_u64(read_u64(task + TASK_CFS_RQ) + CFS_RQ_RQ);
+}
+
 static __always_inline u64 scheduler_clock_ns(u64 task)
 {
-	return read_u64(read_u64(read_u64(task + TASK_CFS_RQ) + CFS_RQ_RQ) + RQ_CLOCK);
+	return read_u64(run_queue_of(task) + RQ_CLOCK);
 }
 
 /* How long the running task has had the CPU. */

@@ -34,6 +34,7 @@ struct block {
 	u64 stack_id;
 	/* While it lasts, the thread's earlier waits for a CPU. At its end, how much of it was one. */
 	u64 queued_ns;
+	/* Zero in the marker that a census leaves on a thread. */
 	u64 policy_id;
 	/* Of the config that it began under, which is what `policy` is an index into. */
 	u32 epoch;

@@ -26,6 +26,8 @@
 #define STOP_UNKNOWN_CODE 7
 #define STOP_NO_ROOM_TO_KEEP 8
 #define STOP_TOO_DEEP_TO_KEEP 9
+#define STOP_THREAD_RAN 14
+#define STOP_MEMORY_NOT_READ 15
 
 /* RECORD_STACK: sent once for each distinct stack. The addresses of the kernel frames follow, then
  * those of the user frames, and the runtime frames end the record. Each list starts at the leaf. */

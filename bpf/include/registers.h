@@ -10,6 +10,8 @@ struct registers {
 	u64 ip, cs, flags, sp, ss;
 };
 
+#define GENERAL_REGISTERS 15
+#define ADDRESS_BITS 47
 #define IN_USER_MODE(regs) (((regs).cs & 3) == 3)
 #define IS_32_BIT(regs) (((regs).cs & 0xffff) == 0x23)
 #define CODE_ADDRESS(word) (word)
@@ -21,6 +23,8 @@ struct registers {
 	u64 fp, lr, sp, ip, pstate;
 };
 
+#define GENERAL_REGISTERS 29
+#define ADDRESS_BITS 52
 #define IN_USER_MODE(regs) (((regs).pstate & 0xf) == 0)
 #define IS_32_BIT(regs) ((regs).pstate & 0x10)
 /* Return addresses may carry a pointer-authentication code in their top bits. */

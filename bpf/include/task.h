@@ -1,4 +1,4 @@
-/* Who is running. With BTF, the agent passes in the offsets of the kernel's structs. Without it,
+/* Who a task is. With BTF, the agent passes in the offsets of the kernel's structs. Without it,
  * only what the helpers give is known: no start time, and an exec shows as a change of name. */
 #pragma once
 #include "include/memory.h"
@@ -7,16 +7,71 @@
 
 #define MAX_PID_LEVELS 8
 
+/* In place of a task's address. The compiler then leaves only the helpers, which are faster. Any
+ * other task can be given where the offsets of the census are defined. */
+#define RUNNING 0
+
+#define current_pid() pid_of(RUNNING)
+#define current_thread() thread_of(RUNNING)
+#define identify(header) identify_task(header, RUNNING)
+
+#ifdef TASK_CGROUPS
+
+#define number_on_host(task) read_u32((task) + TASK_PID)
+
+static __always_inline u64 cgroup_of(u64 task)
+{
+	return read_u64(read_u64(task + TASK_CGROUPS) + CSS_SET_CGROUP);
+}
+
+static __always_inline u64 id_of_cgroup(u64 cgroup)
+{
+	return read_u64(read_u64(cgroup + CGROUP_NODE) + NODE_ID);
+}
+
+static __always_inline u64 cgroup_id_of(u64 task)
+{
+	return task ? id_of_cgroup(cgroup_of(task)) : bpf_get_current_cgroup_id();
+}
+
+/* Zero below the task's own cgroup. */
+static __always_inline u64 ancestor_id_of(u64 task, u32 level)
+{
+	u64 cgroup, entry;
+
+	if (!task)
+		return bpf_get_current_ancestor_cgroup_id(level);
+	cgroup = cgroup_of(task);
+	if (level > read_u32(cgroup + CGROUP_LEVEL))
+		return 0;
+	entry = read_u64(cgroup + CGROUP_ANCESTORS + CGROUP_ANCESTOR_IDS + level * sizeof(u64));
+	return CGROUP_ANCESTOR_IDS ? entry : id_of_cgroup(entry);
+}
+
+#else
+
+#define number_on_host(task) 0
+#define cgroup_id_of(task) bpf_get_current_cgroup_id()
+#define ancestor_id_of(task, level) bpf_get_current_ancestor_cgroup_id(level)
+
+#endif
+
 #ifndef PID_NAMESPACE_INODE
-#define current_pid() ((u32)(bpf_get_current_pid_tgid() >> 32))
-#define current_thread() ((u32)bpf_get_current_pid_tgid())
+#define pid_of(task) \
+	((task) ? number_on_host(leader_of(task)) : (u32)(bpf_get_current_pid_tgid() >> 32))
+#define thread_of(task) ((task) ? number_on_host(task) : (u32)bpf_get_current_pid_tgid())
 #endif
 
 #ifdef HAVE_BTF
 
-static __always_inline u64 current_leader(void)
+static __always_inline u64 address_of(u64 task)
 {
-	return read_u64(bpf_get_current_task() + TASK_GROUP_LEADER);
+	return task ?: bpf_get_current_task();
+}
+
+static __always_inline u64 leader_of(u64 task)
+{
+	return read_u64(address_of(task) + TASK_GROUP_LEADER);
 }
 
 #ifdef PID_NAMESPACE_INODE
@@ -37,25 +92,25 @@ static __always_inline u32 number_of(u64 task)
 	return 0;
 }
 
-#define current_pid() number_of(current_leader())
-#define current_thread() number_of(bpf_get_current_task())
+#define pid_of(task) number_of(leader_of(task))
+#define thread_of(task) number_of(address_of(task))
 
 #endif
 
-static __always_inline u64 current_start_ns(void)
+static __always_inline u64 start_ns_of(u64 task)
 {
-	return read_u64(current_leader() + TASK_START_BOOTTIME) + BOOTTIME_OFFSET_NS;
+	return read_u64(leader_of(task) + TASK_START_BOOTTIME) + BOOTTIME_OFFSET_NS;
 }
 
 /* Fills in the header, and returns a value that changes with the executable mappings. */
-static __always_inline u64 identify(struct stack_header *header)
+static __always_inline u64 identify_task(struct stack_header *header, u64 task)
 {
-	u64 task = bpf_get_current_task();
-	u64 mm = read_u64(task + TASK_MM);
+	u64 address = address_of(task);
+	u64 mm = read_u64(address + TASK_MM);
 
-	header->pid = current_pid();
-	header->start_ns = current_start_ns();
-	header->exec_count = read_u64(task + TASK_SELF_EXEC_ID);
+	header->pid = pid_of(task);
+	header->start_ns = start_ns_of(task);
+	header->exec_count = read_u64(address + TASK_SELF_EXEC_ID);
 	header->start_stack = mm ? read_u64(mm + MM_START_STACK) : 0;
 	return mm ? mix(header->start_stack, read_u64(mm + MM_EXEC_VM)) : 0;
 }
@@ -63,7 +118,7 @@ static __always_inline u64 identify(struct stack_header *header)
 static __always_inline void read_name(struct stack_header *header)
 {
 	bpf_probe_read_kernel(header->name, sizeof(header->name),
-			      (void *)(current_leader() + TASK_COMM));
+			      (void *)(leader_of(RUNNING) + TASK_COMM));
 }
 
 #else
@@ -78,12 +133,12 @@ static __always_inline struct bpf_pidns_info current_numbers(void)
 	return ids;
 }
 
-#define current_pid() current_numbers().tgid
-#define current_thread() current_numbers().pid
+#define pid_of(task) current_numbers().tgid
+#define thread_of(task) current_numbers().pid
 
 #endif
 
-static __always_inline u64 current_start_ns(void)
+static __always_inline u64 start_ns_of(u64 task)
 {
 	return 0;
 }
@@ -93,7 +148,7 @@ static __always_inline void read_name(struct stack_header *header)
 	bpf_get_current_comm(header->name, sizeof(header->name));
 }
 
-static __always_inline u64 identify(struct stack_header *header)
+static __always_inline u64 identify_task(struct stack_header *header, u64 task)
 {
 	u64 name[2] = {};
 

@@ -14,8 +14,6 @@
 #define MAX_PAGES (MAX_OWN_BYTES / KEPT_PAGE_BYTES + 2)
 #define MAX_STACK_BYTES (64 << 20)
 #define RED_ZONE_BYTES 128
-#define GENERAL_REGISTERS 15
-#define ADDRESS_BITS 47
 
 static __always_inline struct keeping *keeping_in_progress(void)
 {

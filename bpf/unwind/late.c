@@ -3,7 +3,7 @@
  * process comes from the agent's copy: see READ_USER. */
 #include "unwind/walk.h"
 
-#if defined(HAVE_BTF) && defined(FLEETPROF_X86_64)
+#ifdef HAVE_BTF
 
 int late_walk(void)
 {

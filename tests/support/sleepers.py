@@ -1,12 +1,14 @@
-"""tests/workloads/sleepers.c, and the off-CPU policies that watch it."""
+"""tests/workloads/sleepers.c and hung.c, and the off-CPU policies that watch them."""
 
 import json
+import re
 import tempfile
 import time
 from pathlib import Path
 
 from fleetprof.profiles.model import INCOMPLETE, FrameKind
 from tests.support.engine import counts_of, names, spec
+from tests.support.waiting import wait_for
 from tests.support.workloads import built
 
 WITHOUT_FRAME_POINTERS = ("-fomit-frame-pointer",)
@@ -55,6 +57,27 @@ class Sleeper:
         """What it measured of itself."""
         self.workload.finish()
         return self.lines()[0]
+
+
+def hung_threads(pid):
+    """The status in /proc of each thread that has named itself "stuck" and is asleep, by its ID."""
+    found = {}
+    for folder in Path(f"/proc/{pid}/task").iterdir():
+        status = dict(re.findall(r"(\w+):\s(.*)", (folder / "status").read_text()))
+        if (status["Name"], status["State"][0]) == ("stuck", "S"):
+            found[int(folder.name)] = status
+    return found
+
+
+def hang(workloads, cgroup, threads, *argv):
+    """Returns once so many threads of the command have hung."""
+    workload = workloads.hold(cgroup, *argv).go()
+    wait_for(lambda: len(hung_threads(workload.pid)) == threads, 120, "the threads to hang")
+    return workload
+
+
+def hung_program():
+    return built("hung", *WITHOUT_FRAME_POINTERS)
 
 
 def read_out(engine, *policies):

@@ -16,6 +16,7 @@ from fleetprof_cli.options.host import (
     require_linux,
 )
 from fleetprof_cli.options.parsing import checked_name, seconds, spec_from_flags
+from fleetprof_cli.options.report import kind_options
 from fleetprof_cli.options.symbols import symbol_options, user_cache_dir
 from fleetprof_cli.printing.stderr import warn
 from fleetprof_client.manifests.standalone import read_standalone
@@ -45,6 +46,7 @@ _Settings = dict[str, object]
     metavar="KINDS",
     help="Without a file: OnCPU, OffCPU or OnCPU,OffCPU. Default: OnCPU.",
 )
+@kind_options
 @click.option(
     "--min-block",
     metavar="DURATION",
@@ -82,6 +84,7 @@ def command(
     pids: tuple[int, ...],
     cgroups: tuple[str, ...],
     profiles: str | None,
+    kind: str | None,
     min_block: str | None,
     hz: int | None,
     depth: int | None,
@@ -106,6 +109,9 @@ def command(
     duration_s = None if duration is None else seconds("--duration", duration)
     if duration_s == 0:
         raise BadInputError("--duration must be more than zero, such as 10s")
+    if kind and profiles:
+        raise BadInputError("--off-cpu is short for --profiles OffCPU: give only one of them")
+    profiles = kind or profiles
     settings: _Settings = {
         "sampling": {"frequencyHz": hz, "stackDepth": depth, "unwind": unwind},
         "budget": {"maxCPUTax": budget},
@@ -121,8 +127,8 @@ def command(
         ):
             raise BadInputError(
                 "a policy file says what to profile and how, so it can't be combined with --pid, "
-                "--cgroup, --profiles, --min-block, --hz, --depth, --unwind, --budget, --name or "
-                "a command"
+                "--cgroup, --profiles, --off-cpu, --min-block, --hz, --depth, --unwind, --budget, "
+                "--name or a command"
             )
         specs = read_standalone(files, warn)
     elif argv and argv[0].endswith((".yaml", ".yml", ".json")) and not shutil.which(argv[0]):

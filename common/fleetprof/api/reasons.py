@@ -113,6 +113,9 @@ class NoticeReason(StrEnum):
     `unwind: FramePointer`."""
     LEDGER_IMBALANCE = "LedgerImbalance"
     """Ticks went astray in the kernel, and count as `missed`. If it lasts, report it as a bug."""
+    SLEEPERS_NOT_FOUND = "SleepersNotFound"
+    """The kernel would not list the threads that are blocked already, so OffCPU shows a thread
+    only from its next block on. Report it as a bug, with the message."""
     NOISY_CALIBRATION = "NoisyCalibration"
     """The cost of a tick has no clean reading yet, since the node's CPUs are overloaded or the
     agent has a CPU limit. Remove the limit, or wait for a quieter moment."""
@@ -176,6 +179,8 @@ class StackReason(StrEnum):
     """The binary's unwind table is still being built. Wait."""
     STACK_NOT_KEPT = "StackNotKept"
     """Stacks had to wait for that table, and were too many or too deep to keep. Profile again."""
+    SLEEPER_NOT_READ = "SleeperNotRead"
+    """A thread that was blocked already woke too soon, or its memory could not be read."""
     UNWIND_TABLE_FAILED = "UnwindTableFailed"
     """Its table could not be built, and the message says why. Build it with frame pointers."""
     NO_TABLE_MEMORY = "NoTableMemory"

@@ -104,8 +104,7 @@ _OFF_CPU = ProfileType(
         "(in Stream mode, collection.bufferPages)",
     ),
     why_none="no target left a CPU for long enough in {time} ({ledger.short:,} blocks were shorter "
-    "than offCPU.minBlock). A thread that was already blocked when the policy started shows once "
-    "it has run again.",
+    "than offCPU.minBlock).",
     rate_fields=("min_block_ns", "one_in"),
     skipped_fields=("short", "thinned"),
     leaf_label=STATE,

@@ -23,6 +23,7 @@ _AS_THEY_ARE = frozenset(
         StackReason.PERF_MAP_MISSING,
         NoticeReason.PROFILE_NOT_WRITTEN,
         StackReason.PYTHON_UNSUPPORTED,
+        StackReason.SLEEPER_NOT_READ,
         StackReason.STACK_NOT_KEPT,
         StackReason.SYMBOL_CACHE_FULL,
         StackReason.SYMBOLS_NOT_READY,

@@ -22,6 +22,7 @@ _BATCH = 4096
 _RUN_OPTIONS_WORDS = 10
 _BTF_INT, _BTF_FUNCTION, _BTF_PROTOTYPE, _BTF_GLOBAL = 1, 12, 13, 1
 _FIRST_FUNCTION_TYPE = 3
+_AS_ITERATOR = 28
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_map_create": (c_int, c_int, c_char_p, c_uint32, c_uint32, c_uint32, c_void_p),
     "bpf_map_update_elem": (c_int, c_int, c_void_p, c_void_p, c_uint64),
@@ -30,6 +31,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_map_lookup_and_delete_batch": (c_int, c_int, *[c_void_p] * 6),
     "bpf_map_lookup_batch": (c_int, c_int, *[c_void_p] * 6),
     "bpf_raw_tracepoint_open": (c_int, c_char_p, c_int),
+    "bpf_link_create": (c_int, c_int, c_int, c_int, c_void_p),
+    "bpf_iter_create": (c_int, c_int),
+    "libbpf_find_vmlinux_btf_id": (c_int, c_char_p, c_int),
     "bpf_map_update_batch": (c_int, c_int, *[c_void_p] * 4),
     "bpf_prog_load": (c_int, c_int, c_char_p, c_char_p, c_char_p, c_size_t, c_void_p),
     "bpf_prog_test_run_opts": (c_int, c_int, c_void_p),
@@ -78,12 +82,20 @@ def _checked(result: int, action: str) -> int:
     return result
 
 
+def last_failure(action: str) -> OSError:
+    code = ctypes.get_errno()
+    return OSError(code, f"{action}: {os.strerror(code)}")
+
+
 class _LoadOptions(ctypes.Structure):
     _fields_ = (
         ("size", c_size_t),
-        ("attempts_and_attach_type", c_uint32 * 2),
+        ("attempts", c_uint32),
+        ("attach_type", c_uint32),
         ("btf_fd", c_uint32),
-        ("flags_to_attach_fd", c_uint32 * 6),
+        ("flags_to_kernel_version", c_uint32 * 3),
+        ("attach_btf_id", c_uint32),
+        ("attach_fds", c_uint32 * 2),
         ("fd_array", c_void_p),
         ("functions", c_char_p),
         ("function_count", c_uint32),
@@ -98,6 +110,8 @@ class _LoadOptions(ctypes.Structure):
 class ProgramType(IntEnum):
     PERF_EVENT = 7
     RAW_TRACEPOINT = 17
+    TASK_ITERATOR = 26
+    """To the kernel, one of several kinds of tracing program."""
 
 
 def attach_to_tracepoint(name: str, program_fd: int) -> int:
@@ -112,6 +126,16 @@ def run_program(program_fd: int) -> None:
     _checked(library().bpf_prog_test_run_opts(program_fd, options), "running a BPF program")
 
 
+def start_iterator(program_fd: int) -> int:
+    """Reading the descriptor that is returned runs the program, and gives what that writes."""
+    link = library().bpf_link_create(program_fd, 0, _AS_ITERATOR, None)
+    _checked(link, "attaching a BPF iterator")
+    try:
+        return _checked(library().bpf_iter_create(link), "starting a BPF iterator")
+    finally:
+        os.close(link)
+
+
 def load_program(
     name: str,
     code: bytes,
@@ -121,6 +145,10 @@ def load_program(
 ) -> int:
     """`functions` says at which instruction each starts, the program's own first."""
     options = _LoadOptions(sizeof(_LoadOptions))
+    if kind is ProgramType.TASK_ITERATOR:
+        target = library().libbpf_find_vmlinux_btf_id(b"task", _AS_ITERATOR)
+        options.attach_type = _AS_ITERATOR
+        options.attach_btf_id = _checked(target, "finding the kernel's task iterator")
     if log:
         # Level 4 has the verdict without the trace, which for these programs is too long to hold.
         options.log_level, options.log_size, options.log = 4, len(log), ctypes.addressof(log)

@@ -19,6 +19,7 @@ from fleetprof.api.reasons import FailureReason, NoticeReason
 from fleetprof_agent.bpfload import linker
 from fleetprof_agent.bpfload.btf import kernel_offsets
 from fleetprof_agent.bpfload.compiler import compiled
+from fleetprof_agent.bpfload.layout import BPF_FOLDER
 from fleetprof_agent.bpfload.libbpf import Map, MapType, ProgramType
 from fleetprof_agent.system import host
 from fleetprof_agent.system.meter import Meter
@@ -39,6 +40,10 @@ STACK_SOURCES = (
 )
 """Compiled with the first collector, since starting BCC takes as long as compiling them."""
 _LATE = "late_walk"
+
+
+def collector_sources(name: str) -> tuple[str, ...]:
+    return tuple(sorted(f"collectors/{each.name}" for each in BPF_FOLDER.glob(f"*/{name}*.c")))
 
 
 def runtime_sources(name: str, is_in_heap: bool) -> tuple[str, ...]:
@@ -90,7 +95,7 @@ class Programs:
         maps: Sequence[Map] = (),
         offsets: Mapping[str, int] | None = None,
     ) -> dict[str, int]:
-        """Loads bpf/collectors/NAME.c. Returns the descriptors of the programs to attach."""
+        """Loads bpf/collectors/NAME*.c. Returns the descriptors of the programs to attach."""
         own = _Parts({}, dict(offsets or {}), list(maps))
         with self._lock:
             try:
@@ -107,6 +112,12 @@ class Programs:
                 self.without_btf = f"the kernel refused the programs that use it: {error}"
             self._common = self._common._replace(constants=_host_constants())
             return self._load_collector(name, kind, own)
+
+    def load_beside(self, collector: str, name: str, kind: ProgramType) -> int:
+        """A program of a loaded collector that is not of the same kind as its others."""
+        with self._lock:
+            parts = self._common.plus(self._collectors[collector][1])
+            return _load(name, parts, kind, self._resources)
 
     def add_runtime(self, tag: int, name: str, maps: Sequence[Map], is_in_heap: bool) -> None:
         """Links bpf/runtimes/NAME.c into every collector, now and later, or else into none."""
@@ -145,7 +156,7 @@ class Programs:
             self._resources.close()
 
     def _load_collector(self, name: str, kind: ProgramType, own: _Parts) -> dict[str, int]:
-        sources = (f"collectors/{name}.c", *(() if self._collectors else STACK_SOURCES))
+        sources = (*collector_sources(name), *(() if self._collectors else STACK_SOURCES))
         functions = self._compile(sources, self._common.constants | own.constants)
         common = self._common.plus(_Parts(functions, {}, []))
         with contextlib.ExitStack() as kept, contextlib.ExitStack() as passing:

@@ -2,15 +2,14 @@
 
 import contextlib
 import ctypes
-import errno
 import mmap
-import os
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p, sizeof, string_at
 
-from fleetprof_agent.bpfload.libbpf import Map, MapType, library, possible_cpus
+from fleetprof_agent.bpfload.libbpf import Map, MapType, last_failure, library, possible_cpus
+from fleetprof_agent.bpfload.ring import Ring
 from fleetprof_agent.collectors.perf_events import ATTRIBUTES, TYPE_SOFTWARE
 
 _BPF_OUTPUT, _SAMPLE_RAW, _WATERMARK = 10, 1 << 10, 1 << 14
@@ -22,62 +21,12 @@ _PADDING = 4
 _RECORD_HEADER = struct.Struct("I2xH")
 _CONTINUE = -2
 
-_RingCallback = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
 _BufferCallback = ctypes.CFUNCTYPE(c_int, c_void_p, c_int, c_void_p)
 
 
 def stream_bytes(pages: int, cpus: int) -> int:
     """Each CPU's buffer has one page more, for its head and tail."""
     return (pages + 1) * mmap.PAGESIZE * cpus
-
-
-class Ring:
-    """Its map's descriptor becomes readable when a program asks for it to be read.
-
-    `copy` is given each record's address and size. The map stays its maker's to close.
-    """
-
-    def __init__(self, ring: Map, copy: Callable[[int, int], bytes] = string_at) -> None:
-        self.map, self._copy = ring, copy
-        self.fullest = 0.0
-        """The largest share of it that one read has found in use. The owner may reset it."""
-        self._records: list[bytes] = []
-        self._unread_bytes = 0
-        self._callback = _RingCallback(self._on_record)
-        self._handle = library().ring_buffer__new(self.map.fd, self._callback, None, None)
-        if not self._handle:
-            raise _failure("mapping the ring buffer")
-
-    def _on_record(self, _context: int, data: int, size: int) -> int:
-        self._records.append(self._copy(data, size))
-        self._unread_bytes -= size
-        return 0 if self._unread_bytes > 0 else -errno.EAGAIN
-
-    def read(self) -> list[bytes]:
-        """All that is in the ring, but no more than one ringful, however fast it refills."""
-        self._unread_bytes = self.map.entries
-        library().ring_buffer__consume(self._handle)
-        self.fullest = max(self.fullest, 1 - self._unread_bytes / self.map.entries)
-        records, self._records = self._records, []
-        return records
-
-    def catch_up(self, read: Callable[[], None]) -> None:
-        """A record that another CPU is still writing hides the finished ones behind it."""
-        taken, reserved = self.positions()
-        while taken < reserved:
-            read()
-            taken = self.positions()[0]
-
-    def positions(self) -> tuple[int, int]:
-        """How many bytes have ever been read from it, and how many reserved in it."""
-        found = []
-        for offset in (0, mmap.PAGESIZE):
-            with mmap.mmap(self.map.fd, mmap.PAGESIZE, prot=mmap.PROT_READ, offset=offset) as page:
-                found.append(struct.unpack_from("Q", page)[0])
-        return found[0], found[1]
-
-    def close(self) -> None:
-        library().ring_buffer__free(self._handle)
 
 
 class _RawOptions(ctypes.Structure):
@@ -116,7 +65,7 @@ class Stream:
             byref(options),
         )
         if not self._handle:
-            raise _failure(f"mapping perf buffers of {pages} pages, which needs CAP_IPC_LOCK")
+            raise last_failure(f"mapping perf buffers of {pages} pages, which needs CAP_IPC_LOCK")
         self.fds = [library().perf_buffer__buffer_fd(self._handle, at) for at in range(len(cpus))]
 
     def _on_record(self, _context: int, _cpu: int, record: int) -> int:
@@ -185,8 +134,3 @@ class Buffers:
             self.rings.remove(other)
             other.close()
             other.map.close()
-
-
-def _failure(action: str) -> OSError:
-    code = ctypes.get_errno()
-    return OSError(code, f"{action}: {os.strerror(code)}")

@@ -29,6 +29,8 @@ from fleetprof_agent.collectors.usage import FULL_RATE_HZ, Usage
 from fleetprof_agent.system.host import Limits
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.unwind.late.finisher import Finisher
+from fleetprof_agent.worker.scheduler import JobScheduler
 
 S = TypeVar("S", bound=Settings)
 
@@ -42,6 +44,10 @@ class Context(NamedTuple):
     max_map_bytes: int
     catch_up: Callable[[], None]
     """Returns once all that has been sent through the ring so far has been read."""
+    listen: Callable[[int], None]
+    """Takes a descriptor. Whenever more can be read from that, each collector is attended to."""
+    scheduler: JobScheduler
+    finisher: Finisher
 
 
 class Swap(NamedTuple):
@@ -68,6 +74,8 @@ class Collector(ABC, Generic[S]):
     metrics: ClassVar[Metrics]
     record_tag: ClassVar[int]
     """What its own records start with, in the ring and in Stream buffers."""
+    notice_tags: ClassVar[tuple[int, ...]] = ()
+    """Likewise for any others that it sends through the ring."""
     has_timer: ClassVar[bool] = False
     """Its policies at one rate then share a cost, and the node's ceiling moves them together."""
     count_per_sample: ClassVar[int] = 1
@@ -128,6 +136,12 @@ class Collector(ABC, Generic[S]):
     def take_record(self, record: bytes) -> None:
         """One of its own, from the ring."""
         raise NotImplementedError
+
+    def attend(self) -> None:
+        """Between swaps, after the buffers have been emptied: does a short slice of its work."""
+
+    def close(self) -> None:
+        self.detach(Plan())
 
     def calibrate(self, plan: Plan, limits: Limits, busy_ns: Mapping[int, int]) -> None:
         """After each turn: measures what its hook costs, if the plan has changed that."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.libbpf import Map
-from fleetprof_agent.collectors.buffers import Ring
+from fleetprof_agent.bpfload.ring import Ring
 from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.unwind.late.finisher import Finisher, Kept
 from fleetprof_agent.unwind.late.memory import PAGE_BYTES, SecretMemory

@@ -4,7 +4,8 @@ from collections import defaultdict
 from typing import Any
 
 from fleetprof_agent.bpfload.layout import shared
-from fleetprof_agent.collectors.buffers import Ring, Stream
+from fleetprof_agent.bpfload.ring import Ring
+from fleetprof_agent.collectors.buffers import Stream
 from fleetprof_agent.collectors.config import FilterKey, config_for, filters_for
 from fleetprof_agent.collectors.maps import Maps
 from fleetprof_agent.collectors.plan import Plan

@@ -11,7 +11,8 @@ from functools import partial
 from typing import Any
 
 from fleetprof_agent.bpfload.layout import layout_of, shared
-from fleetprof_agent.collectors.buffers import Buffers, Ring
+from fleetprof_agent.bpfload.ring import Ring
+from fleetprof_agent.collectors.buffers import Buffers
 from fleetprof_agent.collectors.collector import Collector
 from fleetprof_agent.collectors.kept import KeptStacks
 from fleetprof_agent.collectors.map_set import MapSet
@@ -38,7 +39,8 @@ class RecordReader:
         self._collectors: dict[int, Collector[Any]] = {}
 
     def add(self, collector: Collector[Any]) -> None:
-        self._collectors[collector.record_tag] = collector
+        for tag in (collector.record_tag, *collector.notice_tags):
+            self._collectors[tag] = collector
 
     def drain(self, active: MapSet) -> None:
         started_s = time.monotonic()
@@ -74,7 +76,7 @@ class RecordReader:
                 wanted_by[header.map_set, header.policies] += 1
             elif tag == shared.RECORD_RUNTIME:
                 header = unpack_runtime_record(record)
-                self._map_sets[header.map_set].table.add_runtime_record(header, record)
+                self._map_sets[header.map_set].table.add_runtime_record(record)
                 wanted_by[header.map_set, header.policies] += 1
             elif tag in (shared.RECORD_LISTING, shared.RECORD_FILE):
                 _, index, policies = _LISTED.unpack_from(record)

@@ -71,10 +71,6 @@ class Sampler:
             self.maps = resources.enter_context(contextlib.closing(Maps()))
             self.programs = Programs(self.maps.fixed, scheduler.disk, meter)
             resources.callback(self.programs.close)
-            self._context = Context(self.maps, self.programs, meter, max_map_bytes, self._catch_up)
-            self._collectors_maps = resources.enter_context(contextlib.closing(MapGroup()))
-            # Whatever the policies take: it shows whether this kernel can run any programs.
-            first = COLLECTORS[DEFAULT_KIND](self._context, self._collectors_maps)
             self._code_ranges = CodeRanges(self.programs)
             resources.callback(self._code_ranges.close)
             self.unwinder = Unwinder(self.maps.unwind, scheduler, meter)
@@ -83,6 +79,19 @@ class Sampler:
             self._kept = resources.enter_context(
                 contextlib.closing(KeptStacks(self.maps.keeping.ring, self.finisher))
             )
+            self._context = Context(
+                self.maps,
+                self.programs,
+                meter,
+                max_map_bytes,
+                self._catch_up,
+                listen,
+                scheduler,
+                self.finisher,
+            )
+            self._collectors_maps = resources.enter_context(contextlib.closing(MapGroup()))
+            # Whatever the policies take: it shows whether this kernel can run any programs.
+            first = COLLECTORS[DEFAULT_KIND](self._context, self._collectors_maps)
             self._resources = resources.pop_all()
         self.collectors: dict[ProfileKind, Collector[Any]] = {DEFAULT_KIND: first}
         self.without_btf = self.programs.without_btf
@@ -161,6 +170,11 @@ class Sampler:
         """Empties the buffers, and opens the binaries of new processes while they are there."""
         self._records.drain(self._active)
 
+    def attend(self) -> None:
+        """Call after `drain`, between swaps."""
+        for collector in self.collectors.values():
+            collector.attend()
+
     def swap(self, plan: Plan, cpus_changed: bool = False) -> Reading:
         try:
             with explaining_refusals():
@@ -181,7 +195,7 @@ class Sampler:
 
     def close(self) -> None:
         for collector in self.collectors.values():
-            collector.detach(Plan())
+            collector.close()
         self.finisher.close()
         self.runtimes.close()
         self.unwinder.close()

@@ -92,6 +92,11 @@ class RawStack:
             variant.runtimes, variant.labels = self.runtimes, labels
         return self._variants[labels]
 
+    def set_image(self, image: ProcessImage | None) -> None:
+        """For one that is unfinished, and was counted before its process had been read."""
+        for each in (self, *(self._variants or {}).values()):
+            each.image = image
+
     def on_its_own(self, variants: Collection[OwnLabels]) -> "RawStack":
         """Once one of these is named, a copy that holds nothing that runtimes were sent."""
         known = self._variants or {}
@@ -147,7 +152,7 @@ class Addresses(NamedTuple):
 
 class StackTable:
     def __init__(self, processes: Processes, runtimes: RuntimeTable) -> None:
-        self.processes, self._runtimes = processes, runtimes
+        self.processes, self.runtimes = processes, runtimes
         self.seed = int.from_bytes(os.urandom(8))
         self.stacks: dict[int, RawStack] = {}
         self._bytes = 0
@@ -176,10 +181,10 @@ class StackTable:
             (leaf,) = _ADDRESS.unpack_from(record, _HEADER_BYTES + 8 * header.kernel_frames)
             image = self.processes.image_for(header, leaf, uids_in)
         stack = self.stacks[header.stack_id] = RawStack(record, image, header.cgroup_id, covered_by)
-        stack.runtimes = self._runtimes
+        stack.runtimes = self.runtimes
         self._bytes += 2 * len(record) + _BYTES_PER_STACK
         return stack
 
-    def add_runtime_record(self, header: Any, record: bytes) -> None:
-        content = record[_RUNTIME_RECORD_BYTES:]
-        self._bytes += self._runtimes.add_record(header.runtime, header.id, content)
+    def add_runtime_record(self, record: bytes) -> None:
+        header, content = unpack_runtime_record(record), record[_RUNTIME_RECORD_BYTES:]
+        self._bytes += self.runtimes.add_record(header.runtime, header.id, content)

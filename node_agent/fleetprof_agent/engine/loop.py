@@ -135,6 +135,7 @@ class Engine:
         sampler = profiler.kernel.sampler
         if sampler and ready - {self._wakeup, self._hotplug.fd, *tracker.fds}:
             sampler.drain()
+            sampler.attend()
         if sampler:
             sampler.release_tables()
         with self._lock:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _FOR_TENANTS = (
     NoticeReason.LEDGER_IMBALANCE,
     NoticeReason.NO_BTF,
+    NoticeReason.SLEEPERS_NOT_FOUND,
     NoticeReason.NOISY_CALIBRATION,
     NoticeReason.UNWIND_MEMORY_FULL,
     NoticeReason.FRAME_POINTERS_ONLY,

@@ -27,6 +27,16 @@ _STOPS = {
         "Stacks that waited for its unwind table went on beyond the part that was kept. The table "
         "is built once, so profile it again.",
     ),
+    Stop.THREAD_RAN: Problem(
+        StackReason.SLEEPER_NOT_READ,
+        "Some threads were blocked before the policy covered them, and ran again before their "
+        "stacks had been read. Their later blocks are whole, so profile it for longer.",
+    ),
+    Stop.MEMORY_NOT_READ: Problem(
+        StackReason.SLEEPER_NOT_READ,
+        "Some threads were blocked before the policy covered them, and reading their memory was "
+        "refused or hung. The agent needs CAP_SYS_PTRACE for it, and tries again.",
+    ),
     Stop.NO_UNWIND_INFO: Problem(
         StackReason.NO_UNWIND_INFO,
         "Stacks stop in code that it does not describe. Build it with "

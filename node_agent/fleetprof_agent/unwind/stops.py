@@ -26,11 +26,21 @@ class Stop(StrEnum):
     """Its table had not come, and the agent's room for stacks that wait for one was full."""
     TOO_DEEP_TO_KEEP = "tooDeepToKeep"
     """Its table had not come, and it goes on beyond the part that was kept until then."""
+    THREAD_RAN = "threadRan"
+    """The thread was found off the CPU, and ran again before its stack had been copied."""
+    MEMORY_NOT_READ = "memoryNotRead"
+    """The thread was found asleep, and reading its memory was refused or hung."""
 
     @property
     def number(self) -> int:
         """As the programs know it."""
         return int(getattr(shared, f"STOP_{self.name}"))
+
+
+class StoppedError(Exception):
+    def __init__(self, cause: Stop) -> None:
+        super().__init__(cause)
+        self.cause = cause
 
 
 _BY_NUMBER = {stop.number: stop for stop in Stop}

@@ -170,7 +170,7 @@ def test_a_long_block_shows_while_it_lasts_and_is_counted_once(workloads, engine
     assert [shown_ns("kept"), shown_ns("long_only")] == pytest.approx([truth_ns] * 2, rel=0.05)
     assert engine.blocks["long_only"].ledger.recorded == 1
     assert shown_ns("removed") == shown_ns("edited") == until_the_edit_ns < shown_ns("kept")
-    assert shown_ns("late") < truth_ns / 10
+    assert shown_ns("late") + until_the_edit_ns == pytest.approx(shown_ns("kept"), abs=1e6)
     collector = engine.sampler.collectors[OFF_CPU]
     assert (len(collector.open_blocks), collector.hook.blocks.read_all()) == (0, (b"", b""))
 
@@ -180,7 +180,8 @@ def test_python_frames_are_read_and_the_hook_leaves_with_the_last_policy(workloa
     engine.apply(
         ticks=spec(hz=19, all=True), python=off_cpu_spec(cgroups=[workloads.cgroup("python")])
     )
-    assert engine.snapshot.report.host.switch_hook and descriptors(kind="bpf_link") == links + 1
+    # One is for switches, and one for moves between cgroups.
+    assert engine.snapshot.report.host.switch_hook and descriptors(kind="bpf_link") == links + 2
     source = "import time\ndef doze(): time.sleep(0.02)\nwhile True: doze()"
     workload = workloads.hold("python", sys.executable, "-S", "-c", source).go()
 

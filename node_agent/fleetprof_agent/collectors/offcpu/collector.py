@@ -4,11 +4,14 @@ One such stay is a block, and the counts are nanoseconds. For each policy:
 
     blocks = filtered + short + thinned + recorded + dropped
 
-A CPU that leaves idle and a thread that exits make no block. A stack can be read only as its thread
-leaves the CPU, so one that was blocked before the policy started shows from its next block on. Each
-policy is charged the hook's work on every switch of the node, as it would pay alone.
+A CPU that leaves idle and a thread that exits make no block. A thread that was blocked before the
+policy covered it makes one when a census finds it. Each policy is charged the hook's work on every
+switch of the node, as it would pay alone.
 """
 
+import os
+import threading
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,10 +28,14 @@ from fleetprof_agent.collectors.offcpu.blocks import (
     STATES,
     BlockCounter,
     OpenBlocks,
+    View,
+    Wait,
     unpack_block,
 )
+from fleetprof_agent.collectors.offcpu.census import Census
 from fleetprof_agent.collectors.offcpu.hook import Hook
 from fleetprof_agent.collectors.offcpu.settings import OffCpuSettings
+from fleetprof_agent.collectors.offcpu.sleeping_stacks import SleepingStacks
 from fleetprof_agent.collectors.plan import Plan, PolicyReading
 from fleetprof_agent.collectors.usage import FULL_RATE_HZ, Usage
 from fleetprof_agent.system.host import Limits
@@ -36,6 +43,7 @@ from fleetprof_agent.system.problems import Problem
 
 _SCHEDULER = "__schedule"
 _MAX_HOOK_FRAMES = 8
+_SLICE_S = 0.02
 
 
 class OffCpuCollector(Collector[OffCpuSettings]):
@@ -54,6 +62,7 @@ class OffCpuCollector(Collector[OffCpuSettings]):
         node={"switch_hook": ("switch_hook", "1 while the hook on sched_switch is attached.")},
     )
     record_tag = shared.RECORD_BLOCK
+    notice_tags = (shared.RECORD_MOVED,)
     count_per_sample = 1_000_000
 
     @staticmethod
@@ -61,8 +70,7 @@ class OffCpuCollector(Collector[OffCpuSettings]):
         spec: PolicySpec, rate_hz: int, limits: Limits
     ) -> tuple[OffCpuSettings, list[Problem]]:
         min_block_ns, one_in = spec.off_cpu.min_block_ns, -(-FULL_RATE_HZ // rate_hz)
-        stacks = (spec.sampling.stack_depth, spec.sampling.kernel_stacks, spec.sampling.unwind)
-        return OffCpuSettings(min_block_ns, one_in, (spec.target, stacks, min_block_ns)), []
+        return OffCpuSettings(min_block_ns, one_in, spec.target), []
 
     @staticmethod
     def trim(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
@@ -76,6 +84,13 @@ class OffCpuCollector(Collector[OffCpuSettings]):
         self._meter, self._catch_up = context.meter, context.catch_up
         self.hook = Hook(context.programs, own, context.max_map_bytes)
         self.open_blocks = OpenBlocks()
+        self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._wakeup_lock = threading.Lock()
+        context.listen(self._wakeup)
+        self._stacks = SleepingStacks(context, self._wake)
+        self._census = Census(
+            self.hook.threads, self.open_blocks, self._stacks, context.scheduler.pace
+        )
 
     def attach(self, plan: Plan, config: Any) -> None:
         config.own[shared.WITH_OFF_CPU] = mask = plan.mask_of(self.kind)
@@ -90,7 +105,37 @@ class OffCpuCollector(Collector[OffCpuSettings]):
             self.hook.detach()
 
     def take_record(self, record: bytes) -> None:
-        self.open_blocks.note_end(record)
+        if record[0] == shared.RECORD_MOVED:
+            self._census.note_move()
+        else:
+            self.open_blocks.note_end(record)
+
+    def attend(self) -> None:
+        until_s = time.monotonic() + _SLICE_S
+        while busy := [each for each in (self._census, self._stacks) if each.has_work]:
+            if time.monotonic() > until_s:
+                self._wake()
+                return
+            with self._meter.preparing():
+                busy[0].advance()
+
+    def _wake(self) -> None:
+        """For any thread."""
+        with self._wakeup_lock:
+            if self._wakeup >= 0:
+                os.eventfd_write(self._wakeup, 1)
+
+    def close(self) -> None:
+        super().close()
+        self.hook.threads.stop()
+        self._stacks.close()
+        with self._wakeup_lock:
+            os.close(self._wakeup)
+            self._wakeup = -1
+
+    @property
+    def problems(self) -> list[Problem]:
+        return self._census.problems
 
     def read(self, swap: Swap) -> tuple[Usage, dict[str, PolicyReading]]:
         if not self.hook.is_attached:
@@ -105,33 +150,40 @@ class OffCpuCollector(Collector[OffCpuSettings]):
                 for number, state in STATES.items():
                     counts = swap.counts[at + number * shared.MAX_POLICIES]
                     reading.counts.update({raw.labelled(state): ns for raw, ns in counts.items()})
+        counter = BlockCounter(readings, old.streams.keys(), swap.at_s)
+        after = {uid: settings for _, uid, settings in self.policies(swap.new.plan)}
         if readings:
+            with self._meter.preparing():
+                self._stacks.settle()
             with self._meter.working_for(readings.keys()):
-                self._add_uncounted(swap, readings)
+                self._add_uncounted(swap, counter, readings.keys() - after.keys())
+        self._census.follow(swap.new, after, counter.cut_ns)
+        self.attend()
+        if not after:
+            self._stacks.wait_for_images()
         node = Usage(
             filter_ns=sum(row.filter_ns for row in hook_rows),
             sample_ns=sum(row.sample_ns for row in hook_rows),
         )
         return node, readings
 
-    def _add_uncounted(self, swap: Swap, readings: dict[str, PolicyReading]) -> None:
+    def _add_uncounted(self, swap: Swap, counter: BlockCounter, leaving: set[str]) -> None:
         """Adds the blocks that the kernel did not count: streamed ones, and those of a swap."""
         old, packed = swap.old, self.hook.blocks.read_all()[1]
         self._catch_up()
         lasting = [
             unpack_block(packed[at : at + BLOCK_BYTES]) for at in range(0, len(packed), BLOCK_BYTES)
         ]
-        uids, stacks = list(old.plan.slots), old.table.stacks
-        counter = BlockCounter(readings, old.streams.keys(), swap.at_s)
-        for uid in readings:
+        before, stacks = {uid: each for _, uid, each in self.policies(old.plan)}, old.table.stacks
+        for uid in before:
+            view = View.of(old.plan.slots[uid])
             for block in map(unpack_block, old.streamed.get((self.record_tag, uid), ())):
-                counter.add(uid, stacks[block.stack_id], block, (block.since_ns, block.until_ns))
-        before, after = ({u: s for _, u, s in self.policies(each.plan)} for each in (old, swap.new))
+                since_ns, stack = block.since_ns, stacks[block.stack_id]
+                wait = Wait(block, uid, since_ns, since_ns, view, stack, block.one_in)
+                counter.add(wait, block.until_ns)
         blocks = self.open_blocks
-        blocks.adopt(blocks.take_new(old.epoch, lasting), uids, stacks.get)
-        blocks.count(counter, before)
-        kept = {uid for uid in before.keys() & after if before[uid].terms == after[uid].terms}
-        blocks.end_all_of(before.keys() - kept, counter)
+        blocks.adopt(blocks.take_new(old.epoch, lasting), old.plan, stacks.get)
+        blocks.count(counter, before, self._census.unsettled, leaving)
         if old.table is not swap.new.table:
             blocks.let_go_of_tables()
 

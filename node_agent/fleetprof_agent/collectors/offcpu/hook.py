@@ -1,6 +1,6 @@
-"""The programs of bpf/collectors/offcpu.c, their maps, and their link to sched_switch.
+"""The off-CPU programs, their maps, and their links to sched_switch and cgroup_attach_task.
 
-None of it exists until a policy first asks for OffCPU, and the link only while one does.
+None of it exists until a policy first asks for OffCPU, and the links only while one does.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ from fleetprof_agent.bpfload.libbpf import Map, MapType, ProgramType, attach_to_
 from fleetprof_agent.bpfload.programs import Programs
 from fleetprof_agent.collectors.maps import MAP_SETS, MapGroup
 from fleetprof_agent.collectors.offcpu.call_cost import CallCost
+from fleetprof_agent.collectors.offcpu.iterator import CENSUS_OFFSET_NAMES, ThreadIterator
 from fleetprof_agent.system.problems import ProblemError
 
 MAX_OPEN_BLOCKS = 32768
@@ -30,7 +31,7 @@ _WAITING_FOR_CPU = {
     "RQ_CLOCK": "rq.clock",
 }
 """Without CONFIG_SCHED_INFO or CONFIG_FAIR_GROUP_SCHED these are 0, and a block keeps one state."""
-SWITCH_OFFSET_NAMES = (*_STATE, *_WAITING_FOR_CPU)
+SWITCH_OFFSET_NAMES = (*_STATE, *_WAITING_FOR_CPU, *CENSUS_OFFSET_NAMES)
 
 
 class Hook:
@@ -44,23 +45,28 @@ class Hook:
         self.block_ledgers = own.add(Map("block_ledgers", per_cpu, rows, shared.block_ledger))
         self._clock = own.add(Map("hook_clock", per_cpu, 1, shared.hook_clock))
         gaps = own.add(Map("call_gaps", per_cpu, 1, shared.call_gaps))
+        self.threads = ThreadIterator(own)
+        offsets |= self.threads.offsets
         fds = programs.load_collector("offcpu", ProgramType.RAW_TRACEPOINT, own, offsets)
-        self._program_fd = fds["offcpu_switch"]
+        self._switch_fd, self._moved_fd = fds["offcpu_switch"], fds["offcpu_moved"]
+        self.threads.load(programs)
         self.call_cost = CallCost(fds["offcpu_calibrate"], gaps)
-        self._link: int | None = None
+        self._links: list[int] = []
 
     @property
     def is_attached(self) -> bool:
-        return self._link is not None
+        return bool(self._links)
 
     def attach(self) -> None:
-        if self._link is None:
+        if not self._links:
             # A block that was open when the hook last left has ended unseen.
             self.blocks.take_all()
             for array in (self._clock, self._ledgers, self.block_ledgers):
                 for index in range(array.entries):
                     array.take(index)
-            self._link = attach_to_tracepoint("sched_switch", self._program_fd)
+            self._links.append(attach_to_tracepoint("sched_switch", self._switch_fd))
+            with contextlib.suppress(FileNotFoundError):  # A kernel without cgroups.
+                self._links.append(attach_to_tracepoint("cgroup_attach_task", self._moved_fd))
 
     def take_ledger(self, map_set: int) -> list[Any]:
         """Each CPU's struct hook_ledger, with what the kernel's calls of the hook cost."""
@@ -72,9 +78,8 @@ class Hook:
         return rows
 
     def detach(self) -> None:
-        if self._link is not None:
-            os.close(self._link)
-            self._link = None
+        while self._links:
+            os.close(self._links.pop())
 
 
 def _offsets(programs: Programs) -> dict[str, int]:

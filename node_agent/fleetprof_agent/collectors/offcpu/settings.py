@@ -19,7 +19,7 @@ class OffCpuSettings(Settings):
     min_block_ns: int
     one_in: int = 1
     terms: object = None
-    """While this stays equal, the policy still wants the blocks that it has begun."""
+    """What the spec says of which blocks it wants. An edit of that calls for a census at once."""
 
     @property
     def rate_hz(self) -> float:

@@ -18,12 +18,13 @@ from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.process.stat import ProcessKey
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.unwind.late.memory import Pages, Room, SecretMemory
+from fleetprof_agent.unwind.late.records import Sink
 from fleetprof_agent.unwind.late.stack import LateStack
 from fleetprof_agent.unwind.late.steps import Payers, Steps
 from fleetprof_agent.unwind.late.walker import Walk, Walker
 from fleetprof_agent.unwind.loaded_tables import LoadedTables
 from fleetprof_agent.unwind.pages import entries_of, pages_of
-from fleetprof_agent.unwind.stops import Stop
+from fleetprof_agent.unwind.stops import Stop, StoppedError
 from fleetprof_agent.worker.scheduler import JobScheduler
 
 MAX_WAIT_S = 120.0
@@ -32,8 +33,14 @@ _unpack_header = unpacker(shared.stack_header)
 
 logger = logging.getLogger(__name__)
 
-Fetch = Callable[[Collection[int]], Future[Pages]]
-"""Takes the addresses of pages, and gives those that can be read. It must not wait."""
+
+class Source(NamedTuple):
+    """A thread that is asleep, whose other memory is still as it was. None of these may wait."""
+
+    fetch: Callable[[Collection[int]], Future[Pages]]
+    """Takes the addresses of pages, and gives those that can be read, or StoppedError."""
+    take_record: Sink
+    on_finished: Callable[[], None]
 
 
 class Kept(NamedTuple):
@@ -43,8 +50,7 @@ class Kept(NamedTuple):
     """A struct kept_stack."""
     pages: Mapping[int, tuple[Hashable, SecretMemory]]
     """By address, each with a key that it shares only with pages that are the same."""
-    fetch: Fetch | None = None
-    """For a thread that is asleep, whose other memory is still as it was."""
+    source: Source | None = None
 
 
 @dataclass(eq=False)
@@ -68,6 +74,8 @@ class _Waiting:
     since_s: float = field(default_factory=time.monotonic)
     tried_files: set[int] = field(default_factory=set)
     tried_pages: set[int] = field(default_factory=set)
+    unread_for: Stop | None = None
+    """Why no more of its memory can be had."""
 
 
 class Finisher:
@@ -89,10 +97,16 @@ class Finisher:
         self._processes: dict[ProcessImage, _Process] = {}
         self._waiting: dict[_Waiting, None] = {}
         """Oldest first."""
+        self._expected = 0
 
     @property
     def is_idle(self) -> bool:
-        return not self._waiting
+        return not (self._waiting or self._expected)
+
+    def expect(self, stacks: int) -> None:
+        """For those whose memory has yet to come. Take it back once they are finished."""
+        with self._lock:
+            self._expected += stacks
 
     def add(self, stack: LateStack, kept: Kept, image: ProcessImage, uids: Sequence[str]) -> None:
         """Ask `room` first."""
@@ -150,32 +164,41 @@ class Finisher:
 
     def _advance(self, each: _Waiting) -> None:
         # What other stacks of the process wait for, this one would most likely lack too.
-        if not each.kept.fetch and (coming := self._tables.coming(each.process.files)):
+        if not each.kept.source and (coming := self._tables.coming(each.process.files)):
             self._later(self._advance, each, coming)
             return
         self._walker = self._walker or Walker(self._programs)
         record, mappings = each.stack.record, each.process.mappings
-        walk = self._walker.walk(record, each.kept.start, each.pages, mappings)
+        sink = each.kept.source.take_record if each.kept.source else None
+        walk = self._walker.walk(record, each.kept.start, each.pages, mappings, sink)
         each.stack.take(walk)
-        if not (each.kept.fetch or each.kept.start.is_whole):
+        if not (each.kept.source or each.kept.start.is_whole):
             each.stack.restate(Stop.UNREADABLE_STACK, Stop.TOO_DEEP_TO_KEEP)
         if not (self._wait_for_memory(each, walk) or self._wait_for_table(each, walk)):
             self._finish(each)
 
     def _wait_for_memory(self, each: _Waiting, walk: Walk) -> bool:
         wanted = walk.missed - each.tried_pages
-        is_full = len(each.pages) >= shared.MAX_KEPT_SPANS or not self.room.has_room(each.cgroup_id)
-        if not each.kept.fetch or not wanted or is_full:
+        if not each.kept.source or not wanted or each.unread_for:
+            return False
+        if len(each.pages) >= shared.MAX_KEPT_SPANS:
+            each.unread_for = Stop.TOO_DEEP_TO_KEEP
+        elif not self.room.has_room(each.cgroup_id):
+            each.unread_for = Stop.NO_ROOM_TO_KEEP
+        if each.unread_for:
             return False
         each.tried_pages |= wanted
 
         def take(each: _Waiting) -> None:
-            for address, page in fetched.result().items():
-                each.pages[address] = self.room.share(each.cgroup_id, page.address, page)
+            try:
+                for address, page in fetched.result().items():
+                    each.pages[address] = self.room.share(each.cgroup_id, page.address, page)
+            except StoppedError as error:
+                each.unread_for = error.cause
             self.room.count(each.cgroup_id, 0)
             self._advance(each)
 
-        fetched = each.kept.fetch(wanted)
+        fetched = each.kept.source.fetch(wanted)
         self._later(take, each, fetched)
         return True
 
@@ -197,4 +220,8 @@ class Finisher:
             if not each.process.waiting:
                 del self._processes[each.process.image]
                 self._tables.release(each.process.files)
+        if each.unread_for:
+            each.stack.blame(each.unread_for)
         each.stack.is_finished = True
+        if each.kept.source:
+            each.kept.source.on_finished()

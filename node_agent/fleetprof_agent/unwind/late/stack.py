@@ -2,6 +2,7 @@
 
 from array import array
 from ctypes import sizeof
+from typing import Any
 
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.unwind.late.walker import Walk
@@ -20,9 +21,13 @@ class LateStack:
         """A RECORD_STACK, with as much as is known so far."""
         self.is_finished = False
 
+    @property
+    def header(self) -> Any:
+        return shared.stack_header.from_buffer_copy(self.record)
+
     def take(self, walk: Walk) -> None:
         """An interpreter's frames are not on the stack, so those that were read at once stay."""
-        header = shared.stack_header.from_buffer_copy(self.record)
+        header = self.header
         words = array("Q", self.record[_HEADER_BYTES:])
         earlier = words[len(words) - header.runtime_frames * shared.RUNTIME_FRAME_WORDS :]
         runtime_words = max(walk.runtime_words, earlier, key=len)
@@ -37,9 +42,16 @@ class LateStack:
         self.restate(Stop.TABLE_NOT_READY, cause)
         self.is_finished = True
 
+    def blame(self, cause: Stop) -> None:
+        """Memory could not be had. Native frames may be whole even so, and a runtime's not."""
+        header = self.header
+        if stop_in(header.flags) in (None, Stop.UNREADABLE_STACK, Stop.BROKEN_CHAIN):
+            header.flags = with_stop(header.flags, cause)
+            self.record = bytes(header) + self.record[_HEADER_BYTES:]
+
     def restate(self, seeming: Stop, cause: Stop) -> None:
         """If it stopped for the first, that was for the second."""
-        header = shared.stack_header.from_buffer_copy(self.record)
+        header = self.header
         if stop_in(header.flags) is seeming:
             header.flags = with_stop(header.flags, cause)
             self.record = bytes(header) + self.record[_HEADER_BYTES:]

@@ -14,8 +14,10 @@ from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.libbpf import MMAPABLE, Map, MapType, run_program
 from fleetprof_agent.bpfload.programs import Programs
 from fleetprof_agent.unwind.late.memory import PAGE_BYTES, Pages, SecretMemory
+from fleetprof_agent.unwind.late.records import RuntimeRecords, Sink
 from fleetprof_agent.unwind.maps import new_pages
 
+_MAX_RUNS = 8
 _RUNTIME_FRAMES_AT = shared.MAX_KERNEL_FRAMES + shared.MAX_USER_FRAMES
 
 
@@ -47,23 +49,34 @@ class Walker:
             kept = add(Map("kept_memory", MapType.ARRAY, 1, shared.kept_memory, flags=MMAPABLE))
             self._pages = add(new_pages())
             self._sample, self._kept = _view(sample, shared.sample), _view(kept, shared.kept_memory)
-            self._maps = (sample, kept, self._pages)
+            self._records = RuntimeRecords(made.enter_context(contextlib.ExitStack()))
+            self._maps = (sample, kept, self._pages, *self._records.maps)
             self._resources = made.pop_all()
 
     def walk(
-        self, header: bytes, start: Any, pages: Pages, mappings: Mapping[bytes, bytes]
+        self,
+        header: bytes,
+        start: Any,
+        pages: Pages,
+        mappings: Mapping[bytes, bytes],
+        sink: Sink | None = None,
     ) -> Walk:
         """Takes a struct stack_header, a struct kept_stack, and the entries of the trie."""
         self._link()
         self._write_mappings(mappings)
         sample, kept = self._sample, self._kept
         sample.header = shared.stack_header.from_buffer_copy(header)
-        sample.header.kernel_frames = sample.header.announced_ns = 0
+        sample.header.map_set = sample.header.kernel_frames = sample.header.announced_ns = 0
         sample.filtered_at_ns, sample.by_tables = time.monotonic_ns(), start.by_tables
         sample.depth_wanted, sample.may_guess = start.depth_wanted, start.may_guess
         sample.walk.registers, sample.walk.thread_pointer = start.registers, start.thread_pointer
         self._show(pages)
-        run_program(self._fd)
+        if sink:
+            self._records.prepare(sink)
+        for _ in range(_MAX_RUNS):
+            run_program(self._fd)
+            if not self._records.deliver(sink):
+                break
         frames, words = sample.user_frames, sample.runtime_frames * shared.RUNTIME_FRAME_WORDS
         return Walk(
             sample.stop_flags,
