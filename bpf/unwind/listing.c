@@ -32,7 +32,7 @@ static __always_inline u64 hash_of(struct mapping *mapping)
 	return mix(mix(mix(mapping->file, mapping->start), mapping->length), mapping->base);
 }
 
-static __always_inline u32 pid_of(u64 task)
+static __always_inline u32 pid_of_other(u64 task)
 {
 #ifdef PID_NAMESPACE_INODE
 	return number_of(read_u64(task + TASK_GROUP_LEADER));
@@ -146,7 +146,7 @@ int find_ancestors(void)
 
 		task = read_u64(task + TASK_REAL_PARENT);
 		read_root(root, task);
-		if (root[0] != listing->root[0] || root[1] != listing->root[1] || !(pid = pid_of(task)))
+		if (root[0] != listing->root[0] || root[1] != listing->root[1] || !(pid = pid_of_other(task)))
 			break;
 		listing->header.elder = pid;
 		if (!i)
