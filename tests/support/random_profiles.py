@@ -12,10 +12,11 @@ frames = st.builds(
     names,
     st.sampled_from([*FrameKind, FrameKind("ruby")]),
     names,
-    names,
+    st.text("0123456789abcdef", max_size=6),
     st.integers(0, 2**64 - 1),
     names,
     st.integers(0, 2**31),
+    st.integers(0, 2**32 - 1),
 )
 pods = st.none() | st.builds(Pod, st.text(min_size=1, max_size=6), *[names] * 7)
 later_labels = st.dictionaries(

@@ -27,6 +27,7 @@ from fleetprof.errors import BadInputError
 from fleetprof.profiles.coverage import Coverage, Missing, by_cause
 from fleetprof.profiles.model import Profile
 from fleetprof.profiles.pprof import decode
+from fleetprof.profiles.renaming import named_once
 from fleetprof.verdict.conditions import counted
 from fleetprof_client.fetch.merging import Merger, total_ns
 from fleetprof_client.fetch.query import Query
@@ -92,7 +93,7 @@ class _Gathering:
         self._merge_waiting()
         query, merger = self._query, self._merger
         coverage = Coverage(query.narrowed, tuple(self._absences()), tuple(self._notes()))
-        profile = Profile(query.policy, "", merger.intervals, merger.exact_offsets)
+        profile = Profile(query.policy, "", named_once(merger.intervals), merger.exact_offsets)
         profile.kind_if_empty, profile.coverage = query.kind, coverage
         holding = {part.node for interval in profile.intervals for part in interval.parts}
         self._progress.say(

@@ -61,6 +61,7 @@ class Merger:
         self._apart: list[Interval] = []
         self._pools: dict[tuple[int, ...], list[_Pool]] = {}
         self._frames: dict[Frame, Frame] = {}
+        self._offsets: dict[Frame, int] = {}
         self._labels: dict[Labels, Labels] = {}
         self._texts: dict[str, str] = {}
         self._bytes = 0
@@ -101,7 +102,7 @@ class Merger:
         """What was given up."""
         losses = (
             "samples don't say their node, pod, process ID or time",
-            "frames have no offset or line, and samples no workload",
+            "frames have no exact offset or line, and samples no workload",
             "the rare stacks are a random sample, which biases no function's share",
         )
         if not self._step:
@@ -165,7 +166,9 @@ class Merger:
 
     def _new_frame(self, frame: Frame) -> Frame:
         if self._step >= _BY_FUNCTION and frame.is_named:
-            frame = frame.function
+            # One offset stays, by which a node that lacked the name can still be given it.
+            function = frame.function
+            frame = function._replace(offset=self._offsets.setdefault(function, frame.offset))
         if frame not in self._frames:
             self._bytes += _FRAME_BYTES
             texts = {

@@ -1,7 +1,9 @@
 """speedscope's own format. A Stream profile gives a timeline for each thread."""
 
+import functools
 import json
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from fleetprof import __version__
@@ -29,6 +31,11 @@ class Timelines:
                     for entry in moments:
                         key = (node, process, entry[1])
                         self.threads[key].append((*_end_and_length_ns(interval, entry), shown))
+
+    def rewrite(self, rewrite: Callable[[Stack], Stack]) -> None:
+        rewrite = functools.cache(rewrite)
+        for moments in self.threads.values():
+            moments[:] = [(at_ns, length_ns, rewrite(stack)) for at_ns, length_ns, stack in moments]
 
 
 def _end_and_length_ns(interval: Interval, entry: tuple[int, ...]) -> tuple[int, int]:

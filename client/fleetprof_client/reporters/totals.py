@@ -7,8 +7,9 @@ only the latest of each policy and node counts.
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from fleetprof.errors import BadInputError
@@ -110,6 +111,16 @@ class Totals:
             kept = self._replace_snapshot((profile.policy, profile.node), kept)
         for interval in kept:
             self._counts_by_rate[interval.frequency_hz].update(interval.counts)
+
+    def stacks(self) -> Iterator[Stack]:
+        return chain.from_iterable(self._counts_by_rate.values())
+
+    def rewrite(self, rewrite: Callable[[Stack], Stack]) -> None:
+        """Call when all have been added. Stacks that become equal are added up."""
+        for frequency_hz, old in self._counts_by_rate.items():
+            new = self._counts_by_rate[frequency_hz] = Counter[Stack]()
+            for stack, count in old.items():
+                new[rewrite(stack)] += count
 
     @property
     def type(self) -> ProfileType:

@@ -14,10 +14,12 @@ from fleetprof.profiles import merge
 from fleetprof.profiles.coverage import Coverage, Missing
 from fleetprof.profiles.header import NewerVersionError
 from fleetprof.profiles.labels import EXPORT
-from fleetprof.profiles.model import Profile, Stack
+from fleetprof.profiles.model import LateNames, Profile, Stack
 from fleetprof.profiles.packed import SUFFIX as PACKED
-from fleetprof.profiles.packed.reader import MAX_STACKS_BYTES
+from fleetprof.profiles.packed.reader import MAX_STACKS_BYTES, PackedFile
 from fleetprof.profiles.pprof import SUFFIX, read_profile
+from fleetprof.profiles.pprof_reader import MAX_BYTES
+from fleetprof.profiles.renaming import named_once, with_late_names
 from fleetprof_client.formats.foreign import decode_any
 from fleetprof_client.progress import Warn
 from fleetprof_client.reporting.store_folders import each_sample_once
@@ -25,7 +27,8 @@ from fleetprof_client.reporting.store_folders import each_sample_once
 
 def read_all(files: Iterable[str], output: str, timestamps: bool, warn: Warn) -> Iterator[Profile]:
     """One at a time, so that memory follows the distinct stacks and not the number of files."""
-    seen = set()
+    names, seen = list(dict.fromkeys(files)), set()
+    late_names = _late_names_in(names)
     output_path = None if output == "-" else os.path.realpath(output)
 
     def read_once(path: str, max_bytes: int = MAX_STACKS_BYTES) -> Iterator[Profile]:
@@ -34,15 +37,37 @@ def read_all(files: Iterable[str], output: str, timestamps: bool, warn: Warn) ->
             raise BadInputError(f"-o would overwrite the profile {path}. Name another file.")
         if real_path not in seen:
             seen.add(real_path)
-            yield read_profile(path, timestamps, decode_any, max_bytes)
+            yield renamed(read_profile(path, timestamps, decode_any, max_bytes))
 
-    for name in dict.fromkeys(files):
+    def renamed(profile: Profile) -> Profile:
+        for interval in profile.intervals:
+            for key, frame in interval.late_names.items():
+                late_names.setdefault(key, frame)
+        return profile.rewritten(with_late_names(late_names)) if late_names else profile
+
+    for name in names:
         if name == "-":
-            yield decode_any(sys.stdin.buffer, "stdin", timestamps)
+            yield renamed(decode_any(sys.stdin.buffer, "stdin", timestamps))
         elif os.path.isdir(name):
             yield from _read_folder(name, read_once, warn)
         else:
             yield from read_once(name)
+
+
+def _late_names_in(names: Iterable[str]) -> LateNames:
+    """They are in later files than their frames. A file's faults are told when it is read."""
+    late_names, paths = LateNames(), list[str]()
+    for name in names:
+        with contextlib.suppress(BadInputError):
+            paths += _profiles_under(name) if os.path.isdir(name) else [name]
+    for path in paths:
+        with contextlib.suppress(OSError, BadInputError):
+            if path.endswith(PACKED) and os.path.isfile(path):
+                with open(path, "rb") as file:
+                    outline = PackedFile(file.read(MAX_BYTES), path).outline
+                for interval in outline.intervals:
+                    late_names.update(interval.late_names)
+    return late_names
 
 
 def _read_folder(
@@ -88,7 +113,7 @@ def as_one(profiles: Iterable[Profile]) -> Profile:
             merge.append(whole.intervals, unmarked)
     if whole is None:
         raise BadInputError("There is no profile to write.")
-    return whole
+    return replace(whole, intervals=named_once(whole.intervals))
 
 
 def _profiles_under(folder: str) -> dict[str, int]:

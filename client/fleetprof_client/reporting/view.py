@@ -9,10 +9,12 @@ import os
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 
 from fleetprof.errors import BadInputError
 from fleetprof.profiles.coverage import describe_missing
 from fleetprof.profiles.model import Profile
+from fleetprof.profiles.renaming import renaming
 from fleetprof_client.outcomes import FlaggedError
 from fleetprof_client.progress import Warn
 from fleetprof_client.reporters import wording
@@ -74,6 +76,11 @@ class View:
     def show(self, totals: Totals, base: Totals | None, timelines: Timelines) -> None:
         if base:
             _check_comparable(totals, base)
+        # Both sides at once, or a function that only one has a name for would seem to be new.
+        if rename := renaming(chain(totals.stacks(), base.stacks() if base else ()), {}):
+            timelines.rewrite(rename)
+            for each in filter(None, (totals, base)):
+                each.rewrite(rename)
         # Bytes, so that no locale can refuse a name.
         lines = (f"{line}\n" for line in self._lines(totals, base, timelines))
         write_out(b"".join(line.encode("utf-8", "backslashreplace") for line in lines), self.output)

@@ -46,7 +46,7 @@ class Resolver(contextlib.ExitStack):
         def frames_for(frame: Frame) -> tuple[Frame, ...]:
             key = (frame, profile.exact_offsets)
             if key not in self._known:
-                self._known[key] = self._frames_for(*key)
+                self._known[key] = self._frames_for(frame.untagged, profile.exact_offsets)
             return self._known[key]
 
         return profile.rewritten(
@@ -67,14 +67,15 @@ class Resolver(contextlib.ExitStack):
         if frame.build_id not in self._binaries:
             self._binaries[frame.build_id] = self._open(frame.build_id, frame.binary)
         binary = self._binaries[frame.build_id]
-        name = frame.name if frame.is_named else binary.symbols.name_at(frame.offset) or frame.name
+        if not frame.is_named and (name := binary.symbols.name_at(frame.offset)):
+            frame = frame._replace(name=name, size=0)
         try:
             places = binary.places_at(frame.offset)
         except Exception as error:  # See Dwarf.
             self._warn(f"no lines for {frame.binary}: its DWARF can't be read ({error!r:.200})")
             binary.dwarf, places = None, []
         return tuple(
-            frame._replace(name=inlined or name, file=file, line=line)
+            frame._replace(name=inlined or frame.name, file=file, line=line)
             for inlined, file, line in places or [Place("", "", 0)]
         )
 

@@ -42,6 +42,8 @@ def add_figures(into: Interval, interval: Interval) -> None:
     into.start_ns = min(into.start_ns, interval.start_ns)
     into.duration_ns = end_ns - into.start_ns
     into.ledger += interval.ledger
+    if interval.late_names:
+        into.late_names = into.late_names | interval.late_names
     if into.at_risk is not None:
         into.at_risk = None if interval.at_risk is None else into.at_risk | interval.at_risk
     into.cpu_tax = max(into.cpu_tax or 0, interval.cpu_tax or 0) or None

@@ -1,6 +1,7 @@
 """A profile: named stacks, in intervals that each keep their own rate and ledger."""
 
 import functools
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,8 @@ from fleetprof.profiles.ledger import Ledger
 
 SAMPLES = "samples"
 _MAX_FRAME_KINDS = 256
+_UNNAMED = re.compile(r"(.*)\+0x([0-9a-f]{1,16})", re.DOTALL)
+_TAG_MARK = "?"
 
 
 class FrameKind(StrEnum):
@@ -52,26 +55,66 @@ _NOT_SOURCE = frozenset({FrameKind.NATIVE, FrameKind.KERNEL, FrameKind.MARKER, F
 
 
 class Frame(NamedTuple):
-    """One function in a stack. An unnamed one is called `file+0xoffset`."""
+    """One function in a stack. An unnamed one is called `file+0xoffset`.
+
+    That offset is where its function begins, if that is known, and otherwise the frame's own.
+    """
 
     name: str
     kind: FrameKind = FrameKind.NATIVE
     binary: str = ""
     build_id: str = ""
+    """In an agent and its store, `?` and a tag follow if its symbols were still to come."""
     offset: int = 0
     """Of the instruction, in the binary's file. In a caller it lies within the call."""
     file: str = ""
     line: int = 0
+    size: int = 0
+    """Of its function in bytes, if it is called by that function's start."""
 
     @property
     def is_named(self) -> bool:
-        return self.name not in (self.binary, unnamed(self.binary, self.offset))
+        return self.name != self.binary and self._offset_in_name is None
+
+    @property
+    def extent(self) -> tuple[int, int] | None:
+        """Where its function starts and ends, if it is called by that start."""
+        start = self._offset_in_name if self.size else None
+        return None if start is None else (start, start + self.size)
+
+    @property
+    def _offset_in_name(self) -> int | None:
+        parts = _UNNAMED.fullmatch(self.name) if "+0x" in self.name else None
+        return int(parts[2], 16) if parts and parts[1] == self.binary.rpartition("/")[2] else None
+
+    @property
+    def tag(self) -> str:
+        """By which a later interval can name it: see renaming.py."""
+        return self.build_id.partition(_TAG_MARK)[2]
+
+    def tagged(self, tag: str) -> "Frame":
+        return self._replace(build_id=f"{self.build_id}{_TAG_MARK}{tag}")
+
+    @property
+    def untagged(self) -> "Frame":
+        """As it is shown and exported. A kernel frame's offset meant something only to its tag."""
+        if _TAG_MARK not in self.build_id:
+            return self
+        offset = 0 if self.kind is FrameKind.KERNEL else self.offset
+        return self._replace(build_id=self.build_id.partition(_TAG_MARK)[0], offset=offset)
+
+    def by_late_name(self, late_names: "LateNames") -> "Frame":
+        return late_names.get((self.tag, self.offset), self)
 
     @property
     def function(self) -> "Frame":
         """What all frames of one function have in common."""
         file = self.file if self.kind.is_source else ""
         return Frame(self.name, self.kind, self.binary, self.build_id, file=file)
+
+
+LateNames = dict[tuple[str, int], Frame]
+"""What frames turned out to be, by the tag and the offset that they were written with."""
 
 
 def unnamed(binary: str, offset: int) -> str:
@@ -151,6 +194,8 @@ class Interval:
     """Where there are drops, the pods that were targets, and so may have lost them, if known."""
     node_tax: float | None = None
     """All that fleetprof cost the node in the minute before. Not for a tenant's eyes."""
+    late_names: LateNames = field(default_factory=dict)
+    """For frames of earlier intervals. Only an agent's own files hold them."""
 
     @property
     def rate(self) -> tuple[int, ...]:
@@ -202,7 +247,7 @@ class Profile:
     node: str
     intervals: list[Interval] = field(default_factory=list)
     exact_offsets: bool = True
-    """False from format version 1, where a named frame has the offset of its function."""
+    """False where a named frame has just some offset in its function, as in format version 1."""
     has_ledger: bool = True
     """False for another tool's file, whose loss is unknown, and whose rate may be: it is then 0."""
     unit: str = SAMPLES

@@ -167,7 +167,8 @@ def _frames(
     frame_of: FrameOf,
 ) -> dict[int, Frame]:
     functions = {
-        each.id: (strings[each.name], strings[each.filename]) for each in message.functions
+        each.id: (strings[each.name], strings[each.filename], each.size)
+        for each in message.functions
     }
     mappings = {
         mapping.id: (
@@ -180,8 +181,8 @@ def _frames(
     frames = {}
     for location in message.locations:
         line = location.lines[0]
-        (name, file), number = functions[line.function_id], line.line
+        (name, file, size), number = functions[line.function_id], max(line.line, 0)
         kind, binary, build_id = mappings[location.mapping_id]
-        fields = name, kind, binary, build_id, location.address, file, number if number > 0 else 0
+        fields = name, kind, binary, build_id, location.address, file, number, size
         frames[location.id] = frame_of(fields)
     return frames

@@ -31,7 +31,8 @@ _SAMPLE = b"\x12%b\x0a%b%b%b"  # length, length of the path, path, values and la
 _VALUES = b"\x12%c%b%b"  # length, values, labels
 _LOCATION = b"\x22%c\x08%b\x10%b\x18%b\x22%c\x08%b%b"  # length, id, mapping, address, line
 # No system name: pprof takes a name that equals it for C++, and strips `<...>` and `(...)` from it.
-_FUNCTION = b"\x2a%c\x08%b\x10%b%b"  # length, id, name, file
+_FUNCTION = b"\x2a%c\x08%b\x10%b%b"  # length, id, name, file and size
+_SIZE = b"\x80\xe7\x0c%b"
 
 
 class _WireIds(dict[_Key, bytes]):
@@ -150,14 +151,16 @@ def _locations(
     mappings: _WireIds[tuple[FrameKind, str, str]],
     strings: dict[str, int],
 ) -> list[bytes]:
-    wire, functions = [], _WireIds[tuple[str, str]]()
-    for (name, kind, binary, build_id, offset, file, number), own in locations.items():
+    wire, functions = [], _WireIds[tuple[str, str, int]]()
+    for frame, own in locations.items():
+        name, kind, binary, build_id, offset, file, number, size = frame.untagged
         mapping, address = mappings[kind, binary, build_id], _varint(offset)
-        function, line = functions[name, file], b"\x10" + _varint(number) if number else b""
+        function, line = functions[name, file, size], b"\x10" + _varint(number) if number else b""
         line_length = 1 + len(function) + len(line)
         length = 5 + len(own) + len(mapping) + len(address) + line_length
         wire.append(_LOCATION % (length, own, mapping, address, line_length, function, line))
-    for (name, file), own in functions.items():
+    for (name, file, size), own in functions.items():
         text, source = _varint(strings[name]), b"\x20" + _varint(strings[file]) if file else b""
-        wire.append(_FUNCTION % (2 + len(own) + len(text) + len(source), own, text, source))
+        rest = source + _SIZE % _varint(size) if size else source
+        wire.append(_FUNCTION % (2 + len(own) + len(text) + len(rest), own, text, rest))
     return wire

@@ -12,6 +12,7 @@ from fleetprof.api.protocol import State
 from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.merge import append
 from fleetprof.profiles.model import Interval, Profile
+from fleetprof.profiles.renaming import named_once
 from fleetprof_agent.assignment import AssignedPolicy
 from fleetprof_agent.engine.loop import Engine
 from fleetprof_agent.engine.options import Options
@@ -77,6 +78,8 @@ class Recording:
         self._engine.stop(_SYMBOL_PATIENCE_S)
         final = self._engine.finished.result().report
         results = {}
+        for profile in (each for own in self._profiles.values() for each in own.values()):
+            profile.intervals = named_once(profile.intervals)
         for report in final.policies:
             # A target that has exited, or a duration that ran out, is how a recording ends.
             sampled = self._last_sampling.get(report.uid)

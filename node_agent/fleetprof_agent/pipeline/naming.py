@@ -24,6 +24,7 @@ class Naming:
     def __init__(self, symbolizer: Symbolizer, part: IntervalPart) -> None:
         self._collector = COLLECTORS[part.interval.kind]
         self._symbolizer, self._part = symbolizer, part
+        self._profile = part.policy, part.interval.kind
         self._unfinished = {raw for raw in part.counts if not raw.is_finished}
         self._unnamed: dict[RawStack, Addresses] = {}
         self._pending: Pending | None = None
@@ -66,6 +67,8 @@ class Naming:
         pods = {each: pod_of(each) for each in {raw.cgroup_id for raw in part.counts}}
         up_to_date: dict[int, Labels] = {}
         counter = QualityCounter(self._symbolizer, part.uid)
+        if paths := self._symbolizer.outdated_paths():
+            self._bring_up_to_date(paths)
         counts, timeline = part.interval.counts, part.interval.timeline
         for raw, count in part.counts.items():
             pod = pods[raw.cgroup_id]
@@ -87,14 +90,24 @@ class Naming:
                 counts[stack] = earlier + count
             if part.timeline:
                 timeline.setdefault(stack, []).extend(part.timeline[raw])
+        part.interval.late_names = self._symbolizer.early.late_names(self._profile)
         return counter.quality, named
+
+    def _bring_up_to_date(self, paths: set[str]) -> None:
+        for raw in self._part.counts:
+            may_be = raw.nameless is None or any(path in paths for path, _ in raw.nameless.places)
+            if may_be and raw.named and raw.image:
+                frames = self._symbolizer.up_to_date(raw.image, raw.named.frames)
+                raw.named, raw.nameless = raw.named.with_frames(frames), None
 
     def _name(self, raw: RawStack, pod: Pod | None) -> Stack:
         each = self._unnamed[raw]
         frames = self._symbolizer.name(
             raw.image, each.kernel, each.user, each.truncated, each.reached_null
         )
+        is_early = self._symbolizer.early.note(self._profile, frames)
         is_lasting = self._has_symbols and self._symbolizer.is_lasting(raw.image, frames)
+        is_lasting = is_lasting and not is_early
         if each.runtime_words and raw.runtimes:
             kernel, user = frames[: len(each.kernel)], frames[len(each.kernel) :]
             user, is_final = raw.runtimes.interleave(raw.image, user, each.runtime_words)

@@ -22,7 +22,7 @@ _GROUP = 32
 _NESTING = 4
 
 Function = tuple[int, int, bytes]
-"""Start, size and name."""
+"""Start, size and name. The name is empty for one that only its unwind entry tells of."""
 
 
 def pack(functions: Sequence[Function], build_id: bytes, metadata: bytes = b"") -> bytes:
@@ -75,13 +75,13 @@ class SymbolTable:
         return len(self._starts)
 
     def find(self, position: int) -> tuple[str, int] | None:
-        """The name and start of the function that contains `position`, if one does."""
+        """The name and start of the function that contains `position`, if a named one does."""
         index = self._index(position)
         name = "" if index is None else self._name(index)
         return (name, self._starts[index]) if name and index is not None else None
 
     def span(self, position: int) -> tuple[int, int] | None:
-        """Where that function starts and ends."""
+        """Where that function starts and ends, whether it has a name or not."""
         index = self._index(position)
         if index is None:
             return None

@@ -7,6 +7,7 @@ from fleetprof_agent.process.symbol_table import Function, pack
 from fleetprof_agent.runtimes import modules_named
 from fleetprof_agent.symbols.elf import read_symbols
 from fleetprof_agent.unwind import table
+from fleetprof_agent.unwind.frame_sections import eh_frame_ranges
 from fleetprof_agent.unwind.rows import Span
 from fleetprof_agent.worker.elf_file import ElfFile
 
@@ -34,7 +35,7 @@ def unwind_spans(elf: ElfFile) -> Iterator[Span]:
 
 
 def symbol_table(stream: BinaryIO) -> bytes:
-    found, build_id, metadata = read_symbols(stream, functions)
+    found, build_id, metadata = read_symbols(stream, functions, eh_frame_ranges)
     return pack(found, build_id, metadata.pack())
 
 

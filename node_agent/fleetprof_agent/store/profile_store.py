@@ -125,7 +125,8 @@ class ProfileStore:
     def add(self, policy: str, interval: Interval) -> Stored | None:
         """The writer's sink. Gives no file for an empty interval. Raises OSError if it is lost."""
         key, name = (policy, interval.kind), folder_name(policy)
-        is_empty = not (interval.counts or interval.ledger.recorded or interval.ledger.dropped)
+        ledger = interval.ledger
+        is_empty = not (interval.counts or ledger.recorded or ledger.dropped or interval.late_names)
         namespaces = {pod.namespace for pod in interval.pods()}
         content = b""
         with contextlib.suppress(OSError):  # It then fails again, where the loss is recorded.

@@ -10,13 +10,16 @@ from typing import Any
 from fleetprof.errors import BadInputError
 from fleetprof.profiles import merge, packed, pprof_reader
 from fleetprof.profiles.labels import Labels
-from fleetprof.profiles.model import Frame, Interval, Profile, Stack
+from fleetprof.profiles.model import Frame, Interval, LateNames, Profile, Stack
 from fleetprof.profiles.packed.reader import PackedFile, Wanted, everything
+from fleetprof.profiles.renaming import Rename, renaming, with_late_names
 from fleetprof.profiles.resampling import FRAME_BYTES, STACK_BYTES, Resampler
 from fleetprof_agent.store.folders import Source
 
 MAX_WEIGHT = 96 << 20
 _NEW_FRAME_WEIGHT = 900
+_MAX_LATE_NAMES = 10_000
+"""Past this many they are put in, which takes a pass over all stacks, and then let go."""
 _PART_WEIGHT = 16 << 20
 _NAMES_PRECISION_NS = 1000
 
@@ -40,6 +43,7 @@ class JoinedIntervals:
         self._frames = _Frames()
         self._stacks_weight = 0
         self._resampler = Resampler()
+        self._late_names = LateNames()
 
     @property
     def is_full(self) -> bool:
@@ -70,7 +74,27 @@ class JoinedIntervals:
                 profile = pprof_reader.decode(stream, source.path, timestamps, frame_of)
             shift_ns = _redate(profile, source, skew_ns)
         _shift_timestamps(profile, shift_ns)
+        if len(self._late_names) > _MAX_LATE_NAMES:
+            self._rewrite(with_late_names(self._late_names, self._shared))
+        for interval in profile.intervals:
+            self._late_names.update(interval.late_names)
+            interval.late_names = {}
         return profile
+
+    def name_once(self) -> None:
+        """Call when all have been added."""
+        stacks = (stack for each in self.intervals for stack in each.counts)
+        if rename := renaming(stacks, self._late_names, self._shared):
+            self._rewrite(rename)
+
+    def _rewrite(self, rename: Rename) -> None:
+        """One at a time, to stay within memory."""
+        for at, interval in enumerate(self.intervals):
+            self.intervals[at] = interval.rewritten(rename)
+        self._late_names = {}
+
+    def _shared(self, frame: Frame) -> Frame:
+        return self._frames[tuple(frame)]
 
     def add(self, interval: Interval) -> None:
         """Takes one that `read` gave, or a part of it."""

@@ -50,6 +50,7 @@ class DebugSources:
 @dataclass
 class _Lookup:
     key: TableKey
+    path: str
     owners: dict[int, Owner]
     """By cgroup. Whoever asked first may have to wait long for its turn."""
     searches: list[Search]
@@ -80,11 +81,16 @@ class DebugFiles:
         self._misses: dict[TableKey, tuple[float, Problem | None]] = {}
         """When to look again, and what went wrong."""
         self._lookups: dict[TableKey, _Lookup] = {}
-        self.late_finds = 0
-        """Tables found after an earlier look had failed, and frames were left unnamed."""
+        self._late_finds: set[str] = set()
 
-    def was_missed(self, binary: Binary) -> bool:
-        return binary.debug_key in self._misses
+    def take_late_finds(self) -> set[str]:
+        """The paths of binaries whose debug file was found after an earlier look had failed."""
+        with self._lock:
+            found, self._late_finds = self._late_finds, set()
+        return found
+
+    def was_missed(self, key: TableKey) -> bool:
+        return key in self._misses
 
     def problem_of(self, binary: Binary, policy: str) -> Problem | None:
         """None if its debug file was read, or there is none."""
@@ -105,7 +111,9 @@ class DebugFiles:
         build_id = table.build_id if len(table.build_id) >= 4 and metadata.code else ""
         arguments: Arguments = (build_id, _BY_BUILD_ID, *chain.from_iterable(metadata.code))
         searches = list(self._searches(binary, metadata, arguments)) if metadata.code else []
-        lookup = self._lookups[key] = _Lookup(key, {owner.cgroup_id: owner}, searches, arguments)
+        lookup = self._lookups[key] = _Lookup(
+            key, binary.path, {owner.cgroup_id: owner}, searches, arguments
+        )
         self._go_on(lookup)
 
     def close(self) -> None:
@@ -186,7 +194,8 @@ class DebugFiles:
             namespace = self._scheduler.namespace_of(lookup.owner.cgroup_id)
             self._keep(lookup.key, namespace, SymbolTable(content or b""))
             with self._lock:
-                self.late_finds += self._misses.pop(lookup.key, None) is not None
+                if self._misses.pop(lookup.key, None):
+                    self._late_finds.add(lookup.path)
         except ValueError:
             retry_s = FAILURE_RETRY_S if lookup.problem is _NOT_DOWNLOADED else MISS_RETRY_S
             with self._lock:

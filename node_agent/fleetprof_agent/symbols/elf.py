@@ -1,14 +1,19 @@
 """Reads the functions of an ELF file, or of its debug file. Runs only in the worker.
 
 Symbols are unpacked in bulk, which is many times faster than pyelftools. Functions are placed by
-file offset, so that an address needs only its mapping to be looked up.
+file offset, so that an address needs only its mapping to be looked up. Those that no symbol covers
+are entered without a name, as far as unwind entries tell where they lie.
 """
 
+import contextlib
 import io
 import lzma
 import struct
 import zlib
+from array import array
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, islice
 from typing import Any, BinaryIO, NamedTuple
 
 from fleetprof.symbols.demangling import MAX_MANGLED_LENGTH, demangle
@@ -22,6 +27,8 @@ MAX_SYMBOLS = 4_000_000
 MAX_MINI_DEBUG_BYTES = 64 << 20
 # Past this many, a file's time is better spent on having a table at all.
 MAX_DEMANGLED = 500_000
+# Unnamed ones take 12 bytes each, and must never be what makes a table too large.
+MAX_FUNCTIONS_WITH_UNNAMED = 500_000
 _SYMBOLS_PER_READ = 1 << 14
 
 _STT_FUNC = 2
@@ -31,6 +38,8 @@ _Symbol = tuple[int, int, bytes, int]
 """Address, size, name and binding."""
 MoreFunctions = Callable[[ElfFile], Iterable[Function]]
 """Reads the names that a language's runtime keeps for itself, which stripping leaves."""
+Ranges = Callable[[ElfFile], Iterable[tuple[int, int]]]
+"""Reads the address and size of each function that has an unwind entry."""
 
 
 class Symbols(NamedTuple):
@@ -39,12 +48,14 @@ class Symbols(NamedTuple):
     metadata: Metadata
 
 
-def read_symbols(stream: BinaryIO, of_runtimes: MoreFunctions = lambda _elf: ()) -> Symbols:
+def read_symbols(
+    stream: BinaryIO, of_runtimes: MoreFunctions = lambda _elf: (), ranges: Ranges = lambda _elf: ()
+) -> Symbols:
     """What is wrong with one source of names leaves those that were read before it."""
     if not is_elf(stream):
         # JIT compilers and Wine map other files as code.
         return Symbols([], b"", Metadata())
-    build_id, metadata, best = b"", Metadata(), _Best(())
+    build_id, metadata, best, elf = b"", Metadata(), _Best(()), None
     try:
         elf = ElfFile(stream)
         build_id, best = elf.build_id(), _Best(elf.code)
@@ -57,7 +68,13 @@ def read_symbols(stream: BinaryIO, of_runtimes: MoreFunctions = lambda _elf: ())
         best.add(_mini_debug_symbols(elf))
     except UnusableError as error:
         metadata = metadata._replace(problem=str(error))
+    with contextlib.suppress(UnusableError):
+        best.add_unnamed(ranges(elf) if elf else ())
     return Symbols(best.functions(), build_id, metadata)
+
+
+def read_build_id(stream: BinaryIO) -> bytes:
+    return ElfFile(stream).build_id()
 
 
 def debug_table(stream: BinaryIO, build_id: str, checksum: int, *bounds: int) -> bytes:
@@ -99,6 +116,23 @@ class _Best:
     def add_placed(self, functions: Iterable[Function]) -> None:
         for place, size, name in functions:
             self._at.setdefault(place, (size, name, 0))
+
+    def add_unnamed(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Call last. Each ends at the next function, so that none overlaps another."""
+        at, found = self._at, dict[int, int]()
+        for address, size in islice(ranges, MAX_SYMBOLS):
+            if len(at) + len(found) >= MAX_FUNCTIONS_WITH_UNNAMED:
+                break
+            for start, end, offset in self._code:
+                if start <= address <= end - size:
+                    if (place := address - start + offset) not in at:
+                        found[place] = size
+                    break
+        named, places = sorted(at), sorted([*at, *found, 1 << 64])
+        reach = array("Q", accumulate((each + at[each][0] for each in named), max, initial=0))
+        for place, size in found.items():
+            if reach[bisect_right(named, place)] <= place:
+                at[place] = min(size, places[bisect_right(places, place)] - place), b"", 0
 
     def functions(self) -> list[Function]:
         functions, demangled = [], 0

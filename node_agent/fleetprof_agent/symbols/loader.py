@@ -1,4 +1,8 @@
-"""Asks for the symbol tables that stacks need, and keeps them as they come."""
+"""Asks for the symbol tables that stacks need, and keeps them as they come.
+
+Where a table may be long in coming, the file's build ID is asked for apart. It takes next to no
+time, and with it a frame can be named by whoever has the symbols: another node, or a report.
+"""
 
 import threading
 import time
@@ -8,7 +12,7 @@ from fleetprof.api.reasons import StackReason
 from fleetprof_agent.process.binaries import KERNEL, Binary, TableKey
 from fleetprof_agent.process.files import Identity
 from fleetprof_agent.process.mappings import ProcessImage
-from fleetprof_agent.process.symbol_table import SymbolTable, pack
+from fleetprof_agent.process.symbol_table import MAX_BUILD_ID_BYTES, SymbolTable, pack
 from fleetprof_agent.symbols import causes
 from fleetprof_agent.symbols.metadata import Metadata, unpack_metadata
 from fleetprof_agent.system.problems import Problem
@@ -16,10 +20,21 @@ from fleetprof_agent.system.recent import remember
 from fleetprof_agent.worker.fair_queue import KERNEL_TURN
 from fleetprof_agent.worker.jobs import JobKind, Outcome
 from fleetprof_agent.worker.scheduler import RETRY_S, JobScheduler
+from fleetprof_agent.worker.tasks import LARGE_BYTES
 
-SYMBOLS = JobKind("symbols", 2, "fleetprof_agent.runtimes.binaries:symbol_table")
+SYMBOLS = JobKind("symbols", 3, "fleetprof_agent.runtimes.binaries:symbol_table")
 KERNEL_SYMBOLS = JobKind("kallsyms", 1, "fleetprof_agent.symbols.kallsyms:kernel_table")
+BUILD_ID = JobKind(
+    "build-id",
+    1,
+    "fleetprof_agent.symbols.elf:read_build_id",
+    urgent=True,
+    max_bytes=MAX_BUILD_ID_BYTES,
+    is_cached=False,
+    reads_little=True,
+)
 CACHE_FULL = StackReason.SYMBOL_CACHE_FULL
+_SLOW_S = 5.0
 
 
 class Loader:
@@ -28,18 +43,30 @@ class Loader:
         self._binaries, self._awaited = scheduler.binaries, scheduler.awaited
         self._lock = threading.Lock()
         self._built_at: dict[TableKey, float] = {}
+        self._asked_at: dict[Identity, float] = {}
+        self._build_ids: dict[TableKey, str] = {}
 
     def request(self, binary: Binary, image: ProcessImage | None = None) -> None:
         """Its identity is awaited until its table is kept, unless a build has failed lately."""
         identity = binary.identity
-        if identity is None or identity in self._awaited:
+        if identity is None:
+            return
+        now = time.monotonic()
+        is_slow = identity.size > LARGE_BYTES or now > self._asked_at.get(identity, now) + _SLOW_S
+        if is_slow and identity.inode and identity not in self._build_ids:
+            self._scheduler.request(binary, BUILD_ID, partial(self._identified, identity), image)
+        if identity in self._awaited:
             return
         self._awaited.add(identity)
+        self._asked_at[identity] = now
         namespace = self._scheduler.namespace_of(image.owner.cgroup_id) if image else KERNEL_TURN
         done = partial(self._built, identity, namespace)
         if not self._scheduler.request(binary, _kind_for(identity), done, image):
-            self._awaited.discard(identity)
-            self._binaries.release(identity)
+            self._end(identity)
+
+    def build_id_of(self, identity: Identity) -> str:
+        """Of a file whose table has yet to come, or has gone. Empty if that is not known."""
+        return self._build_ids.get(identity, "")
 
     def keep(self, key: TableKey, namespace: str, table: SymbolTable) -> None:
         now = time.monotonic()
@@ -76,11 +103,24 @@ class Loader:
         try:
             if outcome.is_final:
                 # With the table, the reason lasts as long as the table does.
-                content = outcome.content or pack([], b"", Metadata(problem=outcome.problem).pack())
-                self.keep(identity, namespace, SymbolTable(content))
+                build_id = bytes.fromhex(self.build_id_of(identity))
+                metadata = Metadata(problem=outcome.problem).pack()
+                table = SymbolTable(outcome.content or pack([], build_id, metadata))
+                remember(self._build_ids, identity, table.build_id)
+                self.keep(identity, namespace, table)
         finally:
+            self._end(identity)
+
+    def _identified(self, identity: Identity, outcome: Outcome) -> None:
+        if outcome.is_final:
+            remember(self._build_ids, identity, (outcome.content or b"")[:MAX_BUILD_ID_BYTES].hex())
+        if identity not in self._awaited:
             self._binaries.release(identity)
-            self._awaited.discard(identity)
+
+    def _end(self, identity: Identity) -> None:
+        self._asked_at.pop(identity, None)
+        self._binaries.release(identity)
+        self._awaited.discard(identity)
 
 
 def _kind_for(identity: Identity) -> JobKind:

@@ -1,10 +1,9 @@
 """Turns addresses into frames. It never waits: `prepare` gives what to wait for.
 
-A frame gets a name only if its address lies within that function's stated size, and is otherwise
-`file+0xoffset`. Either way it keeps its build ID and offset, so that names and lines can be added
-when the profile is read. A binary's own table comes first, then that of its debug file.
+native.py names a place in a file, kernel.py one in the kernel, and the runtimes generated code.
 """
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -15,16 +14,21 @@ from fleetprof_agent.process.binaries import ANONYMOUS, KERNEL, VDSO, Binary
 from fleetprof_agent.process.mappings import Mapping, ProcessImage, reopen
 from fleetprof_agent.symbols import causes
 from fleetprof_agent.symbols.debug_files import DebugFiles, DebugSources
+from fleetprof_agent.symbols.early_frames import EarlyFrames
 from fleetprof_agent.symbols.entry_points import ends_at_entry
 from fleetprof_agent.symbols.frame_cache import FrameCache
 from fleetprof_agent.symbols.generated import GeneratedCode
 from fleetprof_agent.symbols.kernel import KernelSymbols
 from fleetprof_agent.symbols.loader import CACHE_FULL, Loader
+from fleetprof_agent.symbols.native import NativeSymbols
 from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.system.recent import remember
 from fleetprof_agent.worker.pending import Pending
 from fleetprof_agent.worker.scheduler import JobScheduler
 
 _MAX_ADDRESSES = 50_000
+# Longer than a stack that is not sampled keeps its name.
+_OUTDATED_S = 600.0
 
 _ANONYMOUS_PATH, _JIT_PATH = ANONYMOUS.decode(), "[jit]"
 _UNLISTED = Mapping(0, 0, 0, Binary(ANONYMOUS, None))
@@ -46,11 +50,15 @@ class Symbolizer:
         self._loader = Loader(scheduler)
         sources = debug_sources or DebugSources()
         self._debug_files = DebugFiles(scheduler, sources, self._loader.keep)
-        self._late_finds = 0
+        self._outdated_until_s: dict[str, float] = {}
         self._frames = FrameCache()
         self._by_address = WeakKeyDictionary[ProcessImage, dict[int, Frame]]()
         self._addresses_kept = 0
-        self.kernel = KernelSymbols(self._binaries, self._loader, self._frames)
+        self.early = early = EarlyFrames()
+        self.kernel = KernelSymbols(self._binaries, self._loader, self._frames, early)
+        self._native = NativeSymbols(
+            self._binaries, self._loader, self._debug_files, self._frames, early
+        )
 
     def prepare(
         self,
@@ -134,12 +142,30 @@ class Symbolizer:
             return True
         return not any(each.kind is FrameKind.JIT or each == INCOMPLETE for each in frames)
 
+    def outdated_paths(self) -> set[str]:
+        """Of binaries whose frames were unnamed for good, until a debug file turned up lately."""
+        self._forget_unnamed_if_found()
+        now_s = time.monotonic()
+        return {path for path, until_s in self._outdated_until_s.items() if now_s < until_s}
+
+    def up_to_date(self, image: ProcessImage, frames: Sequence[Frame]) -> tuple[Frame, ...]:
+        """Lasting frames of this process, with the names that such files have for them."""
+
+        def renamed(frame: Frame) -> Frame:
+            own = {each.binary for each in image.mappings if each.binary.path == frame.binary}
+            if frame.kind is not FrameKind.NATIVE or len(own) != 1:
+                return frame
+            new = self._native.frame_at(own.pop(), frame.offset)
+            return new if new.is_named else frame
+
+        return tuple(each if each.is_named else renamed(each) for each in frames)
+
     def why_unnamed(self, binary: Binary, policy: str) -> Problem | None:
         """None if all its symbols were read, and a debug file was looked for."""
         if binary.identity is None:
             return causes.UNOPENED
         own = self._loader.problem_of(binary.identity, policy)
-        if own and own.reason == CACHE_FULL and self._debug_files.was_missed(binary):
+        if own and own.reason == CACHE_FULL and self._debug_files.was_missed(binary.debug_key):
             own = None  # Its table has gone since, but it was seen to leave functions out.
         return own or self._debug_files.problem_of(binary, policy)
 
@@ -158,17 +184,15 @@ class Symbolizer:
         table = self._binaries.table(binary.identity) if binary.identity else None
         if table is None:
             return
-        for offset in offsets:
-            if not self._frames.get((binary.serial, offset)):
-                self._user_frame(binary, offset)
-        if not all(map(table.span, offsets)):
+        frames = [self._native.frame_at(binary, offset) for offset in offsets]
+        if not all(each.is_named for each in frames):
             if self._binaries.table(binary.debug_key) is None:
                 self._debug_files.request(binary, table, image.owner)
             pending.add(binary.debug_key, self._forget_unnamed_if_found)
 
-    def _forget_unnamed_if_found(self, _: Pending) -> None:
-        if self._late_finds != self._debug_files.late_finds:
-            self._late_finds = self._debug_files.late_finds
+    def _forget_unnamed_if_found(self, _: Pending | None = None) -> None:
+        for path in self._debug_files.take_late_finds():
+            remember(self._outdated_until_s, path, time.monotonic() + _OUTDATED_S)
             self._frames.clear()
             self._by_address.clear()
 
@@ -208,24 +232,9 @@ class Symbolizer:
                 is_expected = not frames and self.generated.has_compiler(image)
                 if mapping is _UNLISTED and not (frame.is_named or is_expected):
                     break
-            frames.append(frame or self._user_frame(mapping.binary, offset))
+            frames.append(frame or self._native.frame_at(mapping.binary, offset))
         self._addresses_kept += len(known) - before
         return frames
-
-    def _user_frame(self, binary: Binary, offset: int) -> Frame:
-        table = self._binaries.table(binary.identity) if binary.identity else None
-        found = None if table is None else table.find(offset)
-        is_certain = bool(found) or binary.identity is None
-        if table is not None and not found:
-            debug_table = self._binaries.table(binary.debug_key)
-            found = None if debug_table is None else debug_table.find(offset)
-            is_certain = debug_table is not None or self._debug_files.was_missed(binary)
-        name = found[0] if found else unnamed(binary.path, offset)
-        build_id = "" if table is None else table.build_id
-        frame = Frame(name, FrameKind.NATIVE, binary.path, build_id, offset)
-        if is_certain:
-            self._frames.put((binary.serial, offset), frame)
-        return frame
 
     def _generated_frame(self, image: ProcessImage, serial: int, address: int) -> Frame:
         frame = self._frames.get((serial, address))

@@ -20,6 +20,8 @@ class JobKind(NamedTuple):
     """Goes before other jobs on the same file."""
     max_bytes: int = 24 << 20
     is_cached: bool = True
+    reads_little: bool = False
+    """However large the file is."""
 
 
 class UnusableError(Exception):

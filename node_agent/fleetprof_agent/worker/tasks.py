@@ -58,7 +58,7 @@ class BinaryTask(Task):
     identity: Identity
 
     def __init__(self, binaries: BinaryCache, identity: Identity, kind: JobKind) -> None:
-        super().__init__(identity, identity.device, kind, identity.size)
+        super().__init__(identity, identity.device, kind, 0 if kind.reads_little else identity.size)
         self._binaries, self.identity = binaries, identity
         # Weak, so that waiting here doesn't keep a descriptor open after its last process image.
         self._askers = WeakKeyDictionary[Binary, ref[ProcessImage] | None]()

@@ -6,19 +6,20 @@ import sys
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, chain, count
+from itertools import accumulate, chain, count, repeat
 from operator import itemgetter, xor
+from typing import Any
 
-from fleetprof.profiles.model import Frame, FrameKind
+from fleetprof.profiles.model import Frame, FrameKind, LateNames
 from fleetprof.profiles.packed.sections import as_json, pack_columns, unpack_columns
 from fleetprof.profiles.pprof_reader import FrameOf
 
-Function = tuple[str, ...]
-"""A name, kind, binary, build ID and file."""
+Function = tuple[str, str, str, str, str, int]
+"""A name, kind, binary, build ID, file and size."""
 Sections = tuple[bytes, bytes, bytes]
 
-_function_of, _order_of = itemgetter(0, 1, 2, 3, 5), itemgetter(0, 1, 2, 3, 5, 4, 6)
-_name_of, _place_of = itemgetter(0), itemgetter(1, 2, 3, 4)
+_function_of, _order_of = itemgetter(0, 1, 2, 3, 5, 7), itemgetter(0, 1, 2, 3, 5, 7, 4, 6)
+_name_of, _place_of, _size_of = itemgetter(0), itemgetter(1, 2, 3, 4), itemgetter(5)
 _offset_of, _line_of = itemgetter(4), itemgetter(6)
 _BITS = 64
 _MASK = (1 << _BITS) - 1
@@ -35,6 +36,24 @@ def pack_frames(frames: Sequence[Frame]) -> tuple[Sequence[int], Sections]:
     numbers = list(map(functions.__getitem__, map(_function_of, in_order)))
     offsets, lines = list(map(_offset_of, in_order)), map(_line_of, in_order)
     return _ranks(order), _sections(list(functions), numbers, offsets, lines)
+
+
+def pack_late_names(names: LateNames) -> list[tuple[object, ...]]:
+    return sorted(
+        (*key, each.name, each.kind, each.binary, each.build_id, each.offset, each.size)
+        for key, each in names.items()
+    )
+
+
+def unpack_late_names(rows: Iterable[Sequence[Any]]) -> LateNames:
+    """Raises ValueError, TypeError or OverflowError."""
+    names = LateNames()
+    for tag, early_offset, name, kind, binary, build_id, *numbers in rows:
+        offset, size = array("Q", numbers)
+        frame = Frame(str(name), FrameKind(kind), str(binary), str(build_id), offset, size=size)
+        if tag:  # Or it would be a name for frames that have none.
+            names[str(tag), int(early_offset)] = frame
+    return names
 
 
 class FrameNumbers:
@@ -83,10 +102,12 @@ def _sections(
 ) -> Sections:
     if len(numbers) > sys.maxunicode:
         raise OSError(errno.EOVERFLOW, f"it has over {sys.maxunicode:,} distinct frames")
-    places = defaultdict[Function, int](count().__next__)
+    places = defaultdict[tuple[str, ...], int](count().__next__)
     where = pack_columns([map(places.__getitem__, map(_place_of, functions))])
-    texts = as_json({"names": list(map(_name_of, functions)), "places": list(places)})
-    return texts, where, pack_columns((_changes(numbers), _changes(offsets), lines))
+    texts = {"names": list(map(_name_of, functions)), "places": list(places)}
+    if any(sizes := list(map(_size_of, functions))):
+        texts["sizes"] = sizes
+    return as_json(texts), where, pack_columns((_changes(numbers), _changes(offsets), lines))
 
 
 def _changes(column: Sequence[int]) -> Iterator[int]:
@@ -100,6 +121,7 @@ class FrameTable(dict[str, Frame]):
         texts, where, frames = sections
         document, self._frame_of = json.loads(texts), frame_of
         self._names = list(map(str, document["names"]))
+        self._sizes = array("Q", document.get("sizes") or repeat(0, len(self._names)))
         self._places = [
             (FrameKind(kind), str(binary), str(build_id), str(file))
             for kind, binary, build_id, file in document["places"]
@@ -110,12 +132,13 @@ class FrameTable(dict[str, Frame]):
         self.offsets = array("Q", accumulate(offsets, xor))
 
     def all_functions(self) -> Iterator[Function]:
-        places = self._places
-        return ((name, *places[at]) for name, at in zip(self._names, self._where, strict=True))
+        places, columns = self._places, zip(self._names, self._where, self._sizes, strict=True)
+        return ((name, *places[at], size) for name, at, size in columns)
 
     def __missing__(self, character: str) -> Frame:
         function = self.functions[at := ord(character) - 1]
         kind, binary, build_id, file = self._places[self._where[function]]
         name, offset, line = self._names[function], self.offsets[at], self.lines[at]
-        frame = self[character] = self._frame_of((name, kind, binary, build_id, offset, file, line))
+        fields = name, kind, binary, build_id, offset, file, line, self._sizes[function]
+        frame = self[character] = self._frame_of(fields)
         return frame

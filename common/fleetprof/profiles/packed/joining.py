@@ -12,11 +12,11 @@ from itertools import count, repeat
 from typing import NamedTuple
 
 from fleetprof.profiles import merge
-from fleetprof.profiles.model import Interval
+from fleetprof.profiles.model import Frame, Interval
 from fleetprof.profiles.packed.frames import FrameNumbers
 from fleetprof.profiles.packed.reader import PackedFile
 from fleetprof.profiles.packed.rows import BLOCK_ROWS, MAX_ROWS, Row, Rows
-from fleetprof.profiles.packed.sections import compressor
+from fleetprof.profiles.packed.sections import as_json, compressor
 from fleetprof.profiles.packed.writer import Owner, assemble, sorted_owners
 from fleetprof.profiles.resampling import Resampler
 
@@ -58,6 +58,7 @@ class Join:
             numbers.append(len(self.intervals) - 1)
             self._latest[numbers[-1]] = interval
             interval.counts.clear()
+            self._inputs_bytes += sum(map(_late_name_bytes, interval.late_names.values()))
         owners = [Owner(numbers[number], labels) for number, labels in file.owners]
         self._inputs.append(_Input(file, frames, owners))
         self._rows += file.rows.row_count
@@ -94,6 +95,11 @@ class Join:
             for own, owner in zip(intervals, each.owners, strict=True)
             for is_snapshot in [own.value_of(owner.labels).is_snapshot]
         ]
+
+
+def _late_name_bytes(frame: Frame) -> int:
+    """Its texts are shared with no other's, and are held once more as the index is written."""
+    return 900 + 3 * len(as_json((frame.name, frame.binary)))
 
 
 def _renumbered(each: _Input, frames: Sequence[int], owners: Sequence[int]) -> Iterator[Row]:

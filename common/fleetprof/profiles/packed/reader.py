@@ -17,7 +17,7 @@ from fleetprof.profiles.coverage import Coverage
 from fleetprof.profiles.header import parse_header
 from fleetprof.profiles.labels import Labels
 from fleetprof.profiles.model import Frame, Interval, Profile, Stack
-from fleetprof.profiles.packed.frames import FrameTable
+from fleetprof.profiles.packed.frames import FrameTable, unpack_late_names
 from fleetprof.profiles.packed.rows import Rows, Selection
 from fleetprof.profiles.packed.sections import expanded, split_sections
 from fleetprof.profiles.packed.writer import Owner
@@ -71,6 +71,8 @@ class PackedFile:
                 self.totals.append(total)
             if tuple(each.counts.total() for each in intervals.values()) != header.totals:
                 raise ValueError("its samples don't add up to its ledger")
+            for number, rows in enumerate(index.get("lateNames", ())):
+                intervals[number].late_names = unpack_late_names(rows)
             self._timeline_sizes = list(index["timelines"])
             self._tables, end = list[tuple[int, Rows]](), _FIRST_BLOCK
             for step, row_count, length in index["tables"]:

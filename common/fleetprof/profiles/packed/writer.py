@@ -12,7 +12,7 @@ from fleetprof.profiles import timeline
 from fleetprof.profiles.header import Header, format_header
 from fleetprof.profiles.labels import EXPORT, LEADING, STATE, Labels
 from fleetprof.profiles.model import Frame, Profile, Stack
-from fleetprof.profiles.packed.frames import pack_frames
+from fleetprof.profiles.packed.frames import pack_frames, pack_late_names
 from fleetprof.profiles.packed.rows import Rows
 from fleetprof.profiles.packed.sections import as_json, compressor, join_sections
 
@@ -89,7 +89,7 @@ def assemble(
 ) -> bytes:
     """Takes only the header of `profile`, sorted owners, and each table after its step."""
     labels = defaultdict[Labels, int](count().__next__)
-    index = {
+    index: dict[str, object] = {
         "header": format_header(Header(profile, {})),
         "owners": [
             (owner.interval, process, pid, labels[rest], total)
@@ -100,5 +100,7 @@ def assemble(
         "tables": [(step, rows.row_count, len(rows.sections)) for step, rows in tables],
         "timelines": list(map(len, timelines)),
     }
+    if any(each.late_names for each in profile.intervals):
+        index["lateNames"] = [pack_late_names(each.late_names) for each in profile.intervals]
     front = map(compress, (as_json(index), *frame_sections, b"".join(timelines)))
     return join_sections(chain(front, *(rows.sections for _, rows in tables)))
