@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shlex
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -89,9 +88,6 @@ def on_this_host() -> Iterator[Demo]:
 
         step(f"Starting the operator, and an agent for this host as the node {node_name()}")
         start_fleetprof(cluster, cgroup_root)
-        # A policy's time of creation is rounded down to a second. If that came before the agent's
-        # first start, `fetch` would take the policy to have begun on a node with no agent.
-        time.sleep(1)
         profiles = agent_state_folder(cluster) / "v1" / "profiles"
         yield Demo(cluster, f"{{cgroups: [{cgroup}]}}", [profiles])
 

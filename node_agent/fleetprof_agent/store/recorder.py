@@ -35,6 +35,7 @@ _UNRECORDED: Value = (GapReason.UNRECORDED,)
 _OUTLAST_THE_AGENT = (GapReason.NOT_PROFILING, GapReason.SUSPENDED, GapReason.ENDED)
 _WITHOUT_TRACE = (GapReason.UNRECORDED, GapReason.READ_ONLY)
 _MAX_NAMESPACES = 256
+_CREATION_ROUNDING_NS = 10**9
 
 
 class Assigned(NamedTuple):
@@ -44,6 +45,7 @@ class Assigned(NamedTuple):
     reach: Value = (SOMETHING, ANYONE)
     """The namespaces that it can have targets in."""
     created_ns: int | None = None
+    """The API server rounds it down to a second."""
     deadline_ns: int | None = None
 
 
@@ -192,7 +194,11 @@ class Recorder:
                 continue
             for start_ns, end_ns, cause in absences:
                 new = _STILL_STARTING if is_late else _STARTING
-                if cause != IN_TOUCH and (cause != _AWAY or end_ns - start_ns > USUAL_START_NS):
+                is_usual = cause == IN_TOUCH or (
+                    cause == _AWAY and end_ns - start_ns <= USUAL_START_NS
+                )
+                # What was over before the policy surely existed is a part of its start.
+                if not is_usual and end_ns > created_ns + _CREATION_ROUNDING_NS:
                     new, is_late = cause or _UNRECORDED, True
                 over_pauses = functools.partial(_unless_sampling, new)
                 self.record.change(folder, kind, (start_ns, end_ns), over_pauses)

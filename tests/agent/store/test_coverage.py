@@ -105,6 +105,29 @@ def test_a_policy_made_during_a_stop_loses_the_time_since(bench):
     assert told(bench, 40) == [(40, 10, "NotCreated"), (10, 0, "AgentStopped!")]
 
 
+@pytest.mark.parametrize("absence", ["Unrecorded", "AgentStopped"])
+@pytest.mark.parametrize(
+    ("stamped_ms_before", "heard_after_s", "is_whole"),
+    [(400, 2, True), (999, 2, True), (1001, 2, False), (3000, 2, False), (999, 20, False)],
+)
+def test_a_policy_that_may_have_been_made_after_the_agents_start_has_lost_nothing(
+    bench, absence, stamped_ms_before, heard_after_s, is_whole
+):
+    """Its time of creation is rounded down to a second."""
+    bench.store.close()
+    if absence == "Unrecorded":
+        bench.folder = bench.folder.with_name("of a new node") / "profiles"
+    bench.wait(60)
+    bench.store = ProfileStore(bench.folder, "node", bench.max_bytes)
+    bench.assigned["p"] = Assigned("u", created_ns=bench.now_ns - stamped_ms_before * 10**6)
+    bench.wait(heard_after_s)
+    bench.run()
+    bench.sample({at("f"): 1})
+    losses = [reason for _, _, reason in told(bench, 60) if reason.endswith("!")]
+    assert (not losses) == is_whole
+    assert (f"{absence}!" in losses) == (stamped_ms_before > 1000)
+
+
 @pytest.mark.parametrize(("seconds", "gap"), [(3, "Starting"), (40, "Starting!")])
 def test_a_start_is_a_loss_only_if_it_is_slow(bench, seconds, gap):
     bench.run(outcome="Starting", targets=())
