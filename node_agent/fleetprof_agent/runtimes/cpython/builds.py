@@ -8,7 +8,7 @@ from fleetprof_agent.worker.jobs import JobKind
 
 INSPECTION = JobKind(
     "cpython",
-    version=2,
+    version=3,
     function="fleetprof_agent.runtimes.cpython.inspection:inspect",
     urgent=True,
     max_bytes=1 << 12,

@@ -68,18 +68,19 @@ def inspect(stream: BinaryIO) -> bytes:
     if not (has_runtime or symbols.find(b"Py_GetVersion")):
         return b""
     symbols.load("SHT_SYMTAB")
-    return _build(elf, symbols).pack()
+    build = _build(elf, symbols)
+    return build.pack() if build else b""
 
 
-def _build(elf: ElfFile, symbols: _Symbols) -> Build:
+def _build(elf: ElfFile, symbols: _Symbols) -> Build | None:
+    """None for a static program from before 3.13 with no symbols: only the kernel can tell."""
     section = elf.section(".PyRuntime")
     runtime = symbols.find(b"_PyRuntime") or (section and _Symbol(section.sh_addr, 0))
     stated = elf.read_at(runtime.address, 1024) if runtime else b""
     stated = stated if stated.startswith(layouts.DEBUG_COOKIE) else b""
     version = _version(elf, symbols, stated)
     if version is None:
-        is_old = symbols.find(b"Py_GetVersion")
-        return Build("CPython 3.7 or older" if is_old else "CPython of a version that is not known")
+        return Build("CPython 3.7 or older") if symbols.find(b"Py_GetVersion") else None
     major, minor, level = version >> 24, version >> 16 & 0xFF, version >> 4 & 0xF
     name = f"CPython {major}.{minor}"
     if major != 3 or minor not in layouts.LAYOUTS:
