@@ -19,6 +19,7 @@ ENDS = {"whole": shared.PYTHON_OUTERMOST, "cut": 0, "lost": shared.PYTHON_CALLER
         ("add L sort ...", "f KEY g MAIN", "whole", "add f KEY sort g MAIN ..."),
         ("add ?", "f KEY g MAIN", "whole", "add f KEY g MAIN ?"),
         ("L sort L main", "g MAIN", "whole", "L sort g MAIN main"),
+        ("L sort L ?", "g MAIN", "whole", "L sort g MAIN ?"),
         ("add L main", "f KEY g MAIN", "whole", "add f KEY g MAIN main"),
         ("add main", "f MAIN", "whole", "add main f MAIN"),
         ("add L sort L main", "f KEY", "cut", "add f KEY ..."),

@@ -29,7 +29,7 @@ def place_runs(
         runs.pop()
 
     is_whole = flags[-1] & shared.PYTHON_OUTERMOST
-    if is_whole and native_is_whole and len(loops) == len(runs) + 1:
+    if is_whole and len(loops) == len(runs) + 1:
         # The innermost loop is starting or ending, and has no Python frame for the moment.
         loops = loops[1:]
     placed = dict(zip(loops, runs, strict=False))
