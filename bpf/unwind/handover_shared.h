@@ -17,7 +17,7 @@ struct process_key {
 struct runtime_search {
 	/* A bit for each tag. */
 	u32 found;
-	/* Samples that all of them have looked at, since the process was last announced. */
+	/* Samples that they have looked at, since the process was last announced. */
 	u32 looks;
 };
 

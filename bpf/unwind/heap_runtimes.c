@@ -27,7 +27,7 @@ int read_heap_runtimes(void)
 	TRY(5, CALL(heap_runtime_5));
 	TRY(6, CALL(heap_runtime_6));
 	TRY(7, CALL(heap_runtime_7));
-	if (IS_LATE || (sample->search.looks >= EAGER_LOOKS && !(found & ~sample->search.found)))
+	if (IS_LATE || (sample->search.looks >= MAX_EAGER_LOOKS && !(found & ~sample->search.found)))
 		return 0;
 	if ((process = bpf_map_lookup_elem(MAP(PROCESSES), &sample->process_hash))) {
 		process->search.looks++;
