@@ -18,6 +18,7 @@ SAMPLES = "samples"
 _MAX_FRAME_KINDS = 256
 _UNNAMED = re.compile(r"(.*)\+0x([0-9a-f]{1,16})", re.DOTALL)
 _TAG_MARK = "?"
+_build_id_of = itemgetter(3)
 
 
 class FrameKind(StrEnum):
@@ -115,6 +116,12 @@ class Frame(NamedTuple):
 
 LateNames = dict[tuple[str, int], Frame]
 """What frames turned out to be, by the tag and the offset that they were written with."""
+
+
+def untagged(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    """Quick where none has a tag."""
+    has_tag = _TAG_MARK in "".join(map(_build_id_of, frames))
+    return tuple(each.untagged for each in frames) if has_tag else frames
 
 
 def unnamed(binary: str, offset: int) -> str:

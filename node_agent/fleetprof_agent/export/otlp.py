@@ -106,8 +106,6 @@ class _Dictionary:
         return len(table) - 1
 
     def _location(self, frame: Frame) -> int:
-        if (plain := frame.untagged) is not frame:
-            return self.locations[plain]
         location = self._tables.location_table.add(
             mapping_index=self._mappings[frame.binary, frame.build_id],
             address=frame.offset,

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from fleetprof.errors import BadInputError
 from fleetprof.profiles.labels import EXPORT, PID, POD_LABELS, PROCESS, Pod
-from fleetprof.profiles.model import Frame, FrameKind, Interval, Stack
+from fleetprof.profiles.model import Frame, FrameKind, Interval, Stack, untagged
 
 SeriesLabels = tuple[tuple[str, str], ...]
 
@@ -101,7 +101,7 @@ def series_of(origin: Origin, labels_of: Callable[[Origin, Owner], SeriesLabels]
     for stack, value in interval.counts.items():
         if (place := places.get(stack.labels)) is None:
             continue
-        entries, bare = place[0], Stack(stack.frames, place[1])
+        entries, bare = place[0], Stack(untagged(stack.frames), place[1])
         entry = Entry(bare, value, interval.timeline[stack] if interval.timeline else ())
         if (known := entries.setdefault(bare, entry)) is not entry:
             entries[bare] = Entry(bare, known.value + value, (*known.events, *entry.events))

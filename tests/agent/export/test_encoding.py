@@ -197,3 +197,13 @@ def test_a_stack_that_can_never_fit_is_given_up_alone():
 def test_each_compression_is_announced_and_unpacks(compression):
     [attempt] = export("otlp-http", None, {"compression": compression}).attempts
     assert attempt.headers.get("content-encoding", "none") == compression
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_stripped_function_arrives_as_one_and_an_early_frame_without_its_tag(protocol):
+    first = Frame("app+0x1200", FrameKind.NATIVE, "/app", "c0ffee", 0x1204, size=64)
+    frames = first, first._replace(offset=0x1230), first.tagged("the-tag")
+    labels = process_labels("app", 1)
+    far = export(protocol, {Stack((each,), labels): 2 for each in frames})
+    assert totals(far.profiles) == {("app+0x1200",): 6}
+    assert len(far.profiles[0].samples) == 2
