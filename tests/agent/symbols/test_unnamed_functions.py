@@ -12,9 +12,9 @@ from elftools.elf.elffile import ELFFile
 from fleetprof_agent.process.mappings import read_process
 from fleetprof_agent.process.symbol_table import SymbolTable
 from fleetprof_agent.runtimes.binaries import symbol_table
-from fleetprof_agent.symbols import elf
+from fleetprof_agent.symbols import elf, functions
 from tests.agent.symbols.test_elf import corrupt, functions_by_pyelftools
-from tests.support.puppet import build_id_of, compile_puppet
+from tests.support.puppet import build_id_of, compile_library, compile_puppet
 
 
 def stripped(path, tmp_path):
@@ -65,7 +65,7 @@ def test_no_unnamed_function_takes_anything_from_a_named_one(built_puppet):
 def test_unnamed_functions_give_way_to_the_bound_on_a_table(built_puppet, tmp_path, monkeypatch):
     copy = stripped(built_puppet, tmp_path)
     most = len(table_of(copy)) - 3
-    monkeypatch.setattr(elf, "MAX_FUNCTIONS_WITH_UNNAMED", most)
+    monkeypatch.setattr(functions, "MAX_FUNCTIONS_WITH_UNNAMED", most)
     assert len(table_of(copy)) == most
 
 
@@ -83,6 +83,23 @@ def test_a_frame_is_called_by_its_start_and_keeps_its_address(
         f"stripped+{without_entry.offset:#x}",
         None,
     )
+
+
+LABELS = r"""asm(".text\n"
+    "first: .fill 8, 1, 0\n second: .fill 8, 1, 0\n"
+    ".type sized, %function\n sized: .fill 8, 1, 0\n inner: .fill 8, 1, 0\n .size sized, 16\n"
+    "described: .cfi_startproc\n .fill 500, 1, 0\n loop: .fill 500, 1, 0\n .cfi_endproc\n"
+    "far: .fill 1000, 1, 0\n");"""
+
+
+def test_a_label_names_only_what_is_surely_its_own(tmp_path):
+    library = compile_library(tmp_path / "labels.so", LABELS, "-nostdlib")
+    with library.open("rb") as stream:
+        text = ELFFile(stream).get_section_by_name(".text")["sh_offset"]
+    table = table_of(library)
+    found = {at: (table.find(text + at) or [None])[0] for at in (7, 8, 15, 16, 31, 32, 1031, 1032)}
+    expected = ["first", "second", "second", "sized", "sized", "described", "described", None]
+    assert list(found.values()) == expected
 
 
 def test_a_corrupt_eh_frame_costs_no_name(built_puppet):
