@@ -3,6 +3,7 @@
 tests/workloads/brief.py is in the target only while it runs Python code, so every sample counts.
 """
 
+import os
 import shutil
 import subprocess
 import threading
@@ -135,20 +136,19 @@ def test_no_sample_of_an_unsupported_build_has_any(profiles, case):
 def test_an_interpreter_that_starts_late_has_frames_from_its_first_sample(workloads, engine):
     """Its process has had many more samples by then than the kernel looks at eagerly."""
     *command, program = pythons.embedding("3.13")
-    procs = workloads.tree.folder(workloads.cgroup("python")) / "cgroup.procs"
     go = program.with_name("go")
     engine.apply(all=spec(bearable(), kernel=False, all=True))
-    arguments = ["-S", BRIEF, procs, 1000 * TICKS // bearable(), "plain"]
-    workload = workloads.hold("before", *command, f"START_AFTER={go}", program, *arguments).go()
+    arguments = ["-S", BRIEF, os.devnull, 1000 * TICKS // bearable(), "plain"]
+    workload = workloads.hold("app", *command, f"START_AFTER={go}", program, *arguments).go()
     engine.wait_for_samples("all", 1000)
     pythons.wait_for_preparation(engine)
-    engine.apply(python=spec(bearable(), kernel=False, cgroups=[workloads.path("python")]))
     go.touch()
     workload.finish()
-    go.unlink()
     engine.stop()
-    counts = where(engine.counts("python"), lambda stack: names(stack) != ["[no user stack]"])
-    assert share(counts, lambda stack: "work" in functions(stack)) == 1
+    counts = engine.counts("all")
+    assert where(counts, python_frames).total() > TICKS / 2
+    # One may come just as the outermost loop starts or ends.
+    assert where(counts, lambda s: LOOP in names(s) and not python_frames(s)).total() <= 1
 
 
 def test_sampling_goes_on_if_the_reader_is_refused(workloads, engine, monkeypatch):
