@@ -44,6 +44,8 @@ class QueryJob(NamedTuple):
     sources: list[Source]
     node: str
     skew_ns: int
+    following: tuple[Source, ...] = ()
+    """Files from just after the span, which may have late names for its frames."""
 
 
 class Found(NamedTuple):

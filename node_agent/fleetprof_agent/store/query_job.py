@@ -84,7 +84,7 @@ def answer(job: QueryJob) -> Found:
             timestamps &= moments <= MAX_TIMESTAMPS and not joined.is_resampled
             if moments and not timestamps:
                 joined.drop_timestamps()
-    joined.name_once()
+    joined.name_once(job.following)
     intervals, notices = joined.intervals, [_FOLDED] * joined.is_resampled
     sampled = tuple(span_of([each], job.skew_ns) for each in intervals)
     if query.is_guest and not any(each.counts or each.ledger.dropped for each in intervals):

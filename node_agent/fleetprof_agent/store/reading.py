@@ -1,5 +1,6 @@
 """Reads stored intervals, and joins them in bounded memory. Runs in a child process."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -81,8 +82,14 @@ class JoinedIntervals:
             interval.late_names = {}
         return profile
 
-    def name_once(self) -> None:
-        """Call when all have been added."""
+    def name_once(self, following: Iterable[Source]) -> None:
+        """Call when all have been added. Later files are read only for frames that are waiting."""
+        waiting = {(each.tag, each.offset) for each in self._frames.values() if each.tag}
+        for source in following if waiting else ():
+            with contextlib.suppress(OSError, BadInputError):
+                for interval in open_packed(source, 0)[0].outline.intervals:
+                    names = interval.late_names
+                    self._late_names.update((key, names[key]) for key in waiting & names.keys())
         stacks = (stack for each in self.intervals for stack in each.counts)
         if rename := renaming(stacks, self._late_names, self._shared):
             self._rewrite(rename)

@@ -18,6 +18,7 @@ from fleetprof_agent.store.profile_store import MAX_AGE_NS, ProfileStore
 _OLDEST_AGE_S = 10 * 366 * 24 * 3600
 _CREATION_SLACK_NS = 10 * 10**9
 """A policy's age rests on two other machines' clocks."""
+_LATE_NAMES_NS = 900 * 10**9
 
 
 class Selection(NamedTuple):
@@ -90,6 +91,7 @@ def select(
             with contextlib.suppress(OSError):
                 holds.enter_context(held_still(folder.path))
         sources = store.folders.sources(*key)
+        following = [s for s in sources if 0 <= s.stored.start_ns - end_ns < _LATE_NAMES_NS]
         sources = [s for s in sources if start_ns < s.stored.end_ns and s.stored.start_ns < end_ns]
         readable = [each for each in sources if not each.stored.is_of_a_later_release]
         question = Question(
@@ -104,7 +106,7 @@ def select(
         )
         uids = recorder.record.timeline(name, Topic.UID).entries
         return Selection(
-            QueryJob(query, readable, store.node, store.clock.skew_ns),
+            QueryJob(query, readable, store.node, store.clock.skew_ns, tuple(following)),
             question,
             [each.stored for each in sources if each.stored.is_of_a_later_release],
             _policies_for(query, store.folders),

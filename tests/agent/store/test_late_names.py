@@ -46,6 +46,11 @@ def test_an_answer_has_one_name_for_a_frame(bench, how, monkeypatch):
     assert bench.fetch(since_s=2 * HOUR, namespace="shop").counts == {of(PRICE): 7}
 
 
+def test_a_span_that_ends_before_the_symbols_came_has_their_names(bench):
+    answer = bench.fetch(since_s=30, to_age_s=21)
+    assert answer.counts == {of(PRICE): 5, of(SECRET, VAULT): 3}
+
+
 def test_a_report_of_the_folder_has_one_name_for_a_frame(bench, tmp_path):
     folded = fleetprof("report", "--format", "folded", bench.folder / "p").stdout
     assert folded == "app;price 7\napp;secret 3\n"
