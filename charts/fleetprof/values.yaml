@@ -115,7 +115,7 @@ agent:
   capabilities:
   - BPF                 # Load programs and make maps.
   - PERFMON             # Open a timer on each CPU, and read stacks from a program.
-  - SYS_PTRACE          # Read the mappings of other users' processes.
+  - SYS_PTRACE          # Read the mappings of other users' processes, and their sleeping stacks.
   - CHECKPOINT_RESTORE  # Follow /proc/PID/map_files to the very file that is mapped.
   - DAC_READ_SEARCH     # List that folder, and read a binary that only its owner may.
   - SYSLOG              # See the addresses in /proc/kallsyms.

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from fleetprof.profiles.pprof import read_profile
 from tests.support.capabilities import (
     DEFAULTS,
     Agent,
+    hang_a_stranger,
     held_by,
     holding,
     mainline_paranoia,
@@ -20,6 +22,7 @@ from tests.support.capabilities import (
 )
 from tests.support.cli import fleetprof
 from tests.support.engine import spec
+from tests.support.sleepers import blocked_ns
 from tests.support.waiting import wait_for
 from tests.support.workloads import Workloads
 
@@ -71,6 +74,17 @@ def stranger():
 def test_they_name_another_users_deleted_binary_and_the_kernel(stranger, tmp_path):
     seen, printed = record(stranger, without(), tmp_path)
     assert {USER_FUNCTION, KERNEL_FUNCTION} <= seen, printed
+
+
+def test_they_read_another_users_container_that_has_hung(workloads, tmp_path):
+    flags = ("--off-cpu", "--budget=100%", "--max-node-tax=100%", "--duration=500ms")
+    flags += ("--cgroup", hang_a_stranger(workloads), "--out", tmp_path)
+    run = fleetprof("record", *flags, under=holding(without()))
+    assert run.returncode == 0, run.stderr
+    profile = read_profile(tmp_path / "profile.offcpu.pb.gz")
+    whole_ns = sum(each.duration_ns for each in profile.intervals)
+    for function in ("left_first", "right_first"):
+        assert blocked_ns(profile, function) == pytest.approx(whole_ns)
 
 
 @pytest.mark.parametrize("capability", ["BPF", "PERFMON"])

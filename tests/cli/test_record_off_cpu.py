@@ -63,6 +63,7 @@ def test_quality_weighs_stacks_by_their_time_as_the_profile_does(workloads, tmp_
     [
         (("--profiles", "Heap"), "--profiles: must be OnCPU or OffCPU"),
         (("--profiles", "OffCPU", "--min-block", "5"), "--min-block: must be a duration"),
+        (("--off-cpu", "--profiles", "OnCPU"), "give only one of them"),
         (("--min-block", "5ms"), "add --profiles OffCPU"),
     ],
 )

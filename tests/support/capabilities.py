@@ -20,6 +20,7 @@ from tests.support.cli import FLEETPROF, fleetprof
 from tests.support.engine import counts_of, names
 from tests.support.scripted_operator import ScriptedOperator
 from tests.support.settings import changed
+from tests.support.sleepers import hung_program, hung_threads
 from tests.support.waiting import wait_for
 from tests.support.workloads import built
 
@@ -69,6 +70,17 @@ def start_a_stranger(workloads):
         workload = workloads.hold("stranger", *_STRANGER, binary, "kernel", 0, 600).go()
         wait_for(lambda: Path(f"/proc/{workload.pid}/exe").resolve() == binary, 60)
     return workloads.path("stranger")
+
+
+def hang_a_stranger(workloads):
+    """Another user's deadlock, in mount and PID namespaces of its own. Returns its cgroup."""
+    # Its program is on a filesystem that no other process sees.
+    script = 'mount -t tmpfs none /mnt && cp "$0" /mnt && exec "$@" /mnt/hung deadlock'
+    container = ("unshare", "--mount", "--pid", "--fork", "sh", "-c", script, hung_program())
+    workloads.hold("hung", *container, *_STRANGER).go()
+    members = workloads.tree.folder(workloads.path("hung")) / "cgroup.procs"
+    wait_for(lambda: 3 in (len(hung_threads(pid)) for pid in members.read_text().split()), 60)
+    return workloads.path("hung")
 
 
 def record(cgroup, capabilities, out, duration="1s"):

@@ -20,8 +20,7 @@ class Idle(Enum):
         "If they are waiting, an OffCPU profile would show for what: add it to spec.profiles."
     )
     NO_BLOCKS = (
-        "Nothing recorded: the targets exist, but none has left a CPU for offCPU.minBlock or more. "
-        "A thread that was already blocked when the policy started shows once it has run again."
+        "Nothing recorded: the targets exist, but none has left a CPU for offCPU.minBlock or more."
     )
     ALL_LOST = (
         "No samples: the targets ran, but every sample was lost. "

@@ -25,17 +25,20 @@ class Naming:
         self._collector = COLLECTORS[part.interval.kind]
         self._symbolizer, self._part = symbolizer, part
         self._profile = part.policy, part.interval.kind
-        self._unfinished = {raw for raw in part.counts if not raw.is_finished}
+        self._awaited = [raw for raw in part.counts if not raw.is_finished]
+        self._unfinished: set[RawStack] = set()
         self._unnamed: dict[RawStack, Addresses] = {}
         self._pending: Pending | None = None
         self._has_symbols = False
 
     def has_stacks(self) -> bool:
         """Whether those that are unwound late have been."""
-        self._unfinished = {raw for raw in self._unfinished if not raw.is_finished}
-        return not self._unfinished
+        while self._awaited and self._awaited[-1].is_finished:
+            self._awaited.pop()
+        return not self._awaited
 
     def request_symbols(self) -> None:
+        self._unfinished = {raw for raw in self._awaited if not raw.is_finished}
         part, symbolizer = self._part, self._symbolizer
         self._unnamed = unnamed = {raw: raw.decode() for raw in part.counts if raw.named is None}
         if unnamed:

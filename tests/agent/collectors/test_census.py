@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.sampler import bare_sampler
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, FrameKind
-from fleetprof_agent.collectors.offcpu import census
+from fleetprof_agent.collectors.offcpu import census, sleeping_stacks
 from fleetprof_agent.collectors.offcpu.iterator import ThreadIterator
 from fleetprof_agent.collectors.offcpu.settings import OffCpuSettings
 from fleetprof_agent.collectors.offcpu.thread_memory import SleepingThread
@@ -176,6 +176,22 @@ def test_a_crowd_is_read_whole_and_then_shares_one_stack(workloads, engine):
     assert blocked_ns(profile, "idle_worker") / crowd == whole_time(profile)
     assert profile.ledger.recorded == crowd + 1
     assert engine.sampler.finisher.room.bytes == 0
+
+
+def test_threads_that_find_no_room_are_read_by_a_later_census(workloads, engine, monkeypatch):
+    monkeypatch.setattr(sleeping_stacks, "_MAX_UNREAD_PER_TENANT", 4)
+    monkeypatch.setattr(census, "_RETRY_NS", 0)
+    hung = hang(workloads, "cramped", 7, hung_program(), "crowd", 6)
+    engine.apply(cramped=off_cpu_spec(pids=[hung.pid]))
+    intervals = engine.blocks["cramped"].intervals
+
+    def are_whole(interval):
+        return not any(INCOMPLETE in stack.frames for stack in interval.counts)
+
+    engine.wait(lambda: intervals and are_whole(intervals[-1]), "another census")
+    (profile,) = finish(engine, "cramped")
+    assert not are_whole(intervals[0])
+    assert counts_of(profile).total() / 7 == whole_time(profile)
 
 
 def test_threads_are_read_though_the_first_has_ended(workloads, engine):

@@ -68,7 +68,7 @@ class Census:
         if not (self._failure and self._policies):
             return []
         message = (
-            f"OffCPU shows a thread only from its next block on, since the kernel would not list "
+            "OffCPU shows a thread only from its next block on, since the kernel would not list "
             f"those that are blocked already ({self._failure}). Report it with the output of "
             "`fleetprof doctor`."
         )

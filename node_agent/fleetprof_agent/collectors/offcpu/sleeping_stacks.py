@@ -13,7 +13,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -35,6 +35,8 @@ from fleetprof_agent.unwind.late.stack import LateStack
 from fleetprof_agent.unwind.stops import Stop, StoppedError, stop_in, with_stop
 
 _IN_HAND_PER_TENANT = 256
+_MAX_UNREAD, _MAX_UNREAD_PER_TENANT = 12288, 8192
+"""Each takes under 3 KB. Those beyond are read by a later census."""
 _FIRST_COPY_BYTES = 32 << 10
 _RED_ZONE_BYTES = 128
 _THREAD_BYTES = 2048
@@ -98,6 +100,7 @@ class SleepingStacks:
         self._lock = threading.Lock()
         self._queues = defaultdict[Hashable, deque[_Thread]](deque)
         self._in_hand = defaultdict[Hashable, int](int)
+        self._unread = Counter[Hashable]()
         self._is_closed = False
         self.has_failed = False
         """Whether a stack is incomplete for a cause that may pass. The census resets it."""
@@ -130,6 +133,14 @@ class SleepingStacks:
         process.found += 1
         thread = _Thread(sleeper, view, waits, process, stack, stack.late)
         self._finisher.expect(1)
+        with self._lock:
+            self._unread[tenant] += 1
+            is_full = self._unread[tenant] > _MAX_UNREAD_PER_TENANT
+            is_full |= self._unread.total() > _MAX_UNREAD
+        if is_full:
+            self._give_up(thread, Stop.NO_ROOM_TO_KEEP)
+            self._let_go(thread)
+            return
         if not process.early:
             tried = process.tried = self._submit(thread, thread.memory.try_memory)
             self._untried += 1
@@ -138,11 +149,17 @@ class SleepingStacks:
 
     @property
     def has_work(self) -> bool:
-        return not self._tried.empty()
+        return not self._tried.empty() or self._must_settle
+
+    @property
+    def _must_settle(self) -> bool:
+        return len(self._finished) >= (_IN_HAND_PER_TENANT if self._unread else 1)
 
     def advance(self) -> None:
         """Takes one short step."""
-        self._take_image(self._tried.get())
+        self.settle()
+        if not self._tried.empty():
+            self._take_image(self._tried.get())
 
     def settle(self) -> None:
         """Call before counting."""
@@ -152,7 +169,7 @@ class SleepingStacks:
     def wait_for_images(self) -> None:
         """Call when the engine may be about to stop. The rest goes on without it."""
         until_s = time.monotonic() + _LAST_WAIT_S
-        while self._untried and (self.has_work or time.monotonic() < until_s):
+        while self._untried and (not self._tried.empty() or time.monotonic() < until_s):
             with contextlib.suppress(Empty):
                 self._take_image(self._tried.get(timeout=max(until_s - time.monotonic(), 0)))
 
@@ -178,7 +195,7 @@ class SleepingStacks:
         for each in threads:
             each.stack.set_image(process.image)
             if cause:
-                each.late.give_up(cause)
+                self._give_up(each, cause)
                 self._let_go(each)
         if not cause:
             with self._lock:
@@ -211,7 +228,7 @@ class SleepingStacks:
 
     def _unwind(self, thread: _Thread, copied: Future[Pages]) -> None:
         if (cause := _cause_of(copied)) or self._is_closed:
-            thread.late.give_up(cause or Stop.TABLE_NOT_READY)
+            self._give_up(thread, cause or Stop.TABLE_NOT_READY)
             self._put_down(thread)
             return
         sleeper, view, process = thread.sleeper, thread.view, thread.process
@@ -238,6 +255,13 @@ class SleepingStacks:
     def _let_go(self, thread: _Thread) -> None:
         self._finisher.expect(-1)
         self._finished.append(thread)
+        with self._lock:
+            self._unread -= Counter([thread.process.tenant])
+        if self._must_settle:
+            self._wake()
+
+    def _give_up(self, thread: _Thread, cause: Stop) -> None:
+        thread.late.give_up(cause)
         self._scheduler.awaited.notify()
 
     def _settle(self, thread: _Thread) -> None:
@@ -249,7 +273,7 @@ class SleepingStacks:
         for each in thread.waits:
             if each.stack is thread.stack:
                 each.stack, each.is_to_be_read_again = alike, has_failed
-        if not (self._finished or self._in_hand):
+        if not (self._finished or self._unread):
             self._alike = {}
 
     def _submit(self, thread: _Thread, read: Callable[[], Any]) -> Future[Any]:

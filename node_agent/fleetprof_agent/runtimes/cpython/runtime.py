@@ -1,8 +1,8 @@
 """Names and places the frames that bpf/runtimes/cpython.c has read.
 
 In a sample, BPF finds the thread's state and its version's layout by itself, walks its frames, and
-sends each code object once. So a process has frames from its first sample, and the agent never
-reads its memory: a process can't make it wait, and one that has exited is named.
+sends each code object once. So a process has frames from its first sample, and one that has exited
+is named. For a thread that was found asleep, the same code runs on copies of its pages.
 
 The worker finds the build's version, and the code of its evaluation loop. Naming waits for that: it
 says where the frames go among the native ones, and whether the kernel was right to read them. If no

@@ -69,7 +69,7 @@ class _Waiting:
     kept: Kept
     process: _Process
     cgroup_id: int
-    uids: Payers
+    payers: Payers
     pages: Pages
     since_s: float = field(default_factory=time.monotonic)
     tried_files: set[int] = field(default_factory=set)
@@ -98,6 +98,7 @@ class Finisher:
         self._waiting: dict[_Waiting, None] = {}
         """Oldest first."""
         self._expected = 0
+        self._has_finished_some = False
 
     @property
     def is_idle(self) -> bool:
@@ -113,11 +114,12 @@ class Finisher:
         header = _unpack_header(stack.record)
         pages = {at: self.room.share(header.cgroup_id, *page) for at, page in kept.pages.items()}
         self.room.count(header.cgroup_id, 1)
+        payers = Payers(tuple(uids), follows_rate=not kept.source)
         with self._lock:
             process = self._processes.get(image) or self._hold(header, image)
             process.waiting += 1
             each = _Waiting(
-                stack, kept._replace(pages={}), process, header.cgroup_id, (*uids,), pages
+                stack, kept._replace(pages={}), process, header.cgroup_id, payers, pages
             )
             self._waiting[each] = None
         self._later(self._advance, each)
@@ -155,12 +157,14 @@ class Finisher:
                 logger.exception("could not finish a stack")
                 self._finish(each)
 
-        self._steps.add(run, each.uids, after)
+        self._steps.add(run, each.payers, after)
 
     def _after_steps(self) -> None:
         if self._walker:
             self._walker.forget()
-        self._wake_writer()
+        if self._has_finished_some:
+            self._has_finished_some = False
+            self._wake_writer()
 
     def _advance(self, each: _Waiting) -> None:
         # What other stacks of the process wait for, this one would most likely lack too.
@@ -222,6 +226,6 @@ class Finisher:
                 self._tables.release(each.process.files)
         if each.unread_for:
             each.stack.blame(each.unread_for)
-        each.stack.is_finished = True
+        each.stack.is_finished = self._has_finished_some = True
         if each.kept.source:
             each.kept.source.on_finished()

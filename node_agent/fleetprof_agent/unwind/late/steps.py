@@ -2,7 +2,8 @@
 
 That is work done once, like building the tables that they wait for, so it is charged as
 preparation. But it can't be put off, so past the pace of that it is the policies' ordinary work,
-which their budgets hold down.
+which their budgets hold down. The stacks of sleeping threads are the exception: no rate makes them
+fewer.
 """
 
 import contextlib
@@ -11,14 +12,17 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.pacing import Pace
 
 Step = Callable[[], None]
-Payers = tuple[str, ...]
-"""The UIDs of policies."""
+
+
+class Payers(NamedTuple):
+    uids: tuple[str, ...]
+    follows_rate: bool
 
 
 class Steps:
@@ -58,11 +62,11 @@ class Steps:
 
     @contextlib.contextmanager
     def _charging(self, payers: Payers) -> Iterator[None]:
-        if self._pace.next_start(payers) > time.monotonic():
-            with self._meter.working_for(payers):
+        if payers.follows_rate and self._pace.next_start(payers.uids) > time.monotonic():
+            with self._meter.working_for(payers.uids):
                 yield
             return
         started_s = time.thread_time()
         with self._meter.preparing():
             yield
-        self._pace.charge(time.thread_time() - started_s, time.monotonic(), payers)
+        self._pace.charge(time.thread_time() - started_s, time.monotonic(), payers.uids)

@@ -8,7 +8,8 @@ from fleetprof.profiles.labels import Pod
 from fleetprof.profiles.model import FrameKind
 from fleetprof_agent.targets.pods import feed, names
 from fleetprof_agent.targets.pods.selection import Scope
-from tests.support.engine import LiveEngine, by_pid, spec, tally
+from tests.support.engine import LiveEngine, by_pid, counts_of, spec, tally
+from tests.support.sleepers import blocked_ns, hang, hung_program, off_cpu_spec
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
 
@@ -268,3 +269,25 @@ def test_a_tenant_gets_no_kernel_frame_and_hears_of_no_other_process(node, workl
     assert not any("no room" in notice.message for notice in reports["tenant"].notices)
     assert reports["outside"].notices[0].reason == "OutsideNamespace"
     assert not engine.counts("shop/outside")
+
+
+def test_a_hung_pod_shows_once_it_is_a_target_and_never_if_it_is_excluded(node, workloads):
+    pods = [node.create(each, "stuck") for each in ("shop", "vault")]
+    shop, _ = (hang(workloads, p.cgroup_of("main"), 3, hung_program(), "deadlock") for p in pods)
+    for pod in pods:
+        node.report_running(pod)
+    options = {"pod_feed": node.feed(), "excluded_namespaces": frozenset({"vault"})}
+    with LiveEngine(workloads.root, **options) as engine:
+        engine.apply(
+            everything=off_cpu_spec(all=True), labelled=off_cpu_spec(pods={"selector": CHECKOUT})
+        )
+        engine.wait(lambda: blocked_ns(engine.blocks["everything"], "left_first"))
+        for pod in pods:
+            node.change(pod, labels={"app": "checkout"})
+        engine.wait(lambda: blocked_ns(engine.blocks["labelled"], "left_first"))
+
+    profiles = [engine.blocks["labelled"], engine.blocks["everything"]]
+    for profile in profiles:
+        found = {(each.pid, each.pod.name, each.pod.container) for each in counts_of(profile)}
+        assert found == {(shop.pid, "stuck", "main")}
+    assert blocked_ns(profiles[0], "left_first") < blocked_ns(profiles[1], "left_first")
