@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -18,6 +19,7 @@ from fleetprof_agent.collectors.offcpu.thread_memory import SleepingThread
 from fleetprof_agent.collectors.plan import Plan
 from fleetprof_agent.system.pacing import Pace
 from fleetprof_agent.unwind.stops import Stop, StoppedError
+from tests.support import fuse_server
 from tests.support.engine import LiveEngine, by_pid, counts_of, names, tally, user_names
 from tests.support.sampling import OFF_CPU, plan_of, slot_for
 from tests.support.sleepers import (
@@ -51,12 +53,27 @@ for work in (pay, ship): threading.Thread(target=work, args=[held]).start()
 stick(held)
 """
 
+# /proc/self/mem faults a page in with the mappings locked, and a writer then shuts out all readers.
+LOCKER = """
+import mmap, os, signal, subprocess, sys, threading, time
+server = subprocess.Popen([sys.executable, "-SP", sys.argv[1], "/mnt", sys.argv[1]], stdout=-1)
+server.stdout.readline()
+mapped = mmap.mmap(os.open("/mnt/file", os.O_RDONLY), 1, mmap.MAP_PRIVATE, mmap.PROT_READ)
+address = next(int(s.split("-")[0], 16) for s in open("/proc/self/maps") if "/mnt/file" in s)
+server.send_signal(signal.SIGSTOP)
+os.waitpid(server.pid, os.WUNTRACED)
+memory = os.open("/proc/self/mem", os.O_RDONLY)
+threading.Thread(target=os.pread, args=(memory, 1, address)).start()
+while True: mmap.mmap(-1, 4096).close(); time.sleep(0.01)
+"""
+
 
 @pytest.fixture(scope="module")
 def running():
     with pytest.MonkeyPatch.context() as patch, Workloads() as workloads:
         # Other tests' moves between cgroups would use up what the census is allowed.
         patch.setattr(census, "Pace", lambda *_, **__: Pace(burst_s=1e6))
+        patch.setattr(census, "_RETRY_NS", 0)
         with LiveEngine(workloads.root) as engine:
             yield workloads, engine
 
@@ -92,6 +109,11 @@ def end_ns(profile):
 
 def whole_time(profile):
     return pytest.approx(sum(each.duration_ns for each in profile.intervals), abs=ROUNDING_NS)
+
+
+def causes_of(engine, policy):
+    stops = engine.wait(lambda: engine.report(policy).measurement.quality.stops, "a cause")
+    return [each.cause for each in stops]
 
 
 def switches(pid):
@@ -179,18 +201,13 @@ def test_a_crowd_is_read_whole_and_then_shares_one_stack(workloads, engine):
 
 
 def test_threads_that_find_no_room_are_read_by_a_later_census(workloads, engine, monkeypatch):
-    monkeypatch.setattr(sleeping_stacks, "_MAX_UNREAD_PER_TENANT", 4)
-    monkeypatch.setattr(census, "_RETRY_NS", 0)
+    monkeypatch.setattr(sleeping_stacks, "_MAX_UNREAD_PER_TENANT", 0)
     hung = hang(workloads, "cramped", 7, hung_program(), "crowd", 6)
     engine.apply(cramped=off_cpu_spec(pids=[hung.pid]))
-    intervals = engine.blocks["cramped"].intervals
-
-    def are_whole(interval):
-        return not any(INCOMPLETE in stack.frames for stack in interval.counts)
-
-    engine.wait(lambda: intervals and are_whole(intervals[-1]), "another census")
+    assert causes_of(engine, "cramped") == [Stop.NO_ROOM_TO_KEEP]
+    monkeypatch.undo()
+    engine.wait(lambda: blocked_ns(engine.blocks["cramped"], "idle_worker"), "another census")
     (profile,) = finish(engine, "cramped")
-    assert not are_whole(intervals[0])
     assert counts_of(profile).total() / 7 == whole_time(profile)
 
 
@@ -205,8 +222,8 @@ def test_a_wait_that_was_found_ends_when_the_thread_wakes(workloads, engine, tmp
     os.mkfifo(fifo := tmp_path / "fifo")
     sleeper = Sleeper(workloads, "fifo", "fifo", fifo).go()
     sleeper.workload.go()
-    wchan = f"/proc/{sleeper.pid}/wchan"
-    wait_for(lambda: subprocess.getoutput(f"cat {wchan}") in ("wait_for_partner", "fifo_open"), 60)
+    wchan = Path(f"/proc/{sleeper.pid}/wchan")
+    wait_for(lambda: wchan.read_text() in ("wait_for_partner", "fifo_open"), 60)
     engine.apply(fifo=off_cpu_spec(collection=STREAM, cgroups=[workloads.path("fifo")]))
     read_out(engine, "fifo")
     before_ns = time.time_ns()
@@ -293,17 +310,32 @@ def test_a_stack_that_cannot_be_read_keeps_its_time_and_says_why(
         raise StoppedError(cause)
 
     monkeypatch.setattr(SleepingThread, "copy", fail)
-    monkeypatch.setattr(census, "_RETRY_NS", 0)
     hung = hang(workloads, "unread", 3, hung_program(), "deadlock")
     engine.apply(**{cause: off_cpu_spec(pids=[hung.pid])})
-    stops = engine.wait(lambda: engine.report(cause).measurement.quality.stops, "a cause")
-    assert [each.cause for each in stops] == [cause]
+    assert causes_of(engine, cause) == [cause]
     assert all(INCOMPLETE in stack.frames for stack in counts_of(engine.blocks[cause]))
     monkeypatch.undo()
     if cause is Stop.MEMORY_NOT_READ:
         engine.wait(lambda: blocked_ns(engine.blocks[cause], "main"), "another try")
     (profile,) = finish(engine, cause)
     assert counts_of(profile).total() / 3 == whole_time(profile)
+
+
+@pytest.mark.not_emulated("the guest has no FUSE")
+def test_a_process_whose_mappings_are_locked_holds_up_no_other(workloads, engine):
+    argv = ("unshare", "--mount", sys.executable, "-S", "-c", LOCKER, fuse_server.__file__)
+    locker = workloads.hold("locked/locker", *argv).go()
+    wchan = Path(f"/proc/{locker.pid}/wchan")
+    try:
+        wait_for(lambda: re.search("mmap|munmap|rwsem", wchan.read_text()), 30, "the lock")
+        hang(workloads, "locked/neighbour", 3, hung_program(), "deadlock")
+        engine.apply(locked=off_cpu_spec(cgroups=[workloads.path("locked")]))
+        assert causes_of(engine, "locked") == [Stop.MEMORY_NOT_READ]
+        (profile,) = finish(engine, "locked")
+    finally:
+        (workloads.tree.folder(workloads.path("locked")) / "cgroup.kill").write_text("1")
+    assert blocked_ns(profile, "left_first") == whole_time(profile)
+    assert by_pid(counts_of(profile))[locker.pid] / 2 == whole_time(profile)
 
 
 def test_a_kernel_that_lists_no_threads_is_reported(workloads, engine, monkeypatch):

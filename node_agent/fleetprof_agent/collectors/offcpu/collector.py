@@ -112,7 +112,7 @@ class OffCpuCollector(Collector[OffCpuSettings]):
 
     def attend(self) -> None:
         until_s = time.monotonic() + _SLICE_S
-        while busy := [each for each in (self._census, self._stacks) if each.has_work]:
+        while busy := [each for each in (self._stacks, self._census) if each.has_work]:
             if time.monotonic() > until_s:
                 self._wake()
                 return

@@ -2,8 +2,8 @@
 
 A stack has its kernel frames at once, and is counted from then on. The rest is unwound late, on a
 copy of the thread's stack. Whatever else the walk misses, such as an interpreter's frames, is
-copied when it does. A process's threads share those pages, and only so many of a tenant's threads
-are in hand at a time: the others are asleep, and can wait.
+copied when it does. A process's threads share those pages, and only so many threads are in hand at
+a time: the others are asleep, and can wait.
 
 Each process is first tried from the reader's thread. Only if that does not hang does the engine's
 thread read its mappings, which takes the same lock.
@@ -34,7 +34,9 @@ from fleetprof_agent.unwind.late.memory import PAGE_BYTES, Pages, SecretMemory
 from fleetprof_agent.unwind.late.stack import LateStack
 from fleetprof_agent.unwind.stops import Stop, StoppedError, stop_in, with_stop
 
-_IN_HAND_PER_TENANT = 256
+_IN_HAND, _LEAST_IN_HAND = 512, 4
+"""For all tenants together, and for each."""
+_SETTLED_AT_ONCE = 256
 _MAX_UNREAD, _MAX_UNREAD_PER_TENANT = 12288, 8192
 """Each takes under 3 KB. Those beyond are read by a later census."""
 _FIRST_COPY_BYTES = 32 << 10
@@ -54,10 +56,11 @@ class _Process:
 
     table: StackTable
     tenant: Hashable
-    tried: Future[Any] | None = None
-    early: list["_Thread"] = field(default_factory=list)
-    """Those that wait for its image."""
     image: ProcessImage | None = None
+    uids: set[str] = field(default_factory=set)
+    """Empty until it has been tried."""
+    deferred: list[Callable[[], None]] | None = field(default_factory=list)
+    """What waits for its image. None once the engine has looked for that."""
     pages: WeakValueDictionary[tuple[int, int], SecretMemory] = field(
         default_factory=WeakValueDictionary
     )
@@ -93,7 +96,8 @@ class SleepingStacks:
         self._reader = Reader()
         self._processes: dict[tuple[int, int, int, int], _Process] = {}
         self._untried = 0
-        self._tried = SimpleQueue[_Process]()
+        self._tried = SimpleQueue[tuple[_Thread, Future[None]]]()
+        """With the first thread of each process."""
         self._finished = deque[_Thread]()
         self._alike: dict[tuple[bytes, tuple[str, ...]], RawStack] = {}
         self._started_ns = 0
@@ -141,11 +145,15 @@ class SleepingStacks:
             self._give_up(thread, Stop.NO_ROOM_TO_KEEP)
             self._let_go(thread)
             return
-        if not process.early:
-            tried = process.tried = self._submit(thread, thread.memory.try_memory)
+        if not process.uids:
             self._untried += 1
-            tried.add_done_callback(partial(self._hand_to_engine, process))
-        process.early.append(thread)
+            tried = self._submit(thread, thread.memory.try_memory)
+            tried.add_done_callback(partial(self._hand_to_engine, thread))
+        process.uids.update(thread.uids)
+        self._with_image(process, lambda: stack.set_image(process.image))
+        with self._lock:
+            self._queues[tenant].append(thread)
+        self._take_in_hand(tenant)
 
     @property
     def has_work(self) -> bool:
@@ -153,13 +161,13 @@ class SleepingStacks:
 
     @property
     def _must_settle(self) -> bool:
-        return len(self._finished) >= (_IN_HAND_PER_TENANT if self._unread else 1)
+        return len(self._finished) >= (_SETTLED_AT_ONCE if self._unread else 1)
 
     def advance(self) -> None:
         """Takes one short step."""
         self.settle()
         if not self._tried.empty():
-            self._take_image(self._tried.get())
+            self._take_image(*self._tried.get())
 
     def settle(self) -> None:
         """Call before counting."""
@@ -171,48 +179,47 @@ class SleepingStacks:
         until_s = time.monotonic() + _LAST_WAIT_S
         while self._untried and (not self._tried.empty() or time.monotonic() < until_s):
             with contextlib.suppress(Empty):
-                self._take_image(self._tried.get(timeout=max(until_s - time.monotonic(), 0)))
+                self._take_image(*self._tried.get(timeout=max(until_s - time.monotonic(), 0)))
 
     def close(self) -> None:
         self._is_closed = True
 
-    def _hand_to_engine(self, process: _Process, _tried: object) -> None:
-        self._tried.put(process)
+    def _hand_to_engine(self, first: _Thread, tried: Future[None]) -> None:
+        self._tried.put((first, tried))
         self._wake()
 
-    def _take_image(self, process: _Process) -> None:
-        assert process.tried
+    def _take_image(self, first: _Thread, tried: Future[None]) -> None:
         self._untried -= 1
-        threads, process.early, first = process.early, [], process.early[0]
-        cause: Stop | None = _cause_of(process.tried)
-        if not cause:
-            header, uids = first.late.header, {uid for each in threads for uid in each.uids}
-            with self._charging(uids):
+        process = first.process
+        if not _cause_of(tried):
+            with self._charging(process.uids):
                 process.image = process.table.processes.image_for(
-                    header, first.sleeper.sighting.ip, lambda _: list(uids)
+                    first.late.header, first.sleeper.sighting.ip, lambda _: list(process.uids)
                 )
-            cause = None if process.image else Stop.THREAD_RAN
-        for each in threads:
-            each.stack.set_image(process.image)
-            if cause:
-                self._give_up(each, cause)
-                self._let_go(each)
-        if not cause:
-            with self._lock:
-                self._queues[process.tenant] += threads
-            self._take_in_hand(process.tenant)
+        with self._lock:
+            deferred, process.deferred = process.deferred, None
+        for step in deferred or ():
+            step()
+
+    def _with_image(self, process: _Process, step: Callable[[], None]) -> None:
+        with self._lock:
+            if process.deferred is not None:
+                process.deferred.append(step)
+                return
+        step()
 
     def _take_in_hand(self, tenant: Hashable, done: int = 0) -> None:
         with self._lock:
             queue = self._queues[tenant]
-            count = min(len(queue), _IN_HAND_PER_TENANT - self._in_hand[tenant] + done)
+            share = max(_IN_HAND // len(self._queues), _LEAST_IN_HAND)
+            count = min(len(queue), max(share - self._in_hand[tenant] + done, 0))
             taken = [queue.popleft() for _ in range(count)]
             self._in_hand[tenant] += count - done
             if not self._in_hand[tenant]:
                 del self._in_hand[tenant], self._queues[tenant]
         for each in taken:
             copied = self._submit(each, partial(self._copy_stack, each))
-            copied.add_done_callback(partial(self._unwind, each))
+            copied.add_done_callback(partial(self._wait_for_image, each))
 
     def _copy_stack(self, thread: _Thread) -> Pages:
         sighting, header = thread.sleeper.sighting, thread.sleeper.header
@@ -226,9 +233,13 @@ class SleepingStacks:
             {at for start, end in spans for at in range(start & -PAGE_BYTES, end, PAGE_BYTES)}
         )
 
+    def _wait_for_image(self, thread: _Thread, copied: Future[Pages]) -> None:
+        self._with_image(thread.process, partial(self._unwind, thread, copied))
+
     def _unwind(self, thread: _Thread, copied: Future[Pages]) -> None:
-        if (cause := _cause_of(copied)) or self._is_closed:
-            self._give_up(thread, cause or Stop.TABLE_NOT_READY)
+        image, cause = thread.process.image, _cause_of(copied)
+        if cause or not image or self._is_closed:
+            self._give_up(thread, cause or Stop.MEMORY_NOT_READ)
             self._put_down(thread)
             return
         sleeper, view, process = thread.sleeper, thread.view, thread.process
@@ -245,8 +256,7 @@ class SleepingStacks:
             process.table.add_runtime_record,
             partial(self._put_down, thread),
         )
-        assert process.image
-        self._finisher.add(thread.late, Kept(start, pages, source), process.image, thread.uids)
+        self._finisher.add(thread.late, Kept(start, pages, source), image, thread.uids)
 
     def _put_down(self, thread: _Thread) -> None:
         self._let_go(thread)

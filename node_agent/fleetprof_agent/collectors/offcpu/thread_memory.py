@@ -120,6 +120,8 @@ class _Worker:
         while read := self.reads.get():
             try:
                 self.results.put(read())
+            except StoppedError as error:
+                self.results.put(StoppedError(error.cause))  # Its traceback would hold the pages.
             except Exception as error:
                 self.results.put(error)
             del read
