@@ -98,6 +98,8 @@ class Sampler:
         self.has_tables = not self.without_btf and platform.machine() == "x86_64"
         self.runtimes = runtimes
         runtimes.attach(self.programs, self._code_ranges)
+        if not self.without_btf:
+            self.finisher.load()
         map_sets = [MapSet(index, self.maps, self._new_table()) for index in MAP_SETS]
         self._active, self._idle = map_sets
         self._buffers = Buffers(self.maps.buffers, listen)

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
 from pathlib import Path
@@ -19,7 +20,6 @@ from fleetprof_agent.collectors.offcpu.thread_memory import SleepingThread
 from fleetprof_agent.collectors.plan import Plan
 from fleetprof_agent.system.pacing import Pace
 from fleetprof_agent.unwind.stops import Stop, StoppedError
-from tests.support import fuse_server
 from tests.support.engine import LiveEngine, by_pid, counts_of, names, tally, user_names
 from tests.support.sampling import OFF_CPU, plan_of, slot_for
 from tests.support.sleepers import (
@@ -51,20 +51,6 @@ held = threading.Lock()
 held.acquire()
 for work in (pay, ship): threading.Thread(target=work, args=[held]).start()
 stick(held)
-"""
-
-# /proc/self/mem faults a page in with the mappings locked, and a writer then shuts out all readers.
-LOCKER = """
-import mmap, os, signal, subprocess, sys, threading, time
-server = subprocess.Popen([sys.executable, "-SP", sys.argv[1], "/mnt", sys.argv[1]], stdout=-1)
-server.stdout.readline()
-mapped = mmap.mmap(os.open("/mnt/file", os.O_RDONLY), 1, mmap.MAP_PRIVATE, mmap.PROT_READ)
-address = next(int(s.split("-")[0], 16) for s in open("/proc/self/maps") if "/mnt/file" in s)
-server.send_signal(signal.SIGSTOP)
-os.waitpid(server.pid, os.WUNTRACED)
-memory = os.open("/proc/self/mem", os.O_RDONLY)
-threading.Thread(target=os.pread, args=(memory, 1, address)).start()
-while True: mmap.mmap(-1, 4096).close(); time.sleep(0.01)
 """
 
 
@@ -321,21 +307,25 @@ def test_a_stack_that_cannot_be_read_keeps_its_time_and_says_why(
     assert counts_of(profile).total() / 3 == whole_time(profile)
 
 
-@pytest.mark.not_emulated("the guest has no FUSE")
-def test_a_process_whose_mappings_are_locked_holds_up_no_other(workloads, engine):
-    argv = ("unshare", "--mount", sys.executable, "-S", "-c", LOCKER, fuse_server.__file__)
-    locker = workloads.hold("locked/locker", *argv).go()
-    wchan = Path(f"/proc/{locker.pid}/wchan")
+def test_a_process_whose_memory_hangs_holds_up_no_other(workloads, engine, monkeypatch):
+    """Injected fault: a read of its memory waits, as it does while its mappings are locked."""
+    locked, _ = (hang(workloads, "locked", 3, hung_program(), "deadlock") for _ in range(2))
+    released, copy = threading.Event(), SleepingThread.copy
+
+    def copy_or_wait(thread, pages):
+        if thread.pid == locked.pid:
+            released.wait()
+        return copy(thread, pages)
+
+    monkeypatch.setattr(SleepingThread, "copy", copy_or_wait)
     try:
-        wait_for(lambda: re.search("mmap|munmap|rwsem", wchan.read_text()), 30, "the lock")
-        hang(workloads, "locked/neighbour", 3, hung_program(), "deadlock")
         engine.apply(locked=off_cpu_spec(cgroups=[workloads.path("locked")]))
         assert causes_of(engine, "locked") == [Stop.MEMORY_NOT_READ]
         (profile,) = finish(engine, "locked")
     finally:
-        (workloads.tree.folder(workloads.path("locked")) / "cgroup.kill").write_text("1")
+        released.set()
     assert blocked_ns(profile, "left_first") == whole_time(profile)
-    assert by_pid(counts_of(profile))[locker.pid] / 2 == whole_time(profile)
+    assert by_pid(counts_of(profile))[locked.pid] / 3 == whole_time(profile)
 
 
 def test_a_kernel_that_lists_no_threads_is_reported(workloads, engine, monkeypatch):

@@ -17,6 +17,7 @@ from fleetprof_agent.bpfload.programs import Programs
 from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.process.stat import ProcessKey
 from fleetprof_agent.system.meter import Meter
+from fleetprof_agent.system.problems import ProblemError
 from fleetprof_agent.unwind.late.memory import Pages, Room, SecretMemory
 from fleetprof_agent.unwind.late.records import Sink
 from fleetprof_agent.unwind.late.stack import LateStack
@@ -104,6 +105,13 @@ class Finisher:
     def is_idle(self) -> bool:
         return not (self._waiting or self._expected)
 
+    def load(self) -> None:
+        """Call once, when the runtimes have been linked. If it fails, no stack is finished."""
+        try:
+            self._walker = Walker(self._programs)
+        except (OSError, ProblemError) as error:
+            logger.error("could not load the program for late stacks", extra={"error": error})
+
     def expect(self, stacks: int) -> None:
         """For those whose memory has yet to come. Take it back once they are finished."""
         with self._lock:
@@ -171,7 +179,9 @@ class Finisher:
         if not each.kept.source and (coming := self._tables.coming(each.process.files)):
             self._later(self._advance, each, coming)
             return
-        self._walker = self._walker or Walker(self._programs)
+        if not self._walker:
+            self._finish(each)
+            return
         record, mappings = each.stack.record, each.process.mappings
         sink = each.kept.source.take_record if each.kept.source else None
         walk = self._walker.walk(record, each.kept.start, each.pages, mappings, sink)

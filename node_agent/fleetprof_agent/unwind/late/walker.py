@@ -3,6 +3,7 @@ process's mappings, and shares the tables with the ticks."""
 
 import contextlib
 import ctypes
+import logging
 import mmap
 import os
 import time
@@ -13,12 +14,15 @@ from typing import Any, NamedTuple
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.libbpf import MMAPABLE, Map, MapType, run_program
 from fleetprof_agent.bpfload.programs import Programs
+from fleetprof_agent.system.problems import ProblemError
 from fleetprof_agent.unwind.late.memory import PAGE_BYTES, Pages, SecretMemory
 from fleetprof_agent.unwind.late.records import RuntimeRecords, Sink
 from fleetprof_agent.unwind.maps import new_pages
 
 _MAX_RUNS = 8
 _RUNTIME_FRAMES_AT = shared.MAX_KERNEL_FRAMES + shared.MAX_USER_FRAMES
+
+logger = logging.getLogger(__name__)
 
 
 class Walk(NamedTuple):
@@ -32,11 +36,10 @@ class Walk(NamedTuple):
 
 
 class Walker:
-    """For one thread. Raises OSError or ProblemError."""
+    """For one thread. Making it raises OSError or ProblemError."""
 
     def __init__(self, programs: Programs) -> None:
         self._programs = programs
-        self._fd, self._edition = -1, -1
         self._mappings: Mapping[bytes, bytes] = {}
         self._copy: SecretMemory | None = None
         with contextlib.ExitStack() as made:
@@ -48,9 +51,12 @@ class Walker:
             sample = add(Map("sample", MapType.ARRAY, 1, shared.sample, flags=MMAPABLE))
             kept = add(Map("kept_memory", MapType.ARRAY, 1, shared.kept_memory, flags=MMAPABLE))
             self._pages = add(new_pages())
-            self._sample, self._kept = _view(sample, shared.sample), _view(kept, shared.kept_memory)
+            self._sample = _view(sample, shared.sample, made)
+            self._kept = _view(kept, shared.kept_memory, made)
             self._records = RuntimeRecords(made.enter_context(contextlib.ExitStack()))
             self._maps = (sample, kept, self._pages, *self._records.maps)
+            self._edition = programs.edition
+            self._fd = programs.load_late(self._maps)
             self._resources = made.pop_all()
 
     def walk(
@@ -97,17 +103,20 @@ class Walker:
         ctypes.memset(ctypes.addressof(self._sample), 0, ctypes.sizeof(self._sample))
 
     def close(self) -> None:
-        if self._fd >= 0:
-            os.close(self._fd)
+        os.close(self._fd)
         self._resources.close()
 
     def _link(self) -> None:
         """The node may have got another runtime."""
         if self._edition != (edition := self._programs.edition):
-            fd = self._programs.load_late(self._maps)
-            if self._fd >= 0:
-                os.close(self._fd)
-            self._fd, self._edition = fd, edition
+            self._edition = edition
+            try:
+                fd = self._programs.load_late(self._maps)
+            except (OSError, ProblemError) as error:
+                logger.warning("late stacks will lack a runtime", extra={"error": error})
+                return
+            os.close(self._fd)
+            self._fd = fd
 
     def _write_mappings(self, mappings: Mapping[bytes, bytes]) -> None:
         if mappings is not self._mappings:
@@ -134,9 +143,11 @@ class Walker:
         self._kept.span_count, self._kept.missed_count = len(spans), 0
 
 
-def _view(array: Map, structure: Any) -> Any:
+def _view(array: Map, structure: Any, holder: contextlib.ExitStack) -> Any:
     """The kernel's own memory, so what a walk leaves of a stack is not in the heap either."""
-    return structure.from_buffer(mmap.mmap(array.fd, ctypes.sizeof(structure)))
+    mapped = holder.enter_context(mmap.mmap(array.fd, ctypes.sizeof(structure)))
+    # A mapping can't be closed while a buffer is made from it.
+    return structure.from_address(ctypes.addressof(structure.from_buffer(mapped)))
 
 
 def _fields_of(read: Any) -> tuple[int, int]:
