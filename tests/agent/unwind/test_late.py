@@ -11,6 +11,7 @@ import pytest
 from benchmarks.programs import compile_c, go
 from fleetprof.profiles.model import INCOMPLETE
 from fleetprof_agent.budgets.preparation import PreparationPace
+from fleetprof_agent.collectors.offcpu.census import Census
 from fleetprof_agent.pipeline import writer
 from fleetprof_agent.unwind.late import finisher, memory
 from fleetprof_agent.unwind.stops import Stop
@@ -36,6 +37,8 @@ class ColdNode(SampledNode):
             PreparationPace, "next_start", lambda *_, **__: math.inf if self.is_held else 0.0
         )
         self.enter_context(held)
+        # A nap that is under way when a policy starts is not a kept stack: see test_census.py.
+        self.enter_context(mock.patch.object(Census, "_begin", return_value=None))
         return super().__enter__()
 
     def __exit__(self, *details):
