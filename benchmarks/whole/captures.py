@@ -44,16 +44,18 @@ class Capture(NamedTuple):
     counts: Counter[Frames]
     dropped: int
     duration_ns: int
+    pids: set[int]
 
     @staticmethod
     def of(intervals: Iterable[Interval]) -> "Capture":
-        counts, dropped, duration_ns = Counter[Frames](), 0, 0
+        counts, dropped, duration_ns, pids = Counter[Frames](), 0, 0, set[int]()
         for interval in intervals:
             dropped += interval.ledger.dropped
             duration_ns += interval.duration_ns
             for stack, count in interval.counts.items():
                 counts[stack.frames] += count
-        return Capture(counts, dropped, duration_ns)
+                pids.add(stack.pid)
+        return Capture(counts, dropped, duration_ns, pids)
 
 
 def new_folder(ground: Ground) -> Path:

@@ -153,7 +153,7 @@ def measure(case: Case, ground: Ground, shows_faults: bool) -> Iterator[Row]:
     for way, take in ways.items():
         capture = take(case, argv, ground, warm if case.is_warm else new_folder(ground))
         tally = judge(capture.counts, case.shape, capture.dropped)
-        yield _row(f"{case.what}: {way}", case, tally)
+        yield _row(f"{case.what}: {way}", case, tally, len(capture.pids))
         if shows_faults:
             _print_faults(tally)
     yield _by_perf(case, argv, ground)
@@ -202,7 +202,7 @@ def _by_perf(case: Case, argv: list[str], ground: Ground) -> Row:
     )
 
 
-def _row(what: str, case: Case, tally: Tally) -> Row:
+def _row(what: str, case: Case, tally: Tally, processes: int) -> Row:
     frames = max(tally.frames, 1)
     shares = {"whole": tally.whole / max(tally.total, 1)}
     if case.is_python:
@@ -214,10 +214,11 @@ def _row(what: str, case: Case, tally: Tally) -> Row:
     figures = ", ".join(f"{share:.2%} {name}" for name, share in shares.items())
     if case.is_warm:
         figures += f" ({tally.named_frames / frames:.0%} named)"
+    sampled = f"{tally.total:,} samples" + (f" of {processes:,} processes" if processes > 1 else "")
     is_met = min(shares.values()) >= case.least and tally.total >= _FEWEST_SAMPLES
     return Row(
         what,
-        f"{tally.total:,} samples: {figures}, {tally.falsely_complete} falsely complete",
+        f"{sampled}: {figures}, {tally.falsely_complete} falsely complete",
         f"{100 * case.least:g}%, and none false",
         is_met and not tally.falsely_complete,
     )

@@ -20,7 +20,8 @@ from tools.waiting import wait_for
 _SECONDS, _MOST_ERROR = 3, 0.02
 _HUNG_THREADS = 3
 _GDB = (
-    *("gdb", "--batch", "--nx", "--readnever", "-iex", "set debuginfod enabled off"),
+    *("gdb", "--batch", "--nx", "-iex", "set debuginfod enabled off"),
+    *("-iex", "set debug-file-directory /nonexistent"),
     *("-ex", "set backtrace past-main on"),
     *("-ex", "thread apply all frame apply all -q print/x $pc"),
 )
