@@ -11,6 +11,13 @@
  * member beforehand, and holding them all on the stack. */
 #define AFRESH(pointer) asm volatile("" : "+r"(pointer)::"memory")
 
+/* For a power of two. The compiler would drop a mask that it knows to change nothing. */
+static __always_inline u64 index_below(u64 index, u64 count)
+{
+	OPAQUE(index);
+	return index & (count - 1);
+}
+
 /* 1 if a <= b, for values below 2^63, without a branch for the verifier to follow. */
 static __always_inline u64 at_most(u64 a, u64 b)
 {

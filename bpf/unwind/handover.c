@@ -55,7 +55,7 @@ int offer_to_runtime(void)
 		end_walk(sample, STACK_REACHED_NULL);
 		return HAS_ENDED;
 	}
-	walk->in_chain = walk->at_clone = 0;
+	walk->in_chain = 0;
 	walk->hops += at_most(walk->cfa, walk->sp);
 	find_owner(walk);
 	return finish_step(sample, walk, STOP_UNREADABLE_STACK) ? WAS_UNWOUND : HAS_ENDED;

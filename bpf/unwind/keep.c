@@ -166,6 +166,7 @@ int hash_kept_stack(void)
 	end_code = read_u64(read_u64(bpf_get_current_task() + TASK_MM) + MM_END_CODE);
 	keeping->lowest_address = (end_code & sp) >> 32 ? 1ULL << 32 : 1 << 16;
 	keeping->stack.thread_pointer = sample->walk.thread_pointer;
+	keeping->stack.leaf = sample->walk.leaf;
 	bpf_probe_read_kernel(keeping->stack.registers, sizeof(struct registers),
 			      sample->walk.registers);
 	BARRIER();

@@ -1,5 +1,6 @@
 /* Stacks that are kept, because a table that they need is not in the kernel yet. */
 #pragma once
+#include "unwind/instructions_shared.h"
 
 #define RECORD_KEPT_PAGE 7
 #define RECORD_KEPT_STACK 8
@@ -32,6 +33,7 @@ struct kept_stack {
 	/* Whether the pages go up to where the stack ends. */
 	u32 is_whole;
 	u64 thread_pointer;
+	struct leaf_code leaf;
 	/* The leaf's struct registers. */
 	u64 registers[34];
 };

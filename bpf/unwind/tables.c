@@ -1,16 +1,21 @@
-/* Unwinding the user stack by table, for x86-64. A frame that has no row is left by its frame
- * pointer, and the walk goes on by table from there. Only addresses leave the kernel. */
+/* Unwinding the user stack by table, for x86-64. A frame that has no row is left as guesses.c says,
+ * and the walk goes on by table from there. It is complete only at a known entry: a zero where a
+ * frame pointer or a return address should be is as often a stray one. */
 #include "unwind/walk.h"
 
 #if defined(HAVE_BTF) && defined(FLEETPROF_X86_64)
 
 #include "unwind/mappings.h"
 #include "unwind/rows_shared.h"
+#include "unwind/saved_registers.h"
 
 /* More would make loading slower, and fewer would make a sample dearer. */
 #define TABLE_STEPS_PER_CALL 16
-/* A register that points further above the stack pointer than this is not a frame pointer. */
-#define MAX_FRAME_BYTES (8 << 20)
+#define IN_DOUBT 2
+/* How much may be read ahead in one walk, in instructions. */
+#define MOST_STEPS_AHEAD 256
+/* The usual limit on the first thread's stack. */
+#define MAIN_STACK_BYTES (8 << 20)
 /* How far below its first stack pointer a program's entry code may have aligned it. */
 #define ENTRY_BYTES 32
 
@@ -18,14 +23,10 @@
 #define SYS_CLONE3 435
 /* The instructions after it that tell the child from the parent. */
 #define CLONE_TEST_BYTES 8
-/* mov $15, %rax; and the first byte of a syscall. */
-#define SIGRETURN_CODE 0x0f0000000fc0c748ULL
 /* mov $number, %eax; syscall. */
 #define CLONE_CODE(number) (0x050f00000000b8ULL | (number) << 8)
 #define UCONTEXT_FP 120
 #define UCONTEXT_SP_AND_IP 160
-/* For each of DWARF's register numbers, a nibble with its place in struct registers. */
-#define REGISTER_PLACES 0x01236789f4ed5bcaULL
 
 #define KIND_OF(rule) ((rule) & ((1 << RULE_KIND_BITS) - 1))
 #define FP_OF(rule) ((rule) >> RULE_KIND_BITS & ((1 << RULE_FP_BITS) - 1))
@@ -44,15 +45,13 @@ static __always_inline bool is_at_clone(struct registers *regs)
 {
 	u64 number = regs->system_call, code;
 
-	/* A system call leaves its return address in cx. */
-	if (regs->system_call < 0) {
-		if (regs->ip - regs->cx > CLONE_TEST_BYTES || !READ_USER(&code, 8, regs->cx - 8))
-			return false;
-		number = code >> 16 & 0xffff;
-		if (code >> 8 != CLONE_CODE(number))
-			return false;
-	}
-	return number == SYS_CLONE3 || (number == SYS_CLONE && regs->si);
+	if (number == SYS_CLONE)
+		return regs->si;
+	/* A system call leaves its return address in cx. A clone3 through syscall() is a fork. */
+	if ((regs->system_call >= 0 && number != SYS_CLONE3) || regs->ip - regs->cx > CLONE_TEST_BYTES ||
+	    !READ_USER(&code, 8, regs->cx - 8))
+		return false;
+	return code >> 8 == CLONE_CODE(SYS_CLONE3) || (code >> 8 == CLONE_CODE(SYS_CLONE) && regs->si);
 }
 
 int begin_by_tables(void)
@@ -65,16 +64,21 @@ int begin_by_tables(void)
 		return false;
 	walk = &sample->walk;
 	regs = REGISTERS(walk);
-	/* A system call, too, can be the last instruction of a function. */
-	walk->after_call = regs->system_call >= 0;
+	/* A system call, too, can be the last instruction of a function. But the kernel may be about
+	 * to return elsewhere: to a signal's handler, or to a new program. */
+	walk->after_call = regs->system_call >= 0 && regs->cx == regs->ip;
 	walk->in_chain = walk->guessed_for = walk->mapping.length = 0;
+	walk->bx_at = walk->context_at = walk->interrupted_frame = 0;
+	walk->ahead.steps_left = MOST_STEPS_AHEAD;
 	walk->is_settled = !sample->has_changed;
 	walk->key.prefix_bits = 8 * (sizeof(walk->key) - sizeof(walk->key.prefix_bits));
 	walk->key.pid = sample->header.pid;
 	walk->key.start_ns = sample->header.start_ns;
 	walk->key.exec_count = sample->header.exec_count;
-	walk->at_clone = is_at_clone(regs);
-	if (walk->at_clone && !regs->ax) {
+	if (!IS_LATE)
+		walk->leaf.is_at_clone = walk->leaf.way.kind = 0;
+	walk->leaf.is_at_clone |= is_at_clone(regs);
+	if ((walk->leaf.is_at_clone && !regs->ax) || regs->sp == sample->header.start_stack) {
 		add_frame(sample, regs->ip);
 		return end_walk(sample, STACK_REACHED_NULL);
 	}
@@ -84,25 +88,26 @@ int begin_by_tables(void)
 /* What is known of code that its binary does not describe: the C libraries' own assembly. */
 static __always_inline u32 rule_without_row(struct sample *sample, struct walk *walk)
 {
-	u64 code;
-
 	if (sample->header.start_stack - walk->sp <= ENTRY_BYTES)
 		return RULE_OUTERMOST;
-	if (walk->at_clone)
-		return RULE(RULE_SP, 8);
-	if (READ_USER(&code, sizeof(code), walk->ip) && code == SIGRETURN_CODE)
-		return RULE_SIGNAL;
-	return RULE_NONE;
+	return walk->leaf.is_at_clone && !sample->user_frames ? RULE(RULE_SP, 8) : RULE_NONE;
 }
 
-static __always_inline bool leave_by_frame_pointer(struct sample *sample, struct walk *walk)
+/* Returns 0, 1 or IN_DOUBT. A chain of calls is too short for it to call leave_by_guess itself. */
+int leave_without_row(void)
 {
-	u32 lack = walk->file.lack;
+	struct sample *sample = sample_in_progress();
+	struct walk *walk;
+	u32 lack;
 
-	walk->guessed_for = lack;
-	if (lack == STOP_TABLE_NOT_READY && !walk->lacks_table) {
-		walk->lacks_table = 1;
-		walk->lacked_file = walk->mapping.file;
+	if (!sample)
+		return false;
+	walk = &sample->walk;
+	lack = walk->guessed_for = walk->file.lack;
+	if (lack == STOP_TABLE_NOT_READY) {
+		note_lack(sample, walk);
+		if (sample->user_frames == 1 && !IS_LATE)
+			CALL(read_leaf_ahead);
 	}
 	/* Frame pointers are the rule for JIT code, and elsewhere a guess. */
 	if (lack != STOP_BROKEN_CHAIN && !sample->sure_frames) {
@@ -111,18 +116,15 @@ static __always_inline bool leave_by_frame_pointer(struct sample *sample, struct
 		if (!sample->may_guess)
 			return end_walk(sample, STOPPED(lack));
 	}
-	/* Outside a chain, a zero is only a register that is used for something else. */
-	if (walk->in_chain && !walk->fp)
-		return end_walk(sample, STACK_REACHED_NULL);
-	if ((walk->fp & 7) || (!walk->in_chain && walk->fp - walk->sp > MAX_FRAME_BYTES))
-		return end_walk(sample, STOPPED(lack));
+	BARRIER();
+	walk->ahead.is_chained = walk->file.lack == STOP_BROKEN_CHAIN || walk->rule == RULE_CHAINED;
+	if (!walk->lacks_table &&
+	    (!(walk->in_chain & walk->ahead.is_chained) || may_be_hotspots_frame(walk)))
+		return IN_DOUBT;
 	walk->cfa = walk->fp + 16;
-	if (!READ_USER(&walk->fp, 16, walk->fp))
-		return end_walk(sample, STOPPED(lack));
-	if (!walk->ip)
-		return end_walk(sample, walk->in_chain && !walk->fp ? STACK_REACHED_NULL :
-								      STOPPED(lack));
-	walk->in_chain = walk->after_call = 1;
+	walk->after_call = 1;
+	if ((walk->fp & 7) || !read_stack(walk, &walk->fp, 2, walk->fp) || !walk->ip)
+		return end_walk(sample, STOPPED(walk->guessed_for));
 	return true;
 }
 
@@ -132,46 +134,85 @@ static __always_inline bool leave_signal_frame(struct sample *sample, struct wal
 
 	if (!READ_USER(saved, sizeof(saved), walk->sp + UCONTEXT_SP_AND_IP))
 		return lose_the_way(sample, walk, STOP_UNREADABLE_STACK);
+	walk->context_at = walk->sp;
+	walk->interrupted_frame = sample->user_frames;
 	walk->fp_at = walk->sp + UCONTEXT_FP;
 	walk->cfa = saved[0];
 	walk->ip = saved[1];
-	walk->in_chain = walk->after_call = 0;
+	walk->in_chain = walk->after_call = walk->bx_at = 0;
 	return true;
 }
 
-static __always_inline bool find_cfa(struct sample *sample, struct walk *walk, u32 rule)
+/* Rows say where rbx is saved. Any other register is known where the thread was interrupted, and
+ * one call out: assembly that keeps its CFA in one calls only its own functions, which spare it. */
+static __always_inline bool read_register(struct sample *sample, struct walk *walk, u64 number)
 {
-	u32 kind = KIND_OF(rule);
-	s64 value = VALUE_OF(rule);
+	if (number == DWARF_BX && walk->bx_at)
+		return READ_USER(&walk->word, sizeof(walk->word), walk->bx_at);
+	walk->word = interrupted_register(walk, number);
+	return number == DWARF_BX || calls_from_interrupt(sample) <= 1;
+}
 
-	if (kind == RULE_SP) {
-		walk->cfa = walk->sp + value;
-	} else if (kind == RULE_FP || kind == RULE_SWITCH) {
-		walk->cfa = walk->fp + value;
+/* For all but RULE_SP and RULE_FP. */
+int find_unusual_cfa(void)
+{
+	struct sample *sample = sample_in_progress();
+	struct walk *walk;
+	u64 kind, low;
+	s64 high;
+
+	if (!sample)
+		return false;
+	walk = &sample->walk;
+	kind = KIND_OF(walk->rule);
+	low = VALUE_OF(walk->rule) & 15;
+	high = VALUE_OF(walk->rule) >> 4;
+	if (kind == RULE_OUTERMOST)
+		return end_walk(sample, STACK_REACHED_NULL);
+	if (kind == RULE_SWITCH) {
+		walk->cfa = walk->fp + VALUE_OF(walk->rule);
 	} else if (kind == RULE_PLT) {
-		walk->cfa = walk->sp + 8 + 8 * at_most(value, walk->ip & 15);
+		walk->cfa = walk->sp + 8 + 8 * at_most(low, walk->ip & 15);
 	} else if (kind == RULE_FP_DEREF || kind == RULE_SP_DEREF) {
-		if (!READ_USER(&walk->cfa, 8, (kind == RULE_FP_DEREF ? walk->fp : walk->sp) + value))
-			return lose_the_way(sample, walk, STOP_UNREADABLE_STACK);
-		walk->cfa += kind == RULE_FP_DEREF ? 0 : 8;
-	} else if (kind == RULE_REGISTER && sample->user_frames == 1) {
-		walk->cfa = walk->registers[REGISTER_PLACES >> 4 * (value & 15) & 15] + (value >> 4);
+		walk->cfa = user_u64((kind == RULE_FP_DEREF ? walk->fp : walk->sp) + high) + 8 * low;
+	} else if (kind == RULE_UNSUPPORTED || !read_register(sample, walk, low)) {
+		return end_walk(sample, STOPPED(STOP_UNSUPPORTED_RULE));
+	} else if (kind == RULE_INDEXED) {
+		walk->cfa = user_u64(walk->sp + 8 * walk->word + high) + 8;
 	} else {
-		return end_walk(sample, kind == RULE_OUTERMOST ? STACK_REACHED_NULL :
-								 STOPPED(STOP_UNSUPPORTED_RULE));
+		walk->cfa = (kind == RULE_REGISTER ? walk->word : walk->sp) + high;
 	}
 	return true;
+}
+
+/* Some libraries begin a fiber with a null return address. Wrong rows find zeros as well, but not
+ * where one belongs: behind a function that never returns, on a stack of the program's own. */
+static __always_inline bool end_at_null(struct sample *sample, struct walk *walk)
+{
+	if (KIND_OF(walk->rule) <= RULE_FP && (VALUE_OF(walk->rule) & NOTE_MASK) == NOTE_NO_RETURN &&
+	    !(walk->cfa & 15) && sample->header.start_stack - walk->cfa > MAIN_STACK_BYTES)
+		return end_walk(sample, STACK_REACHED_NULL);
+	return lose_the_way(sample, walk, STOP_UNREADABLE_STACK);
 }
 
 /* The frame pointer comes along where it lies next to the return
  * address, and is otherwise read only when a later frame needs it. */
 static __always_inline bool leave_by_rule(struct sample *sample, struct walk *walk)
 {
-	u32 slot;
+	u32 slot, kind = KIND_OF(walk->rule);
 	bool was_read;
 
-	if (!find_cfa(sample, walk, walk->rule))
+	if (kind <= RULE_FP) {
+		u64 note = VALUE_OF(walk->rule) & NOTE_MASK;
+
+		walk->cfa = (kind == RULE_SP ? walk->sp : walk->fp) + VALUE_OF(walk->rule) - note;
+		walk->bx_at += (walk->cfa - 8 - 8 * note - walk->bx_at) * at_most(1, note);
+	} else if (!CALL(find_unusual_cfa)) {
 		return false;
+	} else if (kind == RULE_RETURN_IN_REGISTER) {
+		walk->ip = walk->word;
+		return walk->after_call = 1;
+	}
 	slot = FP_OF(*(volatile u32 *)&walk->rule);
 	if (slot == 2) {
 		walk->fp_at = 0;
@@ -185,10 +226,8 @@ static __always_inline bool leave_by_rule(struct sample *sample, struct walk *wa
 	}
 	if (!was_read)
 		return lose_the_way(sample, walk, STOP_UNREADABLE_STACK);
-	/* That is how coroutine libraries end a stack. After a guess it may be any stray zero. */
 	if (!walk->ip)
-		return end_walk(sample, sample->sure_frames ? STOPPED(walk->guessed_for) :
-							      STACK_REACHED_NULL);
+		return end_at_null(sample, walk);
 	walk->in_chain = 0;
 	walk->after_call = 1;
 	return true;
@@ -223,23 +262,28 @@ static __always_inline bool find_rule(struct sample *sample, struct walk *walk)
 
 static __always_inline bool leave_frame(struct sample *sample, struct walk *walk)
 {
-	u32 kind;
+	u64 kind, is_before_entry;
 
 	if (!find_rule(sample, walk))
 		return false;
 	BARRIER();
-	/* The agent takes one from every address but the leaf's. No call came before the address
-	 * that a signal interrupted, nor before the one that its handler returns to. */
+	/* The agent takes one from every address but the leaf's. No call came before the address that
+	 * a signal interrupted, nor before one that the kernel or makecontext put on a stack. */
 	kind = KIND_OF(walk->rule);
+	is_before_entry = at_most(walk->rule ^ RULE(RULE_OUTERMOST, BEFORE_ENTRY), 0);
 	add_frame(sample, walk->ip + (at_most(1, sample->user_frames) &
-				      (at_most(walk->after_call, 0) | at_most(kind ^ RULE_SIGNAL, 0))));
+				      (~walk->after_call | at_most(kind ^ RULE_SIGNAL, 0) | is_before_entry)));
+	walk->rule ^= (walk->rule ^ RULE(RULE_SP, 8)) * (is_before_entry & ~walk->after_call);
 
 	if (kind != RULE_SP || FP_OF(walk->rule) == FP_AT_FP)
 		frame_pointer_of(walk);
 	BARRIER();
 	kind = KIND_OF(walk->rule);
-	if (kind == RULE_NONE)
-		return leave_by_frame_pointer(sample, walk);
+	if (kind == RULE_NONE || kind == RULE_CHAINED) {
+		int outcome = CALL(leave_without_row);
+
+		return outcome == IN_DOUBT ? CALL(leave_by_guess) : outcome;
+	}
 	if (kind == RULE_SIGNAL)
 		return leave_signal_frame(sample, walk);
 	return leave_by_rule(sample, walk);
@@ -251,7 +295,6 @@ static __always_inline bool take_step(struct sample *sample, struct walk *walk)
 		return false;
 	BARRIER();
 	walk->hops += at_most(walk->cfa, walk->sp);
-	walk->at_clone = 0;
 	return finish_step(sample, walk, walk->guessed_for ?: STOP_UNREADABLE_STACK);
 }
 

@@ -55,6 +55,10 @@ int read_user_stack(void)
 	sample->walk.has_runtimes = CALL(find_runtimes);
 	for (u32 i = 0; goes_on && i < MAX_USER_FRAMES; i++)
 		goes_on = take_turn(sample);
+	if (sample->walk.lacks_table) {
+		sample->user_frames = sample->walk.frames_at_lack;
+		end_walk(sample, STOPPED(STOP_TABLE_NOT_READY));
+	}
 	if (sample->walk.has_runtimes)
 		CALL(finish_runtimes);
 	if (sample->user_frames && heap_runtimes_due(sample))

@@ -35,6 +35,16 @@ static __always_inline bool end_walk(struct sample *sample, u32 flags)
 	return false;
 }
 
+/* From here on, a guess only serves to find the other binaries and stacks that will be needed. */
+static __always_inline void note_lack(struct sample *sample, struct walk *walk)
+{
+	if (walk->lacks_table)
+		return;
+	walk->lacks_table = 1;
+	walk->lacked_file = walk->mapping.file;
+	walk->frames_at_lack = sample->user_frames;
+}
+
 /* Sets the walk's owner to the tag of the runtime that owns its frame, or to zero. */
 static __always_inline u32 find_owner(struct walk *walk)
 {

@@ -2,6 +2,7 @@
  * and so that the verifier knows nothing of it, and finds every frame's paths alike. */
 #pragma once
 #include "unwind/handover_shared.h"
+#include "unwind/instructions_shared.h"
 #include "unwind/tables_shared.h"
 
 #define STACK_BLOCK_WORDS 32
@@ -20,6 +21,8 @@ struct walk {
 	/* Whether a table or a mapping was not in the kernel yet, and the file of the first. */
 	u64 lacks_table;
 	u64 lacked_file;
+	/* How many frames had been found by then. Any more are unchecked guesses. */
+	u64 frames_at_lack;
 	/* The part of the stack that was last read. */
 	u64 block_at;
 	u64 block[STACK_BLOCK_WORDS];
@@ -37,7 +40,12 @@ struct walk {
 
 	/* For the table unwinder. Where the frame pointer was saved, while nothing has needed it. */
 	u64 fp_at;
-	/* Whether the last step followed the frame pointer. */
+	/* Where rbx was saved, and the ucontext of the latest signal. Zero if there is none. */
+	u64 bx_at;
+	u64 context_at;
+	/* The index of the frame that this signal interrupted. */
+	u64 interrupted_frame;
+	/* Whether the last step was out of generated code. */
 	u32 in_chain;
 	/* Why the latest such step had no row, as a STOP. */
 	u32 guessed_for;
@@ -47,7 +55,9 @@ struct walk {
 	u32 count;
 	u32 rule;
 	u64 row;
-	u64 at_clone;
+	u64 word;
+	struct leaf_code leaf;
+	struct look_ahead ahead;
 	struct page_key key;
 	struct mapping mapping;
 	struct mapped_file file;

@@ -2,19 +2,15 @@
 
 import bisect
 import contextlib
-import ctypes
-import functools
 import json
 import os
 import queue
 import re
 import signal
-import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import click
 
@@ -23,20 +19,18 @@ from fleetprof_agent.process.binaries import BinaryCache
 from fleetprof_agent.process.mappings import read_process
 from fleetprof_agent.process.stat import ProcessKey, read_stat
 from fleetprof_agent.runtimes import modules_named
-from fleetprof_agent.runtimes.binaries import unwind_table
-from fleetprof_agent.unwind.job import unpack
 from fleetprof_agent.worker.scheduler import JobScheduler
 from tools import host
 from tools.entry import run_tool
 from tools.pythons import find_python
-from tools.recorded.case import CHUNK_BYTES, Case, load
+from tools.recorded.case import Case, load
+from tools.recorded.live import LiveCase, read_code, running
 from tools.recorded.replay import Policy, replay
 
 _ATTEMPTS = 40
 _RUNNING_S, _RUNTIME_PATIENCE_S = 0.3, 20
 _FEW_ROWS, _ROWS_AROUND = 500, 8
 _RED_ZONE_BYTES, _MAX_STACK_BYTES = 128, 1 << 20
-_PR_SET_PTRACER = 0x59616D61
 _GDB_SETTINGS = ("backtrace past-main on", "debug-file-directory /nonexistent", "auto-load off")
 
 
@@ -56,7 +50,7 @@ def main(name: str, **arguments: Any) -> None:
         arguments = load(name).arguments
     with tempfile.TemporaryDirectory() as folder:
         program, *rest = arguments["command"]
-        with _running([_program(program, arguments["cc"], Path(folder)), *rest]) as pid:
+        with running([_program(program, arguments["cc"], Path(folder)), *rest]) as pid:
             case = _record(pid, arguments, Path(folder))
     size = case.save(name)
     (stack,) = replay(case).stacks
@@ -71,18 +65,6 @@ def _program(word: str, cc: str, folder: Path) -> str:
         host.run([*cc.split(), "-o", folder / "program", host.CHECKOUT / word])
         return str(folder / "program")
     return str(find_python(word.removeprefix("python:"))) if word.startswith("python:") else word
-
-
-@contextlib.contextmanager
-def _running(argv: Sequence[str]) -> Iterator[int]:
-    # Under Yama, gdb may attach to its sibling only if that allows it.
-    tracer = ctypes.c_ulong(os.getpid())
-    allow = functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PTRACER, tracer, 0, 0, 0)
-    with subprocess.Popen(argv, cwd="/", env={}, preexec_fn=allow) as process:  # noqa: PLW1509
-        try:
-            yield process.pid
-        finally:
-            process.kill()
 
 
 def _gdb(pid: int, *commands: str) -> str:
@@ -104,27 +86,14 @@ def _stop_in(pid: int, leaf: str) -> tuple[list[int], list[tuple[int, str]]]:
     raise FleetprofError(f"the program was never in {leaf} when it was stopped")
 
 
-class _LiveCase(Case):
-    """Keeps each chunk that is read from the process."""
-
-    process_memory: BinaryIO
-
-    def chunk_at(self, address: int) -> str:
-        with contextlib.suppress(OSError, OverflowError):
-            self.memory[str(address)] = os.pread(
-                self.process_memory.fileno(), CHUNK_BYTES, address
-            ).hex()
-        return super().chunk_at(address)
-
-
 def _record(pid: int, arguments: dict[str, Any], folder: Path) -> Case:
     (*registers, thread_pointer), frames = _stop_in(pid, arguments["leaf"])
     stat = read_stat(pid)
     assert stat is not None
     backtrace, names = [pc for pc, _ in frames], {str(pc): name for pc, name in frames}
-    case = _LiveCase(arguments, registers, thread_pointer, stat.start_stack, backtrace, names)
+    case = LiveCase(arguments, registers, thread_pointer, stat.start_stack, backtrace, names)
     with open(f"/proc/{pid}/mem", "rb", buffering=0) as case.process_memory:
-        _read_code(case, pid, folder)
+        read_code(case, pid, folder)
         key = ProcessKey(pid, 0, 0, stat.start_stack)
         case.runtimes = {name: _runtime_entry(name, key) for name in arguments["runtimes"]}
         tick = replay(case, [Policy("Auto"), Policy("FramePointer")])
@@ -142,24 +111,6 @@ def _record(pid: int, arguments: dict[str, Any], folder: Path) -> Case:
     for address, line in zip(unnamed[::-1], lines[-2::-1], strict=False):
         names[str(address)] = "?" if line.startswith("No symbol") else line.split()[0]
     return Case(**{name: getattr(case, name) for name in Case.__annotations__})
-
-
-def _read_code(case: _LiveCase, pid: int, folder: Path) -> None:
-    for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
-        span, access, offset, _, _, *rest = line.split(maxsplit=5)
-        (start, end), path = (int(each, 16) for each in span.split("-")), "".join(rest)
-        if "x" not in access or end >> 63:
-            continue
-        name = Path(path).name
-        case.mappings.append((start, end, int(offset, 16), name))
-        if path == "[vdso]":
-            path = str(folder / "vdso")
-            Path(path).write_bytes(os.pread(case.process_memory.fileno(), end - start, start))
-        if os.path.isfile(path):
-            with open(path, "rb") as stream:
-                table = unpack(unwind_table(stream))
-            if table and table.rows:
-                case.files[name] = table._asdict() | {"rows": table.rows.cast("Q").tolist()}
 
 
 def _offsets_in(case: Case, name: str, addresses: set[int]) -> list[int]:

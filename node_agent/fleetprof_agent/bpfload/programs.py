@@ -33,6 +33,8 @@ STACK_SOURCES = (
     "unwind/user_stack.c",
     "unwind/frame_pointers.c",
     "unwind/tables.c",
+    "unwind/guesses.c",
+    "unwind/instructions.c",
     "unwind/keep.c",
     "unwind/late.c",
     "unwind/vmas.c",

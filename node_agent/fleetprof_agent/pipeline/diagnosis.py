@@ -61,6 +61,12 @@ _STOPS = {
         "Stacks stop where it keeps no frame pointers. Set sampling.unwind: Auto, build it with "
         "-fno-omit-frame-pointer, or start a JVM with -XX:+PreserveFramePointer.",
     ),
+    Stop.UNCERTAIN_CALLER: Problem(
+        StackReason.NO_FRAME_POINTERS,
+        "Stacks stop in code that has no unwind information, and may have no frame of its own. "
+        "Build it with -fasynchronous-unwind-tables, or start a JVM with "
+        "-XX:+PreserveFramePointer.",
+    ),
     Stop.UNKNOWN_CODE: Problem(
         StackReason.UNKNOWN_CODE,
         "It was called from code that is no longer mapped, or its process ended before the agent "

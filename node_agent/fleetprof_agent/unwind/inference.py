@@ -14,15 +14,13 @@ from typing import Any
 
 from iced_x86 import Decoder, FlowControl, Mnemonic, Register
 
-from fleetprof_agent.unwind.rows import Kind, Span, pack_rule, step
+from fleetprof_agent.unwind.rows import Span, step
 from fleetprof_agent.unwind.stack_effects import ENTRY, OUTERMOST, Frame, after
 
 _MAX_CALL_DEPTH = 40
 _SWITCHES_TRIED = 3
 _STEPS_PER_BYTE = 2
 _ALIGNMENT = 16
-# mov $SYS_rt_sigreturn, %rax; syscall
-_SIGNAL_RETURN = re.compile(rb"(\x48\xc7\xc0|\xb8)\x0f\0\0\0\x0f\x05")
 # jmp *slot(%rip), which some linkers leave undescribed.
 _PLT_ENTRY = re.compile(rb"(\xf3\x0f\x1e\xfa)?\xf2?\xff\x25")
 _PADDING = (Mnemonic.NOP, Mnemonic.INT3)
@@ -74,13 +72,6 @@ class _Reader:
         self.rules: dict[int, tuple[int, int]] = {}
 
     def read_all(self, entry_point: int) -> None:
-        for start, code in self._gaps.items():
-            for found in _SIGNAL_RETURN.finditer(code):
-                # A handler returns to its first byte, and so is looked up at the one before.
-                rule = pack_rule(Kind.SIGNAL)
-                self.rules[start + found.start()] = (len(found[0]), rule)
-                if code[found.start() - 1 : found.start()] in (b"\x90", b"\xcc", b"\0"):
-                    self.rules[start + found.start() - 1] = (1, rule)
         self._try(entry_point, OUTERMOST)
         for start, code in self._gaps.items():
             address = start

@@ -12,7 +12,7 @@ HEADER = struct.Struct("=QQ")
 
 UNWIND_TABLE = JobKind(
     "unwind",
-    version=1,
+    version=2,
     function="fleetprof_agent.runtimes.binaries:unwind_table",
     urgent=True,
     max_bytes=HEADER.size + (ROW.size << shared.MAX_ROW_BITS),

@@ -12,7 +12,14 @@ from iced_x86 import (
     RegisterExt,
 )
 
-from fleetprof_agent.unwind.rows import FP_LOST, FP_UNCHANGED, Kind, fp_saved_at, pack_rule
+from fleetprof_agent.unwind.rows import (
+    FP_LOST,
+    FP_UNCHANGED,
+    Kind,
+    fp_saved_at,
+    frame_rule,
+    pack_rule,
+)
 
 _STANDARD_FP = 16
 _READS = (OpAccess.READ, OpAccess.COND_READ, OpAccess.NONE)
@@ -34,8 +41,8 @@ class Frame(NamedTuple):
             return pack_rule(Kind.OUTERMOST)
         # Paths that meet after an alloca agree only on the frame pointer.
         if self.fp is not None and (self.fp == _STANDARD_FP or self.sp is None):
-            return pack_rule(Kind.FP, self.fp, self.saved)
-        return pack_rule(Kind.SP, self.sp, self.saved) if self.sp and self.sp >= 8 else None
+            return frame_rule(Kind.FP, self.fp, self.saved)
+        return frame_rule(Kind.SP, self.sp, self.saved) if self.sp and self.sp >= 8 else None
 
 
 ENTRY = Frame()

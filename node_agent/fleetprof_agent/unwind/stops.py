@@ -20,6 +20,8 @@ class Stop(StrEnum):
     """The table does not fit under the node's ceiling on map memory."""
     BROKEN_CHAIN = "brokenChain"
     """Frame pointers were all there was to follow, in JIT code or by the policy's choice."""
+    UNCERTAIN_CALLER = "uncertainCaller"
+    """The code has no unwind information, and its frame pointer might have skipped a caller."""
     UNKNOWN_CODE = "unknownCode"
     """A return address is in none of the process's code."""
     NO_ROOM_TO_KEEP = "noRoomToKeep"

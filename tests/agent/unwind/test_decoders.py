@@ -39,12 +39,14 @@ class Rule(NamedTuple):
     kind: Kind
     value: int
     fp: int
+    note: int
 
 
 def read_rows(rows):
     """As rows_shared.h has them: 4 bits of kind, 8 for the frame pointer, and a signed value."""
     for offset, rule in struct.iter_unpack("<Ii", rows):
-        yield offset, Rule(Kind(rule & 15), rule >> 12, rule >> 4 & 255)
+        note = rule >> 12 & 7 if rule & 15 in (Kind.SP, Kind.FP) else 0
+        yield offset, Rule(Kind(rule & 15), (rule >> 12) - note, rule >> 4 & 255, note)
 
 
 def output_of(*argv):
@@ -80,10 +82,13 @@ def rows_by_readelf(path):
 def agrees(rule, columns):
     if columns["ra"] == "u":
         return rule.kind == Kind.OUTERMOST
+    if columns["ra"].startswith("in-") and columns["CFA"].startswith("rsp"):
+        value = int(columns["CFA"][3:]) << 4 | REGISTERS.index(columns["ra"][3:])
+        return rule[:2] == (Kind.RETURN_IN_REGISTER, value)
     if columns["ra"] != "c-8":
         return rule.kind == (Kind.SIGNAL if columns["ra"] == "exp" else Kind.UNSUPPORTED)
     if columns["CFA"] == "exp":
-        return rule.kind in (Kind.PLT, Kind.FP_DEREF, Kind.SP_DEREF, Kind.UNSUPPORTED)
+        return rule.kind in (Kind.PLT, Kind.FP_DEREF, Kind.SP_DEREF, Kind.INDEXED)
     register, offset = re.fullmatch(r"(\w+)([+-]\d+)", columns["CFA"]).groups()
     fp = columns.get("rbp", "u")
     fps = {"u": [FP_UNCHANGED, FP_LOST], "s": [FP_UNCHANGED], "exp": [FP_AT_FP, FP_LOST]}
@@ -91,6 +96,10 @@ def agrees(rule, columns):
     expected = {"rsp": (Kind.SP, int(offset)), "rbp": (Kind.FP, int(offset))}.get(
         register, (Kind.REGISTER, int(offset) << 4 | REGISTERS.index(register))
     )
+    bx = columns.get("rbx", "u")
+    below_cfa = -int(bx[1:]) if bx.startswith("c-") and register in ("rsp", "rbp") else 0
+    if rule.note not in (below_cfa // 8 - 1 if 16 <= below_cfa <= 56 else 0, 7):
+        return False
     return rule[:2] == expected and rule.fp in fps.get(fp, [slot if slot < FP_AT_FP else FP_LOST])
 
 
@@ -108,7 +117,10 @@ def gopher(tmp_path_factory):
 @pytest.mark.parametrize(
     "name", ["libc.so.6", "ld-linux-x86-64.so.2", "libstdc++.so.6", "libcrypto.so.3"]
 )
-def test_every_row_of_a_real_library_is_what_readelf_reads(name):
+def test_every_row_of_a_real_library_is_what_readelf_reads(name, monkeypatch):
+    # Where the library is wrong about itself.
+    monkeypatch.setattr(table, "landmark_spans", lambda _elf: ())
+    monkeypatch.setattr(table, "_MAX_SUSPECTS", 0)
     rule_at, rows = rule_finder(LIBRARIES / name), list(rows_by_readelf(LIBRARIES / name))
     assert len(rows) > 1000
     assert [(hex(at), row, rule_at(at)) for at, row in rows if not agrees(rule_at(at), row)] == []
@@ -121,6 +133,7 @@ def test_every_row_of_a_real_library_is_what_readelf_reads(name):
 )
 def test_every_row_of_a_program_is_what_readelf_reads(tmp_path, flags, monkeypatch):
     monkeypatch.setattr(table, "MAX_INFERRED_BYTES", 0)
+    monkeypatch.setattr(table, "landmark_spans", lambda _elf: ())
     program = compiled(tmp_path, *flags)
     rule_at, rows = rule_finder(program), list(rows_by_readelf(program))
     assert len(rows) > 30

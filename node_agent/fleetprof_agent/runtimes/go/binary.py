@@ -16,6 +16,8 @@ _FP_SLOT = fp_saved_at(16)
 _SWITCH = pack_rule(Kind.SWITCH, 16, _FP_SLOT)
 # These leave a goroutine for the scheduler's stack, which begins with them.
 _LEAVING = (b"runtime.mcall", b"runtime.morestack")
+# Go's own tracebacks end here, but the signal's frame leads on to what was interrupted.
+_SIGNAL_HANDLER = b"runtime.sigtramp"
 
 
 def functions(elf: ElfFile) -> list[Function]:
@@ -56,7 +58,8 @@ def _stack_sizes(data: bytes, function: GoFunction) -> tuple[dict[int, int], int
 
 
 def _steps(function: GoFunction, sizes: dict[int, int]) -> list[int]:
-    if function.flags & _TOP_FRAME or function.name in _LEAVING:
+    is_top = function.flags & _TOP_FRAME and function.name != _SIGNAL_HANDLER
+    if is_top or function.name in _LEAVING:
         return [step(0, pack_rule(Kind.OUTERMOST))]
     writes_sp = bool(function.flags & _WRITES_SP)
     if writes_sp and not any(sizes.values()):

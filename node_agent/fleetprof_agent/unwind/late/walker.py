@@ -76,6 +76,7 @@ class Walker:
         sample.filtered_at_ns, sample.by_tables = time.monotonic_ns(), start.by_tables
         sample.depth_wanted, sample.may_guess = start.depth_wanted, start.may_guess
         sample.walk.registers, sample.walk.thread_pointer = start.registers, start.thread_pointer
+        sample.walk.leaf = start.leaf
         self._show(pages)
         if sink:
             self._records.prepare(sink)
