@@ -53,6 +53,15 @@ def awaited():
     asyncio.run(task())
 
 
+def in_greenlet():
+    import gevent
+
+    def start(depth):
+        return next(map(start, [depth - 1])) if depth else gevent.spawn(work).join()
+
+    start(3)
+
+
 def in_subinterpreter():
     import _xxsubinterpreters as interpreters
 

@@ -20,8 +20,6 @@ class JobKind(NamedTuple):
     """Goes before other jobs on the same file."""
     max_bytes: int = 24 << 20
     is_cached: bool = True
-    is_brief: bool = False
-    """It reads little of a file of any size, and so waits as a job on a small one does."""
     reads_little: bool = False
     """However large the file is."""
 

@@ -6,6 +6,8 @@ tests/workloads/brief.py is in the target only while it runs Python code, so eve
 import os
 import shutil
 import subprocess
+import sys
+import sysconfig
 import threading
 from collections import Counter
 from unittest import mock
@@ -47,6 +49,10 @@ def _after_many_keys(_):
     return ["env", f"LD_PRELOAD={built('many_keys', '-shared', '-fPIC')}", python("3.12")]
 
 
+def _with_gevent(_):
+    return ["env", f"PYTHONPATH={sysconfig.get_path('platlib')}", sys.executable]
+
+
 def _of(version):
     return lambda _: [python(version)]
 
@@ -59,6 +65,7 @@ SHOWN = {
     "after-many-keys": (_after_many_keys, "plain"),
     "forked": (_of("3.11"), "forked"),
     "threaded": (_of("3.14"), "threaded"),
+    "greenlet": (_with_gevent, "in_greenlet"),
     "awaited": (_of("3.13"), "awaited"),
 }
 # The thread's key stays with its first state in these, and the outer loop has no frames to show.
@@ -99,6 +106,7 @@ def profiles(tmp_path_factory):
             start(name, command, way)[0].finish()
             running.kill()
         may_run.set()
+        engine.stop(symbol_wait_s=600)
     for name in cgroups:
         counts[name] = where(engine.counts(name), lambda s: names(s) != ["[no user stack]"])
     return counts
@@ -125,6 +133,11 @@ def test_they_wait_to_take_the_places_of_the_loops(profiles, case):
         return between and stack.frames[-1].kind is FrameKind.NATIVE and LOOP not in frames
 
     assert share(where(profiles[case], lambda stack: "spin" in names(stack)), is_placed) > 0.9
+
+
+def test_a_greenlets_frames_end_at_its_first_function(profiles):
+    for stack in where(profiles["greenlet"], lambda stack: "spin" in names(stack)):
+        assert functions(stack) == ["spin", "key", "work"]
 
 
 @pytest.mark.parametrize("case", HIDDEN)

@@ -12,6 +12,7 @@ INSPECTION = JobKind(
     function="fleetprof_agent.runtimes.cpython.inspection:inspect",
     urgent=True,
     max_bytes=1 << 12,
+    reads_little=True,
 )
 """Empty for a file that holds no interpreter."""
 
