@@ -14,11 +14,12 @@ from fleetprof_agent.export.exporter import ExportOptions
 from fleetprof_agent.store.profile_store import ProfileStore
 from fleetprof_agent.targets.pods.selection import Scope
 from tests.support import not_emulated
-from tests.support.engine import LiveEngine, by_pid, spec
+from tests.support.engine import LiveEngine, by_pid, counts_of, spec
 from tests.support.exporting import settings
 from tests.support.not_emulated import TICK_RATE
 from tests.support.pod_node import PodNode
 from tests.support.receivers import BUSY, receiver
+from tests.support.sleepers import hang, hung_program, off_cpu_spec
 from tests.support.workloads import built
 
 pytestmark = [pytest.mark.bpf, pytest.mark.shares]
@@ -109,12 +110,25 @@ def test_each_kind_has_its_own_exporter_and_a_long_sleep_passes_to_the_next(work
 
     def kept_s(name):
         counts = itertools.chain(*(each.counts.items() for each in engine.blocks[name].intervals))
-        return sum(ns for stack, ns in counts if stack.pid == sleeper.pid) / 1e9
+        # Until `go` it was a shell, which was found waiting.
+        own = (sleeper.pid, "sleep")
+        return sum(ns for stack, ns in counts if (stack.pid, stack.process) == own) / 1e9
 
     seconds = exported(far, "sleep", "off_cpu")
     assert seconds["fine"] == pytest.approx(kept_s("fine"))
     # The one that was there throughout knows the whole, but for blocks too short for it.
     assert seconds.total() == pytest.approx(kept_s("coarse"), abs=0.2)
+
+
+def test_a_wait_that_a_later_policy_finds_too_is_exported_once(workloads):
+    hang(workloads, "app", 3, hung_program(), "deadlock")
+    with exporting(workloads) as (engine, far):
+        for name, priority in (("first", 0), ("later", 1)):
+            engine.apply(**{name: off_cpu_spec(all=True, more={"priority": priority})})
+            engine.wait(lambda name=name: exported(far, "stuck", "off_cpu")[name])
+
+    whole_s = counts_of(engine.blocks["first"]).total() / 1e9
+    assert exported(far, "stuck", "off_cpu").total() == pytest.approx(whole_s)
 
 
 def test_a_policy_is_not_said_to_be_exporting_before_a_profile_of_it_was_taken(workloads):
