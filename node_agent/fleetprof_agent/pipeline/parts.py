@@ -49,6 +49,21 @@ class IntervalPart:
             if reading.timeline:
                 self.exported_timeline[stack] += reading.timeline[stack]
 
+    def merge_late_stacks(self) -> None:
+        """A pool's threads are each found asleep on their own, and turn out to have one stack."""
+        first_of: dict[object, RawStack] = {}
+        for raw in list(self.counts):
+            if not (raw.late and raw.late.is_finished):
+                continue
+            first = first_of.setdefault((raw.late.record, raw.labels, *raw.covered_by), raw)
+            if first is not raw:
+                for counts in (self.counts, self.exported):
+                    if raw in counts:
+                        counts[first] += counts.pop(raw)
+                for timeline in (self.timeline, self.exported_timeline):
+                    if raw in timeline:
+                        timeline[first] += timeline.pop(raw)
+
     def add_ledgers(self, ledgers: Mapping[int, Ledger]) -> None:
         self.ledgers = add_ledgers(self.ledgers, ledgers)
 

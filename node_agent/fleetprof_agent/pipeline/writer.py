@@ -186,6 +186,7 @@ class Writer:
                     return False
             from_s = time.monotonic() if queued.has_waited else queued.submitted_s
             queued.deadline_s, queued.has_asked_for_symbols = from_s + _SYMBOL_WAIT_S, True
+            queued.part.merge_late_stacks()
             naming.request_symbols()
         return naming.has_symbols() or time.monotonic() >= self._deadline_of(queued)
 

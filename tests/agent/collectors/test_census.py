@@ -175,7 +175,7 @@ def test_a_hung_python_program_has_its_python_frames(workloads, engine):
 def test_a_crowd_is_read_whole_and_then_shares_one_stack(workloads, engine):
     crowd = 600
     hung = hang(workloads, "crowd", crowd + 1, hung_program(), "crowd", crowd)
-    engine.apply(crowd=off_cpu_spec(pids=[hung.pid]))
+    engine.apply(crowd=off_cpu_spec(collection=STREAM, pids=[hung.pid]))
     waits = engine.sampler.collectors[OFF_CPU].open_blocks._open
     engine.wait(lambda: len({each.stack for each in list(waits.values())}) == 2, "two stacks")
     (profile,) = finish(engine, "crowd")
@@ -183,6 +183,9 @@ def test_a_crowd_is_read_whole_and_then_shares_one_stack(workloads, engine):
 
     assert blocked_ns(profile, "idle_worker") / crowd == whole_time(profile)
     assert profile.ledger.recorded == crowd + 1
+    for interval in profile.intervals:
+        entries = [entry for each in interval.timeline.values() for entry in each]
+        assert sum(weight_ns for *_, weight_ns in entries) == interval.counts.total()
     assert engine.sampler.finisher.room.bytes == 0
 
 
