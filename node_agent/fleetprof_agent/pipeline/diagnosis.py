@@ -70,7 +70,7 @@ _STOPS = {
     Stop.UNKNOWN_CODE: Problem(
         StackReason.UNKNOWN_CODE,
         "It was called from code that is no longer mapped, or its process ended before the agent "
-        "saw it. Profile a process that lives longer.",
+        "had its mappings. From Linux 6.1, that befalls only a process with very many of them.",
     ),
 }
 _TOO_DEEP = Problem(

@@ -37,7 +37,16 @@ TableKey = Identity | tuple[Identity | None, int]
 class Binary:
     """One version of a file under one path and root. With no identity, it could not be opened."""
 
-    __slots__ = ("__weakref__", "descriptor", "identity", "path", "raw_path", "root", "serial")
+    __slots__ = (
+        "__weakref__",
+        "descriptor",
+        "identity",
+        "path",
+        "pathless",
+        "raw_path",
+        "root",
+        "serial",
+    )
 
     def __init__(
         self, raw_path: bytes, identity: Identity | None, root: HeldPath | None = None
@@ -48,6 +57,8 @@ class Binary:
         self.root = root
         self.serial = next(serials)
         self.descriptor: Descriptor | None = None
+        self.pathless: HeldPath | None = None
+        """The file, where no path leads back to it: it is deleted, or on a network filesystem."""
 
     @property
     def debug_key(self) -> TableKey:

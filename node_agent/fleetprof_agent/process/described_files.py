@@ -52,12 +52,24 @@ class DescribedFiles:
 
     def hold(self, file: Described, start: int, end: int, family: Family) -> Binary | None:
         """`start` and `end` are those of its mapping."""
-        for held, identity, root in self._candidates(file, start, end, family):
-            if file.is_this(identity):
-                binary = self._binaries.binary(files.path_of(held) or file.path, identity, root)
-                self._binaries.offer(binary, held)
-                return binary
-        return None
+        root = self._root_of(family)
+        by_path = next(
+            (each for each in self._at_path(file, family, root) if file.is_this(each[1])), None
+        )
+        links = (
+            files.hold_link(folder.fd, link)
+            for folder in family.living.values()
+            for link in (files.link_to(start, end), "exe")
+        )
+        mapped = next(((*each, root) for each in links if each and file.is_this(each[1])), None)
+        if not (found := mapped or by_path):
+            return None
+        held, identity, root = found
+        binary = self._binaries.binary(files.path_of(held) or file.path, identity, root)
+        self._binaries.offer(binary, held)
+        if not by_path:
+            binary.pathless = self._binaries.held_paths.share(held)
+        return binary
 
     def hold_moved(
         self, file: Described, start: int, end: int, family: Family
@@ -69,19 +81,20 @@ class DescribedFiles:
             if mapping and mapping[:2] == (start, end):
                 identity = mapping.binary.identity
                 if file.is_this(identity) if identity else mapping.binary.raw_path == ANONYMOUS:
-                    return mapping.binary, mapping.offset
+                    held = self.hold(file, start, end, family) if identity else None
+                    return held or mapping.binary, mapping.offset
         return None
 
-    def _candidates(
-        self, file: Described, start: int, end: int, family: Family
+    def _root_of(self, family: Family) -> HeldPath | None:
+        roots = (root_of(folder, self._binaries) for folder in family.living.values())
+        return next(filter(None, roots), None)
+
+    def _at_path(
+        self, file: Described, family: Family, own: HeldPath | None
     ) -> Iterator[tuple[Descriptor, Identity, HeldPath | None]]:
         latest = self._latest_roots.get(family.cgroup_id)
-        roots = (root_of(folder, self._binaries) for folder in family.living.values())
-        if own := next(filter(None, roots), None):
+        if own:
             self._latest_roots[family.cgroup_id] = own
-        for folder in family.living.values():
-            if found := files.hold_link(folder.fd, files.link_to(start, end)):
-                yield *found, own
         for root in filter(None, (own, latest)):
             if found := files.hold_under(root.descriptor, file.path):
                 yield *found, root

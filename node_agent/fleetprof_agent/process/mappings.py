@@ -1,7 +1,7 @@
 """A snapshot of a process's executable mappings, taken on the sampling thread.
 
-It parses no file and waits for no filesystem. It only takes hold of what is mapped, so that the
-process can be named after it has gone.
+It is made from the kernel's listing, or here from /proc. That parses no file and waits for no
+filesystem. It only takes hold of what is mapped, to name the process after it has gone.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from fleetprof_agent.process.files import (
     Held,
     Identity,
     MappedFile,
+    describe,
     hold,
     hold_link,
     hold_under,
@@ -167,6 +168,8 @@ def reopen(image: ProcessImage, mapping: Mapping, binaries: BinaryCache) -> Desc
 def _ways_back(image: ProcessImage, mapping: Mapping, identity: Identity) -> Iterator[Held | None]:
     path, root = mapping.binary.raw_path, mapping.binary.root
     mapped = MappedFile(mapping.start, mapping.end, identity.device, identity.inode, path)
+    if (pathless := mapping.binary.pathless) and (facts := describe(pathless.descriptor)):
+        yield pathless.descriptor, facts.identity
     with contextlib.suppress(OSError):
         leader = _open_proc(image.pid)
         yield hold(leader.fd, mapped)

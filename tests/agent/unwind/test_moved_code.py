@@ -69,8 +69,8 @@ def test_its_stacks_are_named_and_complete_and_nobody_asks_for_a_perf_map(tmp_pa
     with SampledNode() as node:
         results = node.sample({mode: [program, mode] for mode in modes}, 300)
     for sampled in results.values():
-        assert sampled.complete_share >= 0.98, sampled
+        assert sampled.complete_share >= 0.98, str(sampled)
         frames = {frame.binary for stack in sampled.counts for frame in stack.frames}
         assert "[anon]" not in frames
         in_leaf = tally(sampled.counts, lambda stack: names(stack)[:3] == ["leaf", "serve", "main"])
-        assert in_leaf[True] > 0.3 * sampled.counts.total(), sampled
+        assert in_leaf[True] > 0.3 * sampled.counts.total(), str(sampled)

@@ -24,6 +24,7 @@ from tests.support.engine import counts_of, names, reader_stopped, tally
 from tests.support.machine import NOT_ON_THIS_ARCHITECTURE
 from tests.support.unwinding import SampledNode, unwinding
 from tests.support.waiting import wait_for
+from tools import waiting
 
 pytestmark = [
     pytest.mark.bpf,
@@ -142,7 +143,9 @@ def test_shell_pipelines_are_complete_and_named(node, policy):
         code = [frame for frame in stack.frames if frame.kind is not FrameKind.MARKER]
         return stack.frames[-1] != INCOMPLETE and all(frame.build_id for frame in code)
 
-    assert tally(sampled.counts, is_whole_and_read)[True] >= 0.95 * sampled.counts.total(), sampled
+    assert tally(sampled.counts, is_whole_and_read)[True] >= 0.95 * sampled.counts.total(), str(
+        sampled
+    )
 
 
 @pytest.mark.parametrize("place", ["host", "second", "copied_up"])
@@ -157,7 +160,7 @@ def test_a_new_program_is_named_though_all_its_processes_have_gone(
         wait_for_children(parent, 0.1)
         freeze(node, parent)
     sampled = node.wait(policy, 10, process=name)
-    assert share_in_leaf(sampled, STARTED) >= 0.9, sampled
+    assert share_in_leaf(sampled, STARTED) >= 0.9, str(sampled)
     binaries = {stack.frames[0].binary for stack in sampled.counts if names(stack)[0] == "leaf"}
     assert binaries == {str(tmp_path / name) if place == "host" else f"/opt/app/{name}"}
 
@@ -179,7 +182,7 @@ def test_a_known_program_is_unwound_in_the_kernel_while_the_agent_is_held_up(
     with pytest.MonkeyPatch.context() as patch, reader_stopped(patch) as held:
         assert held.wait(60)
         since_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME)
-        wait_for_children(parent, 0.3)
+        wait_for_children(parent, 0.3 * waiting.patience)
         freeze(node, parent)
     node.engine.apply(**{policy: unwinding(depth=256, all=True)})
     headers = [header for header, _ in seen if header.start_ns > since_ns]
@@ -211,7 +214,7 @@ def test_children_of_a_deleted_program_are_named(node, policy, program, tmp_path
     compile_c("frameless.c", copy, "-O0")
     node.engine.apply(**{policy: unwinding(all=True)})
     sampled = node.wait(policy, 300)
-    assert share_in_leaf(sampled, FORKED) >= 0.95, sampled
+    assert share_in_leaf(sampled, FORKED) >= 0.95, str(sampled)
 
 
 def test_children_with_more_mappings_than_a_listing_holds(node, policy, program, tmp_path):
@@ -221,7 +224,7 @@ def test_children_with_more_mappings_than_a_listing_holds(node, policy, program,
     wait_for_children(parent, 0.01)
     node.engine.apply(**{policy: unwinding(all=True)})
     sampled = node.wait(policy, 1000)
-    assert share_in_leaf(sampled, FORKED) >= 0.9, sampled
+    assert share_in_leaf(sampled, FORKED) >= 0.9, str(sampled)
 
 
 def test_the_kernels_listing_is_what_proc_says(node, policy, seen):
@@ -250,4 +253,4 @@ def test_proc_serves_where_the_kernel_has_no_tree_of_mappings(program, monkeypat
     assert "HAVE_VMA_TREE" not in btf.kernel_offsets()
     with SampledNode() as node:
         sampled = node.sample({"app": [program, "sort"]}, 300)["app"]
-    assert sampled.complete_share >= 0.95, sampled
+    assert sampled.complete_share >= 0.95, str(sampled)
