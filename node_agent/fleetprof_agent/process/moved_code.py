@@ -48,25 +48,28 @@ class Program(NamedTuple):
 
     def _base_of_code(self, copy_start: int) -> int | None:
         """Where a mapping of the code would have the start of the file."""
-        first = self.code.start
-        first_page = first - first % _PAGE
+        first, end = self.code.start, self.code.stop
         if left := next((part for part in self.parts if overlaps(*part[:2], self.code)), None):
             return left.base
         below = next((part for part in reversed(self.parts) if part.end <= first), None)
-        if first != first_page:
+        above = next((part for part in self.parts if part.start >= end), None)
+        if below is None:
+            if first % _PAGE or above is None:
+                return None
+            # The code is the first segment, with the file's header, or the copy has that too.
+            return first if copy_start >= first else None if above.is_writable else above.base
+        if first % _PAGE:
             # As lld and mold lay a file out: the code begins in the page in which the segment
             # before it ends, and that page is mapped twice.
-            if below is None:
-                return None
-            if below.end == copy_start:
-                return below.base + _PAGE
-            return first_page - (below.end - _PAGE - below.base)
-        if below:
+            gap = 0 if below.end == copy_start else first - first % _PAGE - below.end
+            return below.base + gap + _PAGE
+        if above is None or above.base == below.base:
             return below.base
-        if copy_start >= first:
-            return first  # The first segment, with the file's header.
-        above = next((part for part in self.parts if part.start >= self.code.stop), None)
-        return above.base if above and not above.is_writable else None
+        # Either the file has the gap that memory has before the code, or it has none.
+        without_gap = below.base + first - below.end
+        if abs(end - without_gap - above.offset) < _PAGE:
+            return without_gap
+        return below.base if end - below.base < above.offset + _PAGE else None
 
 
 def overlaps(start: int, end: int, other: range) -> bool:

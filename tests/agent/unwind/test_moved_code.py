@@ -9,6 +9,7 @@ import pytest
 from benchmarks.programs import compile_c
 from fleetprof_agent.process.binaries import ANONYMOUS, BinaryCache
 from fleetprof_agent.process.mappings import read_process
+from fleetprof_agent.process.moved_code import FilePart, Program
 from tests.support.engine import names, tally
 from tests.support.machine import NOT_ON_THIS_ARCHITECTURE
 from tests.support.unwinding import SampledNode
@@ -54,6 +55,25 @@ def test_a_copy_has_the_bytes_of_the_file_at_its_offset(workloads, tmp_path, lay
     with open(f"/proc/{image.pid}/mem", "rb", buffering=0) as memory:
         memory.seek(image.address_of(binary, offset))
         assert memory.read(64) == Path(program).read_bytes()[offset : offset + 64]
+
+
+@pytest.mark.parametrize(
+    ("offset", "address", "data_offset", "data_address"),
+    [
+        (0x950, 0x1950, 0x2000, 0x4000),
+        (0x950, 0x200950, 0x2000, 0x402000),
+        (0x1000, 0x2000, 0x3000, 0x5000),
+        (0x1000, 0x201000, 0x3000, 0x403000),
+    ],
+)
+def test_the_layouts_of_lld(offset, address, data_offset, data_address):
+    """With small and huge pages, and with code that begins within a page or at its start."""
+    parts = [FilePart(0, 0x1000, 0, False), FilePart(data_address, 1 << 30, data_offset, True)]
+    program = Program(range(address, address + 0x2100), range(data_address, 1 << 30), parts)
+    start = address & -0x1000
+    assert program.offset_of_copy(start, start + 0x3000, False) == offset & -0x1000
+    assert program.offset_of_copy(start + 0x3000, start + 0x4000, False) is None
+    assert program.offset_of_copy(start, 8 << 20, False) is None
 
 
 @pytest.mark.root
