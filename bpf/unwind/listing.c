@@ -285,6 +285,8 @@ int enter_unknown_mapping(void)
 	key = (struct version_key){sample->header.cgroup_id, listing->mapping.file};
 	known = bpf_map_lookup_elem(MAP(VERSIONS), &key);
 	listing->known = known ? *known : (struct known_version){};
+	/* On a network filesystem, the agent can have the file only while the process lives. */
+	sample->announce |= !known;
 	if (may_be_news(sample, walk, listing)) {
 		/* Another file's code may have had the same addresses. */
 		sample->hashes[sample->user_frames % MAX_USER_FRAMES] ^= listing->mapping.file;

@@ -12,3 +12,6 @@ TOO_LONG = pytest.mark.not_emulated(
 TOO_BRIEF = pytest.mark.not_emulated(
     "has a process that ends before an emulated agent can read its mappings"
 )
+NETWORK_ROOT = pytest.mark.not_emulated(
+    "walks a path through the kernel's cache alone, which the guest's root on 9p never allows"
+)

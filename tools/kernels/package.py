@@ -15,8 +15,8 @@ from fleetprof.errors import FleetprofError
 from tools import host
 
 DEFAULT = "default"
-# What the guest needs to mount its root. A name with no file is built into the kernel.
-_MODULES = ("virtio_pci", "9pnet_virtio", "9p")
+# What the guest needs to mount its root, and a container's. A name with no file is built in.
+_MODULES = ("virtio_pci", "9pnet_virtio", "9p", "overlay")
 
 
 @dataclass(frozen=True)

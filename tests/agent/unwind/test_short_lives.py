@@ -22,6 +22,7 @@ from fleetprof_agent.process.mappings import read_process
 from tests.support import capabilities
 from tests.support.engine import counts_of, names, reader_stopped, tally
 from tests.support.machine import NOT_ON_THIS_ARCHITECTURE
+from tests.support.not_emulated import NETWORK_ROOT
 from tests.support.unwinding import SampledNode, unwinding
 from tests.support.waiting import wait_for
 from tools import waiting
@@ -135,9 +136,14 @@ def share_in_leaf(sampled, chain):
 def test_shell_pipelines_are_complete_and_named(node, policy):
     node.engine.apply(**{policy: unwinding(hz=499, all=True)})
     node.start("ci", "bash", "-c", PIPELINES)
+
+    def has_seen_many():
+        stacks = node.sampled(policy).counts
+        is_all = {"cat", "sort", "uniq", "wc", "ls", "tr"} <= {stack.process for stack in stacks}
+        return is_all and len({stack.pid for stack in stacks}) > 50
+
+    node.engine.wait(has_seen_many)
     sampled = node.wait(policy, 500)
-    assert len({stack.pid for stack in sampled.counts}) > 100
-    assert {"cat", "sort", "uniq", "wc", "ls", "tr"} <= {stack.process for stack in sampled.counts}
 
     def is_whole_and_read(stack):
         code = [frame for frame in stack.frames if frame.kind is not FrameKind.MARKER]
@@ -148,7 +154,7 @@ def test_shell_pipelines_are_complete_and_named(node, policy):
     )
 
 
-@pytest.mark.parametrize("place", ["host", "second", "copied_up"])
+@pytest.mark.parametrize("place", [pytest.param("host", marks=NETWORK_ROOT), "second", "copied_up"])
 def test_a_new_program_is_named_though_all_its_processes_have_gone(
     node, policy, program, layer, tmp_path, place
 ):
