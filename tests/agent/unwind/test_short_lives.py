@@ -159,10 +159,12 @@ def test_a_new_program_is_named_though_all_its_processes_have_gone(
     node, policy, program, layer, tmp_path, place
 ):
     command, name = starting(place, program, layer, tmp_path, "once", A_MOMENT)
+    parent = node.start("app", *command)
+    wait_for(lambda: "forks" in Path(f"/proc/{parent.pid}/cmdline").read_text().split("\0")[:2])
+    freeze(node, parent)
     node.engine.apply(**{policy: unwinding(hz=499, all=True)})
     with pytest.MonkeyPatch.context() as patch, reader_stopped(patch):
-        parent = node.start("app", *command)
-        wait_for(lambda: "forks" in Path(f"/proc/{parent.pid}/cmdline").read_text().split("\0")[:2])
+        os.kill(parent.pid, signal.SIGCONT)
         wait_for_children(parent, 0.1)
         freeze(node, parent)
     sampled = node.wait(policy, 10, process=name)
