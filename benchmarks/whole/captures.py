@@ -4,6 +4,7 @@ import contextlib
 import os
 import queue
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -34,6 +35,7 @@ HZ = 199 if IS_EMULATED else 499
 
 _EMULATED_FLEETPROF = (sys.executable, "-m", "tests.support.emulation")
 _PATIENCE_S, _EMULATED_SLOWNESS = 900, 5
+_CACHED = "fleetprof/tables"
 _FLAGGED = 3
 """The exit status for a budget that was exceeded, or for drops. Those count against a share."""
 _PERF_FRAME = re.compile(r"(?m)^\s+([0-9a-f]+) (.*) \((.*)\)$")
@@ -62,6 +64,16 @@ def new_folder(ground: Ground) -> Path:
     return Path(tempfile.mkdtemp(dir=ground.folder))
 
 
+def cache_without_tables(ground: Ground) -> Path:
+    """With the BPF programs that have been compiled so far: that is done before any sample."""
+    compiled = {path.name: path for path in ground.folder.glob(f"*/{_CACHED}/programs-*")}
+    cache = new_folder(ground)
+    (cache / _CACHED).mkdir(0o700, parents=True)
+    for path in compiled.values():
+        shutil.copy(path, cache / _CACHED)
+    return cache
+
+
 def record(ground: Ground, cache: Path, arguments: Sequence[object]) -> Capture:
     out = tempfile.mkdtemp(dir=ground.folder)
     argv = ["env", f"XDG_CACHE_HOME={cache}", *(_EMULATED_FLEETPROF if IS_EMULATED else FLEETPROF)]
@@ -85,7 +97,7 @@ class Agent(contextlib.ExitStack):
         self._generation = 0
         self._intervals: list[Interval] = []
         self._snapshots: queue.Queue[Snapshot] = queue.Queue()
-        options = Options(ground.root, disk_cache=DiskCache(cache / "fleetprof" / "tables"))
+        options = Options(ground.root, disk_cache=DiskCache(cache / _CACHED))
         self._engine = Engine(options, self._keep, self._snapshots.put)
         self._engine.start([])
         self.callback(self._engine.finished.result)

@@ -12,7 +12,16 @@ from benchmarks import programs
 from benchmarks.bench import Row
 from benchmarks.programs import SOURCES, compile_c
 from benchmarks.solo import Ground
-from benchmarks.whole.captures import HZ, IS_EMULATED, Agent, Capture, new_folder, perf, record
+from benchmarks.whole.captures import (
+    HZ,
+    IS_EMULATED,
+    Agent,
+    Capture,
+    cache_without_tables,
+    new_folder,
+    perf,
+    record,
+)
 from benchmarks.whole.judge import Shape, Tally, judge
 from fleetprof.errors import FleetprofError
 from fleetprof.profiles.model import FrameKind
@@ -144,14 +153,16 @@ CASES = {
 
 def measure(case: Case, ground: Ground, shows_faults: bool) -> Iterator[Row]:
     argv = case.make(new_folder(ground))
-    warm = new_folder(ground)
+    # The program that reads Python may be compiled while samples wait for it.
+    new_cache = new_folder if case.is_python else cache_without_tables
+    warm = new_cache(ground)
     if case.is_warm:
         record(ground, warm, [f"--hz={HZ}", f"--duration={_WARMING_S}s", "--", *argv])
     ways = {"`record`": _by_record}
     if case.under_agent_too and not IS_EMULATED:
         ways["an agent"] = _by_agent
     for way, take in ways.items():
-        capture = take(case, argv, ground, warm if case.is_warm else new_folder(ground))
+        capture = take(case, argv, ground, warm if case.is_warm else new_cache(ground))
         tally = judge(capture.counts, case.shape, capture.dropped)
         yield _row(f"{case.what}: {way}", case, tally, len(capture.pids))
         if shows_faults:

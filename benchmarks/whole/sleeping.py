@@ -11,7 +11,7 @@ from benchmarks.bench import Row
 from benchmarks.programs import compile_c
 from benchmarks.solo import Ground
 from benchmarks.whole.binaries import place_of
-from benchmarks.whole.captures import Agent, Capture, new_folder, perf, record
+from benchmarks.whole.captures import Agent, Capture, cache_without_tables, new_folder, perf, record
 from fleetprof.errors import FleetprofError
 from fleetprof.profiles.model import FrameKind
 from tools import host
@@ -35,7 +35,7 @@ def deadlock(ground: Ground, is_alone: bool = True) -> Iterator[Row]:
     what = "a deadlock" if is_alone else "a deadlock beside a live thread"
     with _hung(ground, "deadlock" if is_alone else "beside") as (pid, threads):
         flags = ["--profiles=OffCPU", f"--duration={_SECONDS}s", f"--pid={pid}"]
-        capture = record(ground, new_folder(ground), flags)
+        capture = record(ground, cache_without_tables(ground), flags)
         try:
             switches = ["--event=context-switches", "--count=1", f"--tid={','.join(threads)}"]
             seen = f"{perf(ground, 1, switches)[0].total()} samples of them"
@@ -46,7 +46,10 @@ def deadlock(ground: Ground, is_alone: bool = True) -> Iterator[Row]:
 
 
 def edit(ground: Ground) -> Iterator[Row]:
-    with _hung(ground, "deadlock") as (pid, threads), Agent(ground, new_folder(ground)) as agent:
+    with (
+        _hung(ground, "deadlock") as (pid, threads),
+        Agent(ground, cache_without_tables(ground)) as agent,
+    ):
         agent.assign(profiles=["OffCPU"])
         started_ns = time.monotonic_ns()
         for change in ({"offCPU": {"minBlock": "5ms"}}, {"sampling": {"stackDepth": 64}}):
