@@ -14,6 +14,8 @@
 #define MAX_PAGES (MAX_OWN_BYTES / KEPT_PAGE_BYTES + 2)
 #define MAX_STACK_BYTES (64 << 20)
 #define RED_ZONE_BYTES 128
+/* The agent holds a page for longer than 2^26 ns. */
+#define RESEND_SHIFT 26
 
 static __always_inline struct keeping *keeping_in_progress(void)
 {
@@ -49,12 +51,28 @@ int find_own_stack(void)
 	return 0;
 }
 
+/* The outer frames seldom change, so a page that went a moment ago goes without its words. */
+static __always_inline bool send_page(struct sample *sample, struct kept_page *page)
+{
+	u64 id = mix(page->hash, sample->filtered_at_ns >> RESEND_SHIFT);
+	void *ring = MAP(KEPT_RING);
+	u32 sent = 1;
+
+	page->tag = RECORD_KEPT_PAGE;
+	page->stack_id = sample->header.stack_id;
+	if (bpf_map_lookup_elem(MAP(KEPT_PAGES), &id))
+		return !bpf_ringbuf_output(ring, page, sizeof(*page) - KEPT_PAGE_BYTES, BPF_RB_NO_WAKEUP);
+	if (bpf_ringbuf_output(ring, page, sizeof(*page), BPF_RB_NO_WAKEUP))
+		return false;
+	bpf_map_update_elem(MAP(KEPT_PAGES), &id, &sent, BPF_ANY);
+	return true;
+}
+
 /* Hashes the next page, and sends it if that is wanted. One that is not in memory is passed over. */
 int keep_page(void)
 {
 	struct sample *sample = sample_in_progress();
 	struct keeping *keeping = keeping_in_progress();
-	void *ring = MAP(KEPT_RING);
 	struct kept_page *page;
 	u64 hash, unused_bytes;
 
@@ -77,12 +95,9 @@ int keep_page(void)
 	if (keeping->seeks_own_stack)
 		CALL(find_own_stack);
 	keeping->hash = mix(keeping->hash, hash);
-	if (keeping->is_sending) {
-		page->tag = RECORD_KEPT_PAGE;
-		page->stack_id = sample->header.stack_id;
-		page->hash = hash;
-		keeping->has_failed |= !!bpf_ringbuf_output(ring, page, sizeof(*page), BPF_RB_NO_WAKEUP);
-	}
+	page->hash = hash;
+	if (keeping->is_sending)
+		keeping->has_failed |= !send_page(sample, page);
 	return 0;
 }
 
@@ -103,18 +118,18 @@ int keep_pages(void)
 	return 0;
 }
 
-/* The first thread's stack ends where its arguments begin, and any other's at its thread pointer.
- * A process that was forked by another thread than the first goes on with that one's stack. */
+/* The first thread's stack ends where its arguments begin. Any other's ends at its thread pointer,
+ * if a C library has made it: that then points to itself. A process that was forked by such a
+ * thread goes on with that one's stack. */
 static __always_inline u64 end_of_own_stack(struct sample *sample, u64 sp)
 {
 	u64 ids = bpf_get_current_pid_tgid(), first_end = sample->header.start_stack + sizeof(u64);
+	u64 pointer = sample->walk.thread_pointer;
+	bool is_first = (u32)ids == ids >> 32;
 
-	if ((u32)ids != ids >> 32)
-		return sample->walk.thread_pointer;
-	if (first_end - sp > MAX_STACK_BYTES &&
-	    sample->walk.thread_pointer - sp <= MAX_OWN_BYTES)
-		return sample->walk.thread_pointer;
-	return first_end;
+	if (is_first && (first_end - sp <= MAX_STACK_BYTES || pointer - sp > MAX_OWN_BYTES))
+		return first_end;
+	return user_u64(pointer) == pointer ? pointer : first_end;
 }
 
 static __always_inline void choose_parts(struct sample *sample, struct keeping *keeping)

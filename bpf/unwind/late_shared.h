@@ -19,6 +19,7 @@ struct kept_page {
 	u64 address;
 	/* Of the process, the address and the words. */
 	u64 hash;
+	/* Left out if they have just been sent. */
 	u64 words[KEPT_PAGE_WORDS];
 };
 

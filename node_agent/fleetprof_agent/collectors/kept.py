@@ -1,7 +1,9 @@
 """Reads the ring of kept stacks, and pairs each with its RECORD_STACK."""
 
+import contextlib
 import ctypes
 import time
+from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -10,6 +12,7 @@ from fleetprof_agent.bpfload.libbpf import Map
 from fleetprof_agent.bpfload.ring import Ring
 from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.unwind.late.finisher import Finisher, Kept
+from fleetprof_agent.unwind.late.maps import RECENT_PAGES
 from fleetprof_agent.unwind.late.memory import PAGE_BYTES, SecretMemory
 from fleetprof_agent.unwind.late.stack import LateStack
 from fleetprof_agent.unwind.stops import Stop
@@ -34,6 +37,9 @@ class KeptStacks:
         self._finisher = finisher
         self._ring = Ring(ring, self._take)
         self._arrived: dict[int, _Arrived] = {}
+        self._recent = OrderedDict[int, SecretMemory]()
+        """By hash, the pages that the kernel may refer to and not send again."""
+        self._last_page_s = 0.0
 
     def read(self) -> None:
         self._ring.read()
@@ -55,7 +61,9 @@ class KeptStacks:
         return stack
 
     def forget_unclaimed(self, read_at_s: float) -> None:
-        """Takes the time at which the other rings were read."""
+        """Takes the time at which all rings were read."""
+        if self._last_page_s < read_at_s - _UNCLAIMED_S:
+            self._recent.clear()
         for stack_id, arrived in list(self._arrived.items()):
             if arrived.at_s < read_at_s - _UNCLAIMED_S:
                 del self._arrived[stack_id]
@@ -63,7 +71,7 @@ class KeptStacks:
     def close(self) -> None:
         self._ring.close()
 
-    def _take(self, record_at: int, _size: int) -> bytes:
+    def _take(self, record_at: int, size: int) -> bytes:
         """Pages go straight from the ring to where they are kept."""
         page = shared.kept_page.from_address(record_at)
         arrived = self._arrived.get(page.stack_id) or _Arrived()
@@ -72,12 +80,20 @@ class KeptStacks:
             arrived.start = shared.kept_stack.from_buffer_copy(
                 shared.kept_stack.from_address(record_at)
             )
-        elif arrived.pages is not None:
-            try:
-                copy = SecretMemory()
-            except OSError:
-                arrived.pages = None
-            else:
-                ctypes.memmove(copy.address, page.words, PAGE_BYTES)
-                arrived.pages[page.address] = (page.hash, copy)
+        elif (copy := self._copy_of(page, size)) and arrived.pages is not None:
+            arrived.pages[page.address] = (page.hash, copy)
+        else:
+            arrived.pages = None
         return b""
+
+    def _copy_of(self, page: Any, size: int) -> SecretMemory | None:
+        copy = self._recent.pop(page.hash, None)
+        if copy is None and size > PAGE_BYTES:
+            with contextlib.suppress(OSError):
+                copy = SecretMemory()
+                ctypes.memmove(copy.address, page.words, PAGE_BYTES)
+        if copy:
+            self._recent[page.hash], self._last_page_s = copy, time.monotonic()
+            if len(self._recent) > 2 * RECENT_PAGES:
+                self._recent.popitem(last=False)
+        return copy

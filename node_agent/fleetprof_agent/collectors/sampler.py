@@ -11,6 +11,7 @@ idle set is given a new one, and the old one is drained and closed after the swa
 
 import contextlib
 import logging
+import math
 import platform
 import time
 from collections import Counter
@@ -193,6 +194,7 @@ class Sampler:
         self.finisher.review()
         if self._holds_tables and not self.plan.uses_tables and self.finisher.is_idle:
             self._holds_tables = False
+            self._kept.forget_unclaimed(math.inf)
             self.unwinder.review(max_bytes=0)
 
     def close(self) -> None:
