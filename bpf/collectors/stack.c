@@ -94,6 +94,10 @@ static __always_inline void serve_waiting(struct config *config, struct sample *
 	sample->kept_hash = 0;
 	if (sample->walk.lacks_table && sample->header.pid)
 		CALL(hash_kept_stack);
+#ifdef HAVE_VMA_TREE
+	if (sample->kept_hash)
+		CALL(list_for_late_walk);
+#endif
 	sample->user_ns = lap_ns(sample);
 }
 

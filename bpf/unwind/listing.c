@@ -227,6 +227,25 @@ int list_mappings(void)
 	return listing->header.flags & LISTING_WHOLE;
 }
 
+/* A late walk can check no file's mark, so it needs the mappings of the sample's very instant. */
+int list_for_late_walk(void)
+{
+	struct sample *sample = sample_in_progress();
+	struct process_state *state;
+
+	if (!sample || sample->is_listed)
+		return 0;
+	state = bpf_map_lookup_elem(MAP(PROCESSES), &sample->process_hash);
+	if (!state || !state->listings_left)
+		return 0;
+	sample->listed_hash = state->listed_hash;
+	if (!CALL(list_mappings))
+		state->listings_left = 0;
+	state->listed_hash = sample->listed_hash;
+	sample->kept_hash = mix(sample->kept_hash, sample->listed_hash) | 1;
+	return 0;
+}
+
 /* Sends the one mapping that read_mapping found, unless it did so a moment ago. */
 static __always_inline void list_found_mapping(struct sample *sample, struct listing *listing)
 {
@@ -255,6 +274,7 @@ static __always_inline bool may_be_news(struct sample *sample, struct walk *walk
 		return false;
 	if ((state = bpf_map_lookup_elem(MAP(PROCESSES), &sample->process_hash))) {
 		state->is_doubted = 1;
+		state->listed_hash = 0;
 		state->is_restless |= walk->mapping.length != 0;
 	}
 	return true;

@@ -25,7 +25,6 @@ from tests.support.machine import NOT_ON_THIS_ARCHITECTURE
 from tests.support.not_emulated import NETWORK_ROOT
 from tests.support.unwinding import SampledNode, unwinding
 from tests.support.waiting import wait_for
-from tools import waiting
 
 pytestmark = [
     pytest.mark.bpf,
@@ -190,7 +189,8 @@ def test_a_known_program_is_unwound_in_the_kernel_while_the_agent_is_held_up(
     with pytest.MonkeyPatch.context() as patch, reader_stopped(patch) as held:
         assert held.wait(60)
         since_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME)
-        wait_for_children(parent, 0.3 * waiting.patience)
+        children, pids = Path(f"/proc/{parent.pid}/task/{parent.pid}/children"), set()
+        wait_for(lambda: pids.update(children.read_text().split()) or len(pids) > 12, 120)
         freeze(node, parent)
     node.engine.apply(**{policy: unwinding(depth=256, all=True)})
     headers = [header for header, _ in seen if header.start_ns > since_ns]
