@@ -251,3 +251,18 @@ def test_nothing_is_kept_once_the_tables_are_there(node, frameless):
     sent_bytes = ring.positions()[1]
     node.engine.wait_for_samples("warm", 200)
     assert ring.positions()[1] == sent_bytes > 0
+
+
+def test_libraries_that_take_turns_at_one_address_are_each_unwound_by_their_own(frameless, folder):
+    plugins = [
+        compile_c("plugin.c", folder / f"{size}.so", "-shared", "-fPIC", f"-DFRAME_BYTES={size}")
+        for size in (1024, 2048)
+    ]
+    with ColdNode() as node:
+        node.run("app", frameless, "plugins", 10_000_000, *plugins)
+        node.engine.apply(turns=unwinding(hz=499, all=True))
+        node.wait_for_ticks("turns", 300)
+        node.finish()
+    sampled = node.sampled("turns")
+    assert sampled.complete_share >= 0.98, str(sampled)
+    assert {s.frames[1].binary for s in sampled.counts if names(s)[0] == "leaf"} == set(plugins)
