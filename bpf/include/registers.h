@@ -15,6 +15,8 @@ struct registers {
 #define IN_USER_MODE(regs) (((regs).cs & 3) == 3)
 #define IS_32_BIT(regs) (((regs).cs & 0xffff) == 0x23)
 #define CODE_ADDRESS(word) (word)
+/* Whether compilers keep the frame pointer's register for that, so that a zero ends a chain. */
+#define FP_IS_RESERVED 0
 
 #elif defined(FLEETPROF_AARCH64)
 
@@ -29,5 +31,6 @@ struct registers {
 #define IS_32_BIT(regs) ((regs).pstate & 0x10)
 /* Return addresses may carry a pointer-authentication code in their top bits. */
 #define CODE_ADDRESS(word) ((word) & 0xffffffffffffULL)
+#define FP_IS_RESERVED 1
 
 #endif

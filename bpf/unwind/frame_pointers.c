@@ -24,8 +24,8 @@ int walk_frame_pointers(void)
 		if (fp && ((fp & 7) || !read_stack(walk, &walk->fp, 2, fp)))
 			return end_walk(sample, STOPPED(STOP_BROKEN_CHAIN));
 		if (!fp || !walk->ip) {
-			/* At the leaf, a zero is only a register that is used for something else. */
-			bool is_null = sample->user_frames > 1 && !walk->fp;
+			/* Otherwise the agent looks whether the last frame is an entry. */
+			bool is_null = FP_IS_RESERVED && sample->user_frames > 1 && !walk->fp;
 
 			return end_walk(sample, is_null ? STACK_REACHED_NULL : STOPPED(STOP_BROKEN_CHAIN));
 		}

@@ -39,6 +39,7 @@ def _for_a_full_run(folder):
 
 def prebuild_on_the_host(more=()):
     from fleetprof_agent.runtimes.cpython.builds import INSPECTION
+    from fleetprof_agent.symbols.entry_points import ENTRIES
     from fleetprof_agent.symbols.loader import SYMBOLS
     from fleetprof_agent.unwind.job import UNWIND_TABLE
     from tests.support.workloads import built
@@ -48,7 +49,7 @@ def prebuild_on_the_host(more=()):
     programs += more
     libraries = re.findall(r"(/\S+) \(0x", host.run(["ldd", *programs], check=False).stdout)
     for path in set(map(os.path.realpath, programs + libraries)):
-        for kind in (SYMBOLS, UNWIND_TABLE, INSPECTION):
+        for kind in (SYMBOLS, ENTRIES, UNWIND_TABLE, INSPECTION):
             key = file_key(kind.function, path)
             if prebuilt.read(key) is None:
                 with contextlib.suppress(UnusableError):

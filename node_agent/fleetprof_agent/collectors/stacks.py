@@ -133,6 +133,7 @@ class RawStack:
             bool(flags & shared.STACK_REACHED_NULL),
             stop_in(flags),
             words[len(words) - header.runtime_frames * shared.RUNTIME_FRAME_WORDS :],
+            bool(flags & shared.STACK_BY_TABLES),
         )
 
 
@@ -143,11 +144,12 @@ class Addresses(NamedTuple):
     user: list[int]
     truncated: bool
     reached_null: bool
-    """Whether the unwind came to where the thread began: a null frame, or one marked outermost."""
+    """Whether the unwind is known to have come to where the thread or fiber began."""
     stop: Stop | None = None
-    """Why it ended early, where that is known. Its last frame may be an entry function even so."""
+    """Why it ended early, where that is known. One by frame pointers may be whole even so."""
     runtime_words: Sequence[int] = ()
     """Each struct runtime_frame as three words. The first has the tag in its low half."""
+    by_tables: bool = False
 
 
 class StackTable:

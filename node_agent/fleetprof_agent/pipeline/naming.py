@@ -45,6 +45,9 @@ class Naming:
             self._pending = symbolizer.prepare(
                 ((raw.image, each.kernel, each.user) for raw, each in unnamed.items()), part.uid
             )
+            for raw, each in unnamed.items():
+                if raw.image and _may_be_whole(each):
+                    symbolizer.entries.request(raw.image, each.user, self._pending)
             symbolizer.note_waiting(
                 (raw.image, each.user, self._samples(part.counts[raw]))
                 for raw, each in unnamed.items()
@@ -105,6 +108,9 @@ class Naming:
 
     def _name(self, raw: RawStack, pod: Pod | None) -> Stack:
         each = self._unnamed[raw]
+        entries, image = self._symbolizer.entries, raw.image
+        if image and _may_be_whole(each) and (kept := entries.frames_to_entry(image, each.user)):
+            each = each._replace(user=each.user[:kept], truncated=False, reached_null=True)
         frames = self._symbolizer.name(
             raw.image, each.kernel, each.user, each.truncated, each.reached_null
         )
@@ -122,3 +128,8 @@ class Naming:
 
     def _samples(self, count: int) -> int:
         return round(count / self._collector.count_per_sample) or 1
+
+
+def _may_be_whole(stack: Addresses) -> bool:
+    """Though the kernel could not tell, having only frame pointers to go by."""
+    return not (stack.by_tables or stack.reached_null)

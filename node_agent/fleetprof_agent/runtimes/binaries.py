@@ -6,7 +6,7 @@ from typing import BinaryIO, Protocol
 from fleetprof_agent.process.symbol_table import Function, pack
 from fleetprof_agent.runtimes import modules_named
 from fleetprof_agent.symbols.elf import read_symbols
-from fleetprof_agent.unwind import table
+from fleetprof_agent.unwind import entries, table
 from fleetprof_agent.unwind.frame_sections import eh_frame_ranges
 from fleetprof_agent.unwind.rows import Span
 from fleetprof_agent.worker.elf_file import ElfFile
@@ -41,3 +41,7 @@ def symbol_table(stream: BinaryIO) -> bytes:
 
 def unwind_table(stream: BinaryIO) -> bytes:
     return table.job_result(stream, unwind_spans)
+
+
+def entry_ranges(stream: BinaryIO) -> bytes:
+    return entries.job_result(stream, unwind_spans)

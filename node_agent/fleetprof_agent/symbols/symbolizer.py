@@ -15,7 +15,7 @@ from fleetprof_agent.process.mappings import Mapping, ProcessImage, reopen
 from fleetprof_agent.symbols import causes
 from fleetprof_agent.symbols.debug_files import DebugFiles, DebugSources
 from fleetprof_agent.symbols.early_frames import EarlyFrames
-from fleetprof_agent.symbols.entry_points import ends_at_entry
+from fleetprof_agent.symbols.entry_points import EntryPoints
 from fleetprof_agent.symbols.frame_cache import FrameCache
 from fleetprof_agent.symbols.generated import GeneratedCode
 from fleetprof_agent.symbols.kernel import KernelSymbols
@@ -47,7 +47,7 @@ class Symbolizer:
     ) -> None:
         self.scheduler, self.generated = scheduler, generated or GeneratedCode()
         self._binaries = scheduler.binaries
-        self._loader = Loader(scheduler)
+        self._loader, self.entries = Loader(scheduler), EntryPoints(scheduler)
         sources = debug_sources or DebugSources()
         self._debug_files = DebugFiles(scheduler, sources, self._loader.keep)
         self._outdated_until_s: dict[str, float] = {}
@@ -132,7 +132,7 @@ class Symbolizer:
         if truncated and not was_cut:
             return (*kernel, *user, TRUNCATED)
         is_kernel_thread = bool(kernel) and not user_addresses
-        if is_kernel_thread or (reached_null and not was_cut) or ends_at_entry(user):
+        if is_kernel_thread or (reached_null and not was_cut):
             return (*kernel, *user)
         return (*kernel, *user, INCOMPLETE)
 

@@ -101,30 +101,38 @@ def test_a_symbol_that_is_not_utf_8_stays_text(app, start, binaries, frame_at, t
     assert frame_at(image, puppet.address("symbol", "next") - 1).name == "a;b\n<i>\\xff\x1b[m"
 
 
-def test_a_walk_through_main_is_complete(walk, symbolizer):
-    image, addresses, reached_null = walk
-    frames = symbolizer.name(image, [], addresses, False, reached_null)
+def frames_to_entry(symbolizer, image, addresses):
+    pending = symbolizer.prepare([])
+    symbolizer.entries.request(image, addresses, pending)
+    wait_for(pending.advance, 120)
+    return symbolizer.entries.frames_to_entry(image, addresses)
+
+
+def test_a_walk_is_whole_once_it_has_come_to_the_caller_of_main(walk, symbolizer):
+    image, addresses, _ = walk
+    inner, outer, serve, main, libc, *_ = addresses
+    frames = symbolizer.name(image, [], addresses, False, True)
     assert names(frames[:4]) == ["inner", "outer", "serve", "main"]
     assert "libc" in Path(frames[4].binary).name
-    assert frames[-1].kind == FrameKind.NATIVE
+    assert frames_to_entry(symbolizer, image, addresses) >= 5
+    assert not frames_to_entry(symbolizer, image, [inner, outer, serve, main])
+    if platform.machine() == "x86_64":
+        assert frames_to_entry(symbolizer, image, [inner, main, libc, 0x1234]) == 3
 
 
-def test_a_walk_to_the_start_of_a_thread_is_complete_if_libc_kept_the_null_frame(
+def test_a_walk_to_the_start_of_a_thread_is_whole_without_any_symbols(
     app, start, binaries, symbolizer
 ):
     puppet = start(app)
-    *addresses, reached_null = puppet.ask("walk-thread")
+    *addresses, _ = puppet.ask("walk-thread")
     image = read_process(puppet.pid, binaries)
-    wait_for(symbolizer.prepare([(image, [], addresses)]).advance, 120)
-    frames = symbolizer.name(image, [], addresses, False, bool(reached_null))
-    assert names(frames[:2]) == ["inner", "outer"]
-    # Newer builds of glibc start a thread with other data in the frame pointer's register.
-    started_by_name = "start_thread" in names(frames)
-    assert (frames[-1] != INCOMPLETE) == bool(reached_null or started_by_name)
+    assert frames_to_entry(symbolizer, image, addresses) >= 3
+    assert not frames_to_entry(symbolizer, image, addresses[:2])
+    assert not any(binaries.table(each.binary.identity) for each in image.mappings)
 
 
 def test_the_root_of_a_stack_says_why_it_ends(walk, symbolizer):
-    image, (inner, outer, serve, main, libc, *_), _ = walk
+    image, (inner, outer, serve, main, *_), _ = walk
 
     def name(addresses, truncated=False, reached_null=False):
         return names(symbolizer.name(image, [], addresses, truncated, reached_null))
@@ -136,8 +144,7 @@ def test_the_root_of_a_stack_says_why_it_ends(walk, symbolizer):
     assert name([inner, garbage, serve, main], reached_null=True) == ["inner", INCOMPLETE.name]
     assert name([inner, garbage], truncated=True) == ["inner", INCOMPLETE.name]
     assert name([garbage, outer]) == [INCOMPLETE.name]
-    assert name([inner, main, garbage], truncated=True) == ["inner", "main"]
-    assert INCOMPLETE.name not in name([inner, main, libc, garbage])
+    assert name([inner, main]) == ["inner", "main", INCOMPLETE.name]
     assert symbolizer.name(None, [], [inner], False, True) == (INCOMPLETE,)
     assert symbolizer.name(None, [], [], False, False) == (INCOMPLETE,)
 
