@@ -29,7 +29,7 @@ class QualityCounter:
 
     def add(self, raw: RawStack, stack: Stack, count: int) -> None:
         quality, code = self.quality, stack.frames
-        blames, ends_in_a_guess = [], False
+        blames = []
         if code[-1].kind is FrameKind.MARKER:
             code, marker = code[:-1], code[-1]
             if marker == TRUNCATED:
@@ -40,11 +40,9 @@ class QualityCounter:
                 quality.stops[stop or _UNKNOWN_STOP] += count
                 stop = stop or (Stop.BROKEN_CHAIN if raw.image else Stop.UNKNOWN_CODE)
                 blames.append(Blame(last or stack.process, self._of_file(raw.image, last, stop)))
-                ends_in_a_guess = stop is Stop.TABLE_NOT_READY and len(code) > 1
         nameless = raw.nameless or _nameless(code)
         raw.nameless = raw.named and nameless
-        # With no table yet, the last frame is a frame pointer's guess, and may be in no function.
-        for binary, kind in (_nameless(code[:-1]) if ends_in_a_guess else nameless).places:
+        for binary, kind in nameless.places:
             if kind is FrameKind.KERNEL:
                 blames.append(Blame(binary, self._of_kernel()))
             elif raw.image and (kind is FrameKind.JIT or binary == _ANONYMOUS):

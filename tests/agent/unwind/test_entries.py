@@ -1,10 +1,10 @@
 """A stack is complete if it ends where its thread or fiber began, and only then."""
 
+import ctypes.util
 import platform
 import re
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -148,7 +148,7 @@ def test_frame_pointers_are_complete_in_a_goroutine(node, tmp_path):
 
 @not_emulated.TOO_LONG
 def test_a_fiber_of_boost_is_complete_even_as_it_switches(node, tmp_path):
-    if not shutil.which("g++") or not Path("/usr/include/boost/context").exists():
+    if not shutil.which("g++") or not ctypes.util.find_library("boost_context"):
         pytest.skip("g++ or libboost-context-dev is not installed")
     program = tmp_path / "boost"
     host.run(["g++", "-O2", "-o", program, SOURCES / "boost_fiber.cpp", "-lboost_context"])
