@@ -154,7 +154,7 @@ int leave_by_guess(void)
 			return take_way(sample, walk, &ahead->way);
 		if (!has_fp)
 			return end_walk(sample, STOPPED(walk->guessed_for));
-		if (is_in_doubt)
+		if (is_in_doubt || ahead->way.kind == WAY_MOVING)
 			return end_walk(sample, STOPPED(STOP_UNCERTAIN_CALLER));
 	}
 	ahead->way = (struct way_out){WAY_BY_FRAME, walk->fp + 8, 0, walk->fp};

@@ -184,8 +184,10 @@ static __always_inline bool found_prologue(struct walk *walk, u64 return_at)
 	return !walk->ahead.has_called && found_return_at(walk, return_at, WAY_WITHOUT_FRAME);
 }
 
+/* It may be the return address, so it is worth reading on until that shows. */
 static __always_inline bool push(struct look_ahead *ahead, u64 value)
 {
+	ahead->most_steps = MANY_STEPS;
 	ahead->pushed_at = ahead->sp -= 8;
 	ahead->pushed = value;
 	return true;
@@ -270,7 +272,7 @@ static __always_inline bool follow_with_operands(struct walk *walk, struct instr
 {
 	struct look_ahead *ahead = &walk->ahead;
 	u64 operation = it->reg & 7, none = 16;
-	bool is_direct = it->mode == DIRECT;
+	bool is_direct = it->mode == DIRECT, is_on_stack = !is_direct && it->rm == SP;
 
 	if (it->opcode == 0xff) {
 		if (operation == 2)
@@ -278,7 +280,8 @@ static __always_inline bool follow_with_operands(struct walk *walk, struct instr
 		/* A jump through a table stays in its function, and so tells nothing. */
 		if (operation == 4)
 			return !it->is_indexed && jump_to_register(walk, is_direct ? it->rm : none);
-		return operation != 6 || push(ahead, 0);
+		return operation != 6 ||
+		       push(ahead, is_on_stack ? user_u64(ahead->sp + it->displacement) : 0);
 	}
 	if (!(it->rex & REX_WIDE))
 		return true;
@@ -292,10 +295,14 @@ static __always_inline bool follow_with_operands(struct walk *walk, struct instr
 	case 0x89: /* mov, from a register */
 		if (is_direct)
 			return move(ahead, it->rm, it->reg, 0);
-		if (it->reg == FP && it->rm == SP && ahead->is_chained && SETS_FP(next_code(it)))
+		if (is_on_stack && it->reg == FP && ahead->is_chained && SETS_FP(next_code(it)))
 			return found_prologue(walk, ahead->sp + it->displacement + 8);
-		return true;
-	case 0x8b: /* mov, to a register */
+		if (is_on_stack && it->is_indexed && !it->displacement && ahead->sp == walk->sp)
+			ahead->way.kind = WAY_MOVING;
+		return ahead->way.kind == WAY_UNKNOWN;
+	case 0x8b: /* mov, to a register. V8 leaves a frame with mov (%rbp), %rbp. */
+		if (it->reg == FP && it->rm == FP && it->mode == 1 && !it->displacement)
+			return found_frame(ahead);
 		return move(ahead, it->reg, is_direct ? it->rm : none, 0);
 	case 0x8d: /* lea */
 		return move(ahead, it->reg, it->is_indexed ? none : it->rm, it->displacement);

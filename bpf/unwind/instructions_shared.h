@@ -30,6 +30,8 @@ struct instruction {
 #define WAY_WITHOUT_FRAME 2
 /* The same, if what was found is an address of code. */
 #define WAY_PERHAPS_WITHOUT_FRAME 3
+/* The top of the stack is being copied, as when V8 makes room for missing arguments. */
+#define WAY_MOVING 4
 
 struct way_out {
 	u64 kind;

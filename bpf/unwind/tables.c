@@ -128,10 +128,18 @@ int leave_without_row(void)
 	return true;
 }
 
+/* Nor did a call come before a return address that the kernel or makecontext put on a stack. */
+static __always_inline void undo_call(struct sample *sample, struct walk *walk)
+{
+	sample->user_frames--;
+	add_frame(sample, walk->ip + at_most(1, sample->user_frames));
+}
+
 static __always_inline bool leave_signal_frame(struct sample *sample, struct walk *walk)
 {
 	u64 saved[2];
 
+	undo_call(sample, walk);
 	if (!READ_USER(saved, sizeof(saved), walk->sp + UCONTEXT_SP_AND_IP))
 		return lose_the_way(sample, walk, STOP_UNREADABLE_STACK);
 	walk->context_at = walk->sp;
@@ -167,9 +175,14 @@ int find_unusual_cfa(void)
 	kind = KIND_OF(walk->rule);
 	low = VALUE_OF(walk->rule) & 15;
 	high = VALUE_OF(walk->rule) >> 4;
-	if (kind == RULE_OUTERMOST)
+	if (kind == RULE_OUTERMOST && (low != BEFORE_ENTRY || walk->after_call)) {
+		if (low == BEFORE_ENTRY)
+			undo_call(sample, walk);
 		return end_walk(sample, STACK_REACHED_NULL);
-	if (kind == RULE_SWITCH) {
+	}
+	if (kind == RULE_OUTERMOST) {
+		walk->cfa = walk->sp + 8;
+	} else if (kind == RULE_SWITCH) {
 		walk->cfa = walk->fp + VALUE_OF(walk->rule);
 	} else if (kind == RULE_PLT) {
 		walk->cfa = walk->sp + 8 + 8 * at_most(low, walk->ip & 15);
@@ -262,19 +275,14 @@ static __always_inline bool find_rule(struct sample *sample, struct walk *walk)
 
 static __always_inline bool leave_frame(struct sample *sample, struct walk *walk)
 {
-	u64 kind, is_before_entry;
+	u32 kind;
 
 	if (!find_rule(sample, walk))
 		return false;
 	BARRIER();
-	/* The agent takes one from every address but the leaf's. No call came before the address that
-	 * a signal interrupted, nor before one that the kernel or makecontext put on a stack. */
+	/* The agent takes one from every address but the leaf's. A signal interrupts no call. */
+	add_frame(sample, walk->ip + (at_most(1, sample->user_frames) & ~walk->after_call));
 	kind = KIND_OF(walk->rule);
-	is_before_entry = at_most(walk->rule ^ RULE(RULE_OUTERMOST, BEFORE_ENTRY), 0);
-	add_frame(sample, walk->ip + (at_most(1, sample->user_frames) &
-				      (~walk->after_call | at_most(kind ^ RULE_SIGNAL, 0) | is_before_entry)));
-	walk->rule ^= (walk->rule ^ RULE(RULE_SP, 8)) * (is_before_entry & ~walk->after_call);
-
 	if (kind != RULE_SP || FP_OF(walk->rule) == FP_AT_FP)
 		frame_pointer_of(walk);
 	BARRIER();

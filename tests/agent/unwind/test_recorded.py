@@ -25,6 +25,10 @@ BY_SOURCE = {
     "generated": (rf"leaf \? call_generated main {LIBC_START}", None),
     "chained": (rf"leaf undescribed_with_chain main {LIBC_START}", None),
     "musl-sort": (r"leaf compare( \S+)+ sort_numbers main( \S+)*", None),
+    "fiber": (r"leaf serve in_fiber \S+", None),
+    "stub": (rf"\? \? call_generated main {LIBC_START}", None),
+    "stray-zero": ("leaf serve stray_zero", Stop.UNREADABLE_STACK),
+    "skipping": ("leaf serve without_frame", Stop.UNCERTAIN_CALLER),
     "undescribed": ("leaf undescribed", Stop.NO_UNWIND_INFO),
     "unsupported": ("leaf unsupported", Stop.UNSUPPORTED_RULE),
     "unreadable": ("leaf unreadable", Stop.UNREADABLE_STACK),
@@ -125,7 +129,7 @@ def test_the_deepest_mixed_stack_takes_one_tail_call():
     assert (tick.tail_calls, tick.call_depth) == (1, 7)
 
 
-@pytest.mark.parametrize("name", ["signal", "cpython-3.10", "cpython-3.13"])
+@pytest.mark.parametrize("name", ["signal", "stub", "skipping", "cpython-3.10", "cpython-3.13"])
 def test_damaged_memory_gives_a_bounded_stack(name):
     chance = random.Random(name)
     for _ in range(50):
