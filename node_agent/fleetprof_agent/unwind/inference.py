@@ -86,6 +86,8 @@ class _Reader:
         if address in self.rules:
             return address + self.rules[address][0]
         instruction = self._decode(address)
+        if instruction is None:  # A damaged file's sections overlap.
+            return address + len(code)
         if instruction.mnemonic in _PADDING or not code[0]:
             return address + (instruction.len if code[0] else 1)
         nearest = bisect_right(self._switches, address, key=_address)
