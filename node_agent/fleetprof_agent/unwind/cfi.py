@@ -90,7 +90,7 @@ def _run(common: Common, program: bytes, length: int) -> tuple[list[int], State]
         while at < end:
             code = program[at]
             at += 1
-            if 0x40 <= code < 0x80 or code in _ADVANCE_BYTES:
+            if 0x40 <= code < 0x80 or 0x02 <= code <= 0x04:
                 advance = code - 0x40
                 if advance < 0:
                     advance = int.from_bytes(program[at : at + _ADVANCE_BYTES[code]], "little")
@@ -98,10 +98,10 @@ def _run(common: Common, program: bytes, length: int) -> tuple[list[int], State]
                 if distance + advance * code_unit >= length:
                     break
                 if advance and (rule := _rule(base, offset, fp, return_address, bx)) != last_rule:
-                    steps.append(step(distance, last_rule := rule))
+                    steps.append((last_rule := rule) << 32 | distance)  # A step, but sooner.
                 distance += advance * code_unit
             elif code == _DEF_CFA_OFFSET:
-                offset, at = unsigned(program, at)
+                offset, at = (program[at], at + 1) if program[at] < 0x80 else unsigned(program, at)
             elif code == 0:
                 continue
             elif code in _SAVES_ANOTHER and program[at] < 0x80:
@@ -145,6 +145,8 @@ def _register_rule(common: Common, code: int, program: bytes, at: int) -> tuple[
     """What an instruction would mean for rbp or rbx, and for the return address."""
     if code >= 0xC0 or code == _RESTORE_EXTENDED:
         return common.initial.fp, common.initial.return_address, at
+    if code >= 0x80 and common.data_unit == -8 and 1 < program[at] < 0x80:
+        return program[at], _ELSEWHERE, at + 1
     if code >= 0x80 or code in (_OFFSET_EXTENDED, _OFFSET_EXTENDED_SF, _GNU_NEGATIVE_OFFSET):
         units, at = (signed if code == _OFFSET_EXTENDED_SF else unsigned)(program, at)
         below_cfa = units * common.data_unit * (1 if code == _GNU_NEGATIVE_OFFSET else -1)

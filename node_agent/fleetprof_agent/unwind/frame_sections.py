@@ -15,6 +15,7 @@ _MAX_CIES = 1 << 16
 _ENTRY = struct.Struct("<II")
 _DEBUG_CIE = 0xFFFFFFFF
 _ABSOLUTE, _PC_RELATIVE = 0x00, 0x10
+_USUAL_ENCODING, _USUAL_RANGE = 0x1B, struct.Struct("<ii")
 _FORMS = {
     form: struct.Struct(f"<{code}")
     for form, code in {0: "Q", 2: "H", 3: "I", 4: "Q", 10: "h", 11: "i", 12: "q"}.items()
@@ -91,8 +92,13 @@ def _functions_in(
                 continue
             cie_at = link if loaded_at is None else start + 4 - link
             common, encoding, is_augmented = cies[cie_at]
-            address, at = _pointer(entry, _ENTRY.size, encoding, (loaded_at or 0) + start)
-            length, at = _pointer(entry, at, encoding & 0x0F, 0)
+            if encoding == _USUAL_ENCODING:
+                address, length = _USUAL_RANGE.unpack_from(entry, _ENTRY.size)
+                address += (loaded_at or 0) + start + _ENTRY.size
+                at = _ENTRY.size + _USUAL_RANGE.size
+            else:
+                address, at = _pointer(entry, _ENTRY.size, encoding, (loaded_at or 0) + start)
+                length, at = _pointer(entry, at, encoding & 0x0F, 0)
             if is_augmented:
                 skipped, at = unsigned(entry, at)
                 at += skipped

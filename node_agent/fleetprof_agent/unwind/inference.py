@@ -27,6 +27,7 @@ _PADDING = (Mnemonic.NOP, Mnemonic.INT3)
 _ARGUMENTS = (Register.RDI, Register.RSI, Register.RDX, Register.RCX, Register.R8, Register.R9)
 _CALLS = (FlowControl.CALL, FlowControl.INDIRECT_CALL)
 _JUMPS = (FlowControl.UNCONDITIONAL_BRANCH, FlowControl.CONDITIONAL_BRANCH)
+_ENDS = (FlowControl.RETURN, FlowControl.UNCONDITIONAL_BRANCH, FlowControl.INDIRECT_BRANCH)
 _DEAD_ENDS = (Mnemonic.HLT, Mnemonic.INT3, Mnemonic.UD2, Mnemonic.UD1, Mnemonic.UD0)
 
 
@@ -212,9 +213,8 @@ def _address(switch: tuple[int, Frame]) -> int:
 
 
 def _falls_through(instruction: Any) -> bool:
-    ends = (FlowControl.RETURN, FlowControl.UNCONDITIONAL_BRANCH, FlowControl.INDIRECT_BRANCH)
     return not (
-        instruction.flow_control in ends
+        instruction.flow_control in _ENDS
         or instruction.mnemonic in _DEAD_ENDS
         or instruction.is_invalid
     )

@@ -51,6 +51,7 @@ def pack_rule(kind: Kind, value: int = 0, fp: int = FP_UNCHANGED) -> int:
     return (kind | fp << _FP_SHIFT | value << _VALUE_SHIFT) & 0xFFFFFFFF
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def frame_rule(kind: Kind, size: int, fp: int = FP_UNCHANGED, bx_slot: int = 0) -> int:
     """For SP and FP, whose values leave room for a note. `bx_slot` is as `fp_saved_at` gives it."""
     if size & shared.NOTE_MASK:
