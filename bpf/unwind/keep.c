@@ -16,6 +16,7 @@
 #define RED_ZONE_BYTES 128
 /* The agent holds a page for longer than 2^26 ns. */
 #define RESEND_SHIFT 26
+#define MOST_COUNTED_WORDS 256
 
 static __always_inline struct keeping *keeping_in_progress(void)
 {
@@ -188,6 +189,9 @@ int hash_kept_stack(void)
 	for (u32 i = 0; i < GENERAL_REGISTERS; i++)
 		keeping->stack.registers[i] =
 			without_data(keeping->stack.registers[i], keeping->lowest_address);
+	/* OpenSSL counts a frame's words in it: see RULE_INDEXED. */
+	if (REGISTERS(&sample->walk)->r9 <= MOST_COUNTED_WORDS)
+		REGISTERS(&keeping->stack)->r9 = REGISTERS(&sample->walk)->r9;
 	keeping->hash = mix(sp, REGISTERS(&keeping->stack)->fp);
 	keeping->is_sending = 0;
 	CALL(keep_pages);
