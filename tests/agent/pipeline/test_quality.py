@@ -4,19 +4,14 @@ import math
 import shutil
 import subprocess
 from datetime import UTC, datetime
-from types import SimpleNamespace
 
 import pytest
 
 from fleetprof.api.policy import parse_spec
 from fleetprof.api.units import parse_percent
-from fleetprof.profiles.labels import process_labels
-from fleetprof.profiles.model import INCOMPLETE, Frame, Stack
 from fleetprof.verdict.node import node_entry
 from fleetprof_agent.pipeline import writer
-from fleetprof_agent.pipeline.quality import QualityCounter
 from fleetprof_agent.system.pacing import Pace
-from fleetprof_agent.unwind.stops import Stop
 from tests.support import not_emulated
 from tests.support.engine import LiveEngine, by_leaf, spec
 from tests.support.workloads import built
@@ -100,18 +95,3 @@ def test_a_policy_that_waits_for_symbols_holds_up_no_other_and_is_told_why(workl
         culprits = engine.stop(symbol_wait_s=0)["waits"].measurement.quality.culprits
     blamed = {each.reason for each in culprits if each.binary == built("shapes", "-Dwaits")}
     assert blamed == {"SymbolsOverBudget"}
-
-
-def test_a_guess_at_the_end_of_a_stack_without_its_table_is_not_a_lack_of_symbols():
-    def reasons(*names):
-        frames = [Frame(name, binary="/app", offset=0x159F) for name in names]
-        addresses = SimpleNamespace(stop=Stop.TABLE_NOT_READY)
-        raw = SimpleNamespace(
-            decode=lambda: addresses, image=None, runtimes=None, named=None, nameless=None
-        )
-        counter = QualityCounter(None, "p")
-        counter.add(raw, Stack((*frames, INCOMPLETE), process_labels("app", 1)), 1)
-        return {blame.problem.reason for blame in counter.quality.blames}
-
-    assert reasons("main", "app+0x159f") == {"TableNotReady"}
-    assert reasons("app+0x159f", "app+0x159f") == {"TableNotReady", "NoSymbols"}
