@@ -25,6 +25,8 @@
 #define CLONE_TEST_BYTES 8
 /* mov $number, %eax; syscall. */
 #define CLONE_CODE(number) (0x050f00000000b8ULL | (number) << 8)
+/* musl's: mov %rcx, (%rsi); syscall. */
+#define MUSL_CLONE_CODE 0x050f0e8948ULL
 #define UCONTEXT_FP 120
 #define UCONTEXT_SP_AND_IP 160
 
@@ -51,7 +53,8 @@ static __always_inline bool is_at_clone(struct registers *regs)
 	if ((regs->system_call >= 0 && number != SYS_CLONE3) || regs->ip - regs->cx > CLONE_TEST_BYTES ||
 	    !READ_USER(&code, 8, regs->cx - 8))
 		return false;
-	return code >> 8 == CLONE_CODE(SYS_CLONE3) || (code >> 8 == CLONE_CODE(SYS_CLONE) && regs->si);
+	return code >> 8 == CLONE_CODE(SYS_CLONE3) || code >> 24 == MUSL_CLONE_CODE ||
+	       (code >> 8 == CLONE_CODE(SYS_CLONE) && regs->si);
 }
 
 int begin_by_tables(void)

@@ -2,6 +2,7 @@
 
 import platform
 import re
+from collections import Counter
 
 import pytest
 
@@ -76,7 +77,8 @@ def test_stacks_are_complete_and_have_the_callers_that_the_source_gives(results,
     sampled, expected = results[name], WHOLE[name][1:]
     assert sampled.complete_share >= 0.99, str(sampled)
     assert sampled.chains[expected[0]] > 0.2 * sampled.counts.total(), sampled.chains
-    for chain in sampled.chains:
+    # Before its loop, `main` makes a few system calls of its own.
+    for chain in sampled.chains - Counter({"* main *": 2}):
         whole = chain.removesuffix(" [incomplete]")
         if chain == whole:
             assert any(f" {each}".endswith(f" {chain}") for each in expected), chain
