@@ -122,7 +122,7 @@ agent:
   - SETUID              # Parse binaries as the user nobody,
   - SETGID              # and in its group.
   - KILL                # Stop a parser that hangs, which by then is another user's.
-  - IPC_LOCK            # Map Stream mode's buffers, whatever RLIMIT_MEMLOCK is.
+  - IPC_LOCK            # Lock Stream buffers and copies of stacks, whatever RLIMIT_MEMLOCK is.
   - SYS_ADMIN           # Debian's and Ubuntu's kernels, and CRI-O. Dropped where it isn't needed.
   # Added to those.
   extraCapabilities: []

@@ -176,7 +176,7 @@ class StackReason(StrEnum):
     TRUNCATED = "Truncated"
     """Stacks are deeper than `sampling.stackDepth`. Raise it."""
     TABLE_NOT_READY = "TableNotReady"
-    """The binary's unwind table is still being built. Wait."""
+    """The binary's unwind table had not come when the profile had to be written. Wait."""
     STACK_NOT_KEPT = "StackNotKept"
     """Stacks had to wait for that table, and were too many or too deep to keep. Profile again."""
     SLEEPER_NOT_READ = "SleeperNotRead"

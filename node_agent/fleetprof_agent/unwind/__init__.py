@@ -5,7 +5,8 @@ from .eh_frame or .debug_frame, a runtime's own tables, or else the instructions
 `landmarks` adds what binaries don't say of fibers and signals.
 `loaded_tables` keeps those in the kernel, and `unwinder` says where each process has mapped them.
 For each frame, BPF finds the mapping, then the row by binary search, then reads the return address.
-No stack memory leaves the kernel. Elsewhere, and without BTF, there are only frame pointers.
+`late` finishes the stacks that come before their tables. Elsewhere, and without BTF, there are only
+frame pointers.
 
 `ranges` says which code a language runtime unwinds instead.
 """
