@@ -66,12 +66,19 @@ static __always_inline u64 ancestor_id_of(u64 task, u32 level)
 
 static __always_inline u64 address_of(u64 task)
 {
-	return task ?: bpf_get_current_task();
+	return __builtin_constant_p(task) ? (u64)bpf_get_current_task_btf() : task;
+}
+
+/* Of the task, or of a struct that it leads to. From the running one the verifier allows plain
+ * loads, which spare a helper's call each. */
+static __always_inline u64 member_of(u64 task, u64 address, u64 offset)
+{
+	return __builtin_constant_p(task) ? *(u64 *)(address + offset) : read_u64(address + offset);
 }
 
 static __always_inline u64 leader_of(u64 task)
 {
-	return read_u64(address_of(task) + TASK_GROUP_LEADER);
+	return member_of(task, address_of(task), TASK_GROUP_LEADER);
 }
 
 #ifdef PID_NAMESPACE_INODE
@@ -99,20 +106,23 @@ static __always_inline u32 number_of(u64 task)
 
 static __always_inline u64 start_ns_of(u64 task)
 {
-	return read_u64(leader_of(task) + TASK_START_BOOTTIME) + BOOTTIME_OFFSET_NS;
+	return member_of(task, leader_of(task), TASK_START_BOOTTIME) + BOOTTIME_OFFSET_NS;
 }
 
 /* Fills in the header, and returns a value that changes with the executable mappings. */
 static __always_inline u64 identify_task(struct stack_header *header, u64 task)
 {
 	u64 address = address_of(task);
-	u64 mm = read_u64(address + TASK_MM);
+	u64 mm = member_of(task, address, TASK_MM);
 
 	header->pid = pid_of(task);
 	header->start_ns = start_ns_of(task);
-	header->exec_count = read_u64(address + TASK_SELF_EXEC_ID);
-	header->start_stack = mm ? read_u64(mm + MM_START_STACK) : 0;
-	return mm ? mix(header->start_stack, read_u64(mm + MM_EXEC_VM)) : 0;
+	header->exec_count = member_of(task, address, TASK_SELF_EXEC_ID);
+	header->start_stack = 0;
+	if (!mm)
+		return 0;
+	header->start_stack = member_of(task, mm, MM_START_STACK);
+	return mix(header->start_stack, member_of(task, mm, MM_EXEC_VM));
 }
 
 static __always_inline void read_name(struct stack_header *header)

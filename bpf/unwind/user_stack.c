@@ -1,4 +1,5 @@
 /* Reading the user stack into the sample, as deep as `depth_wanted`. */
+#include "include/task.h"
 #include "unwind/handover.h"
 #include "unwind/heap_runtimes.h"
 
@@ -7,11 +8,11 @@
 /* In an exec, the registers are the old program's until the new one has been loaded. */
 static __always_inline bool read_registers(struct sample *sample, struct walk *walk)
 {
-	u64 task = bpf_get_current_task();
+	u64 task = address_of(RUNNING);
 
 	bpf_probe_read_kernel(walk->registers, sizeof(struct registers),
-			      (void *)bpf_task_pt_regs(bpf_get_current_task_btf()));
-	walk->thread_pointer = read_u64(task + TASK_THREAD_POINTER);
+			      (void *)bpf_task_pt_regs((void *)task));
+	walk->thread_pointer = member_of(RUNNING, task, TASK_THREAD_POINTER);
 	return !sample->is_in_kernel || read_u64(read_u64(task + TASK_MM) + MM_END_CODE);
 }
 

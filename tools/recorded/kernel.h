@@ -51,6 +51,7 @@ enum { BPF_RB_AVAIL_DATA, BPF_RB_RING_SIZE = 1 << 20 };
 #define bpf_ringbuf_query(ring, what) (what)
 #define bpf_probe_read_kernel(to, bytes, from) __builtin_memmove(to, from, bytes)
 #define bpf_get_current_task() ((u64)machine.task)
+#define bpf_get_current_task_btf() machine.task
 #define bpf_task_pt_regs(task) machine.registers
 #define bpf_get_current_pid_tgid() (1ULL << 32 | 1)
 #define bpf_get_current_cgroup_id() 1
