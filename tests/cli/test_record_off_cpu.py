@@ -1,6 +1,7 @@
 """OffCPU as a user meets it: record, validate and plan."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -43,8 +44,12 @@ def test_record_writes_both_kinds_and_report_finds_the_time_asleep(workloads, tm
 @pytest.mark.shares
 def test_quality_weighs_stacks_by_their_time_as_the_profile_does(workloads, tmp_path):
     flags = ("--profiles", "OffCPU", "--budget", "100%", "--max-node-tax", "100%")
-    # Its first waits come before its tables, and the later ones share a few stacks.
-    command = ("/usr/bin/python3", "-Sc", "import time\nfor _ in range(300): time.sleep(0.01)")
+    flags += ("--depth", "10")
+    # Many short waits in a stack that is deeper than that, and a long one in a stack that is not.
+    naps = (
+        "import os, time\nfor _ in range(100): time.sleep(0.01)\nos.execlp('sleep', 'sleep', '1')"
+    )
+    command = ("/usr/bin/python3", "-Sc", naps)
     result = fleetprof(
         "record", *flags, "--cgroup-root", workloads.root, "-o", tmp_path, "--", *command
     )
@@ -52,10 +57,13 @@ def test_quality_weighs_stacks_by_their_time_as_the_profile_does(workloads, tmp_
 
     folded = fleetprof("report", tmp_path / "profile.offcpu.pb.gz", "--format", "folded").stdout
     times = [(line, int(line.rpartition(" ")[2])) for line in folded.splitlines()]
-    whole_us = sum(us for stack, us in times if "[incomplete]" not in stack)
+    whole_us = sum(us for stack, us in times if not re.search("incomplete|truncated", stack))
     status = json.loads((tmp_path / "profile.status.json").read_text())
     complete = parse_percent(status["quality"]["complete"])
     assert complete == pytest.approx(whole_us / sum(us for _, us in times), abs=0.03)
+    assert 0.2 < complete < 0.8
+    # Before its exec, the command is fleetprof's own child, which waits to be let go.
+    assert not re.search(r"^fleetprof;.*pipe_read", folded, re.MULTILINE)
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import select
 import shutil
 import signal
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from fleetprof.errors import BadInputError
 from fleetprof_agent.process.stat import read_cgroup
@@ -15,7 +17,10 @@ _TERMINATE_WAIT_S = 3.0
 
 
 class HeldCommand:
-    """Forks, so make it before any thread. The command does not begin until `release`."""
+    """Forks, so make it before any thread. The command does not begin until `release`.
+
+    It enters its cgroup only then, or an off-CPU profile would show how it waited for that.
+    """
 
     def __init__(self, argv: Sequence[str], cgroup_root: str | None) -> None:
         program = shutil.which(argv[0])
@@ -33,7 +38,8 @@ class HeldCommand:
         """None where none could be made. Only the command's own process can be followed then."""
 
     def release(self) -> None:
-        os.write(self._gate, b"!")
+        members = self._members_of(self.cgroup) if self.cgroup else ""
+        os.write(self._gate, b"!" + os.fsencode(members))
 
     def has_exited(self) -> bool:
         if self.exit_status is None:
@@ -59,18 +65,26 @@ class HeldCommand:
         path = f"{parent.rstrip('/')}/fleetprof-record-{self.pid}"
         try:
             self._tree.folder(path).mkdir()
-            (self._tree.folder(path) / "cgroup.procs").write_text(str(self.pid))
+            self._members_of(path).write_text(str(self.pid))
         except OSError:
             self._tree.dissolve(path)
             return None
+        with contextlib.suppress(OSError):
+            self._members_of(read_cgroup(os.getpid()) or path).write_text(str(self.pid))
         return path
+
+    def _members_of(self, cgroup: str) -> Path:
+        assert self._tree
+        return self._tree.folder(cgroup) / "cgroup.procs"
 
 
 def _run_when_released(gate: int, program: str, argv: Sequence[str]) -> None:
     try:
         for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
-        if os.read(gate, 1):
+        if message := os.read(gate, select.PIPE_BUF):
+            if members := message[1:]:
+                os.write(os.open(members, os.O_WRONLY), b"0")
             os.execv(program, list(argv))
     except OSError as error:
         with contextlib.suppress(OSError):
