@@ -1,4 +1,5 @@
 import json
+import platform
 import signal
 import subprocess
 
@@ -8,7 +9,8 @@ from fleetprof.profiles.pprof import read_profile
 from tests.support import not_emulated
 from tests.support.cli import FLEETPROF, fleetprof
 from tests.support.cpu_time import CpuTime, stolen_so_far_s
-from tests.support.engine import by_leaf, by_pid, counts_of, spec
+from tests.support.engine import by_leaf, by_pid, counts_of, spec, user_names
+from tests.support.machine import NOT_ON_THIS_ARCHITECTURE
 from tests.support.policies import conditions, manifest
 from tests.support.unwinding import bearable
 from tests.support.workloads import built
@@ -158,12 +160,16 @@ def test_bad_input_gets_one_message_and_exit_code_2(arguments, words, tmp_path):
 
 @pytest.mark.bpf
 @pytest.mark.shares
-@pytest.mark.not_emulated("needs the worker, and the guest is given its tables ready made")
-def test_the_worker_that_builds_tables_starts_before_the_command(workloads, tmp_path):
-    """At 1 Hz, no sample has asked for a table yet."""
-    siblings = "for pid in $(cat /proc/$PPID/task/*/children); do cat /proc/$pid/cmdline; done"
-    flags = ("--hz", 1, "--cgroup-root", workloads.root, "--out", tmp_path)
-    assert "worker.fork_server" in fleetprof("record", *flags, "--", "sh", "-c", siblings).stdout
+@pytest.mark.skipif(platform.machine() != "x86_64", reason=f"{NOT_ON_THIS_ARCHITECTURE}tables")
+def test_a_command_that_is_over_before_its_tables_are_built_has_whole_stacks(workloads, tmp_path):
+    program = built("frameless", "-O2", "-fomit-frame-pointer")
+    flags = ("--hz", bearable(), "--cgroup-root", workloads.root, "--out", tmp_path)
+    flags += ("--max-cache-disk", 0, "--budget=100%", "--max-node-tax=100%")
+    result = fleetprof("record", *flags, "--", program, "once", 100_000_000)
+    counts = counts_of(read_profile(tmp_path / "profile.oncpu.pb.gz"))
+    in_leaf = [user_names(stack) for stack in counts if user_names(stack)[:1] == ["leaf"]]
+    assert in_leaf, result.stderr
+    assert all(each[1] == "main" and each[-1] == "_start" for each in in_leaf), in_leaf
 
 
 @pytest.mark.bpf

@@ -61,14 +61,18 @@ def held_by(status, field="CapPrm"):
 
 
 def start_a_stranger(workloads):
-    """Another user's process that reads /dev/zero, from a private binary that is then deleted."""
+    """Another user's process that reads /dev/zero, from a private binary that is then deleted.
+
+    The loader maps it as it would a library, so that /proc/PID/exe does not lead to it.
+    """
+    loader = re.search(r"/\S*/ld-linux\S*", Path("/proc/self/maps").read_text())[0]
     with tempfile.TemporaryDirectory() as folder:
         binary = Path(shutil.copy(built("shapes"), folder))
         for path in (folder, binary):
             shutil.chown(path, 4321, 4321)
         binary.chmod(0o700)
-        workload = workloads.hold("stranger", *_STRANGER, binary, "kernel", 0, 600).go()
-        wait_for(lambda: Path(f"/proc/{workload.pid}/exe").resolve() == binary, 60)
+        workload = workloads.hold("stranger", *_STRANGER, loader, binary, "kernel", 0, 600).go()
+        wait_for(lambda: str(binary) in Path(f"/proc/{workload.pid}/maps").read_text(), 60)
     return workloads.path("stranger")
 
 

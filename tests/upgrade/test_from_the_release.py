@@ -15,6 +15,7 @@ from datetime import UTC, datetime
 import pytest
 
 from fleetprof.api.policy import Sampling
+from fleetprof.profiles.model import FrameKind
 from fleetprof.profiles.pprof import read_profile
 from tests.support.cli import FLEETPROF
 from tests.support.condition_history import ConditionHistory, assert_only_measurements_lapsed
@@ -157,7 +158,7 @@ class Installation:
         samples = Counter()
         for interval in read_profile(output).intervals:
             for stack, count in interval.counts.items():
-                samples[stack.pod, tuple(frame.name for frame in stack.frames)] += count
+                samples[stack.pod, stack.frames] += count
         return samples
 
     def fetch_all(self, old):
@@ -174,7 +175,8 @@ class Installation:
             assert pods == {f"{phase}-{node}" for node in NODES}, (phase, asked)
             for earlier in kept:
                 wanted = self.taken[earlier][asked]
-                assert of_phase(earlier, found[asked]) == wanted, (phase, earlier, asked)
+                again = by_name(of_phase(earlier, found[asked]), wanted)
+                assert again == by_name(wanted, wanted), (phase, earlier, asked)
 
 
 def documented_step(word):
@@ -189,6 +191,22 @@ def cpu_s(cgroup):
 
 def of_phase(phase, samples):
     return {key: count for key, count in samples.items() if key[0].name.startswith(f"{phase}-")}
+
+
+def by_name(samples, first_seen):
+    """A frame that had no name goes by its exact place, since a later interval may name it."""
+    frames = {frame for _, stack in first_seen for frame in stack}
+    nameless = {
+        (f.binary, f.offset) for f in frames if f.kind is FrameKind.NATIVE and not f.is_named
+    }
+
+    def name_of_frame(frame):
+        return place if (place := (frame.binary, frame.offset)) in nameless else frame.name
+
+    named = Counter()
+    for (labels, stack), count in samples.items():
+        named[labels, tuple(map(name_of_frame, stack))] += count
+    return named
 
 
 def specs(stored):

@@ -25,7 +25,8 @@ def start(tmp_path):
     state, nodes = tmp_path / "state", []
     state.mkdir()
 
-    def start_node(**specs):
+    def start_node(age_s=0, **specs):
+        operator._created_s |= dict.fromkeys(specs, time.monotonic() - age_s)
         operator.assign(**{name: make(workloads) for name, make in specs.items()})
         nodes.append(Node(operator, workloads, tmp_path, after(f"mount --bind {state} {state}")))
         return nodes[0]
@@ -108,7 +109,7 @@ def test_a_policy_that_is_kept_from_running_has_lost_that_time(start):
 
 
 def test_an_emptied_state_folder_and_a_late_arrival_are_losses(start):
-    node = start(busy=busy)
+    node = start(age_s=2, busy=busy)
     wait_for_samples(node, "busy")
     assert lost(node, "busy") >= {"Unrecorded"}, "the policy is older than this node's first agent"
 

@@ -62,10 +62,8 @@ class ColdNode(SampledNode):
         self.engine.wait(has_run, program)
 
     def wait_for_ticks(self, policy, count):
-        def recorded():
-            return sum(cpu.recorded for cpu in self.engine.report(policy).measurement.cpus)
-
-        self.engine.wait(lambda: recorded() >= count, "samples that have no table")
+        lifetime = self.engine._engine._profiler.runs[policy].accounts.lifetime
+        self.engine.wait(lambda: lifetime.ledger.recorded >= count, "samples that have no table")
 
     def finish(self):
         """Everything ends before the first table is begun."""
