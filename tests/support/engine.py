@@ -31,6 +31,10 @@ def spec(hz=997, depth=64, kernel=True, collection=None, more=None, **target):
     }
 
 
+def by_pointers(made):
+    return made | {"sampling": made["sampling"] | {"unwind": "FramePointer"}}
+
+
 class LiveEngine(contextlib.AbstractContextManager):
     def __init__(self, cgroup_root, sink=None, on_turn=lambda _: None, **options):
         self.profiles = defaultdict(lambda: Profile("", ""))

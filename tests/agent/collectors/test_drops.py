@@ -8,7 +8,7 @@ import pytest
 from fleetprof.verdict.figures import ledger_of
 from fleetprof_agent.pipeline import writer
 from tests.support import not_emulated
-from tests.support.engine import LiveEngine, reader_stopped, spec, tally, user_names
+from tests.support.engine import LiveEngine, by_pointers, reader_stopped, spec, tally, user_names
 
 pytestmark = pytest.mark.bpf
 
@@ -43,7 +43,8 @@ def test_distinct_stacks_stay_distinct(engine, workloads):
 
 @not_emulated.TICK_RATE
 def test_a_full_ring_is_counted_as_buffer_full(engine, workloads, monkeypatch):
-    engine.apply(p=spec(hz=4999, depth=512, all=True))
+    """By frame pointer, since a stack that waits for its table has only its leaf in the ring."""
+    engine.apply(p=by_pointers(spec(hz=4999, depth=512, all=True)))
     with reader_stopped(monkeypatch):
         cpu_s = workloads.start("app", "many", 300, 1).finish()
     ledger = ledger_of(engine.stop()["p"].measurement)

@@ -8,7 +8,7 @@ import pytest
 from fleetprof.verdict.figures import ledger_of
 from tests.support import not_emulated
 from tests.support.cpu_time import CpuTime
-from tests.support.engine import LiveEngine, reader_stopped, spec
+from tests.support.engine import LiveEngine, by_pointers, reader_stopped, spec
 from tests.support.workloads import built
 
 pytestmark = pytest.mark.bpf
@@ -118,7 +118,8 @@ def test_a_loss_is_shown_then_mended_and_cleared_by_a_whole_clean_interval(
 
 @not_emulated.TICK_RATE
 def test_a_ring_that_overflowed_is_grown(engine, workloads, monkeypatch):
-    engine.apply(p=spec(hz=4999, depth=512, all=True))
+    """By frame pointer, since a stack that waits for its table has only its leaf in the ring."""
+    engine.apply(p=by_pointers(spec(hz=4999, depth=512, all=True)))
     engine.wait(lambda: engine.report("p").HasField("measurement"))
     before = engine.snapshot.report.host.map_bytes
     with reader_stopped(monkeypatch):
