@@ -20,6 +20,8 @@ from fleetprof_agent.worker.elf_file import ElfFile, is_elf
 _START_BYTES = 64
 # _start, up to its first call that is followed by hlt, or its only one.
 _START = re.compile(rb".*?(\xff\x15|\xe8)....\xf4|\x48\x89\xe7\xe8....", re.DOTALL)
+# That of a program with no C library: it clears the frame pointer, as the ABI asks, and calls.
+_BARE_START = re.compile(rb".{0,16}?\x31\xed.{0,32}?\xe8....", re.DOTALL)
 # glibc notes where to jump if the thread is cancelled, before it calls the thread's function or
 # `main`: mov %rax, %fs:0x300. The other functions that do so call nothing.
 _NOTES_CANCELLATION = Landmark(b"\x25\0\x03\0\0", before=rb"\x64[\x48\x4c]\x89.")
@@ -61,8 +63,11 @@ def _entries(elf: ElfFile, of_runtimes: MoreSpans) -> Iterator[tuple[int, int]]:
             yield span.address, span.length
     if elf.header.e_machine != "EM_X86_64":
         yield elf.header.e_entry, _START_BYTES
-    elif found := _START.match(elf.read_at(elf.header.e_entry, _START_BYTES)):
-        yield elf.header.e_entry, found.end()
+    else:
+        start = elf.read_at(elf.header.e_entry, _START_BYTES)
+        is_program = elf.header.e_type == "ET_EXEC"
+        if found := _START.match(start) or (is_program and _BARE_START.match(start)):
+            yield elf.header.e_entry, found.end()
     # What needs another library's versioned symbols has no musl in it.
     of_musl = () if elf.of_type("SHT_GNU_verneed") else _CALLS_OF_MUSL
     finds = find_landmarks(elf, _NOTES_CANCELLATION, *_CALLS, *of_musl)
