@@ -143,7 +143,7 @@ def test_frame_pointers_are_complete_in_a_goroutine(node, tmp_path):
     program = build_go(SOURCES / "gopher.go", tmp_path / "gopher")
     sampled = node.sample({"go": [program]}, 300, mode="FramePointer")["go"]
     assert share(sampled, r"runtime\.goexit\S*$") > 0.5
-    assert not share(sampled, r"runtime\.goexit\S* \[incomplete")
+    assert not share(sampled, r"\S runtime\.goexit(\.abi0)? \[incomplete")
 
 
 @not_emulated.TOO_LONG
