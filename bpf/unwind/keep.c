@@ -119,9 +119,14 @@ int keep_pages(void)
 	return 0;
 }
 
+/* Its thread pointer then points to itself. */
+static __always_inline bool has_c_library(struct sample *sample)
+{
+	return user_u64(sample->walk.thread_pointer) == sample->walk.thread_pointer;
+}
+
 /* The first thread's stack ends where its arguments begin. Any other's ends at its thread pointer,
- * if a C library has made it: that then points to itself. A process that was forked by such a
- * thread goes on with that one's stack. */
+ * if a C library has made it. A process that was forked by such a thread goes on with its stack. */
 static __always_inline u64 end_of_own_stack(struct sample *sample, u64 sp)
 {
 	u64 ids = bpf_get_current_pid_tgid(), first_end = sample->header.start_stack + sizeof(u64);
@@ -130,7 +135,7 @@ static __always_inline u64 end_of_own_stack(struct sample *sample, u64 sp)
 
 	if (is_first && (first_end - sp <= MAX_STACK_BYTES || pointer - sp > MAX_OWN_BYTES))
 		return first_end;
-	return user_u64(pointer) == pointer ? pointer : first_end;
+	return has_c_library(sample) ? pointer : first_end;
 }
 
 static __always_inline void choose_parts(struct sample *sample, struct keeping *keeping)
@@ -142,6 +147,10 @@ static __always_inline void choose_parts(struct sample *sample, struct keeping *
 	keeping->seeks_own_stack = bytes > MAX_STACK_BYTES;
 	if (!keeping->stack.is_whole)
 		bytes = keeping->seeks_own_stack ? MAX_OTHER_BYTES : MAX_OWN_BYTES;
+	/* With no C library this is Go, whose frame pointers lead to the end. Other stacks lie beyond. */
+	if (last_sp - sp - 1 < bytes && keeping->seeks_own_stack && !sample->walk.fp &&
+	    !has_c_library(sample))
+		bytes = last_sp - sp + RED_ZONE_BYTES;
 	keeping->starts[0] = sp - RED_ZONE_BYTES;
 	keeping->ends[0] = sp + bytes;
 	keeping->starts[1] = keeping->ends[1] = own_end;

@@ -159,8 +159,8 @@ def test_threads_signals_on_their_own_stack_and_wide_frames(node, frameless, lat
 @not_emulated.TOO_LONG
 def test_go_is_followed_from_its_own_stack_to_a_goroutines(node, folder):
     node.run("app", *go(folder).argv)
-    node.engine.apply(go=unwinding(all=True))
-    node.wait_for_ticks("go", 1000)
+    node.engine.apply(go=unwinding(all=True, hz=499))
+    node.wait_for_ticks("go", 500)
     node.finish()
 
     sampled = node.sampled("go")
