@@ -114,7 +114,8 @@ class Api:
         path, is_over = self.path(kind, namespace=None), threading.Event()
 
         def follow() -> None:
-            query.update(watch="1", timeoutSeconds="2")
+            # Without a version it waits for its cache to be proved fresh, which takes a write.
+            query.update(watch="1", timeoutSeconds="2", resourceVersion="0")
             while not is_over.wait(0.05):
                 with (
                     contextlib.suppress(FleetprofError),
@@ -122,7 +123,7 @@ class Api:
                 ):
                     for event in (json.loads(line) for line in lines if line.endswith(b"\n")):
                         changed = event["object"]
-                        query["resourceVersion"] = changed["metadata"].get("resourceVersion", "")
+                        query["resourceVersion"] = changed["metadata"].get("resourceVersion", "0")
                         if event["type"] in ("ADDED", "MODIFIED") and not is_over.is_set():
                             on_object(changed)
 
