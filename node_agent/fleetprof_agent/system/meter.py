@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
+from fleetprof_agent.system.pacing import Pace
+
 
 class AgentTime(NamedTuple):
     work_ns: int = 0
@@ -86,6 +88,16 @@ class Meter:
 
     def preparing(self) -> contextlib.AbstractContextManager[None]:
         return self._timing((), "preparation_ns")
+
+    @contextlib.contextmanager
+    def preparing_for(self, uids: Collection[str], pace: Pace) -> Iterator[None]:
+        """For preparation that these policies cause, and that counts against the pace."""
+        started_s = time.thread_time()
+        try:
+            with self.preparing():
+                yield
+        finally:
+            pace.charge(time.thread_time() - started_s, time.monotonic(), uids)
 
     def add_child_preparation(self, spent_ns: int) -> None:
         with self._lock:

@@ -14,7 +14,7 @@ import logging
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -192,7 +192,7 @@ class SleepingStacks:
         self._untried -= 1
         process = first.process
         if not _cause_of(tried):
-            with self._charging(process.uids):
+            with self._meter.preparing_for(process.uids, self._scheduler.pace):
                 process.image = process.table.processes.image_for(
                     first.late.header, first.sleeper.sighting.ip, lambda _: list(process.uids)
                 )
@@ -290,19 +290,10 @@ class SleepingStacks:
         def run() -> Any:
             if self._is_closed:
                 raise StoppedError(Stop.TABLE_NOT_READY)
-            with self._charging(thread.uids):
+            with self._meter.preparing_for(thread.uids, self._scheduler.pace):
                 return read()
 
         return self._reader.submit(thread.process.tenant, thread.sleeper.header.pid, run)
-
-    @contextlib.contextmanager
-    def _charging(self, uids: Collection[str]) -> Iterator[None]:
-        started_s = time.thread_time()
-        try:
-            with self._meter.preparing():
-                yield
-        finally:
-            self._scheduler.pace.charge(time.thread_time() - started_s, time.monotonic(), uids)
 
 
 def _first_record(sleeper: Sleeper, view: View, has_user_stack: bool) -> bytes:

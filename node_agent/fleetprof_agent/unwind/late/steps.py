@@ -10,7 +10,7 @@ import contextlib
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -60,13 +60,7 @@ class Steps:
                     step()
         self._after_some()
 
-    @contextlib.contextmanager
-    def _charging(self, payers: Payers) -> Iterator[None]:
+    def _charging(self, payers: Payers) -> contextlib.AbstractContextManager[None]:
         if payers.follows_rate and self._pace.next_start(payers.uids) > time.monotonic():
-            with self._meter.working_for(payers.uids):
-                yield
-            return
-        started_s = time.thread_time()
-        with self._meter.preparing():
-            yield
-        self._pace.charge(time.thread_time() - started_s, time.monotonic(), payers.uids)
+            return self._meter.working_for(payers.uids)
+        return self._meter.preparing_for(payers.uids, self._pace)
