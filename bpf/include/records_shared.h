@@ -61,7 +61,9 @@ struct stack_header {
 
 /* A frame of a language runtime. Only that runtime knows what the words mean. */
 struct runtime_frame {
-	u32 runtime;
+	u16 runtime;
+	/* Bits of its stack pointer, by which a late walk knows it. Zero for a frame in the heap. */
+	u16 mark;
 	/* The index of the user frame that it runs in. Past the last, if the walk did not get there. */
 	u32 user_frame;
 	u64 words[2];

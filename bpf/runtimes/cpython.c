@@ -94,12 +94,12 @@ static __always_inline bool follow_link(struct sample *sample, struct cpython_wa
 	if (walk->links++ >= MAX_LINKS)
 		return end_chain(sample, walk, 0);
 	if (!walk->frame)
-		return end_chain(sample, walk, PYTHON_OUTERMOST);
+		return end_chain(sample, walk, RUNTIME_OUTERMOST);
 	if (!read_link(walk, walk->frame))
-		return end_chain(sample, walk, PYTHON_CALLER_LOST);
+		return end_chain(sample, walk, RUNTIME_CALLER_LOST);
 	walk->frame = MEMBER(u64, walk, python->frame_previous);
 	if (is_call_from_c(walk)) {
-		walk->held_position |= FLAGS(PYTHON_CALLED_FROM_C);
+		walk->held_position |= FLAGS(RUNTIME_CALLED_FROM_C);
 		return true;
 	}
 	if (walk->found >= sample->depth_wanted || walk->found >= MAX_RUNTIME_FRAMES)
@@ -109,18 +109,18 @@ static __always_inline bool follow_link(struct sample *sample, struct cpython_wa
 	instruction = MEMBER(u64, walk, python->frame_instruction);
 	if (python->minor == 10) {
 		instruction *= 2;
-		flags |= PYTHON_CALLED_FROM_C;
+		flags |= RUNTIME_CALLED_FROM_C;
 	} else {
 		/* The instructions follow the fixed part of the code object. */
 		instruction -= code + python->code_size;
 		if (python->minor == 11)
-			flags |= MEMBER(u8, walk, python->frame_entry) & PYTHON_CALLED_FROM_C;
+			flags |= MEMBER(u8, walk, python->frame_entry) & RUNTIME_CALLED_FROM_C;
 	}
 	walk->next_position = FLAGS(flags) | (u32)instruction;
 	BARRIER();
 	/* Nothing can be trusted beyond a frame that is not one. */
 	if (!(code = identify_code(sample, walk, code)))
-		return end_chain(sample, walk, PYTHON_CALLER_LOST);
+		return end_chain(sample, walk, RUNTIME_CALLER_LOST);
 	BARRIER();
 
 	if (walk->found++)

@@ -96,7 +96,7 @@ static __always_inline void send_code(struct sample *sample, struct cpython_walk
 		return;
 	bytes = copy_lines(walk, table, length, MAX_PYTHON_LINES_BYTES);
 	walk->sent_bytes += sizeof(walk->code) + bytes;
-	if (!send_runtime_record(sample, ring, &walk->record, id, sizeof(walk->code) + bytes))
+	if (!send_runtime_record(sample, ring, &walk->record, id, sizeof(walk->code) + bytes, false))
 		return;
 	/* A page that is not in memory cannot be read now, and may be there the next time. */
 	if (walk->code.file.width && (bytes || !length))

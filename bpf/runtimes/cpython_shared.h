@@ -1,13 +1,11 @@
 /* What cpython.c and the agent share. */
 #pragma once
 #include "include/records_shared.h"
+#include "unwind/handover_shared.h"
 
 /* A frame is two words: the id of its code object, and its position. The low half of a position is
- * the instruction's offset in bytes, and the high half has these flags. */
-#define PYTHON_CALLED_FROM_C 1
-#define PYTHON_OUTERMOST 2
-#define PYTHON_CALLER_LOST 4
-/* Above the flags is the minor version whose layout the frame was read by. */
+ * the instruction's offset in bytes, and the high half has the flags of a chain's links.
+ * Above those is the minor version whose layout the frame was read by. */
 #define PYTHON_MINOR_SHIFT 8
 
 #define MAX_PYTHON_LAYOUTS 8

@@ -12,6 +12,7 @@
  * its frame pointer from frame_pointer_of. It adds the frames that run there, and returns:
  *
  * - return_to(...), if it has found the caller, as a JIT compiler's runtime must;
+ * - give_up(...), if nobody can;
  * - zero, to have the frame unwound as any other, as an interpreter's loop is.
  *
  * It is called once more when the native frames have ended, so that an interpreter can add those of
@@ -23,6 +24,8 @@
 #pragma once
 #include "include/ring.h"
 #include "unwind/walk.h"
+
+#define GAVE_UP 2
 
 static __always_inline struct process_key *process_of(struct sample *sample)
 {
@@ -41,12 +44,13 @@ static __always_inline struct runtime_frame *runtime_frames_of(struct sample *sa
 static __always_inline void add_runtime_frame(struct sample *sample, u64 first, u64 second)
 {
 	u64 at = sample->runtime_frames;
+	u16 mark = (sample->walk.sp / 8 | 1 << 15) & (sample->walk.has_ended - 1);
 
 	OPAQUE(at);
 	if (at >= MAX_RUNTIME_FRAMES)
 		return;
 	runtime_frames_of(sample)[at] =
-		(struct runtime_frame){sample->walk.owner, sample->user_frames, {first, second}};
+		(struct runtime_frame){sample->walk.owner, mark, sample->user_frames, {first, second}};
 	sample->runtime_hashes[at + 1] =
 		mix(mix(sample->runtime_hashes[at] + sample->walk.owner, first), second);
 	sample->runtime_frames = at + 1;
@@ -75,6 +79,13 @@ static __always_inline int return_to(struct walk *walk, u64 ip, u64 sp, u64 fp)
 	return true;
 }
 
+/* For a frame whose caller can't be found, where a guess by frame pointer might skip one. */
+static __always_inline int give_up(struct sample *sample)
+{
+	end_walk(sample, STOPPED(STOP_UNCERTAIN_CALLER));
+	return GAVE_UP;
+}
+
 /* Stacks come first: runtimes' records take no more than half of the ring. */
 static __always_inline void *ring_for_runtime(struct sample *sample)
 {
@@ -86,11 +97,13 @@ static __always_inline void *ring_for_runtime(struct sample *sample)
 	return ring;
 }
 
-/* Sends `record` and the `bytes` that follow it. Says whether there was room. */
+/* Sends `record` and the `bytes` that follow it. Says whether there was room. An urgent one wakes
+ * the agent, as when that must read the process while it lives. */
 static __always_inline bool send_runtime_record(struct sample *sample, void *ring,
-						struct runtime_record *record, u64 id, u64 bytes)
+						struct runtime_record *record, u64 id, u64 bytes,
+						bool is_urgent)
 {
 	*record = (struct runtime_record){RECORD_RUNTIME, sample->header.map_set,
 					  sample->header.policies, sample->walk.owner, id};
-	return !bpf_ringbuf_output(ring, record, sizeof(*record) + bytes, waking_for(ring, false));
+	return !bpf_ringbuf_output(ring, record, sizeof(*record) + bytes, waking_for(ring, is_urgent));
 }

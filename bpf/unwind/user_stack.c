@@ -60,6 +60,7 @@ int read_user_stack(void)
 		sample->user_frames = sample->walk.frames_at_lack;
 		end_walk(sample, STOPPED(STOP_TABLE_NOT_READY));
 	}
+	sample->walk.has_ended = 1;
 	if (sample->walk.has_runtimes)
 		CALL(finish_runtimes);
 	if (sample->user_frames && heap_runtimes_due(sample))

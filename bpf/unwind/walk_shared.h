@@ -36,6 +36,9 @@ struct walk {
 	u32 begun;
 	u64 has_runtimes;
 	struct process_key process;
+	/* The entry that serves the process, and how far its program lies from that entry's. */
+	struct adopted_key adopted;
+	u64 program_shift;
 	struct code_ranges owners;
 
 	/* For the table unwinder. Where the frame pointer was saved, while nothing has needed it. */

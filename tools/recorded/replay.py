@@ -17,7 +17,7 @@ from fleetprof_agent.collectors.stacks import Addresses, RawStack
 from fleetprof_agent.process.stat import ProcessKey
 from fleetprof_agent.runtimes import modules_named
 from fleetprof_agent.unwind.pages import PageEntry, pages_of
-from fleetprof_agent.unwind.ranges import entry_for
+from fleetprof_agent.unwind.ranges import AdoptedKey, entry_for
 from tools import host
 from tools.recorded.case import Case
 
@@ -88,7 +88,7 @@ class _Kernel:
         self._linked: dict[str, str] = {}
         process = ProcessKey(1, 0, 0, case.start_stack)
         self._load_tables(process)
-        self._load_runtimes(bytes(shared.process_key(*process)))
+        self._load_runtimes(bytes(shared.adopted_key(*AdoptedKey.of_process(process))))
 
     def tick(self, policies: Sequence[Policy]) -> Tick:
         self._put(b"CONFIG", bytes(4), bytes(_config_for(policies)))

@@ -235,6 +235,14 @@ class StackReason(StrEnum):
     """The BPF programs for Python did not compile or load. The agent tries again."""
     PYTHON_NOT_INSPECTED = "PythonNotInspected"
     """Its Python frames are left out until the agent has read which build of CPython it is."""
+    RUNTIME_UNSUPPORTED = "RuntimeUnsupported"
+    """This version or build of the JVM, Node.js, Ruby or PHP is not one that is read."""
+    RUNTIME_NEEDS_BTF = "RuntimeNeedsBTF"
+    """Their frames need a kernel with BTF, and no `lockdown=confidentiality`."""
+    RUNTIME_NOT_LOADED = "RuntimeNotLoaded"
+    """The BPF programs for the runtime did not compile or load. The agent tries again."""
+    RUNTIME_NOT_READ = "RuntimeNotRead"
+    """The process's memory could not be read. Keep `SYS_PTRACE` in `agent.capabilities`."""
 
 
 class ExportReason(StrEnum):

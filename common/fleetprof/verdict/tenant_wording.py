@@ -23,6 +23,8 @@ _AS_THEY_ARE = frozenset(
         StackReason.PERF_MAP_MISSING,
         NoticeReason.PROFILE_NOT_WRITTEN,
         StackReason.PYTHON_UNSUPPORTED,
+        StackReason.RUNTIME_NOT_READ,
+        StackReason.RUNTIME_UNSUPPORTED,
         StackReason.SLEEPER_NOT_READ,
         StackReason.STACK_NOT_KEPT,
         StackReason.SYMBOL_CACHE_FULL,
@@ -72,6 +74,10 @@ _REWORDED: dict[str, str] = {
     f"BTF: {ASK} run one with BTF.",
     StackReason.PYTHON_NOT_LOADED: "It has only native frames, since the node did not load the "
     f"programs that read Python frames: {ASK} look at the agent's log.",
+    StackReason.RUNTIME_NEEDS_BTF: "It has only native frames, since the node's kernel has no "
+    f"BTF: {ASK} run one with BTF.",
+    StackReason.RUNTIME_NOT_LOADED: "It has only native frames, since the node did not load the "
+    f"programs that read its language's: {ASK} look at the agent's log.",
     NoticeReason.RATE_LIMITED: "The node's kernel allows less than sampling.frequencyHz. Lower "
     f"that, or {ASK} raise the kernel's limit.",
     StackReason.SYMBOLS_DELAYED: "It waits its turn to be read, at the pace that the node allows "

@@ -59,6 +59,12 @@ class Naming:
                 if each.runtime_words and raw.runtimes and raw.image
                 for namer in raw.runtimes.namers_of(each.runtime_words)
             }
+            for runtimes, image in {
+                (raw.runtimes.node, raw.image)
+                for raw, each in unnamed.items()
+                if each.runtime_words and raw.runtimes and raw.image
+            }:
+                runtimes.wait_for_files(image, self._pending)
             for namer, image in namers:
                 namer.prepare(image, self._pending)
 

@@ -29,7 +29,7 @@ from fleetprof_agent.process.files import (
 )
 from fleetprof_agent.process.held_paths import HeldPath
 from fleetprof_agent.process.moved_code import FilePart, Program, overlaps
-from fleetprof_agent.process.stat import parse_stat
+from fleetprof_agent.process.stat import ProcessKey, parse_stat
 from fleetprof_agent.process.symbol_table import text
 from fleetprof_agent.system.host import CLOCK_TICK_NS
 
@@ -189,6 +189,21 @@ def open_process(pid: int, started_by_ns: int) -> Descriptor | None:
     except OSError:
         return None
     return folder if stat and stat.start_ticks <= started_by_ns // CLOCK_TICK_NS else None
+
+
+def open_memory(key: ProcessKey) -> Descriptor | None:
+    """It stays with this exec of this process. None if that has gone, or may not be read."""
+    try:
+        task = _open_proc(key.pid)
+        stat = parse_stat(_read(task, "stat", _MAX_STAT_BYTES))
+        if not (stat and key.matches(stat)):
+            return None
+        task = task if stat.start_stack else _task_with_memory(task)[0]
+        memory = Descriptor(os.open("mem", os.O_RDONLY, dir_fd=task.fd))
+        stat = parse_stat(_read(task, "stat", _MAX_STAT_BYTES))
+    except OSError:
+        return None
+    return memory if stat and stat.start_stack == key.start_stack else None
 
 
 def is_generated(mapping: Mapping) -> bool:

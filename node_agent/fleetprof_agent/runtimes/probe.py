@@ -2,17 +2,16 @@
 
 That of a runtime whose frames are in the heap is loaded before anything is sampled. Of another,
 none exists until its first process is seen, so a node that has none pays nothing. Compiling then
-takes a second or two, in a thread of its own. A process is entered under its PID, start time and
-exec count, so an entry never applies to another program, however late it is removed.
+takes a second or two, in a thread of its own.
 """
 
 import contextlib
-import itertools
 import logging
 import math
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from fleetprof_agent.bpfload.layout import shared
@@ -21,15 +20,19 @@ from fleetprof_agent.bpfload.programs import Programs
 from fleetprof_agent.process.stat import ProcessKey
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import ProblemError, explaining_refusals
-from fleetprof_agent.unwind.ranges import CodeRanges, Range
+from fleetprof_agent.unwind.ranges import MAX_ENTRIES, MAX_SHARED, AdoptedKey, CodeRanges, Range
 
 RETRY_S = 240.0
-_CHECKS_PER_SWEEP = 128
 
 MapShape = tuple[str, MapType, int, *tuple[Any, ...]]
 """The arguments of a `Map`."""
 
 logger = logging.getLogger(__name__)
+
+
+def processes_map(name: str, offsets: Any) -> MapShape:
+    """The first of an adopting runtime's maps, which holds each process's struct of this type."""
+    return name, MapType.HASH, MAX_ENTRIES, offsets, shared.adopted_key
 
 
 class Probe:
@@ -45,12 +48,13 @@ class Probe:
     ) -> None:
         self.tag = tag
         """By which BPF knows the runtime. Zero for one with no BPF file."""
-        self._name, self._shapes, self._meter, self._layouts = name, shapes, meter, layouts
-        self._lock = threading.Lock()
+        self._name, self._shapes, self.meter, self._layouts = name, shapes, meter, layouts
+        self._lock = threading.RLock()
         self._resources = contextlib.ExitStack()
-        self._loader: threading.Thread | None = None
+        self._loading = Future[None]()
+        self._loading.set_result(None)
         self._load_at_s = math.inf
-        self._offsets: dict[ProcessKey, Any] = {}
+        self._offsets: dict[AdoptedKey, Any] = {}
         self._map: Map | None = None
         self._programs: Programs
         self._ranges: CodeRanges
@@ -68,14 +72,30 @@ class Probe:
         else:
             self._load()
 
-    def add(self, key: ProcessKey, offsets: Any, ranges: Sequence[Range]) -> bool:
-        """Has the kernel read this process's frames. False if it reads too many already."""
-        if not self._enter(key, offsets, ranges):
-            self.sweep()
-            if not self._enter(key, offsets, ranges):
-                return False
-        self.load()
-        return True
+    def add(self, key: AdoptedKey, offsets: Any, ranges: Sequence[Range], start: int) -> None:
+        """Has the kernel read these processes' frames. `start` is that of the program's code."""
+        with self._lock:
+            shared_keys = [each for each in self._offsets if not each.pid] if not key.pid else []
+            if key not in self._offsets and len(shared_keys) >= MAX_SHARED:
+                self.remove(shared_keys[0])
+            self._offsets.pop(key, None)
+            self._offsets[key] = offsets
+            if self._map:
+                self._map.set(shared.adopted_key(*key), offsets)
+            if not self._ranges.claim(key, self.tag, ranges, start):
+                self.remove(key)
+
+    def remove(self, key: AdoptedKey) -> None:
+        with self._lock:
+            if self._offsets.pop(key, None) is not None:
+                self._ranges.release(key, self.tag)
+                if self._map:
+                    self._map.delete(shared.adopted_key(*key))
+
+    def remove_all(self) -> None:
+        with self._lock:
+            for key in list(self._offsets):
+                self.remove(key)
 
     def point_out(self, key: ProcessKey) -> None:
         """For a runtime in the heap: a process of its own, though no sample may have shown that."""
@@ -83,50 +103,28 @@ class Probe:
             if self._map:
                 self._map.set(shared.process_key(*key), 1)
 
-    def load(self) -> None:
-        """Starts to, unless that is done, under way, or has failed lately."""
+    def load(self) -> Future[None]:
+        """Starts to, unless that is done, under way, or has failed lately. It ends either way."""
         with self._lock:
             if time.monotonic() >= self._load_at_s:
                 self._load_at_s = math.inf
-                self._loader = threading.Thread(target=self._load, name=self._name, daemon=True)
-                self._loader.start()
-
-    def sweep(self, is_sampling: bool = True) -> None:
-        """Removes processes that are gone. Many are checked in turn, over several calls."""
-        with self._lock:
-            keys = list(itertools.islice(self._offsets, _CHECKS_PER_SWEEP if is_sampling else None))
-            for key in keys:
-                self._offsets[key] = self._offsets.pop(key)
-        gone = [key for key in keys if not is_sampling or key.is_gone]
-        with self._lock:
-            for key in gone:
-                if self._offsets.pop(key, None) is not None:
-                    self._ranges.release(key, self.tag)
-                    if self._map:
-                        self._map.delete(shared.process_key(*key))
+                loader = ThreadPoolExecutor(1, thread_name_prefix=self._name)
+                self._loading = loader.submit(self._load)
+                loader.shutdown(wait=False)
+            return self._loading
 
     def close(self) -> None:
         with self._lock:
-            loader, self._load_at_s = self._loader, math.inf
-        if loader:
-            loader.join()
+            loading, self._load_at_s = self._loading, math.inf
+        loading.result()
         with self._lock:
             self._map, self._load_at_s = None, math.inf
             self._resources.close()
 
-    def _enter(self, key: ProcessKey, offsets: Any, ranges: Sequence[Range]) -> bool:
-        with self._lock:
-            if not self._ranges.claim(key, self.tag, ranges):
-                return False
-            self._offsets[key] = offsets
-            if self._map:
-                self._map.set(shared.process_key(*key), offsets)
-            return True
-
     def _load(self) -> None:
         about = {"runtime": self._name}
         try:
-            with self._meter.preparing(), explaining_refusals(), contextlib.ExitStack() as made:
+            with self.meter.preparing(), explaining_refusals(), contextlib.ExitStack() as made:
                 maps = _create_maps(self._shapes, made.callback)
                 if self._layouts is None:
                     self._ranges.load(self.tag, self._name, maps)
@@ -137,7 +135,7 @@ class Probe:
                 with self._lock:
                     self._resources = made.pop_all()
                     for key, offsets in self._offsets.items():
-                        maps[0].set(shared.process_key(*key), offsets)
+                        maps[0].set(shared.adopted_key(*key), offsets)
                     self._map = maps[0]
             self.map_bytes, self.failure = sum(each.bytes for each in maps), ""
             logger.info("loaded a runtime's BPF programs", extra=about)

@@ -1,16 +1,21 @@
 """All registered runtimes as one, which is how the rest of the agent sees them."""
 
+import re
 from collections.abc import Collection, Iterable, Sequence
 from itertools import count
 from typing import Any
 
 from fleetprof.profiles.model import Frame, FrameKind
 from fleetprof_agent.bpfload.programs import Programs
+from fleetprof_agent.process.binaries import Binary
 from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.process.stat import ProcessKey
-from fleetprof_agent.runtimes import modules_named
+from fleetprof_agent.runtimes import modules_named, recognition
+from fleetprof_agent.runtimes.adoption import AdoptingRuntime
+from fleetprof_agent.runtimes.inspections import Inspections
 from fleetprof_agent.runtimes.interface import FrameNamer, Placement, RawFrames, Runtime
 from fleetprof_agent.runtimes.probe import Probe
+from fleetprof_agent.runtimes.recognition import Recognised
 from fleetprof_agent.symbols.generated import GeneratedCode
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import Problem
@@ -18,7 +23,7 @@ from fleetprof_agent.unwind.ranges import CodeRanges
 from fleetprof_agent.worker.pending import Pending
 from fleetprof_agent.worker.scheduler import JobScheduler
 
-_TAG_MASK, _PLACE_SHIFT = 0xFFFFFFFF, 32
+_TAG_MASK, _PLACE_SHIFT = 0xFFFF, 32
 
 
 class Runtimes(GeneratedCode):
@@ -33,6 +38,19 @@ class Runtimes(GeneratedCode):
             probe = Probe(name, next(tags) if kind.MAPS else 0, kind.MAPS, meter, layouts)
             self.by_name[name] = kind(scheduler, probe)
         self._all = list(self.by_name.values())
+        self._adopting = {
+            name: each for name, each in self.by_name.items() if isinstance(each, AdoptingRuntime)
+        }
+        versions = {name: each.INSPECTION_VERSION for name, each in self._adopting.items()}
+        libraries = re.compile("|".join(it.LIBRARIES.pattern for it in self._adopting.values()))
+        self.inspection = recognition.job_kind(versions)
+        self._inspections = Inspections(
+            scheduler,
+            self.inspection,
+            libraries,
+            recognition.unpack,
+            self._take,
+        )
 
     @property
     def map_bytes(self) -> int:
@@ -44,11 +62,21 @@ class Runtimes(GeneratedCode):
             each.probe.attach(programs, ranges)
 
     def new_table(self) -> "RuntimeTable":
-        return RuntimeTable(self._all)
+        return RuntimeTable(self)
+
+    def note_process(self, key: ProcessKey, image: ProcessImage) -> None:
+        if self._adopting:
+            self._inspections.note(key, image)
+        for each in self._all:
+            each.note_process(key, image)
+
+    def wait_for_files(self, image: ProcessImage, pending: Pending) -> None:
+        """Until it is known which runtime the process has."""
+        self._inspections.wait_for(image, pending)
 
     def review(self, is_sampling: bool) -> None:
+        self._inspections.review(is_sampling)
         for each in self._all:
-            each.probe.sweep(is_sampling)
             each.review(is_sampling)
 
     def close(self) -> None:
@@ -71,18 +99,23 @@ class Runtimes(GeneratedCode):
     def why_unnamed(self, image: ProcessImage, policy: str) -> Problem | None:
         return next(filter(None, (each.why_unnamed(image, policy) for each in self._all)), None)
 
+    def _take(
+        self, key: ProcessKey, image: ProcessImage, binary: Binary, file: Recognised | None
+    ) -> None:
+        if file and (runtime := self._adopting.get(file.runtime)):
+            runtime.take(key, image, binary, file)
+
 
 class RuntimeTable:
     """The runtimes' part of one table of stacks. What they were sent goes when that table does."""
 
-    def __init__(self, runtimes: Sequence[Runtime]) -> None:
-        self._runtimes = runtimes
-        self._namers = {each.probe.tag: namer for each in runtimes if (namer := each.new_namer())}
+    def __init__(self, node: Runtimes) -> None:
+        self.node, self._runtimes = node, node.by_name.values()
+        self._namers = {it.probe.tag: namer for it in self._runtimes if (namer := it.new_namer())}
 
     def note_process(self, header: Any, image: ProcessImage) -> None:
         key = ProcessKey(header.pid, header.start_ns, header.exec_count, header.start_stack)
-        for each in self._runtimes:
-            each.note_process(key, image)
+        self.node.note_process(key, image)
 
     def add_record(self, tag: int, record_id: int, payload: bytes) -> int:
         return self._namers[tag].add_record(record_id, payload)

@@ -99,6 +99,14 @@ class Meter:
         finally:
             pace.charge(time.thread_time() - started_s, time.monotonic(), uids)
 
+    def preparing_within(
+        self, uids: Collection[str], pace: Pace
+    ) -> contextlib.AbstractContextManager[None]:
+        """For preparation that can't be put off. Past the pace it is work, which budgets hold."""
+        if pace.next_start(uids) > time.monotonic():
+            return self.working_for(uids)
+        return self.preparing_for(uids, pace)
+
     def add_child_preparation(self, spent_ns: int) -> None:
         with self._lock:
             self._children_ns += spent_ns

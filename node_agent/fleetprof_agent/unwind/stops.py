@@ -3,6 +3,7 @@
 from enum import StrEnum
 
 from fleetprof_agent.bpfload.layout import shared
+from fleetprof_agent.process.memory import ReadError
 
 
 class Stop(StrEnum):
@@ -39,10 +40,14 @@ class Stop(StrEnum):
         return int(getattr(shared, f"STOP_{self.name}"))
 
 
-class StoppedError(Exception):
+class StoppedError(ReadError):
     def __init__(self, cause: Stop) -> None:
         super().__init__(cause)
         self.cause = cause
+
+
+def cause_of(error: ReadError) -> Stop:
+    return error.cause if isinstance(error, StoppedError) else Stop.MEMORY_NOT_READ
 
 
 _BY_NUMBER = {stop.number: stop for stop in Stop}

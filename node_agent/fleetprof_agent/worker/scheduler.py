@@ -19,6 +19,7 @@ from enum import Enum, auto
 from fleetprof_agent.process.binaries import KERNEL, VDSO, Binary, BinaryCache
 from fleetprof_agent.process.files import Identity
 from fleetprof_agent.process.mappings import Owner, ProcessImage
+from fleetprof_agent.process.reader import Reader
 from fleetprof_agent.system.pacing import Pace
 from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.system.recent import remember
@@ -60,6 +61,8 @@ class JobScheduler:
         """Empty for a cgroup outside pods. It must not wait."""
         self.awaited = Awaited()
         """What those who ask for jobs have yet to get, by keys of their own."""
+        self.reader = Reader()
+        """For jobs on a process's memory, which the worker may not read."""
         self._runner = Runner(disk)
         self._changed = threading.Condition()
         self._queue = FairQueue()
@@ -89,6 +92,9 @@ class JobScheduler:
     @property
     def is_idle(self) -> bool:
         return not self._queue.tasks
+
+    def tenant_of(self, cgroup_id: int) -> Hashable:
+        return self.namespace_of(cgroup_id) or cgroup_id
 
     def charge(self, cpu_ns: int) -> None:
         """Counts as preparation what another thread has spent on it."""

@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from fleetprof_agent.collectors.offcpu import thread_memory
-from fleetprof_agent.collectors.offcpu.thread_memory import Reader, SleepingThread
+from fleetprof_agent.collectors.offcpu.thread_memory import SleepingThread
+from fleetprof_agent.process import reader as reader_module
+from fleetprof_agent.process.memory import ReadError
+from fleetprof_agent.process.reader import Reader
 from fleetprof_agent.unwind.stops import Stop, StoppedError
 from tests.support.waiting import wait_for
 
@@ -55,7 +57,7 @@ def test_only_pages_in_memory_are_copied_and_only_while_the_thread_has_not_run()
 
 def test_a_tenant_whose_reads_hang_holds_a_few_threads_and_no_other_tenant(monkeypatch):
     """Injected fault: reads wait until they are released."""
-    monkeypatch.setattr(thread_memory, "PATIENCE_S", 0.2)
+    monkeypatch.setattr(reader_module, "PATIENCE_S", 0.2)
     reader, released, hanging = Reader(), threading.Event(), []
 
     def hang():
@@ -63,7 +65,7 @@ def test_a_tenant_whose_reads_hang_holds_a_few_threads_and_no_other_tenant(monke
         released.wait()
 
     stuck = [reader.submit("slow", pid // 2, hang) for pid in range(20)]
-    assert {cause_of(each.result) for each in stuck} == {Stop.MEMORY_NOT_READ}
+    assert {type(each.exception()) for each in stuck} == {ReadError}
     assert len(hanging) == 4
     monkeypatch.undo()
     assert reader.submit("other", 100, lambda: "read").result() == "read"

@@ -4,11 +4,11 @@ import pytest
 
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Frame, FrameKind
 from fleetprof_agent.bpfload.layout import shared
-from fleetprof_agent.runtimes.cpython.interleave import place_runs
+from fleetprof_agent.runtimes.interleave import place_runs
 from fleetprof_agent.runtimes.registry import merge
 
 MARKERS = {"...": TRUNCATED, "?": INCOMPLETE}
-ENDS = {"whole": shared.PYTHON_OUTERMOST, "cut": 0, "lost": shared.PYTHON_CALLER_LOST}
+ENDS = {"whole": shared.RUNTIME_OUTERMOST, "cut": 0, "lost": shared.RUNTIME_CALLER_LOST}
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ ENDS = {"whole": shared.PYTHON_OUTERMOST, "cut": 0, "lost": shared.PYTHON_CALLER
 )
 def test_runs_of_python_frames_take_the_places_of_their_loops(native, python, end, expected):
     frames = [MARKERS.get(name, Frame(name)) for name in native.split()]
-    flags = [shared.PYTHON_CALLED_FROM_C * name.isupper() for name in python.split()]
+    flags = [shared.RUNTIME_CALLED_FROM_C * name.isupper() for name in python.split()]
     flags[-1] |= ENDS[end]
     own = [[Frame(name, FrameKind.PYTHON)] for name in python.split()]
     marker = frames.pop() if frames[-1].kind is FrameKind.MARKER else None

@@ -25,7 +25,9 @@ from tests.support.waiting import wait_for
 
 KEY = ProcessKey(1, 1, 1, 1)
 MINOR = int(DEBIANS.resolve().suffix[1:])
-FRAMES = RawFrames([0], [(1, (MINOR << shared.PYTHON_MINOR_SHIFT | shared.PYTHON_OUTERMOST) << 32)])
+FRAMES = RawFrames(
+    [0], [(1, (MINOR << shared.PYTHON_MINOR_SHIFT | shared.RUNTIME_OUTERMOST) << 32)]
+)
 
 
 @pytest.fixture(scope="module")

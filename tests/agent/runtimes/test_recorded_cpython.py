@@ -35,7 +35,7 @@ def python_frames(tick):
 def test_all_frames_are_read_however_far_the_native_walk_gets(version, mode):
     tick = replay(load(f"cpython-{version}"), [Policy(mode)])
     assert python_frames(tick) == list(zip(FUNCTIONS, LINES, strict=True))
-    assert tick.stacks[0].runtime_words[-1] >> 32 & shared.PYTHON_OUTERMOST
+    assert tick.stacks[0].runtime_words[-1] >> 32 & shared.RUNTIME_OUTERMOST
 
 
 @pytest.mark.parametrize("version", SUPPORTED)
@@ -63,4 +63,4 @@ def test_a_frame_that_is_not_one_ends_the_chain_and_says_so():
     case.write(third_code + shared.PYTHON_OBJECT_TYPE, bytes(8))
     tick = replay(case)
     assert python_frames(tick) == [("wait", 6), ("view", 7)]
-    assert tick.stacks[0].runtime_words[-1] >> 32 & 0xFF == shared.PYTHON_CALLER_LOST
+    assert tick.stacks[0].runtime_words[-1] >> 32 & 0xFF == shared.RUNTIME_CALLER_LOST

@@ -84,7 +84,7 @@ def test_its_frames_replace_the_native_ones_that_they_run_in(runtimes):
 def test_two_runtimes_share_one_stack(runtimes):
     toy, python, table = runtimes.by_name["toy"], runtimes.by_name["cpython"], runtimes.new_table()
     table.add_record(toy.probe.tag, 10, b"hot")
-    outermost = (shared.PYTHON_OUTERMOST | shared.PYTHON_CALLED_FROM_C) << 32
+    outermost = (shared.RUNTIME_OUTERMOST | shared.RUNTIME_CALLED_FROM_C) << 32
     stack = words(toy, (1, 10, 0)) + words(python, (3, 10, outermost))
     assert names(table, [*NATIVE[:3], INCOMPLETE], stack) == (
         "write hot call_stub [python] [incomplete]",

@@ -14,6 +14,7 @@ from benchmarks.sampler import bare_sampler
 from fleetprof_agent.bpfload import programs
 from fleetprof_agent.collectors.stacks import RawStack, unpack_header
 from fleetprof_agent.process.stat import ProcessKey
+from fleetprof_agent.unwind.ranges import AdoptedKey
 from tests.support.machine import NOT_ON_THIS_ARCHITECTURE
 from tests.support.sampling import ON_CPU, plan_of, slot_for
 from tests.support.waiting import wait_for
@@ -50,13 +51,14 @@ def test_the_walk_changes_hands_more_often_than_tail_calls_would_allow(tmp_path,
                 programs, "runtime_sources", lambda *_: ("unwind/handover.c", SOURCE)
             )
             sampler._code_ranges.load(TAG, "jitted", [])
-            assert sampler._code_ranges.claim(key, TAG, [tuple(code)])
+            assert sampler._code_ranges.claim(AdoptedKey.of_process(key), TAG, [tuple(code)])
             whole = wait_for(
                 lambda: [each for each in map(RawStack.decode, stacks()) if each.reached_null]
             )
         finally:
             process.kill()
     words = whole[0].runtime_words
-    assert words[::3] == [at << 32 | TAG for at in range(1, 2 * LEVELS, 2)]
+    heads = [(head & 0xFFFF, head >> 32) for head in words[::3]]
+    assert heads == [(TAG, at) for at in range(1, 2 * LEVELS, 2)]
     assert words[1::3] == list(range(1, LEVELS + 1))
     assert len(whole[0].user) > 2 * LEVELS

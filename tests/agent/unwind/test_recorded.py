@@ -44,7 +44,7 @@ def functions(case, stack):
 def runtime_frames(stack):
     """Each one's tag, the index of its native frame, and its first word."""
     heads, firsts = stack.runtime_words[::3], stack.runtime_words[1::3]
-    return [(head & 0xFFFFFFFF, head >> 32, word) for head, word in zip(heads, firsts, strict=True)]
+    return [(head & 0xFFFF, head >> 32, word) for head, word in zip(heads, firsts, strict=True)]
 
 
 @pytest.mark.parametrize("name", [each for each in names() if each not in {*BY_SOURCE, "signal"}])

@@ -26,13 +26,15 @@ from fleetprof_agent.bpfload.layout import layout_of, shared
 from fleetprof_agent.collectors.collector import Context
 from fleetprof_agent.collectors.offcpu.blocks import View, Wait
 from fleetprof_agent.collectors.offcpu.iterator import Sleeper
-from fleetprof_agent.collectors.offcpu.thread_memory import Reader, SleepingThread
+from fleetprof_agent.collectors.offcpu.thread_memory import SleepingThread
 from fleetprof_agent.collectors.stacks import RawStack, StackTable
 from fleetprof_agent.process.mappings import ProcessImage
+from fleetprof_agent.process.memory import ReadError
+from fleetprof_agent.process.reader import Reader
 from fleetprof_agent.unwind.late.finisher import Kept, Source
 from fleetprof_agent.unwind.late.memory import PAGE_BYTES, Pages, SecretMemory
 from fleetprof_agent.unwind.late.stack import LateStack
-from fleetprof_agent.unwind.stops import Stop, StoppedError, stop_in, with_stop
+from fleetprof_agent.unwind.stops import Stop, StoppedError, cause_of, stop_in, with_stop
 
 _IN_HAND, _LEAST_IN_HAND = 512, 4
 """For all tenants together, and for each."""
@@ -132,7 +134,7 @@ class SleepingStacks:
             return
         stack.late, stack.runtimes = LateStack(record), table.runtimes
         key = (header.pid, header.start_ns, header.exec_count, table.seed)
-        tenant = self._scheduler.namespace_of(header.cgroup_id) or header.cgroup_id
+        tenant = self._scheduler.tenant_of(header.cgroup_id)
         process = self._processes.setdefault(key, _Process(table, tenant))
         process.found += 1
         thread = _Thread(sleeper, view, waits, process, stack, stack.late)
@@ -318,7 +320,7 @@ def _copy_more(thread: _Thread, addresses: Collection[int]) -> Pages:
 
 def _cause_of(read: Future[Any]) -> Stop | None:
     error = read.exception()
-    if error is None or isinstance(error, StoppedError):
-        return error.cause if error else None
+    if error is None or isinstance(error, ReadError):
+        return cause_of(error) if error else None
     logger.error("could not read a sleeping thread", exc_info=error)
     return Stop.MEMORY_NOT_READ

@@ -1,9 +1,8 @@
 """Copies pages of a sleeping thread's memory, and does not stop or wake it.
 
 A copy is good if the thread has not run since it was found, which is checked afterwards. Pages that
-the kernel would have to ask a file or the process for are passed over. Yet a process can still make
-a read wait without end, as by holding the lock on its mappings. So reads are made by a thread that
-is left behind if it hangs, and no tenant can have more than a few left so.
+the kernel would have to ask a file or the process for are passed over. A copy may hang even so:
+see `process/reader.py`.
 """
 
 import contextlib
@@ -12,19 +11,13 @@ import errno
 import mmap
 import os
 import re
-import threading
-from collections import deque
-from collections.abc import Callable, Collection, Hashable
-from concurrent.futures import Future
+from collections.abc import Collection
 from ctypes import c_int, c_ulong, c_void_p
-from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fleetprof_agent.unwind.late.memory import PAGE_BYTES, Pages, SecretMemory
 from fleetprof_agent.unwind.stops import Stop, StoppedError
 
-PATIENCE_S = 2.0
-_MAX_HUNG, _MAX_HUNG_PER_TENANT = 128, 4
 _PRESENT_OR_SWAPPED = 3 << 62
 _ADDRESS_LIMIT = 1 << 56
 _STATUS_BYTES = 1 << 20
@@ -101,81 +94,3 @@ class SleepingThread(NamedTuple):
             raise StoppedError(Stop.MEMORY_NOT_READ) from error
         if not found or found[1] in b"RZX" or int(found[2]) + int(found[3]) != self.switches:
             raise StoppedError(Stop.THREAD_RAN)
-
-
-class _Job(NamedTuple):
-    pid: int
-    read: Callable[[], Any]
-    done: Future[Any]
-
-
-class _Worker:
-    def __init__(self) -> None:
-        self.reads = SimpleQueue[Callable[[], Any] | None]()
-        self.results = SimpleQueue[Any]()
-        self.thread = threading.Thread(target=self._run, name="memory", daemon=True)
-        self.thread.start()
-
-    def _run(self) -> None:
-        while read := self.reads.get():
-            try:
-                self.results.put(read())
-            except StoppedError as error:
-                self.results.put(StoppedError(error.cause))  # Its traceback would hold the pages.
-            except Exception as error:
-                self.results.put(error)
-            del read
-
-
-class Reader:
-    """For any thread. Tenants take turns. It has threads only while it has work."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._queues: dict[Hashable, deque[_Job]] = {}
-        self._is_running = False
-        self._hung: list[tuple[Hashable, int, threading.Thread]] = []
-
-    def submit(self, tenant: Hashable, pid: int, read: Callable[[], Any]) -> Future[Any]:
-        """A read that hangs, or would, fails with StoppedError."""
-        job = _Job(pid, read, Future())
-        with self._lock:
-            self._queues.setdefault(tenant, deque()).append(job)
-            if not self._is_running:
-                self._is_running = True
-                threading.Thread(target=self._run, name="reader", daemon=True).start()
-        return job.done
-
-    def _next(self) -> tuple[Hashable, _Job] | None:
-        with self._lock:
-            if not self._queues:
-                self._is_running = False
-                return None
-            tenant = next(iter(self._queues))
-            queue = self._queues.pop(tenant)
-            if len(queue) > 1:
-                self._queues[tenant] = queue
-            return tenant, queue.popleft()
-
-    def _run(self) -> None:
-        worker = _Worker()
-        while turn := self._next():
-            (tenant, job), result = turn, StoppedError(Stop.MEMORY_NOT_READ)
-            if not self._would_hang(tenant, job.pid):
-                worker.reads.put(job.read)
-                try:
-                    result = worker.results.get(timeout=PATIENCE_S)
-                except Empty:
-                    worker.reads.put(None)
-                    self._hung.append((tenant, job.pid, worker.thread))
-                    worker = _Worker()
-            if isinstance(result, Exception):
-                job.done.set_exception(result)
-            else:
-                job.done.set_result(result)
-        worker.reads.put(None)
-
-    def _would_hang(self, tenant: Hashable, pid: int) -> bool:
-        self._hung = [each for each in self._hung if each[2].is_alive()]
-        own = [hung_pid for whose, hung_pid, _ in self._hung if whose == tenant]
-        return pid in own or len(own) >= _MAX_HUNG_PER_TENANT or len(self._hung) >= _MAX_HUNG

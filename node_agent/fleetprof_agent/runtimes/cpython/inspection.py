@@ -4,56 +4,23 @@ Stripping leaves the symbols that are needed, since extension modules link again
 """
 
 import struct
-from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from fleetprof_agent.runtimes.cpython import layouts
 from fleetprof_agent.runtimes.cpython.builds import MAX_LOOP_PARTS, Build
 from fleetprof_agent.runtimes.cpython.cold_code import MAX_PART_BYTES, Range, cold_parts
 from fleetprof_agent.worker.elf_file import ElfFile, is_elf
+from fleetprof_agent.worker.elf_symbols import Symbol, Symbols
 from fleetprof_agent.worker.jobs import UnusableError
 
 _LOOP = b"_PyEval_EvalFrameDefault"
 _LOOP_PARTS = (b".cold", b".cold.0", b".warm")
-_SYMBOL = struct.Struct("<IBxHQQ")
-_MAX_MATCHES = 16
 _MAX_UNWIND_ENTRIES = 1 << 20
 # How every linker begins .eh_frame_hdr: version 1, with a table of 32-bit distances.
 _UNWIND_INDEX = b"\x01\x1b\x03\x3b"
 _RELEASE_CANDIDATE = 0xC
 # Before 3.11 there is no Py_Version. Each of these first came with its version.
 _FIRST_IN = {b"PyIter_Send": 10, b"PyFrame_GetCode": 9, b"Py_RunMain": 8}
-
-
-class _Symbol(NamedTuple):
-    address: int
-    size: int
-
-
-class _Symbols:
-    """Looks up a few names, with no pass over the whole table in Python."""
-
-    def __init__(self, elf: ElfFile) -> None:
-        self._elf = elf
-        self._tables: list[tuple[bytes, bytes]] = []
-
-    def load(self, kind: str) -> None:
-        sections = self._elf.sections
-        if (section := self._elf.of_type(kind)) and section.sh_link < len(sections):
-            names = self._elf.content(sections[section.sh_link])
-            if b"Py_GetVersion\0" in names or _LOOP in names:
-                self._tables.append((self._elf.content(section), names))
-
-    def find(self, name: bytes) -> _Symbol | None:
-        """Only what is defined here."""
-        for table, names in self._tables:
-            for name_at in _occurrences(names, name + b"\0", 1):
-                for at in _occurrences(table, name_at.to_bytes(4, "little"), _SYMBOL.size):
-                    if at + _SYMBOL.size <= len(table):
-                        _, _, section, address, size = _SYMBOL.unpack_from(table, at)
-                        if section:
-                            return _Symbol(address, size)
-        return None
 
 
 def inspect(stream: BinaryIO) -> bytes:
@@ -63,19 +30,17 @@ def inspect(stream: BinaryIO) -> bytes:
     has_runtime = bool(elf.section(".PyRuntime"))
     if not elf.is_64_bit or elf.byte_order != "<":
         return Build("a 32-bit build of CPython").pack() if has_runtime else b""
-    symbols = _Symbols(elf)
-    symbols.load("SHT_DYNSYM")
-    if not (has_runtime or symbols.find(b"Py_GetVersion")):
+    symbols = Symbols(elf)
+    if not (has_runtime or symbols.exported(b"Py_GetVersion")):
         return b""
-    symbols.load("SHT_SYMTAB")
     build = _build(elf, symbols)
     return build.pack() if build else b""
 
 
-def _build(elf: ElfFile, symbols: _Symbols) -> Build | None:
+def _build(elf: ElfFile, symbols: Symbols) -> Build | None:
     """None for a static program from before 3.13 with no symbols: only the kernel can tell."""
     section = elf.section(".PyRuntime")
-    runtime = symbols.find(b"_PyRuntime") or (section and _Symbol(section.sh_addr, 0))
+    runtime = symbols.find(b"_PyRuntime") or (section and Symbol(section.sh_addr, 0))
     stated = elf.read_at(runtime.address, 1024) if runtime else b""
     stated = stated if stated.startswith(layouts.DEBUG_COOKIE) else b""
     version = _version(elf, symbols, stated)
@@ -98,7 +63,7 @@ def _build(elf: ElfFile, symbols: _Symbols) -> Build | None:
     return Build("", minor, _loop(elf, symbols))
 
 
-def _version(elf: ElfFile, symbols: _Symbols, stated: bytes) -> int | None:
+def _version(elf: ElfFile, symbols: Symbols, stated: bytes) -> int | None:
     """As PY_VERSION_HEX has it."""
     if stated:
         return _word(stated, layouts.DEBUG_VERSION) & 0xFFFFFFFF
@@ -108,7 +73,7 @@ def _version(elf: ElfFile, symbols: _Symbols, stated: bytes) -> int | None:
     return minor and 0x030000F0 | minor << 16
 
 
-def _loop(elf: ElfFile, symbols: _Symbols) -> tuple[Range, ...]:
+def _loop(elf: ElfFile, symbols: Symbols) -> tuple[Range, ...]:
     """Empty in a static program with no symbols at all, whose frames then follow the native."""
     named = [symbols.find(_LOOP + suffix) for suffix in (b"", *_LOOP_PARTS)]
     parts = [(each.address, each.address + each.size) for each in named if each]
@@ -141,13 +106,3 @@ def _function_starts(elf: ElfFile) -> list[int]:
 
 def _word(data: bytes, at: int) -> int:
     return int.from_bytes(data[at : at + 8], "little")
-
-
-def _occurrences(data: bytes, wanted: bytes, alignment: int) -> Iterator[int]:
-    at = data.find(wanted)
-    for _ in range(_MAX_MATCHES * alignment):
-        if at < 0:
-            return
-        if not at % alignment:
-            yield at
-        at = data.find(wanted, at + 1)

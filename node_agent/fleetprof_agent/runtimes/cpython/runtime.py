@@ -23,10 +23,10 @@ from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.process.stat import ProcessKey
 from fleetprof_agent.runtimes.cpython.builds import INSPECTION, Build, unpack_build
 from fleetprof_agent.runtimes.cpython.codes import Codes
-from fleetprof_agent.runtimes.cpython.interleave import place_runs
 from fleetprof_agent.runtimes.cpython.layouts import LAYOUTS
 from fleetprof_agent.runtimes.inspections import Inspections
 from fleetprof_agent.runtimes.interface import FrameNamer, Placement, RawFrames, Runtime
+from fleetprof_agent.runtimes.interleave import place_runs
 from fleetprof_agent.runtimes.probe import Probe
 from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.worker.pending import Pending

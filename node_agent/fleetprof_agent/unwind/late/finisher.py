@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from fleetprof_agent.bpfload.layout import shared, unpacker
 from fleetprof_agent.bpfload.programs import Programs
 from fleetprof_agent.process.mappings import ProcessImage
+from fleetprof_agent.process.memory import ReadError
 from fleetprof_agent.process.stat import ProcessKey
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import ProblemError
@@ -25,7 +26,7 @@ from fleetprof_agent.unwind.late.steps import Payers, Steps
 from fleetprof_agent.unwind.late.walker import Walk, Walker
 from fleetprof_agent.unwind.loaded_tables import LoadedTables
 from fleetprof_agent.unwind.pages import entries_of, pages_of
-from fleetprof_agent.unwind.stops import Stop, StoppedError
+from fleetprof_agent.unwind.stops import Stop, cause_of
 from fleetprof_agent.worker.scheduler import JobScheduler
 
 MAX_WAIT_S = 120.0
@@ -39,7 +40,7 @@ class Source(NamedTuple):
     """A thread that is asleep, whose other memory is still as it was. None of these may wait."""
 
     fetch: Callable[[Collection[int]], Future[Pages]]
-    """Takes the addresses of pages, and gives those that can be read, or StoppedError."""
+    """Takes the addresses of pages, and gives those that can be read, or ReadError."""
     take_record: Sink
     on_finished: Callable[[], None]
 
@@ -207,8 +208,8 @@ class Finisher:
             try:
                 for address, page in fetched.result().items():
                     each.pages[address] = self.room.share(each.cgroup_id, page.address, page)
-            except StoppedError as error:
-                each.unread_for = error.cause
+            except ReadError as error:
+                each.unread_for = cause_of(error)
             self.room.count(each.cgroup_id, 0)
             self._advance(each)
 

@@ -8,7 +8,6 @@ fewer.
 
 import contextlib
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -61,6 +60,6 @@ class Steps:
         self._after_some()
 
     def _charging(self, payers: Payers) -> contextlib.AbstractContextManager[None]:
-        if payers.follows_rate and self._pace.next_start(payers.uids) > time.monotonic():
-            return self._meter.working_for(payers.uids)
+        if payers.follows_rate:
+            return self._meter.preparing_within(payers.uids, self._pace)
         return self._meter.preparing_for(payers.uids, self._pace)
