@@ -3,21 +3,15 @@
 Stripping leaves the symbols that are needed, since extension modules link against them.
 """
 
-import struct
 from typing import BinaryIO
 
+from fleetprof_agent.runtimes.cold_code import Range, as_offsets, parts_of
 from fleetprof_agent.runtimes.cpython import layouts
 from fleetprof_agent.runtimes.cpython.builds import MAX_LOOP_PARTS, Build
-from fleetprof_agent.runtimes.cpython.cold_code import MAX_PART_BYTES, Range, cold_parts
 from fleetprof_agent.worker.elf_file import ElfFile, is_elf
 from fleetprof_agent.worker.elf_symbols import Symbol, Symbols
-from fleetprof_agent.worker.jobs import UnusableError
 
 _LOOP = b"_PyEval_EvalFrameDefault"
-_LOOP_PARTS = (b".cold", b".cold.0", b".warm")
-_MAX_UNWIND_ENTRIES = 1 << 20
-# How every linker begins .eh_frame_hdr: version 1, with a table of 32-bit distances.
-_UNWIND_INDEX = b"\x01\x1b\x03\x3b"
 _RELEASE_CANDIDATE = 0xC
 # Before 3.11 there is no Py_Version. Each of these first came with its version.
 _FIRST_IN = {b"PyIter_Send": 10, b"PyFrame_GetCode": 9, b"Py_RunMain": 8}
@@ -75,33 +69,7 @@ def _version(elf: ElfFile, symbols: Symbols, stated: bytes) -> int | None:
 
 def _loop(elf: ElfFile, symbols: Symbols) -> tuple[Range, ...]:
     """Empty in a static program with no symbols at all, whose frames then follow the native."""
-    named = [symbols.find(_LOOP + suffix) for suffix in (b"", *_LOOP_PARTS)]
-    parts = [(each.address, each.address + each.size) for each in named if each]
-    if len(parts) == 1 and elf.header.e_machine == "EM_X86_64":
-
-        def read(part: Range) -> bytes:
-            return elf.read_at(part[0], min(part[1] - part[0], MAX_PART_BYTES))
-
-        try:
-            parts += cold_parts(parts[0], _function_starts(elf), read)
-        except UnusableError:
-            parts = parts[:1]
-    return tuple(
-        (start - first + offset, end - first + offset)
-        for start, end in parts[:MAX_LOOP_PARTS]
-        for first, past, offset in elf.code
-        if first <= start < past
-    )[:MAX_LOOP_PARTS]
-
-
-def _function_starts(elf: ElfFile) -> list[int]:
-    index = next((each for each in elf.segments if each.p_type == "PT_GNU_EH_FRAME"), None)
-    if index is None:
-        return []
-    data = elf.read_at(index.p_vaddr, min(index.p_filesz, 8 * _MAX_UNWIND_ENTRIES))
-    pairs = data[12:] if data.startswith(_UNWIND_INDEX) else b""
-    pairs = pairs[: len(pairs) // 8 * 8]
-    return [index.p_vaddr + start for start, _ in struct.iter_unpack("<ii", pairs)]
+    return as_offsets(elf, parts_of(elf, symbols, _LOOP))[:MAX_LOOP_PARTS]
 
 
 def _word(data: bytes, at: int) -> int:

@@ -1,0 +1,261 @@
+/* PHP's frames. They are in a chain of its own, with or without the JIT compiler, which is read whole
+ * once the native frames have ended. The agent finds their places among those. Until then, this only
+ * leads the native walk through generated code. */
+#include "include/config.h"
+#include "runtimes/php_functions.h"
+#include "runtimes/php_generated.h"
+#include "runtimes/thread_keys.h"
+
+#define MAX_LINKS 1024
+#define LINKS_PER_CALL 4
+#define OF_LINK(php, member) ((php)->link[(member) / sizeof(u64)])
+
+/* In a thread's tsrm_tls_entry. */
+#define RESOURCES_THREAD_ID 16
+/* No memory is mapped below, and most words among the keys are zero or a serial number. */
+#define LOWEST_ADDRESS 4096
+/* How much of the first thread's stack, and of any other, the interpreter may have in use. The
+ * second is less than a fiber has, so that the next stack in memory is never taken for the same. */
+#define MAIN_STACK_BYTES (64 << 20)
+#define OTHER_STACK_BYTES (1 << 20)
+
+static __always_inline struct php_process *php_process(struct sample *sample)
+{
+	return bpf_map_lookup_elem(MAP(PHP_PROCESSES), &sample->walk.adopted);
+}
+
+/* Sets the walk's key to a hash of its string, where PHP has made none. */
+int php_hash_string(void)
+{
+	struct php_walk *php = php_walk();
+	u64 key;
+
+	if (!php)
+		return false;
+#pragma unroll
+	for (u32 i = 0; i < PHP_TEXT_WORDS; i++)
+		php->text[i] = 0;
+	if ((key = copy_string(php->text, php->string, true)) == -1)
+		return false;
+#pragma unroll
+	for (u32 i = 0; i < PHP_TEXT_WORDS; i++)
+		key = mix(key, php->text[i]);
+	php->key = key;
+	return true;
+}
+
+/* Says whether the agent has the function in hand. If not, a later sample tries again. */
+int php_send_function(void)
+{
+	struct sample *sample = sample_in_progress();
+	struct php_walk *php = php_walk();
+	u32 sent = 1;
+	void *ring;
+
+	if (!sample || !php)
+		return false;
+	if (bpf_map_lookup_elem(MAP(SENT), &php->id))
+		return true;
+	if (!copy_text(&php->function.name, OF_FUNCTION(u64, php, PHP_FUNCTION_NAME), false) ||
+	    !copy_text(&php->function.class_name, php->class_name.string, false) ||
+	    !copy_text(&php->function.file, php->file.string, true) || !(ring = ring_for_runtime(sample)) ||
+	    !send_runtime_record(sample, ring, &php->record, php->id, sizeof(php->function), false))
+		return false;
+	bpf_map_update_elem(MAP(SENT), &php->id, &sent, BPF_ANY);
+	return true;
+}
+
+/* A thread-safe build keeps each thread's resources under a pthread key, with the thread's own
+ * pthread_self(). This adds their address to the walk's `globals`. */
+int php_find_resources(void)
+{
+	struct sample *sample = sample_in_progress();
+	struct php_walk *php = php_walk();
+	u64 words;
+
+	_Static_assert(sizeof(php->keys) == KEY_BLOCKS * KEY_BLOCK_BYTES, "room for the keys");
+	if (!sample || !php)
+		return false;
+	words = read_thread_keys(php->keys, sample->walk.thread_pointer);
+	OPAQUE(words);
+#pragma nounroll
+	for (u32 i = 0; i < KEY_BLOCKS * KEY_BLOCK_WORDS && i < words; i++) {
+		if (php->keys[i] >= LOWEST_ADDRESS &&
+		    user_u64(php->keys[i] + RESOURCES_THREAD_ID) == sample->walk.thread_pointer) {
+			php->globals += php->keys[i];
+			return true;
+		}
+		OPAQUE(words);
+	}
+	return false;
+}
+
+/* An extension may start threads of its own. The one that runs PHP has on its stack the place that
+ * a fatal error would jump to. */
+static __always_inline bool runs_php(struct sample *sample, struct php_walk *php)
+{
+	u64 sp = REGISTERS(&sample->walk)->sp;
+
+	return sample->header.start_stack - sp < MAIN_STACK_BYTES ||
+	       user_u64(php->globals + php->layout.globals_bailout) - sp < OTHER_STACK_BYTES;
+}
+
+/* Says whether the thread has any frames. */
+int php_begin(void)
+{
+	struct sample *sample = sample_in_progress();
+	struct php_walk *php = php_walk();
+	struct php_process *process = sample ? php_process(sample) : NULL;
+	struct config *config = sample ? config_of(sample->header.map_set) : NULL;
+	u64 place;
+
+	if (!php || !process || !config)
+		return false;
+	php->layout = process->layout;
+	php->globals = process->globals + sample->walk.program_shift;
+	/* With the seed, so that a new table of stacks is sent the functions afresh too. */
+	php->salt = mix(config->seed, sample->header.cgroup_id);
+	place = process->opline_register;
+	php->live_opline = place ? sample->walk.registers[index_below(place - 1, 16)] : 0;
+	php->serial++;
+	php->generator = php->found = php->links = 0;
+	php->class_name = php->file = (struct php_known_text){.key = 1};
+	if (process->is_thread_safe) {
+		php->globals = user_u64(php->globals);
+		if (!CALL(php_find_resources))
+			return false;
+	} else if (!runs_php(sample, php)) {
+		return false;
+	}
+	return !!(php->frame = user_u64(php->globals + php->layout.globals_frame));
+}
+
+static __always_inline bool end_chain(struct sample *sample, struct php_walk *php, u32 flags)
+{
+	if (php->found)
+		add_runtime_frame(sample, php->held_id, php->held_position | FLAGS(flags));
+	return false;
+}
+
+static __always_inline bool has_opline(struct php_seen *function, u64 opline)
+{
+	u64 offset = opline - function->opcodes;
+
+	return offset < function->opcode_bytes && !(offset % PHP_OPLINE_BYTES);
+}
+
+/* A frame holds its opline only from where that may be needed, as at a call. The innermost one's is
+ * in a register. One that has yet to begin, or is unwinding, has the line of its declaration. */
+static __always_inline u64 line_of(struct php_walk *php, struct php_seen *function)
+{
+	u64 opline = OF_LINK(php, PHP_FRAME_OPLINE);
+
+	if (!php->found && has_opline(function, php->live_opline))
+		opline = php->live_opline;
+	if (!has_opline(function, opline))
+		return function->first_line;
+	if (opline != function->opline) {
+		function->opline = opline;
+		(void)READ_USER(&function->line, sizeof(u32), opline + PHP_OPLINE_LINE);
+	}
+	return function->line;
+}
+
+/* Copies the next frame. Generators that wait in `yield from` are not in the chain, which has a
+ * placeholder with the outermost. Each leads to the one that it waits for, up to the one that runs. */
+static __always_inline bool read_link(struct php_walk *php)
+{
+	u64 generator = php->generator;
+
+	php->next_flags = 0;
+	if (generator && (php->generator = user_u64(generator + php->layout.generator_parent))) {
+		php->next_flags = PHP_IS_DELEGATING;
+		return READ_USER(php->link, sizeof(php->link), user_u64(generator + php->layout.generator_frame));
+	}
+	if (!php->frame || !READ_USER(php->link, sizeof(php->link), php->frame))
+		return false;
+	php->frame = OF_LINK(php, PHP_FRAME_PREVIOUS);
+	php->next_flags = OF_LINK(php, PHP_FRAME_INFO) / PHP_INFO_TOP % 2 * RUNTIME_CALLED_FROM_C;
+	return true;
+}
+
+/* Says whether the chain goes on. A frame's flags depend on what follows it and not on the depth
+ * wanted, so that the first frames hash alike for every policy. */
+static __always_inline bool follow_link(struct sample *sample, struct php_walk *php)
+{
+	struct php_seen *function;
+
+	if (php->links++ >= MAX_LINKS)
+		return end_chain(sample, php, 0);
+	if (!read_link(php))
+		return end_chain(sample, php, php->frame ? RUNTIME_CALLER_LOST : RUNTIME_OUTERMOST);
+	BARRIER();
+	if (!OF_LINK(php, PHP_FRAME_FUNCTION)) {
+		if ((u8)OF_LINK(php, PHP_FRAME_INFO) == PHP_INFO_OBJECT)
+			php->generator = OF_LINK(php, PHP_FRAME_THIS);
+		return true;
+	}
+	/* Nothing can be trusted beyond a frame that is not one. */
+	if (!(function = see_function(php, OF_LINK(php, PHP_FRAME_FUNCTION))))
+		return end_chain(sample, php, RUNTIME_CALLER_LOST);
+	BARRIER();
+	/* A fiber begins with a nameless function. Beyond it is what resumed it, on another stack. */
+	if (!function->type)
+		return !php->found || end_chain(sample, php, RUNTIME_OUTERMOST);
+	if (php->found >= sample->depth_wanted || php->found >= MAX_RUNTIME_FRAMES)
+		return end_chain(sample, php, 0);
+	if (php->found)
+		add_runtime_frame(sample, php->held_id, php->held_position);
+	BARRIER();
+	php->held_id = function->id;
+	if (function->type == PHP_TYPE_INTERNAL)
+		php->held_position = FLAGS(PHP_IS_INTERNAL);
+	else
+		php->held_position = line_of(php, function) | FLAGS(php->next_flags);
+	php->found++;
+	return true;
+}
+
+int php_follow(void)
+{
+	struct sample *sample = sample_in_progress();
+	struct php_walk *php = php_walk();
+
+	if (!sample || !php)
+		return false;
+#pragma nounroll
+	for (u32 i = 0; i < LINKS_PER_CALL; i++) {
+		AFRESH(sample);
+		AFRESH(php);
+		if (!follow_link(sample, php))
+			return false;
+	}
+	return true;
+}
+
+int php_leave_generated_code(void)
+{
+	struct sample *sample = sample_in_progress();
+	struct php_process *process = sample ? php_process(sample) : NULL;
+
+	if (!process)
+		return 0;
+	if (is_in(&process->jit.buffer, sample->walk.ip))
+		return leave_compiled_code(sample, &process->jit);
+	return leave_regex(sample);
+}
+
+int php_unwind(void)
+{
+	struct sample *sample = sample_in_progress();
+
+	if (!sample)
+		return 0;
+	if (!sample->walk.has_ended)
+		return CALL(php_leave_generated_code);
+	if (CALL(php_begin)) {
+		for (u32 i = 0; i <= MAX_LINKS / LINKS_PER_CALL && CALL(php_follow); i++)
+			;
+	}
+	return 0;
+}

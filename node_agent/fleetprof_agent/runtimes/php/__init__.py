@@ -1,0 +1,1 @@
+"""PHP, with or without opcache and its JIT compiler."""
