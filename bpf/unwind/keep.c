@@ -16,21 +16,21 @@
 #define RED_ZONE_BYTES 128
 /* The agent holds a page for longer than 2^26 ns. */
 #define RESEND_SHIFT 26
-#define MOST_COUNTED_WORDS 256
+#define SMALL_BITS 8
 
 static __always_inline struct keeping *keeping_in_progress(void)
 {
 	return array_entry(MAP(KEEPING), 0);
 }
 
-/* Zero stays, since it ends a stack. All else that is no address becomes one. */
+/* Small numbers stay: zero ends a stack, and others tell kinds of frames apart, or count their words.
+ * All else that is no address becomes one. */
 static __always_inline u64 without_data(u64 word, u64 lowest_address)
 {
 	u64 is_address = at_most(lowest_address, word) & at_most(word >> ADDRESS_BITS, 0);
-	u64 is_set = word | -word;
+	u64 stays = is_address | at_most(word >> SMALL_BITS, 0);
 
-	OPAQUE(is_set);
-	return (word & -is_address) | (is_set >> 63 & ~is_address);
+	return (word & -stays) | (1 & ~stays);
 }
 
 /* A signal's handler may run on a stack apart. The thread's own is then kept too, from the lowest
@@ -199,8 +199,8 @@ int hash_kept_stack(void)
 		keeping->stack.registers[i] =
 			without_data(keeping->stack.registers[i], keeping->lowest_address);
 	/* OpenSSL counts a frame's words in it: see RULE_INDEXED. */
-	if (REGISTERS(&sample->walk)->r9 <= MOST_COUNTED_WORDS)
-		REGISTERS(&keeping->stack)->r9 = REGISTERS(&sample->walk)->r9;
+	if (REGISTERS(&sample->walk)->r9 == 1 << SMALL_BITS)
+		REGISTERS(&keeping->stack)->r9 = 1 << SMALL_BITS;
 	keeping->hash = mix(sp, REGISTERS(&keeping->stack)->fp);
 	keeping->is_sending = 0;
 	CALL(keep_pages);

@@ -61,6 +61,7 @@ static __always_inline bool enter_known_mapping(struct sample *sample, struct wa
 
 	if (!page) {
 		walk->mapping.length = NO_PAGE;
+		walk->is_unheard_of = 1;
 		return false;
 	}
 	walk->is_settled &= at_most(sample->header.announced_ns, page->announced_ns);

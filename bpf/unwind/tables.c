@@ -70,7 +70,7 @@ int begin_by_tables(void)
 	/* A system call, too, can be the last instruction of a function. But the kernel may be about
 	 * to return elsewhere: to a signal's handler, or to a new program. */
 	walk->after_call = regs->system_call >= 0 && regs->cx == regs->ip;
-	walk->in_chain = walk->guessed_for = walk->mapping.length = 0;
+	walk->in_chain = walk->guessed_for = walk->mapping.length = walk->is_unheard_of = 0;
 	walk->bx_at = walk->context_at = walk->interrupted_frame = 0;
 	walk->ahead.steps_left = MOST_STEPS_AHEAD;
 	walk->is_settled = !sample->has_changed;
@@ -107,7 +107,8 @@ int leave_without_row(void)
 		return false;
 	walk = &sample->walk;
 	lack = walk->guessed_for = walk->file.lack;
-	if (lack == STOP_TABLE_NOT_READY) {
+	/* The code may be a runtime's that has yet to adopt the process. */
+	if (lack == STOP_TABLE_NOT_READY || (walk->is_unheard_of & ~walk->has_runtimes)) {
 		note_lack(sample, walk);
 		if (sample->user_frames == 1 && !IS_LATE)
 			CALL(read_leaf_ahead);

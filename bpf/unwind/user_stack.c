@@ -61,10 +61,12 @@ int read_user_stack(void)
 		end_walk(sample, STOPPED(STOP_TABLE_NOT_READY));
 	}
 	sample->walk.has_ended = 1;
-	if (sample->walk.has_runtimes)
-		CALL(finish_runtimes);
-	if (sample->user_frames && heap_runtimes_due(sample))
-		CALL(read_heap_runtimes);
+	if (!sample->walk.has_moved_on) {
+		if (sample->walk.has_runtimes)
+			CALL(finish_runtimes);
+		if (sample->user_frames && heap_runtimes_due(sample))
+			CALL(read_heap_runtimes);
+	}
 	close_up_runtime_frames(sample);
 	return 0;
 }

@@ -35,6 +35,8 @@ struct walk {
 	/* A bit for each runtime that has had a turn. */
 	u32 begun;
 	u64 has_runtimes;
+	/* In a late walk: memory outside the stack is as it is now, and the thread has run since. */
+	u64 has_moved_on;
 	struct process_key process;
 	/* The entry that serves the process, and how far its program lies from that entry's. */
 	struct adopted_key adopted;
@@ -54,6 +56,8 @@ struct walk {
 	u32 guessed_for;
 	/* The process has mapped no code since the agent looked. */
 	u32 is_settled;
+	/* The agent has written no pages for it. */
+	u64 is_unheard_of;
 	u32 low;
 	u32 count;
 	u32 rule;

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fleetprof.api.policy import parse_spec
+from fleetprof.api.protocol import State
 from fleetprof.profiles.kinds import ProfileKind
 from fleetprof.profiles.model import FrameKind, Profile
 from fleetprof_agent.assignment import AssignedPolicy
@@ -85,8 +86,12 @@ class LiveEngine(contextlib.AbstractContextManager):
             lambda: (
                 self.snapshot
                 and wanted == {each.uid: each.generation for each in self.snapshot.report.policies}
+                and (self._engine._feed or not self._is_starting())
             )
         )
+
+    def _is_starting(self):
+        return any(each.state == State.STARTING for each in self.snapshot.report.policies)
 
     def wait(self, condition, what="the engine"):
         def check():

@@ -91,6 +91,7 @@ class SampledNode(contextlib.ExitStack):
         self.enter_context(mock.patch.object(Writer, "_write", noting_stops))
         # However busy the machine is, no stack is to be written without its names.
         self.enter_context(mock.patch("fleetprof_agent.pipeline.writer._SYMBOL_WAIT_S", 1e5))
+        self.enter_context(mock.patch("fleetprof_agent.runtimes.head_start.MAX_WAIT_S", 1e3))
         self.workloads = self.enter_context(Workloads())
         self.engine = self.enter_context(
             LiveEngine(self.workloads.root, self._keep, **self._options)

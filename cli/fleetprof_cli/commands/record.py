@@ -167,6 +167,7 @@ def command(
             max_map_bytes,
             max_node_tax,
             speaks_for_node=False,
+            command_files=held.files if held else (),
             disk_cache=DiskCache(cache_dir, max_cache_bytes) if cache_dir else None,
             debug_sources=DebugSources(debug_dirs, debuginfod_urls),
         )

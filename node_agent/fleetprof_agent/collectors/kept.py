@@ -14,6 +14,7 @@ from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.unwind.late.finisher import Finisher, Kept
 from fleetprof_agent.unwind.late.maps import RECENT_PAGES
 from fleetprof_agent.unwind.late.memory import PAGE_BYTES, SecretMemory
+from fleetprof_agent.unwind.late.records import Sink
 from fleetprof_agent.unwind.late.stack import LateStack
 from fleetprof_agent.unwind.stops import Stop
 
@@ -45,7 +46,12 @@ class KeptStacks:
         self._ring.read()
 
     def claim(
-        self, header: Any, record: bytes, image: ProcessImage | None, uids: Sequence[str]
+        self,
+        header: Any,
+        record: bytes,
+        image: ProcessImage | None,
+        uids: Sequence[str],
+        sink: Sink,
     ) -> LateStack:
         """For a stack that is unfinished."""
         if not ((known := self._arrived.get(header.stack_id)) and known.start):
@@ -55,7 +61,7 @@ class KeptStacks:
         if image is None:
             stack.give_up(Stop.UNKNOWN_CODE)
         elif has_room and arrived and arrived.start and arrived.pages is not None:
-            self._finisher.add(stack, Kept(arrived.start, arrived.pages), image, uids)
+            self._finisher.add(stack, Kept(arrived.start, arrived.pages, sink), image, uids)
         else:
             stack.give_up(Stop.NO_ROOM_TO_KEEP)
         return stack

@@ -89,7 +89,8 @@ class Processes:
             image.owner.add(uids_in(header.policies))
             self._runtimes.note_process(header, image)
         if header.flags & shared.STACK_BY_TABLES:
-            self._follow(header, followed, leaf)
+            awaits_runtime = self._runtimes.node.may_get_frames(image)
+            self._follow(header, followed._replace(awaits_runtime=awaits_runtime), leaf)
         return image
 
     def _update(self, known: _Process, listings: list[Listing], header: Any, leaf: int) -> _Process:

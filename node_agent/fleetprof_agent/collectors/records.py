@@ -72,7 +72,8 @@ class RecordReader:
                 stack = map_set.table.add(header, record, covering, map_set.plan.uids_in)
                 if stack and header.flags & shared.STACK_UNFINISHED:
                     uids = map_set.plan.uids_in(header.policies)
-                    stack.late = self._kept.claim(header, record, stack.image, uids)
+                    sink = map_set.table.add_runtime_record
+                    stack.late = self._kept.claim(header, record, stack.image, uids, sink)
                 wanted_by[header.map_set, header.policies] += 1
             elif tag == shared.RECORD_RUNTIME:
                 header = unpack_runtime_record(record)

@@ -76,7 +76,9 @@ class Sampler:
             resources.callback(self._code_ranges.close)
             self.unwinder = Unwinder(self.maps.unwind, scheduler, meter)
             room = Room(self.maps.keeping.refused)
-            self.finisher = Finisher(self.programs, self.unwinder.tables, room, scheduler, meter)
+            self.finisher = Finisher(
+                self.programs, self.unwinder.tables, room, runtimes, scheduler, meter
+            )
             self._kept = resources.enter_context(
                 contextlib.closing(KeptStacks(self.maps.keeping.ring, self.finisher))
             )
@@ -196,6 +198,7 @@ class Sampler:
             self._holds_tables = False
             self._kept.forget_unclaimed(math.inf)
             self.unwinder.review(max_bytes=0)
+            self.runtimes.review(is_sampling=bool(self.plan.slots))
 
     def close(self) -> None:
         for collector in self.collectors.values():
@@ -275,7 +278,7 @@ class Sampler:
         self._buffers.keep_only(idle.ring, active.streams.values())
         if self.maps.counts[idle.index].entries > plan.map_entries:
             self.maps.resize_counts(idle.index, plan.map_entries)
-        self.runtimes.review(is_sampling=bool(plan.slots))
+        self.runtimes.review(is_sampling=bool(plan.slots) or not self.finisher.is_idle)
         self.release_tables()
 
     def _bytes_for_tables(self, map_set: MapSet) -> int:

@@ -97,4 +97,5 @@ class Recording:
         for report in snapshot.report.policies:
             if report.state == State.PROFILING:
                 self._last_sampling[report.uid] = report
-        self._started.set()
+        if all(report.state != State.STARTING for report in snapshot.report.policies):
+            self._started.set()

@@ -17,17 +17,19 @@ from fleetprof_agent.engine.run import Run
 from fleetprof_agent.pipeline.parts import OpenParts
 from fleetprof_agent.pipeline.writer import Sink, Writer
 from fleetprof_agent.process.binaries import BinaryCache
+from fleetprof_agent.runtimes.head_start import HeadStart
 from fleetprof_agent.runtimes.registry import Runtimes
 from fleetprof_agent.symbols.symbolizer import Symbolizer
 from fleetprof_agent.system import host
 from fleetprof_agent.system.meter import Meter
-from fleetprof_agent.targets.resolver import Resolver
+from fleetprof_agent.targets.members import members_of
+from fleetprof_agent.targets.resolver import Resolved, Resolver
 from fleetprof_agent.targets.tracker import TargetTracker
 from fleetprof_agent.worker.scheduler import JobScheduler
 
 
 class Components:
-    """`on_written` is called from the writer's thread after each part of a profile.
+    """`wake` is called from the writer's thread after each part of a profile.
 
     `listen` is given the descriptors that become readable when the sampler wants draining.
     """
@@ -36,7 +38,7 @@ class Components:
         self,
         options: Options,
         sink: Sink,
-        on_written: Callable[[], None],
+        wake: Callable[[], None],
         listen: Callable[[int], None],
     ) -> None:
         self.options = options
@@ -45,7 +47,8 @@ class Components:
         pace = PreparationPace(options.max_node_tax, cpus, options.preparation_pace)
         scheduler = JobScheduler(binaries, pace, options.disk_cache)
         self.meter = Meter(lambda: (scheduler.cpu_ns, scheduler.worker_cpu_ns))
-        runtimes = Runtimes(scheduler, self.meter)
+        self._wake = wake
+        self._runtimes = runtimes = Runtimes(scheduler, self.meter)
         symbolizer = Symbolizer(scheduler, runtimes, options.debug_sources)
         self.resolver = Resolver(options.cgroup_root, options.speaks_for_node)
         self.tracker = TargetTracker(self.resolver, options.pod_feed, options.excluded_namespaces)
@@ -54,7 +57,7 @@ class Components:
         self.exporter = options.export.start(self.meter, names) if options.export else None
         targeted = self.tracker.targeted.since
         self.writer = Writer(
-            symbolizer, self.meter, sink, on_written, names.pod_of, self.exporter, targeted=targeted
+            symbolizer, self.meter, sink, wake, names.pod_of, self.exporter, targeted=targeted
         )
         map_bytes = options.max_map_bytes
         self.kernel = Kernel(
@@ -70,6 +73,11 @@ class Components:
         accounts = PolicyAccounts(policy.uid, self.meter, debt)
         parts = OpenParts(policy.uid, policy.full_name, self.writer)
         return Run(policy, Intervals(accounts, parts, self.meter), self.budget)
+
+    def head_start(self, uid: str, targets: Resolved) -> HeadStart:
+        members = members_of(targets, self.resolver.tree, self.resolver.root)
+        files = self.options.command_files
+        return HeadStart(self._runtimes, self.meter, uid, members, files, self._wake)
 
     def close(self, symbol_wait_s: float) -> None:
         with contextlib.ExitStack() as in_reverse:

@@ -26,4 +26,6 @@ class Options:
     debug_sources: DebugSources | None = None
     preparation_pace: Pace | None = None
     """In place of the pace that holds the ceiling and the budgets."""
+    command_files: tuple[str, ...] = ()
+    """The program and the libraries of a command that will run once sampling has begun."""
     export: "ExportOptions | None" = None

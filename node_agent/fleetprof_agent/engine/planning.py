@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from functools import partial
 
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State
@@ -46,6 +47,8 @@ def make_plan(runs: Mapping[str, Run], node: Components) -> tuple[Plan, dict[str
             decisions[uid] = Decision(State.STARTING)
         elif isinstance(found, Problem):
             decisions[uid] = failed(found)
+        elif run.waits_to_start(found.count, partial(node.head_start, uid, found)):
+            decisions[uid] = Decision(State.STARTING)
         else:
             namespace = run.policy.scope.namespace
             desired[uid] = DesiredSampling(

@@ -6,6 +6,7 @@ and then every ten seconds. The first interval at any settings lasts no longer t
 
 import logging
 import math
+from collections.abc import Callable
 
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State, in_force
@@ -22,6 +23,7 @@ from fleetprof_agent.collectors.registry import COLLECTORS
 from fleetprof_agent.engine.admission import Decision, failed
 from fleetprof_agent.engine.growth import Size, grown
 from fleetprof_agent.engine.intervals import Intervals
+from fleetprof_agent.runtimes.head_start import HeadStart
 from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.targets.resolver import pin_processes
 
@@ -46,6 +48,8 @@ class Run:
         self.enforcer: BudgetEnforcer | None = None
         self.size = Size(0, 0)
         self._has_grown = False
+        self._head_start: HeadStart | None = None
+        self._is_held = False
         self._history = policy.history
         self._begin_generation()
 
@@ -105,7 +109,7 @@ class Run:
 
     def _begin_generation(self) -> None:
         spec, (pins, suspension, last_breach) = self.policy.spec, self.history
-        self.enforcer = None
+        self.enforcer = self._head_start = None
         if isinstance(spec, PolicySpec):
             pins = pin_processes(spec.target.pids, pins)
             self.enforcer = BudgetEnforcer(spec, self.policy.generation, suspension, last_breach)
@@ -116,6 +120,7 @@ class Run:
     def spec_or_decision(self, now_s: float) -> PolicySpec | Decision:
         """The spec, if the policy wants to sample."""
         spec, deadline_s = self.policy.spec, self.policy.deadline_s
+        self._is_held = False
         if isinstance(spec, Problem):
             return failed(spec)
         if deadline_s is not None and now_s >= deadline_s:
@@ -123,6 +128,15 @@ class Run:
         if self.history.suspension:
             return Decision(State.BUDGET_SUSPENDED)
         return Decision(State.SUSPENDED) if spec.suspend else spec
+
+    def waits_to_start(self, targets: int, give_head_start: Callable[[], HeadStart]) -> bool:
+        """Whether runtimes are still adopting the processes that it is about to sample."""
+        if self.is_sampling or not targets:
+            self._head_start = None
+        else:
+            self._head_start = self._head_start or give_head_start()
+            self._is_held = not self._head_start.is_over
+        return self._is_held
 
     @property
     def check_due_s(self) -> float:
@@ -147,6 +161,8 @@ class Run:
         self._checks_s = later_s or [_on_grid(soonest_s, CHECK_EVERY_S)]
 
     def next_event_s(self) -> float:
+        if self._is_held and self._head_start:
+            return min(self.due_s, self._head_start.ends_at_s)
         deadline_s = self.policy.deadline_s
         if deadline_s is None or self.enforcer is None or self.decision.state is State.EXPIRED:
             return self.due_s
@@ -174,8 +190,8 @@ class Run:
             level = logging.WARNING if new.state is State.FAILED else logging.INFO
             which = {"policy": self.policy.full_name, "generation": self.policy.generation}
             logger.log(level, "policy changed", extra={**which, **_for_the_log(new)})
-        is_fresh_start = self.generation != self.policy.generation or (
-            (old.state is State.FAILED) != (new.state is State.FAILED)
+        is_fresh_start = self.generation != self.policy.generation or any(
+            (old.state is state) != (new.state is state) for state in (State.FAILED, State.STARTING)
         )
         first_due_s = _on_grid(now_s + min(self.interval_s, CHECK_EVERY_S), _GRID_S)
         is_new_rate = new.slot and _rate_and_depth(old.slot) != _rate_and_depth(new.slot)

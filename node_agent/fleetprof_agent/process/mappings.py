@@ -129,6 +129,22 @@ def read_process(
     return image_of(pid, name, mappings, root, previous)
 
 
+def mapped_paths(pid: int) -> set[bytes]:
+    """Of a process's code. It is cheap, and raises OSError."""
+    return {mapped.path for mapped, _ in _executable(_task_with_memory(_open_proc(pid))[1])}
+
+
+def image_of_files(paths: Iterable[str], binaries: BinaryCache) -> ProcessImage:
+    """For files that the agent sees, as if a process had mapped them one after another."""
+    mappings = []
+    for at, path in enumerate(map(os.fsencode, paths)):
+        if held := hold_under(own_root(), path):
+            binary = binaries.binary(path, held[1])
+            binaries.offer(binary, held[0])
+            mappings.append(Mapping(at << 32, at + 1 << 32, 0, binary))
+    return image_of(0, "", mappings, None, None)
+
+
 def image_of(
     pid: int,
     name: str,

@@ -3,9 +3,11 @@
 A read can hang, so it is made only through `reader.Reader`.
 """
 
+import mmap
 import os
 import struct
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from fleetprof_agent.process.files import Descriptor
@@ -29,21 +31,9 @@ class ProcessMemory:
         self._read_some = read_some
         self._reads_left, self._bytes_left = MAX_READS, MAX_BYTES
 
-    @classmethod
-    def of(cls, key: ProcessKey) -> "ProcessMemory":
-        """It never reads a later owner of the PID, nor a later program."""
-        file: Descriptor | None = None
-
-        def read_some(address: int, size: int) -> bytes:
-            nonlocal file
-            if not (file := file or open_memory(key)):
-                raise ReadError("the process has gone, or may not be read")
-            try:
-                return os.pread(file.fd, size, address)
-            except OSError:
-                return b""
-
-        return cls(read_some)
+    @staticmethod
+    def of(key: ProcessKey) -> "LiveMemory":
+        return LiveMemory(key)
 
     def read(self, address: int, size: int) -> bytes:
         data = self.read_up_to(address, size)
@@ -71,3 +61,33 @@ class ProcessMemory:
         if not end:
             raise ReadError(f"there is no string at {address:#x}")
         return text
+
+
+class LiveMemory(ProcessMemory):
+    """It never reads a later owner of the PID, nor a later program."""
+
+    def __init__(self, key: ProcessKey) -> None:
+        super().__init__(self._pread)
+        self._key = key
+
+    def read_into(self, buffer: mmap.mmap, address: int) -> int:
+        """For what must stay out of the agent's heap. Returns how much there was."""
+        try:
+            return os.preadv(self._file.fd, [buffer], address % _ADDRESS_LIMIT)
+        except OSError:
+            return 0
+
+    def close(self) -> None:
+        vars(self).pop("_file", None)
+
+    @cached_property
+    def _file(self) -> Descriptor:
+        if file := open_memory(self._key):
+            return file
+        raise ReadError("the process has gone, or may not be read")
+
+    def _pread(self, address: int, size: int) -> bytes:
+        try:
+            return os.pread(self._file.fd, size, address)
+        except OSError:
+            return b""

@@ -15,22 +15,24 @@ import re
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from fleetprof.api.reasons import StackReason
 from fleetprof_agent.process.binaries import Binary
 from fleetprof_agent.process.mappings import ProcessImage
-from fleetprof_agent.process.memory import ProcessMemory, ReadError
+from fleetprof_agent.process.memory import LiveMemory, ProcessMemory, ReadError
 from fleetprof_agent.process.stat import ProcessKey, read_stat
 from fleetprof_agent.runtimes.interface import Runtime
 from fleetprof_agent.runtimes.probe import Probe
 from fleetprof_agent.runtimes.recognition import Recognised
 from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.unwind.late.finisher import MAX_WAIT_S
 from fleetprof_agent.unwind.ranges import MAX_PROCESSES, AdoptedKey, Range
 from fleetprof_agent.worker.pending import Pending
 from fleetprof_agent.worker.scheduler import JobScheduler
@@ -89,6 +91,7 @@ class _Process:
     is_in_hand: bool = False
     found_at_s: float = field(default_factory=time.monotonic)
     retry_at_s: float | None = None
+    gone_at_s: float | None = None
     decided: Future[None] = field(default_factory=Future)
 
 
@@ -119,6 +122,10 @@ class AdoptingRuntime(Runtime, ABC):
         Raises NotReadyError or UnsupportedError. Any other ReadError counts as the first.
         """
 
+    def libraries_of(self, program: Path) -> Iterable[Path]:
+        """Where a launcher of this runtime will find it, if it is not linked with it."""
+        return ()
+
     def found_in(self, image: ProcessImage | int) -> Found | None:
         """Takes an image, or the PID of a process that lives."""
         process = self._process_of(image)
@@ -130,7 +137,7 @@ class AdoptingRuntime(Runtime, ABC):
         return process.adoption.state if process and process.adoption else None
 
     def read(
-        self, image: ProcessImage | int, job: Callable[[ProcessMemory], Result]
+        self, image: ProcessImage | int, job: Callable[[LiveMemory], Result]
     ) -> Future[Result]:
         """Runs a job on the reader's thread, at the cost of the process's policies."""
         if (process := self._process_of(image)) is None:
@@ -140,8 +147,11 @@ class AdoptingRuntime(Runtime, ABC):
         owner, scheduler = process.found.image.owner, self.scheduler
 
         def run() -> Result:
-            with self.probe.meter.preparing_within(owner.policies, scheduler.pace):
-                return job(ProcessMemory.of(process.key))
+            with (
+                self.probe.meter.preparing_within(owner.policies, scheduler.pace),
+                contextlib.closing(LiveMemory(process.key)) as memory,
+            ):
+                return job(memory)
 
         return scheduler.reader.submit(scheduler.tenant_of(owner.cgroup_id), process.key.pid, run)
 
@@ -157,6 +167,9 @@ class AdoptingRuntime(Runtime, ABC):
         if (address := image.address_of(binary, file.code_offset)) is None:
             return
         found = Found(image, binary, file.build, address - file.code_address)
+        if not key.pid:  # A command that has yet to run.
+            image.runtime_state[self] = _Process(key, found, None, 0, decided=self.probe.load())
+            return
         with self._lock:
             process = self._processes.get(key.pid)
             if not process or process.key.start_stack != key.start_stack:
@@ -177,9 +190,9 @@ class AdoptingRuntime(Runtime, ABC):
         process = self._process_of(image)
         return process.decided if process else None
 
-    def owns_code_of(self, image: ProcessImage) -> bool:
+    def reads_late(self, image: ProcessImage) -> bool:
         process = self._process_of(image)
-        return bool(process and process.adoption and process.adoption.ranges)
+        return bool(self.READS_LATE and process and process.adoption)
 
     def problem_of(self, image: ProcessImage) -> Problem | None:
         if (process := self._process_of(image)) is None:
@@ -204,11 +217,17 @@ class AdoptingRuntime(Runtime, ABC):
     def review(self, is_sampling: bool) -> None:
         """Many processes are checked in turn, over several calls."""
         with self._lock:
+            # Its stacks may be waiting for a table.
+            may_linger = self.READS_LATE and len(self._processes) < MAX_PROCESSES // 2
             most = _CHECKS_PER_REVIEW if is_sampling else None
             for pid, process in list(islice(self._processes.items(), most)):
                 self._processes[pid] = self._processes.pop(pid)
-                if not is_sampling or process.key.is_gone:
+                if not is_sampling:
                     self._forget(pid)
+                elif process.key.is_gone:
+                    process.gone_at_s = process.gone_at_s or time.monotonic()
+                    if not may_linger or process.gone_at_s + MAX_WAIT_S < time.monotonic():
+                        self._forget(pid)
                 elif process.error and not isinstance(process.error, UnsupportedError):
                     self._try(process)
             if not is_sampling:

@@ -9,6 +9,7 @@ import functools
 import re
 import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
 from weakref import WeakSet
@@ -31,6 +32,8 @@ class _Waiting(NamedTuple):
     processes: WeakSet[ProcessImage]
     done: Callable[[Outcome], None]
     """One for all of them, so that the scheduler calls it once."""
+    attempts: list[Future[None]]
+    """Each ends with an answer, or a failure."""
 
 
 class _Process(NamedTuple):
@@ -103,13 +106,23 @@ class Inspections(Generic[Build]):
             process.unanswered.pop(identity, None)
         return process.unanswered.copy()
 
+    def coming(self, image: ProcessImage) -> Future[None] | None:
+        """The inspection of one of its files, if any is under way."""
+        while unanswered := self.unanswered(image):
+            with self._lock:
+                waits = filter(None, map(self._waiting.get, unanswered))
+                attempt = next((each for waiting in waits for each in waiting.attempts), None)
+                if attempt or not unanswered.keys() & self._builds.keys():
+                    return attempt
+        return None
+
     def review(self, is_sampling: bool) -> None:
         """Forgets what is gone, and asks again where an inspection failed."""
         with self._lock:
             self._waiting = {
                 identity: waiting
                 for identity, waiting in self._waiting.items()
-                if is_sampling and waiting.processes
+                if (is_sampling and waiting.processes) or waiting.attempts
             }
             again = [
                 image
@@ -127,16 +140,29 @@ class Inspections(Generic[Build]):
     def _request(self, image: ProcessImage, identity: Identity, binary: Binary) -> bool:
         """Each process asks, since the file is had through whichever of them still lives."""
         with self._lock:
-            new = _Waiting(WeakSet(), functools.partial(self._inspected, identity))
+            new = _Waiting(WeakSet(), functools.partial(self._inspected, identity), [])
             waiting = self._waiting.setdefault(identity, new)
             waiting.processes.add(image)
-        return self._scheduler.request(binary, self._kind, waiting.done, image)
+            if not waiting.attempts:
+                waiting.attempts.append(Future())
+        if self._scheduler.request(binary, self._kind, waiting.done, image):
+            return True
+        self._end_attempt(waiting)
+        return False
+
+    def _end_attempt(self, waiting: _Waiting | None) -> None:
+        with self._lock:
+            attempt = waiting.attempts.pop() if waiting and waiting.attempts else None
+        if attempt:
+            attempt.set_result(None)
 
     def _inspected(self, identity: Identity, outcome: Outcome) -> None:
+        waiting = self._waiting.get(identity)
         try:
             if outcome.is_final or not outcome.was_tried:
                 self._settle(identity, outcome)
         finally:
+            self._end_attempt(waiting)
             self._scheduler.awaited.discard((identity, self._kind))
 
     def _settle(self, identity: Identity, outcome: Outcome) -> None:

@@ -1,8 +1,13 @@
 """All registered runtimes as one, which is how the rest of the agent sees them."""
 
+import contextlib
+import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 from fleetprof.profiles.model import Frame, FrameKind
@@ -19,6 +24,7 @@ from fleetprof_agent.runtimes.recognition import Recognised
 from fleetprof_agent.symbols.generated import GeneratedCode
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import Problem
+from fleetprof_agent.unwind.late.live_pages import Read
 from fleetprof_agent.unwind.ranges import CodeRanges
 from fleetprof_agent.worker.pending import Pending
 from fleetprof_agent.worker.scheduler import JobScheduler
@@ -31,6 +37,8 @@ class Runtimes(GeneratedCode):
 
     def __init__(self, scheduler: JobScheduler, meter: Meter) -> None:
         self.by_name: dict[str, Runtime] = {}
+        self.binaries = scheduler.binaries
+        self._keeping: set[object] = set()
         tags = count(1)
         for name, module in modules_named("runtime"):
             kind = module.RUNTIME
@@ -42,12 +50,13 @@ class Runtimes(GeneratedCode):
             name: each for name, each in self.by_name.items() if isinstance(each, AdoptingRuntime)
         }
         versions = {name: each.INSPECTION_VERSION for name, each in self._adopting.items()}
-        libraries = re.compile("|".join(it.LIBRARIES.pattern for it in self._adopting.values()))
+        patterns = [each.LIBRARIES.pattern for each in self._adopting.values()]
+        self.libraries = re.compile("|".join(patterns) or "^$")
         self.inspection = recognition.job_kind(versions)
         self._inspections = Inspections(
             scheduler,
             self.inspection,
-            libraries,
+            self.libraries,
             recognition.unpack,
             self._take,
         )
@@ -65,16 +74,50 @@ class Runtimes(GeneratedCode):
         return RuntimeTable(self)
 
     def note_process(self, key: ProcessKey, image: ProcessImage) -> None:
-        if self._adopting:
-            self._inspections.note(key, image)
+        self.recognise(key, image)
         for each in self._all:
             each.note_process(key, image)
+
+    def recognise(self, key: ProcessKey, image: ProcessImage) -> None:
+        """Starts to find out which runtime must adopt it, if any."""
+        self._inspections.note(key, image)
+
+    def libraries_of(self, files: Iterable[str]) -> list[str]:
+        found = (it.libraries_of(Path(file)) for it in self._adopting.values() for file in files)
+        return [os.path.realpath(path) for paths in found for path in paths]
+
+    def awaited(self, image: ProcessImage) -> Future[None] | None:
+        """What must end before the kernel can read all of the process's frames."""
+        if coming := self._inspections.coming(image):
+            return coming
+        decisions = filter(None, (each.decided(image) for each in self._adopting.values()))
+        return next((each for each in decisions if not each.done()), None)
+
+    def may_get_frames(self, image: ProcessImage) -> bool:
+        """Whether it shows signs of a runtime, which has yet to adopt it."""
+        is_found = any(each in image.runtime_state for each in self._adopting.values())
+        return (is_found or image.has_generated_code) and bool(self.awaited(image))
+
+    def live_reader(self, image: ProcessImage) -> Read | None:
+        """For a process whose stacks can be unwound late only with more of its memory."""
+        owner = next((each for each in self._adopting.values() if each.reads_late(image)), None)
+        return partial(owner.read, image) if owner else None
+
+    @contextlib.contextmanager
+    def keeping_processes(self) -> Iterator[None]:
+        """For a policy that is about to start."""
+        self._keeping.add(token := object())
+        try:
+            yield
+        finally:
+            self._keeping.discard(token)
 
     def wait_for_files(self, image: ProcessImage, pending: Pending) -> None:
         """Until it is known which runtime the process has."""
         self._inspections.wait_for(image, pending)
 
     def review(self, is_sampling: bool) -> None:
+        is_sampling |= bool(self._keeping)
         self._inspections.review(is_sampling)
         for each in self._all:
             each.review(is_sampling)

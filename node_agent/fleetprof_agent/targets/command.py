@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import re
 import select
 import shutil
 import signal
+import subprocess
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +16,7 @@ from fleetprof_agent.process.stat import read_cgroup
 from fleetprof_agent.system.cgroups import CgroupTree
 
 _TERMINATE_WAIT_S = 3.0
+_INTERPRETER = re.compile(rb"#!\s*(?:\S*/env\s+(?:-S\s*)?)?(\S+)")
 
 
 class HeldCommand:
@@ -26,6 +29,8 @@ class HeldCommand:
         program = shutil.which(argv[0])
         if program is None:
             raise BadInputError(f"cannot run {argv[0]!r}: no such command, or it is not executable")
+        self.files = _files_of(program)
+        """Those that it is known to map."""
         gate, self._gate = os.pipe()
         self.pid = os.fork()
         if not self.pid:
@@ -76,6 +81,17 @@ class HeldCommand:
     def _members_of(self, cgroup: str) -> Path:
         assert self._tree
         return self._tree.folder(cgroup) / "cgroup.procs"
+
+
+def _files_of(program: str) -> tuple[str, ...]:
+    """Of a script, those of its interpreter."""
+    libraries = []
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired), open(program, "rb") as file:
+        if script := _INTERPRETER.match(file.readline(256)):
+            program = shutil.which(os.fsdecode(script[1])) or program
+        listed = subprocess.run(["ldd", program], capture_output=True, timeout=5, check=False)
+        libraries = [os.fsdecode(each) for each in re.findall(rb"=> (/.*) \(0x", listed.stdout)]
+    return tuple(map(os.path.realpath, (program, *libraries)))
 
 
 def _run_when_released(gate: int, program: str, argv: Sequence[str]) -> None:

@@ -46,6 +46,8 @@ class Followed(NamedTuple):
     versions: list[Version]
     """Those of its files that the kernel has listed. `follow` empties it."""
     is_young: bool
+    awaits_runtime: bool = False
+    """It then has no pages, for which the kernel keeps those stacks that have generated code."""
 
 
 @dataclass(slots=True)
@@ -89,7 +91,10 @@ class Unwinder:
     def follow(self, header: Any, followed: Followed, leaf: int) -> None:
         """Takes the latest that is known of the process that a stack came from."""
         image, versions = followed.image, followed.versions
-        if not followed.is_young:
+        if followed.awaits_runtime:
+            if known := self._processes.pop(header.pid, None):
+                self._remove(known)
+        elif not followed.is_young:
             self._keep_pages(header, followed, leaf)
         if versions:
             files = [self.tables.hold(version.binary) for version in versions]

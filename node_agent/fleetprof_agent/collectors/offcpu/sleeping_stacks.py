@@ -255,10 +255,10 @@ class SleepingStacks:
         pages = {at: (page.address, page) for at, page in copied.result().items()}
         source = Source(
             lambda addresses: self._submit(thread, partial(_copy_more, thread, addresses)),
-            process.table.add_runtime_record,
             partial(self._put_down, thread),
         )
-        self._finisher.add(thread.late, Kept(start, pages, source), image, thread.uids)
+        kept = Kept(start, pages, process.table.add_runtime_record, source)
+        self._finisher.add(thread.late, kept, image, thread.uids)
 
     def _put_down(self, thread: _Thread) -> None:
         self._let_go(thread)

@@ -9,8 +9,9 @@ import time
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from fleetprof_agent.bpfload.layout import shared, unpacker
 from fleetprof_agent.bpfload.programs import Programs
@@ -19,7 +20,8 @@ from fleetprof_agent.process.memory import ReadError
 from fleetprof_agent.process.stat import ProcessKey
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import ProblemError
-from fleetprof_agent.unwind.late.memory import Pages, Room, SecretMemory
+from fleetprof_agent.unwind.late.live_pages import LivePages, Read, Span
+from fleetprof_agent.unwind.late.memory import PAGE_BYTES, Pages, Room, SecretMemory
 from fleetprof_agent.unwind.late.records import Sink
 from fleetprof_agent.unwind.late.stack import LateStack
 from fleetprof_agent.unwind.late.steps import Payers, Steps
@@ -30,6 +32,7 @@ from fleetprof_agent.unwind.stops import Stop, cause_of
 from fleetprof_agent.worker.scheduler import JobScheduler
 
 MAX_WAIT_S = 120.0
+_MAX_STACK_BYTES = 8 << 20
 
 _unpack_header = unpacker(shared.stack_header)
 
@@ -41,7 +44,6 @@ class Source(NamedTuple):
 
     fetch: Callable[[Collection[int]], Future[Pages]]
     """Takes the addresses of pages, and gives those that can be read, or ReadError."""
-    take_record: Sink
     on_finished: Callable[[], None]
 
 
@@ -52,7 +54,14 @@ class Kept(NamedTuple):
     """A struct kept_stack."""
     pages: Mapping[int, tuple[Hashable, SecretMemory]]
     """By address, each with a key that it shares only with pages that are the same."""
+    take_record: Sink
     source: Source | None = None
+
+
+class Runtimes(Protocol):
+    def awaited(self, image: ProcessImage) -> Future[None] | None: ...
+
+    def live_reader(self, image: ProcessImage) -> Read | None: ...
 
 
 @dataclass(eq=False)
@@ -75,6 +84,7 @@ class _Waiting:
     pages: Pages
     since_s: float = field(default_factory=time.monotonic)
     tried_files: set[int] = field(default_factory=set)
+    was_walked: bool = False
     tried_pages: set[int] = field(default_factory=set)
     unread_for: Stop | None = None
     """Why no more of its memory can be had."""
@@ -88,10 +98,13 @@ class Finisher:
         programs: Programs,
         tables: LoadedTables,
         room: Room,
+        runtimes: Runtimes,
         scheduler: JobScheduler,
         meter: Meter,
     ) -> None:
         self._programs, self._tables, self.room = programs, tables, room
+        self._runtimes = runtimes
+        self._live: tuple[_Process, LivePages] | None = None
         self._wake_writer = scheduler.awaited.notify
         self._steps = Steps(meter, scheduler.pace, self._after_steps)
         self._walker: Walker | None = None
@@ -169,6 +182,7 @@ class Finisher:
         self._steps.add(run, each.payers, after)
 
     def _after_steps(self) -> None:
+        self._live = None
         if self._walker:
             self._walker.forget()
         if self._has_finished_some:
@@ -176,21 +190,45 @@ class Finisher:
             self._wake_writer()
 
     def _advance(self, each: _Waiting) -> None:
-        # What other stacks of the process wait for, this one would most likely lack too.
-        if not each.kept.source and (coming := self._tables.coming(each.process.files)):
+        if coming := self._runtimes.awaited(each.process.image):
+            self._later(self._advance, each, coming)
+            return
+        read = None if each.kept.source else self._runtimes.live_reader(each.process.image)
+        # What other stacks of the process wait for, this one would most likely lack too. But a JIT
+        # compiler's frames are read at once, since they may not outlast the wait.
+        may_wait = not (each.kept.source or (read and not each.was_walked))
+        if may_wait and (coming := self._tables.coming(each.process.files)):
             self._later(self._advance, each, coming)
             return
         if not self._walker:
             self._finish(each)
             return
-        record, mappings = each.stack.record, each.process.mappings
-        sink = each.kept.source.take_record if each.kept.source else None
-        walk = self._walker.walk(record, each.kept.start, each.pages, mappings, sink)
+        walker = partial(
+            self._walker.walk, each.stack.record, each.kept.start, each.pages, each.process.mappings
+        )
+        if read:
+            walk = self._walk_with_live_pages(each, partial(walker, each.kept.take_record), read)
+        else:
+            walk = walker(each.kept.take_record if each.kept.source else None)
+        each.was_walked = True
         each.stack.take(walk)
         if not (each.kept.source or each.kept.start.is_whole):
             each.stack.restate(Stop.UNREADABLE_STACK, Stop.TOO_DEEP_TO_KEEP)
         if not (self._wait_for_memory(each, walk) or self._wait_for_table(each, walk)):
             self._finish(each)
+
+    def _walk_with_live_pages(
+        self, each: _Waiting, walker: Callable[[list[Span]], Walk], read: Read
+    ) -> Walk:
+        process, live = self._live or (None, None)
+        if not live or process is not each.process or live.since_s < each.since_s or live.is_full:
+            live = LivePages(read)
+        self._live = each.process, live
+        stack = _own_stack(each)
+        walk = walker(live.spans_outside(stack))
+        while live.fetch([at for at in walk.missed if at not in stack]):
+            walk = walker(live.spans_outside(stack))
+        return walk
 
     def _wait_for_memory(self, each: _Waiting, walk: Walk) -> bool:
         wanted = walk.missed - each.tried_pages
@@ -240,3 +278,11 @@ class Finisher:
         each.stack.is_finished = self._has_finished_some = True
         if each.kept.source:
             each.kept.source.on_finished()
+
+
+def _own_stack(each: _Waiting) -> range:
+    """What was kept of it, and whatever lies beyond that."""
+    start = end = min(each.pages, default=0)
+    while end in each.pages:
+        end += PAGE_BYTES
+    return range(start, end if each.kept.start.is_whole else start + _MAX_STACK_BYTES)

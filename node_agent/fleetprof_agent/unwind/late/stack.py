@@ -1,8 +1,11 @@
 """A stack that is finished late, as those who wait for it see it."""
 
 from array import array
+from collections.abc import Sequence
 from ctypes import sizeof
-from typing import Any
+from itertools import chain, groupby
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.unwind.late.walker import Walk
@@ -11,31 +14,53 @@ from fleetprof_agent.unwind.stops import Stop, stop_in, with_stop
 _HEADER_BYTES = sizeof(shared.stack_header)
 
 
+class _RuntimeFrame(NamedTuple):
+    head: int
+    first: int
+    second: int
+
+    @property
+    def mark(self) -> int:
+        return self.head >> 16 & 0xFFFF
+
+    @property
+    def identity(self) -> int:
+        """Its runtime and its mark."""
+        return self.head & 0xFFFFFFFF
+
+
 class LateStack:
     """One thread changes it, and any may read it."""
 
-    __slots__ = ("is_finished", "record")
+    __slots__ = ("_at_tick", "_sure_frames", "is_finished", "record")
 
     def __init__(self, record: bytes) -> None:
         self.record = record
         """A RECORD_STACK, with as much as is known so far."""
         self.is_finished = False
+        self._at_tick, self._sure_frames = _frames_in(record), self.header.user_frames
 
     @property
     def header(self) -> Any:
         return shared.stack_header.from_buffer_copy(self.record)
 
     def take(self, walk: Walk) -> None:
-        """An interpreter's frames are not on the stack, so those that were read at once stay."""
+        """What the tick has read of runtimes stays, since their memory has changed by now.
+
+        A process may have gone since the last walk, so one that is cut shorter is not taken.
+        """
         header = self.header
-        words = array("Q", self.record[_HEADER_BYTES:])
-        earlier = words[len(words) - header.runtime_frames * shared.RUNTIME_FRAME_WORDS :]
-        runtime_words = max(walk.runtime_words, earlier, key=len)
+        if stop_in(walk.flags) and len(walk.user) < header.user_frames and self._has_jit_frames:
+            return
+        frames = _merged(self._at_tick, _runtime_frames(walk.runtime_words), self._sure_frames)
         header.flags = walk.flags | header.flags & shared.STACK_WITHOUT_KERNEL
-        header.user_frames = len(walk.user)
-        header.runtime_frames = len(runtime_words) // shared.RUNTIME_FRAME_WORDS
-        words[header.kernel_frames :] = array("Q", [*walk.user, *runtime_words])
-        self.record = bytes(header) + words.tobytes()
+        header.user_frames, header.runtime_frames = len(walk.user), len(frames)
+        kernel = self.record[_HEADER_BYTES : _HEADER_BYTES + 8 * header.kernel_frames]
+        self.record = bytes(header) + kernel + array("Q", chain(walk.user, *frames)).tobytes()
+
+    @property
+    def _has_jit_frames(self) -> bool:
+        return any(each.mark for each in _frames_in(self.record))
 
     def give_up(self, cause: Stop) -> None:
         """For one that will never be walked."""
@@ -55,3 +80,27 @@ class LateStack:
         if stop_in(header.flags) is seeming:
             header.flags = with_stop(header.flags, cause)
             self.record = bytes(header) + self.record[_HEADER_BYTES:]
+
+
+def _runtime_frames(words: Sequence[int]) -> list[_RuntimeFrame]:
+    return list(map(_RuntimeFrame, words[::3], words[1::3], words[2::3]))
+
+
+def _frames_in(record: bytes) -> list[_RuntimeFrame]:
+    count = shared.stack_header.from_buffer_copy(record).runtime_frames
+    return _runtime_frames(array("Q", record[len(record) - count * sizeof(shared.runtime_frame) :]))
+
+
+def _merged(
+    at_tick: list[_RuntimeFrame], late: list[_RuntimeFrame], sure_frames: int
+) -> list[_RuntimeFrame]:
+    """Past its `sure_frames`, the tick could only guess where its frames go among the native."""
+    in_heap = max(([it for it in each if not it.mark] for each in (late, at_tick)), key=len)
+    known = {key: list(group) for key, group in groupby(at_tick, attrgetter("identity"))}
+    on_stack = [
+        each._replace(head=head)
+        for head, group in groupby((it for it in late if it.mark), attrgetter("head"))
+        for each in known.get(head & 0xFFFFFFFF, group)
+    ]
+    sure = [each for each in at_tick if each.mark and each.head >> 32 < sure_frames]
+    return (on_stack or sure) + in_heap

@@ -7,14 +7,17 @@ import logging
 import mmap
 import os
 import time
+from array import array
 from collections.abc import Mapping, Sequence
 from ctypes import create_string_buffer
+from itertools import chain
 from typing import Any, NamedTuple
 
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.libbpf import MMAPABLE, Map, MapType, run_program
 from fleetprof_agent.bpfload.programs import Programs
 from fleetprof_agent.system.problems import ProblemError
+from fleetprof_agent.unwind.late.live_pages import Span
 from fleetprof_agent.unwind.late.memory import PAGE_BYTES, Pages, SecretMemory
 from fleetprof_agent.unwind.late.records import RuntimeRecords, Sink
 from fleetprof_agent.unwind.maps import new_pages
@@ -66,8 +69,12 @@ class Walker:
         pages: Pages,
         mappings: Mapping[bytes, bytes],
         sink: Sink | None = None,
+        live: list[Span] | None = None,
     ) -> Walk:
-        """Takes a struct stack_header, a struct kept_stack, and the entries of the trie."""
+        """Takes a struct stack_header, a struct kept_stack, and the entries of the trie.
+
+        `live` is memory outside the stack, as it was some time after the sample.
+        """
         self._link()
         self._write_mappings(mappings)
         sample, kept = self._sample, self._kept
@@ -76,8 +83,8 @@ class Walker:
         sample.filtered_at_ns, sample.by_tables = time.monotonic_ns(), start.by_tables
         sample.depth_wanted, sample.may_guess = start.depth_wanted, start.may_guess
         sample.walk.registers, sample.walk.thread_pointer = start.registers, start.thread_pointer
-        sample.walk.leaf = start.leaf
-        self._show(pages)
+        sample.walk.leaf, sample.walk.has_moved_on = start.leaf, live is not None
+        self._show(pages, live or [])
         if sink:
             self._records.prepare(sink)
         for _ in range(_MAX_RUNS):
@@ -128,7 +135,7 @@ class Walker:
             for key, page in mappings.items():
                 self._pages.set(create_string_buffer(key), create_string_buffer(page))
 
-    def _show(self, pages: Pages) -> None:
+    def _show(self, pages: Pages, live: list[Span]) -> None:
         """Lays the pages out in order, since a read may cross from one into the next."""
         if self._copy is None or len(self._copy) < len(pages) * PAGE_BYTES:
             self._copy = SecretMemory(max(len(pages), 1) * PAGE_BYTES)
@@ -140,13 +147,15 @@ class Walker:
             else:
                 spans.append([address, PAGE_BYTES, copy.address + copy.tell()])
             copy.write(pages[address])
-        self._kept.spans[: len(spans)] = list(map(tuple, spans))
-        self._kept.span_count, self._kept.missed_count = len(spans), 0
+        shown = sorted([*map(tuple, spans), *live])[: shared.MAX_KEPT_SPANS]
+        words = array("Q", chain.from_iterable(shown))
+        ctypes.memmove(self._kept.spans, words.buffer_info()[0], 8 * len(words))
+        self._kept.span_count, self._kept.missed_count = len(shown), 0
 
 
-def _view(array: Map, structure: Any, holder: contextlib.ExitStack) -> Any:
+def _view(single: Map, structure: Any, holder: contextlib.ExitStack) -> Any:
     """The kernel's own memory, so what a walk leaves of a stack is not in the heap either."""
-    mapped = holder.enter_context(mmap.mmap(array.fd, ctypes.sizeof(structure)))
+    mapped = holder.enter_context(mmap.mmap(single.fd, ctypes.sizeof(structure)))
     # A mapping can't be closed while a buffer is made from it.
     return structure.from_address(ctypes.addressof(structure.from_buffer(mapped)))
 
