@@ -190,8 +190,9 @@ class Finisher:
             self._wake_writer()
 
     def _advance(self, each: _Waiting) -> None:
-        if coming := self._runtimes.awaited(each.process.image):
-            self._later(self._advance, each, coming)
+        # A sleeper is walked meanwhile, since it may wake.
+        if (adopting := self._runtimes.awaited(each.process.image)) and not each.kept.source:
+            self._later(self._advance, each, adopting)
             return
         read = None if each.kept.source else self._runtimes.live_reader(each.process.image)
         # What other stacks of the process wait for, this one would most likely lack too. But a JIT
@@ -214,7 +215,11 @@ class Finisher:
         each.stack.take(walk)
         if not (each.kept.source or each.kept.start.is_whole):
             each.stack.restate(Stop.UNREADABLE_STACK, Stop.TOO_DEEP_TO_KEEP)
-        if not (self._wait_for_memory(each, walk) or self._wait_for_table(each, walk)):
+        if self._wait_for_memory(each, walk) or self._wait_for_table(each, walk):
+            return
+        if adopting:
+            self._later(self._advance, each, adopting)
+        else:
             self._finish(each)
 
     def _walk_with_live_pages(
