@@ -1,0 +1,1 @@
+"""CRuby, with or without its compilers."""

@@ -1,0 +1,100 @@
+"""The functions that the kernel has sent, by id, and the frames that are made of them.
+
+Names are those of Ruby 3.4's backtraces, in every version. But a method that `define_method` made
+has its own name, and not that of its block.
+"""
+
+import re
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fleetprof.profiles.model import Frame, FrameKind
+from fleetprof_agent.bpfload.layout import shared
+from fleetprof_agent.process.mappings import ProcessImage
+from fleetprof_agent.runtimes.interface import FrameNamer
+from fleetprof_agent.runtimes.ruby.lines import line_at
+
+RUBY = FrameKind("ruby")
+UNREAD = Frame("[ruby]", RUBY, "[ruby]")
+"""For a function whose objects were not in memory, or found no room in the ring buffer."""
+
+MAX_FRAMES_KEPT = 20_000
+_BYTES_PER_ID, _BYTES_PER_FUNCTION = 200, 400
+_HEAD = struct.Struct("=IIII")
+_TEXT = struct.Struct(f"=II{shared.MAX_RUBY_TEXT_BYTES}s")
+_TABLES_AT = _HEAD.size + shared.RUBY_TEXTS * _TEXT.size
+_WITHIN = re.compile(r"(?:(?:block(?: \(\d+ levels\))?|rescue|ensure) in )*")
+_NOT_A_METHOD = re.compile(r"<[a-z]|singleton class$")
+# How Ruby writes an anonymous class in the name of one that is inside it.
+_ANONYMOUS = "#<"
+
+
+class Function(NamedTuple):
+    name: str
+    file: str
+    code_words: int
+    ranks: bytes
+    lines: bytes
+
+    def frame_at(self, code_bytes: int) -> Frame:
+        """The program counter is past its instruction. Compiled code first sets it at a call."""
+        is_set = 0 < code_bytes <= 8 * self.code_words
+        line = line_at(self.ranks, self.lines, (code_bytes - 1) // 8 if is_set else 0)
+        return Frame(self.name, RUBY, file=self.file, line=line) if self.name else UNREAD
+
+
+class Functions(FrameNamer):
+    def __init__(self) -> None:
+        self._by_id: dict[int, tuple[Function, int]] = {}
+        # Forked workers have the same functions under ids of their own.
+        self._distinct: dict[Function, Function] = {}
+        self._frames: dict[tuple[int, int], list[Frame]] = {}
+
+    def add_record(self, function_id: int, payload: bytes) -> int:
+        flags, first_position, code_words, rank_bytes = _HEAD.unpack_from(payload)
+        label, path, owner, method = (
+            "..." * (length > size) + data[:size].decode(errors="replace")
+            for length, size, data in _TEXT.iter_unpack(payload[_HEAD.size : _TABLES_AT])
+        )
+        name, tables = name_of(label, owner, method, flags), payload[_TABLES_AT:]
+        function = Function(name, path, code_words, tables[:rank_bytes], tables[rank_bytes:])
+        size = _BYTES_PER_ID * (function_id not in self._by_id)
+        if function not in self._distinct:
+            size += _BYTES_PER_FUNCTION + 2 * (len(name) + len(path)) + len(tables)
+        self._by_id[function_id] = self._distinct.setdefault(function, function), first_position
+        return size
+
+    def is_final(self, words: Sequence[tuple[int, int]]) -> bool:
+        """A later sample may bring a function that is missing."""
+        return all(not function_id or function_id in self._by_id for function_id, _ in words)
+
+    def frames(
+        self, image: ProcessImage | None, words: Sequence[tuple[int, int]]
+    ) -> list[list[Frame]]:
+        """The words are a function's id and a position in it."""
+        known = self._frames
+        return [known.get(each) or self._frame(*each) for each in words]
+
+    def _frame(self, function_id: int, position: int) -> list[Frame]:
+        if function_id not in self._by_id:
+            return [UNREAD]
+        if len(self._frames) >= MAX_FRAMES_KEPT:
+            self._frames.clear()
+        function, first_position = self._by_id[function_id]
+        shown = [function.frame_at((position - first_position) & 0xFFFFFFFF)]
+        self._frames[function_id, position] = shown
+        return shown
+
+
+def name_of(label: str, owner: str, method: str, flags: int) -> str:
+    """`method` is given for a C function, which has no label, and for what `define_method` made."""
+    bare = _WITHIN.sub("", label, count=1)
+    within = label.removesuffix(bare)
+    if method and label:
+        within = "" if flags & shared.RUBY_DEFINED_BY_IT else f"{within.partition(' ')[0]} in "
+    elif _NOT_A_METHOD.match(bare):
+        return label
+    if not owner or owner.startswith(_ANONYMOUS):
+        return within + (method or bare)
+    return f"{within}{owner}{'.' if flags & shared.RUBY_SINGLETON else '#'}{method or bare}"
