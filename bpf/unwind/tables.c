@@ -107,8 +107,9 @@ int leave_without_row(void)
 		return false;
 	walk = &sample->walk;
 	lack = walk->guessed_for = walk->file.lack;
-	/* The code may be a runtime's that has yet to adopt the process. */
-	if (lack == STOP_TABLE_NOT_READY || (walk->is_unheard_of & ~walk->has_runtimes)) {
+	/* Generated code may be that of a runtime which has yet to adopt the process. */
+	if (lack == STOP_TABLE_NOT_READY || ((walk->is_unheard_of & ~walk->has_runtimes) &&
+					     (lack == STOP_BROKEN_CHAIN || walk->rule == RULE_CHAINED))) {
 		note_lack(sample, walk);
 		if (sample->user_frames == 1 && !IS_LATE)
 			CALL(read_leaf_ahead);
