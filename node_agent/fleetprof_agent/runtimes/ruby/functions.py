@@ -21,6 +21,7 @@ UNREAD = Frame("[ruby]", RUBY, "[ruby]")
 
 MAX_FRAMES_KEPT = 20_000
 _BYTES_PER_ID, _BYTES_PER_FUNCTION = 200, 400
+_POSITION_MASK = 0xFFFFFFFF
 _HEAD = struct.Struct("=IIII")
 _TEXT = struct.Struct(f"=II{shared.MAX_RUBY_TEXT_BYTES}s")
 _TABLES_AT = _HEAD.size + shared.RUBY_TEXTS * _TEXT.size
@@ -38,7 +39,7 @@ class Function(NamedTuple):
     lines: bytes
 
     def frame_at(self, code_bytes: int) -> Frame:
-        """The program counter is past its instruction. Compiled code first sets it at a call."""
+        """The program counter is past its instruction. One that is not set gives the first line."""
         is_set = 0 < code_bytes <= 8 * self.code_words
         line = line_at(self.ranks, self.lines, (code_bytes - 1) // 8 if is_set else 0)
         return Frame(self.name, RUBY, file=self.file, line=line) if self.name else UNREAD
@@ -76,13 +77,26 @@ class Functions(FrameNamer):
         known = self._frames
         return [known.get(each) or self._frame(*each) for each in words]
 
+    def compiled_frame(self, words: tuple[int, int], is_running: bool) -> list[Frame]:
+        """For the innermost frame of compiled code, which sets its program counter only for a call.
+
+        Until then the counter is an earlier call's, or an earlier frame's: mostly its last
+        instruction. Such a frame gets its function's first line.
+        """
+        function_id, position = words
+        if function_id not in self._by_id:
+            return [UNREAD]
+        function, first = self._by_id[function_id]
+        is_stale = is_running or (position - first) & _POSITION_MASK == 8 * function.code_words
+        return self._frame(function_id, first if is_stale else position)
+
     def _frame(self, function_id: int, position: int) -> list[Frame]:
         if function_id not in self._by_id:
             return [UNREAD]
         if len(self._frames) >= MAX_FRAMES_KEPT:
             self._frames.clear()
         function, first_position = self._by_id[function_id]
-        shown = [function.frame_at((position - first_position) & 0xFFFFFFFF)]
+        shown = [function.frame_at((position - first_position) & _POSITION_MASK)]
         self._frames[function_id, position] = shown
         return shown
 

@@ -17,18 +17,21 @@ from fleetprof_agent.runtimes.ruby.builds import Build
 _ANONYMOUS_PATH = ANONYMOUS.decode()
 
 
+def is_compiled(frame: Frame) -> bool:
+    return frame.binary == _ANONYMOUS_PATH or frame.kind is FrameKind.JIT
+
+
 def loops_in(native: Sequence[Frame], path: str, build: Build) -> Iterator[range]:
     """The indexes of each one's frames, leaf first. `path` is that of Ruby's own file."""
     first = None
     for at, frame in enumerate(native):
         is_own = frame.binary == path and frame.kind is FrameKind.NATIVE
-        is_generated = frame.binary == _ANONYMOUS_PATH or frame.kind is FrameKind.JIT
         if is_own and frame.offset in build.loop_entry:
             yield range(at if first is None else first, at + 1)
             first = None
-        elif not is_own and not is_generated:
+        elif not is_own and not is_compiled(frame):
             first = None  # That was another compiler's code, under an extension.
-        elif first is None and (is_generated or frame.offset in build.loop_core):
+        elif first is None and (is_compiled(frame) or frame.offset in build.loop_core):
             first = at
     if first is not None:
         yield range(first, len(native))

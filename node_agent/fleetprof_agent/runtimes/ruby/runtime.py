@@ -27,7 +27,7 @@ from fleetprof_agent.runtimes.ruby.builds import Access, Build
 from fleetprof_agent.runtimes.ruby.functions import Functions
 from fleetprof_agent.runtimes.ruby.heap import Heap
 from fleetprof_agent.runtimes.ruby.layouts import LAYOUTS, SHAPE_LISTS
-from fleetprof_agent.runtimes.ruby.placement import loops_in, place
+from fleetprof_agent.runtimes.ruby.placement import is_compiled, loops_in, place
 from fleetprof_agent.unwind.ranges import Range
 
 # No compiler reserves more, since its code must reach all of itself with 32-bit jumps.
@@ -121,7 +121,10 @@ class _Namer(Functions):
         build = _build_of(found) if found else None
         loops = list(loops_in(native, found.binary.path, build)) if found and build else []
         flags = [position >> 32 for _, position in raw.words]
-        placement = place(loops, native, is_whole, self.frames(image, raw.words), flags)
+        chain = self.frames(image, raw.words)
+        if loops and is_compiled(native[loops[0].start]):
+            chain[0] = self.compiled_frame(raw.words[0], is_running=loops[0].start == 0)
+        placement = place(loops, native, is_whole, chain, flags)
         # A later image of the process may have Ruby's file.
         return placement._replace(is_final=bool(found or not image))
 
