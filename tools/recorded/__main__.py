@@ -4,7 +4,6 @@ import bisect
 import contextlib
 import json
 import os
-import queue
 import re
 import signal
 import tempfile
@@ -17,8 +16,14 @@ import click
 from fleetprof.errors import FleetprofError
 from fleetprof_agent.process.binaries import BinaryCache
 from fleetprof_agent.process.mappings import read_process
+from fleetprof_agent.process.memory import LiveMemory
 from fleetprof_agent.process.stat import ProcessKey, read_stat
-from fleetprof_agent.runtimes import modules_named
+from fleetprof_agent.runtimes import inspector
+from fleetprof_agent.runtimes.adoption import AdoptingRuntime, Found
+from fleetprof_agent.runtimes.recognition import unpack
+from fleetprof_agent.runtimes.registry import Runtimes
+from fleetprof_agent.system.host import CLOCK_TICK_NS
+from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.worker.scheduler import JobScheduler
 from tools import host
 from tools.entry import run_tool
@@ -28,7 +33,7 @@ from tools.recorded.live import LiveCase, read_code, running
 from tools.recorded.replay import Policy, replay
 
 _ATTEMPTS = 40
-_RUNNING_S, _RUNTIME_PATIENCE_S = 0.3, 20
+_RUNNING_S = 0.3
 _FEW_ROWS, _ROWS_AROUND = 500, 8
 _RED_ZONE_BYTES, _MAX_STACK_BYTES = 128, 1 << 20
 _GDB_SETTINGS = ("backtrace past-main on", "debug-file-directory /nonexistent", "auto-load off")
@@ -94,7 +99,7 @@ def _record(pid: int, arguments: dict[str, Any], folder: Path) -> Case:
     case = LiveCase(arguments, registers, thread_pointer, stat.start_stack, backtrace, names)
     with open(f"/proc/{pid}/mem", "rb", buffering=0) as case.process_memory:
         read_code(case, pid, folder)
-        key = ProcessKey(pid, 0, 0, stat.start_stack)
+        key = ProcessKey(pid, stat.start_ticks * CLOCK_TICK_NS, 0, stat.start_stack)
         case.runtimes = {name: _runtime_entry(name, key) for name in arguments["runtimes"]}
         tick = replay(case, [Policy("Auto"), Policy("FramePointer")])
         # All of the stack, so that a runtime can be tried on frames that stop the walk today.
@@ -132,37 +137,30 @@ def _rows_near(rows: list[int], offsets: list[int]) -> list[int]:
     return [rows[at] for at in sorted(kept)]
 
 
-class _Probe:
-    """Takes what a runtime would give the kernel."""
-
-    without_btf = failure = ""
-
-    def __init__(self) -> None:
-        self.added = queue.SimpleQueue[tuple[Any, Any]]()
-
-    def add(self, _key: ProcessKey, offsets: Any, ranges: Any) -> bool:
-        self.added.put((offsets, ranges))
-        return True
-
-
 def _runtime_entry(name: str, key: ProcessKey) -> dict[str, Any]:
-    """The runtime's own code recognises the process, as it does in the agent."""
-    runtime, probe = dict(modules_named("runtime"))[name].RUNTIME, _Probe()
-    if runtime.IS_IN_HEAP:
-        return {}
+    """The runtime's own code adopts the process, as it does in the agent."""
     with contextlib.closing(JobScheduler(BinaryCache())) as scheduler:
-        image = read_process(key.pid, scheduler.binaries)
-        runtime(scheduler, probe).note_process(key, image)
-        try:
-            offsets, ranges = probe.added.get(timeout=_RUNTIME_PATIENCE_S)
-        except queue.Empty:
-            raise FleetprofError(f"the runtime {name} did not recognise the program") from None
+        runtime = Runtimes(scheduler, Meter(lambda: (0, 0))).by_name[name]
+        if not isinstance(runtime, AdoptingRuntime):
+            return {}
+        offsets, ranges, *_ = runtime.adopt(LiveMemory(key), _find(name, key.pid))
     return {
         "ranges": ranges,
         "map": runtime.MAPS[0][0],
         "struct": type(offsets).__name__,
         "offsets": {field: getattr(offsets, field) for field, _ in offsets._fields_},
     }
+
+
+def _find(name: str, pid: int) -> Found:
+    image = read_process(pid, BinaryCache())
+    assert image is not None
+    for binary in (each.binary for each in image.mappings if each.binary.path.startswith("/")):
+        with open(binary.path, "rb") as stream:
+            file = unpack(inspector.inspect(stream))
+        if file and file.runtime == name and (at := image.address_of(binary, file.code_offset)):
+            return Found(image, binary, file.build, at - file.code_address)
+    raise FleetprofError(f"the runtime {name} did not recognise the program")
 
 
 if __name__ == "__main__":
