@@ -23,6 +23,7 @@ _BENCHMARKS = (
     "unwind",
     "whole",
     "python",
+    "runtimes",
     "depth",
     "offcpu",
     "flamegraph",

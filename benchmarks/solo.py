@@ -42,6 +42,13 @@ class Ground(contextlib.ExitStack):
     def pids(self, cgroup: str) -> list[str]:
         return (self._tree.folder(f"{self.root}/{cgroup}") / "cgroup.procs").read_text().split()
 
+    def used_s(self, cgroup: str) -> float:
+        stat = (self._tree.folder(f"{self.root}/{cgroup}") / "cpu.stat").read_text()
+        return int(stat.split()[1]) / 1e6
+
+    def kill(self, cgroup: str) -> None:
+        (self._tree.folder(f"{self.root}/{cgroup}") / "cgroup.kill").write_text("1")
+
     @contextlib.contextmanager
     def running(
         self,
@@ -71,6 +78,7 @@ class SoloAgent:
         max_node_tax: str,
         cpu: int | None = None,
         flags: Sequence[str] = (),
+        command: Sequence[str] = FLEETPROF,
     ) -> None:
         self._ground = ground
         self._assignments: queue.Queue[agent_pb2.OperatorMessage | None] = queue.Queue()
@@ -78,6 +86,7 @@ class SoloAgent:
         self._generation = 0
         self.total = agent_pb2.Measurement()
         """The node's, from the last report."""
+        self.map_bytes = 0
         handler: Any = grpc.stream_stream_rpc_method_handler(
             self._converse,
             agent_pb2.AgentMessage.FromString,
@@ -90,7 +99,7 @@ class SoloAgent:
         stack.callback(server.stop, None)
         stack.callback(self._assignments.put, None)
         argv = [
-            *(*FLEETPROF, "agent", "--node-name=bench", f"--operator=127.0.0.1:{port}"),
+            *(*command, "agent", "--node-name=bench", f"--operator=127.0.0.1:{port}"),
             *("--metrics-address=127.0.0.1:0", "--log-level=error", f"--cgroup-root={ground.root}"),
             *(f"--state-dir={tempfile.mkdtemp(dir=ground.folder)}", "--max-node-tax", max_node_tax),
             *flags,
@@ -115,7 +124,7 @@ class SoloAgent:
     def next_report(self) -> agent_pb2.PolicyReport:
         while True:
             report = self._reports.get(timeout=60)
-            self.total = report.total
+            self.total, self.map_bytes = report.total, report.host.map_bytes
             for policy in report.policies:
                 if policy.generation == self._generation:
                     return policy

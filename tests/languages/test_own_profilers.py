@@ -50,7 +50,7 @@ def by_cpu_prof(container, build):
 def by_rbspy(container, build):
     start_cart(container, build)
     folded = container.folder / "rbspy.folded"
-    flags = [f"--pid={container.pids[0]}", f"--duration={SECONDS}", "--rate=499", "--nonblocking"]
+    flags = [f"--pid={container.pids[0]}", f"--duration={SECONDS}", "--rate=499"]
     files = ["--format=collapsed", f"--file={folded}", f"--raw-file={folded}.raw"]
     host.run([find_rbspy(), "record", "--silent", *flags, *files])
     counts = Counter()
