@@ -5,7 +5,6 @@ later process of the same program, from their first sample. Only generated code 
 process itself. Names are copied in the sample, since the next request reuses their memory.
 """
 
-import contextlib
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,15 +13,16 @@ from fleetprof.profiles.model import Frame
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.libbpf import MapType
 from fleetprof_agent.process.mappings import ProcessImage
-from fleetprof_agent.process.memory import ProcessMemory, ReadError
+from fleetprof_agent.process.memory import ProcessMemory
 from fleetprof_agent.runtimes.adoption import AdoptingRuntime, Adoption, Found, UnsupportedError
 from fleetprof_agent.runtimes.interface import FrameNamer, Placement, RawFrames
 from fleetprof_agent.runtimes.php.builds import Build, Range, Vm, unpack_build
 from fleetprof_agent.runtimes.php.functions import Functions
-from fleetprof_agent.runtimes.php.generated import JitBuffer, find_buffer, is_generated, ranges_of
+from fleetprof_agent.runtimes.php.generated import JitBuffer, JitBuffers, is_generated, ranges_of
 from fleetprof_agent.runtimes.php.layouts import SERIES
 from fleetprof_agent.runtimes.php.placement import place
-from fleetprof_agent.runtimes.probe import processes_map
+from fleetprof_agent.runtimes.probe import Probe, processes_map
+from fleetprof_agent.worker.scheduler import JobScheduler
 
 # One more than the places of r15 and r13 in struct registers.
 _OPLINE_REGISTERS: dict[int, int] = {Vm.CALL: 0, Vm.HYBRID: 1, Vm.TAIL_CALL: 3}
@@ -41,13 +41,16 @@ class Php(AdoptingRuntime):
         processes_map("php_processes", shared.php_process),
         ("php_walk", MapType.PERCPU_ARRAY, 1, shared.php_walk),
     )
+    READS_LATE = True  # Only to lead a walk through generated code. The chain is read at the tick.
+
+    def __init__(self, scheduler: JobScheduler, probe: Probe) -> None:
+        super().__init__(scheduler, probe)
+        self._buffers = JitBuffers()
 
     def adopt(self, memory: ProcessMemory, found: Found) -> Adoption:
         build = supported(unpack_build(found.build))
         buffer = found.previous.buffer if found.previous else None
-        # One that has gone still stands for the next of its program.
-        with contextlib.suppress(ReadError):
-            buffer = buffer or find_buffer(memory, found.image)
+        buffer = buffer or self._buffers.of(memory, found.image)
         files = (each.binary for each in found.image.mappings if not is_generated(each))
         return Adoption(
             process_entry(build, found.bias, buffer),
