@@ -1,0 +1,136 @@
+/* Unwinding through HotSpot's code cache, with no frame pointers and no help from the JVM.
+ *
+ * An address there is in the interpreter, in a compiled method, or in a stub. A compiled method's
+ * blob gives the size of its frame, which holds wherever it calls another Java method. The leaf,
+ * and a frame that has called anything else, are checked by reading ahead.
+ *
+ * Names are left to the agent, which is told once of each method and each address. */
+#include "include/config.h"
+#include "unwind/handover.h"
+
+#if defined(HAVE_BTF) && defined(FLEETPROF_X86_64)
+
+#include "runtimes/hotspot_blobs.h"
+#include "runtimes/hotspot_interpreted.h"
+#include "runtimes/hotspot_stubs.h"
+
+/* A redefined class gives up its methods uncounted, so memos of methods last only 2^32 ns. */
+#define METHOD_MEMO_SHIFT 32
+
+int hotspot_begin(void)
+{
+	struct sample *sample = sample_in_progress();
+	struct config *config = sample ? config_of(sample->header.map_set) : NULL;
+	struct hotspot_walk *java = java_in_progress();
+	struct hotspot_vm *vm;
+	u64 unloaded;
+
+	if (!config || !java)
+		return false;
+	java->vm.code_bytes = 0;
+	if (!(vm = bpf_map_lookup_elem(MAP(HOTSPOT_PROCESSES), &sample->walk.adopted)))
+		return false;
+	java->vm = *vm;
+	/* With the seed, so that a new table of stacks is told of everything afresh. */
+	java->salt = mix(mix(mix(config->seed, sample->header.start_ns), sample->header.pid),
+			 sample->header.exec_count);
+	if (IS_LATE || !READ_USER(&unloaded, sizeof(unloaded), java->vm.unloaded_classes_at))
+		unloaded = sample->filtered_at_ns;
+	java->method_salt = mix(mix(java->salt, unloaded), sample->filtered_at_ns >> METHOD_MEMO_SHIFT);
+	java->block = java->method = java->method_id = 0;
+	java->after_java = -1;
+	return true;
+}
+
+/* Sets the record's `kind`, and the frame's true address. */
+static __always_inline void classify(struct sample *sample, struct hotspot_walk *java)
+{
+	struct walk *walk = &sample->walk;
+
+	java->record.jump_from = 0;
+	if (!is_nmethod(java)) {
+		java->record.kind = HOTSPOT_STUB;
+		return;
+	}
+	java->record.kind = sample->user_frames == java->after_java ? HOTSPOT_AT_CALL :
+			    walk->after_call			    ? HOTSPOT_AT_OTHER_CALL :
+								      HOTSPOT_INTERRUPTED;
+	if (is_deoptimized(java)) {
+		java->pc = user_u64(walk->sp + BLOB(s32, java, nmethod_original_pc));
+		java->record.kind = HOTSPOT_AT_CALL;
+	}
+}
+
+/* Says whether the frame has just the size that its blob gives. Either way it sets the caller. */
+static __always_inline bool measure_frame(struct sample *sample, struct hotspot_walk *java)
+{
+	u64 outcome;
+
+	java->ahead.start = blob_of(java);
+	java->ahead.bytes = BLOB(u32, java, blob_size);
+	java->ahead.frame_bytes = frame_bytes_of(java);
+	java->ahead.is_interpreter = false;
+	outcome = CALL(hotspot_read_ahead);
+	if (outcome == SAW_ENTRY) {
+		java->record.jump_from = java->pc;
+		java->record.jump_to = 0;
+	}
+	if (outcome == SAW_NOTHING)
+		take_frame_below(&sample->walk, java, java->ahead.highest_sp + java->ahead.frame_bytes);
+	return outcome != SAW_ENTRY && java->ahead.frame_bytes &&
+	       java->caller.sp == sample->walk.sp + java->ahead.frame_bytes;
+}
+
+/* Says whether it has found the caller. */
+static __always_inline bool leave_blob(struct sample *sample, struct hotspot_walk *java)
+{
+	struct hotspot_memo *memo = memo_for(mix(java->salt, java->pc));
+	bool is_whole = true;
+	u64 id;
+
+	if (!find_blob(java, memo)) {
+		add_runtime_frame(sample, HOTSPOT_UNREAD, 0);
+		return false;
+	}
+	BARRIER();
+	classify(sample, java);
+	BARRIER();
+	id = id_of_address(java);
+	add_runtime_frame(sample, id, 0);
+	if (!memo || memo->seal != id) {
+		if (java->record.kind > HOTSPOT_AT_CALL)
+			is_whole = measure_frame(sample, java);
+		id *= CALL(hotspot_tell_of_address) && is_whole;
+		if (memo)
+			*memo = (struct hotspot_memo){java->block, java->blob_hash, id};
+	}
+	BARRIER();
+	if (java->record.kind == HOTSPOT_STUB)
+		return leave_stub(sample, java);
+	if (is_whole)
+		take_frame_below(&sample->walk, java, sample->walk.sp + frame_bytes_of(java));
+	java->after_java = sample->user_frames + 1;
+	return is_generated(java, java->caller.ip);
+}
+
+int hotspot_unwind(void)
+{
+	struct sample *sample = sample_in_progress();
+	struct hotspot_walk *java = java_in_progress();
+	bool has_caller;
+
+	if (!sample || !java || sample->walk.has_ended)
+		return false;
+	if (sample->walk.is_first_turn)
+		CALL(hotspot_begin);
+	java->pc = sample->walk.ip;
+	if (!is_generated(java, java->pc))
+		return false;
+	has_caller = is_interpreter(java, java->pc) ? leave_interpreter(sample, java) :
+						      leave_blob(sample, java);
+	if (!has_caller)
+		return give_up(sample);
+	return return_to(&sample->walk, java->caller.ip, java->caller.sp, java->caller.fp);
+}
+
+#endif

@@ -1,0 +1,1 @@
+"""Java, and the other languages that run on HotSpot."""
