@@ -66,19 +66,15 @@ static __always_inline bool measure_frame(struct sample *sample, struct hotspot_
 {
 	u64 outcome;
 
-	java->ahead.start = blob_of(java);
-	java->ahead.bytes = BLOB(u32, java, blob_size);
-	java->ahead.frame_bytes = frame_bytes_of(java);
-	java->ahead.is_interpreter = false;
+	aim(java, blob_of(java), BLOB(u32, java, blob_size), frame_bytes_of(java));
 	outcome = CALL(hotspot_read_ahead);
 	if (outcome == SAW_ENTRY) {
 		java->record.jump_from = java->pc;
 		java->record.jump_to = 0;
 	}
-	if (outcome == SAW_NOTHING)
+	if (outcome == SAW_NOTHING || !is_generated(java, java->caller.ip))
 		take_frame_below(&sample->walk, java, java->ahead.highest_sp + java->ahead.frame_bytes);
-	return outcome != SAW_ENTRY && java->ahead.frame_bytes &&
-	       java->caller.sp == sample->walk.sp + java->ahead.frame_bytes;
+	return outcome != SAW_ENTRY && java->caller.sp == sample->walk.sp + java->ahead.frame_bytes;
 }
 
 /* Says whether it has found the caller. */
@@ -88,7 +84,7 @@ static __always_inline bool leave_blob(struct sample *sample, struct hotspot_wal
 	bool is_whole = true;
 	u64 id;
 
-	if (!find_blob(java, memo)) {
+	if (!take_blob(java, memo)) {
 		add_runtime_frame(sample, HOTSPOT_UNREAD, 0);
 		return false;
 	}
@@ -98,14 +94,15 @@ static __always_inline bool leave_blob(struct sample *sample, struct hotspot_wal
 	id = id_of_address(java);
 	add_runtime_frame(sample, id, 0);
 	if (!memo || memo->seal != id) {
-		if (java->record.kind > HOTSPOT_AT_CALL)
+		if (java->record.kind > HOTSPOT_AT_CALL && frame_bytes_of(java) > 0)
 			is_whole = measure_frame(sample, java);
 		id *= CALL(hotspot_tell_of_address) && is_whole;
 		if (memo)
 			*memo = (struct hotspot_memo){java->block, java->blob_hash, id};
 	}
 	BARRIER();
-	if (java->record.kind == HOTSPOT_STUB)
+	/* A method handle's intrinsic is a compiled method that has no frame. */
+	if (java->record.kind == HOTSPOT_STUB || frame_bytes_of(java) <= 0)
 		return leave_stub(sample, java);
 	if (is_whole)
 		take_frame_below(&sample->walk, java, sample->walk.sp + frame_bytes_of(java));
@@ -132,5 +129,19 @@ int hotspot_unwind(void)
 		return give_up(sample);
 	return return_to(&sample->walk, java->caller.ip, java->caller.sp, java->caller.fp);
 }
+
+/* What the headers have the verifier check only once. BCC makes functions only of this file's. */
+int hotspot_follow(void) { return RUN(follow); }
+int hotspot_copy_registers(void) { return RUN(copy_registers); }
+int hotspot_read_ahead(void) { return RUN(read_ahead); }
+int hotspot_find_blob(void) { return RUN(find_blob); }
+int hotspot_tell_of_address(void) { return RUN(tell_of_address); }
+int hotspot_identify_method(void) { return RUN(identify_method); }
+int hotspot_leave_entry(void) { return RUN(leave_entry); }
+int hotspot_leave_method(void) { return RUN(leave_method); }
+int hotspot_is_called_from(void) { return RUN(is_called_from); }
+int hotspot_search_stack(void) { return RUN(search_stack); }
+int hotspot_leave_framed_stub(void) { return RUN(leave_framed_stub); }
+int hotspot_leave_by_frame_pointer(void) { return RUN(leave_by_frame_pointer); }
 
 #endif

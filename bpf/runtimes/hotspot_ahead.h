@@ -2,8 +2,8 @@
  *
  * HotSpot describes a frame only where it can stop a thread. Elsewhere the frame may be half built,
  * half gone, or have registers pushed on top, and its adapters and the interpreter's entries move
- * the return address about. Only what moves the stack pointer, or an address, is followed. No
- * conditional branch is taken, since all paths must agree. */
+ * the return address about. Only what moves the stack pointer, or an address, is followed. Any
+ * path will do, since all must agree. */
 #pragma once
 #include "runtimes/hotspot_walk.h"
 #include "unwind/saved_registers.h"
@@ -11,6 +11,7 @@
 #define MOST_STEPS 72
 /* No frame is larger, and a stack pointer moves no further in one step. */
 #define MOST_FRAME_BYTES (1 << 20)
+#define MOST_ARGUMENT_BYTES 2080
 
 enum { RAX, RCX, RDX, RBX, RSP, RBP, R11 = 11, R13 = 13 };
 /* A nibble with DWARF's number for each of those. */
@@ -117,12 +118,11 @@ static __always_inline bool jump_to_register(struct walk *walk, struct hotspot_w
 		return false;
 	if (java->ahead.is_interpreter && number != RBX) /* A return. */
 		return found(java, SAW_EXIT, REGISTER(java, number), registers[RSP]);
-	if (number != RCX && number != R11 && is_generated(java, registers[RDX])) /* To a handler. */
+	if (number == RCX && registers[R13] - registers[RSP] <= MOST_ARGUMENT_BYTES) /* To the interpreter. */
+		return found(java, SAW_EXIT, word_at(walk, java, registers[RSP]), registers[R13]);
+	if (number != R11 && is_generated(java, registers[RDX])) /* To an exception's handler. */
 		return found(java, SAW_EXIT, registers[RDX], registers[RSP]);
-	jump_out(walk, java);
-	if (number == RCX && registers[R13] - registers[RSP] < MOST_FRAME_BYTES) /* To the interpreter. */
-		java->caller.sp = registers[R13];
-	return false;
+	return jump_out(walk, java);
 }
 
 /* The server compiler may make room for the whole frame first, and save rbp in it after. */
@@ -187,14 +187,14 @@ static __always_inline bool follow_with_operands(struct walk *walk, struct hotsp
 			return move(walk, java, it->reg, word_at(walk, java, sp + it->displacement));
 		return it->reg != RSP;
 	case 0x8d: /* lea */
-		if (it->reg == RSP && !is_on_stack)
+		if (it->reg == RSP && !is_on_stack && java->ahead.is_interpreter)
 			return false;
-		REGISTER(java, it->reg) = is_on_stack ? sp + it->displacement : 0;
+		return move(walk, java, it->reg, it->is_indexed ? 0 : REGISTER(java, it->rm) + it->displacement);
 	}
 	return true;
 }
 
-static __always_inline bool follow(struct walk *walk, struct hotspot_walk *java, struct instruction *it)
+static __always_inline bool follow_one(struct walk *walk, struct hotspot_walk *java, struct instruction *it)
 {
 	u32 next = *(u32 *)(it->bytes + index_below(it->length - 1, 8) + 1) & 0xffffff;
 	u64 opcode = it->opcode, number = (opcode & 7) | (it->rex & 1) << 3;
@@ -206,6 +206,12 @@ static __always_inline bool follow(struct walk *walk, struct hotspot_walk *java,
 	}
 	if (opcode >> 3 == 0x58 >> 3)
 		return pop(walk, java, number);
+	if (opcode >> 4 == 0x7 || opcode >> 4 == 0x18) { /* A branch. */
+		if (java->ahead.takes_branches && (s64)it->immediate > 0 &&
+		    walk->ahead.ip + it->immediate - java->ahead.start < java->ahead.bytes)
+			walk->ahead.ip += it->immediate;
+		return true;
+	}
 	switch (opcode) {
 	case 0x68:
 	case 0x6a:
@@ -234,17 +240,12 @@ static __always_inline bool follow(struct walk *walk, struct hotspot_walk *java,
 }
 
 /* Says whether the reading goes on. */
-int hotspot_follow(void)
+static __always_inline int follow(struct sample *sample, struct hotspot_walk *java)
 {
-	struct sample *sample = sample_in_progress();
-	struct hotspot_walk *java = java_in_progress();
-
-	if (!sample || !java)
-		return false;
 	if (java->ahead.registers[RSP] > java->ahead.highest_sp)
 		java->ahead.highest_sp = java->ahead.registers[RSP];
 	sample->walk.ahead.ip += sample->walk.ahead.instruction.length;
-	return follow(&sample->walk, java, &sample->walk.ahead.instruction);
+	return follow_one(&sample->walk, java, &sample->walk.ahead.instruction);
 }
 
 /* One that the thread had where the tick, or a signal, interrupted it. */
@@ -257,13 +258,8 @@ static __always_inline u64 leaf_register(struct sample *sample, u64 number)
 	return sample->walk.registers[index_below(NIBBLE(REGISTER_PLACES, dwarf), 16)];
 }
 
-int hotspot_copy_registers(void)
+static __always_inline int copy_registers(struct sample *sample, struct hotspot_walk *java)
 {
-	struct sample *sample = sample_in_progress();
-	struct hotspot_walk *java = java_in_progress();
-
-	if (!sample || !java)
-		return 0;
 #pragma nounroll
 	for (u32 i = 0; i < 16; i++) {
 		java->ahead.registers[i] = sample->walk.after_call ? 0 : leaf_register(sample, i);
@@ -283,14 +279,18 @@ static __always_inline bool has_just_pushed_fp(struct hotspot_walk *java)
 	return (u8)code == PUSH_FP && (SETS_FP(next) || subtracted + 16 == java->ahead.frame_bytes);
 }
 
-/* Returns the outcome. The caller sets `start`, `bytes`, `frame_bytes` and `is_interpreter`. */
-int hotspot_read_ahead(void)
+static __always_inline void aim(struct hotspot_walk *java, u64 start, u64 bytes, u64 frame_bytes)
 {
-	struct sample *sample = sample_in_progress();
-	struct hotspot_walk *java = java_in_progress();
+	java->ahead.start = start;
+	java->ahead.bytes = bytes;
+	java->ahead.frame_bytes = frame_bytes;
+	java->ahead.is_interpreter = start == java->vm.interpreter_start;
+	java->ahead.takes_branches = false;
+}
 
-	if (!sample || !java)
-		return SAW_NOTHING;
+/* Returns the outcome. The caller has called `aim`. */
+static __always_inline int read_ahead(struct sample *sample, struct hotspot_walk *java)
+{
 	CALL(hotspot_copy_registers);
 	java->ahead.outcome = java->ahead.pushed_at = java->ahead.has_loaded_sp = 0;
 	java->ahead.has_called = sample->walk.after_call;

@@ -44,14 +44,11 @@ static __always_inline bool read_block(struct hotspot_walk *java, u64 block)
 }
 
 /* A heap has a byte for each segment, which says how far to step back towards its block's start. */
-int hotspot_find_blob(void)
+static __always_inline int find_blob(struct sample *sample, struct hotspot_walk *java)
 {
-	struct hotspot_walk *java = java_in_progress();
 	struct hotspot_heap *heap;
 	u8 back;
 
-	if (!java)
-		return false;
 	heap = java->vm.heaps;
 	for (u32 i = 1; i < HOTSPOT_MAX_HEAPS && java->pc - heap->start >= heap->bytes; i++)
 		heap++;
@@ -71,7 +68,7 @@ int hotspot_find_blob(void)
 }
 
 /* Says whether the blob that has `pc` is now in hand. */
-static __always_inline bool find_blob(struct hotspot_walk *java, struct hotspot_memo *memo)
+static __always_inline bool take_blob(struct hotspot_walk *java, struct hotspot_memo *memo)
 {
 	return is_in_blob(java, java->pc) ||
 	       (memo && memo->place && read_block(java, memo->place) && memo->value == java->blob_hash) ||
@@ -94,13 +91,8 @@ static __always_inline u64 id_of_address(struct hotspot_walk *java)
 }
 
 /* Says whether the agent has the record, or will. */
-int hotspot_tell_of_address(void)
+static __always_inline int tell_of_address(struct sample *sample, struct hotspot_walk *java)
 {
-	struct sample *sample = sample_in_progress();
-	struct hotspot_walk *java = java_in_progress();
-
-	if (!sample || !java)
-		return false;
 	java->record.blob = blob_of(java);
 	java->record.address = java->pc;
 	java->record.method = BLOB(u64, java, nmethod_method);

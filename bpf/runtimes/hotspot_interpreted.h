@@ -41,14 +41,10 @@ static __always_inline u64 id_by_names(struct hotspot_walk *java)
 }
 
 /* Sets the id and the bytecodes of `method`. */
-int hotspot_identify_method(void)
+static __always_inline int identify_method(struct sample *sample, struct hotspot_walk *java)
 {
-	struct sample *sample = sample_in_progress();
-	struct hotspot_walk *java = java_in_progress();
 	struct hotspot_memo *memo;
 
-	if (!sample || !java)
-		return 0;
 	memo = memo_for(mix(java->salt, java->method));
 	java->method_id = memo ? memo->value : 0;
 	if (!memo || !read_const_method(java, memo->place) ||
@@ -92,14 +88,10 @@ static __always_inline void add_method(struct sample *sample, struct hotspot_wal
 }
 
 /* Until it has its frame, a method is in rbx, and its caller's stack pointer in r13. */
-int hotspot_leave_entry(void)
+static __always_inline int leave_entry(struct sample *sample, struct hotspot_walk *java)
 {
-	struct sample *sample = sample_in_progress();
-	struct hotspot_walk *java = java_in_progress();
 	u64 fp, built;
 
-	if (!sample || !java)
-		return false;
 	fp = sample->walk.fp;
 	built = java->ahead.outcome == SAW_ENTRY ? 0 : fp - sample->walk.sp;
 	java->caller.sp = built < FRAME_CALLER_SP ? leaf_register(sample, R13) : java->caller.sp;
@@ -117,10 +109,7 @@ static __always_inline bool has_own_frame(struct sample *sample, struct hotspot_
 
 	if (memo && memo->seal == key)
 		return true;
-	java->ahead.start = java->vm.interpreter_start;
-	java->ahead.bytes = java->vm.interpreter_bytes;
-	java->ahead.frame_bytes = 0;
-	java->ahead.is_interpreter = true;
+	aim(java, java->vm.interpreter_start, java->vm.interpreter_bytes, 0);
 	if ((java->ahead.outcome = CALL(hotspot_read_ahead)) != SAW_NOTHING) {
 		if (is_generated(java, java->caller.ip))
 			return false;
@@ -148,15 +137,10 @@ static __always_inline bool leave_interpreter(struct sample *sample, struct hots
 	return CALL(hotspot_leave_method);
 }
 
-int hotspot_leave_method(void)
+static __always_inline int leave_method(struct sample *sample, struct hotspot_walk *java)
 {
-	struct sample *sample = sample_in_progress();
-	struct hotspot_walk *java = java_in_progress();
-	struct walk *walk;
+	struct walk *walk = &sample->walk;
 
-	if (!sample || !java)
-		return false;
-	walk = &sample->walk;
 	if (walk->fp - walk->sp > MOST_FRAME_BYTES) {
 		add_runtime_frame(sample, HOTSPOT_UNREAD, 0);
 		return false;

@@ -118,10 +118,12 @@ struct hotspot_ahead {
 	u64 start;
 	u64 bytes;
 	u64 frame_bytes;
-	u32 is_interpreter;
+	u64 is_interpreter;
+	/* Those that lead forwards. */
+	u64 takes_branches;
 	u32 has_called;
 	u32 has_loaded_sp;
-	u32 outcome;
+	u64 outcome;
 };
 
 /* Per-CPU room for the sample in progress. */
@@ -137,6 +139,8 @@ struct hotspot_walk {
 	u64 pc;
 	u64 word;
 	u64 cursor;
+	/* Whether a return address may lie between a stub's stack pointer and the frame pointer. */
+	u64 has_passed_code;
 	struct hotspot_caller caller;
 	struct hotspot_ahead ahead;
 	/* The block and the method that were read last. */

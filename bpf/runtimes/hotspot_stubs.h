@@ -15,12 +15,11 @@
 #define CALLS_R10 0xd2ff41
 
 /* Whether `word` follows a call into the blob in hand. */
-int hotspot_is_called_from(void)
+static __always_inline int is_called_from(struct sample *sample, struct hotspot_walk *java)
 {
-	struct hotspot_walk *java = java_in_progress();
 	u64 last;
 
-	if (!java || !is_generated(java, java->word))
+	if (!is_generated(java, java->word))
 		return false;
 	last = user_u64(java->word - 8);
 	if (last >> 40 == CALLS_R10 && (u16)user_u64(java->word - CALL_FAR_BYTES) == LOADS_R10)
@@ -29,22 +28,20 @@ int hotspot_is_called_from(void)
 }
 
 /* For an intrinsic that is too long to read through, and has put rbp to another use. */
-int hotspot_search_stack(void)
+static __always_inline int search_stack(struct sample *sample, struct hotspot_walk *java)
 {
-	struct sample *sample = sample_in_progress();
-	struct hotspot_walk *java = java_in_progress();
-
-	if (!sample || !java)
-		return false;
 	java->cursor = sample->walk.sp;
+	java->has_passed_code = false;
 #pragma nounroll
 	for (u32 i = 0; i < MOST_SEARCHED_WORDS && java->cursor != sample->walk.fp; i++) {
 		java->word = user_u64(java->cursor);
 		java->cursor += 8;
+		java->has_passed_code |= is_generated(java, java->word);
 		if (CALL(hotspot_is_called_from))
 			return true;
 		BARRIER();
 	}
+	java->has_passed_code |= java->cursor != sample->walk.fp;
 	return false;
 }
 
@@ -57,15 +54,10 @@ static __always_inline bool take_frame_pointer(struct walk *walk, struct hotspot
 }
 
 /* Tries the ways that need no look at the stub's instructions. */
-int hotspot_leave_framed_stub(void)
+static __always_inline int leave_framed_stub(struct sample *sample, struct hotspot_walk *java)
 {
-	struct sample *sample = sample_in_progress();
-	struct hotspot_walk *java = java_in_progress();
-	struct walk *walk;
+	struct walk *walk = &sample->walk;
 
-	if (!sample || !java)
-		return false;
-	walk = &sample->walk;
 	if (java->pc == java->vm.call_stub_return) {
 		take_frame_below(walk, java, walk->fp + 16);
 		return walk->fp - walk->sp < MOST_FRAME_BYTES && java->caller.ip;
@@ -79,29 +71,25 @@ int hotspot_leave_framed_stub(void)
 	return is_generated(java, java->caller.ip);
 }
 
-/* The frame pointer may be that of an interpreted method further out, whose callees would be lost. */
-int hotspot_leave_by_frame_pointer(void)
+/* Otherwise the frame pointer may be that of a frame further out, whose callees would be lost. */
+static __always_inline int leave_by_frame_pointer(struct sample *sample, struct hotspot_walk *java)
 {
-	struct sample *sample = sample_in_progress();
-	struct hotspot_walk *java = java_in_progress();
-	struct walk *walk;
+	struct walk *walk = &sample->walk;
 
-	if (!sample || !java)
+	if (java->has_passed_code && (s64)(walk->fp - walk->sp) > frame_bytes_of(java))
 		return false;
-	walk = &sample->walk;
-	if (walk->fp - walk->sp > java->vm.frame_bytecode &&
-	    stack_word(walk, walk->fp - 8) - walk->fp - 1 < MOST_STUB_FRAME_BYTES &&
-	    is_generated(java, stack_word(walk, walk->fp + 8)))
-		return false;
-	BARRIER();
 	return take_frame_pointer(walk, java);
 }
 
-/* The JVM's own code calls some stubs too, and gets a plain return from them. */
-static __always_inline bool may_be_caller(struct walk *walk, struct hotspot_walk *java)
+/* Says whether that has shown the caller. The JVM's own code calls some stubs too, and gets a plain
+ * return from them. */
+static __always_inline bool read_through_stub(struct walk *walk, struct hotspot_walk *java)
 {
-	return is_generated(java, java->caller.ip) ||
-	       (walk->ahead.instruction.opcode == 0xc3 || java->ahead.outcome == SAW_ENTRY);
+	java->ahead.outcome = CALL(hotspot_read_ahead);
+	if (java->ahead.outcome == SAW_NOTHING || !java->caller.ip)
+		return false;
+	return is_generated(java, java->caller.ip) || java->ahead.outcome == SAW_ENTRY ||
+	       walk->ahead.instruction.opcode == 0xc3;
 }
 
 /* Says whether it has found the caller. */
@@ -110,11 +98,13 @@ static __always_inline bool leave_stub(struct sample *sample, struct hotspot_wal
 	frame_pointer_of(&sample->walk);
 	if (CALL(hotspot_leave_framed_stub))
 		return true;
-	java->ahead.start = blob_of(java);
-	java->ahead.bytes = BLOB(u32, java, blob_size);
-	java->ahead.frame_bytes = java->ahead.is_interpreter = 0;
-	java->ahead.outcome = CALL(hotspot_read_ahead);
-	if (java->ahead.outcome != SAW_NOTHING && java->caller.ip && may_be_caller(&sample->walk, java))
+	aim(java, blob_of(java), BLOB(u32, java, blob_size), 0);
+	/* In code that was written by hand, a branch mostly skips a long and rare path. */
+	java->ahead.takes_branches = true;
+	if (read_through_stub(&sample->walk, java))
+		return true;
+	java->ahead.takes_branches = false;
+	if (read_through_stub(&sample->walk, java))
 		return true;
 	if (!CALL(hotspot_search_stack))
 		return CALL(hotspot_leave_by_frame_pointer);

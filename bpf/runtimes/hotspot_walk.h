@@ -16,6 +16,14 @@ static __always_inline struct hotspot_walk *java_in_progress(void)
 	return array_entry(MAP(HOTSPOT_WALK), 0);
 }
 
+/* The body of a function that hands both to an inlined one. */
+#define RUN(step)                                               \
+	({                                                      \
+		struct sample *sample = sample_in_progress();   \
+		struct hotspot_walk *java = java_in_progress(); \
+		sample && java ? step(sample, java) : 0;        \
+	})
+
 static __always_inline bool is_generated(struct hotspot_walk *java, u64 address)
 {
 	return address - java->vm.code_start < java->vm.code_bytes;

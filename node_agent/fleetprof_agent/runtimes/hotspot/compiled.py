@@ -64,7 +64,9 @@ class Nmethod:
         """Zero if there is none. A native method's wrapper has no descriptions at all."""
         record = self._record
         # A call is described at its return address. At that address itself, it is over.
-        address, scope = self._next_from(record.address + (record.kind == shared.HOTSPOT_INTERRUPTED))
+        address, scope = self._next_from(
+            record.address + (record.kind == shared.HOTSPOT_INTERRUPTED)
+        )
         if record.kind == shared.HOTSPOT_AT_CALL:
             if address != record.address and self._descriptions:
                 raise ReadError("a compiled method makes no call there")

@@ -1,4 +1,4 @@
-"""Tells whether a file is a JVM, and where it describes its own structures. Runs only in the worker.
+"""Tells whether a file is a JVM, and where it describes its structures. Runs only in the worker.
 
 HotSpot exports those tables for its debugger, so stripping leaves them.
 """

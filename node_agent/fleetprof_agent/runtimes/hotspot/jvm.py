@@ -42,7 +42,7 @@ class Jvm:
             raise UnsupportedError(f"a build of {name} that has no {error.args[0]}") from error
         except ValueError as error:
             raise UnsupportedError(f"a build of {name} with an unknown layout") from error
-        self.stubs = StubNames(symbols.get("stubs"), self.version)
+        self.stubs = StubNames(symbols.get("stubs"), self.version, self.vm.call_stub_return)
 
 
 def _check_started(memory: ProcessMemory, structs: Structs) -> None:

@@ -49,7 +49,9 @@ class MethodLayout:
         self.const_bytes = structs.sizes["ConstMethod"]
         self.pool = Member(structs["ConstMethod::_constants"])
         self.words = Member(structs["ConstMethod::_constMethod_size"], 4)
-        self.flags = Member(structs.first_of("ConstMethod::_flags._flags", "ConstMethod::_flags"), 2)
+        self.flags = Member(
+            structs.first_of("ConstMethod::_flags._flags", "ConstMethod::_flags"), 2
+        )
         self.code_size = Member(structs["ConstMethod::_code_size"], 2)
         self.name_index = Member(structs["ConstMethod::_name_index"], 2)
         self.pool_bytes = structs.sizes["ConstantPool"]

@@ -19,7 +19,9 @@ _IN_CLASS = re.compile(
     """,
     re.VERBOSE,
 )
-_LAMBDA = re.compile(r"(lambda\$.*?)(\$[0-9a-f]{7,8})?\$\d+|(.*\$lambda)[$-]\d+.*|(\$anonfun\$.*?)(\$\d+)+")
+_LAMBDA = re.compile(
+    r"(lambda\$.*?)(\$[0-9a-f]{7,8})?\$\d+|(.*\$lambda)[$-]\d+.*|(\$anonfun\$.*?)(\$\d+)+"
+)
 
 
 def method_name(class_name: str, name: str) -> str:

@@ -5,6 +5,7 @@ and `namer.py` what it compiles and loads later.
 """
 
 import re
+from pathlib import Path
 
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.libbpf import MapType
@@ -17,6 +18,8 @@ from fleetprof_agent.runtimes.hotspot.namer import Namer
 from fleetprof_agent.runtimes.interface import FrameNamer
 from fleetprof_agent.runtimes.probe import Probe, processes_map
 from fleetprof_agent.worker.scheduler import JobScheduler
+
+_USUAL_PLACES = ("lib/server", "jre/lib/amd64/server", "lib/amd64/server")
 
 
 class HotSpot(AdoptingRuntime):
@@ -38,6 +41,11 @@ class HotSpot(AdoptingRuntime):
         symbols = {name: found.bias + address for name, address in found.build.items()}
         jvm: Jvm = found.previous or Jvm(memory, symbols)
         return Adoption(jvm.vm, [(jvm.vm.code_start, jvm.vm.code_start + jvm.vm.code_bytes)], jvm)
+
+    def libraries_of(self, program: Path) -> list[Path]:
+        """A JDK's programs load the JVM by themselves."""
+        home = program.parent.parent
+        return [path for each in _USUAL_PLACES if (path := home / each / "libjvm.so").is_file()]
 
     def new_namer(self) -> FrameNamer:
         return Namer(self, self._known)

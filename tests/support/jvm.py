@@ -1,0 +1,137 @@
+"""A real JVM whose thread is held and stepped, and unwound by the BPF C compiled for this machine."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from fleetprof_agent.bpfload.layout import shared
+from fleetprof_agent.collectors.stacks import Addresses
+from fleetprof_agent.process.memory import ProcessMemory, ReadError
+from fleetprof_agent.process.stat import read_stat
+from fleetprof_agent.runtimes.hotspot.inspection import inspect
+from fleetprof_agent.runtimes.hotspot.jvm import Jvm
+from fleetprof_agent.runtimes.hotspot.methods import KnownMethods, Method, MethodReader
+from fleetprof_agent.runtimes.hotspot.namer import UNREAD, read_code, unpack_record
+from fleetprof_agent.worker.elf_file import ElfFile
+from fleetprof_agent.worker.elf_symbols import Symbols
+from tools.recorded import live
+from tools.recorded.replay import replay
+
+_CONTINUE, _SINGLESTEP, _GETREGS, _SEIZE, _INTERRUPT = 7, 9, 12, 0x4206, 0x4207
+_ALL_THREADS = 0x40000000
+_IP, _THREAD_POINTER = 16, 21
+_HEADER_BYTES = ctypes.sizeof(shared.runtime_record)
+_LIBC = ctypes.CDLL(None, use_errno=True)
+
+
+class Walk(NamedTuple):
+    stack: Addresses
+    frames: list
+    """Those that the runtime names, leaf first."""
+    records: dict
+
+
+class HeldJvm(contextlib.ExitStack):
+    """Takes a command that prints a line once it is ready."""
+
+    def __init__(self, argv, machine):
+        super().__init__()
+        self.process = self.enter_context(subprocess.Popen(argv, stdout=subprocess.PIPE))
+        self.callback(self.process.kill)
+        self.said = self.process.stdout.readline().decode()
+        pid = self.process.pid
+        self.case = live.LiveCase({}, [], 0, read_stat(pid).start_stack, [], {})
+        self.case.process_memory = self.enter_context(Path(f"/proc/{pid}/mem").open("rb", 0))
+        self.symbols = _symbols(pid, machine)
+        self.jvm = Jvm(self.memory, self.symbols)
+        self._known, self._tid, self._signal = KnownMethods(), 0, 0
+
+    @property
+    def memory(self):
+        return ProcessMemory(self.read_some)
+
+    def read_some(self, address, size):
+        try:
+            return os.pread(self.case.process_memory.fileno(), size, address)
+        except OSError:
+            return b""
+
+    def hold(self, tid=None):
+        """Stops a thread: by default the second, which runs `main`."""
+        tasks = sorted(Path(f"/proc/{self.process.pid}/task").iterdir(), key=_started)
+        self._tid = tid or int(tasks[1].name)
+        with tempfile.TemporaryDirectory() as folder:
+            live.read_code(self.case, self.process.pid, Path(folder))
+        vm = self.jvm.vm
+        self.case.runtimes["hotspot"] = {
+            "ranges": [(vm.code_start, vm.code_start + vm.code_bytes)],
+            "map": "hotspot_processes",
+            "struct": "hotspot_vm",
+            "offsets": {name: getattr(vm, name) for name, _ in vm._fields_},
+        }
+        self._trace(_SEIZE)
+        self.callback(os.waitpid, self._tid, _ALL_THREADS)
+        self.callback(self.process.kill)
+        self._trace(_INTERRUPT)
+        self._wait()
+
+    def step(self):
+        """Returns the address of the next instruction."""
+        self._trace(_SINGLESTEP, self._signal)
+        return self._wait()
+
+    @contextlib.contextmanager
+    def running(self):
+        self._trace(_CONTINUE, self._signal)
+        yield
+        self._trace(_INTERRUPT)
+        self._wait()
+
+    def walk(self):
+        tick = replay(self.case)
+        (stack,) = tick.stacks
+        records = {
+            shared.runtime_record.from_buffer_copy(each).id: unpack_record(each[_HEADER_BYTES:])
+            for each in tick.records
+            if each[0] == shared.RECORD_RUNTIME
+        }
+        frames, memory, words = [], self.memory, stack.runtime_words
+        methods = MethodReader(memory, self.jvm.methods, self._known)
+        for code_id, bytecode in zip(words[1::3], words[2::3], strict=True):
+            try:
+                code = read_code(memory, self.jvm, methods, records[code_id])
+            except (KeyError, ReadError):
+                code = [UNREAD] * (code_id != shared.HOTSPOT_HIDDEN)
+            frames += [code.frame_at(bytecode)] if isinstance(code, Method) else code
+        return Walk(stack, frames, records)
+
+    def _wait(self):
+        """The JVM makes use of its faults, so each signal is handed on."""
+        stopped_by = os.WSTOPSIG(os.waitpid(self._tid, _ALL_THREADS)[1])
+        self._signal = 0 if stopped_by == signal.SIGTRAP else stopped_by
+        registers = (ctypes.c_uint64 * 27)()
+        self._trace(_GETREGS, ctypes.addressof(registers))
+        self.case.registers, self.case.memory = registers[:_THREAD_POINTER], {}
+        self.case.thread_pointer = registers[_THREAD_POINTER]
+        return registers[_IP]
+
+    def _trace(self, request, data=0):
+        assert not _LIBC.ptrace(request, self._tid, None, ctypes.c_void_p(data)), ctypes.get_errno()
+
+
+def _started(task):
+    """Thread ids wrap round."""
+    return (int(task.name) - int(task.parts[2])) % (1 << 32)
+
+
+def _symbols(pid, machine):
+    lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    bias = next(int(line.split("-")[0], 16) for line in lines if line.endswith("/libjvm.so"))
+    with machine.open("rb") as stream:
+        elf = ElfFile(stream)
+        return {name: bias + address for name, address in inspect(elf, Symbols(elf)).items()}
