@@ -1,7 +1,8 @@
-"""A real JVM whose thread is held and stepped, and unwound by the BPF C compiled for this machine."""
+"""A real JVM with one thread held, which the BPF C unwinds as `tools/recorded` runs it."""
 
 import contextlib
 import ctypes
+import io
 import os
 import signal
 import subprocess
@@ -46,7 +47,7 @@ class HeldJvm(contextlib.ExitStack):
         self.said = self.process.stdout.readline().decode()
         pid = self.process.pid
         self.case = live.LiveCase({}, [], 0, read_stat(pid).start_stack, [], {})
-        self.case.process_memory = self.enter_context(Path(f"/proc/{pid}/mem").open("rb", 0))
+        self.case.process_memory = self.enter_context(io.FileIO(f"/proc/{pid}/mem"))
         self.symbols = _symbols(pid, machine)
         self.jvm = Jvm(self.memory, self.symbols)
         self._known, self._tid, self._signal = KnownMethods(), 0, 0
