@@ -13,7 +13,7 @@ import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
-REGISTERED = ("cpython", "go", "hotspot", "php", "ruby", "perfmap")
+REGISTERED = ("cpython", "go", "hotspot", "php", "ruby", "v8", "perfmap")
 
 
 def modules_named(module: str) -> Iterator[tuple[str, Any]]:

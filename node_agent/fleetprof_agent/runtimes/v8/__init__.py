@@ -1,0 +1,1 @@
+"""JavaScript frames of V8, as Node.js embeds it."""
