@@ -32,7 +32,7 @@ static __always_inline struct code_ranges *find_entry(struct sample *sample, str
 	struct code_ranges *entry;
 
 	*key = (struct adopted_key){sample->header.pid, sample->header.start_stack};
-	sample->walk.program_shift = 0;
+	sample->walk.program_shift = sample->walk.is_adopted = 0;
 	if (!key->pid || !key->start_stack)
 		return NULL;
 	if ((entry = bpf_map_lookup_elem(MAP(CODE_RANGES), key)) || IS_LATE)
@@ -61,6 +61,7 @@ int find_runtimes(void)
 	if (!(owners = find_entry(sample, &walk->adopted)))
 		return false;
 	walk->owners = *owners;
+	walk->is_adopted = at_most(1, walk->adopted.pid);
 	walk->begun = walk->has_ended = 0;
 	find_owner(walk);
 	return true;

@@ -154,11 +154,11 @@ static __always_inline void choose_parts(struct sample *sample, struct keeping *
 	keeping->starts[0] = sp - RED_ZONE_BYTES;
 	keeping->ends[0] = sp + bytes;
 	keeping->starts[1] = keeping->ends[1] = own_end;
-	/* One outer frame may be all that makes it long: Ruby's threads have their VM's stack in one. */
-	if (!keeping->stack.is_whole && !keeping->seeks_own_stack)
+	if (!keeping->stack.is_whole && !keeping->seeks_own_stack) {
+		/* One outer frame may be all that makes it long, as in Ruby's threads. */
 		keeping->starts[1] = (own_end - MAX_OTHER_BYTES) & -KEPT_PAGE_BYTES;
-	/* The walk went on to a third, as from Go's own stack to a goroutine's. */
-	if (last_sp - sp > bytes && own_end - last_sp > MAX_STACK_BYTES) {
+	} else if (last_sp - sp > bytes && own_end - last_sp > MAX_STACK_BYTES) {
+		/* The walk went on to a third, as from Go's own stack to a goroutine's. */
 		keeping->starts[1] = (last_sp - MAX_OTHER_BYTES) & -KEPT_PAGE_BYTES;
 		keeping->ends[1] = last_sp + KEPT_PAGE_BYTES;
 		keeping->stack.is_whole = keeping->seeks_own_stack = 0;

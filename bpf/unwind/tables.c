@@ -108,7 +108,7 @@ int leave_without_row(void)
 	walk = &sample->walk;
 	lack = walk->guessed_for = walk->file.lack;
 	/* Generated code may be that of a runtime which has yet to adopt the process. */
-	if (lack == STOP_TABLE_NOT_READY || ((walk->is_unheard_of & ~walk->has_runtimes) &&
+	if (lack == STOP_TABLE_NOT_READY || (walk->is_unheard_of && !walk->is_adopted &&
 					     (lack == STOP_BROKEN_CHAIN || walk->rule == RULE_CHAINED))) {
 		note_lack(sample, walk);
 		if (sample->user_frames == 1 && !IS_LATE)

@@ -34,7 +34,9 @@ struct walk {
 	u32 has_ended;
 	/* A bit for each runtime that has had a turn. */
 	u32 begun;
-	u64 has_runtimes;
+	u32 has_runtimes;
+	/* By an entry of its own, which alone has all of its ranges. */
+	u32 is_adopted;
 	/* In a late walk: memory outside the stack is as it is now, and the thread has run since. */
 	u64 has_moved_on;
 	struct process_key process;

@@ -174,7 +174,8 @@ class AdoptingRuntime(Runtime, ABC):
             process = self._processes.get(key.pid)
             if not process or process.key.start_stack != key.start_stack:
                 self._forget(key.pid)
-                sizes = file.sizes if image.mappings[0].binary is binary else None
+                program = next(it.binary for it in image.mappings if it.binary.identity)
+                sizes = file.sizes if program is binary else None
                 process = _Process(key, found, sizes, file.code_address)
                 if len(self._processes) >= MAX_PROCESSES:
                     self.review(is_sampling=True)
