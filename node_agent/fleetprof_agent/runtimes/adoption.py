@@ -195,6 +195,11 @@ class AdoptingRuntime(Runtime, ABC):
         process = self._process_of(image)
         return bool(self.READS_LATE and process and process.adoption)
 
+    def is_reserved(self, image: ProcessImage, address: int) -> bool:
+        process = self._process_of(image)
+        ranges = process.adoption.ranges if process and process.adoption else ()
+        return any(start <= address < end for start, end in ranges)
+
     def problem_of(self, image: ProcessImage) -> Problem | None:
         if (process := self._process_of(image)) is None:
             return None

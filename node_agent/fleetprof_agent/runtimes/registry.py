@@ -129,6 +129,9 @@ class Runtimes(GeneratedCode):
     def has_compiler(self, image: ProcessImage) -> bool:
         return any(each.has_compiler(image) for each in self._all)
 
+    def is_reserved(self, image: ProcessImage, address: int) -> bool:
+        return any(each.is_reserved(image, address) for each in self._all)
+
     def request_names(self, images: Collection[ProcessImage], pending: Pending) -> None:
         for each in self._all:
             each.request_names(images, pending)

@@ -14,6 +14,10 @@ class GeneratedCode:
         """Whether the process is known to generate code, though none may have been seen yet."""
         return False
 
+    def is_reserved(self, image: ProcessImage, address: int) -> bool:
+        """Whether a runtime keeps this place for its code, which may be newer than the image."""
+        return False
+
     def request_names(self, images: Collection[ProcessImage], pending: Pending) -> None:
         """These processes have generated code on their stacks. Adds what to wait for."""
 

@@ -230,7 +230,8 @@ class Symbolizer:
                 frame = self._generated_frame(image, serial, offset)
                 # A leaf is code for certain. A caller is if a runtime has a name for it.
                 is_expected = not frames and self.generated.has_compiler(image)
-                if mapping is _UNLISTED and not (frame.is_named or is_expected):
+                is_sure = mapping is not _UNLISTED or frame.is_named or is_expected
+                if not (is_sure or self.generated.is_reserved(image, offset)):
                     break
             frames.append(frame or self._native.frame_at(mapping.binary, offset))
         self._addresses_kept += len(known) - before
