@@ -41,14 +41,14 @@ def hardened():
 
 @pytest.fixture(params=["host", "nested"])
 def accepted(request, monkeypatch):
-    """The names of the functions that have been loaded, as for that PID namespace."""
+    """The functions in each program as it was last loaded, as for that PID namespace."""
     if request.param == "nested":
         monkeypatch.setattr(host, "nested_pid_namespace", lambda: os.stat("/proc/self/ns/pid"))
-    names, load = set(), linker.load_program
+    names, load = {}, linker.load_program
 
     def noting(name, code, kind, functions, *log):
         fd = load(name, code, kind, functions, *log)
-        names.update(functions)
+        names[name] = set(functions)
         return fd
 
     monkeypatch.setattr(linker, "load_program", noting)
@@ -66,9 +66,6 @@ def test_all_programs_are_accepted_for_ticks_and_for_blocks(accepted, monkeypatc
     meter = Meter(lambda: (0, 0))
     with new_sampler(meter) as sampler:
         assert sampler.without_btf == ""
-        for kind in COLLECTORS:
-            sampler.load(kind)
-        sampler.collectors[OFF_CPU].hook.attach()
         # Each one's entry is linked under its tag.
         entries = {f"runtime_{shared.MAX_RUNTIMES}": "jitted_unwind"}
         for source in BPF_FOLDER.glob("runtimes/*.c"):
@@ -81,9 +78,14 @@ def test_all_programs_are_accepted_for_ticks_and_for_blocks(accepted, monkeypatc
         # For the walker's half of the handover, which only a runtime that owns code brings.
         monkeypatch.setattr(programs, "runtime_sources", lambda *_: ("unwind/handover.c", JITTED))
         sampler._code_ranges.load(shared.MAX_RUNTIMES, "jitted", [])
-        with contextlib.closing(Walker(sampler.programs)) as walker:
-            walker._link()
-    named = {entries.get(each, each) for each in accepted}
+        # Last, since each new runtime has every collector that is there verified again.
+        for kind in COLLECTORS:
+            sampler.load(kind)
+        sampler.collectors[OFF_CPU].hook.attach()
+        Walker(sampler.programs).close()
+    for program in ("oncpu_record", "offcpu_record", "late_walk"):
+        assert accepted[program] >= entries.keys(), program
+    named = {entries.get(each, each) for each in set().union(*accepted.values())}
     assert named == {*functions_in("*/*.c"), "jitted_unwind"}
 
 
@@ -92,4 +94,5 @@ def test_the_reduced_programs_are_accepted(accepted, monkeypatch):
     monkeypatch.setattr(programs, "kernel_offsets", mock.Mock(side_effect=LookupError("no BTF")))
     with new_sampler(Meter(lambda: (0, 0))) as sampler:
         assert sampler.without_btf == "no BTF"
-    assert accepted == functions_in("collectors/oncpu.c", "collectors/stack.c", "*/user_stack.c")
+    reduced = functions_in("collectors/oncpu.c", "collectors/stack.c", "*/user_stack.c")
+    assert set().union(*accepted.values()) == reduced

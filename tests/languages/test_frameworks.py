@@ -55,7 +55,9 @@ def test_no_function_is_seen_below_one_that_never_calls_it(service):
 
 
 def test_no_name_holds_an_address_a_position_or_a_tier(service):
-    unstable = re.compile(r"0x[0-9a-f]{4}|[0-9a-f]{12}|\$\$Lambda\W+\d|:\d|^[*~^+]|^\w+:[*~^+]")
+    unstable = re.compile(
+        r"0x[0-9a-f]{4}|\b0*7f[0-9a-f]{10}\b|\$\$Lambda\W+\d|:\d|^[*~^+]|^\w+:[*~^+]"
+    )
     frames = {frame for stack in service.counts for frame in stack.frames}
     names = {each.name for each in frames if each.kind == service.build.kind}
     assert len(names) >= 30

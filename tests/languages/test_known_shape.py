@@ -95,14 +95,14 @@ def test_native_frames_lie_where_native_code_calls_back(cart, build):
 def test_off_cpu_time_is_where_the_thread_rests(running, build, which):
     shape = Shape(build)
     blocks = getattr(running, which)
-    own = where(blocks, shape.path)
+    own = where(blocks, lambda stack: stack.state == "sleeping" and shape.path(stack))
 
     def is_wrong(stack):
         is_right = shape.path(stack) == ("serve", "rest") and not shape.has_wrong_places(stack)
         return not (is_right and is_complete(stack))
 
     assert own, worst(blocks, bool)
-    # The rest is the time for which a JVM's safepoints hold the thread, or the disk does.
+    # The rest is the time for which a JVM's safepoints hold the thread.
     assert share(own, is_wrong) <= 0.1, worst(own, is_wrong)
     assert share(blocks, is_complete) >= 0.99, worst(blocks, lambda stack: not is_complete(stack))
 

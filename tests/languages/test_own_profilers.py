@@ -36,7 +36,13 @@ def by_jfr(container, build):
 
 
 def by_cpu_prof(container, build):
-    start_cart(container, build, seconds=SECONDS, flags=["--cpu-prof", "--cpu-prof-dir=/app"])
+    # In Node.js 20, it gives the time of these inlined functions to their caller.
+    flags = [
+        "--cpu-prof",
+        "--cpu-prof-dir=/app",
+        *["--no-turbo-inlining"] * (build.version == "20"),
+    ]
+    start_cart(container, build, seconds=SECONDS, flags=flags)
     wait_for(lambda: container.has_ended, TIMEOUT_S)
     profile = json.loads(next(container.folder.glob("*.cpuprofile")).read_text())
     callers, functions = {}, {}

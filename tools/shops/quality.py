@@ -55,8 +55,16 @@ def worst(counts: Counts, condition: Callable[[Stack], object], most: int = 6) -
     """The commonest stacks that meet the condition, leaf first, for a person to read."""
     lines = Counter[str]()
     for stack, count in where(counts, condition).items():
-        words = [f"{f.name}:{f.line}" if f.line else f.name for f in stack.frames]
+        words = list(map(_word_for, stack.frames))
         words = [word for at, word in enumerate(words) if words[at - 1 : at] != [word]]
         lines[" < ".join(words if len(words) < 20 else [*words[:13], "...", *words[-5:]])] += count
     rows = [f"\n  {count:6} {line}" for line, count in lines.most_common(most)]
     return f"{lines.total()} of {sum(counts.values())}{''.join(rows)}"
+
+
+def _word_for(frame: Frame) -> str:
+    if frame.kind is FrameKind.KERNEL:
+        return "[kernel]"
+    if frame.line:
+        return f"{frame.name}:{frame.line}"
+    return frame.name if frame.is_named else frame.name.partition("+0x")[0]
