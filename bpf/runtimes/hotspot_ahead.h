@@ -64,6 +64,7 @@ static __always_inline bool pop(struct walk *walk, struct hotspot_walk *java, u6
 {
 	REGISTER(java, number) = word_at(walk, java, java->ahead.registers[RSP]);
 	java->ahead.registers[RSP] += 8;
+	java->ahead.has_popped_rdx = number == RDX;
 	return number != RBP || !java->ahead.frame_bytes || found_on_top(walk, java, SAW_EXIT);
 }
 
@@ -116,13 +117,15 @@ static __always_inline bool jump_to_register(struct walk *walk, struct hotspot_w
 
 	if (java->ahead.frame_bytes) /* A switch. */
 		return false;
-	if (java->ahead.is_interpreter && number != RBX) /* A return. */
-		return found(java, SAW_EXIT, REGISTER(java, number), registers[RSP]);
-	if (number == RCX && registers[R13] - registers[RSP] <= MOST_ARGUMENT_BYTES) /* To the interpreter. */
-		return found(java, SAW_EXIT, word_at(walk, java, registers[RSP]), registers[R13]);
-	if (number != R11 && is_generated(java, registers[RDX])) /* To an exception's handler. */
+	if (java->ahead.is_interpreter) /* A return. */
+		return found(java, SAW_EXIT, REGISTER(java, number == RBX ? RDX : number), registers[RSP]);
+	found_on_top(walk, java, SAW_EXIT);
+	/* To an exception's handler, which is given the address that threw. */
+	if (is_generated(java, registers[RDX]) && (java->ahead.has_popped_rdx || !is_generated(java, java->caller.ip)))
 		return found(java, SAW_EXIT, registers[RDX], registers[RSP]);
-	return jump_out(walk, java);
+	if (number == RCX && registers[R13] - registers[RSP] <= MOST_ARGUMENT_BYTES) /* To the interpreter. */
+		java->caller.sp = registers[R13];
+	return false;
 }
 
 /* The server compiler may make room for the whole frame first, and save rbp in it after. */
@@ -276,7 +279,10 @@ static __always_inline bool has_just_pushed_fp(struct hotspot_walk *java)
 	u64 code = user_u64(java->pc - 1), next = code >> 8 & 0xffffff;
 	u64 subtracted = next == 0xec8348 ? (u8)(code >> 32) : next == 0xec8148 ? code >> 32 : -1;
 
-	return (u8)code == PUSH_FP && (SETS_FP(next) || subtracted + 16 == java->ahead.frame_bytes);
+	/* Under -XX:+PreserveFramePointer, rbp is set between the two. */
+	if (subtracted + 16 == java->ahead.frame_bytes && (u8)code != PUSH_FP)
+		code = user_u64(java->pc - 4);
+	return (u8)code == PUSH_FP && (SETS_FP(code >> 8 & 0xffffff) || subtracted + 16 == java->ahead.frame_bytes);
 }
 
 static __always_inline void aim(struct hotspot_walk *java, u64 start, u64 bytes, u64 frame_bytes)
@@ -292,7 +298,7 @@ static __always_inline void aim(struct hotspot_walk *java, u64 start, u64 bytes,
 static __always_inline int read_ahead(struct sample *sample, struct hotspot_walk *java)
 {
 	CALL(hotspot_copy_registers);
-	java->ahead.outcome = java->ahead.pushed_at = java->ahead.has_loaded_sp = 0;
+	java->ahead.outcome = java->ahead.pushed_at = java->ahead.has_loaded_sp = java->ahead.has_popped_rdx = 0;
 	java->ahead.has_called = sample->walk.after_call;
 	if (!sample->walk.after_call && has_just_pushed_fp(java)) {
 		take_frame_below(&sample->walk, java, sample->walk.sp + 16);

@@ -123,6 +123,8 @@ struct hotspot_ahead {
 	u64 takes_branches;
 	u32 has_called;
 	u32 has_loaded_sp;
+	/* As the last thing that it popped. */
+	u64 has_popped_rdx;
 	u64 outcome;
 };
 

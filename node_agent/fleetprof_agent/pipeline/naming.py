@@ -121,12 +121,12 @@ class Naming:
             raw.image, each.kernel, each.user, each.truncated, each.reached_null
         )
         is_early = self._symbolizer.early.note(self._profile, frames)
-        is_lasting = self._has_symbols and self._symbolizer.is_lasting(raw.image, frames)
-        is_lasting = is_lasting and not is_early
+        is_lasting = self._has_symbols and not is_early
         if each.runtime_words and raw.runtimes:
             kernel, user = frames[: len(each.kernel)], frames[len(each.kernel) :]
             user, is_final = raw.runtimes.interleave(raw.image, user, each.runtime_words)
             frames, is_lasting = kernel + user, is_lasting and is_final
+        is_lasting = is_lasting and self._symbolizer.is_lasting(raw.image, frames)
         frames = self._collector.trim(frames)
         stack = Stack(frames, process_labels(each.process, each.pid, pod, **dict(raw.labels)))
         raw.named = stack if is_lasting and raw not in self._unfinished else None

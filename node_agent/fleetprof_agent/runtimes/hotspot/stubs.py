@@ -45,4 +45,4 @@ class StubNames:
 
 
 def _frame(name: str) -> Frame:
-    return Frame(name, FrameKind.JIT, "[jit]")
+    return Frame(name, FrameKind.NATIVE, "[jvm]")
