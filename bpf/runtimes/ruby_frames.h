@@ -51,7 +51,7 @@ static __always_inline bool begin_chain(struct sample *sample, struct ruby_walk 
 	walk->cfp = walk->object[CONTEXT_CFP_WORD];
 	walk->cfp_end = walk->stack + 8 * walk->object[CONTEXT_SIZE_WORD];
 	if (walk->cfp <= walk->stack || walk->cfp >= walk->cfp_end ||
-	    (walk->cfp_end - walk->cfp) % walk->process.layout.frame_bytes)
+	    (walk->cfp_end - walk->cfp) % walk->process.frame_bytes)
 		return false;
 	/* With the seed, so that a new table of stacks is sent the functions afresh too. */
 	walk->salt = mix(mix(mix(config->seed, sample->header.start_ns), sample->header.pid),
@@ -64,7 +64,7 @@ static __always_inline bool begin_chain(struct sample *sample, struct ruby_walk 
 /* Gives the next control frame, with the start of its caller's behind it. */
 static __always_inline u64 *read_frame(struct ruby_walk *walk)
 {
-	u64 size = walk->process.layout.frame_bytes, into = walk->cfp - walk->batch_at, bytes;
+	u64 size = walk->process.frame_bytes, into = walk->cfp - walk->batch_at, bytes;
 
 	if (into >= FRAMES_PER_BATCH * size) {
 		bytes = walk->cfp_end - walk->cfp;
@@ -160,7 +160,7 @@ static __always_inline int follow_link(struct sample *sample, struct ruby_walk *
 	struct ruby_recent_frame *recent;
 	u64 *frame;
 
-	if (walk->cfp + walk->process.layout.frame_bytes >= walk->cfp_end)
+	if (walk->cfp + walk->process.frame_bytes >= walk->cfp_end)
 		return end_chain(sample, walk, RUNTIME_OUTERMOST);
 	if (!(frame = read_frame(walk)) || !read_env(walk, frame[FRAME_ENV_WORD]) ||
 	    !(walk->env[ENV_FLAGS] & 1))
@@ -175,7 +175,7 @@ static __always_inline int follow_link(struct sample *sample, struct ruby_walk *
 	if (FRAME_KIND(walk->frame_flags) == C_FRAME)
 		walk->pc = walk->iseq = 0;
 	BARRIER();
-	walk->key = key_of(walk, frame[index_below(walk->process.layout.frame_bytes / 8, 16)]);
+	walk->key = key_of(walk, frame[index_below(walk->process.frame_bytes / 8, 16)]);
 	BARRIER();
 	recent = recent_of(walk);
 	if (recent && recent->key == walk->key && recent->walk == walk->serial) {

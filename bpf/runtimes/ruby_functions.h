@@ -172,13 +172,13 @@ static __always_inline void copy_owner(struct ruby_walk *walk)
 		fail(walk);
 		return;
 	}
-	if ((flags & RUBY_TYPE_MASK) == RUBY_CLASS && (flags & ruby->layout.singleton_flag)) {
+	if ((flags & RUBY_TYPE_MASK) == RUBY_CLASS && (flags & ruby->singleton_flag)) {
 		walk->function.flags |= RUBY_SINGLETON;
-		walk->owner = class_member(walk, walk->owner, ruby->layout.class_attached, ruby->attached_id);
+		walk->owner = class_member(walk, walk->owner, ruby->class_attached, ruby->attached_id);
 		if (!is_class(read_object(walk, walk->owner)))
 			return;
 	}
-	name = class_member(walk, walk->owner, ruby->layout.class_name, ruby->name_id);
+	name = class_member(walk, walk->owner, ruby->class_name, ruby->name_id);
 	/* A name that has been taken away is nil. */
 	if (name > 0xff)
 		copy_string(walk, RUBY_OWNER, name);
@@ -187,7 +187,7 @@ static __always_inline void copy_owner(struct ruby_walk *walk)
 /* Returns how many bytes the ranks and the lines take. */
 static __always_inline u64 copy_tables(struct ruby_walk *walk)
 {
-	u64 *lines = walk->body + index_below(walk->process.layout.body_lines / 8, 16);
+	u64 *lines = walk->body + index_below(walk->process.body_lines / 8, 16);
 	u64 words = walk->function.code_words, count = (u32)lines[LINES_COUNT_WORD];
 	u64 ranks = 0, bytes = count * RUBY_LINE_ENTRY_BYTES;
 

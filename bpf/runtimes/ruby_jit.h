@@ -75,7 +75,7 @@ static __always_inline int leave_compiled_code(struct walk *native, struct ruby_
 	BARRIER();
 	if (returns_to_vm(walk, native->sp + 8 * SAVED_REGISTERS) && (native->sp & 15) == 0)
 		return return_to_vm(native, walk);
-	if (walk->process.layout.has_zjit && is_chained(native, walk))
+	if (walk->process.has_zjit && is_chained(native, walk))
 		return return_to(native, walk->object[1], native->fp + 16, walk->object[0]);
 #pragma nounroll
 	for (u32 i = 0; i < MAX_TRIES; i++) {

@@ -65,7 +65,7 @@ static __always_inline u64 element_of(struct ruby_walk *walk, u64 array, u64 ind
 	u64 length = walk->object[LENGTH_WORD], elements = walk->object[ELEMENTS_WORD];
 
 	if (flags & RUBY_ARRAY_EMBEDDED) {
-		length = flags >> RUBY_ARRAY_LENGTH_SHIFT & walk->process.layout.array_length_mask;
+		length = flags >> RUBY_ARRAY_LENGTH_SHIFT & walk->process.array_length_mask;
 		elements = array + EMBEDDED_ELEMENTS;
 	}
 	if ((flags & RUBY_TYPE_MASK) != RUBY_ARRAY || index >= length)
@@ -91,10 +91,10 @@ static __always_inline bool read_string(struct ruby_walk *walk)
 	if ((flags & RUBY_TYPE_MASK) != RUBY_STRING)
 		return fail(walk);
 	bytes = walk->object[LENGTH_WORD];
-	data = walk->value + walk->process.layout.embedded_text;
+	data = walk->value + walk->process.embedded_text;
 	if (flags & RUBY_STRING_IN_HEAP)
 		data = walk->object[TEXT_WORD];
-	else if (walk->process.layout.embedded_text == 8 * LENGTH_WORD)
+	else if (walk->process.embedded_text == 8 * LENGTH_WORD)
 		bytes = flags >> RUBY_STRING_LENGTH_SHIFT & 31;
 	if (bytes >> 16)
 		return fail(walk);

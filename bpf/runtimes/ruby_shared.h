@@ -42,8 +42,8 @@
 #define RUBY_STACK_WINDOW_WORDS 64
 #define RUBY_RECENT_FRAMES 512
 
-/* One version's, which the agent's layouts.py describes. */
-struct ruby_layout {
+struct ruby_process {
+	/* Its version's layout, which the agent's layouts.py describes. */
 	u32 frame_bytes;
 	u32 body_lines;
 	u32 embedded_text;
@@ -52,10 +52,6 @@ struct ruby_layout {
 	u32 class_name;
 	u32 class_attached;
 	u32 has_zjit;
-};
-
-struct ruby_process {
-	struct ruby_layout layout;
 	/* Of ruby_current_ec: where a thread's vector of TLS blocks has its block, and its offset in
 	 * that. Without the first, the offset is from the thread pointer. */
 	u64 context_block;

@@ -1,7 +1,7 @@
 """What differs between Ruby's versions in the structures that are read.
 
-What is the same in all of them is in bpf/runtimes/ruby*. `python -m tools.ruby_layout RUBY` derives
-a version's layout from the running interpreter, and checks the rest.
+What is the same in all of them is in bpf/runtimes/ruby*. For a new version, run
+tools/ruby_layout.rb with it: that prints its layout, and fails if any of the rest has changed.
 """
 
 from typing import NamedTuple

@@ -39,6 +39,7 @@ class Ruby(AdoptingRuntime):
     LANGUAGE = "Ruby"
     SUPPORTED = f"a release of Ruby {min(LAYOUTS)} to {max(LAYOUTS)}"
     LIBRARIES = re.compile(r"/(?:lib)?ruby[^/]*$")
+    READS_LATE = True  # Only to lead a walk through compiled code. The frames are read at the tick.
     MAPS = (
         processes_map("ruby_processes", shared.ruby_process),
         ("ruby_walk", MapType.PERCPU_ARRAY, 1, shared.ruby_walk),
@@ -62,11 +63,12 @@ def read_process(memory: ProcessMemory, build: Build, bias: int) -> Any:
     if not (object_class := memory.number(bias + build.object_class)):
         raise NotReadyError("its VM has not started")
     process = shared.ruby_process(
-        shared.ruby_layout(**layout._asdict(), has_zjit=build.series >= _FIRST_WITH_ZJIT),
-        *_place_of_context(memory, build, bias),
+        **layout._asdict(),
+        has_zjit=build.series >= _FIRST_WITH_ZJIT,
         code_start=bias + build.code.start,
         code_bytes=len(build.code),
     )
+    process.context_block, process.context_offset = _place_of_context(memory, build, bias)
     tables = (bias + each for each in build.symbol_tables)
     process.symbols = next(filter(heap.is_symbol_table, tables), 0)
     if not process.symbols:
@@ -82,7 +84,6 @@ def read_process(memory: ProcessMemory, build: Build, bias: int) -> Any:
 
 
 def _place_of_context(memory: ProcessMemory, build: Build, bias: int) -> tuple[int, int]:
-    """The `context_block` and the `context_offset`."""
     access, slot, offset = build.context
     slot += bias
     if access is Access.FIXED:
