@@ -181,6 +181,7 @@ int hash_kept_stack(void)
 	struct sample *sample = sample_in_progress();
 	struct keeping *keeping = keeping_in_progress();
 	u64 sp, end_code;
+	bool is_low;
 
 	if (!sample || !keeping)
 		return 0;
@@ -190,9 +191,10 @@ int hash_kept_stack(void)
 	if (!has_room(sample, keeping->ends[0] - sp + MAX_OTHER_BYTES))
 		return 0;
 
-	/* Nothing is mapped low down, but where the program itself is. */
+	/* Few processes map anything low down: a program at a fixed address does, and a JVM. */
 	end_code = read_u64(read_u64(bpf_get_current_task() + TASK_MM) + MM_END_CODE);
-	keeping->lowest_address = (end_code & sp) >> 32 ? 1ULL << 32 : 1 << 16;
+	is_low = !((end_code & sp) >> 32) || CALL(maps_below_4_gb);
+	keeping->lowest_address = is_low ? 1 << 16 : 1ULL << 32;
 	keeping->stack.thread_pointer = sample->walk.thread_pointer;
 	keeping->stack.leaf = sample->walk.leaf;
 	bpf_probe_read_kernel(keeping->stack.registers, sizeof(struct registers),

@@ -77,6 +77,16 @@ int find_vma(void)
 	return true;
 }
 
+int maps_below_4_gb(void)
+{
+	struct listing *listing = listing_in_progress();
+
+	if (!listing)
+		return false;
+	begin_reading(listing, 0);
+	return CALL(find_vma) && (listing->vma || !((listing->last + 1) >> 32));
+}
+
 /* Programs put a copy of their code in its place, to have it in huge pages. The agent's
  * moved_code.py has the last word on whether this is one. */
 static __always_inline u64 code_start_if_moved(struct listing *listing)
