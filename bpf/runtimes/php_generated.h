@@ -26,6 +26,13 @@ static __always_inline bool is_expected_caller(struct php_jit *jit, u64 address)
 	       is_in(jit->callers + 2, address);
 }
 
+static __always_inline int return_to_loop(struct walk *walk, struct php_jit *jit, u64 sp)
+{
+	/* A step that takes nothing off the stack would count as a move to another. */
+	walk->hops -= at_most(sp, walk->sp);
+	return return_to(walk, jit->loop, sp, walk->fp);
+}
+
 /* Under the hybrid VM, execute_ex jumps to compiled code, which then runs in that function's frame.
  * So the walk goes on as if from there, once the few words that a stub may have pushed are taken off.
  * The other VMs call it. Either way the first return address of the expected sort marks the place. */
@@ -42,12 +49,14 @@ static __always_inline int leave_compiled_code(struct sample *sample, struct php
 		AFRESH(walk);
 		if (!read_stack(walk, &walk->word, 1, walk->cfa + pushed + jit->loop_frame_bytes - 8))
 			break;
-		if (is_expected_caller(jit, walk->word))
-			return return_to(walk, jit->loop ?: walk->word,
-					 walk->cfa + pushed + (jit->loop ? 0 : 8), walk->fp);
+		if (!is_expected_caller(jit, walk->word))
+			continue;
+		if (jit->loop)
+			return return_to_loop(walk, jit, walk->cfa + pushed);
+		return return_to(walk, walk->word, walk->cfa + pushed + 8, walk->fp);
 	}
 	/* A caller may have been inlined into its own. execute_ex keeps its stack aligned. */
-	return jit->loop ? return_to(walk, jit->loop, (walk->cfa + 8) & ~15ULL, walk->fp) : give_up(sample);
+	return jit->loop ? return_to_loop(walk, jit, (walk->cfa + 8) & ~15ULL) : give_up(sample);
 }
 
 /* Whether the instruction before it is `call *%reg`, `call *(%reg)` or `call *offset(%reg)`. */

@@ -1,0 +1,2 @@
+<?php
+Shop\spin('included');
