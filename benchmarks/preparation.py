@@ -14,7 +14,7 @@ from fleetprof_agent.process.binaries import BinaryCache
 from fleetprof_agent.process.files import Descriptor
 from fleetprof_agent.process.mappings import read_process
 from fleetprof_agent.process.symbol_table import SymbolTable
-from fleetprof_agent.runtimes.perfmap.runtime import PERF_MAP
+from fleetprof_agent.runtimes.perfmap.reader import PERF_MAP
 from fleetprof_agent.symbols.loader import SYMBOLS
 from fleetprof_agent.worker.disk import DiskCache
 from fleetprof_agent.worker.jobs import Outcome
@@ -60,7 +60,7 @@ def run() -> Iterator[Row]:
             lines = (line.format(number << 8, number % 977) for number in range(MAP_ENTRIES))
             Path(scratch, "map").write_text("".join(lines))
             folder = Descriptor(os.open(scratch, os.O_PATH))
-            search = Search(folder, 0, (b"map",), arguments=(0, 0))
+            search = Search(folder, 0, (b"map",), arguments=(0, 0, 0, 0))
             yield _row("read a perf map", lambda done: scheduler.search(search, PERF_MAP, done))
         finally:
             scheduler.close()

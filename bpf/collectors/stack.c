@@ -40,7 +40,7 @@ int note_task(void)
 				sample->header.cgroup_id ^ note_coverage(config, sample));
 	if (sample->header.policies & config->with_stream)
 		sample->thread = current_thread();
-	sample->mark_ns = sample->filtered_at_ns;
+	sample->mark_ns = sample->header.sampled_ns = sample->filtered_at_ns;
 	sample->common_ns = lap_ns(sample);
 	return 0;
 }

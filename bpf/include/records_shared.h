@@ -42,6 +42,8 @@ struct stack_header {
 	u64 exec_count;
 	/* Changes whenever the process's executable mappings may have. */
 	u64 announced_ns;
+	/* The stack's first sample. Zero for a thread that was found asleep. */
+	u64 sampled_ns;
 	/* The address of the main stack, which differs after an exec. Zero when unknown. */
 	u64 start_stack;
 	/* Below a container's cgroup, the container's. */

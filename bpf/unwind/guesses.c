@@ -8,7 +8,10 @@
  * Generated code is chained: it sets up a frame before it calls. Its frames are full of old return
  * addresses, so only two things are doubted. One is the leaf. The other is a frame of HotSpot's
  * interpreter, since that JVM's compiled code leaves the frame pointer alone unless told to keep
- * it. Such code saves a copy of it next to its return address. */
+ * it. Such code saves a copy of it next to its return address.
+ *
+ * Two compilers bend the chain. .NET gives a small method no frame though it calls, and Erlang calls
+ * into its VM on another stack than the one that its frames are on. */
 #include "unwind/walk.h"
 
 #if defined(HAVE_BTF) && defined(FLEETPROF_X86_64)
@@ -19,6 +22,7 @@
 /* A register that points further above the stack pointer than this is not a frame pointer. */
 #define MAX_FRAME_BYTES (8 << 20)
 #define MAX_SEARCHED_WORDS 48
+#define MAX_FRAMELESS_WORDS 12
 #define LOWEST_CODE (1 << 16)
 #define ADDRESS_BITS 47
 
@@ -89,6 +93,36 @@ int is_frame_in_doubt(void)
 	return !sample->walk.ahead.is_chained;
 }
 
+/* Whether a return address lies where a small caller without a frame would have its own. The stack
+ * is aligned at a call, so that is at an odd word. */
+int may_lack_frame(void)
+{
+	struct sample *sample = sample_in_progress();
+	struct walk *walk;
+
+	if (!sample)
+		return false;
+#pragma nounroll
+	for (u32 word = 1; word < MAX_FRAMELESS_WORDS; word += 2) {
+		AFRESH(sample);
+		walk = &sample->walk;
+		if (walk->sp + 8 * word >= walk->fp || !read_stack(walk, &walk->word, 1, walk->sp + 8 * word))
+			return false;
+		if (CALL(is_code))
+			return true;
+	}
+	return false;
+}
+
+/* Whether the frame pointer leads to a frame elsewhere: to a return address, and to a frame just
+ * beyond that one. */
+static __always_inline bool is_on_another_stack(struct walk *walk)
+{
+	return !(walk->fp & 7) && read_stack(walk, &walk->word, 1, walk->fp) &&
+	       walk->word - walk->fp - 16 <= MAX_FRAME_BYTES &&
+	       read_stack(walk, &walk->word, 1, walk->fp + 8) && CALL(is_code);
+}
+
 static __always_inline bool take_way(struct sample *sample, struct walk *walk, struct way_out *way)
 {
 	walk->in_chain = walk->ahead.is_chained;
@@ -97,6 +131,12 @@ static __always_inline bool take_way(struct sample *sample, struct walk *walk, s
 	walk->cfa = way->return_at ? way->return_at + 8 : walk->sp;
 	walk->ip = way->return_at ? user_u64(way->return_at) : way->address;
 	return walk->ip || end_walk(sample, STOPPED(walk->guessed_for));
+}
+
+static __always_inline bool take_frame(struct sample *sample, struct walk *walk)
+{
+	walk->ahead.way = (struct way_out){WAY_BY_FRAME, walk->fp + 8, 0, walk->fp};
+	return take_way(sample, walk, &walk->ahead.way);
 }
 
 /* A late walk mostly lacks the code, but has what read_leaf_ahead found. That took any call for
@@ -127,6 +167,17 @@ static __always_inline bool has_way(struct walk *walk, struct way_out *way)
 	return CALL(is_code);
 }
 
+/* What looked like a return address may be an old one, so only the code itself can prove it. */
+static __always_inline bool proves_frameless(struct walk *walk, struct look_ahead *ahead)
+{
+	ahead->passes_calls = 1;
+	ahead->most_steps = 2 * FEW_STEPS;
+	CALL(read_ahead);
+	return ahead->way.kind == WAY_WITHOUT_FRAME && !ahead->way.fp_at &&
+	       ahead->way.return_at < walk->fp && read_stack(walk, &walk->word, 1, ahead->way.return_at) &&
+	       CALL(is_code);
+}
+
 /* For a frame that has no row, and is not plainly within a chain. Says whether the walk goes on. */
 int leave_by_guess(void)
 {
@@ -141,8 +192,11 @@ int leave_by_guess(void)
 	ahead = &walk->ahead;
 	has_fp = !(walk->fp & 7) && walk->fp - walk->sp <= MAX_FRAME_BYTES;
 	is_leaf = !calls_from_interrupt(sample);
-	if (!has_fp && !is_leaf)
-		return end_walk(sample, STOPPED(walk->guessed_for));
+	if (!has_fp && !is_leaf) {
+		if (!is_of_unknown_compiler(walk) || !is_on_another_stack(walk))
+			return end_walk(sample, STOPPED(walk->guessed_for));
+		return take_frame(sample, walk);
+	}
 	ahead->passes_calls = !has_fp || CALL(is_frame_in_doubt);
 	BARRIER();
 	if (ahead->passes_calls || (is_leaf && ahead->is_chained)) {
@@ -156,9 +210,10 @@ int leave_by_guess(void)
 			return end_walk(sample, STOPPED(walk->guessed_for));
 		if (is_in_doubt || ahead->way.kind == WAY_MOVING)
 			return end_walk(sample, STOPPED(STOP_UNCERTAIN_CALLER));
+	} else if (is_of_unknown_compiler(walk) && CALL(may_lack_frame) && proves_frameless(walk, ahead)) {
+		return take_way(sample, walk, &ahead->way);
 	}
-	ahead->way = (struct way_out){WAY_BY_FRAME, walk->fp + 8, 0, walk->fp};
-	return take_way(sample, walk, &ahead->way);
+	return take_frame(sample, walk);
 }
 
 /* For a stack that is being kept: a late walk can't read the leaf's code. */

@@ -16,6 +16,12 @@ static __always_inline u32 calls_from_interrupt(struct sample *sample)
 	return sample->user_frames - sample->walk.interrupted_frame - 1;
 }
 
+/* Generated code, in a process that no runtime reads. */
+static __always_inline bool is_of_unknown_compiler(struct walk *walk)
+{
+	return walk->guessed_for == STOP_BROKEN_CHAIN && !walk->has_runtimes;
+}
+
 /* Below the frame pointer, HotSpot's interpreter keeps an address in its caller's frame. */
 static __always_inline bool may_be_hotspots_frame(struct walk *walk)
 {

@@ -123,8 +123,8 @@ int leave_without_row(void)
 	}
 	BARRIER();
 	walk->ahead.is_chained = walk->file.lack == STOP_BROKEN_CHAIN || walk->rule == RULE_CHAINED;
-	if (!walk->lacks_table &&
-	    (!(walk->in_chain & walk->ahead.is_chained) || may_be_hotspots_frame(walk)))
+	if (!walk->lacks_table && (!(walk->in_chain & walk->ahead.is_chained) ||
+				   is_of_unknown_compiler(walk) || may_be_hotspots_frame(walk)))
 		return IN_DOUBT;
 	walk->cfa = walk->fp + 16;
 	walk->after_call = 1;

@@ -21,6 +21,7 @@ _AS_THEY_ARE = frozenset(
         FailureReason.OUTSIDE_NAMESPACE,
         StackReason.PERF_MAP_INCOMPLETE,
         StackReason.PERF_MAP_MISSING,
+        StackReason.PERF_MAP_STALE,
         NoticeReason.PROFILE_NOT_WRITTEN,
         StackReason.PYTHON_UNSUPPORTED,
         StackReason.RUNTIME_NOT_READ,

@@ -118,6 +118,11 @@ class RawStack:
     def is_finished(self) -> bool:
         return self.late is None or self.late.is_finished
 
+    @property
+    def first_sampled_ns(self) -> int:
+        """By the monotonic clock. Zero if that is not known."""
+        return int(unpack_header(self._record).sampled_ns)
+
     def decode(self) -> "Addresses":
         record = self.late.record if self.late else self._record
         header = unpack_header(record)

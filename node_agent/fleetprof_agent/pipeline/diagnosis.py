@@ -59,13 +59,13 @@ _STOPS = {
     Stop.BROKEN_CHAIN: Problem(
         StackReason.NO_FRAME_POINTERS,
         "Stacks stop where it keeps no frame pointers. Set sampling.unwind: Auto, build it with "
-        "-fno-omit-frame-pointer, or start a JVM with -XX:+PreserveFramePointer.",
+        "-fno-omit-frame-pointer, or have its JIT compiler keep them.",
     ),
     Stop.UNCERTAIN_CALLER: Problem(
         StackReason.NO_FRAME_POINTERS,
         "Stacks stop in code that has no unwind information, and may have no frame of its own. "
-        "Build it with -fasynchronous-unwind-tables, or start a JVM with "
-        "-XX:+PreserveFramePointer.",
+        "Build it with -fasynchronous-unwind-tables, or have its JIT compiler keep frame "
+        "pointers.",
     ),
     Stop.UNKNOWN_CODE: Problem(
         StackReason.UNKNOWN_CODE,
@@ -81,6 +81,11 @@ _PAST_ANY_DEPTH = Problem(
     StackReason.TRUNCATED,
     f"Its stacks are cut short at {MAX_STACK_DEPTH} frames, which is the most that can be kept. "
     "Look for a recursion among their innermost frames.",
+)
+_PRECOMPILED = Problem(
+    StackReason.PERF_MAP_INCOMPLETE,
+    "Its code was compiled ahead of time, so .NET's perf map leaves it out. Methods get names once "
+    "they are hot, or at once under DOTNET_ReadyToRun=0.",
 )
 _NO_KERNEL_SYMBOLS = Problem(
     StackReason.NO_KERNEL_SYMBOLS,
@@ -103,6 +108,8 @@ def of_file(
     """Why stacks stop in it, or else why it has frames with no name."""
     mapped = (each.binary for each in (image.mappings if image else ()))
     binary = next((each for each in mapped if each.path == path), None)
+    if not stop and path.endswith(".dll"):
+        return _PRECOMPILED
     if not stop:
         return (binary and symbolizer.why_unnamed(binary, policy)) or NO_SYMBOLS
     if binary is None or stop not in (Stop.TABLE_NOT_READY, Stop.NO_UNWIND_INFO):

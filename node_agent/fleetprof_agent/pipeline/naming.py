@@ -5,6 +5,7 @@ keeps its name for later intervals, unless something that may still come would i
 symbol table, a runtime's record, or a newer list of generated code.
 """
 
+import time
 from collections.abc import Callable
 
 from fleetprof.profiles.labels import Labels, Pod, process_labels
@@ -14,7 +15,9 @@ from fleetprof_agent.collectors.registry import COLLECTORS
 from fleetprof_agent.collectors.stacks import Addresses, RawStack
 from fleetprof_agent.pipeline.parts import IntervalPart
 from fleetprof_agent.pipeline.quality import QualityCounter
+from fleetprof_agent.symbols.generated import Sampled
 from fleetprof_agent.symbols.symbolizer import Symbolizer
+from fleetprof_agent.system.host import monotonic_at
 from fleetprof_agent.worker.pending import Pending
 
 
@@ -30,6 +33,9 @@ class Naming:
         self._unnamed: dict[RawStack, Addresses] = {}
         self._pending: Pending | None = None
         self._has_symbols = False
+        start_ns = monotonic_at(part.interval.start_ns)
+        end_ns = min(start_ns + part.interval.duration_ns, time.monotonic_ns())
+        self._span = Sampled(start_ns, end_ns)
 
     def has_stacks(self) -> bool:
         """Whether those that are unwound late have been."""
@@ -118,7 +124,7 @@ class Naming:
         if image and _may_be_whole(each) and (kept := entries.frames_to_entry(image, each.user)):
             each = each._replace(user=each.user[:kept], truncated=False, reached_null=True)
         frames = self._symbolizer.name(
-            raw.image, each.kernel, each.user, each.truncated, each.reached_null
+            image, each.kernel, each.user, each.truncated, each.reached_null, self._sampled(raw)
         )
         is_early = self._symbolizer.early.note(self._profile, frames)
         is_lasting = self._has_symbols and not is_early
@@ -131,6 +137,10 @@ class Naming:
         stack = Stack(frames, process_labels(each.process, each.pid, pod, **dict(raw.labels)))
         raw.named = stack if is_lasting and raw not in self._unfinished else None
         return stack
+
+    def _sampled(self, raw: RawStack) -> Sampled:
+        first_ns, span = raw.first_sampled_ns, self._span
+        return Sampled(first_ns, span.until_ns, True) if first_ns >= span.since_ns else span
 
     def _samples(self, count: int) -> int:
         return round(count / self._collector.count_per_sample) or 1

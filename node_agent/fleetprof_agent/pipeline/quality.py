@@ -5,6 +5,7 @@ What is blamed is always one of the policy's own files or processes.
 
 from functools import cache, lru_cache, partial
 
+from fleetprof.profiles.map_names import JIT_PATH
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Frame, FrameKind, Stack
 from fleetprof_agent.accounting.quality import Blame, Quality
 from fleetprof_agent.collectors.stacks import Nameless, RawStack
@@ -70,7 +71,7 @@ _shared_nameless = lru_cache(maxsize=1024)(Nameless)
 
 
 def _last_binary(code: tuple[Frame, ...]) -> str:
-    native = (each for each in reversed(code) if not each.kind.is_source)
+    native = (each for each in reversed(code) if not each.kind.is_source or each.binary == JIT_PATH)
     last = next(native, None)
     return (
         last.binary if last and last.kind is FrameKind.NATIVE and last.binary != _ANONYMOUS else ""

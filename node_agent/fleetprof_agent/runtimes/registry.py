@@ -21,7 +21,7 @@ from fleetprof_agent.runtimes.inspections import Inspections
 from fleetprof_agent.runtimes.interface import FrameNamer, Placement, RawFrames, Runtime
 from fleetprof_agent.runtimes.probe import Probe
 from fleetprof_agent.runtimes.recognition import Recognised
-from fleetprof_agent.symbols.generated import GeneratedCode
+from fleetprof_agent.symbols.generated import CodeNames, GeneratedCode, Sampled
 from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.system.problems import Problem
 from fleetprof_agent.unwind.late.live_pages import Read
@@ -136,11 +136,8 @@ class Runtimes(GeneratedCode):
         for each in self._all:
             each.request_names(images, pending)
 
-    def names_serial(self, image: ProcessImage) -> int:
-        return max(each.names_serial(image) for each in self._all)
-
-    def name_at(self, image: ProcessImage, address: int) -> str | None:
-        return next(filter(None, (each.name_at(image, address) for each in self._all)), None)
+    def names_of(self, image: ProcessImage, sampled: Sampled) -> CodeNames | None:
+        return next(filter(None, (each.names_of(image, sampled) for each in self._all)), None)
 
     def why_unnamed(self, image: ProcessImage, policy: str) -> Problem | None:
         return next(filter(None, (each.why_unnamed(image, policy) for each in self._all)), None)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from weakref import WeakKeyDictionary
 
+from fleetprof.profiles.map_names import JIT_PATH
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Frame, FrameKind, unnamed
 from fleetprof_agent.process.binaries import ANONYMOUS, KERNEL, VDSO, Binary
 from fleetprof_agent.process.mappings import Mapping, ProcessImage, reopen
@@ -17,7 +18,7 @@ from fleetprof_agent.symbols.debug_files import DebugFiles, DebugSources
 from fleetprof_agent.symbols.early_frames import EarlyFrames
 from fleetprof_agent.symbols.entry_points import EntryPoints
 from fleetprof_agent.symbols.frame_cache import FrameCache
-from fleetprof_agent.symbols.generated import GeneratedCode
+from fleetprof_agent.symbols.generated import CodeNames, GeneratedCode, Sampled
 from fleetprof_agent.symbols.kernel import KernelSymbols
 from fleetprof_agent.symbols.loader import CACHE_FULL, Loader
 from fleetprof_agent.symbols.native import NativeSymbols
@@ -30,7 +31,8 @@ _MAX_ADDRESSES = 50_000
 # Longer than a stack that is not sampled keeps its name.
 _OUTDATED_S = 600.0
 
-_ANONYMOUS_PATH, _JIT_PATH = ANONYMOUS.decode(), "[jit]"
+_ANONYMOUS_PATH = ANONYMOUS.decode()
+_LONG_AGO = Sampled()
 _UNLISTED = Mapping(0, 0, 0, Binary(ANONYMOUS, None))
 # All that is left of a task that is exiting or in an exec, under a policy without kernel stacks.
 _NO_USER_STACK = Frame("[no user stack]", FrameKind.MARKER)
@@ -119,13 +121,19 @@ class Symbolizer:
         user_addresses: Sequence[int],
         truncated: bool,
         reached_null: bool,
+        sampled: Sampled = _LONG_AGO,
     ) -> tuple[Frame, ...]:
         """Kernel frames, user frames, then TRUNCATED or INCOMPLETE where one applies."""
         kernel = [
             self.kernel.frame_at(address - 1 if depth else address)
             for depth, address in enumerate(kernel_addresses)
         ]
-        user = self._user_frames(image, user_addresses) if image and user_addresses else []
+        has_code = image and image.runtime_state and self._generates_code(image)
+        names = self.generated.names_of(image, sampled) if image and has_code else None
+        user = self._user_frames(image, user_addresses, names) if image and user_addresses else []
+        if names and names.entries and not names.entries.isdisjoint(user):
+            entry = next(at for at, each in enumerate(user) if each in names.entries)
+            return (*kernel, *user[: entry + 1])
         if reached_null and not kernel and not user_addresses:
             return (_NO_USER_STACK,)
         was_cut = len(user) < len(user_addresses)
@@ -140,7 +148,10 @@ class Symbolizer:
         """False for names that are to be looked up anew each time, as generated code's are."""
         if image is None or not self._generates_code(image):
             return True
-        return not any(each.kind is FrameKind.JIT or each == INCOMPLETE for each in frames)
+        return not any(
+            each.kind is FrameKind.JIT or each.binary == JIT_PATH or each == INCOMPLETE
+            for each in frames
+        )
 
     def outdated_paths(self) -> set[str]:
         """Of binaries whose frames were unnamed for good, until a debug file turned up lately."""
@@ -205,7 +216,9 @@ class Symbolizer:
             for image in mappers:
                 self.scheduler.want(binary, image)
 
-    def _user_frames(self, image: ProcessImage, addresses: Sequence[int]) -> list[Frame]:
+    def _user_frames(
+        self, image: ProcessImage, addresses: Sequence[int], names: CodeNames | None
+    ) -> list[Frame]:
         """New stacks are mostly old addresses in a new order, so those cost one lookup each."""
         known = self._by_address.get(image)
         if known is None:
@@ -220,14 +233,13 @@ class Symbolizer:
             self._by_address.clear()
             self._addresses_kept = 0
         frames: list[Frame] = []
-        before, serial = len(known), None
+        before = len(known)
         for key, (mapping, offset) in zip(keys, self._places(image, addresses), strict=False):
             frame = known.get(key) or self._frames.get((mapping.binary.serial, offset))
             if frame:
                 known[key] = frame
             elif mapping.binary.raw_path == ANONYMOUS:
-                serial = self.generated.names_serial(image) if serial is None else serial
-                frame = self._generated_frame(image, serial, offset)
+                frame = (names and names.frame_at(offset)) or self._anonymous_frame(offset)
                 # A leaf is code for certain. A caller is if a runtime has a name for it.
                 is_expected = not frames and self.generated.has_compiler(image)
                 is_sure = mapping is not _UNLISTED or frame.is_named or is_expected
@@ -237,16 +249,12 @@ class Symbolizer:
         self._addresses_kept += len(known) - before
         return frames
 
-    def _generated_frame(self, image: ProcessImage, serial: int, address: int) -> Frame:
-        frame = self._frames.get((serial, address))
+    def _anonymous_frame(self, address: int) -> Frame:
+        frame = self._frames.get((0, address))
         if frame is None:
-            if name := serial and self.generated.name_at(image, address):
-                # Its address means nothing once the process has gone.
-                frame = Frame(name, FrameKind.JIT, _JIT_PATH)
-            else:
-                name = unnamed(_ANONYMOUS_PATH, address)
-                frame = Frame(name, FrameKind.JIT, _ANONYMOUS_PATH, offset=address)
-            self._frames.put((serial, address), frame)
+            name = unnamed(_ANONYMOUS_PATH, address)
+            frame = Frame(name, FrameKind.JIT, _ANONYMOUS_PATH, offset=address)
+            self._frames.put((0, address), frame)
         return frame
 
     def _generates_code(self, image: ProcessImage) -> bool:

@@ -1,6 +1,7 @@
 """What this machine is and allows, read afresh each time: all of it can change while we run."""
 
 import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -90,3 +91,8 @@ def boot_id() -> str:
 
 def _read(path: str) -> str:
     return Path(path).read_bytes().decode()
+
+
+def monotonic_at(wall_ns: int) -> int:
+    """A time since the Unix epoch, by the monotonic clock."""
+    return wall_ns - time.time_ns() + time.monotonic_ns()

@@ -57,21 +57,6 @@ def test_each_flaw_is_laid_at_its_own_binary_with_its_share(engine, workloads, t
     assert parse_percent(quality.named) == pytest.approx(sum(frames) / len(frames), abs=0.001)
 
 
-def test_a_jit_process_without_a_map_says_so_with_the_flag(engine, workloads):
-    if not (node := shutil.which("node")):
-        pytest.skip("Node.js is not installed; `make test` sets it up on Debian")
-    data = spec(kernel=False, all=True)
-    engine.apply(p=data)
-    workloads.hold("app", node, "-e", "let x = 0; for (;;) x += Math.sqrt(x + 1)").go()
-
-    def culprit():
-        quality = quality_in_status(data, engine.report("p"))
-        return quality and next((c for c in quality.culprits if c.reason == "PerfMapMissing"), None)
-
-    engine.wait(culprit, "the missing map")
-    assert "--perf-basic-prof" in culprit().message
-
-
 def test_a_policy_without_samples_claims_no_quality(engine, workloads):
     data = spec(all=True)
     engine.apply(p=data)

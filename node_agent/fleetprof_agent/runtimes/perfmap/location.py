@@ -1,42 +1,75 @@
-"""Where a process with generated code keeps its perf map, noted while the process is there."""
+"""Where a process with generated code keeps its perf map, noted while the process is there.
+
+A map is called after a PID, which an earlier process or program may have had, which a later one may
+take, and which a process of another container may have too.
+"""
 
 import contextlib
+import os
 import re
+import time
+from itertools import islice
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from fleetprof_agent.process.files import open_inside
 from fleetprof_agent.process.held_paths import HeldPath, HeldPaths
 from fleetprof_agent.process.stat import ProcessKey, read_stat, read_status
+from fleetprof_agent.runtimes.perfmap.compilers import UNKNOWN, Compiler
+from fleetprof_agent.system.host import CLOCK_TICK_NS
 from fleetprof_agent.system.recent import remember
+
+CLOCK_SLACK_NS = 20_000_000
+"""File times come from a clock that moves only at each tick of the kernel."""
 
 _OWN_PID = re.compile(rb"^NSpid:.*\t(\d+)$", re.MULTILINE)
 _USERS = re.compile(rb"^Uid:\t(.*)$", re.MULTILINE)
 
-_latest_starts = WeakKeyDictionary[HeldPath, dict[int, tuple[int, int]]]()
-"""For each /tmp, by own PID: the start and the node's PID of the latest with a map there."""
+
+class Program(NamedTuple):
+    """One exec of one process. Later ones sort last: within one clock tick, PIDs give the order."""
+
+    start_ticks: int
+    pid: int
+    exec_count: int
+    start_stack: int
+    """Tells one exec from the next in /proc."""
+
+    @property
+    def is_running(self) -> bool:
+        stat = read_stat(self.pid)
+        return stat is not None and not stat.exited and stat.start_ticks == self.start_ticks
+
+
+class _Claim(NamedTuple):
+    program: Program
+    began_ns: int
+    is_dated: bool
+    """Whether that is known to be after its exec."""
+    is_shared: bool
+    """An earlier process with this PID and this /tmp was still running."""
+
+
+_latest_claims = WeakKeyDictionary[HeldPath, dict[int, _Claim]]()
+"""For each /tmp, by own PID."""
 
 
 class JitProcess(NamedTuple):
-    pid: int
-    start_ticks: int
-    start_stack: int
-    """Tells one exec from the next."""
+    key: Program
+    began_ns: int
+    """By the monotonic clock. A map that was last written before then is not its own."""
+    is_shared: bool
+    """Another process may be writing to its map."""
     own_pid: int
     """In its own PID namespace."""
     owners: tuple[int, ...]
     """Who may have written its map. Anyone can put a file in a shared /tmp."""
-    compiler: str
-    """Such as "libjvm". Empty for one that isn't known."""
+    compiler: Compiler
     root: HeldPath | None
     tmp: HeldPath | None
     """A container's /tmp can't be reached from its root once its mounts are gone."""
-    map_file: HeldPath | None
+    map_file: HeldPath | None = None
     """In case it is deleted."""
-
-    @property
-    def key(self) -> tuple[int, int, int]:
-        return self.pid, self.start_ticks, self.start_stack
 
     @property
     def map_name(self) -> bytes:
@@ -44,7 +77,7 @@ class JitProcess(NamedTuple):
 
 
 def locate(
-    key: ProcessKey, compiler: str, root: HeldPath | None, held_paths: HeldPaths
+    key: ProcessKey, compiler: Compiler, root: HeldPath | None, held_paths: HeldPaths
 ) -> JitProcess | None:
     """None if the process has gone. Paths are walked only through the kernel's cache."""
     pid = key.pid
@@ -55,21 +88,54 @@ def locate(
     own_pid = int(found[1]) if (found := _OWN_PID.search(status)) else pid
     owners = tuple({0, *map(int, users[1].split())})
     tmp = _hold(root, b"tmp", held_paths, follows_links=True)
-    starts = _latest_starts.setdefault(tmp, {}) if tmp else {}
-    if starts.get(own_pid, (0, 0)) < (stat.start_ticks, pid):
-        remember(starts, own_pid, (stat.start_ticks, pid), limit=1024)
-    process = JitProcess(pid, *stat[:2], own_pid, owners, compiler, root, tmp, None)
+    program = Program(stat.start_ticks, pid, key.exec_count, key.start_stack or stat.start_stack)
+    claims = _latest_claims.setdefault(tmp, {}) if tmp else {}
+    claim = _claim(program, compiler, claims.get(own_pid))
+    if own_pid not in claims or claims[own_pid].program[:3] <= program[:3]:
+        remember(claims, own_pid, claim, limit=1024)
+    _, began_ns, _, is_shared = claim
+    process = JitProcess(program, began_ns, is_shared, own_pid, owners, compiler, root, tmp)
     return process._replace(map_file=_hold(tmp, process.map_name, held_paths))
 
 
 def has_successor(process: JitProcess) -> bool:
-    """Whether a later process has its PID and its /tmp, and so may have written the map."""
-    # Two can start within one clock tick, and PIDs then give their order.
-    latest = _latest_starts[process.tmp].get(process.own_pid) if process.tmp else None
-    if latest and latest > (process.start_ticks, process.pid):
+    """Whether a later process or program has its PID and its /tmp, and may have written the map."""
+    own = process.key
+    latest = _latest_claims[process.tmp].get(process.own_pid) if process.tmp else None
+    if latest and latest.program[:3] > own[:3]:
         return True
-    now = read_stat(process.pid) if process.pid == process.own_pid else None
-    return now is not None and now.start_ticks != process.start_ticks
+    if (now := read_stat(own.pid)) is None:
+        return False
+    if now.start_ticks != own.start_ticks:
+        return own.pid == process.own_pid
+    return now.start_stack not in (own.start_stack, 0)
+
+
+def _claim(program: Program, compiler: Compiler, earlier: _Claim | None) -> _Claim:
+    if earlier and earlier.program == program:
+        claim = earlier
+    elif earlier and earlier.program[:2] == program[:2]:
+        claim = _Claim(program, time.monotonic_ns(), False, earlier.is_shared)
+    else:
+        began_ns = _monotonic_at_tick(program.start_ticks) - CLOCK_SLACK_NS
+        claim = _Claim(program, began_ns, False, bool(earlier and earlier.program.is_running))
+    # The kernel keeps no time of an exec. But that ends all other threads, and each of the known
+    # compilers starts some before it compiles.
+    if claim.is_dated or compiler is UNKNOWN or not (ticks := _oldest_thread_ticks(program.pid)):
+        return claim
+    return claim._replace(began_ns=_monotonic_at_tick(ticks), is_dated=True)
+
+
+def _oldest_thread_ticks(pid: int) -> int:
+    """The start of its oldest thread but the first, or zero. They are listed by age."""
+    with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/task") as threads:
+        for thread in islice(threads, 1, 2):
+            return stat.start_ticks if (stat := read_stat(int(thread.name))) else 0
+    return 0
+
+
+def _monotonic_at_tick(ticks: int) -> int:
+    return ticks * CLOCK_TICK_NS - time.clock_gettime_ns(time.CLOCK_BOOTTIME) + time.monotonic_ns()
 
 
 def _hold(

@@ -1,0 +1,14 @@
+/** Spins in `early` for ever. */
+public class Hot {
+    static volatile double result;
+
+    static double early(int n) {
+        double sum = 0;
+        for (int i = 0; i < n; i++) sum += Math.sqrt(i);
+        return sum;
+    }
+
+    public static void main(String[] arguments) {
+        while (true) result = early(1_000_000);
+    }
+}
