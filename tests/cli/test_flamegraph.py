@@ -1,12 +1,14 @@
 """The flame graph in a real browser, driven by mouse and keyboard."""
 
+import colorsys
 import json
+import re
 import xml.etree.ElementTree as ET
 from dataclasses import replace
 
 import pytest
 
-from fleetprof.profiles.model import Frame, Profile
+from fleetprof.profiles.model import Frame, FrameKind, Profile
 from fleetprof.profiles.pprof import write_profile
 from tests.support.cli import fleetprof
 from tests.support.profiles import MAIN, PRICE, START_NS, VFS_READ, interval, stack, streamed
@@ -153,6 +155,30 @@ def test_an_empty_a_lossy_and_a_very_deep_profile_are_drawn(browser, draw):
     assert "LOSSY: 250 of 1,000" in text(browser, "header")
     assert hovered(browser, 0.1, 1).startswith("[dropped]\n25.0%")
     assert complaints(browser) == []
+
+
+def test_each_language_has_a_colour_that_the_legend_gives(browser, draw):
+    kinds = ["java", "javascript", "php", "ruby", "tomorrows"]
+    counts = {
+        stack(Frame(kind, FrameKind(kind), file=f"/app/a.{kind}"), MAIN): 10 for kind in kinds
+    }
+    browser.open(draw("flame.html", interval(0, counts)))
+    items = "[...document.querySelectorAll('#legend li')]"
+    swatches = browser.value(f"{items}.map(li => [li.innerText, li.style.background])")
+    legend = {label: [*map(int, re.findall(r"\d+", rgb))] for label, rgb in swatches}
+    assert list(legend) == [*kinds, "native"]
+
+    def hue(rgb):
+        return colorsys.rgb_to_hsv(*rgb)[0]
+
+    for at, kind in enumerate(kinds):
+        share = (at + 0.5) / len(kinds)
+        drawn = hue(colour(browser, share, 3))
+        assert min(legend, key=lambda label: abs(hue(legend[label]) + 0.018 - drawn)) == kind
+        assert hovered(browser, share, 3).endswith(f"{kind}, a.{kind}")
+    assert complaints(browser) == []
+    picture = ET.parse(draw("flame.svg", interval(0, counts)))
+    assert len({swatch.get("fill") for swatch in picture.iterfind("{*}path")}) == len(legend)
 
 
 def replicas(count, frequency_hz, seconds, shares):

@@ -222,3 +222,11 @@ def test_an_earlier_recording_is_kept(workloads, tmp_path):
     assert (tmp_path / "profile.oncpu.pb.gz.old1").read_text() == "the oldest"
     assert (tmp_path / "profile.oncpu.pb.gz").read_bytes() != first["profile.oncpu.pb.gz"]
     assert fleetprof("report", tmp_path / "profile.oncpu.pb.gz.old2").returncode == 0
+
+
+@pytest.mark.bpf
+@pytest.mark.shares
+def test_a_remedy_for_its_stacks_names_a_flag_and_not_a_field(workloads, tmp_path):
+    flags = ("--hz", 199, "--depth", 2, "--out", tmp_path, "--cgroup-root", workloads.root)
+    said = fleetprof("record", *flags, "--", built("shapes"), "split", 0, 1).stderr
+    assert "cut at --depth" in said and "stackDepth" not in said

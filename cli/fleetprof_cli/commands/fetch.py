@@ -12,6 +12,7 @@ from fleetprof_cli.options.report import delivery_options, kind_options
 from fleetprof_cli.printing.stderr import StderrProgress, warn
 from fleetprof_client.fetch.query import DEFAULT_SINCE, Query, checked, span_of, workload_filter
 from fleetprof_client.policy_names import policy_name
+from fleetprof_client.reporters.flaws import OF_FETCH
 from fleetprof_client.reporting.delivery import Delivery
 
 
@@ -63,7 +64,7 @@ def command(
     """
     name = policy_name(policy, namespace)
     span = span_of(since, start, end, time.time())
-    delivery = Delivery(**viewing, warn=warn)
+    delivery = Delivery(**viewing, warn=warn, controls=OF_FETCH)
     query = Query(
         checked("the policy's name", OBJECT_NAME, name.name),
         ProfileKind(kind or DEFAULT_KIND),

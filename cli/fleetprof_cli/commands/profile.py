@@ -15,6 +15,7 @@ from fleetprof_cli.options.report import delivery_options, kind_options
 from fleetprof_cli.printing.stderr import StderrProgress, warn
 from fleetprof_client.fetch.query import checked, kind_of
 from fleetprof_client.policy_names import checked_namespace
+from fleetprof_client.reporters.flaws import OF_PROFILE
 from fleetprof_client.reporting.delivery import Delivery
 
 _DEFAULT_HZ = 97
@@ -83,7 +84,7 @@ def command(
         budget={"maxCPUTax": budget, "maxTargetSlowdown": max_slowdown},
     )
     duration_s, namespace = _duration_s(duration), checked_namespace(namespace)
-    delivery = Delivery(**viewing, warn=warn)
+    delivery = Delivery(**viewing, warn=warn, controls=OF_PROFILE)
 
     # The Kubernetes library is slow to import, and neither --help nor a bad flag needs it.
     from fleetprof_client.capture.policy import Settings
@@ -94,7 +95,7 @@ def command(
     target = (*named, namespace or cluster.default_namespace())
     settings = Settings(profile, duration_s, container, parts)
     with StderrProgress() as progress:
-        run_capture(cluster, target, settings, delivery, progress)
+        run_capture(cluster, target, settings, delivery, progress, _FLAGS)
 
 
 def _workload(argument: str) -> tuple[str, str]:

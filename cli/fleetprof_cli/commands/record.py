@@ -172,7 +172,7 @@ def command(
             debug_sources=DebugSources(debug_dirs, debuginfod_urls),
         )
         say = functools.partial(click.echo, err=True)
-        if flagged := record(specs, options, duration_s, held, out, say):
+        if flagged := record(specs, options, duration_s, held, out, say, None if files else _FLAGS):
             raise FlaggedError("\nfleetprof: ".join(flagged))
 
 

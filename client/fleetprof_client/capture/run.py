@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from fleetprof.api.names import NODE_PLURAL
@@ -16,6 +16,7 @@ from fleetprof.kube.errors import ApiError
 from fleetprof.profiles.model import Profile
 from fleetprof.verdict import conditions
 from fleetprof.verdict.conditions import counted
+from fleetprof.verdict.quality import in_flags
 from fleetprof_client.capture.policy import START_S, Capture, Settings, condition
 from fleetprof_client.capture.workload import Workload
 from fleetprof_client.fetch.client import Client
@@ -52,8 +53,9 @@ def run_capture(
     settings: Settings,
     delivery: Delivery,
     progress: Progress,
+    flags: Mapping[str, str],
 ) -> None:
-    """`target` is a workload's kind, name and namespace."""
+    """`target` is a workload's kind, name and namespace. `flags` are by the field they set."""
     client = Client(cluster, namespace=target[2])
     workload = Workload(cluster, *target)
     capture = Capture(cluster, workload, client.role)
@@ -84,12 +86,12 @@ def run_capture(
             "With the agent's own work and all other policies, a node's tax over its last minute "
             f"was at most {whole_tax}."
         )
-    for words in _flaws(watch.status):
-        progress.say(words)
+    for words in (flaws := _flaws(watch.status)):
+        progress.say(in_flags(words, flags))
     ledger, is_whole = profile.ledger, not profile.coverage.missing
     if settings.kind.type.is_periodic and is_whole and not ledger.recorded + ledger.dropped:
         progress.say("No tick found the pods on a CPU. --off-cpu shows what they wait for.")
-    delivery.deliver(profile, progress.say)
+    delivery.deliver(profile, progress.say, with_remedies=not flaws)
     verdict = condition(watch.status, conditions.OVER_BUDGET)
     if verdict and verdict.status == "True":
         raise FlaggedError(f"the capture went over its budget. {verdict.message}")

@@ -26,6 +26,7 @@ _COUNT = re.compile(r"([0-9]{1,19}(\.[0-9]{0,40})?|\.[0-9]{1,40})([eE][-+]?0*1?[
 _LIKE_A_COUNT = re.compile(r"[-+\u2212]?[0-9][-+0-9.,'_eE]*%?")
 _SPACES = re.compile("[\t\xa0\u202f]")
 _SUFFIXES = {"_[k]": FrameKind.KERNEL, "_[j]": FrameKind.JIT}
+_UNNAMED = re.compile(r"([^/]+)\+0x[0-9a-f]{1,16}|\[(?:java|javascript|php|python|ruby)\]")
 _EMPTY = Frame("[empty stack]", FrameKind.MARKER)
 _MARKERS = {frame.name: frame for frame in (TRUNCATED, INCOMPLETE, _EMPTY)}
 _DROPS = {
@@ -119,4 +120,7 @@ def _skipped(others: dict[int, str], source: str) -> str:
 def _frame(name: str) -> Frame:
     if name[-4:] in _SUFFIXES:
         return Frame(name[:-4], _SUFFIXES[name[-4:]])
+    if found := _UNNAMED.fullmatch(name):
+        binary = found[1] or name
+        return Frame(name, FrameKind.JIT if binary == "[anon]" else FrameKind.NATIVE, binary)
     return _MARKERS.get(name) or Frame(name)

@@ -1,6 +1,7 @@
 """Reads what other tools write: any pprof, and folded stacks. Neither says what was lost."""
 
 import json
+import os
 from typing import BinaryIO
 
 from google.protobuf.message import DecodeError
@@ -17,6 +18,17 @@ from fleetprof_client.formats.folded_reader import from_folded
 
 MAX_FRAMES = 50_000_000
 
+_LANGUAGES = {
+    ending: FrameKind(language)
+    for language, endings in {
+        "python": (".py",),
+        "java": (".java", ".kt", ".scala"),
+        "javascript": (".js", ".cjs", ".mjs", ".ts"),
+        "ruby": (".rb",),
+        "php": (".php",),
+    }.items()
+    for ending in endings
+}
 _NS_PER_UNIT = {"nanoseconds": 1, "microseconds": 10**3, "milliseconds": 10**6, "seconds": 10**9}
 
 
@@ -85,7 +97,7 @@ def _locations(message: pprof_pb2.Profile, strings: dict[int, str]) -> dict[int,
         frames_at[location.id] = [
             frame._replace(
                 name=strings[function.name] or strings[function.system_name] or frame.name,
-                kind=FrameKind.PYTHON if strings[function.filename].endswith(".py") else kind,
+                kind=_LANGUAGES.get(os.path.splitext(strings[function.filename])[1], kind),
                 file=strings[function.filename],
                 line=max(line.line, 0),
             )

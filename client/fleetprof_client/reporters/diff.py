@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fleetprof_client.reporters import wording
-from fleetprof_client.reporters.folded import folded_name, folded_stack, partial_marks
+from fleetprof_client.reporters.folded import folded_function, folded_stack, partial_marks
 from fleetprof_client.reporters.paths import Function, Paths
+from fleetprof_client.reporters.source_files import namesakes
 from fleetprof_client.reporters.totals import Totals
 
 JSON_VERSION = 1
@@ -40,7 +41,10 @@ def diff_lines(totals: Totals, base: Totals, limit: int | None) -> Iterator[str]
         yield f"{label + ':':<12}{value}"
     rows = changes(Paths(totals, base))
     yield ""
-    width = min(max([len("FUNCTION"), *(len(row.function.name) for row in rows[:limit])]), 48)
+    width = min(
+        max([len("FUNCTION"), *(len(row.function.name) for row in rows[:limit])]),
+        wording.NAME_WIDTH,
+    )
     yield f"  BASE   SELF%  CHANGE    BASE  TOTAL%  CHANGE  {'FUNCTION':<{width}}  BINARY"
     for function, own, base_own, total, base_total in rows[:limit]:
         figures = (
@@ -81,7 +85,11 @@ def diff_folded_lines(totals: Totals, base: Totals) -> Iterator[str]:
     for mark in (*partial_marks(totals), *partial_marks(base, "in the base, ")):
         yield f"{mark} 0 0"
     paths = Paths(totals, base)
-    names = [folded_name(function.name) for function in paths.functions]
+    shared = namesakes((each.name, each.file) for each in paths.functions if each.is_source)
+    names = [
+        folded_function(each.name, each.file if each.is_source and each.name in shared else "")
+        for each in paths.functions
+    ]
     for _, path, weights in paths.in_order():
         figures = (totals.figure(weight, "") for weight in reversed(weights))
         yield " ".join((folded_stack(names[number] for number in path), *figures))

@@ -10,6 +10,7 @@ from string import Template
 from fleetprof.api.units import format_percent
 from fleetprof.base.escaping import printable
 from fleetprof_client.reporters import wording
+from fleetprof_client.reporters.colours import hues_of
 from fleetprof_client.reporters.paths import UNNAMED, Paths
 from fleetprof_client.reporters.totals import Totals
 
@@ -46,6 +47,8 @@ def flamegraph_html(totals: Totals, base: Totals | None = None) -> str:
         "unit": printable(totals.unit),
         "decimals": totals.decimals,
         "hasBase": paths.has_base,
+        "hues": list(hues_of(paths).items()),
+        "languages": sorted({each.kind for each in paths.functions if each.is_source}),
         "functions": paths.functions,
         "steps": steps,
     }

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 
 from fleetprof.base.escaping import printable
 from fleetprof.profiles.coverage import describe_missing
+from fleetprof.profiles.model import Frame
+from fleetprof_client.reporters.source_files import files_of, frames_in, namesakes, short_names
 from fleetprof_client.reporters.totals import Totals, root_name
 
 PARTIAL = "[PARTIAL];["
@@ -17,10 +19,19 @@ _LAST_NUMBER = re.compile(r" (?=[0-9.]+$)")
 
 def folded_lines(totals: Totals) -> Iterator[str]:
     yield from (f"{mark} 0" for mark in partial_marks(totals))
+    functions = {frame.function for frame in frames_in(totals.stacks())}
+    files = short_names(files_of(functions))
+    shared = namesakes((each.name, each.file) for each in functions)
+
+    @functools.cache
+    def field_of(frame: Frame) -> str:
+        file = files.get(frame.function.file, "") if frame.name in shared else ""
+        return folded_function(frame.name, file)
+
     field, root_of = functools.cache(folded_name), functools.cache(root_name)
     weights = defaultdict[str, float](float)
     for stack, weight in totals.weights().items():
-        names = [field(frame.name) for frame in reversed(stack.frames)]
+        names = list(map(field_of, reversed(stack.frames)))
         if (root := root_of(stack.labels)) is not None or not names:
             names.insert(0, field(root or ""))
         weights[folded_stack(names)] += weight
@@ -40,6 +51,11 @@ def partial_marks(totals: Totals, role: str = "") -> list[str]:
 def folded_stack(names: Iterable[str]) -> str:
     """One that ended in a number would make a line with two counts, which is a comparison."""
     return _LAST_NUMBER.sub(r"\\x20", ";".join(names))
+
+
+def folded_function(name: str, file: str) -> str:
+    """The format has only names, so a function that shares its name takes its file's along."""
+    return folded_name(f"{name} ({file})" if file else name)
 
 
 def folded_name(name: str) -> str:

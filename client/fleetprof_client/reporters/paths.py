@@ -1,15 +1,17 @@
 """Stacks as paths from the root, for the reports that draw or compare them.
 
-A function is known by its name, its kind and its file's name, so that it is the same one in another
-build. Two profiles are compared by shares, which no rate, length or number of replicas changes.
+A function is known by its name, its kind and its file's short name, so that it is the same one in
+another build. Two profiles are compared by shares, which no rate, length or replica count changes.
 """
 
 import functools
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from fleetprof.base.escaping import printable
 from fleetprof.profiles.model import Frame, FrameKind
+from fleetprof_client.reporters.source_files import files_of, frames_in, place_of, short_names
 from fleetprof_client.reporters.totals import Totals, root_name
 
 PROCESS, DROPPED, UNNAMED = "process", "dropped", "unnamed"
@@ -25,17 +27,22 @@ class Function(NamedTuple):
     def is_code(self) -> bool:
         return self.kind not in (PROCESS, DROPPED, FrameKind.MARKER)
 
+    @property
+    def is_source(self) -> bool:
+        return self.kind not in (PROCESS, DROPPED, UNNAMED) and FrameKind(self.kind).is_source
+
 
 Path = tuple[int, ...]
 
 
 class _Numbers(dict[Frame, int]):
-    def __init__(self) -> None:
+    def __init__(self, files: dict[str, str]) -> None:
+        self._files = files
         self.functions: dict[Function, int] = {}
 
     def __missing__(self, frame: Frame) -> int:
         kind = frame.kind.value if frame.is_named else UNNAMED
-        file = (frame.function.file or frame.binary).rpartition("/")[2]
+        file = place_of(frame, self._files)
         number = self[frame] = self.of(Function(printable(frame.name), kind, printable(file)))
         return number
 
@@ -47,7 +54,8 @@ class Paths:
     """`functions` is sorted by name, and so sorted paths are in a flame graph's order."""
 
     def __init__(self, totals: Totals, base: Totals | None = None) -> None:
-        numbers = _Numbers()
+        stacks = chain(totals.stacks(), base.stacks() if base else ())
+        numbers = _Numbers(short_names(files_of(frames_in(stacks))))
         profiles = [list(_paths(each, numbers)) if each else [] for each in (totals, base)]
         self.functions = sorted(numbers.functions)
         rank = {function: number for number, function in enumerate(self.functions)}

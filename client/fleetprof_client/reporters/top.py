@@ -11,6 +11,7 @@ from fleetprof.api.units import format_percent
 from fleetprof.base.escaping import printable
 from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Frame, FrameKind
 from fleetprof_client.reporters import wording
+from fleetprof_client.reporters.source_files import files_of, place_of, short_names
 from fleetprof_client.reporters.totals import Totals, drops_by_cause
 
 JSON_VERSION = 1
@@ -49,15 +50,15 @@ def top_lines(totals: Totals, limit: int | None) -> Iterator[str]:
     if not rows:
         return
     whole = sum(row.own for row in rows)
-    shown = rows[:limit]
+    shown, files = rows[:limit], short_names(files_of(row.function for row in rows))
     width = max(len("TOTAL"), len(totals.figure(whole)))
     names = [printable(row.function.name) for row in shown]
-    name_width = min(max(len("FUNCTION"), *map(len, names)), 48)
+    name_width = min(max(len("FUNCTION"), *map(len, names)), wording.NAME_WIDTH)
     yield ""
     figures = f" SELF%  {'SELF':>{width}}  TOTAL%  {'TOTAL':>{width}}"
     yield f"{figures}  {'FUNCTION':<{name_width}}  BINARY"
     for row, name in zip(shown, names, strict=True):
-        binary = printable((row.function.file or row.function.binary).rpartition("/")[2])
+        binary = printable(place_of(row.function, files))
         yield (
             f"{row.own / whole:6.1%}  {totals.figure(row.own):>{width}}  "
             f"{row.total / whole:6.1%}  {totals.figure(row.total):>{width}}  "

@@ -12,6 +12,8 @@ from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import INCOMPLETE, SAMPLES, TRUNCATED
 from fleetprof_client.reporters.totals import Totals, drops_by_cause
 
+NAME_WIDTH = 72
+"""In a table, a longer name pushes its file out of line."""
 _MAX_LISTED = 4
 
 
@@ -164,12 +166,6 @@ def notices(totals: Totals) -> list[str]:
         found.append(
             f"adding up the policies {listing(totals.policies)}: "
             "time that several of them sampled counts once for each"
-        )
-    if 2 * totals.samples_marked(INCOMPLETE) > totals.counted:
-        found.append(
-            "most stacks are incomplete: their leaves are right, but callers are missing. "
-            "`quality` in the policy's status, or in the status file that `record` wrote, names "
-            "the binaries and the remedy."
         )
     if not totals.counted:
         found.append(why_empty(totals))

@@ -38,16 +38,20 @@ class Delivery:
     def wants_timestamps(self) -> bool:
         return self._view.layout == "speedscope"
 
-    def deliver(self, profile: Profile, say: Callable[[str], None]) -> None:
+    def deliver(
+        self, profile: Profile, say: Callable[[str], None], with_remedies: bool = True
+    ) -> None:
+        """Without remedies where the agents' own, which are more exact, have been told."""
         view, timelines = self._view, Timelines(self._view.skip_lossy)
         kept = None
         try:
             if view.layout == "pprof":
                 write_out(encode(profile), view.output)
                 kept = view.output
-                view.add_up([profile])
+                view.add_up([profile], with_remedies=with_remedies)
             else:
-                view.show(view.add_up([profile], timelines), self._base, timelines)
+                totals = view.add_up([profile], timelines, with_remedies=with_remedies)
+                view.show(totals, self._base, timelines)
         except FleetprofError as error:
             # Nodes keep it only so long, and an incident does not come again.
             if kept is None and profile.intervals:

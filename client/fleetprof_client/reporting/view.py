@@ -14,17 +14,19 @@ from itertools import chain
 from fleetprof.errors import BadInputError
 from fleetprof.profiles.coverage import describe_missing
 from fleetprof.profiles.model import Profile
-from fleetprof.profiles.renaming import renaming
+from fleetprof.profiles.renaming import Rename, renaming
 from fleetprof_client.outcomes import FlaggedError
 from fleetprof_client.progress import Warn
 from fleetprof_client.reporters import wording
 from fleetprof_client.reporters.diff import diff_folded_lines, diff_json, diff_lines
 from fleetprof_client.reporters.flamegraph import flamegraph_html
+from fleetprof_client.reporters.flaws import OF_REPORT, Controls, flaws_of
 from fleetprof_client.reporters.folded import folded_lines
 from fleetprof_client.reporters.speedscope import Timelines, speedscope_json
 from fleetprof_client.reporters.svg import flamegraph_svg
 from fleetprof_client.reporters.top import top_json, top_lines
 from fleetprof_client.reporters.totals import Totals
+from fleetprof_client.reporting.lasting_names import lasting_names
 from fleetprof_client.reporting.output import write_out
 from fleetprof_client.reporting.store_folders import LOST_BY_AGENT
 
@@ -43,6 +45,7 @@ class View:
     skip_lossy: bool
     allow_partial: bool
     warn: Warn
+    controls: Controls = OF_REPORT
 
     def __post_init__(self) -> None:
         if self.allow_lossy and self.skip_lossy:
@@ -57,7 +60,11 @@ class View:
             raise BadInputError("pprof is not text: add -o FILE, or a pipe.")
 
     def add_up(
-        self, profiles: Iterable[Profile], timelines: Timelines | None = None, role: str = ""
+        self,
+        profiles: Iterable[Profile],
+        timelines: Timelines | None = None,
+        role: str = "",
+        with_remedies: bool = True,
     ) -> Totals:
         """Raises FlaggedError for a loss that the reader has not allowed."""
         totals = Totals(self.skip_lossy)
@@ -69,7 +76,9 @@ class View:
             _refuse_if_lossy(totals)
             if not self.allow_partial:
                 _refuse_if_partial(totals)
-        for notice in wording.notices(totals):
+        # A base is in the past, where nothing can be changed.
+        flaws = flaws_of(totals, self.controls if with_remedies and not role else None)
+        for notice in (*wording.notices(totals), *flaws):
             self.warn(role + notice)
         return totals
 
@@ -77,10 +86,11 @@ class View:
         if base:
             _check_comparable(totals, base)
         # Both sides at once, or a function that only one has a name for would seem to be new.
-        if rename := renaming(chain(totals.stacks(), base.stacks() if base else ()), {}):
-            timelines.rewrite(rename)
-            for each in filter(None, (totals, base)):
-                each.rewrite(rename)
+        for find_renaming in (_native_renaming, lasting_names):
+            if rename := find_renaming(totals, base):
+                timelines.rewrite(rename)
+                for each in filter(None, (totals, base)):
+                    each.rewrite(rename)
         # Bytes, so that no locale can refuse a name.
         lines = (f"{line}\n" for line in self._lines(totals, base, timelines))
         write_out(b"".join(line.encode("utf-8", "backslashreplace") for line in lines), self.output)
@@ -109,6 +119,10 @@ def layout_for(asked: str | None, output: str, otherwise: str = "top") -> str:
     if suffix == ".svg" and asked in (None, "flamegraph"):
         return "svg"
     return asked or ("flamegraph" if suffix in (".html", ".htm") else otherwise)
+
+
+def _native_renaming(totals: Totals, base: Totals | None) -> Rename | None:
+    return renaming(chain(totals.stacks(), base.stacks() if base else ()), {})
 
 
 def _check_comparable(totals: Totals, base: Totals) -> None:

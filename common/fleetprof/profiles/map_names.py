@@ -11,6 +11,7 @@ from fleetprof.profiles.model import Frame, FrameKind
 
 JIT_PATH = "[jit]"
 """The binary of every frame that a perf map has named."""
+MAX_NAME_BYTES = 512
 
 Dialect = Callable[[str], Frame | None]
 

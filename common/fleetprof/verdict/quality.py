@@ -1,6 +1,7 @@
 """How good a measurement's stacks are: the share that is whole, the share named, and why."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from fleetprof.api import agent_pb2
@@ -11,6 +12,8 @@ from fleetprof.verdict.figures import storable
 MAX_CULPRITS = 3
 MAX_STOP_CAUSES = 16
 STEADY_SAMPLES = 50
+
+_FIELD = re.compile(r"\b(?:sampling|collection|budget|offCPU)\.(\w+)(: \w+)?")
 
 
 class Shares(NamedTuple):
@@ -54,3 +57,14 @@ def quality_lines(quality: Quality | None) -> Iterator[str]:
         yield f"{quality.complete} of stacks are complete, and {quality.named} of frames named."
         for each in quality.culprits:
             yield f"{each.binary}, in {each.share} of samples: {each.message}"
+
+
+def in_flags(message: str, flags: Mapping[str, str]) -> str:
+    """An agent's remedy, for the user of a command that has these flags for a policy's fields."""
+
+    def reworded(field: re.Match[str]) -> str:
+        if field[1] not in flags:
+            return f"{field[0]} (in a policy file)"
+        return flags[field[1]] + (field[2] or "").removeprefix(":")
+
+    return _FIELD.sub(reworded, message)

@@ -30,8 +30,14 @@ from fleetprof_agent.export.series import Entry, Origin, Owner, Series, SeriesLa
 
 _Attribute = tuple[str, str | int | float]
 
-_FRAME_TYPES = {FrameKind.PYTHON: "cpython", FrameKind.MARKER: ""}
-"""Any other kind of frame goes by its own name."""
+_FRAME_TYPES = {
+    FrameKind.PYTHON: "cpython",
+    FrameKind("java"): "jvm",
+    FrameKind("javascript"): "v8js",
+    FrameKind("erlang"): "beam",
+    FrameKind.MARKER: "",
+}
+"""As OpenTelemetry's conventions have them. Any other kind of frame goes by its own name."""
 _SAMPLE_ATTRIBUTES = {PROCESS: "process.executable.name", STATE: "fleetprof.thread.state"}
 """So does any other label."""
 _WORKLOAD_KINDS = ("Deployment", "ReplicaSet", "StatefulSet", "DaemonSet", "Job", "CronJob")

@@ -42,8 +42,9 @@ def record(
     held: HeldCommand | None,
     out: Path,
     say: Say,
+    flags: Mapping[str, str] | None = None,
 ) -> list[str]:
-    """Returns the budgets that were broken, in words."""
+    """Returns the budgets that were broken, in words. `flags` are for specs that no file gave."""
     # Blocked before any thread starts, so they wait for sigtimedwait and cut nothing short.
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED_SIGNALS)
     node = socket.gethostname()
@@ -69,7 +70,7 @@ def record(
 
     flagged = []
     for name, result in results.items():
-        entry = write_files(out, node, specs[name], result, say)
+        entry = write_files(out, node, specs[name], result, say, flags)
         for condition in entry.conditions:
             words = f"{name}: {condition.type}: {condition.message}"
             if condition.status == "True" and condition.type in BUDGET_CONDITIONS:

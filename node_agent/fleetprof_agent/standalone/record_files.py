@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
@@ -22,7 +22,7 @@ from fleetprof.profiles.pprof import SUFFIX, write_profile
 from fleetprof.verdict.conditions import OVER_BUDGET
 from fleetprof.verdict.idle import why_empty
 from fleetprof.verdict.node import node_entry
-from fleetprof.verdict.quality import quality_lines
+from fleetprof.verdict.quality import in_flags, quality_lines
 from fleetprof_agent.control.recording import Recorded
 
 _MAX_STEM, _MAX_EARLIER_STEM = 240, 225
@@ -41,7 +41,14 @@ def prepare_folder(out: Path) -> None:
         raise BadInputError(f"--out: cannot write to {out}: {error.strerror}") from None
 
 
-def write_files(out: Path, node: str, spec: PolicySpec, result: Recorded, say: Say) -> NodeEntry:
+def write_files(
+    out: Path,
+    node: str,
+    spec: PolicySpec,
+    result: Recorded,
+    say: Say,
+    flags: Mapping[str, str] | None,
+) -> NodeEntry:
     name = result.report.uid
     stem = out / short_name(name, _MAX_STEM)
     entry = node_entry(node, spec, 1, result.report, 0.0, datetime.now(UTC), host=result.host)
@@ -60,7 +67,7 @@ def write_files(out: Path, node: str, spec: PolicySpec, result: Recorded, say: S
     write_privately(status_path, f"{json.dumps(entry.to_api(), indent=2)}\n".encode())
     give_to_caller(status_path)
     for line in quality_lines(entry.quality):
-        say(f"  {printable(line)}")
+        say(f"  {printable(in_flags(line, flags) if flags else line)}")
     if why := why_empty(spec, result.report):
         say(f"fleetprof: {name}: {why}")
     return entry

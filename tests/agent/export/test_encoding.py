@@ -154,6 +154,14 @@ def test_a_label_or_kind_of_frame_that_export_does_not_know_goes_by_its_own_name
     assert profile.frame_types == {"Cart#total": "ruby"}
 
 
+def test_each_language_has_the_frame_type_of_opentelemetrys_conventions():
+    types = {"java": "jvm", "javascript": "v8js", "python": "cpython", "erlang": "beam"}
+    types |= {kind: kind for kind in ("ruby", "php", "dotnet")}
+    frames = tuple(Frame(kind, FrameKind(kind)) for kind in types)
+    [profile] = export("otlp-http", {Stack(frames, process_labels("app", 7)): 1}).profiles
+    assert profile.frame_types == types
+
+
 @pytest.mark.parametrize("protocol", ["otlp-grpc", "pyroscope"])
 def test_many_stacks_are_cut_to_the_default_limits_and_none_is_lost(protocol):
     counts = {stack(f"f{n % 200}", f"g{n // 200}"): 1 + n % 3 for n in range(17_000)}

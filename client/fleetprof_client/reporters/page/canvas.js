@@ -1,12 +1,12 @@
 
 // Draws only the rows in view and the frames wide enough to see, so a zoom costs the same at any size.
 const ROW = 19, NARROWEST = 0.3, CHARACTER = 7.3;
-const HUES = {kernel: 270, native: 32, python: 140, jit: 175, dropped: 0};
 
-function kindColour(kind, name = "") {
+// Grey, for a kind that has no hue.
+function kindColour(hue, name = "") {
   let shade = 0;
   for (let at = 0; at < name.length && at < 40; at++) shade = (shade * 31 + name.charCodeAt(at)) % 14;
-  return kind in HUES ? `hsl(${HUES[kind] + shade} 75% ${64 + shade}%)` : `hsl(0 0% ${72 + shade}%)`;
+  return typeof hue === "number" ? `hsl(${hue + shade} 75% ${64 + shade}%)` : `hsl(0 0% ${72 + shade}%)`;
 }
 
 // From -1, for a frame that is only in the base, to 1 for one that is new.
@@ -16,8 +16,9 @@ function changeColour(change) {
 }
 
 class Graph {
-  constructor(tree, canvas, scroller, hasBase) {
+  constructor(tree, canvas, scroller, {hasBase, hues, languages}) {
     Object.assign(this, {tree, canvas, scroller, hasBase, side: tree.sides[0]});
+    Object.assign(this, {hues: new Map(hues), languages: new Set(languages)});
     Object.assign(this, {zoomed: 0, selected: 0, matches: null, isIcicle: false, boxes: [], rows: 1});
   }
 
@@ -60,7 +61,15 @@ class Graph {
   colour(node) {
     const [now, before] = this.tree.sides.map(side => side.total[node]);
     const {kind, name} = this.tree.functionOf(node);
-    return this.hasBase ? changeColour((now - before) / Math.max(now, before)) : kindColour(kind, name);
+    if (this.hasBase) return changeColour((now - before) / Math.max(now, before));
+    return kindColour(this.hues.get(kind), name);
+  }
+
+  // A language's names begin with their package, and end with what tells them apart.
+  label(node, room) {
+    const {kind, name} = this.tree.functionOf(node);
+    if (name.length <= room) return name;
+    return this.languages.has(kind) ? `…${name.slice(1 - room)}` : `${name.slice(0, room - 1)}…`;
   }
 
   draw() {
@@ -79,11 +88,9 @@ class Graph {
       pen.fillStyle = isMatch ? "#ff6ad5" : this.colour(node);
       pen.fillRect(x, y, width - Math.min(width / 4, 1), ROW - 1);
       pen.globalAlpha = 1;
-      const room = Math.floor((width - 6) / CHARACTER), {name} = tree.functionOf(node);
+      const room = Math.floor((width - 6) / CHARACTER);
       pen.fillStyle = "#111";
-      if (room >= 3) {
-        pen.fillText(name.length > room ? `${name.slice(0, room - 1)}…` : name, x + 3, y + 13, width - 6);
-      }
+      if (room >= 3) pen.fillText(this.label(node, room), x + 3, y + 13, width - 6);
       if (node === this.selected && document.activeElement === canvas) {
         pen.strokeStyle = getComputedStyle(canvas).color;
         pen.lineWidth = 2;

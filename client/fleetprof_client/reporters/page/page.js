@@ -4,7 +4,7 @@ const TABLE_ROWS = 30;
 const byId = id => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const tree = new Tree(data);
-const graph = new Graph(tree, byId("graph"), byId("scroller"), data.hasBase);
+const graph = new Graph(tree, byId("graph"), byId("scroller"), data);
 const sums = tree.sides.map(side => tree.sums(side));
 const whole = tree.sides[0].total[0] || 1;
 
@@ -88,11 +88,9 @@ function fillTable() {
 }
 
 function fillLegend() {
-  const kinds = new Set(tree.functions.map(({kind}) => kind));
-  const labels = {native: "native", kernel: "kernel", python: "Python", jit: "JIT", unnamed: "unnamed", dropped: "dropped"};
   const entries = data.hasBase
     ? [["shrank", changeColour(-0.7)], ["same share", changeColour(0)], ["grew", changeColour(0.7)]]
-    : Object.keys(labels).filter(kind => kinds.has(kind)).map(kind => [labels[kind], kindColour(kind)]);
+    : data.hues.map(([kind, hue]) => [kind, kindColour(hue)]);
   for (const [label, colour] of entries) add(byId("legend"), "li", label).style.background = colour;
 }
 

@@ -11,12 +11,12 @@ import zlib
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from fleetprof.profiles.map_names import MAX_NAME_BYTES
 from fleetprof_agent.process.symbol_table import MAX_FUNCTION_BYTES
 from fleetprof_agent.runtimes.perfmap.entries import NEVER, Line, Progress, pack_entries
 
 MAX_READ_BYTES = 128 << 20
 MAX_ENTRIES = 400_000
-MAX_NAME_BYTES = 512
 _MAX_LINE_BYTES = 1 << 16
 _BLOCK_BYTES = 1 << 20
 _FINGERPRINTED_BYTES = 4096
