@@ -20,7 +20,7 @@ static __always_inline int begin_process(struct sample *sample, struct v8_walk *
 	/* With the seed, so that a new table of stacks is sent the records afresh too. */
 	v8->salt = mix(config->seed, v8->build.salt);
 	v8->stamp = mix(v8->stamp, v8->salt);
-	v8->stack_bytes = v8->script = v8->next_is_guessed = 0;
+	v8->stack_bytes = v8->script = v8->record.roots = v8->next_is_guessed = 0;
 	return true;
 }
 
@@ -123,7 +123,7 @@ static __always_inline void add_caller(struct sample *sample, struct walk *walk,
 		find_code(walk, v8);
 		CALL(v8_add_compiled);
 		/* The copy of the interpreter's entry has one address for all of a function's calls. */
-		if (v8->record.kind == V8_INTERPRETED)
+		if (v8->record.kind != V8_BASELINE && v8->record.kind != V8_OPTIMIZED)
 			return;
 	}
 	*recent = (struct v8_recent_frame){key, {v8->words[0], v8->words[1]}};
@@ -160,10 +160,10 @@ static __always_inline void add_interrupted(struct sample *sample, struct walk *
 		if (!has_frame || !is_javascript_frame(walk, v8))
 			v8->function = callee(walk);
 		CALL(v8_add_compiled);
+	} else if (v8->code && v8->code_kind == v8->build.layout.regexp_kind) {
+		add_runtime_frame(sample, V8_REGEXP, 0);
 	} else if (has_frame && is_javascript_frame(walk, v8)) {
 		CALL(v8_add_compiled);
-	} else if (has_frame) {
-		add_stub(sample, walk, v8);
 	}
 }
 
@@ -172,6 +172,7 @@ static __always_inline int leave_interrupted(struct sample *sample, struct walk 
 {
 	struct way_out *way = &walk->ahead.way;
 
+	v8->record.roots = roots_register(walk);
 	v8->code = 0;
 	if (v8->builtin == NO_BUILTIN) {
 		recall_site(walk, v8);

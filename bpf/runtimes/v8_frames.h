@@ -9,8 +9,11 @@
 #include "runtimes/v8_code.h"
 
 #define WRAPPER_SHARED 8
+/* The calls that optimized code makes: to a distance, to %rcx or %r10, and through the roots. */
 #define CALL_NEAR 0xe8
-#define CALL_INDIRECT 0xff
+#define CALL_RCX 0xd1ff
+#define CALL_R10 0xd2ff41
+#define CALL_BY_ROOTS 0x95ff41
 
 static __always_inline u64 position_in_code(struct walk *walk, struct v8_walk *v8)
 {
@@ -60,7 +63,12 @@ static __always_inline u64 bytecode_offset(struct walk *walk, struct v8_walk *v8
 
 static __always_inline bool read_interpreted(struct walk *walk, struct v8_walk *v8)
 {
-	return CALL(v8_read_unoptimized) && use_record(v8, V8_INTERPRETED, bytecode_offset(walk, v8));
+	if (CALL(v8_read_unoptimized))
+		return use_record(v8, V8_INTERPRETED, bytecode_offset(walk, v8));
+	if (!walk->has_moved_on || !is_object(v8->record.object = slot_of(walk, v8, SLOT_BYTECODE)))
+		return false;
+	v8->record.serial = field_of(v8->record.object, V8_ARRAY_LENGTH);
+	return v8->record.serial && use_record(v8, V8_BYTECODE, bytecode_offset(walk, v8));
 }
 
 /* Where all that is known of a frame is its function. */
@@ -90,8 +98,10 @@ static __always_inline int is_code_of_frame(struct sample *sample, struct v8_wal
 	if (!sample->walk.after_call || v8->is_guessed)
 		return false;
 	before = user_u64(sample->walk.ip - 8);
-	return (u8)(before >> 24) == CALL_NEAR || (u8)(before >> 48) == CALL_INDIRECT ||
-	       (u8)(before >> 32) == CALL_INDIRECT || (u8)(before >> 16) == CALL_INDIRECT;
+	if ((u8)(before >> 24) == CALL_NEAR)
+		return is_v8_code(v8, sample->walk.ip + ((s64)before >> 32));
+	return before >> 48 == CALL_RCX || before >> 40 == CALL_R10 ||
+	       (before >> 8 & 0xffffff) == CALL_BY_ROOTS;
 }
 
 static __always_inline bool read_optimized(struct walk *walk, struct v8_walk *v8)

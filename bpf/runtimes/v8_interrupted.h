@@ -17,18 +17,22 @@ static __always_inline bool is_within(struct v8_prologue *prologue, u64 offset)
 	return offset - prologue->start < prologue->end - prologue->start;
 }
 
-static __always_inline bool is_v8_code(struct v8_walk *v8, u64 address)
-{
-	return address - v8->space.start < v8->space.bytes ||
-	       address - v8->build.builtins.start < v8->build.builtins.bytes;
-}
-
 /* The function that is being called, until its frame holds that. */
 static __always_inline u64 callee(struct walk *walk)
 {
 #ifdef FLEETPROF_X86_64
 	if (REGISTERS(walk)->ip == walk->ip)
 		return REGISTERS(walk)->di;
+#endif
+	return 0;
+}
+
+/* All of V8's code keeps it, but for regular expressions and the first steps in from C++. */
+static __always_inline u64 roots_register(struct walk *walk)
+{
+#ifdef FLEETPROF_X86_64
+	if (REGISTERS(walk)->ip == walk->ip)
+		return REGISTERS(walk)->r13;
 #endif
 	return 0;
 }

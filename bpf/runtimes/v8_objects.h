@@ -31,6 +31,12 @@ static __always_inline bool is_object(u64 word)
 	return (word & (~0ULL << ADDRESS_BITS | 7)) == 1;
 }
 
+static __always_inline bool is_v8_code(struct v8_walk *v8, u64 address)
+{
+	return address - v8->space.start < v8->space.bytes ||
+	       address - v8->build.builtins.start < v8->build.builtins.bytes;
+}
+
 static __always_inline u64 field_of(u64 object, u64 offset)
 {
 	return user_u64(object - 1 + offset);

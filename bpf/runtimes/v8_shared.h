@@ -12,6 +12,7 @@
 #define V8_INTERPRETED 1 /* An offset from the tagged pointer to its bytecode, or zero. */
 #define V8_BASELINE 2 /* An offset in its code, times two, plus one if it is a return address. */
 #define V8_OPTIMIZED 3 /* The same. */
+#define V8_BYTECODE 4 /* As if interpreted. For a late walk that can't tell whose bytecode it is. */
 
 #define MAX_V8_SPACES 48
 #define V8_SITES_KEPT 8192
@@ -29,6 +30,7 @@
 #define V8_SHARED_DATA 8
 #define V8_SCRIPT_ID 64
 #define V8_VECTOR_SHARED 24
+#define V8_ARRAY_LENGTH 8
 
 /* One version's, which the agent's layouts.py describes. */
 struct v8_layout {
@@ -46,6 +48,8 @@ struct v8_layout {
 	u32 vector_slot;
 	u32 baseline_kind;
 	u32 regexp_frame;
+	u32 regexp_kind;
+	u32 unused;
 };
 
 /* A builtin that sets up a JavaScript function's frame, by offsets among the builtins. */
@@ -93,10 +97,12 @@ struct v8_process {
 struct v8_record {
 	u32 pid;
 	u32 kind;
-	/* A SharedFunctionInfo, or the Code of an optimized function. */
+	/* A SharedFunctionInfo, the Code of an optimized function, or a BytecodeArray. */
 	u64 object;
 	/* What tells it from any other that has had its address. */
 	u64 serial;
+	/* Where an isolate of the process has its roots, if a sample has shown that. */
+	u64 roots;
 };
 
 /* The code in which an address was last found. CPUs share these, so `check` covers the rest. */

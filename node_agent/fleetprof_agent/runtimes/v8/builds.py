@@ -42,7 +42,7 @@ class Build:
 
     def for_kernel(self, pid: int, salt: int, bias: int) -> Any:
         """A struct v8_build."""
-        layout = (getattr(self.layout, name) for name, _ in shared.v8_layout._fields_)
+        layout = (getattr(self.layout, name, 0) for name, _ in shared.v8_layout._fields_)
         builtins = shared.v8_builtins(
             self.builtins_start + bias, self.builtins_bytes, self._first_handler, *self._prologues
         )

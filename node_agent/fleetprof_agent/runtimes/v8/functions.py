@@ -14,11 +14,14 @@ from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.process.memory import ReadError
 from fleetprof_agent.runtimes.v8.builds import Build
 from fleetprof_agent.runtimes.v8.heap import Fields, Heap, small_integer, strong
+from fleetprof_agent.runtimes.v8.owners import Owners
 from fleetprof_agent.runtimes.v8.positions import NOWHERE, BaselineOffsets, Position, Positions
 from fleetprof_agent.runtimes.v8.scopes import read_scope
 from fleetprof_agent.runtimes.v8.scripts import SCRIPT_BYTES, SCRIPT_FUNCTIONS, Script
 
 JAVASCRIPT = FrameKind("javascript")
+UNREAD = Frame("[javascript]", JAVASCRIPT, "[javascript]")
+"""For a function that was collected, or whose process ended, before it could be read."""
 
 _SHARED_BYTES, _CODE_BYTES, _WRAPPER_SHARED = 72, 64, 8
 _DEBUG_INFO_SCRIPT, _INTERPRETER_DATA_BYTECODE = 24, 8
@@ -53,6 +56,17 @@ class Function(NamedTuple):
 
     def frames(self, position: int) -> list[Frame]:
         return [self.frame_at_bytecode(position + 1 - self.bytecode_data)]
+
+
+class Owner(NamedTuple):
+    """The function that now has a frame's bytecode. If the frame's own has been collected since the
+    sample, it is another, and seldom makes a call just where the frame stood."""
+
+    function: Function
+
+    def frames(self, position: int) -> list[Frame]:
+        fits = self.function.positions.may_call_at(position + 1 - self.function.bytecode_data)
+        return self.function.frames(position) if fits else [UNREAD]
 
 
 class Baseline(NamedTuple):
@@ -97,6 +111,7 @@ class Functions:
         self._scripts: dict[tuple[int, int], Script] = {}
         self.unindexed: list[Script] = []
         """Scripts whose lines have yet to be read."""
+        self.owners = Owners(build.layout)
         self.size_bytes = 0
 
     def read(self, heap: Heap, kind: int, pointer: int, serial: int) -> Code:
@@ -104,6 +119,8 @@ class Functions:
         self.size_bytes += _BYTES_PER_OBJECT
         if kind == shared.V8_OPTIMIZED:
             return self._optimized(heap, pointer, serial)
+        if kind == shared.V8_BYTECODE:
+            return self._owner(heap, pointer, serial)
         fields = self._shared(heap, pointer, serial)
         function = self._function(heap, pointer)
         if kind == shared.V8_INTERPRETED:
@@ -126,6 +143,17 @@ class Functions:
                 self.unindexed.remove(script)
             if left <= 0:
                 break
+
+    def _owner(self, heap: Heap, bytecode: int, length: int) -> Owner:
+        pointer = self.owners.owner_of(bytecode)
+        fields = heap.fields(pointer, _SHARED_BYTES, self._types.shared)
+        function = self._function(heap, pointer)
+        if (
+            self._bytecode(heap, fields) != bytecode
+            or heap.word(bytecode, shared.V8_ARRAY_LENGTH) != length
+        ):
+            raise ReadError("a function's bytecode has moved")
+        return Owner(function)
 
     def _shared(self, heap: Heap, pointer: int, serial: int) -> Fields:
         fields = heap.fields(pointer, _SHARED_BYTES, self._types.shared)

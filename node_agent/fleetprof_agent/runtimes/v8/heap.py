@@ -4,10 +4,11 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.process.memory import ProcessMemory, ReadError
 from fleetprof_agent.runtimes.v8.layouts import ARRAY_DATA
 
-_MAP_TYPE, _ARRAY_LENGTH = 12, 8
+_MAP_TYPE = 12
 _TAG_MASK, _TAG, _WEAK = 7, 1, 2
 _MAX_ARRAY_BYTES = 1 << 20
 
@@ -30,6 +31,7 @@ class Types(NamedTuple):
     scope: int
     script: int
     shared: int
+    weak_list: int
     trusted_bytes: int = -1
 
 
@@ -79,7 +81,7 @@ class Heap:
         return kind is not None and kind < _FIRST_NON_STRING
 
     def length_of(self, array: int) -> int:
-        length = small_integer(self.word(array, _ARRAY_LENGTH))
+        length = small_integer(self.word(array, shared.V8_ARRAY_LENGTH))
         if not is_object(array) or length < 0:
             raise ReadError("an array has moved")
         return length

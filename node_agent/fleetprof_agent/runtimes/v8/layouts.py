@@ -19,6 +19,7 @@ class Layout(NamedTuple):
     vector_slot: int
     """Of the feedback vector in a baseline frame, in words below its frame pointer."""
     baseline_kind: int
+    regexp_kind: int
     regexp_frame: int
 
     shared_scope: int
@@ -85,6 +86,7 @@ _11_3 = Layout(
     function_shared=24,
     vector_slot=5,
     baseline_kind=11,
+    regexp_kind=3,
     regexp_frame=27,
     shared_scope=16,
     shared_script=32,
@@ -131,7 +133,9 @@ _13_6 = _12_4._replace(
     deopt_literals=40,
     shared_is_wrapped=True,
 )
-_14_6 = _13_6._replace(node=26, baseline_kind=11, regexp_frame=23, positions_have_flags=True)
+_14_6 = _13_6._replace(
+    node=26, baseline_kind=11, regexp_kind=4, regexp_frame=23, positions_have_flags=True
+)
 
 LAYOUTS = {(11, 3): _11_3, (12, 4): _12_4, (13, 6): _13_6, (14, 6): _14_6}
 """By V8's major and minor version."""
@@ -145,6 +149,7 @@ TYPES = {
     "scope": "ScopeInfo__SCOPE_INFO_TYPE",
     "script": "Script__SCRIPT_TYPE",
     "shared": "SharedFunctionInfo__SHARED_FUNCTION_INFO_TYPE",
+    "weak_list": "WeakArrayList__WEAK_ARRAY_LIST_TYPE",
     "trusted_bytes": "TrustedByteArray__TRUSTED_BYTE_ARRAY_TYPE",
 }
 """The members of `heap.Types`, and the symbols that give them, after `v8dbg_type_`."""

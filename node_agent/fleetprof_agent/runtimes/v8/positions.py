@@ -46,6 +46,12 @@ class Positions:
         index = bisect_right(self._offsets, offset) - 1
         return Position.unpack(self._words[index]) if index >= 0 else NOWHERE
 
+    def may_call_at(self, offset: int) -> bool:
+        """A bytecode that calls anything has an entry of its own, if any has."""
+        self._decode()
+        index = bisect_left(self._offsets, offset)
+        return not self._offsets or offset in self._offsets[index : index + 1]
+
     def is_past_last(self, offset: int) -> bool:
         self._decode()
         return not self._offsets or offset >= self._offsets[-1]

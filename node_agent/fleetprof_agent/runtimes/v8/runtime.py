@@ -37,6 +37,7 @@ class V8(AdoptingRuntime):
     LANGUAGE = "JavaScript"
     SUPPORTED = f"Node.js {', '.join(_OLDER)} or {_NEWEST}, without pointer compression"
     LIBRARIES = re.compile(r"/(?:node|nodejs|libnode\.so[.\d]*)$")
+    INSPECTION_VERSION = 2
     READS_LATE = True
     MAPS = (
         processes_map("v8_processes", shared.v8_process),
