@@ -20,7 +20,7 @@ static __always_inline int begin_process(struct sample *sample, struct v8_walk *
 	/* With the seed, so that a new table of stacks is sent the records afresh too. */
 	v8->salt = mix(config->seed, v8->build.salt);
 	v8->stamp = mix(v8->stamp, v8->salt);
-	v8->stack_bytes = v8->script = v8->record.roots = v8->next_is_guessed = 0;
+	v8->stack_bytes = v8->script = v8->next_is_guessed = 0;
 	return true;
 }
 
@@ -172,7 +172,6 @@ static __always_inline int leave_interrupted(struct sample *sample, struct walk 
 {
 	struct way_out *way = &walk->ahead.way;
 
-	v8->record.roots = roots_register(walk);
 	v8->code = 0;
 	if (v8->builtin == NO_BUILTIN) {
 		recall_site(walk, v8);

@@ -27,16 +27,6 @@ static __always_inline u64 callee(struct walk *walk)
 	return 0;
 }
 
-/* All of V8's code keeps it, but for regular expressions and the first steps in from C++. */
-static __always_inline u64 roots_register(struct walk *walk)
-{
-#ifdef FLEETPROF_X86_64
-	if (REGISTERS(walk)->ip == walk->ip)
-		return REGISTERS(walk)->r13;
-#endif
-	return 0;
-}
-
 static __always_inline void set_way(struct walk *walk, u64 kind, u64 return_at)
 {
 	walk->ahead.way = (struct way_out){kind, return_at};

@@ -101,8 +101,6 @@ struct v8_record {
 	u64 object;
 	/* What tells it from any other that has had its address. */
 	u64 serial;
-	/* Where an isolate of the process has its roots, if a sample has shown that. */
-	u64 roots;
 };
 
 /* The code in which an address was last found. CPUs share these, so `check` covers the rest. */

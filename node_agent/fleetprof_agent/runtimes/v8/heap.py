@@ -1,14 +1,14 @@
 """Reads the plain objects of a V8 heap: arrays and strings. Every method raises ReadError."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.process.memory import ProcessMemory, ReadError
-from fleetprof_agent.runtimes.v8.layouts import ARRAY_DATA
+from fleetprof_agent.runtimes.v8.layouts import ARRAY_DATA, Layout
 
-_MAP_TYPE = 12
+_MAP_TYPE, _INTERPRETER_DATA_BYTECODE = 12, 8
 _TAG_MASK, _TAG, _WEAK = 7, 1, 2
 _MAX_ARRAY_BYTES = 1 << 20
 
@@ -55,6 +55,10 @@ def strong(word: int) -> int:
     return word & ~_WEAK
 
 
+def weak(pointer: int) -> int:
+    return pointer | _WEAK
+
+
 class Heap:
     """For one job. Objects are known by their tagged pointers."""
 
@@ -96,19 +100,32 @@ class Heap:
             raise ReadError("an array is too long")
         return self.memory.read(array - _TAG + data, length)
 
+    def bytecode_in(self, data: int, layout: Layout) -> int:
+        """Takes a SharedFunctionInfo's data. Zero if its bytecode has been flushed."""
+        kind = self.type_of(data)
+        if kind == self.types.code:
+            kind = self.type_of(data := self.word(data, layout.code_data))
+        if kind == self.types.interpreter_data:
+            kind = self.type_of(data := self.word(data, _INTERPRETER_DATA_BYTECODE))
+        return data if kind == self.types.bytecode else 0
+
     def text(self, word: int, most: int) -> str:
         """Of a long string this keeps the end. It is empty for what is no string."""
         if not self.is_string(word):
             return ""
         pieces = list(self.pieces(word))
-        cut = skipped = max(sum(piece.length for piece in pieces) - most, 0)
-        units = b""
+        length = sum(piece.length for piece in pieces)
+        return "..." * (length > most) + self.characters(pieces, length - most, length)
+
+    def characters(self, pieces: Iterable[Piece], start: int, end: int) -> str:
+        units, first = b"", 0
         for address, length, width in pieces:
-            skip = min(cut, length)
-            data = self.memory.read(address + skip * width, (length - skip) * width)
-            units += data if width == 2 else data.decode("latin-1").encode("utf-16-le")
-            cut -= skip
-        return "..." * bool(skipped) + units.decode("utf-16-le", errors="replace")
+            low, high = max(start - first, 0), min(end - first, length)
+            if low < high:
+                data = self.memory.read(address + low * width, (high - low) * width)
+                units += data if width == 2 else data.decode("latin-1").encode("utf-16-le")
+            first += length
+        return units.decode("utf-16-le", errors="replace")
 
     def pieces(self, string: int) -> Iterator[Piece]:
         """In order. A string may be two others joined, a part of one, or a stand-in for one."""
@@ -134,6 +151,8 @@ class Heap:
                 parts += [(second, 0, None), (first, 0, None)]
             elif shape in (_SLICED, _THIN):
                 parts.append((first, start + (shape == _SLICED) * small_integer(second), wanted))
+            elif shape == _EXTERNAL:  # Only a call would tell where its characters are.
+                return
             else:
                 break
         raise ReadError("a string can't be read")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 ARRAY_DATA = 16
 """Of any array's elements."""
+PAGE_BYTES = 256 << 10
 
 
 class Layout(NamedTuple):
@@ -47,6 +48,8 @@ class Layout(NamedTuple):
     """The members that follow are at fixed distances from it."""
     shared_is_wrapped: bool
     builtin_entry_bytes: int
+    way_to_heap: tuple[int, ...]
+    """From the start of a page to the Heap that owns it: the offset of each pointer to follow."""
 
     @property
     def deopt_serial(self) -> int:
@@ -104,6 +107,7 @@ _11_3 = Layout(
     deopt_literals=32,
     shared_is_wrapped=False,
     builtin_entry_bytes=32,
+    way_to_heap=(16,),
 )
 _12_4 = _11_3._replace(
     node=22,
@@ -119,6 +123,7 @@ _12_4 = _11_3._replace(
     code_positions=16,
     code_size=52,
     builtin_entry_bytes=12,
+    way_to_heap=(8, 24),
 )
 _13_6 = _12_4._replace(
     node=24,
@@ -132,6 +137,7 @@ _13_6 = _12_4._replace(
     code_size=56,
     deopt_literals=40,
     shared_is_wrapped=True,
+    way_to_heap=(8, 64),
 )
 _14_6 = _13_6._replace(
     node=26, baseline_kind=11, regexp_kind=4, regexp_frame=23, positions_have_flags=True

@@ -18,7 +18,8 @@ from fleetprof_agent.process.memory import ProcessMemory, ReadError
 from fleetprof_agent.runtimes.adoption import AdoptingRuntime
 from fleetprof_agent.runtimes.interface import FrameNamer, Placement, RawFrames
 from fleetprof_agent.runtimes.v8.builds import Build
-from fleetprof_agent.runtimes.v8.functions import JAVASCRIPT, UNREAD, Code, Functions
+from fleetprof_agent.runtimes.v8.codes import JAVASCRIPT, UNREAD, Code
+from fleetprof_agent.runtimes.v8.functions import Functions, UnfinishedError
 from fleetprof_agent.runtimes.v8.heap import Heap
 from fleetprof_agent.worker.pending import Pending
 
@@ -36,16 +37,9 @@ class _Process:
         self.functions = Functions(state.build)
         self.waiting = deque[tuple[int, Any, int]]()
         """Each record's id, its content, and how often it may yet be tried."""
-        self.ownerless: list[tuple[int, Any, int]] = []
-        """Records of bytecode, until it is known where to look for their functions."""
         self.is_read: Future[None] | None = None
         """While it has work in hand."""
         self.counted_bytes = 0
-
-    @property
-    def has_work(self) -> bool:
-        can_list = self.ownerless and self.functions.owners.has_more
-        return bool(self.waiting or self.functions.unindexed or can_list)
 
 
 class Namer(FrameNamer):
@@ -125,11 +119,10 @@ class Namer(FrameNamer):
         with self._lock:
             self._codes.update(read)
             if job.exception():
-                lost = (*process.waiting, *process.ownerless)
-                self._codes.update((record_id, None) for record_id, _, _ in lost)
-                for work in (process.waiting, process.ownerless, process.functions.unindexed):
-                    work.clear()
-            if process.has_work:
+                self._codes.update((record_id, None) for record_id, _, _ in process.waiting)
+                process.waiting.clear()
+                process.functions.unindexed.clear()
+            if process.waiting or process.functions.unindexed:
                 self._read_more(pid, process)
             elif is_read := process.is_read:
                 process.is_read = None
@@ -142,24 +135,17 @@ def _read_some(process: _Process, read: dict[int, Code | None], memory: ProcessM
     heap = Heap(memory, process.state.build.types)
     for _ in range(min(len(process.waiting), _RECORDS_PER_JOB)):
         record_id, record, tries = each = process.waiting.popleft()
-        functions.owners.note_roots(record.roots)
-        if record.kind == shared.V8_BYTECODE and not functions.owners.is_complete:
-            process.ownerless += [each][: _MAX_WAITING - len(process.ownerless)]
-            continue
         try:
             read[record_id] = functions.read(heap, record.kind, record.object, record.serial)
+        except UnfinishedError:
+            process.waiting.append(each)
+            break
         except ReadError:
             if tries > 1:
                 process.waiting.append((record_id, record, tries - 1))
             else:
                 read[record_id] = None
-    if functions.unindexed:
-        functions.index_scripts(heap)
-    elif process.ownerless:
-        functions.size_bytes += functions.owners.list_more(heap)
-        if functions.owners.is_complete:
-            process.waiting += process.ownerless
-            process.ownerless.clear()
+    functions.index_scripts(heap)
 
 
 def _builtin(build: Build, path: str, offset: int) -> list[Frame]:

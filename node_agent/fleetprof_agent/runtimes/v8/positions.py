@@ -52,9 +52,10 @@ class Positions:
         index = bisect_left(self._offsets, offset)
         return not self._offsets or offset in self._offsets[index : index + 1]
 
-    def is_past_last(self, offset: int) -> bool:
+    @property
+    def last_offset(self) -> int:
         self._decode()
-        return not self._offsets or offset >= self._offsets[-1]
+        return self._offsets[-1] if self._offsets else 0
 
     def _decode(self) -> None:
         if not self._table:

@@ -17,9 +17,8 @@ _CHUNK_CHARACTERS, _MAX_CHARACTERS = 1 << 18, 128 << 20
 _TRIES = 3
 _LINE_END = re.compile(rb"\n|\r(?!\n)")
 _EVAL = "<eval>"
-# What a character of two bytes counts as: a line's end if it is U+2028 or U+2029, and else a space.
-_WIDE = re.compile(rb"[^\0]")
-_SEPARATORS = (b"\x28\x20", b"\x29\x20")
+_SEPARATOR = re.compile(rb"[\x28\x29]\x20")
+_BREAK = re.compile(rb"[\n\r]")
 
 
 class Script:
@@ -53,6 +52,14 @@ class Script:
             return 0
         return self._first_line + bisect_right(self._starts, offset)
 
+    def source_before(self, heap: Heap, offset: int, most: int) -> str:
+        """Raises ReadError."""
+        source = self._source(heap)
+        text = heap.characters(source, offset - most, offset)
+        if self._source(heap) != source:
+            raise ReadError("the source has moved")
+        return text
+
     def index_more(self, heap: Heap, most: int) -> int:
         """Reads about that many characters, and returns how many. It gives up after a few tries."""
         before = self._indexed
@@ -65,12 +72,8 @@ class Script:
 
     def _index_more(self, heap: Heap, most: int) -> None:
         source, starts, past = self._source(heap), array("I"), self._indexed
-        for at, data in _chunks(heap, source, self._indexed):
-            # One character more was read, to see what follows a carriage return.
-            length = min(len(data), _CHUNK_CHARACTERS)
-            ends = (end.end() for end in _LINE_END.finditer(data))
-            starts.extend(at + end for end in ends if end <= length)
-            past = at + length
+        for past, begun in _chunks(heap, source, self._indexed):
+            starts.extend(begun)
             if past - self._indexed >= most or len(self._starts) + len(starts) > _MAX_LINES:
                 break
         if self._source(heap) != source:
@@ -84,23 +87,30 @@ class Script:
         fields = heap.fields(self.pointer, SCRIPT_BYTES, heap.types.script)
         if fields.word(shared.V8_SCRIPT_ID) != self.id:
             raise ReadError("the script has moved")
-        return list(heap.pieces(fields.word(_SOURCE)))
+        source = fields.word(_SOURCE)
+        return list(heap.pieces(source)) if heap.is_string(source) else []
 
 
-def _chunks(heap: Heap, source: list[Piece], start: int) -> Iterator[tuple[int, bytes]]:
-    """Each one's offset and characters, at a byte each."""
+def _chunks(heap: Heap, source: list[Piece], start: int) -> Iterator[tuple[int, list[int]]]:
+    """Where each one ends, and where lines begin in it."""
     first = 0
     for address, length, width in source:
         for at in range(max(start - first, 0), length, _CHUNK_CHARACTERS):
-            count = min(length - at, _CHUNK_CHARACTERS + 1)
-            data = heap.memory.read(address + at * width, count * width)
-            yield first + at, data if width == 1 else _narrowed(data)
+            count = min(length - at, _CHUNK_CHARACTERS)
+            # One more, to see what follows a carriage return.
+            data = heap.memory.read(address + at * width, min(length - at, count + 1) * width)
+            ends = line_ends(data, width)
+            yield first + at + count, [first + at + end for end in ends if end <= count]
         first += length
 
 
-def _narrowed(data: bytes) -> bytes:
+def line_ends(data: bytes, width: int) -> list[int]:
+    """The offset past each, in characters. U+2028 and U+2029 end a line too."""
+    if width == 1:
+        return [end.end() for end in _LINE_END.finditer(data)]
     low = bytearray(data[::2])
-    for wide in _WIDE.finditer(data[1::2]):
-        at = wide.start()
-        low[at] = ord("\n" if data[2 * at : 2 * at + 2] in _SEPARATORS else " ")
-    return bytes(low)
+    for each in _BREAK.finditer(data[::2]):
+        if data[2 * each.start() + 1]:
+            low[each.start()] = 0
+    separators = [each.end() // 2 for each in _SEPARATOR.finditer(data) if not each.start() % 2]
+    return sorted(line_ends(bytes(low), 1) + separators)

@@ -14,9 +14,9 @@ from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.process.mappings import MAX_MAPS_BYTES
 from fleetprof_agent.process.memory import ProcessMemory, ReadError
 from fleetprof_agent.runtimes.v8.builds import Build
+from fleetprof_agent.runtimes.v8.layouts import PAGE_BYTES
 from fleetprof_agent.unwind.ranges import Range
 
-_PAGE_BYTES = 256 << 10
 _SMALL_RANGE_BYTES, _LARGE_RANGE_BYTES = 128 << 20, 512 << 20
 _MAX_BYTES = (1 << 32) - 1
 _MAX_PLACES_TRIED = 1024
@@ -72,7 +72,7 @@ def find_spaces(maps: bytes, memory: ProcessMemory, build: Build, original: int)
             past = min(copy + _in_pages(build.builtins_bytes), end)
             spaces.append(Space(max(start, past - _LARGE_RANGE_BYTES), past, copy))
             start = past
-        if end - start >= _SMALL_RANGE_BYTES - _PAGE_BYTES:
+        if end - start >= _SMALL_RANGE_BYTES - PAGE_BYTES:
             spaces += [Space(at, to, to) for at, to in _pieces(start, end)]
     return spaces[: shared.MAX_V8_SPACES]
 
@@ -94,7 +94,7 @@ def ranges_over(spaces: Sequence[Space], most: int) -> list[Range]:
 
 
 def _in_pages(size: int) -> int:
-    return -(-size // _PAGE_BYTES) * _PAGE_BYTES
+    return -(-size // PAGE_BYTES) * PAGE_BYTES
 
 
 def _places(mapping: _Mapping, build: Build) -> Iterable[int]:
@@ -111,7 +111,7 @@ def _reservations(mappings: Iterable[_Mapping]) -> Iterator[Range]:
     """Each run of mappings without a gap, from its first code to the end of what may become so."""
     start = end = past = limit = 0
     for each in mappings:
-        is_data = each.permissions == b"rw-" and each.end - each.start >= _PAGE_BYTES // 2
+        is_data = each.permissions == b"rw-" and each.end - each.start >= PAGE_BYTES // 2
         if start and (each.start != past or is_data):
             yield start, end
             start = 0

@@ -1,0 +1,5 @@
+import witness from './witness.js';
+
+export function exported() {
+  witness.spin();
+}
