@@ -12,7 +12,7 @@ from tools.images.programs import APP_IMAGES
 from tools.shops.builds import Build
 from tools.shops.quality import quality_of, where, worst
 
-pytestmark = MARKS
+pytestmark = [*MARKS, pytest.mark.slow]
 _LENT = [*filter(Path.exists, map(Path, ("/usr", "/lib", "/lib64"))), *Path("/etc").glob("java-*")]
 
 
@@ -31,9 +31,7 @@ def lend_the_runtime(pod, build):
     ("name", "build", "culprit", "caller"),
     [
         ("catalog", Build("node"), "findProduct", "listProducts"),
-        pytest.param(
-            "orders", Build("java"), "Orders.isTaxed", "Orders.total", marks=pytest.mark.slow
-        ),
+        ("orders", Build("java"), "Orders.isTaxed", "Orders.total"),
     ],
     ids=["node", "java"],
 )
