@@ -13,6 +13,7 @@
 #include "runtimes/hotspot_blobs.h"
 #include "runtimes/hotspot_interpreted.h"
 #include "runtimes/hotspot_stubs.h"
+#include "runtimes/hotspot_virtual.h"
 
 /* A redefined class gives up its methods uncounted, so memos of methods last only 2^32 ns. */
 #define METHOD_MEMO_SHIFT 32
@@ -39,6 +40,9 @@ int hotspot_begin(void)
 	java->method_salt = mix(mix(java->salt, unloaded), sample->filtered_at_ns >> METHOD_MEMO_SHIFT);
 	java->block = java->method = java->method_id = 0;
 	java->after_java = -1;
+	java->chunk_end = java->first_return = java->entry_return = 0;
+	if (java->vm.continuations.entry_return_at)
+		java->entry_return = user_u64(java->vm.continuations.entry_return_at);
 	return true;
 }
 
@@ -125,6 +129,9 @@ int hotspot_unwind(void)
 		return false;
 	has_caller = is_interpreter(java, java->pc) ? leave_interpreter(sample, java) :
 						      leave_blob(sample, java);
+	BARRIER();
+	if (java->entry_return)
+		has_caller = follow_virtual_thread(sample, java, has_caller);
 	if (!has_caller)
 		return give_up(sample);
 	return return_to(&sample->walk, java->caller.ip, java->caller.sp, java->caller.fp);
@@ -143,5 +150,8 @@ int hotspot_is_called_from(void) { return RUN(is_called_from); }
 int hotspot_search_stack(void) { return RUN(search_stack); }
 int hotspot_leave_framed_stub(void) { return RUN(leave_framed_stub); }
 int hotspot_leave_by_frame_pointer(void) { return RUN(leave_by_frame_pointer); }
+int hotspot_is_at_entry(void) { return RUN(is_at_entry); }
+int hotspot_find_entry_frame(void) { return RUN(find_entry_frame); }
+int hotspot_enter_chunk(void) { return RUN(enter_chunk); }
 
 #endif

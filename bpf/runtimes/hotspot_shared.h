@@ -29,9 +29,32 @@ struct hotspot_heap {
 	u64 segment_map;
 };
 
-/* One JVM. The agent's layout.py says where each of these comes from. */
+/* For virtual threads. */
+struct hotspot_continuations {
+	u64 return_barrier;
+	/* Where the JVM notes an entry's code, and the address in it that frames return to. It makes
+	 * that for its first virtual thread. */
+	u64 entry_blob_at;
+	u64 entry_return_at;
+	/* How a reference is written in the Java heap. */
+	u64 heap_base;
+	u32 heap_shift;
+	u32 is_compressed;
+	u32 is_colored;
+	/* The offset of a Continuation's first chunk, and those of a chunk's members. */
+	u32 tail;
+	u32 chunk_parent;
+	u32 chunk_continuation;
+	u32 chunk_bottom;
+	u32 chunk_sp;
+	u32 chunk_pc;
+	u32 chunk_stack;
+};
+
+/* One JVM. The agent's jvm.py says where each of these comes from. */
 struct hotspot_vm {
 	struct hotspot_heap heaps[HOTSPOT_MAX_HEAPS];
+	struct hotspot_continuations continuations;
 	u64 code_start;
 	u64 code_bytes;
 	u64 interpreter_start;
@@ -145,6 +168,14 @@ struct hotspot_walk {
 	u64 has_passed_code;
 	struct hotspot_caller caller;
 	struct hotspot_ahead ahead;
+	/* Of a virtual thread: its entry, the end of the chunk in hand, if any, and the next chunk. */
+	u64 entry;
+	u64 entry_bytes;
+	u64 entry_return;
+	u64 chunk_end;
+	u64 chunk;
+	/* That of the innermost generated frame. */
+	u64 first_return;
 	/* The block and the method that were read last. */
 	u64 block;
 	u64 blob_hash;

@@ -6,6 +6,7 @@ from typing import Any
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.process.memory import ProcessMemory
 from fleetprof_agent.runtimes.adoption import NotReadyError, UnsupportedError
+from fleetprof_agent.runtimes.hotspot.continuations import read_continuations
 from fleetprof_agent.runtimes.hotspot.layout import TYPES, VERSIONS, BlobLayout, MethodLayout
 from fleetprof_agent.runtimes.hotspot.structs import Structs
 from fleetprof_agent.runtimes.hotspot.stubs import StubNames
@@ -35,6 +36,7 @@ class Jvm:
                 **_code_cache(memory, structs),
                 **_blob_members(structs, self.blobs),
                 **_method_members(self.methods),
+                continuations=read_continuations(memory, structs, symbols),
                 frame_bytecode=56 if self.version == 8 else 64,
                 unloaded_classes_at=_find_unloaded_classes(memory, structs),
             )

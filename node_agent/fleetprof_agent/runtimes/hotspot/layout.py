@@ -16,6 +16,7 @@ TYPES = frozenset(
         *("GenericGrowableArray", "GrowableArrayBase", "GrowableArray<int>"),
         *("AbstractInterpreter", "StubQueue", "CodeBlob", "CompiledMethod", "nmethod", "PcDesc"),
         *("Method", "ConstMethod", "ConstantPool", "Klass", "InstanceKlass", "Symbol"),
+        "CompressedOops",
     }
 )
 

@@ -26,6 +26,7 @@ class HotSpot(AdoptingRuntime):
     LANGUAGE = "Java"
     SUPPORTED = f"HotSpot, from Java {VERSIONS[0]} to {VERSIONS[-1]}"
     LIBRARIES = re.compile(r"/libjvm\.so")
+    INSPECTION_VERSION = 2
     READS_LATE = True
     MAPS = (
         processes_map("hotspot_processes", shared.hotspot_vm),
