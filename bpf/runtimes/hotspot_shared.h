@@ -174,7 +174,7 @@ struct hotspot_walk {
 	u64 entry_return;
 	u64 chunk_end;
 	u64 chunk;
-	/* That of the innermost generated frame. */
+	/* That of the innermost generated frame, if that is a compiled method which has called the JVM. */
 	u64 first_return;
 	/* The block and the method that were read last. */
 	u64 block;

@@ -12,8 +12,8 @@
 #define ENTRY_PARENT 8
 #define ENTRY_CONTINUATION 16
 #define ENTRY_ALIGNMENT 16
-/* Enough to pass over all that is copied back at once. */
-#define MOST_SEARCHED_ENTRIES 384
+/* Enough to pass over the room that is made for copying back a few hundred frames. */
+#define MOST_SEARCHED_ENTRIES 2048
 #define MOST_EMPTY_CHUNKS 2
 /* ZGC shifts an address to just above whichever of these bits it has set. */
 #define FIRST_COLOR_BIT 12
@@ -142,7 +142,9 @@ static __always_inline bool follow_virtual_thread(struct sample *sample, struct 
 		java->caller = (struct hotspot_caller){barrier, sample->walk.sp};
 		return CALL(hotspot_find_entry_frame) && go_to_entry(java);
 	}
-	java->first_return = java->first_return ?: java->caller.ip;
+	if (sample->walk.is_first_turn && !is_interpreter(java, java->pc) &&
+	    java->record.kind == HOTSPOT_AT_OTHER_CALL)
+		java->first_return = java->caller.ip;
 	if (!has_caller || !is_end_of_frames(java))
 		return has_caller;
 	if (!CALL(hotspot_find_entry_frame))
