@@ -243,7 +243,8 @@ class StackReason(StrEnum):
     RUNTIME_NOT_LOADED = "RuntimeNotLoaded"
     """The BPF programs for the runtime did not compile or load. The agent tries again."""
     RUNTIME_NOT_READ = "RuntimeNotRead"
-    """The process's memory could not be read. Keep `SYS_PTRACE` in `agent.capabilities`."""
+    """The process ended or changed before it was read, or its memory could not be. Profile it
+    for longer, and keep `SYS_PTRACE` in `agent.capabilities`."""
 
 
 class ExportReason(StrEnum):

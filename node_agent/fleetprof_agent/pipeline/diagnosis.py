@@ -87,6 +87,11 @@ _PRECOMPILED = Problem(
     "Its code was compiled ahead of time, so .NET's perf map leaves it out. Methods get names once "
     "they are hot, or at once under DOTNET_ReadyToRun=0.",
 )
+UNREAD_FUNCTIONS = Problem(
+    StackReason.RUNTIME_NOT_READ,
+    "Some of its functions had been moved or freed, or it had ended, by the time that the agent "
+    "read their names. That befalls mostly its first seconds, so profile it for longer.",
+)
 _NO_KERNEL_SYMBOLS = Problem(
     StackReason.NO_KERNEL_SYMBOLS,
     "Some kernel frames have no names: they are in generated code, such as BPF programs. Set "

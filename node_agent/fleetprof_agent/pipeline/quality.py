@@ -48,6 +48,8 @@ class QualityCounter:
                 blames.append(Blame(binary, self._of_kernel()))
             elif raw.image and (kind is FrameKind.JIT or binary == _ANONYMOUS):
                 blames.append(Blame(stack.process, self._of_generated_code(raw.image)))
+            elif binary == f"[{kind}]":
+                blames.append(Blame(stack.process, diagnosis.UNREAD_FUNCTIONS))
             else:
                 blames.append(Blame(binary, self._of_file(raw.image, binary, None)))
         if raw.image and raw.runtimes:

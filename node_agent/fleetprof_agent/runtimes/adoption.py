@@ -89,6 +89,8 @@ class _Process:
     adoption: Adoption | None = None
     error: Exception | None = None
     is_in_hand: bool = False
+    came_before_reader: bool = False
+    ended_unread: bool = False
     found_at_s: float = field(default_factory=time.monotonic)
     retry_at_s: float | None = None
     gone_at_s: float | None = None
@@ -177,6 +179,7 @@ class AdoptingRuntime(Runtime, ABC):
                 program = next(it.binary for it in image.mappings if it.binary.identity)
                 sizes = file.sizes if program is binary else None
                 process = _Process(key, found, sizes, file.code_address)
+                process.came_before_reader = not self.probe.map_bytes
                 if len(self._processes) >= MAX_PROCESSES:
                     self.review(is_sampling=True)
                 if len(self._processes) < MAX_PROCESSES:
@@ -215,6 +218,12 @@ class AdoptingRuntime(Runtime, ABC):
         if self.probe.failure:
             message = f"{subject}: the programs that read them did not load. {self.probe.failure}"
             return Problem(StackReason.RUNTIME_NOT_LOADED, message)
+        if process.ended_unread:
+            message = (
+                f"{subject}: it ended before the agent had read its runtime. That is slow only "
+                "the first time, so profile it again."
+            )
+            return Problem(StackReason.RUNTIME_NOT_READ, message)
         if process.error and process.decided.done() and not process.key.is_gone:
             message = f"{subject}: {process.error}. The agent tries again."
             return Problem(StackReason.RUNTIME_NOT_READ, message)
@@ -238,7 +247,7 @@ class AdoptingRuntime(Runtime, ABC):
                     self._try(process)
             if not is_sampling:
                 self.probe.remove_all()
-            elif self._processes:
+            elif any(each.adoption for each in self._processes.values()):
                 self.probe.load()  # If that has failed.
 
     def _process_of(self, image: ProcessImage | int) -> _Process | None:
@@ -292,16 +301,24 @@ class AdoptingRuntime(Runtime, ABC):
             process.error = error if isinstance(error, Exception) and not process.adoption else None
             age_s = time.monotonic() - process.found_at_s
             is_starting = error and not isinstance(error, UnsupportedError) and age_s < STARTING_S
+            if is_starting:
+                self.probe.load()
             if process.found is not found:
                 self._try(process)
             elif is_starting and not process.key.is_gone:
                 process.retry_at_s = time.monotonic() + max(age_s / 4, _LEAST_RETRY_S)
-                self.probe.load()
                 self._retry_soon()
             elif error:
-                _finish(process.decided)
+                self._decide(process)
             if not error:
-                self.probe.load().add_done_callback(lambda _: _finish(process.decided))
+                self.probe.load().add_done_callback(lambda _: self._decide(process))
+
+    def _decide(self, process: _Process) -> None:
+        """A relative's adoption may have served one that has gone, but not before any could."""
+        if not process.decided.done():
+            needed_its_own = process.came_before_reader or (self.READS_LATE and process.error)
+            process.ended_unread = bool(needed_its_own) and process.key.is_gone
+            _finish(process.decided)
 
     def _retry_soon(self) -> None:
         if self._timer is None:

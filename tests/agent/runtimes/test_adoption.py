@@ -147,6 +147,13 @@ def test_one_that_never_starts_holds_nothing_up_and_is_tried_again_later(vm, mon
     wait_for(lambda: vm.toy.problem_of(vm.image) is None)
 
 
+def test_one_that_ends_before_its_reader_is_loaded_is_said_to_have(vm):
+    vm.process.kill()
+    vm.process.wait()
+    vm.recognise().result(60)
+    assert "it ended before the agent had read" in vm.toy.problem_of(vm.image).message
+
+
 def test_memory_is_never_read_from_a_later_program(vm):
     opened = LiveMemory(vm.key)
     assert opened.number(vm.word) == 0
