@@ -23,7 +23,7 @@ class Program:
         self._log = Path(exits.enter_context(tempfile.TemporaryDirectory()), "output")
         self._log.touch()
         flags = ("--allow-natives-syntax", "--expose-gc", *flags)
-        argv = ("env", "-C", self._log.parent, node, *flags, SOURCES / "v8" / script)
+        argv = ("nice", "env", "-C", self._log.parent, node, *flags, SOURCES / "v8" / script)
         self._workload = workloads.hold(cgroup, *_UNBUFFERED, self._log, *argv).go()
         exits.callback(self._workload.kill)
         self.pid, self.cgroup = self._workload.pid, workloads.path(cgroup)

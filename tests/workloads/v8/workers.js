@@ -9,6 +9,6 @@ if (isMainThread) {
   Promise.all(online).then(() => console.log('ready'));
 } else {
   const work = new Function(`return function worker${workerData}() {
-    let x = 1; for (let i = 0; i < 1e6; i++) x = (x * 31 + (x >>> 7)) | 0; return x; }`)();
+    let x = 1; for (let i = 0; i < 2e5; i++) x = (x * 31 + (x >>> 7)) | 0; return x; }`)();
   setInterval(work, 20);
 }

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from fleetprof.profiles.model import Frame, FrameKind
+from fleetprof_agent.runtimes.v8.maglev import Place, Points
 from fleetprof_agent.runtimes.v8.positions import NOWHERE, BaselineOffsets, Position, Positions
 from fleetprof_agent.runtimes.v8.scripts import Script
 
@@ -69,14 +70,45 @@ class Optimized(NamedTuple):
     """A frame that is to be deoptimized returns to an exit. By that, where it would have."""
 
     def frames(self, position: int) -> list[Frame]:
+        return [function.frame_at(offset) for function, offset in self.places(position)]
+
+    def places(self, position: int) -> list[tuple[Function, int]]:
+        """Leaf first, each with an offset in its script."""
         offset, is_return = divmod(position, 2)
         if is_return:
             offset = self.returns.get(offset, offset) - 1
         is_placed = offset < self.positions.last_offset + _LAST_POSITION_BYTES
         at = self.positions.at(offset) if is_placed else NOWHERE
-        frames: list[Frame] = []
-        while 0 <= at.inlining < len(self.inlined) and len(frames) < len(self.inlined):
+        places: list[tuple[Function, int]] = []
+        while 0 <= at.inlining < len(self.inlined) and len(places) < len(self.inlined):
             function, call = self.inlined[at.inlining]
-            frames.append(function.frame_at(at.offset))
+            places.append((function, at.offset))
             at = call
-        return [*frames, self.function.frame_at(at.offset if at.inlining < 0 else -1)]
+        return [*places, (self.function, at.offset if at.inlining < 0 else -1)]
+
+
+class Maglev(NamedTuple):
+    code: Optimized
+    points: Points
+    literals: Mapping[int, Function]
+    is_for_loop: bool
+
+    def frames(self, position: int) -> list[Frame]:
+        offset, is_return = divmod(position, 2)
+        if is_return and (exact := self._functions(self.points.at(offset))):
+            return [function.frame_at_bytecode(at) for function, at in exact]
+        places = self.code.places(position)
+        frames = [function.frame_at(at) for function, at in places]
+        if not self.is_for_loop:
+            return frames
+        # Only the outermost function's line is in doubt.
+        for near in map(self._functions, self.points.near(offset)):
+            if [function for function, _ in near] == [function for function, _ in places]:
+                return [*frames[:-1], self.code.function.frame_at_bytecode(near[-1][1])]
+        return [*frames[:-1], self.code.function.frame_at(-1)]
+
+    def _functions(self, places: list[Place]) -> list[tuple[Function, int]]:
+        """Leaf first. Empty if one is unknown."""
+        if not all(index in self.literals for index, _ in places):
+            return []
+        return [(self.literals[index], at) for index, at in reversed(places)]

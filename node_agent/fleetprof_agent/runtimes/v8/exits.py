@@ -1,49 +1,33 @@
-"""Finds where the frames of optimized code were to return to.
+"""The exits by which optimized code hands its frames to the deoptimizer.
 
-To deoptimize a frame that waits for a call, V8 sets its return address to that call's exit. The
-exits follow the code, at four bytes each, and have no places in the source.
+They follow the code, and have no places in the source. A check that fails jumps to one. To
+deoptimize a frame that waits for a call, V8 sets its return address to one.
 """
 
 import struct
 
-from fleetprof_agent.bpfload.layout import shared
-from fleetprof_agent.runtimes.v8.heap import Fields, Heap
+from fleetprof_agent.runtimes.v8.heap import Heap
 from fleetprof_agent.runtimes.v8.layouts import Layout
 
-_EXIT_BYTES, _MAX_EXITS = 4, 8192
-# Three small integers each: where the exits begin, how many follow a check, and how many a call.
+EXIT_BYTES, MAX_EXITS = 4, 8192
+# Each is three small integers.
 _COUNTS = struct.Struct("<4xi4xi4xi")
-_EXIT = struct.Struct("<20xi")
-_SAFEPOINTS = struct.Struct("<4xiI4x")
+_RETURN = struct.Struct("<20xi")
 
 
-def read_returns(heap: Heap, layout: Layout, code: Fields, data: int) -> dict[int, int]:
-    """Offsets in the code, by those of their exits. `data` is its deoptimization data."""
-    kind = code.word(layout.code_flags, 4) & shared.V8_CODE_KIND_MASK
-    counts_at = data - 1 + layout.deopt_exits
-    first, checks, calls = heap.memory.unpack(_COUNTS, counts_at)
-    if kind == layout.baseline_kind + 1:
-        size = code.word(layout.code_size, 4)
-        found = _of_maglev(heap, code.word(shared.V8_CODE_START) + size)
-        return {at: offset for at, offset in found.items() if offset < first <= at < size}
-    exits_at = counts_at + _COUNTS.size + checks * _EXIT.size
-    exits = heap.memory.read(exits_at, min(calls, _MAX_EXITS) * _EXIT.size)
+def read_counts(heap: Heap, layout: Layout, data: int) -> tuple[int, int, int, int]:
+    """The first one's offset, how many are of checks, how many of calls after those, and the
+    address of their entries in this deoptimization data."""
+    at = data - 1 + layout.deopt_exits
+    first, checks, calls = heap.memory.unpack(_COUNTS, at)
+    return max(first, 0), checks, calls, at + _COUNTS.size
+
+
+def read_returns(heap: Heap, layout: Layout, data: int) -> dict[int, int]:
+    """For TurboFan's code: where each call returns to, by the offset of its exit."""
+    first, checks, calls, at = read_counts(heap, layout, data)
+    entries = heap.memory.read(at + checks * _RETURN.size, min(calls, MAX_EXITS) * _RETURN.size)
     return {
-        first + _EXIT_BYTES * index: offset
-        for index, (offset,) in enumerate(_EXIT.iter_unpack(exits), checks)
-    }
-
-
-def _of_maglev(heap: Heap, safepoints: int) -> dict[int, int]:
-    """Only its table of safepoints has them. An entry has a call's end, its exit's index, and one
-    more than its exit's offset, then a byte and some registers. Their widths come first."""
-    count, widths = heap.memory.unpack(_SAFEPOINTS, safepoints)
-    registers, offset, index = widths >> 1 & 7, widths >> 4 & 7, widths >> 7 & 7
-    if not widths & 1:
-        return {}
-    size = 2 * offset + index + 1 + registers
-    table = Fields(heap.memory.read(safepoints + _SAFEPOINTS.size, min(count, _MAX_EXITS) * size))
-    return {
-        table.word(at + offset + index, offset) - 1: table.word(at, offset)
-        for at in range(0, len(table), size)
+        first + EXIT_BYTES * index: offset
+        for index, (offset,) in enumerate(_RETURN.iter_unpack(entries), checks)
     }

@@ -11,18 +11,22 @@ from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.process.memory import ReadError
 from fleetprof_agent.runtimes.v8.anonymous import CONTEXT_CHARACTERS, name_by_context
 from fleetprof_agent.runtimes.v8.builds import Build
-from fleetprof_agent.runtimes.v8.codes import Baseline, Code, Function, Optimized, Owner
+from fleetprof_agent.runtimes.v8.codes import Baseline, Code, Function, Maglev, Optimized, Owner
 from fleetprof_agent.runtimes.v8.exits import read_returns
-from fleetprof_agent.runtimes.v8.heap import Fields, Heap, strong
+from fleetprof_agent.runtimes.v8.heap import Fields, Heap, small_integer, strong
 from fleetprof_agent.runtimes.v8.isolates import Isolates
+from fleetprof_agent.runtimes.v8.maglev import read_points
 from fleetprof_agent.runtimes.v8.positions import BaselineOffsets, Position, Positions
 from fleetprof_agent.runtimes.v8.scopes import read_scope
 from fleetprof_agent.runtimes.v8.scripts import SCRIPT_BYTES, SCRIPT_FUNCTIONS, Script
 
 _SHARED_BYTES, _CODE_BYTES, _WRAPPER_SHARED = 72, 64, 8
 _DEBUG_INFO_SCRIPT = 24
+# The last kinds of function set a class's fields. Some versions give them the class's name.
+_KIND_MASK, _FIRST_INITIALIZER, _INITIALIZER = 31, 24, "<class fields>"
+_WEBASSEMBLY = "<wasm>"
 _INLINING = struct.Struct("<Qi4x")
-_MAX_INLININGS = 4096
+_MAX_INLININGS, _MAX_LITERALS = 4096, 4096
 _SCRIPTS_PER_JOB, _CHARACTERS_PER_JOB = 256, 4 << 20
 _BYTES_PER_OBJECT, _BYTES_PER_RETURN = 400, 100
 # What a table may take once it is decoded, for each of its bytes.
@@ -111,7 +115,11 @@ class Functions:
             return known
         layout, literal_id = self._layout, fields.word(self._layout.shared_literal_id, 4)
         script, listed = self._script(heap, fields.word(layout.shared_script))
+        if script.is_webassembly:
+            return Function(_WEBASSEMBLY, script, -1, Positions(b"", False), layout.bytecode_data)
         name, start = read_scope(heap, layout, fields.word(layout.shared_scope), literal_id)
+        if fields.word(layout.shared_literal_id - 4) & _KIND_MASK >= _FIRST_INITIALIZER:
+            name = _INITIALIZER
         if not name and start:
             before = script.source_before(heap, start, CONTEXT_CHARACTERS)
             name = name_by_context(before, script.module)
@@ -159,7 +167,7 @@ class Functions:
         self.size_bytes += _DECODED_BYTES * len(table)
         return table
 
-    def _optimized(self, heap: Heap, pointer: int, serial: int) -> Optimized:
+    def _optimized(self, heap: Heap, pointer: int, serial: int) -> Code:
         layout = self._layout
         code, data = self._optimized_code(heap, pointer, serial)
         outer = heap.word(data, layout.deopt_shared)
@@ -176,12 +184,22 @@ class Functions:
                 callees[index] = self._function(heap, strong(heap.element(literals, index)))
             inlined.append((callees[index], Position.unpack(position)))
         table = self._table(heap, code.word(layout.code_positions))
-        returns = read_returns(heap, layout, code, data)
+        positions = Positions(table, layout.positions_have_flags)
+        kind = code.word(layout.code_flags, 4) & shared.V8_CODE_KIND_MASK
+        is_maglev = kind == layout.baseline_kind + 1
+        returns = {} if is_maglev else read_returns(heap, layout, data)
         self.size_bytes += _BYTES_PER_RETURN * len(returns)
+        read: Code = Optimized(function, positions, inlined, returns)
+        if is_maglev and layout.has_maglev:
+            points = read_points(heap, layout, code, data)
+            self.size_bytes += points.size_bytes
+            own = heap.elements(literals, _MAX_LITERALS)
+            callees |= {at: function for at, each in enumerate(own) if strong(each) == outer}
+            is_for_loop = small_integer(heap.word(data, layout.deopt_loop)) >= 0
+            read = Maglev(Optimized(function, positions, inlined, {}), points, callees, is_for_loop)
         if self._optimized_code(heap, pointer, serial)[1] != data:
             raise ReadError("optimized code has moved")
-        positions = Positions(table, layout.positions_have_flags)
-        return Optimized(function, positions, inlined, returns)
+        return read
 
     def _optimized_code(self, heap: Heap, pointer: int, serial: int) -> tuple[Fields, int]:
         """With its deoptimization data."""

@@ -1,7 +1,7 @@
 """Reads the plain objects of a V8 heap: arrays and strings. Every method raises ReadError."""
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from fleetprof_agent.bpfload.layout import shared
@@ -94,6 +94,10 @@ class Heap:
         if not 0 <= index < self.length_of(array):
             raise ReadError("an array is too short")
         return self.word(array, ARRAY_DATA + 8 * index)
+
+    def elements(self, array: int, most: int) -> Sequence[int]:
+        size = 8 * min(self.length_of(array), most)
+        return memoryview(self.memory.read(array - _TAG + ARRAY_DATA, size)).cast("Q")
 
     def bytes_of(self, array: int, data: int = ARRAY_DATA) -> bytes:
         if (length := self.length_of(array)) > _MAX_ARRAY_BYTES:

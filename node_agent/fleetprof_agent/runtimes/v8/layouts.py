@@ -47,9 +47,15 @@ class Layout(NamedTuple):
     deopt_literals: int
     """The members that follow are at fixed distances from it."""
     shared_is_wrapped: bool
+    has_maglev: bool
+    """Node.js uses it, and its tables are as `maglev.py` has them."""
     builtin_entry_bytes: int
     way_to_heap: tuple[int, ...]
     """From the start of a page to the Heap that owns it: the offset of each pointer to follow."""
+
+    @property
+    def deopt_loop(self) -> int:
+        return self.deopt_literals + 8
 
     @property
     def deopt_serial(self) -> int:
@@ -106,6 +112,7 @@ _11_3 = Layout(
     code_size=56,
     deopt_literals=32,
     shared_is_wrapped=False,
+    has_maglev=False,
     builtin_entry_bytes=32,
     way_to_heap=(16,),
 )
@@ -137,6 +144,7 @@ _13_6 = _12_4._replace(
     code_size=56,
     deopt_literals=40,
     shared_is_wrapped=True,
+    has_maglev=True,
     way_to_heap=(8, 64),
 )
 _14_6 = _13_6._replace(

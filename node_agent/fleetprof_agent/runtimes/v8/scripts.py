@@ -11,7 +11,8 @@ from fleetprof_agent.runtimes.v8.heap import Fields, Heap, Piece
 
 SCRIPT_BYTES = 120
 SCRIPT_FUNCTIONS = 88
-_SOURCE, _NAME, _LINE_OFFSET, _SOURCE_URL = 8, 16, 24, 112
+_SOURCE, _NAME, _LINE_OFFSET, _TYPE, _SOURCE_URL = 8, 16, 24, 48, 112
+_WEBASSEMBLY = 3
 _MAX_FILE_CHARACTERS, _MAX_LINES = 256, 1 << 20
 _CHUNK_CHARACTERS, _MAX_CHARACTERS = 1 << 18, 128 << 20
 _TRIES = 3
@@ -28,6 +29,7 @@ class Script:
         self.pointer, self.id = pointer, fields.word(shared.V8_SCRIPT_ID)
         names = (heap.text(fields.word(at), _MAX_FILE_CHARACTERS) for at in (_NAME, _SOURCE_URL))
         self.file = next(filter(None, names), _EVAL).removeprefix("file://")
+        self.is_webassembly = fields.small_integer(_TYPE) == _WEBASSEMBLY
         self.is_indexed = False
         self._first_line = max(fields.small_integer(_LINE_OFFSET), 0) + 1
         self._starts = array("I")

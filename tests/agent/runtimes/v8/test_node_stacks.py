@@ -59,7 +59,7 @@ def cases(sampler, node):
 
 
 def callers_of_spin(stack):
-    frames = [each for each in stack.frames if each.kind == JAVASCRIPT]
+    frames = [each for each in stack.frames if each.kind == JAVASCRIPT and each.name != "<wasm>"]
     at = next((at for at, each in enumerate(frames) if each.name == "spin"), len(frames))
     return frames[at + 1 :]
 
@@ -72,7 +72,7 @@ def expected_places(traces):
     """Each with the names that V8 gives, where it gives any."""
     return {
         tuple((file.removeprefix("file://"), line) for _, file, line in trace): [
-            name for name, _, _ in trace
+            name and re.sub(r"<\w+_initializer>", "<class fields>", name) for name, _, _ in trace
         ]
         for trace in traces
     }
@@ -166,7 +166,7 @@ def test_each_worker_thread_is_read_though_it_starts_later(sampler, node):
         sampler.engine.wait(lambda: "worker10" in workers(wait(1)), "another worker")
     unnamed = where(counts, lambda stack: lacks_a_name(stack, JAVASCRIPT))
     assert unnamed.total() <= 0.01 * counts.total(), worst(unnamed, bool)
-    assert share(counts, is_complete) >= 0.99, worst(counts, lambda s: not is_complete(s))
+    assert share(counts, is_complete) >= 0.99, str(sampler.sampled(program.policy))
 
 
 @pytest.mark.parametrize("flags", [(), ("--compact-on-every-full-gc",)], ids=["freed", "moved"])
