@@ -26,6 +26,7 @@ def test_a_stripped_loop_has_the_parts_that_its_symbols_had(version):
     sizes = [int(line.split()[1], 16) for line in listed if " _PyEval_EvalFrameDefault" in line]
     whole, bare = build_of(python(version)), build_of(stripped(python(version), "python"))
     assert f"3.{whole.minor}" == version
+    assert not whole.has_tail_calls
     assert [end - start for start, end in whole.loop] == sizes
     assert bare._replace(loop=()) == whole._replace(loop=())
     # Without a symbol's size, a part runs on through the padding that follows it.

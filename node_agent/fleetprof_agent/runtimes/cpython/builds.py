@@ -17,6 +17,8 @@ INSPECTION = JobKind(
 """Empty for a file that holds no interpreter."""
 
 MAX_LOOP_PARTS = 16
+# With all its handlers in it, the loop takes 40 KB or more. Without them, it takes about one.
+_LEAST_WHOLE_LOOP_BYTES = 8 << 10
 
 
 class Build(NamedTuple):
@@ -26,6 +28,12 @@ class Build(NamedTuple):
     """Zero if it is unsupported."""
     loop: tuple[tuple[int, int], ...] = ()
     """The ranges of file offsets that the evaluation loop's code has."""
+
+    @property
+    def has_tail_calls(self) -> bool:
+        """Each opcode's handler is a function, which ends in a jump to the next."""
+        code_bytes = sum(end - start for start, end in self.loop)
+        return self.minor >= 14 and 0 < code_bytes < _LEAST_WHOLE_LOOP_BYTES
 
     def in_loop(self, offset: int) -> bool:
         return any(start <= offset < end for start, end in self.loop)

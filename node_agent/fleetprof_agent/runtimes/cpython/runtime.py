@@ -15,7 +15,7 @@ from ctypes import c_uint32
 from typing import NamedTuple
 
 from fleetprof.api.reasons import StackReason
-from fleetprof.profiles.model import Frame, FrameKind
+from fleetprof.profiles.model import Frame
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.libbpf import MapType
 from fleetprof_agent.process.binaries import Binary
@@ -24,6 +24,7 @@ from fleetprof_agent.process.stat import ProcessKey
 from fleetprof_agent.runtimes.cpython.builds import INSPECTION, Build, unpack_build
 from fleetprof_agent.runtimes.cpython.codes import Codes
 from fleetprof_agent.runtimes.cpython.layouts import LAYOUTS
+from fleetprof_agent.runtimes.cpython.loops import Loops, find_loops
 from fleetprof_agent.runtimes.inspections import Inspections
 from fleetprof_agent.runtimes.interface import FrameNamer, Placement, RawFrames, Runtime
 from fleetprof_agent.runtimes.interleave import place_runs
@@ -42,13 +43,6 @@ _WAS_WITHHELD = "python frames were withheld"
 class Interpreter(NamedTuple):
     binary: Binary
     build: Build
-
-    def is_loop(self, frame: Frame) -> bool:
-        return (
-            frame.binary == self.binary.path
-            and frame.kind is FrameKind.NATIVE
-            and self.build.in_loop(frame.offset)
-        )
 
 
 class CPython(Runtime):
@@ -152,8 +146,13 @@ class _Namer(Codes):
         flags = [position >> 32 for _, position in raw.words]
         if interpreter and interpreter.build.minor != flags[0] >> shared.PYTHON_MINOR_SHIFT:
             return Placement({})
-        loops = [at for at, each in enumerate(native) if interpreter and interpreter.is_loop(each)]
+        loops, handlers = (
+            find_loops(native, interpreter.binary.path, interpreter.build)
+            if interpreter
+            else Loops()
+        )
         placement = place_runs(loops, len(native), is_whole, self.frames(image, raw.words), flags)
+        placement.runs.update((at, []) for at in handlers if at + 1 in placement.runs)
         # A later image of the process may have the interpreter's file.
         return placement._replace(is_final=bool(interpreter or not image))
 
