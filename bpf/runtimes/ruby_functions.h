@@ -116,7 +116,10 @@ static __always_inline void copy_label_and_path(struct ruby_walk *walk)
 		fail(walk);
 		return;
 	}
-	copy_string(walk, RUBY_LABEL, walk->body[BODY_LABEL_WORD]);
+	/* A forked child lacks the pages of Ruby's file that it has not used. The two labels that lie
+	 * there, of a script and of a required file, are known by their lengths. */
+	if (!copy_string(walk, RUBY_LABEL, walk->body[BODY_LABEL_WORD]) && !walk->owner)
+		walk->has_failed = (walk->object[FLAGS_WORD] & STATIC_STRING_MASK) != STATIC_STRING;
 	/* Where the real path differs, it is an array of both. */
 	path = walk->body[BODY_PATH_WORD];
 	if ((read_object(walk, path) & RUBY_TYPE_MASK) == RUBY_ARRAY)
@@ -205,7 +208,7 @@ static __always_inline u64 copy_tables(struct ruby_walk *walk)
 		bytes = MAX_RUBY_LINES_BYTES;
 	if ((ranks && !READ_USER(walk->tables, ranks, lines[LINES_RANKS_WORD])) ||
 	    !READ_USER(walk->tables + ranks, bytes, lines[LINES_ENTRIES_WORD]))
-		return 0;
+		return fail(walk);
 	walk->function.rank_bytes = ranks;
 	return ranks + bytes;
 }
@@ -225,7 +228,8 @@ static __always_inline void send_function(struct sample *sample, struct ruby_wal
 		return;
 	bytes += sizeof(walk->function);
 	walk->sent_bytes += bytes;
-	if (send_runtime_record(sample, ring, &walk->record, walk->id, bytes, false))
+	/* Tables that are not in memory now may be there the next time. */
+	if (send_runtime_record(sample, ring, &walk->record, walk->id, bytes, false) && !walk->has_failed)
 		bpf_map_update_elem(MAP(SENT), &walk->id, &walk->found, BPF_ANY);
 }
 

@@ -9,6 +9,9 @@
 
 #define RUBY_CLASS 2
 #define RUBY_MODULE 3
+/* A string whose text is a literal of the C source. */
+#define STATIC_STRING (1 << 30 | RUBY_STRING)
+#define STATIC_STRING_MASK (1 << 30 | RUBY_TYPE_MASK)
 /* The VM's internal objects, whose kind is in the flags too. */
 #define INTERNAL_MASK 0xf01f
 #define INTERNAL(kind) ((kind) << 12 | 0x1a)

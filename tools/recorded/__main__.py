@@ -27,6 +27,7 @@ from fleetprof_agent.system.meter import Meter
 from fleetprof_agent.worker.scheduler import JobScheduler
 from tools import host
 from tools.entry import run_tool
+from tools.languages import find_ruby
 from tools.pythons import find_python
 from tools.recorded.case import Case, load
 from tools.recorded.live import LiveCase, read_code, running
@@ -48,8 +49,9 @@ _GDB_SETTINGS = ("backtrace past-main on", "debug-file-directory /nonexistent", 
 def main(name: str, **arguments: Any) -> None:
     """Record tests/recorded/NAME.json.xz from COMMAND, or again as before if there is none.
 
-    A first word that ends in .c is compiled, and one like python:3.12 is fetched. It needs gdb and
-    x86-64, but not root. The program runs in / with no environment, since its memory is saved.
+    A first word that ends in .c is compiled, and one like python:3.12 or ruby:3.4 is fetched. It
+    needs gdb and x86-64, but not root. The program runs in / with no environment, since its memory
+    is saved.
     """
     if not arguments["command"]:
         arguments = load(name).arguments
@@ -69,6 +71,8 @@ def _program(word: str, cc: str, folder: Path) -> str:
     if word.endswith(".c"):
         host.run([*cc.split(), "-o", folder / "program", host.CHECKOUT / word])
         return str(folder / "program")
+    if word.startswith("ruby:"):
+        return str(find_ruby(word.removeprefix("ruby:")))
     return str(find_python(word.removeprefix("python:"))) if word.startswith("python:") else word
 
 

@@ -33,6 +33,11 @@ BY_SOURCE = {
     "unsupported": ("leaf unsupported", Stop.UNSUPPORTED_RULE),
     "unreadable": ("leaf unreadable", Stop.UNREADABLE_STACK),
     "unknown-caller": ("leaf unknown_caller", Stop.UNKNOWN_CODE),
+    "ruby-3.4-yjit": (
+        r"(\S+ )+rb_f_sleep \? rb_vm_exec rb_f_eval \? rb_vm_exec rb_yield rb_ary_cycle \? "
+        rf"vm_exec_core rb_vm_exec rb_ec_exec_node ruby_run_node main {LIBC_START}",
+        None,
+    ),
     "jitted": (r"called_back \?", Stop.BROKEN_CHAIN),
 }
 

@@ -25,7 +25,9 @@ _POSITION_MASK = 0xFFFFFFFF
 _HEAD = struct.Struct("=IIII")
 _TEXT = struct.Struct(f"=II{shared.MAX_RUBY_TEXT_BYTES}s")
 _TABLES_AT = _HEAD.size + shared.RUBY_TEXTS * _TEXT.size
-_WITHIN = re.compile(r"(?:(?:block(?: \(\d+ levels\))?|rescue|ensure) in )*")
+_STATIC_LABELS = {len(each): each for each in ("<main>", "<top (required)>")}
+_HANDLER = re.compile(r"^(?:(?:rescue|ensure) in )+")
+_BLOCK = re.compile(r"^block(?: \(\d+ levels\))? in ")
 _NOT_A_METHOD = re.compile(r"<[a-z]|singleton class$")
 # How Ruby writes an anonymous class in the name of one that is inside it.
 _ANONYMOUS = "#<"
@@ -50,16 +52,19 @@ class Functions(FrameNamer):
         self._by_id: dict[int, tuple[Function, int]] = {}
         # Forked workers have the same functions under ids of their own.
         self._distinct: dict[Function, Function] = {}
+        self._handlers: set[int] = set()
         self._frames: dict[tuple[int, int], list[Frame]] = {}
 
     def add_record(self, function_id: int, payload: bytes) -> int:
         flags, first_position, code_words, rank_bytes = _HEAD.unpack_from(payload)
-        label, path, owner, method = (
-            "..." * (length > size) + data[:size].decode(errors="replace")
-            for length, size, data in _TEXT.iter_unpack(payload[_HEAD.size : _TABLES_AT])
-        )
+        texts = _TEXT.iter_unpack(payload[_HEAD.size : _TABLES_AT])
+        label, path, owner, method = (_text_of(*each) for each in texts)
         name, tables = name_of(label, owner, method, flags), payload[_TABLES_AT:]
         function = Function(name, path, code_words, tables[:rank_bytes], tables[rank_bytes:])
+        if _HANDLER.match(label):
+            self._handlers.add(function_id)
+        if function_id in self._by_id and self._by_id[function_id][0] != function:
+            self._frames.clear()  # It came without its lines before.
         size = _BYTES_PER_ID * (function_id not in self._by_id)
         if function not in self._distinct:
             size += _BYTES_PER_FUNCTION + 2 * (len(name) + len(path)) + len(tables)
@@ -73,11 +78,20 @@ class Functions(FrameNamer):
     def frames(
         self, image: ProcessImage | None, words: Sequence[tuple[int, int]]
     ) -> list[list[Frame]]:
-        """The words are a function's id and a position in it."""
-        known = self._frames
-        return [known.get(each) or self._frame(*each) for each in words]
+        """The words are a function's id and a position in it.
 
-    def compiled_frame(self, words: tuple[int, int], is_running: bool) -> list[Frame]:
+        A `rescue` or an `ensure` has a frame of its own, which only gives its line to the next.
+        """
+        known = self._frames
+        chain = [known.get(each) or self._frame(*each) for each in words]
+        for at, (function_id, _) in enumerate(words[:-1] if self._handlers else ()):
+            if function_id in self._handlers:
+                (handler,), (handled,) = chain[at : at + 2]
+                line = handler.line if handled.is_named else 0
+                chain[at : at + 2] = [], [handled._replace(line=line)]
+        return chain
+
+    def without_stale_line(self, words: tuple[int, int], is_running: bool) -> tuple[int, int]:
         """For the innermost frame of compiled code, which sets its program counter only for a call.
 
         Until then the counter is an earlier call's, or an earlier frame's: mostly its last
@@ -85,10 +99,10 @@ class Functions(FrameNamer):
         """
         function_id, position = words
         if function_id not in self._by_id:
-            return [UNREAD]
+            return words
         function, first = self._by_id[function_id]
-        is_stale = is_running or (position - first) & _POSITION_MASK == 8 * function.code_words
-        return self._frame(function_id, first if is_stale else position)
+        is_at_end = (position - first) & _POSITION_MASK == 8 * function.code_words
+        return (function_id, first) if is_running or is_at_end else words
 
     def _frame(self, function_id: int, position: int) -> list[Frame]:
         if function_id not in self._by_id:
@@ -101,12 +115,19 @@ class Functions(FrameNamer):
         return shown
 
 
+def _text_of(length: int, size: int, data: bytes) -> str:
+    if not size:
+        return _STATIC_LABELS.get(length, "")
+    return "..." * (length > size) + data[:size].decode(errors="replace")
+
+
 def name_of(label: str, owner: str, method: str, flags: int) -> str:
     """`method` is given for a C function, which has no label, and for what `define_method` made."""
-    bare = _WITHIN.sub("", label, count=1)
+    label = _HANDLER.sub("", label, count=1)
+    bare = _BLOCK.sub("", label, count=1)
     within = label.removesuffix(bare)
     if method and label:
-        within = "" if flags & shared.RUBY_DEFINED_BY_IT else f"{within.partition(' ')[0]} in "
+        within = "" if flags & shared.RUBY_DEFINED_BY_IT else "block in "
     elif _NOT_A_METHOD.match(bare):
         return label
     if not owner or owner.startswith(_ANONYMOUS):

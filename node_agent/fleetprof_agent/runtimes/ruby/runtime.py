@@ -68,7 +68,7 @@ def read_process(memory: ProcessMemory, build: Build, bias: int) -> Any:
         code_start=bias + build.code.start,
         code_bytes=len(build.code),
     )
-    process.context_block, process.context_offset = _place_of_context(memory, build, bias)
+    process.context_block, process.context_offset = place_of_context(memory, build, bias)
     tables = (bias + each for each in build.symbol_tables)
     process.symbols = next(filter(heap.is_symbol_table, tables), 0)
     if not process.symbols:
@@ -83,7 +83,7 @@ def read_process(memory: ProcessMemory, build: Build, bias: int) -> Any:
     return process
 
 
-def _place_of_context(memory: ProcessMemory, build: Build, bias: int) -> tuple[int, int]:
+def place_of_context(memory: ProcessMemory, build: Build, bias: int) -> tuple[int, int]:
     access, slot, offset = build.context
     slot += bias
     if access is Access.FIXED:
@@ -122,10 +122,10 @@ class _Namer(Functions):
         build = _build_of(found) if found else None
         loops = list(loops_in(native, found.binary.path, build)) if found and build else []
         flags = [position >> 32 for _, position in raw.words]
-        chain = self.frames(image, raw.words)
+        words = list(raw.words)
         if loops and is_compiled(native[loops[0].start]):
-            chain[0] = self.compiled_frame(raw.words[0], is_running=loops[0].start == 0)
-        placement = place(loops, native, is_whole, chain, flags)
+            words[0] = self.without_stale_line(words[0], is_running=loops[0].start == 0)
+        placement = place(loops, native, is_whole, self.frames(image, words), flags)
         # A later image of the process may have Ruby's file.
         return placement._replace(is_final=bool(found or not image))
 

@@ -6,8 +6,14 @@ require "zlib"
 WAYS = {}
 TURNS = 30_000
 
+# Before 3.4 a backtrace has a second line for a method that is in its `rescue`.
+def lines_of(locations)
+  once = locations.chunk_while { |inner, _| inner.label.start_with?("rescue in") }.map(&:first)
+  once.select { _1.path == __FILE__ }.map(&:lineno)
+end
+
 def spin
-  WAYS[caller_locations.select { _1.path == __FILE__ }.map(&:lineno)] = true unless $is_ready
+  WAYS[lines_of(caller_locations)] = true unless $is_ready
   turns = $is_ready ? TURNS : 1
   nil while (turns -= 1) > 0
 end
@@ -72,12 +78,10 @@ module Shop
     end
 
     def rescued
-      raise "no" # A frame of its own runs the handler.
+      raise "no"
     rescue RuntimeError
-      in_handler
+      spin # as Shop::Cart#rescued
     end
-
-    def in_handler = spin # as Shop::Cart#in_handler
 
     class << self
       def build = spin # as Shop::Cart.build

@@ -102,7 +102,11 @@ def test_stacks_are_complete_and_named(counts):
     assert quality.samples >= 1000
     assert quality.complete >= 0.99, worst(counts, lambda s: "[incomplete]" in names(s))
     assert quality.named >= 0.999, worst(counts, lambda s: "[ruby]" in names(s))
-    assert share(counts, lambda s: names(s, RUBY)) >= 0.97, worst(counts, lambda s: not callers(s))
+    # Other threads also start and end, when they have no Ruby frames.
+    main = where(counts, lambda stack: "ruby_run_node" in names(stack))
+    assert share(main, lambda s: "<main>" in names(s)) >= 0.995, worst(
+        main, lambda s: not callers(s)
+    )
 
 
 def test_each_kind_of_frame_has_the_name_that_its_comment_gives(spinning):
@@ -111,7 +115,7 @@ def test_each_kind_of_frame_has_the_name_that_its_comment_gives(spinning):
 
 
 def test_callers_and_lines_are_those_of_rubys_own_backtraces(shapes, spinning):
-    theirs = {without_repeats(each) for each in json.loads(shapes[0].splitlines()[0])}
+    theirs = {without_repeats(each) for each in json.loads(shapes[0].splitlines()[-2])}
     ours = {without_repeats(each.line for each in callers(stack)) for stack in spinning}
     assert ours == theirs
 
