@@ -70,9 +70,10 @@ def inspect(elf: ElfFile, symbols: Symbols) -> dict[str, Any] | None:
     )
     entry, core = _loop(_Functions(elf), address_of(b"rb_iseq_eval"), address_of(b"rb_vm_exec"))
     tables = _symbol_tables(elf)
-    if not (context and core and tables):
+    code = next((each for each in elf.code if each[0] <= core.start < each[1]), None)
+    if not (context and core and code and tables):
         return {"unsupported": f"a build of Ruby {version} with an unknown layout"}
-    start, end, offset = next((it for it in elf.code if it[0] <= core.start < it[1]), elf.code[0])
+    start, end, offset = code
     names = elf.section(".dynstr")
     return Build(
         version,

@@ -80,6 +80,8 @@ def read_process(memory: ProcessMemory, build: Build, bias: int) -> Any:
         raise UnsupportedError(f"a build of Ruby {build.version} with an unknown layout")
     if offset := SHAPE_LISTS.get(build.series):
         process.shapes = memory.number(memory.number(bias + build.vm) + offset)
+        if not process.shapes:
+            raise NotReadyError("its classes have no shapes yet")
     return process
 
 
@@ -89,7 +91,7 @@ def place_of_context(memory: ProcessMemory, build: Build, bias: int) -> tuple[in
     if access is Access.FIXED:
         return 0, offset
     if access is Access.OFFSET:
-        return 0, memory.number(slot)
+        return 0, memory.number(slot, signed=True)
     if access is Access.DESCRIPTOR and (slot := memory.number(slot + 8, signed=True)) < 0:
         return 0, slot
     # glibc keeps a second word with each block's address.
