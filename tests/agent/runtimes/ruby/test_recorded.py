@@ -1,5 +1,5 @@
-"""bpf/runtimes/ruby.c on recorded interpreters, whole and damaged. The truth is the script that they
-were running, which each case has among its arguments."""
+"""bpf/runtimes/ruby.c on recorded interpreters, whole and damaged. The truth is the script that
+they were running, which each case has among its arguments."""
 
 import platform
 import random
