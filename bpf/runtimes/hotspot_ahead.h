@@ -110,6 +110,17 @@ static __always_inline bool jump(struct walk *walk, struct hotspot_walk *java, u
 	return !is_back || !java->ahead.frame_bytes;
 }
 
+static __always_inline bool branch(struct walk *walk, struct hotspot_walk *java, u64 target)
+{
+	if (target - java->ahead.start >= java->ahead.bytes)
+		return true;
+	if (target <= java->pc) /* A loop, which the thread is more likely to stay in. */
+		note_jump(walk, java, target);
+	else if (java->ahead.takes_branches && target > walk->ahead.ip)
+		walk->ahead.ip = target;
+	return true;
+}
+
 /* Each kind of code has its own register for this. */
 static __always_inline bool jump_to_register(struct walk *walk, struct hotspot_walk *java, u64 number)
 {
@@ -186,7 +197,8 @@ static __always_inline bool follow_with_operands(struct walk *walk, struct hotsp
 	case 0x8b: /* mov, to a register */
 		if (is_direct)
 			return move(walk, java, it->reg, REGISTER(java, it->rm));
-		if (is_on_stack)
+		/* A leaf may have yet to save what it restores, and still has that in its register. */
+		if (is_on_stack && (walk->after_call || !it->displacement))
 			return move(walk, java, it->reg, word_at(walk, java, sp + it->displacement));
 		return it->reg != RSP;
 	case 0x8d: /* lea */
@@ -209,12 +221,8 @@ static __always_inline bool follow_one(struct walk *walk, struct hotspot_walk *j
 	}
 	if (opcode >> 3 == 0x58 >> 3)
 		return pop(walk, java, number);
-	if (opcode >> 4 == 0x7 || opcode >> 4 == 0x18) { /* A branch. */
-		if (java->ahead.takes_branches && (s64)it->immediate > 0 &&
-		    walk->ahead.ip + it->immediate - java->ahead.start < java->ahead.bytes)
-			walk->ahead.ip += it->immediate;
-		return true;
-	}
+	if (opcode >> 4 == 0x7 || opcode >> 4 == 0x18)
+		return branch(walk, java, walk->ahead.ip + it->immediate);
 	switch (opcode) {
 	case 0x68:
 	case 0x6a:

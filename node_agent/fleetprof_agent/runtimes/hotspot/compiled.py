@@ -4,6 +4,7 @@ The compiler describes each call and each safepoint by a chain of scopes, from t
 outwards. Any other address is given the next description that the code comes to.
 """
 
+import re
 import struct
 from bisect import bisect_left
 from typing import Any
@@ -17,6 +18,9 @@ from fleetprof_agent.runtimes.hotspot.streams import MAX_NUMBER_BYTES, Stream
 
 _MAX_DESCRIPTIONS_BYTES = 1 << 20
 _MAX_INLINED = 128
+_FAR = 1 << 32
+# test %eax, (memory)
+_POLL = re.compile(rb"\x41?\x85[\x00-\x07\x45]")
 _INT = struct.Struct("<i")
 
 
@@ -38,12 +42,10 @@ class Nmethod:
 
     def frames(self) -> list[Frame]:
         """Innermost first."""
-        record = self._record
-        if scope := self._find_scope():
-            frames = self._frames_from(scope)
-        else:
-            is_entry = record.jump_from == record.address
-            frames = [self._methods.read(record.method)[0].frame_at(0 if is_entry else None)]
+        frames = self._find_frames()
+        if not frames:
+            is_entry = self._record.jump_from == self._record.address
+            frames = [self._methods.read(self._record.method)[0].frame_at(0 if is_entry else None)]
         self._read_header()
         return frames
 
@@ -60,47 +62,68 @@ class Nmethod:
             raise ReadError("a compiled method has been freed")
         return header
 
-    def _find_scope(self) -> int:
-        """Zero if there is none. A native method's wrapper has no descriptions at all."""
+    def _find_frames(self) -> list[Frame]:
+        """None where nothing is described, as in all of a native method's wrapper."""
         record = self._record
-        # A call is described at its return address. At that address itself, it is over.
-        address, scope = self._next_from(
-            record.address + (record.kind == shared.HOTSPOT_INTERRUPTED)
-        )
+        # A call is described at its return address. To a thread that is there, the call is over.
+        index = self._first_from(record.address + (record.kind == shared.HOTSPOT_INTERRUPTED))
+        address = self._address_of(index)
         if record.kind == shared.HOTSPOT_AT_CALL:
             if address != record.address and self._descriptions:
                 raise ReadError("a compiled method makes no call there")
         elif record.jump_from and not record.address <= address <= record.jump_from:
-            return self._next_from(record.jump_to + 1)[1] if record.jump_to else 0
-        return scope
+            return self._frames_after_jump() if record.jump_to else []
+        return self._frames_of(index)
 
-    def _next_from(self, address: int) -> tuple[int, int]:
-        """The address and the scope of the first description at or after it."""
-        layout = self._layout
+    def _frames_after_jump(self) -> list[Frame]:
+        """A loop over an int may have no safepoint. What follows it need not be part of its method,
+        so it is given only the methods that it has in common with what comes before."""
+        record = self._record
+        index = self._first_from(record.jump_to + 1)
+        address = self._address_of(index)
+        is_loop = record.jump_to <= record.address < record.jump_from
+        if not is_loop or address <= record.jump_from or self._is_safepoint(address):
+            return self._frames_of(index)
+        return _in_common(self._frames_of(index - 1), self._frames_of(index))
 
-        def member(start: int, offset: int) -> int:
-            return int(_INT.unpack_from(self._descriptions, start + offset)[0])
+    def _is_safepoint(self, address: int) -> bool:
+        return bool(_POLL.match(self._memory.read_up_to(address, 3)))
 
-        size = layout.description_bytes
-        starts = range(0, len(self._descriptions) - size + 1, size)
-        index = bisect_left(
-            starts, address - self._code, key=lambda start: member(start, layout.description_pc)
-        )
-        if index == len(starts):
-            return 0, 0
-        start = starts[index]
-        offset = member(start, layout.description_pc)
-        return self._code + offset, member(start, layout.description_scope)
+    def _first_from(self, address: int) -> int:
+        """The index of the first description at or after it."""
+        count = len(self._descriptions) // self._layout.description_bytes
+        return bisect_left(range(count), address, key=self._address_of)
 
-    def _frames_from(self, scope: int) -> list[Frame]:
-        frames = []
+    def _address_of(self, index: int) -> int:
+        return self._code + self._member(index, self._layout.description_pc, _FAR)
+
+    def _member(self, index: int, offset: int, otherwise: int) -> int:
+        at = index * self._layout.description_bytes + offset
+        if not 0 <= at <= len(self._descriptions) - _INT.size:
+            return otherwise
+        return int(_INT.unpack_from(self._descriptions, at)[0])
+
+    def _frames_of(self, index: int) -> list[Frame]:
+        frames: list[Frame] = []
+        scope, method = self._member(index, self._layout.description_scope, 0), self._record.method
         while scope and len(frames) < _MAX_INLINED:
             data = self._memory.read_up_to(self._scopes + scope, 3 * MAX_NUMBER_BYTES)
             stream = Stream(data, self._skips_zero)
-            scope, index, bytecode = stream.unsigned(), stream.unsigned(), stream.unsigned()
-            # Both count from one.
-            address = self._memory.number(self._metadata + 8 * (index - 1))
-            frames.append(self._methods.read(address)[0].frame_at(bytecode - 1))
-        if scope or address != self._record.method:
+            # The last two count from one.
+            scope, number, bytecode = stream.unsigned(), stream.unsigned(), stream.unsigned()
+            method = self._memory.number(self._metadata + 8 * (number - 1))
+            frames.append(self._methods.read(method)[0].frame_at(bytecode - 1))
+        if scope or method != self._record.method:
             raise ReadError("a chain of scopes does not end in its own method")
         return frames
+
+
+def _in_common(first: list[Frame], second: list[Frame]) -> list[Frame]:
+    """The outer frames of both. Where they part within one method, that has no line."""
+    common: list[Frame] = []
+    for one, other in zip(reversed(first), reversed(second), strict=False):
+        if one.name == other.name:
+            common.insert(0, one if one == other else one._replace(line=0))
+        if one != other:
+            break
+    return common
