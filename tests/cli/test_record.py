@@ -230,3 +230,4 @@ def test_a_remedy_for_its_stacks_names_a_flag_and_not_a_field(workloads, tmp_pat
     flags = ("--hz", 199, "--depth", 2, "--out", tmp_path, "--cgroup-root", workloads.root)
     said = fleetprof("record", *flags, "--", built("shapes"), "split", 0, 1).stderr
     assert "cut at --depth" in said and "stackDepth" not in said
+    assert said.count("of stacks are cut short, chiefly in the process shapes") == 1

@@ -112,6 +112,15 @@ def test_a_file_that_goes_is_not_taken_for_a_namesake_that_comes(roots, folders)
     assert found["handle", "main.js"] == (0.5, 0.5)
 
 
+def test_a_file_with_a_name_of_its_own_may_move_but_not_to_another_package():
+    base, after = (
+        {stack(js(file)): 1 for file in ("/app/log.js", own, f"/app/node_modules/{package}/util.js")}
+        for own, package in (("/app/shop.js", "a"), ("/app/src/shop.js", "b"))
+    )
+    files = {file: shares for (_, file), shares in changes(after, base).items()}
+    assert (files["shop.js"], files["a/util.js"]) == ((1 / 3, 1 / 3), (1 / 3, 0))
+
+
 def test_two_releases_in_one_profile_share_their_rows():
     counts = {stack(js(f"/app/releases/{number}/a.js"), pid=number): 2 for number in (7, 8)}
     [row] = json.loads(report(counts, "--json").stdout)["functions"]

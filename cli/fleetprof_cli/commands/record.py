@@ -21,6 +21,7 @@ from fleetprof_cli.options.symbols import symbol_options, user_cache_dir
 from fleetprof_cli.printing.stderr import warn
 from fleetprof_client.manifests.standalone import read_standalone
 from fleetprof_client.outcomes import FlaggedError
+from fleetprof_client.reporters.flaws import flaws_of_one
 
 _DEFAULT_NAME = "profile"
 _FLAGS = {
@@ -145,7 +146,7 @@ def command(
 
     from fleetprof_agent.engine.options import Options
     from fleetprof_agent.standalone.record import check_processes, record
-    from fleetprof_agent.standalone.record_files import prepare_folder
+    from fleetprof_agent.standalone.record_files import Wording, prepare_folder
     from fleetprof_agent.symbols.debug_files import DebugSources
     from fleetprof_agent.targets.command import HeldCommand
     from fleetprof_agent.worker.disk import DiskCache
@@ -172,7 +173,8 @@ def command(
             debug_sources=DebugSources(debug_dirs, debuginfod_urls),
         )
         say = functools.partial(click.echo, err=True)
-        if flagged := record(specs, options, duration_s, held, out, say, None if files else _FLAGS):
+        wording = Wording({} if files else _FLAGS, flaws_of_one)
+        if flagged := record(specs, options, duration_s, held, out, say, wording):
             raise FlaggedError("\nfleetprof: ".join(flagged))
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from fleetprof.api.policy import MAX_STACK_DEPTH
 from fleetprof.base.escaping import printable
 from fleetprof.profiles.map_names import JIT_PATH
-from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Frame, FrameKind, Stack
+from fleetprof.profiles.model import INCOMPLETE, TRUNCATED, Frame, FrameKind, Profile, Stack
 from fleetprof_client.reporters.totals import Totals
 
 _MAX_JUDGED = 10_000
@@ -95,6 +95,12 @@ def flaws_of(totals: Totals, controls: Controls | None) -> Iterator[str]:
         if controls:
             words += f". {_remedy(culprit, runtime, list(shares), weights, controls)}"
         yield words
+
+
+def flaws_of_one(profile: Profile) -> Iterator[str]:
+    """Without remedies."""
+    (totals := Totals()).add(profile)
+    return flaws_of(totals, None)
 
 
 def _thinned(weights: Mapping[Stack, float]) -> Mapping[Stack, float]:
@@ -185,8 +191,8 @@ def _remedy(
         return f"Start it with {runtime.flag}. If it was, {controls.status} tells why."
     if runtime:
         return (
-            f"{runtime.title} needs no flags, but this version or node may not be supported: "
-            f"{controls.status} tells which. An older fleetprof may need an upgrade."
+            f"{runtime.title} needs no flags: {controls.status} tells if its version or the node "
+            "is unsupported. If neither is, profile it for longer."
         )
     remedies = []
     if _Flaw.UNNAMED in flaws:

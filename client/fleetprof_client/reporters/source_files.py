@@ -20,6 +20,7 @@ _OF_A_RELEASE = re.compile(
     """,
     re.VERBOSE,
 )
+_PACKAGES = frozenset({"node_modules", "gems", "vendor", "site-packages", "dist-packages"})
 _MAX_PATH_LENGTH = 1024
 _MAX_NAMESAKES = 200
 _ROOT = ("",)
@@ -82,7 +83,7 @@ def _lasting(file: str) -> _Path:
 
 
 def _moves(base: Collection[_Path], own: Collection[_Path]) -> Iterator[tuple[_Path, _Path]]:
-    """The files of a whole tree that has moved, as from /srv/blue to /srv/green."""
+    """A file with a name of its own, and those of a whole tree, as from /srv/blue to /srv/green."""
     staying = _folders_of(path for path in base if path in own) - {_ROOT}
     base_folders, own_folders = _folders_of(base), _folders_of(own)
 
@@ -98,7 +99,12 @@ def _moves(base: Collection[_Path], own: Collection[_Path]) -> Iterator[tuple[_P
         for path in paths:
             if path not in others:
                 by_name[path.name].append(path)
+    counts = Counter(path.name for path in chain(base, own))
     for name, olds in gone.items():
+        both = (*olds, *come[name])
+        if len(olds) == 1 and len(both) == counts[name] == 2 and all(map(_is_distinctive, both)):
+            yield both[0], both[1]
+            continue
         pairs = []
         for old, new in product(olds[:_MAX_NAMESAKES], come[name][:_MAX_NAMESAKES]):
             was, now = _without_shared_end(old.folders, new.folders)
@@ -109,6 +115,10 @@ def _moves(base: Collection[_Path], own: Collection[_Path]) -> Iterator[tuple[_P
             if taken.isdisjoint((old, new)):
                 taken.update((old, new))
                 yield old, new
+
+
+def _is_distinctive(path: _Path) -> bool:
+    return not path.name.startswith(("index.", "__init__.")) and _PACKAGES.isdisjoint(path.folders)
 
 
 def _folders_of(paths: Iterable[_Path]) -> set[_Folders]:

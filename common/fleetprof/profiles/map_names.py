@@ -7,6 +7,7 @@ of one program. Each dialect gives None for a name that is not one of its functi
 import re
 from collections.abc import Callable, Iterable
 
+from fleetprof.profiles.java_names import method_name
 from fleetprof.profiles.model import Frame, FrameKind
 
 JIT_PATH = "[jit]"
@@ -21,9 +22,7 @@ _V8_FUNCTION = re.compile(
     re.DOTALL,
 )
 _V8_PATH = re.compile(r" (?=/|file://|node:)")
-_HOTSPOT_METHOD = re.compile(r"\S+ ([^\s(]+\.[^\s(]+)\(")
-_HOTSPOT_NOISE = re.compile(r"[/+.]0x[0-9a-f]+|(?<=\$\$Lambda)\$\d+(?:/\d+\b)?|(?<=\$Proxy)\d+")
-_JAVA_LAMBDA = re.compile(r"(\.lambda\$.*)\$\d+$")
+_HOTSPOT_METHOD = re.compile(r"\S+ ([^\s(]+)\.([^\s(.]+)\(")
 _DOTNET_STUB = re.compile(r"stub(?:<\d+>)? ")
 _DOTNET_SERIAL = re.compile(r"`\d+|(?<=^lambda_method)\d+|(?<=^Regex)\d+(?=_)")
 _CSHARP_GENERATED = re.compile(r"<(.+)>([bdg])(?:__([^|<>]*).*)?")
@@ -46,11 +45,11 @@ def v8(name: str) -> Frame | None:
     tag, rest = found.groups()
     parts = _V8_PATH.split(rest, 1) if _V8_PATH.search(rest) else rest.rsplit(" ", 1)
     function, file = parts[0], "".join(parts[1:]).removeprefix("file://")
-    function = function or nameless_javascript(file, is_top_level=tag in ("Script", "Eval"))
+    function = function or _nameless_javascript(file, is_top_level=tag in ("Script", "Eval"))
     return Frame(function, FrameKind("javascript"), JIT_PATH, file=file)
 
 
-def nameless_javascript(file: str, is_top_level: bool) -> str:
+def _nameless_javascript(file: str, is_top_level: bool) -> str:
     """After its module, as far as that is the same wherever the program is installed."""
     _, is_package, module = file.rpartition("node_modules/")
     if not is_package and not file.startswith("node:"):
@@ -62,8 +61,7 @@ def hotspot(name: str) -> Frame | None:
     """`long com.shop.Cart$$Lambda$14/0x0000000800c03000.apply(int)`"""
     if not (found := _HOTSPOT_METHOD.match(name)):
         return None
-    method = _JAVA_LAMBDA.sub(r"\1", _HOTSPOT_NOISE.sub("", found[1]))
-    return Frame(method, FrameKind("java"), JIT_PATH)
+    return Frame(method_name(found[1].replace(".", "/"), found[2]), FrameKind("java"), JIT_PATH)
 
 
 def dotnet(name: str) -> Frame | None:

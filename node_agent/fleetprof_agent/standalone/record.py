@@ -18,7 +18,7 @@ from fleetprof.verdict.node import manner, notices_of
 from fleetprof_agent.control.recording import Recording
 from fleetprof_agent.engine.options import Options
 from fleetprof_agent.process.stat import read_stat
-from fleetprof_agent.standalone.record_files import Say, write_files
+from fleetprof_agent.standalone.record_files import Say, Wording, write_files
 from fleetprof_agent.targets.command import HeldCommand
 
 _LOOK_EVERY_S = 0.5
@@ -42,9 +42,9 @@ def record(
     held: HeldCommand | None,
     out: Path,
     say: Say,
-    flags: Mapping[str, str] | None = None,
+    wording: Wording,
 ) -> list[str]:
-    """Returns the budgets that were broken, in words. `flags` are for specs that no file gave."""
+    """Returns the budgets that were broken, in words."""
     # Blocked before any thread starts, so they wait for sigtimedwait and cut nothing short.
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED_SIGNALS)
     node = socket.gethostname()
@@ -70,7 +70,7 @@ def record(
 
     flagged = []
     for name, result in results.items():
-        entry = write_files(out, node, specs[name], result, say, flags)
+        entry = write_files(out, node, specs[name], result, say, wording)
         for condition in entry.conditions:
             words = f"{name}: {condition.type}: {condition.message}"
             if condition.status == "True" and condition.type in BUDGET_CONDITIONS:

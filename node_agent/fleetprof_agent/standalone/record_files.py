@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 from fleetprof.api.policy import PolicySpec
 from fleetprof.api.protocol import State
@@ -32,6 +33,14 @@ _SHORTEST_JUDGED_NS = 1_000_000_000
 Say = Callable[[str], None]
 
 
+class Wording(NamedTuple):
+    """What the command adds to the agent's account of the stacks."""
+
+    flags: Mapping[str, str]
+    """By the field that each sets. Empty where policy files were given."""
+    flaws_of: Callable[[Profile], Iterable[str]]
+
+
 def prepare_folder(out: Path) -> None:
     """Finds out now, not after the recording, that its files could not be written."""
     try:
@@ -47,7 +56,7 @@ def write_files(
     spec: PolicySpec,
     result: Recorded,
     say: Say,
-    flags: Mapping[str, str] | None,
+    wording: Wording,
 ) -> NodeEntry:
     name = result.report.uid
     stem = out / short_name(name, _MAX_STEM)
@@ -67,7 +76,10 @@ def write_files(
     write_privately(status_path, f"{json.dumps(entry.to_api(), indent=2)}\n".encode())
     give_to_caller(status_path)
     for line in quality_lines(entry.quality):
-        say(f"  {printable(in_flags(line, flags) if flags else line)}")
+        say(f"  {printable(in_flags(line, wording.flags) if wording.flags else line)}")
+    for profile in profiles.values():
+        for flaw in wording.flaws_of(profile):  # The lines above have the remedies.
+            say(f"fleetprof: {name}, {profile.kind.type.title}: {flaw}")
     if why := why_empty(spec, result.report):
         say(f"fleetprof: {name}: {why}")
     return entry

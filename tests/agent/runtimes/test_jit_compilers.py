@@ -216,6 +216,23 @@ def test_a_node_js_that_has_no_reader(
     assert share(counts, lambda stack: stack.frames[0].binary == "[anon]") <= 0.01
 
 
+@pytest.mark.slow
+def test_no_name_is_wrong_while_node_js_reuses_its_memory(unknown_version, engine, sample):
+    shutil.copy(SOURCES / "jit/churn.js", ".")
+    flags = ("--expose-gc", "--no-turbo-inlining", *NODE_FLAGS)
+    _, workload = sample(languages.find_node(), *flags, "/tmp/churn.js")
+    engine.wait_for_samples("p", 5000)
+    listed = Path(f"/proc/{child_of(workload)}/root/tmp/perf-1.map").read_text()
+    addresses = re.findall(r"(?m)^(\S+) \S+ \w+:\W*inner\d", listed)
+    assert len(set(addresses)) < len(addresses)
+
+    agreeing = Counter()
+    for stack, count in engine.counts("p").items():
+        if found := re.search(r"inner(\d+) outer(\d+)", " ".join(names(stack))):
+            agreeing[found[1] == found[2]] += count
+    assert list(agreeing) == [True]
+
+
 def test_a_jvm_that_has_no_reader_is_named_only_between_two_snapshots(
     unknown_version, engine, sample
 ):

@@ -187,10 +187,12 @@ def test_a_map_that_is_written_anew_names_only_what_two_snapshots_agree_on(guest
     )
 
 
-def test_a_log_that_was_emptied_names_nothing_that_it_may_have_lost(new_guest, app):
+@pytest.mark.parametrize("was_read", [True, False])
+def test_a_log_that_was_emptied_names_nothing_that_it_may_have_lost(was_read, new_guest, app):
     guest = new_guest(program=shutil.copy(app, Path(app).with_name("node")))
     guest.append(guest.line(0, 8, b"the old one"))
-    assert guest.name() == "the old one"
+    guest.look()
+    assert not was_read or guest.name() == "the old one"
     sampled_ns = now_ns()
     guest.map.write_bytes(guest.line(0, 8, b"new"))
     assert (guest.name(0, Sampled(sampled_ns, now_ns())), guest.name()) == (None, "new")

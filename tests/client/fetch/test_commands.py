@@ -17,6 +17,7 @@ import pytest
 
 from fleetprof.api import protocol
 from fleetprof.api.agent_pb2 import AgentMessage, Hello, Host, Report, UploadPart
+from fleetprof.profiles.model import TRUNCATED
 from fleetprof_cli.main import main
 from fleetprof_client.capture import run as capturing
 from fleetprof_client.capture.policy import LABEL
@@ -25,7 +26,8 @@ from tests.support.gateway import upload_of
 from tests.support.kubeconfigs import binding, with_certificate, with_token
 from tests.support.operator import Operator
 from tests.support.policies import apply_policy, manifest, wait_for_status
-from tests.support.replies import one_pod
+from tests.support.profiles import PRICE, interval
+from tests.support.replies import content_of, in_pod, one_pod
 from tests.support.scripted_agent import measurement, obedient, open_stream
 from tools import host
 from tools.helm import find_helm
@@ -296,10 +298,27 @@ def test_a_capture_says_why_its_profile_is_empty_or_unnamed(run, node, monkeypat
     figures = measurement()
     figures.quality.samples = figures.quality.frames = 190
     figures.quality.culprits.add(binary="/app", reason="NoSymbols", samples=95, message="Stripped.")
+    cut = "Cut at sampling.stackDepth."
+    figures.quality.culprits.add(binary="web", reason="Truncated", samples=95, message=cut)
     node.script = lambda policy: obedient(policy, measurement=figures)
     monkeypatch.setattr(node, "samples", 0)
     code, _, said = run("profile pod/web-1 -n shop --duration 1s")
     assert (code, "/app: Stripped." in said, "--off-cpu shows" in said) == (0, True, True), said
+    assert "web: Cut at --depth." in said
+
+
+@pytest.mark.parametrize(
+    ("words", "remedy"),
+    [
+        ("fetch deleted -o saved.pb.gz", "Raise sampling.stackDepth,"),
+        ("profile pod/web-1 -n shop --duration 1s", "Raise --depth,"),
+    ],
+)
+def test_a_profile_that_is_mostly_cut_short_says_so_once(run, monkeypatch, words, remedy):
+    content = content_of(interval(0, {in_pod("web-1", PRICE, TRUNCATED): 190}))
+    monkeypatch.setattr(sys.modules[__name__], "one_pod", lambda *_: content)
+    code, _, said = run(words)
+    assert (code, said.count("100% of stacks are cut short"), remedy in said) == (0, 1, True), said
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])

@@ -9,10 +9,11 @@ from array import array
 from bisect import bisect_right
 from typing import NamedTuple
 
+from fleetprof.profiles.java_names import method_name
 from fleetprof.profiles.model import Frame, FrameKind
 from fleetprof_agent.process.memory import ProcessMemory, ReadError
 from fleetprof_agent.runtimes.hotspot.layout import MethodLayout
-from fleetprof_agent.runtimes.hotspot.names import decode, method_name
+from fleetprof_agent.runtimes.hotspot.names import decode
 from fleetprof_agent.runtimes.hotspot.streams import Stream, line_table
 
 JAVA = FrameKind("java")

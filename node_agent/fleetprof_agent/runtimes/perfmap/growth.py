@@ -38,7 +38,7 @@ class Growth:
         self.process = process
         self._lock = threading.Lock()
         self._marks: tuple[_Mark, ...] = ()
-        self._has_shrunk = False
+        self.has_shrunk = False
 
     def look(self) -> Identity | None:
         """The map as it is now, if there is one and the kernel's caches can tell."""
@@ -62,7 +62,7 @@ class Growth:
     def start_over(self) -> None:
         """For a map that has been written anew."""
         with self._lock:
-            self._marks, self._has_shrunk = (), False
+            self._marks, self.has_shrunk = (), False
         self.look()
 
     def least_size_at(self, time_ns: int) -> int:
@@ -82,8 +82,8 @@ class Growth:
     def _add(self, mark: _Mark) -> None:
         marks, last = self._marks, self._marks[-1] if self._marks else _Mark(-1, 0, 0)
         # Sizes of another content say nothing of the one that has been read.
-        self._has_shrunk |= mark.size < last.size
-        if self._has_shrunk:
+        self.has_shrunk |= mark.size < last.size
+        if self.has_shrunk:
             return
         if mark.size == last.size:
             self._marks = (*marks[:-1], last._replace(seen_ns=mark.seen_ns))

@@ -78,8 +78,9 @@ class JitMap:
     def take(self, reading: Entries, written_ns: int) -> MapState:
         """`written_ns` is when the map had last been written, by the monotonic clock."""
         progress = self.progress = reading.progress
-        was_written_over = progress.is_anew and bool(self.content.readings)
-        if progress.is_anew:
+        has_shrunk = self.growth.has_shrunk
+        was_written_over = has_shrunk or (progress.is_anew and bool(self.content.readings))
+        if progress.is_anew or has_shrunk:
             self.own_from = 0
             self.growth.start_over()
         if written_ns < self.process.began_ns:
