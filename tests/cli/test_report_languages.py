@@ -114,7 +114,10 @@ def test_a_file_that_goes_is_not_taken_for_a_namesake_that_comes(roots, folders)
 
 def test_a_file_with_a_name_of_its_own_may_move_but_not_to_another_package():
     base, after = (
-        {stack(js(file)): 1 for file in ("/app/log.js", own, f"/app/node_modules/{package}/util.js")}
+        {
+            stack(js(file)): 1
+            for file in ("/app/log.js", own, f"/app/node_modules/{package}/util.js")
+        }
         for own, package in (("/app/shop.js", "a"), ("/app/src/shop.js", "b"))
     )
     files = {file: shares for (_, file), shares in changes(after, base).items()}

@@ -91,6 +91,8 @@ def _moves(base: Collection[_Path], own: Collection[_Path]) -> Iterator[tuple[_P
         if was in own_folders or now in base_folders or (was[0], now[0]) != ("", ""):
             return False
         # Among files that stay, one that goes and one that comes are two: most are an index.js.
+        if _PACKAGES.intersection(was[-2:-1], now[-2:-1]):
+            return False
         is_outermost = was[:-1] in own_folders or now[:-1] in base_folders
         return is_outermost and staying.isdisjoint((was[:-1], now[:-1]))
 

@@ -229,6 +229,18 @@ class AdoptingRuntime(Runtime, ABC):
             return Problem(StackReason.RUNTIME_NOT_READ, message)
         return None
 
+    def why_unnamed(self, image: ProcessImage, policy: str) -> Problem | None:
+        """A process that is read needs no perf map, and so is not asked for one."""
+        if not ((process := self._process_of(image)) and process.adoption) or self.problem_of(
+            image
+        ):
+            return None
+        return Problem(
+            StackReason.RUNTIME_NOT_READ,
+            f"Some of its generated code has no names: it ran before the agent could read its "
+            f"{self.LANGUAGE} frames, or a library compiled it. If that passes, nothing is needed.",
+        )
+
     def review(self, is_sampling: bool) -> None:
         """Many processes are checked in turn, over several calls."""
         with self._lock:

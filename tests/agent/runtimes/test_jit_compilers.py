@@ -217,6 +217,16 @@ def test_a_node_js_that_has_no_reader(
 
 
 @pytest.mark.slow
+def test_a_node_js_that_is_read_is_not_asked_for_a_map(engine, sample):
+    shutil.copy(SOURCES / "jit/hot.js", ".")
+    sample(languages.find_node(), "/tmp/hot.js", hz=199)
+    engine.wait(lambda: samples_in(engine, "early"))
+    stacks = list(engine.sampler._active.table.stacks.values())
+    image = next(each.image for each in stacks if each.decode().runtime_words)
+    assert engine.sampler.runtimes.why_unnamed(image, "p").reason == "RuntimeNotRead"
+
+
+@pytest.mark.slow
 def test_no_name_is_wrong_while_node_js_reuses_its_memory(unknown_version, engine, sample):
     shutil.copy(SOURCES / "jit/churn.js", ".")
     flags = ("--expose-gc", "--no-turbo-inlining", *NODE_FLAGS)
@@ -239,7 +249,7 @@ def test_a_jvm_that_has_no_reader_is_named_only_between_two_snapshots(
     java = languages.find_java()
     javac = (java.with_name("javac"), "-J-XX:TieredStopAtLevel=1", "-d", ".")
     subprocess.run([*javac, SOURCES / "jit/Hot.java"], check=True)
-    _, workload = sample(java, *JAVA_FLAGS, "-cp", "/tmp", "Hot", hz=199)
+    _, workload = sample(java, *JAVA_FLAGS, "-cp", "/tmp", "Hot")
 
     def take_snapshot():
         inside = ("nsenter", f"--target={child_of(workload)}", "--mount", "--pid")

@@ -1,4 +1,4 @@
-/** Spins in `early` for ever. */
+/** Spins in `early` for a quarter of the time, for ever. */
 public class Hot {
     static volatile double result;
 
@@ -8,7 +8,10 @@ public class Hot {
         return sum;
     }
 
-    public static void main(String[] arguments) {
-        while (true) result = early(1_000_000);
+    public static void main(String[] arguments) throws InterruptedException {
+        while (true) {
+            result = early(1_000_000);
+            Thread.sleep(7);
+        }
     }
 }
