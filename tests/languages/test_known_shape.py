@@ -1,7 +1,7 @@
 """A cart of known shape in each language, started before the policy and after it."""
 
-import functools
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -67,7 +67,7 @@ def test_a_loop_is_its_functions_own_time(cart):
         leaf = next(frame for frame in stack.frames if frame.kind != FrameKind.KERNEL)
         return shape.function_of(leaf) != "price"
 
-    priced = where(served, lambda stack: shape.path(stack)[-1] == "price")
+    priced = where(served, shape.is_priced)
     assert priced.total() >= 0.9 * served.total(), worst(served, is_elsewhere)
     # An interpreter calls helpers of its own, which are native frames above the function.
     if cart[0].build.language in ("java", "node") and cart[0].build.mode != "interpreter":
@@ -108,11 +108,23 @@ def test_off_cpu_time_is_where_the_thread_rests(running, build, which):
 
 
 def test_a_restart_and_a_new_comment_change_no_name(running, new, build, tmp_path):
-    for name, run in (("before", running), ("after", new)):
-        write_profile(run.profile, tmp_path / f"{name}.pb.gz")
-    compare = functools.partial(fleetprof, "report", "--json", "--limit=0", cwd=tmp_path)
-    rows = json.loads(compare("--diff", "before.pb.gz", "after.pb.gz").stdout)["functions"]
-    # Only the second run saw a start, so only what the first one spent time in is looked for.
-    own = [row for row in rows if row["kind"] == build.kind and row["baseTotalShare"] > 0.02]
+    shape = Shape(build)
+
+    def write(run, name):
+        """Only the time in `price`, since one run also rests, and the other also starts."""
+        priced = [
+            replace(each, counts=where(each.counts, shape.is_priced))
+            for each in run.profile.intervals
+        ]
+        write_profile(replace(run.profile, intervals=priced), tmp_path / name)
+        return tmp_path / name
+
+    files = write(running, "before.pb.gz"), write(new, "after.pb.gz")
+    rows = json.loads(fleetprof("report", "--json", "--limit=0", "--diff", *files).stdout)
+    own = {
+        (row["name"], row["file"]): sorted([row["baseTotalShare"], row["totalShare"]])
+        for row in rows["functions"]
+        if row["kind"] == build.kind
+    }
     assert len(own) >= 8
-    assert [row for row in own if row["totalShare"] < row["baseTotalShare"] / 3] == []
+    assert {each: (less, more) for each, (less, more) in own.items() if more - less > 0.06} == {}

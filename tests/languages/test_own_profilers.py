@@ -75,7 +75,7 @@ def by_rbspy(container, build):
     ids=lambda each: getattr(each, "__name__", str(each)),
 )
 def test_shares_agree_with_the_runtimes_own_profiler(build, profile):
-    with watched(499) as (node, container):
+    with watched() as (node, container):
         stacks = profile(container, build)
         ours = Shape(build).shares(finish(node, container, build).counts)
     priced = Counter({names: n for names, n in stacks.items() if {"serve", "price"} <= names})

@@ -33,7 +33,8 @@ from tools.shops.load import Customer
 from tools.shops.quality import is_complete, lacks_a_name, quality_of, where, worst
 
 TIMEOUT_S = 150
-CART_S = 2
+HZ, CART_S = 499, 3
+"""A round spans several ticks, which makes the standard error of a share about half a point."""
 # The JVM takes longest to reach its last tier.
 SERVICE_S = {"java": 9, "node": 5, "ruby": 4, "php": 4}
 _STARTERS = ("sh", "setpriv", "env")
@@ -96,7 +97,7 @@ def record_running_carts(build):
         settings = {
             "target": {"cgroups": [busy.cgroup, asleep.cgroup]},
             "profiles": ["OnCPU", "OffCPU"],
-            "sampling": {"frequencyHz": 997},
+            "sampling": {"frequencyHz": HZ},
             "budget": {"maxCPUTax": "100%", "maxTargetSlowdown": "100%"},
         }
         (out / "policy.json").write_text(json.dumps(manifest("profile", settings)))
@@ -120,11 +121,11 @@ def record_running_carts(build):
 
 
 @contextlib.contextmanager
-def watched(hz, interval="1s"):
+def watched(interval="1s"):
     """An engine whose policy is in force, and the container in which nothing runs yet."""
     with SampledNode(disk_cache=DiskCache(host.cache_folder() / "tables")) as node:
         container = Container(node.workloads, "shop", node)
-        policy = unwinding(hz=hz, cgroups=[container.cgroup], collection={"interval": interval})
+        policy = unwinding(hz=HZ, cgroups=[container.cgroup], collection={"interval": interval})
         node.engine.apply(shop=policy)
         yield node, container
 
@@ -140,15 +141,15 @@ def finish(node, container, build, **more):
 
 def sample_new_cart(build):
     """It starts after the policy, with one more comment, and has gone before its interval ends."""
-    with watched(499, interval="5m") as (node, container):
+    with watched(interval="5m") as (node, container):
         start_cart(container, build, is_edited=True)
-        let_work(container, 2 * CART_S)
+        let_work(container, CART_S)
         return finish(node, container, build)
 
 
 def sample_service(build):
     """It starts after the policy, and is under load from its first moment."""
-    with watched(499) as (node, container):
+    with watched() as (node, container):
         commands.write_service(build, container.folder, APP)
         container.start(commands.service_command(build, APP))
         customer = wait_for(

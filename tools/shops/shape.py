@@ -45,6 +45,9 @@ class Shape:
         is_warming = any(re.search("warm_?up$", f.name, re.IGNORECASE) for f in stack.frames)
         return bool(self.path(stack)) and not is_warming
 
+    def is_priced(self, stack: Stack) -> bool:
+        return self.is_served(stack) and self.path(stack)[-1] == "price"
+
     def has_wrong_callers(self, stack: Stack) -> bool:
         path = self.path(stack)
         return not any(whole[: len(path)] == path for whole in self._paths)
@@ -69,6 +72,6 @@ class Shape:
         """Of the samples in `price`, however they got there."""
         ways = Counter[str]()
         for stack, count in counts.items():
-            if self.is_served(stack) and "price" in (path := self.path(stack)):
-                ways[next((way for way in SHARES if way in path), "")] += count
+            if self.is_priced(stack):
+                ways[next((way for way in SHARES if way in self.path(stack)), "")] += count
         return {way: ways[way] / max(ways.total(), 1) for way in SHARES}

@@ -4,7 +4,7 @@ package shop;
 import java.util.Random;
 
 public class Cart {
-    static final long UNIT = 150_000;
+    static final long UNIT = 600_000;
     static final Cart CART = new Cart();
     volatile long sum;
 

@@ -3,7 +3,7 @@
 const fs = require('fs');
 const { relay } = require(process.env.RELAY);
 
-const UNIT = 150000;
+const UNIT = 600000;
 const never = new Int32Array(new SharedArrayBuffer(4));
 
 class Cart {
@@ -49,10 +49,11 @@ class Cart {
   }
 
   serve(depth, restMs, end) {
-    while (Date.now() < end) {
-      const unit = Math.floor(UNIT * (0.5 + Math.random()));
+    for (let round = 0; Date.now() < end; round++) {
+      const isBrief = round < 3000; // So that this loop, too, is soon compiled while it runs.
+      const unit = isBrief ? 20 : Math.floor(UNIT * (0.5 + Math.random()));
       this.layers(depth, unit); // at serve layers
-      if (restMs > 0) this.rest(restMs); // at serve rest
+      if (restMs > 0 && !isBrief) this.rest(restMs); // at serve rest
     }
   }
 }

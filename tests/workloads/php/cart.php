@@ -4,7 +4,7 @@ namespace Shop;
 
 class Cart
 {
-    const UNIT = 40000;
+    const UNIT = 160000;
     private $sum = 0;
 
     function price($steps)

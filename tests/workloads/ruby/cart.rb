@@ -1,7 +1,7 @@
 # A program of known shape. tools/shops/shape.py describes it, and reads the comments "at ...".
 module Shop
   class Cart
-    UNIT = 10_000
+    UNIT = 40_000
 
     def initialize
       @sum = 0
