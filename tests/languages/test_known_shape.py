@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from fleetprof.profiles.ledger import Ledger
 from fleetprof.profiles.model import FrameKind
 from fleetprof.profiles.pprof import write_profile
 from tests.support import not_emulated
@@ -112,18 +113,18 @@ def test_a_restart_and_a_new_comment_change_no_name(running, new, build, tmp_pat
 
     def write(run, name):
         """Only the time in `price`, since one run also rests, and the other also starts."""
-        priced = [
-            replace(each, counts=where(each.counts, shape.is_priced))
-            for each in run.profile.intervals
-        ]
+        counts = where(run.counts, shape.is_priced)
+        ledger = Ledger(ticks=counts.total(), recorded=counts.total())
+        priced = [replace(run.profile.intervals[0], counts=counts, ledger=ledger)]
         write_profile(replace(run.profile, intervals=priced), tmp_path / name)
         return tmp_path / name
 
     files = write(running, "before.pb.gz"), write(new, "after.pb.gz")
-    rows = json.loads(fleetprof("report", "--json", "--limit=0", "--diff", *files).stdout)
+    compared = fleetprof("report", "--json", "--limit=0", "--diff", *files)
+    assert compared.returncode == 0, compared.stderr
     own = {
         (row["name"], row["file"]): sorted([row["baseTotalShare"], row["totalShare"]])
-        for row in rows["functions"]
+        for row in json.loads(compared.stdout)["functions"]
         if row["kind"] == build.kind
     }
     assert len(own) >= 8
