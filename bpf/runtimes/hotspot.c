@@ -17,6 +17,8 @@
 
 /* A redefined class gives up its methods uncounted, so memos of methods last only 2^32 ns. */
 #define METHOD_MEMO_SHIFT 32
+/* test %eax, (memory), by which a thread stops at a safepoint. It resumes there, or just after. */
+#define IS_POLL(code) (((code) & 0xf8ff) == 0x85 || ((code) >> 8 & 0xf8ff) == 0x85)
 
 int hotspot_begin(void)
 {
@@ -65,6 +67,20 @@ static __always_inline void classify(struct sample *sample, struct hotspot_walk 
 	}
 }
 
+/* By the time of a late walk, another method may have been compiled into the frame's place. */
+static __always_inline bool is_same_code(struct sample *sample, struct hotspot_walk *java)
+{
+	u64 before;
+
+	if (!sample->walk.has_moved_on || java->record.kind == HOTSPOT_STUB)
+		return true;
+	if (!sample->walk.after_call)
+		return sample->user_frames || user_u64(java->pc) == sample->walk.leaf.bytes;
+	before = user_u64(java->pc - 8);
+	return (u8)(before >> 24) == CALL_NEAR || before >> 40 == CALLS_R10 ||
+	       IS_POLL(before >> 40) || IS_POLL(user_u64(java->pc));
+}
+
 /* Says whether the frame has just the size that its blob gives. Either way it sets the caller. */
 static __always_inline bool measure_frame(struct sample *sample, struct hotspot_walk *java)
 {
@@ -88,13 +104,13 @@ static __always_inline bool leave_blob(struct sample *sample, struct hotspot_wal
 	bool is_whole = true;
 	u64 id;
 
-	if (!take_blob(java, memo)) {
-		add_runtime_frame(sample, HOTSPOT_UNREAD, 0);
-		return false;
-	}
+	if (!take_blob(java, memo))
+		return lose_frame(sample);
 	BARRIER();
 	classify(sample, java);
 	BARRIER();
+	if (!is_same_code(sample, java))
+		return lose_frame(sample);
 	id = id_of_address(java);
 	add_runtime_frame(sample, id, 0);
 	if (!memo || memo->seal != id) {
@@ -111,7 +127,14 @@ static __always_inline bool leave_blob(struct sample *sample, struct hotspot_wal
 	if (is_whole)
 		take_frame_below(&sample->walk, java, sample->walk.sp + frame_bytes_of(java));
 	java->after_java = sample->user_frames + 1;
-	return is_generated(java, java->caller.ip);
+	if (is_generated(java, java->caller.ip))
+		return true;
+	/* A frame of the wrong size is one more sign of other code. */
+	if (sample->walk.has_moved_on && sample->runtime_frames) {
+		sample->runtime_frames--;
+		lose_frame(sample);
+	}
+	return false;
 }
 
 int hotspot_unwind(void)

@@ -141,10 +141,8 @@ static __always_inline int leave_method(struct sample *sample, struct hotspot_wa
 {
 	struct walk *walk = &sample->walk;
 
-	if (walk->fp - walk->sp > MOST_FRAME_BYTES) {
-		add_runtime_frame(sample, HOTSPOT_UNREAD, 0);
-		return false;
-	}
+	if (walk->fp - walk->sp > MOST_FRAME_BYTES)
+		return lose_frame(sample);
 	if (walk->after_call || walk->fp - walk->sp >= java->vm.frame_bytecode)
 		add_method(sample, java, walk->fp);
 	BARRIER();

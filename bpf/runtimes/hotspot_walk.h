@@ -4,7 +4,7 @@
 #include "unwind/handover.h"
 
 /* The agent has to read a JVM while it lives, but costs much to wake. */
-#define WAKE_EVERY_NS 100000000ULL
+#define WAKE_EVERY_NS 50000000ULL
 #define YOUNG_NS 10000000000ULL
 
 /* A member, from a copy of the start of its object. */
@@ -46,6 +46,13 @@ static __always_inline void take_frame_below(struct walk *walk, struct hotspot_w
 	java->caller.sp = sp;
 	java->caller.fp = stack_word(walk, sp - 16);
 	java->caller.ip = stack_word(walk, sp - 8);
+}
+
+/* For a frame that has neither a name nor a caller. */
+static __always_inline bool lose_frame(struct sample *sample)
+{
+	add_runtime_frame(sample, HOTSPOT_UNREAD, 0);
+	return false;
 }
 
 static __always_inline u64 as_id(u64 hash)

@@ -70,5 +70,7 @@ struct look_ahead {
 /* What only the leaf's code can tell, and so is kept for a late walk. */
 struct leaf_code {
 	u64 is_at_clone;
+	/* Its next bytes, which show whether other generated code has taken its place. */
+	u64 bytes;
 	struct way_out way;
 };

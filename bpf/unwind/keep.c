@@ -197,6 +197,7 @@ int hash_kept_stack(void)
 	keeping->lowest_address = is_low ? 1 << 16 : 1ULL << 32;
 	keeping->stack.thread_pointer = sample->walk.thread_pointer;
 	keeping->stack.leaf = sample->walk.leaf;
+	keeping->stack.leaf.bytes = user_u64(REGISTERS(&sample->walk)->ip);
 	bpf_probe_read_kernel(keeping->stack.registers, sizeof(struct registers),
 			      sample->walk.registers);
 	BARRIER();
