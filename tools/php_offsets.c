@@ -1,5 +1,6 @@
 /* Prints what runtimes/php/layouts.py and bpf/runtimes/php_shared.h must say of one PHP's headers. */
 #include <php.h>
+#include <SAPI.h>
 #include <zend_generators.h>
 
 #define SHOW(name, value) printf("%s %zu\n", #name, (size_t)(value))
@@ -19,6 +20,8 @@ int main(void)
 	AT(function_first_line, zend_op_array, line_start);
 	AT(generator_frame, zend_generator, execute_data);
 	AT(generator_parent, zend_generator, node.parent);
+	AT(PHP_SAPI_REQUEST_TIME, sapi_globals_struct, global_request_time);
+	SHOW(transient_flags, ZEND_ACC_CLOSURE | ZEND_ACC_CALL_VIA_TRAMPOLINE);
 
 	AT(PHP_FRAME_OPLINE, zend_execute_data, opline);
 	AT(PHP_FRAME_FUNCTION, zend_execute_data, func);
@@ -28,6 +31,7 @@ int main(void)
 	SHOW(PHP_INFO_OBJECT, IS_OBJECT);
 	SHOW(PHP_INFO_TOP, ZEND_CALL_TOP);
 	AT(PHP_FUNCTION_TYPE, zend_function, type);
+	AT(PHP_FUNCTION_FLAGS, zend_function, common.fn_flags);
 	AT(PHP_FUNCTION_NAME, zend_function, common.function_name);
 	AT(PHP_FUNCTION_CLASS, zend_function, common.scope);
 	SHOW(PHP_TYPE_INTERNAL, ZEND_INTERNAL_FUNCTION);

@@ -8,7 +8,9 @@
 
 #define MAX_LINKS 1024
 #define LINKS_PER_CALL 4
-#define OF_LINK(php, member) ((php)->link[(member) / sizeof(u64)])
+#define BLOCK_BYTES (PHP_BLOCK_WORDS * sizeof(u64))
+/* The top of a double that counts the seconds from 1970 to a time from 2004 to 2106. */
+#define IS_A_TIME(word) (((word) >> 52) - 0x41d < 2)
 
 /* In a thread's tsrm_tls_entry. */
 #define RESOURCES_THREAD_ID 16
@@ -66,7 +68,7 @@ int php_send_function(void)
 }
 
 /* A thread-safe build keeps each thread's resources under a pthread key, with the thread's own
- * pthread_self(). This adds their address to the walk's `globals`. */
+ * pthread_self(). This adds their address to the walk's offsets of the globals. */
 int php_find_resources(void)
 {
 	struct sample *sample = sample_in_progress();
@@ -83,6 +85,7 @@ int php_find_resources(void)
 		if (php->keys[i] >= LOWEST_ADDRESS &&
 		    user_u64(php->keys[i] + RESOURCES_THREAD_ID) == sample->walk.thread_pointer) {
 			php->globals += php->keys[i];
+			php->sapi_globals += php->keys[i];
 			return true;
 		}
 		OPAQUE(words);
@@ -107,27 +110,35 @@ int php_begin(void)
 	struct php_walk *php = php_walk();
 	struct php_process *process = sample ? php_process(sample) : NULL;
 	struct config *config = sample ? config_of(sample->header.map_set) : NULL;
-	u64 place;
+	u64 place, began;
 
 	if (!php || !process || !config)
 		return false;
 	php->layout = process->layout;
 	php->globals = process->globals + sample->walk.program_shift;
+	php->sapi_globals = process->sapi_globals + sample->walk.program_shift;
 	/* With the seed, so that a new table of stacks is sent the functions afresh too. */
 	php->salt = mix(config->seed, sample->header.cgroup_id);
 	place = process->opline_register;
 	php->live_opline = place ? sample->walk.registers[index_below(place - 1, 16)] : 0;
 	php->serial++;
+	php->block_at = NO_BLOCK;
 	php->generator = php->found = php->links = 0;
 	php->class_name = php->file = (struct php_known_text){.key = 1};
 	if (process->is_thread_safe) {
 		php->globals = user_u64(php->globals);
+		php->sapi_globals = user_u64(php->sapi_globals);
 		if (!CALL(php_find_resources))
 			return false;
 	} else if (!runs_php(sample, php)) {
 		return false;
 	}
-	return !!(php->frame = user_u64(php->globals + php->layout.globals_frame));
+	if (!(php->frame = user_u64(php->globals + php->layout.globals_frame)))
+		return false;
+	/* PHP notes it when it is first asked, which opcache and $_SERVER both do. */
+	began = user_u64(php->sapi_globals + PHP_SAPI_REQUEST_TIME);
+	php->request = mix(mix(mix(php->salt, sample->header.pid), php->globals), began) * IS_A_TIME(began);
+	return true;
 }
 
 static __always_inline bool end_chain(struct sample *sample, struct php_walk *php, u32 flags)
@@ -161,22 +172,58 @@ static __always_inline u64 line_of(struct php_walk *php, struct php_seen *functi
 	return function->line;
 }
 
+/* A read costs more than all else, and most frames lie just below the last, so a whole block is
+ * asked for. It lies in one page, and so fails only if the frame would. */
+static __always_inline bool copy_frame(struct php_walk *php, u64 address)
+{
+	u64 into = address % BLOCK_BYTES, *words;
+
+	if (into % sizeof(u64) || into > BLOCK_BYTES - sizeof(php->link))
+		return READ_USER(php->link, sizeof(php->link), address);
+	if (address - into != php->block_at && !READ_USER(php->block, BLOCK_BYTES, address - into))
+		return false;
+	php->block_at = address - into;
+	words = php->block + index_below(into / sizeof(u64), PHP_BLOCK_WORDS);
+#pragma unroll
+	for (u32 i = 0; i < PHP_FRAME_WORDS; i++)
+		php->link[i] = words[i];
+	return true;
+}
+
 /* Copies the next frame. Generators that wait in `yield from` are not in the chain, which has a
  * placeholder with the outermost. Each leads to the one that it waits for, up to the one that runs. */
 static __always_inline bool read_link(struct php_walk *php)
 {
-	u64 generator = php->generator;
+	u64 generator = php->generator, frame = php->frame;
 
 	php->next_flags = 0;
 	if (generator && (php->generator = user_u64(generator + php->layout.generator_parent))) {
 		php->next_flags = PHP_IS_DELEGATING;
-		return READ_USER(php->link, sizeof(php->link), user_u64(generator + php->layout.generator_frame));
+		frame = user_u64(generator + php->layout.generator_frame);
 	}
-	if (!php->frame || !READ_USER(php->link, sizeof(php->link), php->frame))
+	BARRIER();
+	if (!frame || !copy_frame(php, frame))
 		return false;
-	php->frame = OF_LINK(php, PHP_FRAME_PREVIOUS);
-	php->next_flags = OF_LINK(php, PHP_FRAME_INFO) / PHP_INFO_TOP % 2 * RUNTIME_CALLED_FROM_C;
+	BARRIER();
+	if (!php->next_flags) {
+		php->frame = OF_LINK(php, PHP_FRAME_PREVIOUS);
+		php->next_flags = OF_LINK(php, PHP_FRAME_INFO) / PHP_INFO_TOP % 2 * RUNTIME_CALLED_FROM_C;
+	}
 	return true;
+}
+
+/* Sets the id and the line of the frame in hand. An internal function has no loop of its own. */
+static __always_inline void describe_call(struct php_walk *php, struct php_seen *function)
+{
+	php->next_id = function->id;
+	if (function->type == PHP_TYPE_INTERNAL) {
+		php->next_flags = php->next_line = 0;
+		return;
+	}
+	php->next_line = line_of(php, function);
+	BARRIER();
+	if (function->is_lasting)
+		remember_call(php);
 }
 
 /* Says whether the chain goes on. A frame's flags depend on what follows it and not on the depth
@@ -195,23 +242,23 @@ static __always_inline bool follow_link(struct sample *sample, struct php_walk *
 			php->generator = OF_LINK(php, PHP_FRAME_THIS);
 		return true;
 	}
-	/* Nothing can be trusted beyond a frame that is not one. */
-	if (!(function = see_function(php, OF_LINK(php, PHP_FRAME_FUNCTION))))
-		return end_chain(sample, php, RUNTIME_CALLER_LOST);
+	if (!recall_call(php)) {
+		/* Nothing can be trusted beyond a frame that is not one. */
+		if (!(function = see_function(php, OF_LINK(php, PHP_FRAME_FUNCTION))))
+			return end_chain(sample, php, RUNTIME_CALLER_LOST);
+		BARRIER();
+		/* A fiber begins with a nameless function. Beyond is what resumed it, on another stack. */
+		if (!function->type)
+			return !php->found || end_chain(sample, php, RUNTIME_OUTERMOST);
+		describe_call(php, function);
+	}
 	BARRIER();
-	/* A fiber begins with a nameless function. Beyond it is what resumed it, on another stack. */
-	if (!function->type)
-		return !php->found || end_chain(sample, php, RUNTIME_OUTERMOST);
 	if (php->found >= sample->depth_wanted || php->found >= MAX_RUNTIME_FRAMES)
 		return end_chain(sample, php, 0);
 	if (php->found)
 		add_runtime_frame(sample, php->held_id, php->held_position);
-	BARRIER();
-	php->held_id = function->id;
-	if (function->type == PHP_TYPE_INTERNAL)
-		php->held_position = FLAGS(PHP_IS_INTERNAL);
-	else
-		php->held_position = line_of(php, function) | FLAGS(php->next_flags);
+	php->held_id = php->next_id;
+	php->held_position = php->next_line | FLAGS(php->next_flags);
 	php->found++;
 	return true;
 }

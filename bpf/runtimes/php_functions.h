@@ -3,11 +3,15 @@
  * No address identifies a function. Each request's are dropped at its end, as all are when opcache
  * restarts, and the next ones land at the same addresses, with their names at the same ones too. So
  * an id is made of the content of those names, of which PHP has nearly always stored a hash. All the
- * processes of a cgroup then have the same ids, and a new worker has nothing to send. */
+ * processes of a cgroup then have the same ids, and a new worker has nothing to send.
+ *
+ * That takes up to five reads for a frame. But a declared function lasts as long as its request, so
+ * within one, a call that has been met before takes none. */
 #pragma once
 #include "runtimes/php_shared.h"
 #include "unwind/handover.h"
 
+#define OF_LINK(php, member) ((php)->link[(member) / sizeof(u64)])
 /* A member of the function that was last copied. The mask is for the verifier. */
 #define OF_FUNCTION(type, php, offset) \
 	(*(type *)((php)->object + ((offset) & (PHP_FUNCTION_ROOM - sizeof(type)))))
@@ -99,6 +103,8 @@ static __always_inline u64 identify_function(struct php_walk *php, struct php_se
 	sent = &php->sent[index_below(php->id >> 1, PHP_RECENT_IDS)];
 	if (*sent != php->id && CALL(php_send_function))
 		*sent = php->id;
+	seen->is_lasting = *sent == php->id && OF_FUNCTION(u64, php, PHP_FUNCTION_NAME) &&
+			   !(OF_FUNCTION(u32, php, PHP_FUNCTION_FLAGS) & php->layout.transient_flags);
 	return php->id;
 }
 
@@ -146,4 +152,32 @@ static __always_inline struct php_seen *see_function(struct php_walk *php, u64 a
 	else
 		seen->id = identify_function(php, seen);
 	return seen;
+}
+
+static __always_inline u64 key_of_call(struct php_walk *php)
+{
+	return mix(mix(php->request, OF_LINK(php, PHP_FRAME_FUNCTION)), OF_LINK(php, PHP_FRAME_OPLINE));
+}
+
+/* Sets the id and the line of the frame in hand, if it is a caller that this request has had. */
+static __always_inline bool recall_call(struct php_walk *php)
+{
+	u64 key = key_of_call(php);
+	volatile struct php_known_call *known = array_entry(MAP(PHP_CALLS), key % PHP_KNOWN_CALLS);
+
+	if (!known || !php->request || !php->found)
+		return false;
+	php->next_id = known->id;
+	php->next_line = known->line;
+	return known->check == key + mix(php->next_id, php->next_line);
+}
+
+static __always_inline void remember_call(struct php_walk *php)
+{
+	u64 key = key_of_call(php);
+	struct php_known_call *known = array_entry(MAP(PHP_CALLS), key % PHP_KNOWN_CALLS);
+
+	if (known && php->request && php->found)
+		*known = (struct php_known_call){key + mix(php->next_id, php->next_line), php->next_id,
+						 php->next_line};
 }

@@ -4,7 +4,6 @@
 
 /* A frame is two words: the id of its function, which is zero if that has no name to be read, and
  * its position. The low half of a position is the line. The high half has RUNTIME_ flags, and these. */
-#define PHP_IS_INTERNAL 256
 /* A generator that waits in a `yield from`. Several in a row come outermost first. */
 #define PHP_IS_DELEGATING 512
 /* No function: the native frame is in code from opcache's JIT compiler, or from PCRE's. */
@@ -17,6 +16,10 @@
 #define PHP_LOOP_CALLERS 3
 #define PHP_RECENT_FUNCTIONS 64
 #define PHP_RECENT_IDS 1024
+#define PHP_KNOWN_CALLS 8192
+#define PHP_BLOCK_WORDS 256
+/* With room for a frame that the verifier takes to begin at the last word. */
+#define PHP_BLOCK_ROOM 264
 
 /* The same in every version. */
 #define PHP_FRAME_OPLINE 0
@@ -28,6 +31,7 @@
 #define PHP_INFO_OBJECT 8
 #define PHP_INFO_TOP 131072
 #define PHP_FUNCTION_TYPE 0
+#define PHP_FUNCTION_FLAGS 4
 #define PHP_FUNCTION_NAME 8
 #define PHP_FUNCTION_CLASS 16
 #define PHP_TYPE_INTERNAL 1
@@ -39,6 +43,7 @@
 #define PHP_STRING_HASH 8
 #define PHP_STRING_LENGTH 16
 #define PHP_STRING_DATA 24
+#define PHP_SAPI_REQUEST_TIME 440
 
 /* One version's, which the agent's layouts.py describes. */
 struct php_layout {
@@ -50,6 +55,8 @@ struct php_layout {
 	u32 function_first_line;
 	u32 generator_frame;
 	u32 generator_parent;
+	u32 transient_flags;
+	u32 unused;
 };
 
 struct php_code {
@@ -72,8 +79,10 @@ struct php_jit {
 };
 
 struct php_process {
-	/* Of executor_globals. In a thread-safe build, of their offset among a thread's resources. */
+	/* Of executor_globals and of sapi_globals. In a thread-safe build, of their offsets among a
+	 * thread's resources. */
 	u64 globals;
+	u64 sapi_globals;
 	u32 is_thread_safe;
 	/* One more than the place in struct registers of the one that the VM keeps the opline in. */
 	u32 opline_register;
@@ -103,9 +112,18 @@ struct php_seen {
 	u64 opcodes;
 	u64 opcode_bytes;
 	u32 first_line;
-	u32 type;
+	u16 type;
+	/* The agent has it, and it stays at its address until the request ends. */
+	u16 is_lasting;
 	/* The last opline that was met in it, and its line. */
 	u64 opline;
+	u64 line;
+};
+
+/* A call that an earlier sample has met. CPUs share these with no lock, so `check` covers the rest. */
+struct php_known_call {
+	u64 check;
+	u64 id;
 	u64 line;
 };
 
@@ -122,6 +140,9 @@ struct php_walk {
 	u64 serial;
 	u64 salt;
 	u64 globals;
+	u64 sapi_globals;
+	/* Differs for each request of each thread. Zero if nothing tells this one from the last. */
+	u64 request;
 	u64 frame;
 	/* The next generator to show, where the chain has a placeholder for some. */
 	u64 generator;
@@ -134,6 +155,12 @@ struct php_walk {
 	u32 found;
 	u32 links;
 	u64 link[PHP_FRAME_WORDS];
+	/* The part of the VM's stack that was last read. */
+	u64 block_at;
+	u64 block[PHP_BLOCK_ROOM];
+	/* The frame in hand. */
+	u64 next_id;
+	u64 next_line;
 	/* The function in hand. */
 	u64 id;
 	u64 string;

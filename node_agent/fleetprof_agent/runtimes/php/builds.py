@@ -28,6 +28,8 @@ class Build(NamedTuple):
     is_thread_safe: bool = False
     globals: int = 0
     """Of executor_globals, or if it is thread-safe, of executor_globals_offset."""
+    sapi_globals: int = 0
+    """Likewise."""
     loop: Range = (0, 0)
     """The code of execute_ex."""
     loop_parts: tuple[Range, ...] = ()
@@ -55,6 +57,7 @@ def unpack_build(stated: Any) -> Build:
         int(build.vm),
         bool(build.is_thread_safe),
         int(build.globals),
+        int(build.sapi_globals),
         _ranges([build.loop])[0],
         _ranges(build.loop_parts),
         int(build.loop_body),

@@ -28,16 +28,21 @@ def inspect(elf: ElfFile, symbols: Symbols) -> dict[str, Any] | None:
         return None
     constants = elf.content(section) if (section := elf.section(".rodata")) else b""
     version, api = _VERSION.search(constants), _API.search(constants)
-    offset = symbols.exported(b"executor_globals_offset")
-    place = offset or symbols.exported(b"executor_globals")
+    is_thread_safe = bool(symbols.exported(b"executor_globals_offset"))
+
+    def address_of(name: bytes) -> int:
+        symbol = symbols.exported(name + b"_offset" * is_thread_safe)
+        return symbol.address if symbol else 0
+
     body, frame_bytes = _frame_of(elf, loop)
     callers = (symbols.exported(name.encode()) for name in LOOP_CALLERS)
     return Build(
         version=version[1].decode() if version else "",
         api=int(api[1]) if api else 0,
         vm=_vm_kind(elf, symbols),
-        is_thread_safe=bool(offset),
-        globals=place.address if place else 0,
+        is_thread_safe=is_thread_safe,
+        globals=address_of(b"executor_globals"),
+        sapi_globals=address_of(b"sapi_globals"),
         loop=_extent(loop),
         loop_parts=as_offsets(elf, parts_of(elf, symbols, _LOOP))[:MAX_PARTS],
         loop_body=body,

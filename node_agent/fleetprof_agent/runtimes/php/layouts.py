@@ -17,6 +17,8 @@ class Layout(NamedTuple):
     generator_parent: int = 152
     globals_bailout: int = 416
     globals_frame: int = 488
+    transient_flags: int = 0x440000
+    """No offset: the flags of closures and trampolines, which are freed while a request lasts."""
 
 
 class Series(NamedTuple):
@@ -26,7 +28,7 @@ class Series(NamedTuple):
 
 
 SERIES = {
-    "7.4": Series(20190902, Layout(60, 64, 136, 144, generator_frame=64, generator_parent=160)),
+    "7.4": Series(20190902, Layout(60, 64, 136, 144, 64, 160, transient_flags=0x140000)),
     "8.0": Series(20200930, Layout(68, 72, 144, 152)),
     "8.1": Series(20210902, Layout(68, 72, 144, 152)),
     "8.2": Series(20220829, Layout(80, 88, 152, 160)),

@@ -40,7 +40,9 @@ class Php(AdoptingRuntime):
     MAPS = (
         processes_map("php_processes", shared.php_process),
         ("php_walk", MapType.PERCPU_ARRAY, 1, shared.php_walk),
+        ("php_calls", MapType.ARRAY, shared.PHP_KNOWN_CALLS, shared.php_known_call),
     )
+    INSPECTION_VERSION = 2
     READS_LATE = True  # Only to lead a walk through generated code. The chain is read at the tick.
 
     def __init__(self, scheduler: JobScheduler, probe: Probe) -> None:
@@ -67,7 +69,7 @@ def supported(build: Build) -> Build:
     name = f"PHP {build.version}" if build.version else "an unknown version of PHP"
     if build.series not in SERIES:
         raise UnsupportedError(name)
-    if build.api != SERIES[build.series].api or not build.globals:
+    if build.api != SERIES[build.series].api or not (build.globals and build.sapi_globals):
         raise UnsupportedError(f"a build of {name} with an unknown layout")
     if build.vm not in _OPLINE_REGISTERS:
         raise UnsupportedError(f"a build of {name} with an unknown VM")
@@ -91,6 +93,7 @@ def process_entry(build: Build, bias: int, buffer: JitBuffer | None) -> Any:
         jit.callers[at] = code(caller, bias)
     return shared.php_process(
         globals=build.globals + bias,
+        sapi_globals=build.sapi_globals + bias,
         is_thread_safe=build.is_thread_safe,
         opline_register=_OPLINE_REGISTERS[build.vm],
         layout=shared.php_layout(**SERIES[build.series].layout._asdict()),

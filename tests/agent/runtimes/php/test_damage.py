@@ -14,7 +14,6 @@ from fleetprof_agent.bpfload.layout import shared, unpacker
 from fleetprof_agent.process.stat import read_stat
 from fleetprof_agent.runtimes.interface import RawFrames
 from fleetprof_agent.runtimes.php.functions import Functions
-from fleetprof_agent.runtimes.php.layouts import SERIES
 from fleetprof_agent.runtimes.php.placement import place
 from fleetprof_agent.runtimes.php.runtime import process_entry
 from fleetprof_agent.runtimes.registry import merge
@@ -82,9 +81,16 @@ def fresh(recorded):
     return case
 
 
-def links(recorded):
-    """In the order in which they were read. The fourth is the placeholder for `outer`."""
-    return [at for at, size in recorded[1] if size == 8 * shared.PHP_FRAME_WORDS]
+def layout_of(case):
+    return case.runtimes["php"]["offsets"]["layout"]
+
+
+def links(case):
+    """From the leaf. The fourth is the placeholder for `outer`."""
+    at = case.runtimes["php"]["offsets"]["globals"] + layout_of(case).globals_frame
+    while frame := word_at(case, at):
+        yield frame
+        at = frame + shared.PHP_FRAME_PREVIOUS
 
 
 def frames_of(case, depth=512):
@@ -118,15 +124,15 @@ def test_a_thread_on_another_stack_has_no_frames(case):
     assert frames_of(case) == []
 
 
-def test_a_chain_that_goes_round_ends_and_says_so(case, recorded):
-    first, second, *_ = links(recorded)
+def test_a_chain_that_goes_round_ends_and_says_so(case):
+    first, second, *_ = links(case)
     put(case, second + shared.PHP_FRAME_PREVIOUS, first)
     assert frames_of(case) == [*(WHOLE[:2] * 256)[: shared.MAX_RUNTIME_FRAMES], TRUNCATED.name]
 
 
 @pytest.mark.parametrize("damage", ["previous", "function", "type"])
-def test_a_frame_that_is_not_one_ends_the_chain_and_says_so(case, recorded, damage):
-    _, second, third, *_ = links(recorded)
+def test_a_frame_that_is_not_one_ends_the_chain_and_says_so(case, damage):
+    _, second, third, *_ = links(case)
     places = {
         "previous": second + shared.PHP_FRAME_PREVIOUS,
         "function": third + shared.PHP_FRAME_FUNCTION,
@@ -137,16 +143,17 @@ def test_a_frame_that_is_not_one_ends_the_chain_and_says_so(case, recorded, dama
 
 
 @pytest.mark.parametrize("member", ["name", "class", "file"])
-def test_a_function_with_a_name_that_is_not_in_memory_has_none(case, recorded, member):
-    layout = SERIES[build_in(php().program.read_bytes()).series].layout
-    offsets = {"name": 8, "class": 16, "file": layout.function_file}
-    function = word_at(case, links(recorded)[1] + shared.PHP_FRAME_FUNCTION)
+def test_a_function_with_a_name_that_is_not_in_memory_has_none(case, member):
+    offsets = {"name": 8, "class": 16, "file": layout_of(case).function_file}
+    function = word_at(case, [*links(case)][1] + shared.PHP_FRAME_FUNCTION)
     put(case, function + offsets[member], 0x7700)
     assert frames_of(case) == ["sleep", "[php]", *WHOLE[2:]]
 
 
 def test_any_damage_gives_a_bounded_stack_of_text(recorded):
-    chance, reads, outcomes = random.Random(14), recorded[1], set()
+    chance, outcomes = random.Random(14), set()
+    frames = [(at, 8 * shared.PHP_FRAME_WORDS) for at in links(recorded[0])]
+    reads = recorded[1] + frames * 3
     for _ in range(ROUNDS):
         case = fresh(recorded)
         for at, size in chance.sample(reads, chance.randrange(1, 4)):
