@@ -68,7 +68,9 @@ static __always_inline bool read_interpreted(struct walk *walk, struct v8_walk *
 	if (!walk->has_moved_on || !is_object(v8->record.object = slot_of(walk, v8, SLOT_BYTECODE)))
 		return false;
 	v8->record.serial = field_of(v8->record.object, V8_ARRAY_LENGTH);
-	return v8->record.serial && use_record(v8, V8_BYTECODE, bytecode_offset(walk, v8));
+	v8->words[0] = V8_UNREAD;
+	v8->words[1] = slot_of(walk, v8, SLOT_ARGUMENTS) << 32 | bytecode_offset(walk, v8);
+	return !v8->record.serial || use_record(v8, V8_BYTECODE, v8->words[1]);
 }
 
 /* Where all that is known of a frame is its function. */

@@ -9,6 +9,7 @@
 #define SLOT_CALLER 0
 #define SLOT_CONTEXT -1
 #define SLOT_FUNCTION -2
+#define SLOT_ARGUMENTS -3
 #define SLOT_BYTECODE -4
 #define SLOT_BYTECODE_OFFSET -5
 #define SLOTS_BELOW 6

@@ -12,7 +12,9 @@
 #define V8_INTERPRETED 1 /* An offset from the tagged pointer to its bytecode, or zero. */
 #define V8_BASELINE 2 /* An offset in its code, times two, plus one if it is a return address. */
 #define V8_OPTIMIZED 3 /* The same. */
-#define V8_BYTECODE 4 /* As if interpreted. For a late walk that can't tell whose bytecode it is. */
+/* For a late walk that can't tell whose bytecode a frame has. The low half is as if interpreted,
+ * and the high half the number of its arguments, with `this`. */
+#define V8_BYTECODE 4
 
 #define MAX_V8_SPACES 48
 #define V8_SITES_KEPT 8192

@@ -48,8 +48,9 @@ class Owner(NamedTuple):
     function: Function
 
     def frames(self, position: int) -> list[Frame]:
-        fits = self.function.positions.may_call_at(position + 1 - self.function.bytecode_data)
-        return self.function.frames(position) if fits else [UNREAD]
+        offset = (position & 0xFFFFFFFF) + 1 - self.function.bytecode_data
+        fits = self.function.positions.may_call_at(offset)
+        return [self.function.frame_at_bytecode(offset) if fits else UNREAD]
 
 
 class Baseline(NamedTuple):

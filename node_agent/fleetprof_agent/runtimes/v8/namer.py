@@ -21,6 +21,7 @@ from fleetprof_agent.runtimes.v8.builds import Build
 from fleetprof_agent.runtimes.v8.codes import JAVASCRIPT, UNREAD, Code
 from fleetprof_agent.runtimes.v8.functions import Functions, UnfinishedError
 from fleetprof_agent.runtimes.v8.heap import Heap
+from fleetprof_agent.runtimes.v8.modules import name_modules
 from fleetprof_agent.worker.pending import Pending
 
 REGEXP = Frame("<regexp>", JAVASCRIPT)
@@ -80,7 +81,10 @@ class Namer(FrameNamer):
         self, image: ProcessImage | None, words: Sequence[tuple[int, int]]
     ) -> list[list[Frame]]:
         known = self._frames
-        return [known.get(each) or self._frames_of(*each) for each in words]
+        named = [known.get(each) or self._frames_of(*each) for each in words]
+        if [UNREAD] in named:
+            name_modules(named, [position >> 32 for _, position in words])
+        return named
 
     def place(
         self, image: ProcessImage | None, native: Sequence[Frame], is_whole: bool, raw: RawFrames
