@@ -33,9 +33,7 @@ class Program:
     def output(self):
         return self._log.read_text()
 
-    def printed(self, label):
-        """The addresses that %DebugPrint gave after this label, for each function in turn."""
-        return [
-            int(re.search(rf"- {label}: (0x[0-9a-f]+)", each)[1], 16)
-            for each in self.output.split("DebugPrint: ")[1:]
-        ]
+    def printed(self, label, index):
+        """The address that %DebugPrint gave after this label, for one of the functions."""
+        function = self.output.split("DebugPrint: ")[1 + index]
+        return int(re.search(rf"- {label}: (0x[0-9a-f]+)", function)[1], 16)

@@ -67,11 +67,15 @@ def test_stacks_are_complete(sampled_program, name):
     assert rooted[True] > rooted[False]
 
 
+def is_generated(frame):
+    return frame.kind.is_source or frame.binary in ("[anon]", "[jit]")
+
+
 @pytest.mark.parametrize("name", ["node", "java"])
 @not_emulated.TOO_LONG
 def test_generated_code_lies_between_native_frames(sampled_program, name):
     paths = {
-        "".join("j" if frame.binary in ("[anon]", "[jit]") else "n" for frame in stack.frames)
+        "".join("j" if is_generated(frame) else "n" for frame in stack.frames)
         for stack in sampled_program(name).counts
     }
     assert any(re.fullmatch("n+j+.*n{4}", path) for path in paths)

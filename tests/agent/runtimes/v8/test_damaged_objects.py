@@ -66,9 +66,9 @@ class Sleeper:
         self.fd = os.open(f"/proc/{program.pid}/mem", os.O_RDWR)
         exits.callback(os.close, self.fd)
         heap = self.heap()
-        self.functions = program.printed("shared_info")
+        self.functions = [program.printed("shared_info", at) for at in range(3)]
         interpreted, baseline, _ = self.functions
-        bytecode, self.code = program.printed("bytecode")[0], program.printed("code")[2]
+        bytecode, self.code = program.printed("bytecode", 0), program.printed("code", 2)
         serial_of = Functions(build)._serial_of
         serials = [serial_of(heap, heap.fields(it, 72, heap.types.shared)) for it in self.functions]
         deopt_serial = heap.word(heap.word(self.code, layout.code_data), layout.deopt_serial)
@@ -215,6 +215,7 @@ def test_an_unknown_version_or_layout_is_refused_by_name(machine, symbol, value,
         Build(inspected(changed(machine, symbol, value)))
 
 
+@pytest.mark.slow
 def test_builtins_have_the_names_and_places_of_their_symbols(machine, build):
     listed = re.findall(r"(\w+) [tT] (Builtins_\w+)", host.run(["nm", machine]).stdout)
     ours = {name: build.builtin_at(int(at, 16) - build.builtins_start) for at, name in listed}
