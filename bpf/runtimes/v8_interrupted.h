@@ -46,15 +46,19 @@ static __always_inline void leave_baseline_prologue(struct walk *walk, struct v8
 }
 
 /* As the native walker would, which has added the frame by then. */
-static __always_inline void read_way_ahead(struct sample *sample, struct walk *walk)
+static __always_inline void read_way_ahead(struct sample *sample, struct walk *walk,
+					   struct v8_walk *v8)
 {
+	/* Past its entry, compiled code is without a frame only in its last few instructions. */
+	bool is_in_body = v8->code && walk->ip - v8->code_start >= ENTRY_BYTES;
+
 	if (!sample->by_tables) {
 		walk->context_at = walk->interrupted_frame = 0;
 		walk->ahead.steps_left = MANY_STEPS;
 	}
 	walk->ahead.is_chained = 1;
 	walk->ahead.passes_calls = 0;
-	walk->ahead.most_steps = MANY_STEPS / 2;
+	walk->ahead.most_steps = is_in_body ? FEW_STEPS : MANY_STEPS / 2;
 	walk->ahead.way.kind = WAY_UNKNOWN;
 	sample->user_frames++;
 	CALL(read_ahead);
@@ -99,7 +103,7 @@ static __always_inline void find_way(struct sample *sample, struct walk *walk, s
 	else if (v8->builtin - builtins->first_handler < builtins->bytes - builtins->first_handler)
 		set_way(walk, WAY_BY_FRAME, 0);
 	else
-		read_way_ahead(sample, walk);
+		read_way_ahead(sample, walk, v8);
 	CALL(v8_settle_way);
 }
 

@@ -179,7 +179,7 @@ def test_the_kernel_walks_on_past_damaged_objects(version, build):
         node.engine.apply(asleep=policy)
 
         def paths():
-            stacks = (stack for each in node.engine.profiles.values() for stack in counts_of(each))
+            stacks = counts_of(node.engine.blocks["asleep"])
             return [" ".join(names(it)) for it in stacks if "interpreted" in names(it)]
 
         for path in node.engine.wait(paths, "the sleeping thread"):

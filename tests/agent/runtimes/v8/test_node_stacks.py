@@ -192,6 +192,7 @@ def test_no_function_takes_the_name_of_one_that_had_its_memory(sampler, node, fl
     assert len({number for stack in named for number in numbers(stack)}) >= 5
 
 
+@pytest.mark.slow
 def test_an_unknown_version_says_so_and_has_native_frames(node, monkeypatch):
     """Injected fault: the agent knows no version."""
     monkeypatch.setattr(builds, "LAYOUTS", {})
