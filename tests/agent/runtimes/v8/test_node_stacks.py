@@ -59,7 +59,7 @@ def cases(sampler, node):
 
 
 def callers_of_spin(stack):
-    frames = [each for each in stack.frames if each.kind == JAVASCRIPT and each.name != "<wasm>"]
+    frames = [each for each in stack.frames if each.kind == JAVASCRIPT and "wasm" not in each.name]
     at = next((at for at, each in enumerate(frames) if each.name == "spin"), len(frames))
     return frames[at + 1 :]
 
