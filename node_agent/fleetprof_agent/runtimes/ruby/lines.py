@@ -9,9 +9,12 @@ import struct
 
 from fleetprof_agent.bpfload.layout import shared
 
+_FIRST_RANKS: int = shared.RUBY_FIRST_RANKS
+_PER_WORD: int = shared.RUBY_RANKS_PER_WORD
+_PER_BLOCK: int = shared.RUBY_RANKS_PER_BLOCK
 _RANK_BITS = 7
-_FIRST_BYTES = shared.RUBY_FIRST_RANKS // shared.RUBY_RANKS_PER_WORD * 8
-_BLOCK = struct.Struct(f"<I12x{shared.RUBY_RANKS_PER_BLOCK // 8}s")
+_FIRST_BYTES = _FIRST_RANKS // _PER_WORD * 8
+_BLOCK = struct.Struct(f"<I12x{_PER_BLOCK // 8}s")
 
 
 def line_at(ranks: bytes, entries: bytes, position: int) -> int:
@@ -23,11 +26,11 @@ def line_at(ranks: bytes, entries: bytes, position: int) -> int:
 
 
 def _rank(ranks: bytes, position: int) -> int:
-    if position < shared.RUBY_FIRST_RANKS:
-        index, within = divmod(position, shared.RUBY_RANKS_PER_WORD)
+    if position < _FIRST_RANKS:
+        index, within = divmod(position, _PER_WORD)
         word = int.from_bytes(ranks[8 * index : 8 * index + 8], "little")
         return word >> _RANK_BITS * within & (1 << _RANK_BITS) - 1
-    index, within = divmod(position - shared.RUBY_FIRST_RANKS, shared.RUBY_RANKS_PER_BLOCK)
+    index, within = divmod(position - _FIRST_RANKS, _PER_BLOCK)
     at = _FIRST_BYTES + index * _BLOCK.size
     if at + _BLOCK.size > len(ranks):
         return 0

@@ -51,9 +51,7 @@ def place(
             return Placement({len(native) - 1: [*(it for run in chain for it in run), native[-1]]})
         flags = _one_run_for_each(len(loops), flags)
     placed = place_runs([each[-1] for each in loops], len(native), is_whole, chain, flags)
-    hidden: dict[int, list[Frame]] = {
-        at: [] for each in loops if each[-1] in placed.runs for at in each[:-1]
-    }
+    hidden: dict[int, list[Frame]] = {at: [] for each in loops for at in each[:-1]}
     return placed._replace(runs=hidden | placed.runs)
 
 

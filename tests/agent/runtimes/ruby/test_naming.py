@@ -68,7 +68,7 @@ def native_frame(word):
         # The block has been pushed, and its loop has not started.
         ("yield core exec yield core exec main", "C! each B! A!", "yield C each B yield A main"),
         # It has been popped, and its loop has not returned.
-        ("core exec yield core exec main", "each A!", "core exec yield each A main"),
+        ("core exec yield core exec main", "each A!", "exec yield each A main"),
         # An enumerator's fiber begins with a C function.
         ("core exec yield entry", "B! each", "B each yield entry"),
         ("yield entry", "each", "yield each entry"),
