@@ -52,14 +52,14 @@ struct walk {
 	u64 context_at;
 	/* The index of the frame that this signal interrupted. */
 	u64 interrupted_frame;
+	/* The agent has written no pages for the process. */
+	u64 is_unheard_of;
 	/* Whether the last step was out of generated code. */
 	u32 in_chain;
 	/* Why the latest such step had no row, as a STOP. */
 	u32 guessed_for;
 	/* The process has mapped no code since the agent looked. */
 	u32 is_settled;
-	/* The agent has written no pages for it. */
-	u64 is_unheard_of;
 	u32 low;
 	u32 count;
 	u32 rule;

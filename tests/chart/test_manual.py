@@ -53,6 +53,8 @@ def words_in_the_source():
     """Each string in CamelCase but the names of classes, which annotations quote."""
     paths = [host.CHECKOUT / source for source in SOURCES]
     files = [file for path in paths for file in (path.rglob("*.py") if path.is_dir() else [path])]
+    # A runtime's folder names that runtime's own types, and takes its reasons from the declared.
+    files = [file for file in files if file.parents[1].name != "runtimes"]
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
     texts = {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
     classes = {node.name for node in nodes if isinstance(node, ast.ClassDef)}
