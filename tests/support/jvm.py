@@ -8,7 +8,10 @@ import signal
 import subprocess
 import tempfile
 from pathlib import Path
+from subprocess import PIPE
 from typing import NamedTuple
+
+import pytest
 
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.collectors.stacks import Addresses
@@ -20,13 +23,17 @@ from fleetprof_agent.runtimes.hotspot.methods import KnownMethods, Method, Metho
 from fleetprof_agent.runtimes.hotspot.namer import UNREAD, read_code, unpack_record
 from fleetprof_agent.worker.elf_file import ElfFile
 from fleetprof_agent.worker.elf_symbols import Symbols
+from tools.languages import SYSTEM
 from tools.recorded import live
 from tools.recorded.replay import replay
+from tools.shops.builds import ALL
+from tools.shops.commands import SOURCES, compile_java
 
-_CONTINUE, _SINGLESTEP, _GETREGS, _SEIZE, _INTERRUPT = 7, 9, 12, 0x4206, 0x4207
+_SINGLESTEP, _GETREGS, _SEIZE, _INTERRUPT = 9, 12, 0x4206, 0x4207
 _ALL_THREADS = 0x40000000
 _IP, _THREAD_POINTER = 16, 21
 _HEADER_BYTES = ctypes.sizeof(shared.runtime_record)
+_KEEP_APART = ("-XX:CompileCommand=quiet", "-XX:CompileCommand=dontinline,*.apart*")
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
 
@@ -42,7 +49,7 @@ class HeldJvm(contextlib.ExitStack):
 
     def __init__(self, argv, machine):
         super().__init__()
-        self.process = self.enter_context(subprocess.Popen(argv, stdout=subprocess.PIPE))
+        self.process = self.enter_context(subprocess.Popen(argv, stdin=PIPE, stdout=PIPE))
         self.callback(self.process.kill)
         self.said = self.process.stdout.readline().decode()
         pid = self.process.pid
@@ -50,7 +57,7 @@ class HeldJvm(contextlib.ExitStack):
         self.case.process_memory = self.enter_context(io.FileIO(f"/proc/{pid}/mem"))
         self.symbols = _symbols(pid, machine)
         self.jvm = Jvm(self.memory, self.symbols)
-        self._known, self._tid, self._signal = KnownMethods(), 0, 0
+        self._tid = self._signal = 0
 
     @property
     def memory(self):
@@ -62,10 +69,14 @@ class HeldJvm(contextlib.ExitStack):
         except OSError:
             return b""
 
-    def hold(self, tid=None):
-        """Stops a thread: by default the second, which runs `main`."""
-        tasks = sorted(Path(f"/proc/{self.process.pid}/task").iterdir(), key=_started)
-        self._tid = tid or int(tasks[1].name)
+    @property
+    def main_thread(self):
+        """Its folder in /proc. The first thread only waits for it."""
+        return sorted(Path(f"/proc/{self.process.pid}/task").iterdir(), key=_started)[1]
+
+    def hold(self):
+        """Stops the thread that runs `main`."""
+        self._tid = int(self.main_thread.name)
         with tempfile.TemporaryDirectory() as folder:
             live.read_code(self.case, self.process.pid, Path(folder))
         vm = self.jvm.vm
@@ -86,13 +97,6 @@ class HeldJvm(contextlib.ExitStack):
         self._trace(_SINGLESTEP, self._signal)
         return self._wait()
 
-    @contextlib.contextmanager
-    def running(self):
-        self._trace(_CONTINUE, self._signal)
-        yield
-        self._trace(_INTERRUPT)
-        self._wait()
-
     def walk(self):
         tick = replay(self.case)
         (stack,) = tick.stacks
@@ -101,15 +105,18 @@ class HeldJvm(contextlib.ExitStack):
             for each in tick.records
             if each[0] == shared.RECORD_RUNTIME
         }
-        frames, memory, words = [], self.memory, stack.runtime_words
-        methods = MethodReader(memory, self.jvm.methods, self._known)
+        return Walk(stack, self.name(stack, records, self.memory), records)
+
+    def name(self, stack, records, memory):
+        frames, words = [], stack.runtime_words
+        methods = MethodReader(memory, self.jvm.methods, KnownMethods())
         for code_id, bytecode in zip(words[1::3], words[2::3], strict=True):
-            try:
-                code = read_code(memory, self.jvm, methods, records[code_id])
-            except (KeyError, ReadError):
-                code = [UNREAD] * (code_id != shared.HOTSPOT_HIDDEN)
+            code = [UNREAD] * (code_id != shared.HOTSPOT_HIDDEN)
+            if code_id in records:
+                with contextlib.suppress(ReadError):
+                    code = read_code(memory, self.jvm, methods, records[code_id])
             frames += [code.frame_at(bytecode)] if isinstance(code, Method) else code
-        return Walk(stack, frames, records)
+        return frames
 
     def _wait(self):
         """The JVM makes use of its faults, so each signal is handed on."""
@@ -136,3 +143,20 @@ def _symbols(pid, machine):
     with machine.open("rb") as stream:
         elf = ElfFile(stream)
         return {name: bias + address for name, address in inspect(elf, Symbols(elf)).items()}
+
+
+def held(build, name, folder, *flags, arguments=()):
+    """Runs a program of tests/workloads/java. Methods named `apart...` are never inlined."""
+    compile_java(SOURCES / "java" / f"{name}.java", folder)
+    flags = (*build.flags, "-Xbatch", *_KEEP_APART, *flags)
+    return HeldJvm([build.program, *flags, "-cp", folder, name, *arguments], build.machine)
+
+
+def versions(*modes, since=8):
+    """For `parametrize`. CI has only the system's JVM, in the first mode."""
+    builds = [each for each in ALL if each.language == "java" and each.mode in modes]
+    return [
+        pytest.param(each, id=str(each), marks=[pytest.mark.slow] * (each[1:] != (SYSTEM, modes[0])))
+        for each in builds
+        if (17 if each.version == SYSTEM else int(each.version)) >= since
+    ]

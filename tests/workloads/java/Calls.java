@@ -18,7 +18,7 @@ public class Calls {
     static volatile Object kept;
     static volatile long sink;
 
-    // The tests keep these two from being compiled, and the next from being inlined.
+    // The tests keep these two from being compiled, and the next two from being inlined.
     static int slow(int a, int b, int c, int d, int e, int f, int g, int h) { int i = a + h; return apart(i, b, c, d, e, f, g, h); }
     static synchronized long slowToo(int n) { return (long) Math.sqrt(n) + System.nanoTime(); }
     static int apart(int a, int b, int c, int d, int e, int f, int g, int h) { return a + b + c + d + e + f + g + h; }
