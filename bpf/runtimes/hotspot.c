@@ -97,6 +97,13 @@ static __always_inline bool measure_frame(struct sample *sample, struct hotspot_
 	return outcome != SAW_ENTRY && java->caller.sp == sample->walk.sp + java->ahead.frame_bytes;
 }
 
+/* A method reaches the interpreter by calling a jump at its own end, which is no second call of it. */
+static __always_inline bool is_trampoline(struct walk *walk, struct hotspot_walk *java)
+{
+	return java->ahead.outcome == SAW_EXIT && walk->ahead.instruction.opcode == JUMP_NEAR &&
+	       is_in_blob(java, java->caller.ip);
+}
+
 /* Says whether it has found the caller. */
 static __always_inline bool leave_blob(struct sample *sample, struct hotspot_walk *java)
 {
@@ -112,14 +119,13 @@ static __always_inline bool leave_blob(struct sample *sample, struct hotspot_wal
 	if (!is_same_code(sample, java))
 		return lose_frame(sample);
 	id = id_of_address(java);
-	add_runtime_frame(sample, id, 0);
 	if (!memo || memo->seal != id) {
 		if (java->record.kind > HOTSPOT_AT_CALL && frame_bytes_of(java) > 0)
 			is_whole = measure_frame(sample, java);
-		id *= CALL(hotspot_tell_of_address) && is_whole;
-		if (memo)
-			*memo = (struct hotspot_memo){java->block, java->blob_hash, id};
+		if (CALL(hotspot_tell_of_address) && memo)
+			*memo = (struct hotspot_memo){java->block, java->blob_hash, id * is_whole};
 	}
+	add_runtime_frame(sample, !is_whole && is_trampoline(&sample->walk, java) ? HOTSPOT_HIDDEN : id, 0);
 	BARRIER();
 	/* A method handle's intrinsic is a compiled method that has no frame. */
 	if (java->record.kind == HOTSPOT_STUB || frame_bytes_of(java) <= 0)

@@ -21,6 +21,9 @@ enum { RAX, RCX, RDX, RBX, RSP, RBP, R11 = 11, R13 = 13 };
 #define DIRECT 3
 #define REX_WIDE 8
 #define PUSH_FP 0x55
+#define RETURN 0xc3
+#define CALL_NEAR 0xe8
+#define JUMP_NEAR 0xe9
 /* The first three bytes of mov %rsp, %rbp, and of mov %rbp, n(%rsp) in its two sizes. */
 #define SETS_FP(code) ((code) == 0xec8b48)
 #define SAVES_FP(code) ((code) == 0x6c8948 || (code) == 0xac8948)
@@ -132,9 +135,11 @@ static __always_inline bool jump_to_register(struct walk *walk, struct hotspot_w
 		return found(java, SAW_EXIT, REGISTER(java, number == RBX ? RDX : number), registers[RSP]);
 	found_on_top(walk, java, SAW_EXIT);
 	/* To an exception's handler, which is given the address that threw. */
-	if (is_generated(java, registers[RDX]) && (java->ahead.has_popped_rdx || !is_generated(java, java->caller.ip)))
+	if (is_generated(java, registers[RDX]) &&
+	    (java->ahead.has_popped_rdx || !is_generated(java, java->caller.ip)))
 		return found(java, SAW_EXIT, registers[RDX], registers[RSP]);
-	if (number == RCX && registers[R13] - registers[RSP] <= MOST_ARGUMENT_BYTES) /* To the interpreter. */
+	/* From an adapter to the interpreter. */
+	if (number == RCX && registers[R13] - registers[RSP] <= MOST_ARGUMENT_BYTES)
 		java->caller.sp = registers[R13];
 	return false;
 }
@@ -232,14 +237,14 @@ static __always_inline bool follow_one(struct walk *walk, struct hotspot_walk *j
 	case 0x9d: /* pop, to memory or the flags */
 		java->ahead.registers[RSP] += 8;
 		return true;
-	case 0xc3: /* ret. The interpreter has it only in subroutines, which run in their method's frame. */
+	case RETURN: /* The interpreter has it only in subroutines, which run in their method's frame. */
 		return !java->ahead.is_interpreter && found_on_top(walk, java, SAW_EXIT);
 	case 0xc9: /* leave */
 		java->ahead.registers[RSP] = java->ahead.registers[RBP];
 		return !java->ahead.is_interpreter && pop(walk, java, RBP);
-	case 0xe8:
+	case CALL_NEAR:
 		return call(java);
-	case 0xe9:
+	case JUMP_NEAR:
 	case 0xeb:
 		return jump(walk, java, walk->ahead.ip + it->immediate);
 	case 0xcc:
@@ -290,7 +295,8 @@ static __always_inline bool has_just_pushed_fp(struct hotspot_walk *java)
 	/* Under -XX:+PreserveFramePointer, rbp is set between the two. */
 	if (subtracted + 16 == java->ahead.frame_bytes && (u8)code != PUSH_FP)
 		code = user_u64(java->pc - 4);
-	return (u8)code == PUSH_FP && (SETS_FP(code >> 8 & 0xffffff) || subtracted + 16 == java->ahead.frame_bytes);
+	return (u8)code == PUSH_FP &&
+	       (SETS_FP(code >> 8 & 0xffffff) || subtracted + 16 == java->ahead.frame_bytes);
 }
 
 static __always_inline void aim(struct hotspot_walk *java, u64 start, u64 bytes, u64 frame_bytes)

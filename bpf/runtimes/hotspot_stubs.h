@@ -8,7 +8,6 @@
 
 #define MOST_SEARCHED_WORDS 160
 #define MOST_STUB_FRAME_BYTES 4096
-#define CALL_NEAR 0xe8
 /* movabs $target, %r10; call *%r10 */
 #define CALL_FAR_BYTES 13
 #define LOADS_R10 0xba49
@@ -89,7 +88,7 @@ static __always_inline bool read_through_stub(struct walk *walk, struct hotspot_
 	if (java->ahead.outcome == SAW_NOTHING || !java->caller.ip)
 		return false;
 	return is_generated(java, java->caller.ip) || java->ahead.outcome == SAW_ENTRY ||
-	       walk->ahead.instruction.opcode == 0xc3;
+	       walk->ahead.instruction.opcode == RETURN;
 }
 
 /* Says whether it has found the caller. */

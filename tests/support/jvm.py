@@ -156,7 +156,9 @@ def versions(*modes, since=8):
     """For `parametrize`. CI has only the system's JVM, in the first mode."""
     builds = [each for each in ALL if each.language == "java" and each.mode in modes]
     return [
-        pytest.param(each, id=str(each), marks=[pytest.mark.slow] * (each[1:] != (SYSTEM, modes[0])))
+        pytest.param(
+            each, id=str(each), marks=[pytest.mark.slow] * (each[1:] != (SYSTEM, modes[0]))
+        )
         for each in builds
         if (17 if each.version == SYSTEM else int(each.version)) >= since
     ]

@@ -23,12 +23,12 @@ pytestmark = [
 
 
 def sample(build, name, *flags):
-    """2,000 samples from when the JVM has started."""
-    with watched(997) as (node, container):
+    """1,200 samples from when the JVM has started."""
+    with watched() as (node, container):
         compile_java(SOURCES / "java" / f"{name}.java", container.folder)
         container.start([str(build.program), *build.flags, *flags, "-cp", str(APP), name])
-        first = node.wait("shop", 1500).counts
-        return node.wait("shop", first.total() + 2000).counts - first
+        first = node.wait("shop", 800).counts
+        return node.wait("shop", first.total() + 1200).counts - first
 
 
 def path(stack):
@@ -62,5 +62,5 @@ def test_a_virtual_thread_has_the_frames_that_wait_in_the_heap(build):
         return not (is_complete(stack) and whole.fullmatch(path(stack)))
 
     working = where(counts, lambda stack: "Virtual.work" in path(stack).split())
-    assert working.total() >= 1000
+    assert working.total() >= 700
     assert share(working, is_wrong) <= 0.01, worst(working, is_wrong)

@@ -58,7 +58,8 @@ def test_each_instruction_has_its_true_callers(build, tier, tmp_path):
     walks = list(filter(None, walks.values()))
     whole = [each for each in walks if each.stack.reached_null and UNREAD not in each.frames]
     paths = Counter(map(own_path, whole))
-    assert [path for path in paths if not POSSIBLE.fullmatch(path)] == []
+    wrong = [each for each in whole if not POSSIBLE.fullmatch(own_path(each))]
+    assert [[frame.name for frame in each.frames] for each in wrong] == []
     assert len(whole) >= 0.995 * len(walks), [it.frames[:2] for it in walks if it not in whole]
     assert len({path.split()[2] for path in paths if path.count(" ") > 1}) == 9
     assert "main round viaAdapters slow apart" in paths
