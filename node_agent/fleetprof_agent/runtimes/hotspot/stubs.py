@@ -36,7 +36,7 @@ class StubNames:
         """The list grows at its head: some routines are made only once a compiler has started."""
         if not self._list_at or (first := memory.number(self._list_at)) == self._first:
             return
-        routines, following = [], first
+        routines, following = list[tuple[int, int, int]](), first
         while following and len(routines) < _MAX_STUBS:
             following, name, start, end = memory.unpack(self._layout, following)
             routines.append((name, start, end))
