@@ -20,7 +20,6 @@ from fleetprof_agent.unwind.late.walker import Walker
 from fleetprof_agent.worker.scheduler import JobScheduler
 from tests.support.sampling import OFF_CPU
 from tests.support.settings import changed
-from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.bpf
 MAP_BYTES = 64 << 20
@@ -70,15 +69,15 @@ def test_all_programs_are_accepted_for_ticks_and_for_blocks(accepted, monkeypatc
         entries = {f"runtime_{shared.MAX_RUNTIMES}": "jitted_unwind"}
         for source in BPF_FOLDER.glob("runtimes/*.c"):
             runtime = sampler.runtimes.by_name[source.stem]
-            runtime.probe.load()
-            wait_for(lambda probe=runtime.probe: probe.map_bytes or probe.failure, 600)
+            # Or the ticks' program would be verified once for each. The last, below, has them all.
+            with mock.patch.dict(sampler.programs._collectors, clear=True):
+                runtime.probe.load().result()
             assert runtime.probe.failure == ""
             linked_as = f"{'heap_' * runtime.IS_IN_HEAP}runtime_{runtime.probe.tag}"
             entries[linked_as] = f"{source.stem}_unwind"
         # For the walker's half of the handover, which only a runtime that owns code brings.
         monkeypatch.setattr(programs, "runtime_sources", lambda *_: ("unwind/handover.c", JITTED))
         sampler._code_ranges.load(shared.MAX_RUNTIMES, "jitted", [])
-        # Last, since each new runtime has every collector that is there verified again.
         for kind in COLLECTORS:
             sampler.load(kind)
         sampler.collectors[OFF_CPU].hook.attach()

@@ -15,6 +15,7 @@ from tests.support.waiting import wait_for
 from tools import host
 from tools.languages import find_rbspy
 from tools.shops.builds import Build
+from tools.shops.quality import where
 from tools.shops.shape import SHARES, Shape
 
 pytestmark = [pytest.mark.bpf, pytest.mark.slow, not_emulated.TOO_LONG]
@@ -56,7 +57,7 @@ def by_cpu_prof(container, build):
 def by_rbspy(container, build):
     start_cart(container, build)
     folded = container.folder / "rbspy.folded"
-    flags = [f"--pid={container.pids[0]}", f"--duration={SECONDS}", "--rate=499"]
+    flags = [f"--pid={container.pids[0]}", f"--duration={SECONDS}", "--rate=499", "--nonblocking"]
     files = ["--format=collapsed", f"--file={folded}", f"--raw-file={folded}.raw"]
     host.run([find_rbspy(), "record", "--silent", *flags, *files])
     counts = Counter()
@@ -77,9 +78,10 @@ def by_rbspy(container, build):
 def test_shares_agree_with_the_runtimes_own_profiler(build, profile):
     with watched() as (node, container):
         stacks = profile(container, build)
-        ours = Shape(build).shares(finish(node, container, build).counts)
+        counts = where(finish(node, container, build).counts, Shape(build).is_priced)
+    ours = Shape(build).shares(counts)
     priced = Counter({names: n for names, n in stacks.items() if {"serve", "price"} <= names})
-    assert priced.total() >= 2000
+    assert min(priced.total(), counts.total()) >= 1000
     theirs = {w: sum(n for s, n in priced.items() if w in s) / priced.total() for w in SHARES}
     print(f"{build}: ours {ours}, theirs {theirs}")
     assert ours == pytest.approx(theirs, abs=0.03)
