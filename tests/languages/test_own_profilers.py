@@ -5,12 +5,14 @@ They sample by the wall clock, so they need a quiet machine, and many seconds.
 
 import json
 import re
+import signal
+import subprocess
 from collections import Counter
 
 import pytest
 
 from tests.support import not_emulated
-from tests.support.languages import TIMEOUT_S, finish, start_cart, watched
+from tests.support.languages import TIMEOUT_S, finish, let_work, start_cart, watched
 from tests.support.waiting import wait_for
 from tools import host
 from tools.languages import find_rbspy
@@ -57,9 +59,13 @@ def by_cpu_prof(container, build):
 def by_rbspy(container, build):
     start_cart(container, build)
     folded = container.folder / "rbspy.folded"
-    flags = [f"--pid={container.pids[0]}", f"--duration={SECONDS}", "--rate=499", "--nonblocking"]
+    flags = [f"--pid={container.pids[0]}", "--rate=299", "--nonblocking", "--silent"]
     files = ["--format=collapsed", f"--file={folded}", f"--raw-file={folded}.raw"]
-    host.run([find_rbspy(), "record", "--silent", *flags, *files])
+    with subprocess.Popen([find_rbspy(), "record", *flags, *files]) as rbspy:
+        try:
+            let_work(container, SECONDS / 2)
+        finally:
+            rbspy.send_signal(signal.SIGINT)
     counts = Counter()
     for line in folded.read_text().splitlines():
         counts[frozenset(re.findall(r"(\w+) - ", line))] += int(line.split()[-1])
