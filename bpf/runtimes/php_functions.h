@@ -11,6 +11,7 @@
 #include "runtimes/php_shared.h"
 #include "unwind/handover.h"
 
+#define FLAGS(flags) ((u64)(flags) << 32)
 #define OF_LINK(php, member) ((php)->link[(member) / sizeof(u64)])
 /* A member of the function that was last copied. The mask is for the verifier. */
 #define OF_FUNCTION(type, php, offset) \

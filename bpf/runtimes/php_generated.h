@@ -1,9 +1,6 @@
 /* Leaving the code that a PHP process generates, which keeps no frame pointer and has no tables. */
 #pragma once
-#include "runtimes/php_shared.h"
-#include "unwind/handover.h"
-
-#define FLAGS(flags) ((u64)(flags) << 32)
+#include "runtimes/php_functions.h"
 
 /* The most that a trace and a stub that it has called take of the stack. */
 #define MAX_COMPILED_FRAME_WORDS 20
