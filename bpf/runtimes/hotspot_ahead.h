@@ -78,8 +78,11 @@ static __always_inline bool move(struct walk *walk, struct hotspot_walk *java, u
 	u64 sp = java->ahead.registers[RSP];
 
 	java->ahead.has_loaded_sp |= to == RSP;
-	if (to == RSP && value - sp + MOST_FRAME_BYTES > 2 * MOST_FRAME_BYTES)
-		value = is_generated(java, stack_word(walk, sp + 8)) && !java->ahead.frame_bytes ? sp + 8 : sp;
+	if (to == RSP && value - sp + MOST_FRAME_BYTES > 2 * MOST_FRAME_BYTES) {
+		bool was_padded = is_generated(java, stack_word(walk, sp + 8)) && !java->ahead.frame_bytes;
+
+		value = sp + 8 * was_padded;
+	}
 	REGISTER(java, to) = value;
 	return true;
 }
@@ -209,7 +212,8 @@ static __always_inline bool follow_with_operands(struct walk *walk, struct hotsp
 	case 0x8d: /* lea */
 		if (it->reg == RSP && !is_on_stack && java->ahead.is_interpreter)
 			return false;
-		return move(walk, java, it->reg, it->is_indexed ? 0 : REGISTER(java, it->rm) + it->displacement);
+		return move(walk, java, it->reg,
+			    it->is_indexed ? 0 : REGISTER(java, it->rm) + it->displacement);
 	}
 	return true;
 }
@@ -312,7 +316,8 @@ static __always_inline void aim(struct hotspot_walk *java, u64 start, u64 bytes,
 static __always_inline int read_ahead(struct sample *sample, struct hotspot_walk *java)
 {
 	CALL(hotspot_copy_registers);
-	java->ahead.outcome = java->ahead.pushed_at = java->ahead.has_loaded_sp = java->ahead.has_popped_rdx = 0;
+	java->ahead.outcome = java->ahead.pushed_at = 0;
+	java->ahead.has_loaded_sp = java->ahead.has_popped_rdx = 0;
 	java->ahead.has_called = sample->walk.after_call;
 	if (!sample->walk.after_call && has_just_pushed_fp(java)) {
 		take_frame_below(&sample->walk, java, sample->walk.sp + 16);

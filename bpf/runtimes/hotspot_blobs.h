@@ -34,8 +34,9 @@ static __always_inline bool is_in_blob(struct hotspot_walk *java, u64 address)
 /* What follows a small stub need not be in memory. */
 static __always_inline bool read_block(struct hotspot_walk *java, u64 block)
 {
-	bool was_read = READ_USER(java->blob, index_below(java->vm.nmethod_end, HOTSPOT_BLOB_BYTES), block) ||
-			READ_USER(java->blob, index_below(java->vm.blob_end, HOTSPOT_BLOB_BYTES), block);
+	bool was_read =
+		READ_USER(java->blob, index_below(java->vm.nmethod_end, HOTSPOT_BLOB_BYTES), block) ||
+		READ_USER(java->blob, index_below(java->vm.blob_end, HOTSPOT_BLOB_BYTES), block);
 	u64 serial = is_nmethod(java) ? BLOB(u32, java, nmethod_compile_id) : BLOB(u32, java, blob_size);
 
 	java->block = was_read && BLOB(u8, java, block_used) == 1 ? block : 0;

@@ -87,15 +87,16 @@ static __always_inline int enter_chunk(struct sample *sample, struct hotspot_wal
 
 #pragma nounroll
 	for (u32 i = 0; i <= MOST_EMPTY_CHUNKS; i++) {
-		u64 chunk = java->chunk, top, sp;
+		u64 chunk = java->chunk, top, bottom, sp;
 
 		if (!chunk)
 			return go_to_entry(java);
 		java->chunk = object_at(layout, chunk + layout->chunk_parent);
 		top = user_u32(chunk + layout->chunk_sp);
-		if (top < user_u32(chunk + layout->chunk_bottom)) {
+		bottom = user_u32(chunk + layout->chunk_bottom);
+		if (top < bottom) {
 			sp = chunk + layout->chunk_stack + 8 * top;
-			java->chunk_end = chunk + layout->chunk_stack + 8ULL * user_u32(chunk + layout->chunk_bottom);
+			java->chunk_end = chunk + layout->chunk_stack + 8 * bottom;
 			java->caller = (struct hotspot_caller){user_u64(chunk + layout->chunk_pc), sp,
 							       sp - 16 + 8 * user_u64(sp - 16)};
 			java->after_java = sample->user_frames + 1;

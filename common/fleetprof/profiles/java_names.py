@@ -20,7 +20,7 @@ _IN_CLASS = re.compile(
     re.VERBOSE,
 )
 _LAMBDA = re.compile(
-    r"(lambda\$.*?)(\$[0-9a-f]{7,8})?\$\d+|(.*\$lambda)[$-]\d+.*|(\$anonfun\$.*?)(\$\d+)+"
+    r"(lambda\$.*?)(\$[0-9a-f]{7,8})?\$\d+|(.*?\$lambda)[$-]\d+.*|(\$anonfun\$.*?)(\$\d+)+"
 )
 
 

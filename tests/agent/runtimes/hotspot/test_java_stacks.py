@@ -38,7 +38,9 @@ def path(stack):
 @pytest.mark.parametrize("counters", ["+", pytest.param("-", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("build", versions("default", "interpreter"))
 def test_a_class_never_has_the_name_of_one_that_was_unloaded_from_its_place(build, counters):
-    counts = sample(build, "Churn", "-Xmx32m", f"-XX:{counters}UsePerfData")
+    # Or the instructions that choose among those would count as the first of them.
+    apart = "-XX:CompileCommand=dontinline,Churn.by*"
+    counts = sample(build, "Churn", "-Xmx32m", apart, f"-XX:{counters}UsePerfData")
 
     def serial_and_callee(stack):
         found = re.search(r"Gen(\d+)\.run Churn\.work Churn\.by(\d)", path(stack))
