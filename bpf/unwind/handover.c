@@ -90,7 +90,8 @@ int offer_to_runtime(void)
 	}
 	walk->in_chain = 0;
 	walk->hops += at_most(walk->cfa, walk->sp);
-	find_owner(walk);
+	if (!find_owner(walk) && !(IS_LATE | walk->lacks_table | sample->sure_frames))
+		walk->resumption = (struct resumption){sample->user_frames, walk->ip, walk->cfa, walk->fp};
 	return finish_step(sample, walk, STOP_UNREADABLE_STACK) ? WAS_UNWOUND : HAS_ENDED;
 }
 

@@ -175,6 +175,18 @@ static __always_inline bool has_room(struct sample *sample, u64 bytes)
 	       bpf_ringbuf_query(MAP(KEPT_RING), BPF_RB_RING_SIZE);
 }
 
+/* The late walk then takes that frame for the leaf. */
+static __always_inline void skip_to_resumption(struct walk *walk)
+{
+	struct registers *regs = REGISTERS(walk);
+
+	regs->ip = walk->resumption.ip;
+	regs->sp = walk->resumption.sp;
+	regs->fp = walk->resumption.fp;
+	regs->cx = walk->leaf.is_at_clone = walk->leaf.way.kind = 0;
+	regs->system_call = -1;
+}
+
 /* After a walk that lacked a table: sets the sample's `kept_hash`, unless there is no room. */
 int hash_kept_stack(void)
 {
@@ -185,6 +197,9 @@ int hash_kept_stack(void)
 
 	if (!sample || !keeping)
 		return 0;
+	if ((keeping->stack.first_frame = sample->walk.resumption.frames))
+		skip_to_resumption(&sample->walk);
+	BARRIER();
 	choose_parts(sample, keeping);
 	BARRIER();
 	sp = REGISTERS(&sample->walk)->sp;

@@ -34,8 +34,10 @@ struct kept_stack {
 	/* Whether the pages go up to where the stack ends. */
 	u32 is_whole;
 	u64 thread_pointer;
+	/* The index of the frame that the registers are of. Those before it are in the stack's record. */
+	u64 first_frame;
 	struct leaf_code leaf;
-	/* The leaf's struct registers. */
+	/* A struct registers. */
 	u64 registers[34];
 };
 

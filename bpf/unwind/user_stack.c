@@ -53,6 +53,12 @@ int read_user_stack(void)
 		return 0;
 	sample->user_frames = sample->runtime_frames = sample->sure_frames = 0;
 	goes_on = begin_walk(sample, &sample->walk);
+	if (!IS_LATE) {
+		sample->walk.resumption.frames = 0;
+	} else if (sample->walk.resumption.frames) {
+		sample->user_frames = sample->walk.resumption.frames;
+		sample->walk.after_call = 1;
+	}
 	sample->walk.has_runtimes = CALL(find_runtimes);
 	for (u32 i = 0; goes_on && i < MAX_USER_FRAMES; i++)
 		goes_on = take_turn(sample);

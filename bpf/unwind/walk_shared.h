@@ -7,6 +7,16 @@
 
 #define STACK_BLOCK_WORDS 32
 
+/* Where a runtime last handed the walk back, with nothing lacking or guessed so far. A stack is kept
+ * only from there on: that part seldom changes, and needs nothing more of the process. */
+struct resumption {
+	/* How many frames came before. Zero if there is no such place. */
+	u64 frames;
+	u64 ip;
+	u64 sp;
+	u64 fp;
+};
+
 struct walk {
 	/* In a frame's order, so that one read sets both. */
 	u64 fp;
@@ -23,6 +33,7 @@ struct walk {
 	u64 lacked_file;
 	/* How many frames had been found by then. Any more are unchecked guesses. */
 	u64 frames_at_lack;
+	struct resumption resumption;
 	/* The part of the stack that was last read. */
 	u64 block_at;
 	u64 block[STACK_BLOCK_WORDS];

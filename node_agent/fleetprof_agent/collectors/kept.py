@@ -60,6 +60,8 @@ class KeptStacks:
         has_room = self._finisher.room.has_room(header.cgroup_id)
         if image is None:
             stack.give_up(Stop.UNKNOWN_CODE)
+        elif arrived and arrived.start and arrived.start.first_frame >= header.user_frames > 0:
+            stack.is_finished = True  # Its policy's depth ends before the table was lacking.
         elif has_room and arrived and arrived.start and arrived.pages is not None:
             self._finisher.add(stack, Kept(arrived.start, arrived.pages, sink), image, uids)
         else:

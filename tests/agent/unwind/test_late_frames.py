@@ -24,8 +24,8 @@ def sampled(sure_frames, *frames):
     return LateStack(bytes(header) + bytes(8 * sure_frames) + b"".join(frames))
 
 
-def walked(stack, native_frames, *frames, flags=shared.STACK_REACHED_NULL):
-    stack.take(Walk(flags, range(native_frames), words(*frames), None, set()))
+def walked(stack, native_frames, *frames, flags=shared.STACK_REACHED_NULL, first=0):
+    stack.take(Walk(flags, range(native_frames), words(*frames), None, set(), first))
     return RawStack(stack.record, None).decode().runtime_words
 
 
@@ -33,6 +33,12 @@ def test_a_frame_has_the_ticks_words_and_the_late_walks_place():
     stack = sampled(1, frame(1, 10, mark=5), frame(1, 11, mark=5), frame(2, 99, mark=6))
     late = (frame(3, 70, mark=5), frame(4, 80, mark=7))
     assert walked(stack, 6, *late) == words(frame(3, 10, mark=5), frame(3, 11, mark=5), late[1])
+
+
+def test_a_walk_that_resumes_keeps_the_frames_before_it():
+    stack = sampled(3, frame(0, 10, mark=5), frame(3, 20, mark=6))
+    late = walked(stack, 7, frame(5, 70, mark=6), first=2)
+    assert late == words(frame(0, 10, mark=5), frame(5, 20, mark=6))
 
 
 def test_a_frame_whose_place_was_a_guess_is_left_out_if_no_walk_confirms_it():

@@ -52,7 +52,7 @@ class LateStack:
         header = self.header
         if stop_in(walk.flags) and len(walk.user) < header.user_frames and self._has_jit_frames:
             return
-        frames = _merged(self._at_tick, _runtime_frames(walk.runtime_words), self._sure_frames)
+        frames = _merged(self._at_tick, walk, self._sure_frames)
         header.flags = walk.flags | header.flags & shared.STACK_WITHOUT_KERNEL
         header.user_frames, header.runtime_frames = len(walk.user), len(frames)
         kernel = self.record[_HEADER_BYTES : _HEADER_BYTES + 8 * header.kernel_frames]
@@ -91,10 +91,9 @@ def _frames_in(record: bytes) -> list[_RuntimeFrame]:
     return _runtime_frames(array("Q", record[len(record) - count * sizeof(shared.runtime_frame) :]))
 
 
-def _merged(
-    at_tick: list[_RuntimeFrame], late: list[_RuntimeFrame], sure_frames: int
-) -> list[_RuntimeFrame]:
+def _merged(at_tick: list[_RuntimeFrame], walk: Walk, sure_frames: int) -> list[_RuntimeFrame]:
     """Past its `sure_frames`, the tick could only guess where its frames go among the native."""
+    late = _runtime_frames(walk.runtime_words)
     in_heap = max(([it for it in each if not it.mark] for each in (late, at_tick)), key=len)
     known = {key: list(group) for key, group in groupby(at_tick, attrgetter("identity"))}
     on_stack = [
@@ -102,5 +101,5 @@ def _merged(
         for head, group in groupby((it for it in late if it.mark), attrgetter("head"))
         for each in known.get(head & 0xFFFFFFFF, group)
     ]
-    sure = [each for each in at_tick if each.mark and each.head >> 32 < sure_frames]
-    return (on_stack or sure) + in_heap
+    kept_up_to = walk.first_frame if on_stack else sure_frames
+    return [it for it in at_tick if it.mark and it.head >> 32 < kept_up_to] + on_stack + in_heap

@@ -36,6 +36,8 @@ class Walk(NamedTuple):
     """The key of the first file whose table was not in the kernel."""
     missed: set[int]
     """Pages that it would have read."""
+    first_frame: int = 0
+    """Where it began. It has no runtime frames from before that."""
 
 
 class Walker:
@@ -64,21 +66,24 @@ class Walker:
 
     def walk(
         self,
-        header: bytes,
+        record: bytes,
         start: Any,
         pages: Pages,
         mappings: Mapping[bytes, bytes],
         sink: Sink | None = None,
         live: list[Span] | None = None,
     ) -> Walk:
-        """Takes a struct stack_header, a struct kept_stack, and the entries of the trie.
+        """Takes a RECORD_STACK, a struct kept_stack, and the entries of the trie.
 
         `live` is memory outside the stack, as it was some time after the sample.
         """
         self._link()
         self._write_mappings(mappings)
         sample, kept = self._sample, self._kept
-        sample.header = shared.stack_header.from_buffer_copy(header)
+        sample.header = shared.stack_header.from_buffer_copy(record)
+        known = array("Q", record[ctypes.sizeof(sample.header) :])[sample.header.kernel_frames :]
+        sample.frames[: start.first_frame] = known[: start.first_frame]
+        sample.walk.resumption.frames = start.first_frame
         sample.header.map_set = sample.header.kernel_frames = sample.header.announced_ns = 0
         sample.filtered_at_ns, sample.by_tables = time.monotonic_ns(), start.by_tables
         sample.depth_wanted, sample.may_guess = start.depth_wanted, start.may_guess
@@ -103,6 +108,7 @@ class Walker:
                 for page in range(start - start % PAGE_BYTES, start + size, PAGE_BYTES)
                 if page not in pages
             },
+            start.first_frame,
         )
 
     def forget(self) -> None:
