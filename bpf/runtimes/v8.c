@@ -76,11 +76,12 @@ static __always_inline void add_words(struct sample *sample, struct v8_walk *v8,
 static __always_inline int add_builtin(struct sample *sample, struct v8_walk *v8)
 {
 	struct walk *walk = &sample->walk;
-	struct v8_builtins *builtins;
+	struct v8_builtins *builtins = &v8->build.builtins;
+	bool is_interpreter;
 
-	builtins = &v8->build.builtins;
-	if (is_javascript_frame(walk, v8) &&
-	    (is_within(&builtins->interpreter, v8->builtin) || v8->builtin >= builtins->first_handler)) {
+	is_interpreter = is_within(&builtins->interpreter, v8->builtin) ||
+			 v8->builtin >= builtins->first_handler;
+	if (is_interpreter && is_javascript_frame(walk, v8)) {
 		add_words(sample, v8, read_interpreted(walk, v8));
 		return 0;
 	}
@@ -133,7 +134,9 @@ static __always_inline int return_by_frame(struct sample *sample, struct walk *w
 {
 	u64 ip = slot_of(walk, v8, SLOT_RETURN);
 
-	return ip ? return_to(walk, ip, walk->fp + 16, slot_of(walk, v8, SLOT_CALLER)) : give_up(sample);
+	if (!ip)
+		return give_up(sample);
+	return return_to(walk, ip, walk->fp + 16, slot_of(walk, v8, SLOT_CALLER));
 }
 
 static __always_inline bool enter_frame(struct walk *walk, struct v8_walk *v8)

@@ -10,7 +10,6 @@
 #define ENTRY_BYTES 128
 #define PUSH_BYTES 1
 #define MOVE_BYTES 3
-#define POP_BYTES 2
 
 static __always_inline bool is_within(struct v8_prologue *prologue, u64 offset)
 {
@@ -111,8 +110,8 @@ static __always_inline void find_way(struct sample *sample, struct walk *walk, s
 static __always_inline bool is_in_prologue(struct v8_walk *v8)
 {
 	struct v8_builtins *builtins = &v8->build.builtins;
+	u64 has_function = builtins->interpreter.push + 3 * PUSH_BYTES + MOVE_BYTES;
 
 	return is_within(&builtins->baseline, v8->builtin) ||
-	       v8->builtin - builtins->interpreter.start <
-		       builtins->interpreter.push - builtins->interpreter.start + PUSH_BYTES + MOVE_BYTES + 2;
+	       (v8->builtin >= builtins->interpreter.start && v8->builtin < has_function);
 }

@@ -23,8 +23,7 @@
 
 /* A member of the object that was last copied. */
 #define MEMBER(type, v8, offset) \
-	(*(type *)((char *)(v8)->object + index_below((offset) / sizeof(type), \
-						      sizeof((v8)->object) / sizeof(type)) * sizeof(type)))
+	((type *)(v8)->object)[index_below((offset) / sizeof(type), 8 * V8_OBJECT_WORDS / sizeof(type))]
 
 /* A pointer to an object is one more than its address. */
 static __always_inline bool is_object(u64 word)
@@ -105,7 +104,9 @@ static __always_inline bool read_shared(struct v8_walk *v8)
 /* Says whether the walk's `function` is one that has bytecode. */
 static __always_inline bool read_function(struct v8_walk *v8)
 {
-	v8->shared = is_object(v8->function) ? field_of(v8->function, v8->build.layout.function_shared) : 0;
+	if (!is_object(v8->function))
+		return false;
+	v8->shared = field_of(v8->function, v8->build.layout.function_shared);
 	return read_shared(v8);
 }
 

@@ -14,6 +14,7 @@ UNREAD = Frame("[javascript]", JAVASCRIPT, "[javascript]")
 
 # Optimized code ends in slow paths that have no positions, about this far past the last that has.
 _LAST_POSITION_BYTES = 48
+_MAX_INLINED_DEPTH = 64
 
 
 class Code(Protocol):
@@ -81,7 +82,7 @@ class Optimized(NamedTuple):
         is_placed = offset < self.positions.last_offset + _LAST_POSITION_BYTES
         at = self.positions.at(offset) if is_placed else NOWHERE
         places: list[tuple[Function, int]] = []
-        while 0 <= at.inlining < len(self.inlined) and len(places) < len(self.inlined):
+        while 0 <= at.inlining < len(self.inlined) and len(places) < _MAX_INLINED_DEPTH:
             function, call = self.inlined[at.inlining]
             places.append((function, at.offset))
             at = call
@@ -110,6 +111,6 @@ class Maglev(NamedTuple):
 
     def _functions(self, places: list[Place]) -> list[tuple[Function, int]]:
         """Leaf first. Empty if one is unknown."""
-        if not all(index in self.literals for index, _ in places):
+        if len(places) > _MAX_INLINED_DEPTH or any(at not in self.literals for at, _ in places):
             return []
         return [(self.literals[index], at) for index, at in reversed(places)]

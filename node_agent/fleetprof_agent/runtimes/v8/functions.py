@@ -28,6 +28,8 @@ _WEBASSEMBLY = "<wasm>"
 _INLINING = struct.Struct("<Qi4x")
 _MAX_INLININGS, _MAX_LITERALS = 4096, 4096
 _SCRIPTS_PER_JOB, _CHARACTERS_PER_JOB = 256, 4 << 20
+# A table of stacks is replaced long before, unless one burst of records asks for this much.
+_MAX_BYTES = 64 << 20
 _BYTES_PER_OBJECT, _BYTES_PER_RETURN = 400, 100
 # What a table may take once it is decoded, for each of its bytes.
 _DECODED_BYTES = 6
@@ -51,6 +53,8 @@ class Functions:
 
     def read(self, heap: Heap, kind: int, pointer: int, serial: int) -> Code:
         """For a struct v8_record."""
+        if self.size_bytes > _MAX_BYTES:
+            raise ReadError("it has too much code")
         self.size_bytes += _BYTES_PER_OBJECT
         if kind == shared.V8_OPTIMIZED:
             return self._optimized(heap, pointer, serial)
@@ -70,6 +74,8 @@ class Functions:
     def index_scripts(self, heap: Heap) -> None:
         """Reads as many of their lines as suits one job."""
         left = _CHARACTERS_PER_JOB
+        if self.size_bytes > _MAX_BYTES:
+            self.unindexed.clear()
         for script in self.unindexed[:_SCRIPTS_PER_JOB]:
             before = script.size_bytes
             left -= script.index_more(heap, left)

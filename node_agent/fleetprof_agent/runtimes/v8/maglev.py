@@ -97,7 +97,7 @@ def _calls(heap: Heap, safepoints: int) -> Iterator[tuple[int, int]]:
 
 def translation_at(data: bytes, start: int) -> Iterator[Operation]:
     """What follows its first operation, which says how far back its model begins."""
-    own = _operations(data, start)
+    own = islice(_operations(data, start), _MAX_OPERATIONS)
     operation, operands = next(own, (_REPEAT, [0]))
     if operation not in _BEGINS:
         return

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from fleetprof.profiles.model import Frame, FrameKind
 from fleetprof_agent.bpfload.layout import shared, unpacker
@@ -32,15 +32,42 @@ _BYTES_PER_ID = 120
 _unpack_record = unpacker(shared.v8_record)
 
 
+class _Waiting(NamedTuple):
+    record_id: int
+    record: Any
+    tries_left: int
+
+
 class _Process:
     def __init__(self, state: Any) -> None:
         self.state = state
         self.functions = Functions(state.build)
-        self.waiting = deque[tuple[int, Any, int]]()
-        """Each record's id, its content, and how often it may yet be tried."""
+        self.waiting = deque[_Waiting]()
+        self.failed = deque[_Waiting](maxlen=_MAX_WAITING)
+        """To be tried once more before naming, since a collection may have been under way."""
+        self.read: dict[int, Code | None] = {}
+        """Held back until their scripts' lines have been read."""
         self.is_read: Future[None] | None = None
         """While it has work in hand."""
         self.counted_bytes = 0
+
+    def read_some(self, memory: ProcessMemory) -> None:
+        """One job's worth."""
+        heap = Heap(memory, self.state.build.types)
+        for _ in range(min(len(self.waiting), _RECORDS_PER_JOB)):
+            record_id, record, tries_left = each = self.waiting.popleft()
+            try:
+                code = self.functions.read(heap, record.kind, record.object, record.serial)
+            except UnfinishedError:
+                self.waiting.append(each)
+                break
+            except ReadError:
+                code = None
+                if tries_left > 1:
+                    again = self.waiting if tries_left > 2 else self.failed
+                    again.append(each._replace(tries_left=tries_left - 1))
+            self.read[record_id] = code
+        self.functions.index_scripts(heap)
 
 
 class Namer(FrameNamer):
@@ -62,16 +89,19 @@ class Namer(FrameNamer):
             if not process or process.state.salt != state.salt:
                 process = self._processes[record.pid] = _Process(state)
             if len(process.waiting) < _MAX_WAITING:
-                process.waiting.append((record_id, record, _TRIES))
-            if not process.is_read:
-                process.is_read = Future()
-                self._read_more(record.pid, process)
+                process.waiting.append(_Waiting(record_id, record, _TRIES))
+            self._start(record.pid, process)
             counted, process.counted_bytes = process.counted_bytes, process.functions.size_bytes
         return _BYTES_PER_ID + process.counted_bytes - counted
 
     def prepare(self, image: ProcessImage, pending: Pending) -> None:
-        process = self._processes.get(image.pid)
-        if process and (is_read := process.is_read):
+        with self._lock:
+            if not (process := self._processes.get(image.pid)):
+                return
+            process.waiting += [process.failed.popleft() for _ in range(len(process.failed))]
+            self._start(image.pid, process)
+            is_read = process.is_read
+        if is_read:
             self._runtime.wait_for(is_read, pending)
 
     def is_final(self, words: Sequence[tuple[int, int]]) -> bool:
@@ -112,44 +142,29 @@ class Namer(FrameNamer):
         frames = self._frames[first, position] = code.frames(position)
         return frames
 
-    def _read_more(self, pid: int, process: _Process) -> None:
-        read: dict[int, Code | None] = {}
-        job = self._runtime.read(pid, partial(_read_some, process, read))
-        job.add_done_callback(partial(self._have_read, pid, process, read))
+    def _start(self, pid: int, process: _Process) -> None:
+        if process.waiting and not process.is_read:
+            process.is_read = Future()
+            self._read_more(pid, process)
 
-    def _have_read(
-        self, pid: int, process: _Process, read: dict[int, Code | None], job: Future[None]
-    ) -> None:
+    def _read_more(self, pid: int, process: _Process) -> None:
+        job = self._runtime.read(pid, process.read_some)
+        job.add_done_callback(partial(self._have_read, pid, process))
+
+    def _have_read(self, pid: int, process: _Process, job: Future[None]) -> None:
         with self._lock:
-            self._codes.update(read)
             if job.exception():
-                self._codes.update((record_id, None) for record_id, _, _ in process.waiting)
+                process.read.update((each.record_id, None) for each in process.waiting.copy())
                 process.waiting.clear()
                 process.functions.unindexed.clear()
+            if not process.functions.unindexed:
+                read, process.read = process.read, {}
+                self._codes.update(read)
             if process.waiting or process.functions.unindexed:
                 self._read_more(pid, process)
             elif is_read := process.is_read:
                 process.is_read = None
                 is_read.set_result(None)
-
-
-def _read_some(process: _Process, read: dict[int, Code | None], memory: ProcessMemory) -> None:
-    """A failure is tried again, since objects are in flux only while a collection lasts."""
-    functions = process.functions
-    heap = Heap(memory, process.state.build.types)
-    for _ in range(min(len(process.waiting), _RECORDS_PER_JOB)):
-        record_id, record, tries = each = process.waiting.popleft()
-        try:
-            read[record_id] = functions.read(heap, record.kind, record.object, record.serial)
-        except UnfinishedError:
-            process.waiting.append(each)
-            break
-        except ReadError:
-            if tries > 1:
-                process.waiting.append((record_id, record, tries - 1))
-            else:
-                read[record_id] = None
-    functions.index_scripts(heap)
 
 
 def _builtin(build: Build, path: str, offset: int) -> list[Frame]:

@@ -5,7 +5,9 @@ import io
 import os
 import random
 import re
+from concurrent.futures import Future
 from typing import NamedTuple
+from unittest.mock import Mock
 
 import pytest
 
@@ -13,9 +15,12 @@ from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.process.memory import ProcessMemory, ReadError
 from fleetprof_agent.runtimes.adoption import UnsupportedError
 from fleetprof_agent.runtimes.v8.builds import Build
+from fleetprof_agent.runtimes.v8.codes import UNREAD
 from fleetprof_agent.runtimes.v8.functions import Functions, UnfinishedError
 from fleetprof_agent.runtimes.v8.heap import Heap
 from fleetprof_agent.runtimes.v8.inspection import inspect
+from fleetprof_agent.runtimes.v8.namer import Namer
+from fleetprof_agent.runtimes.v8.runtime import State
 from fleetprof_agent.worker.disk import DiskCache
 from fleetprof_agent.worker.elf_file import ElfFile
 from fleetprof_agent.worker.elf_symbols import Symbols
@@ -165,6 +170,23 @@ def test_damage_anywhere_gives_a_read_error_or_frames(sleeper, rounds):
             except ReadError:
                 outcomes.add(None)
     assert outcomes == {True, None}
+
+
+def test_a_record_that_failed_during_a_collection_is_read_before_naming(sleeper):
+    """Injected fault: nothing can be read until the stacks are about to be named."""
+    reads = [lambda *_: b""]
+
+    def read(_, job):
+        done = Future()
+        done.set_result(job(ProcessMemory(reads[-1])))
+        return done
+
+    namer = Namer(Mock(read=read, state_of=lambda _: State(sleeper.build, "node", salt=1)))
+    namer.add_record(99, bytes(shared.v8_record(7, *sleeper.records[0])))
+    assert namer.frames(None, [(99, 0)]) == [[UNREAD]]
+    reads.append(sleeper.read)
+    namer.prepare(Mock(pid=7), Mock())
+    assert [(it.name, it.line) for (it,) in namer.frames(None, [(99, 0)])] == [("interpreted", 5)]
 
 
 @pytest.mark.bpf
