@@ -10,9 +10,10 @@ import re
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from dataclasses import dataclass
 from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 from fleetprof_agent.process.binaries import VDSO, Binary
 from fleetprof_agent.process.files import Identity
@@ -36,9 +37,12 @@ class _Waiting(NamedTuple):
     """Each ends with an answer, or a failure."""
 
 
-class _Process(NamedTuple):
+@dataclass
+class _Process:
     key: ProcessKey
     unanswered: dict[Identity, Binary]
+    newest: ref[ProcessImage]
+    """An answer is given once, so it must come with all the code that has been mapped by then."""
 
 
 class Inspections(Generic[Build]):
@@ -64,7 +68,8 @@ class Inspections(Generic[Build]):
 
     def note(self, key: ProcessKey, image: ProcessImage) -> None:
         """The program comes first: it is mapped below its libraries."""
-        process = image.runtime_state.setdefault(self, _Process(key, {}))
+        process = image.runtime_state.setdefault(self, _Process(key, {}, ref(image)))
+        process.newest = ref(image)
         candidates = (
             (identity, binary)
             for at, (identity, binary) in enumerate(_files_of(image))
@@ -102,7 +107,7 @@ class Inspections(Generic[Build]):
                 build = self._builds[identity]
                 remember(self._builds, identity, build)
             if build:
-                self._found(process.key, image, binary, build)
+                self._found(process.key, process.newest() or image, binary, build)
             process.unanswered.pop(identity, None)
         return process.unanswered.copy()
 
