@@ -63,19 +63,23 @@ class Inspections(Generic[Build]):
         self._scheduler, self._kind, self._libraries = scheduler, kind, libraries
         self._unpack, self._found = unpack, found
         self._lock = threading.Lock()
+        self._telling = threading.RLock()
+        """So that `found` hears of a process's newest image last."""
         self._builds: dict[Identity, Build | None] = {}
         self._waiting: dict[Identity, _Waiting] = {}
 
     def note(self, key: ProcessKey, image: ProcessImage) -> None:
         """The program comes first: it is mapped below its libraries."""
         process = image.runtime_state.setdefault(self, _Process(key, {}, ref(image)))
-        process.newest = ref(image)
         candidates = (
             (identity, binary)
             for at, (identity, binary) in enumerate(_files_of(image))
             if not at or self._libraries.search(binary.path)
         )
-        process.unanswered.update(islice(candidates, _MAX_CANDIDATES))
+        with self._telling:
+            process.newest = ref(image)
+            process.unanswered.update(islice(candidates, _MAX_CANDIDATES))
+            self.unanswered(image)
         self._ask(image)
 
     def note_other_files(self, image: ProcessImage) -> None:
@@ -106,9 +110,10 @@ class Inspections(Generic[Build]):
                     continue
                 build = self._builds[identity]
                 remember(self._builds, identity, build)
-            if build:
-                self._found(process.key, process.newest() or image, binary, build)
-            process.unanswered.pop(identity, None)
+            with self._telling:
+                if build:
+                    self._found(process.key, process.newest() or image, binary, build)
+                process.unanswered.pop(identity, None)
         return process.unanswered.copy()
 
     def coming(self, image: ProcessImage) -> Future[None] | None:
@@ -179,8 +184,9 @@ class Inspections(Generic[Build]):
             waiting = self._waiting.pop(identity, None)
             images = list(waiting.processes) if waiting else []
         for image in images:
-            self.unanswered(image)
-            image.runtime_state[self].unanswered.pop(identity, None)
+            with self._telling:
+                self.unanswered(image)
+                image.runtime_state[self].unanswered.pop(identity, None)
 
 
 def _files_of(image: ProcessImage) -> Iterable[tuple[Identity, Binary]]:
