@@ -19,7 +19,8 @@ from fleetprof_agent.process.mappings import read_process
 from fleetprof_agent.process.memory import LiveMemory
 from fleetprof_agent.process.stat import ProcessKey, read_stat
 from fleetprof_agent.runtimes import inspector
-from fleetprof_agent.runtimes.adoption import AdoptingRuntime, Found
+from fleetprof_agent.runtimes.adopting import AdoptingRuntime
+from fleetprof_agent.runtimes.adoption import Found
 from fleetprof_agent.runtimes.recognition import unpack
 from fleetprof_agent.runtimes.registry import Runtimes
 from fleetprof_agent.system.host import CLOCK_TICK_NS

@@ -16,7 +16,7 @@ from fleetprof_agent.process.binaries import Binary
 from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.process.stat import ProcessKey
 from fleetprof_agent.runtimes import modules_named, recognition
-from fleetprof_agent.runtimes.adoption import AdoptingRuntime
+from fleetprof_agent.runtimes.adopting import AdoptingRuntime
 from fleetprof_agent.runtimes.inspections import Inspections
 from fleetprof_agent.runtimes.interface import FrameNamer, Placement, RawFrames, Runtime
 from fleetprof_agent.runtimes.probe import Probe
@@ -146,7 +146,7 @@ class Runtimes(GeneratedCode):
         self, key: ProcessKey, image: ProcessImage, binary: Binary, file: Recognised | None
     ) -> None:
         if file and (runtime := self._adopting.get(file.runtime)):
-            runtime.take(key, image, binary, file)
+            runtime.adopter.take(key, image, binary, file)
 
 
 class RuntimeTable:

@@ -13,13 +13,9 @@ from fleetprof_agent.process.binaries import BinaryCache
 from fleetprof_agent.process.mappings import read_process
 from fleetprof_agent.process.memory import MAX_READS, LiveMemory, ReadError
 from fleetprof_agent.process.stat import ProcessKey, read_stat
-from fleetprof_agent.runtimes import adoption, inspector
-from fleetprof_agent.runtimes.adoption import (
-    AdoptingRuntime,
-    Adoption,
-    NotReadyError,
-    UnsupportedError,
-)
+from fleetprof_agent.runtimes import adopter, inspector
+from fleetprof_agent.runtimes.adopting import AdoptingRuntime
+from fleetprof_agent.runtimes.adoption import Adoption, NotReadyError, UnsupportedError
 from fleetprof_agent.runtimes.probe import Probe
 from fleetprof_agent.runtimes.recognition import Recognised, unpack
 from fleetprof_agent.system.host import CLOCK_TICK_NS
@@ -75,7 +71,7 @@ class Running:
         first = self.image.mappings[0]
         build = {"word": self.word} if build is None else build
         file = Recognised("toy", build, 0, first.offset, (1, 1))
-        self.toy.take(self.key, self.image, first.binary, file)
+        self.toy.adopter.take(self.key, self.image, first.binary, file)
         return self.toy.decided(self.image)
 
 
@@ -94,7 +90,7 @@ def vm():
 
 
 def test_a_runtime_that_is_starting_is_tried_until_it_has(vm, monkeypatch):
-    monkeypatch.setattr(adoption, "STARTING_S", 1e3)
+    monkeypatch.setattr(adopter, "STARTING_S", 1e3)
     decided = vm.recognise()
     wait_for(lambda: vm.toy.tries > 2)
     assert not decided.done() and not vm.toy.probe._offsets
@@ -139,7 +135,7 @@ def test_an_unknown_version_or_layout_is_said_to_be_so(vm, build, what):
 
 
 def test_one_that_never_starts_holds_nothing_up_and_is_tried_again_later(vm, monkeypatch):
-    monkeypatch.setattr(adoption, "STARTING_S", 0.05)
+    monkeypatch.setattr(adopter, "STARTING_S", 0.05)
     vm.recognise().result(60)
     assert vm.toy.problem_of(vm.image).reason == StackReason.RUNTIME_NOT_READ
     vm.tell(2)

@@ -11,7 +11,8 @@ import pytest
 
 from fleetprof.profiles.model import FrameKind
 from fleetprof_agent.engine import run
-from fleetprof_agent.runtimes.adoption import AdoptingRuntime, UnsupportedError
+from fleetprof_agent.runtimes.adopting import AdoptingRuntime
+from fleetprof_agent.runtimes.adoption import UnsupportedError
 from tests.support import not_emulated
 from tests.support.engine import counts_of, names, spec
 from tests.support.workloads import SOURCES

@@ -15,7 +15,7 @@ from fleetprof.profiles.model import Frame
 from fleetprof_agent.bpfload.layout import shared, unpacker
 from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.process.memory import ProcessMemory, ReadError
-from fleetprof_agent.runtimes.adoption import AdoptingRuntime
+from fleetprof_agent.runtimes.adopting import AdoptingRuntime
 from fleetprof_agent.runtimes.hotspot.compiled import Nmethod
 from fleetprof_agent.runtimes.hotspot.jvm import Jvm
 from fleetprof_agent.runtimes.hotspot.methods import JAVA, KnownMethods, Method, MethodReader

@@ -10,7 +10,8 @@ from pathlib import Path
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.libbpf import MapType
 from fleetprof_agent.process.memory import ProcessMemory
-from fleetprof_agent.runtimes.adoption import AdoptingRuntime, Adoption, Found
+from fleetprof_agent.runtimes.adopting import AdoptingRuntime
+from fleetprof_agent.runtimes.adoption import Adoption, Found
 from fleetprof_agent.runtimes.hotspot.jvm import Jvm
 from fleetprof_agent.runtimes.hotspot.layout import VERSIONS
 from fleetprof_agent.runtimes.hotspot.methods import KnownMethods

@@ -14,7 +14,8 @@ from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.libbpf import MapType
 from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.process.memory import ProcessMemory
-from fleetprof_agent.runtimes.adoption import AdoptingRuntime, Adoption, Found, UnsupportedError
+from fleetprof_agent.runtimes.adopting import AdoptingRuntime
+from fleetprof_agent.runtimes.adoption import Adoption, Found, UnsupportedError
 from fleetprof_agent.runtimes.interface import FrameNamer, Placement, RawFrames
 from fleetprof_agent.runtimes.php.builds import Build, Range, Vm, unpack_build
 from fleetprof_agent.runtimes.php.functions import Functions

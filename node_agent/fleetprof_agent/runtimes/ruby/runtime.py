@@ -14,13 +14,8 @@ from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.libbpf import MapType
 from fleetprof_agent.process.mappings import ProcessImage, is_generated
 from fleetprof_agent.process.memory import ProcessMemory
-from fleetprof_agent.runtimes.adoption import (
-    AdoptingRuntime,
-    Adoption,
-    Found,
-    NotReadyError,
-    UnsupportedError,
-)
+from fleetprof_agent.runtimes.adopting import AdoptingRuntime
+from fleetprof_agent.runtimes.adoption import Adoption, Found, NotReadyError, UnsupportedError
 from fleetprof_agent.runtimes.interface import FrameNamer, Placement, RawFrames
 from fleetprof_agent.runtimes.probe import processes_map
 from fleetprof_agent.runtimes.ruby.builds import Access, Build

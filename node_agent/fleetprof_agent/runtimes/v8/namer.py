@@ -15,7 +15,7 @@ from fleetprof.profiles.model import Frame, FrameKind
 from fleetprof_agent.bpfload.layout import shared, unpacker
 from fleetprof_agent.process.mappings import ProcessImage
 from fleetprof_agent.process.memory import ProcessMemory, ReadError
-from fleetprof_agent.runtimes.adoption import AdoptingRuntime
+from fleetprof_agent.runtimes.adopting import AdoptingRuntime
 from fleetprof_agent.runtimes.interface import FrameNamer, Placement, RawFrames
 from fleetprof_agent.runtimes.v8.builds import Build
 from fleetprof_agent.runtimes.v8.codes import JAVASCRIPT, UNREAD, Code

@@ -14,7 +14,8 @@ from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.bpfload.libbpf import MapType
 from fleetprof_agent.process.files import Identity
 from fleetprof_agent.process.memory import ProcessMemory
-from fleetprof_agent.runtimes.adoption import AdoptingRuntime, Adoption, Found
+from fleetprof_agent.runtimes.adopting import AdoptingRuntime
+from fleetprof_agent.runtimes.adoption import Adoption, Found
 from fleetprof_agent.runtimes.interface import FrameNamer
 from fleetprof_agent.runtimes.probe import Probe, processes_map
 from fleetprof_agent.runtimes.v8.builds import Build
