@@ -15,7 +15,15 @@ from tools.localcluster.cluster import Cluster
 IN_GUEST = os.environ.get("FLEETPROF_GUEST") == "1"
 collect_ignore = [] if IN_GUEST else ["kernels"]
 # So that parallel runs end together.
-LONGEST_FIRST = ("faults/", "agent/unwind/", "agent/runtimes/", "operator/", "chart/", "e2e/")
+LONGEST_FIRST = (
+    "faults/",
+    "languages/",
+    "agent/unwind/",
+    "agent/runtimes/",
+    "operator/",
+    "chart/",
+    "e2e/",
+)
 pytest_plugins = ["tests.support.fixtures"]
 # Or each agent that a test starts would compile the same programs again.
 if not IN_GUEST:

@@ -1,6 +1,6 @@
 """A sample of 100 frames of each language, beside one of 100 native frames.
 
-One agent samples the five programs in turns, since costs drift within seconds. All but one are
+One agent samples the programs in turns, since costs drift within seconds. All but one are
 stopped at any time. Each ratio is the median over the rounds.
 """
 
@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from benchmarks.bench import Row
+from benchmarks.runtimes.chains import chain_command
 from benchmarks.solo import Ground, SoloAgent
 from benchmarks.truth import CPUS, spinners
 from tools.shops import commands
@@ -63,11 +64,14 @@ def _start_stopped(ground: Ground, stack: contextlib.ExitStack) -> dict[str, int
     os.kill(pids[_NATIVE], signal.SIGSTOP)
     for build in USUAL:
         commands.write_cart(build, ground.folder)
-        argv = commands.cart_command(build, ground.folder, depth)
-        cart = stack.enter_context(ground.running(argv, "target", stdout=subprocess.PIPE))
-        assert cart.stdout and cart.stdout.readline() == b"ready\n"
-        cart.send_signal(signal.SIGSTOP)
-        pids[build.language] = cart.pid
+        for shape, argv in (
+            ("recursive", commands.cart_command(build, ground.folder, depth)),
+            ("all distinct", chain_command(build, ground.folder, _FRAMES - 1)),
+        ):
+            running = stack.enter_context(ground.running(argv, "target", stdout=subprocess.PIPE))
+            assert running.stdout and running.stdout.readline() == b"ready\n"
+            running.send_signal(signal.SIGSTOP)
+            pids[f"{build.language}, {shape}"] = running.pid
     return pids
 
 

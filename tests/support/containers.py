@@ -16,8 +16,8 @@ exec 3>"$5" >"$folder/output" 2>&1
 shift 5
 mount -t tmpfs -o mode=755 none /mnt
 cd /mnt
-mkdir -p app proc old ".$cache"
 mkdir -m 1777 tmp
+mkdir -p app proc old ".$cache"
 for each in usr etc dev opt bin sbin lib lib64; do
     if [ -L /$each ]; then cp -P /$each .
     elif [ -d /$each ]; then mkdir $each && mount --rbind /$each $each

@@ -26,16 +26,18 @@ FUNCTION void hold_secret(void)
 }
 
 /* Most of its pages are never touched. */
-#define WIDE(name, bytes)           \
+#define WIDE(name, bytes, callee)   \
 	FUNCTION void name(void)    \
 	{                           \
 		char buffer[bytes]; \
 		USE(buffer);        \
-		leaf();             \
+		callee();           \
 		USE(buffer);        \
 	}
-WIDE(wide, 200 << 10)
-WIDE(too_wide, 400 << 10)
+WIDE(wide, 200 << 10, leaf)
+WIDE(wider, 400 << 10, leaf)
+/* The return address between the two is far from both ends of the stack. */
+WIDE(too_wide, 400 << 10, wider)
 
 /* No two of its stacks have the same bytes. With a pointer, they don't have the same addresses. */
 FUNCTION void count(int with_pointer)
@@ -59,6 +61,7 @@ int main(int argc, char **argv)
 		call
 	SHAPE("secret", hold_secret());
 	SHAPE("wide", wide());
+	SHAPE("wider", wider());
 	SHAPE("too_wide", too_wide());
 	SHAPE("napping", count(0));
 	SHAPE("varied", count(1));

@@ -137,6 +137,7 @@ def test_threads_signals_on_their_own_stack_and_wide_frames(node, frameless, lat
         "threads": (frameless, "threads", 3_000_000),
         "signal": (frameless, "signal"),
         "wide": (latecomer, "wide"),
+        "wider": (latecomer, "wider"),
         "too_wide": (latecomer, "too_wide"),
     }
     for name, argv in commands.items():
@@ -148,7 +149,7 @@ def test_threads_signals_on_their_own_stack_and_wide_frames(node, frameless, lat
         node.wait_for_ticks(name, 20)
     node.finish()
 
-    for name in ("threads", "signal", "wide"):
+    for name in ("threads", "signal", "wide", "wider"):
         assert node.sampled(name).complete_share == 1, str(node.sampled(name))
     assert node.sampled("threads").chains["leaf in_thread *"]
     assert node.sampled("signal").chains["leaf on_signal * interrupted take_signal main *"]

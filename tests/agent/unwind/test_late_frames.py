@@ -2,6 +2,8 @@
 
 from array import array
 
+import pytest
+
 from fleetprof_agent.bpfload.layout import shared
 from fleetprof_agent.collectors.stacks import RawStack
 from fleetprof_agent.unwind.late.stack import LateStack
@@ -24,8 +26,8 @@ def sampled(sure_frames, *frames):
     return LateStack(bytes(header) + bytes(8 * sure_frames) + b"".join(frames))
 
 
-def walked(stack, native_frames, *frames, flags=shared.STACK_REACHED_NULL, first=0):
-    stack.take(Walk(flags, range(native_frames), words(*frames), None, set(), first))
+def walked(stack, native_frames, *frames, flags=shared.STACK_REACHED_NULL, first=0, live=True):
+    stack.take(Walk(flags, range(native_frames), words(*frames), None, set(), first, live))
     return RawStack(stack.record, None).decode().runtime_words
 
 
@@ -39,6 +41,13 @@ def test_a_walk_that_resumes_keeps_the_frames_before_it():
     stack = sampled(3, frame(0, 10, mark=5), frame(3, 20, mark=6))
     late = walked(stack, 7, frame(5, 70, mark=6), first=2)
     assert late == words(frame(0, 10, mark=5), frame(5, 20, mark=6))
+
+
+@pytest.mark.parametrize(("live", "word"), [(True, 10), (False, 70)], ids=["running", "asleep"])
+def test_of_two_late_walks_the_first_counts_unless_the_memory_has_stood_still(live, word):
+    stack = sampled(1)
+    walked(stack, 3, frame(1, 10, mark=5), live=live)
+    assert walked(stack, 5, frame(2, 70, mark=5), live=live) == words(frame(2, word, mark=5))
 
 
 def test_a_frame_whose_place_was_a_guess_is_left_out_if_no_walk_confirms_it():

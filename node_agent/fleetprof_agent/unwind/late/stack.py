@@ -32,27 +32,32 @@ class _RuntimeFrame(NamedTuple):
 class LateStack:
     """One thread changes it, and any may read it."""
 
-    __slots__ = ("_at_tick", "_sure_frames", "is_finished", "record")
+    __slots__ = ("_at_tick", "_known", "_sure_frames", "is_finished", "record")
 
     def __init__(self, record: bytes) -> None:
         self.record = record
         """A RECORD_STACK, with as much as is known so far."""
         self.is_finished = False
         self._at_tick, self._sure_frames = _frames_in(record), self.header.user_frames
+        self._known = self._at_tick
+        """The earliest reading of each frame."""
 
     @property
     def header(self) -> Any:
         return shared.stack_header.from_buffer_copy(self.record)
 
     def take(self, walk: Walk) -> None:
-        """What the tick has read of runtimes stays, since their memory has changed by now.
+        """What was read of runtimes earlier stays, since their memory has changed by now.
 
         A process may have gone since the last walk, so one that is cut shorter is not taken.
         """
         header = self.header
         if stop_in(walk.flags) and len(walk.user) < header.user_frames and self._has_jit_frames:
             return
-        frames = _merged(self._at_tick, walk, self._sure_frames)
+        frames = _merged(self._at_tick, self._known, walk, self._sure_frames)
+        if walk.has_moved_on:
+            seen = {each.identity for each in self._known}
+            self._known = self._known + [each for each in frames if each.identity not in seen]
         header.flags = walk.flags | header.flags & shared.STACK_WITHOUT_KERNEL
         header.user_frames, header.runtime_frames = len(walk.user), len(frames)
         kernel = self.record[_HEADER_BYTES : _HEADER_BYTES + 8 * header.kernel_frames]
@@ -91,11 +96,13 @@ def _frames_in(record: bytes) -> list[_RuntimeFrame]:
     return _runtime_frames(array("Q", record[len(record) - count * sizeof(shared.runtime_frame) :]))
 
 
-def _merged(at_tick: list[_RuntimeFrame], walk: Walk, sure_frames: int) -> list[_RuntimeFrame]:
+def _merged(
+    at_tick: list[_RuntimeFrame], earlier: list[_RuntimeFrame], walk: Walk, sure_frames: int
+) -> list[_RuntimeFrame]:
     """Past its `sure_frames`, the tick could only guess where its frames go among the native."""
     late = _runtime_frames(walk.runtime_words)
     in_heap = max(([it for it in each if not it.mark] for each in (late, at_tick)), key=len)
-    known = {key: list(group) for key, group in groupby(at_tick, attrgetter("identity"))}
+    known = {key: list(group) for key, group in groupby(earlier, attrgetter("identity"))}
     on_stack = [
         each._replace(head=head)
         for head, group in groupby((it for it in late if it.mark), attrgetter("head"))

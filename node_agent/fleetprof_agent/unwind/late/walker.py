@@ -38,6 +38,8 @@ class Walk(NamedTuple):
     """Pages that it would have read."""
     first_frame: int = 0
     """Where it began. It has no runtime frames from before that."""
+    has_moved_on: bool = False
+    """It has read the memory of a process that runs on."""
 
 
 class Walker:
@@ -109,6 +111,7 @@ class Walker:
                 if page not in pages
             },
             start.first_frame,
+            live is not None,
         )
 
     def forget(self) -> None:
