@@ -16,19 +16,19 @@
 #define RED_ZONE_BYTES 128
 /* The agent holds a page for longer than 2^26 ns. */
 #define RESEND_SHIFT 26
-#define SMALL_BITS 8
+#define MOST_COUNTED_WORDS 256
+#define LARGEST_MARKER 255
 
 static __always_inline struct keeping *keeping_in_progress(void)
 {
 	return array_entry(MAP(KEEPING), 0);
 }
 
-/* Small numbers stay: zero ends a stack, and others tell kinds of frames apart, or count their words.
- * All else that is no address becomes one. */
-static __always_inline u64 without_data(u64 word, u64 lowest_address)
+/* Zero stays, since it ends a stack. All else that is no address, nor small enough, becomes one. */
+static __always_inline u64 without_data(u64 word, struct keeping *keeping)
 {
-	u64 is_address = at_most(lowest_address, word) & at_most(word >> ADDRESS_BITS, 0);
-	u64 stays = is_address | at_most(word >> SMALL_BITS, 0);
+	u64 is_address = at_most(keeping->lowest_address, word) & at_most(word >> ADDRESS_BITS, 0);
+	u64 stays = is_address | (at_most(word, keeping->largest_number) & ~(word >> 63));
 
 	return (word & -stays) | (1 & ~stays);
 }
@@ -90,7 +90,7 @@ int keep_page(void)
 	hash = mix(sample->process_hash, page->address);
 #pragma nounroll
 	for (u32 i = 0; i < KEPT_PAGE_WORDS; i++) {
-		page->words[i] = without_data(page->words[i], keeping->lowest_address);
+		page->words[i] = without_data(page->words[i], keeping);
 		hash = mix(hash, page->words[i]);
 	}
 	if (keeping->seeks_own_stack)
@@ -210,6 +210,8 @@ int hash_kept_stack(void)
 	end_code = read_u64(read_u64(bpf_get_current_task() + TASK_MM) + MM_END_CODE);
 	is_low = !((end_code & sp) >> 32) || CALL(maps_below_4_gb);
 	keeping->lowest_address = is_low ? 1 << 16 : 1ULL << 32;
+	/* V8 marks frames with small numbers. Elsewhere those would only make stacks differ. */
+	keeping->largest_number = sample->walk.has_runtimes || sample->walk.is_unheard_of ? LARGEST_MARKER : 0;
 	keeping->stack.thread_pointer = sample->walk.thread_pointer;
 	keeping->stack.leaf = sample->walk.leaf;
 	keeping->stack.leaf.bytes = user_u64(REGISTERS(&sample->walk)->ip);
@@ -218,10 +220,10 @@ int hash_kept_stack(void)
 	BARRIER();
 	for (u32 i = 0; i < GENERAL_REGISTERS; i++)
 		keeping->stack.registers[i] =
-			without_data(keeping->stack.registers[i], keeping->lowest_address);
+			without_data(keeping->stack.registers[i], keeping);
 	/* OpenSSL counts a frame's words in it: see RULE_INDEXED. */
-	if (REGISTERS(&sample->walk)->r9 == 1 << SMALL_BITS)
-		REGISTERS(&keeping->stack)->r9 = 1 << SMALL_BITS;
+	if (REGISTERS(&sample->walk)->r9 <= MOST_COUNTED_WORDS)
+		REGISTERS(&keeping->stack)->r9 = REGISTERS(&sample->walk)->r9;
 	keeping->hash = mix(sp, REGISTERS(&keeping->stack)->fp);
 	keeping->is_sending = 0;
 	CALL(keep_pages);

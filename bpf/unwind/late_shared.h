@@ -49,6 +49,7 @@ struct keeping {
 	/* The page in hand, from this word on. */
 	u64 next;
 	u64 lowest_address;
+	u64 largest_number;
 	u64 hash;
 	u64 seeks_own_stack;
 	u32 is_sending;

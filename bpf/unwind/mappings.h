@@ -95,6 +95,7 @@ static __always_inline void enter_mapping(struct sample *sample, struct walk *wa
 	walk->key.address = __builtin_bswap64(address);
 	if (enter_known_mapping(sample, walk, address))
 		return;
+	walk->is_unheard_of |= !walk->mapping.length;
 #ifdef HAVE_VMA_TREE
 	if (!IS_LATE)
 		CALL(enter_unknown_mapping);

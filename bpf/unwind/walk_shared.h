@@ -63,7 +63,7 @@ struct walk {
 	u64 context_at;
 	/* The index of the frame that this signal interrupted. */
 	u64 interrupted_frame;
-	/* The agent has written no pages for the process. */
+	/* The agent has written no pages for the process, or they lack some of the stack's code. */
 	u64 is_unheard_of;
 	/* Whether the last step was out of generated code. */
 	u32 in_chain;
