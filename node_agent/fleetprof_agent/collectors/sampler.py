@@ -80,7 +80,7 @@ class Sampler:
                 self.programs, self.unwinder.tables, room, runtimes, scheduler, meter
             )
             self._kept = resources.enter_context(
-                contextlib.closing(KeptStacks(self.maps.keeping.ring, self.finisher))
+                contextlib.closing(KeptStacks(self.maps.keeping.ring, self.finisher, meter))
             )
             self._context = Context(
                 self.maps,
@@ -106,7 +106,7 @@ class Sampler:
         map_sets = [MapSet(index, self.maps, self._new_table()) for index in MAP_SETS]
         self._active, self._idle = map_sets
         self._buffers = Buffers(self.maps.buffers, listen)
-        listen(self.maps.keeping.ring.fd)
+        listen(self._kept.fd)
         self._records = RecordReader(self._buffers, self._kept, map_sets, self.unwinder, meter)
         self._records.add(first)
         self._balance = BalanceCheck()
