@@ -29,14 +29,14 @@ class HeldCommand:
         program = shutil.which(argv[0])
         if program is None:
             raise BadInputError(f"cannot run {argv[0]!r}: no such command, or it is not executable")
-        self.files = _files_of(program)
-        """Those that it is known to map."""
         gate, self._gate = os.pipe()
         self.pid = os.fork()
         if not self.pid:
             os.close(self._gate)
             _run_when_released(gate, program, argv)
         os.close(gate)
+        self.files = _files_of(program)
+        """Those that it is known to map."""
         self.exit_status: int | None = None
         self._tree = CgroupTree.find()
         self.cgroup = self._enclose(cgroup_root or read_cgroup(os.getpid()))

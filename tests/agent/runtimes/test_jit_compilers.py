@@ -11,7 +11,7 @@ import pytest
 
 from fleetprof.profiles.model import FrameKind
 from fleetprof_agent.engine import run
-from fleetprof_agent.runtimes.adopting import AdoptingRuntime
+from fleetprof_agent.runtimes.adopter import Adopter
 from fleetprof_agent.runtimes.adoption import UnsupportedError
 from tests.support import not_emulated
 from tests.support.engine import counts_of, names, spec
@@ -49,7 +49,7 @@ def unknown_version(monkeypatch):
     def refuse(*_):
         raise UnsupportedError("a later version")
 
-    monkeypatch.setattr(AdoptingRuntime, "_adopt", refuse)
+    monkeypatch.setattr(Adopter, "_adopt", refuse)
 
 
 @pytest.fixture
