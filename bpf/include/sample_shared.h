@@ -77,7 +77,6 @@ struct sample {
 	u64 user_ns;
 	u64 share_ns;
 
-	struct walk walk;
 	/* One copy sends both. */
 	struct stack_header header;
 	u64 frames[MAX_STACK_WORDS];
@@ -85,4 +84,6 @@ struct sample {
 	u64 hashes[MAX_HASHES];
 	/* Likewise for the first n runtime frames. The first of these is always zero. */
 	u64 runtime_hashes[MAX_HASHES];
+	/* Last, so that all that a filter writes lies close together. */
+	struct walk walk;
 };
