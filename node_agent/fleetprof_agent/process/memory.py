@@ -31,10 +31,6 @@ class ProcessMemory:
         self._read_some = read_some
         self._reads_left, self._bytes_left = MAX_READS, MAX_BYTES
 
-    @staticmethod
-    def of(key: ProcessKey) -> "LiveMemory":
-        return LiveMemory(key)
-
     def read(self, address: int, size: int) -> bytes:
         data = self.read_up_to(address, size)
         if len(data) < size:

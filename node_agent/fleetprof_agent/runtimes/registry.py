@@ -51,7 +51,7 @@ class Runtimes(GeneratedCode):
         }
         versions = {name: each.INSPECTION_VERSION for name, each in self._adopting.items()}
         patterns = [each.LIBRARIES.pattern for each in self._adopting.values()]
-        self.libraries = re.compile("|".join(patterns) or "^$")
+        self.libraries = re.compile("|".join(patterns))
         self.inspection = recognition.job_kind(versions)
         self._inspections = Inspections(
             scheduler,
